@@ -1,0 +1,216 @@
+//! Cells to a typed Arrow column.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow_array::types::*;
+use arrow_array::{ArrayRef, BinaryArray, BooleanArray, PrimitiveArray};
+use arrow_buffer::{NullBuffer, NullBufferBuilder};
+use arrow_schema::{ArrowError, DataType, TimeUnit};
+
+use crate::number::{Float, short_float, short_integer};
+use crate::{Span, TimeParser, parse_date, parse_float, parse_scaled};
+
+/// How a source spells its values.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Notation {
+    /// One more spelling of NULL, beside an empty cell and `\N`.
+    pub null: Option<String>,
+    /// A `strftime` pattern for dates, in place of year-month-day.
+    pub date_format: Option<String>,
+    /// A `strftime` pattern for timestamps, in place of ISO 8601.
+    pub timestamp_format: Option<String>,
+}
+
+/// How a cell that starts with `"` is read.
+#[derive(Clone, Copy, Debug)]
+pub struct Quoting {
+    /// The byte that starts an escape, if the block has any.
+    pub escape: Option<u8>,
+    /// Turns a quoted cell that holds that byte into its text.
+    pub unescape: fn(&[u8]) -> Cow<'_, [u8]>,
+}
+
+/// The cells of one column in a block.
+#[derive(Clone, Copy, Debug)]
+pub struct Cells<'a> {
+    /// The text that the spans point into.
+    pub block: &'a [u8],
+    /// Each row's cell, with its quotes.
+    pub spans: &'a [Span],
+    /// `None` where quotes are plain text.
+    pub quoting: Option<Quoting>,
+    /// Whether the spans were cut at ASCII bytes from text that is known to be UTF-8.
+    pub(crate) utf8: bool,
+}
+
+/// The rows of a column that have no value.
+#[derive(Default)]
+pub(crate) struct Gaps {
+    pub(crate) nulls: Vec<usize>,
+    pub(crate) misfits: Vec<usize>,
+}
+
+impl Gaps {
+    pub(crate) fn null_buffer(&self, rows: usize) -> Option<NullBuffer> {
+        let mut buffer = NullBufferBuilder::new(rows);
+        for &row in &self.nulls {
+            buffer.append_n_non_nulls(row - buffer.len());
+            buffer.append_null();
+        }
+        buffer.append_n_non_nulls(rows - buffer.len());
+        buffer.finish()
+    }
+}
+
+/// Whether `text` means NULL in a column of numbers.
+pub fn is_null_number(text: &[u8]) -> bool {
+    [&b""[..], b"na", b"n/a", b"null", b"\\n"].iter().any(|null| text.eq_ignore_ascii_case(null))
+}
+
+/// Reads `true`, `t`, `yes`, `y` or `1` and their opposites, in any letter case.
+pub fn parse_bool(text: &[u8]) -> Option<bool> {
+    let among = |words: [&str; 5]| words.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
+    let truth = among(["true", "t", "yes", "y", "1"]);
+    (truth || among(["false", "f", "no", "n", "0"])).then_some(truth)
+}
+
+impl<'a> Cells<'a> {
+    /// The cells at `spans` of `block`.
+    pub fn new(block: &'a [u8], spans: &'a [Span], quoting: Option<Quoting>) -> Self {
+        Self { block, spans, quoting, utf8: false }
+    }
+
+    /// The span less its quotes, if it has them.
+    #[inline(always)]
+    pub(crate) fn inside_quotes(&self, span: Span) -> Option<Span> {
+        let quoted = self.quoting.is_some() && span.end - span.start >= 2 && self.block[span.start as usize] == b'"';
+        quoted.then(|| Span { start: span.start + 1, end: span.end - 1 })
+    }
+
+    /// The text of a cell, with quotes and escapes resolved.
+    pub fn content(&self, span: Span) -> Cow<'a, [u8]> {
+        let Some(inner) = self.inside_quotes(span) else { return Cow::Borrowed(span.of(self.block)) };
+        match self.quoting {
+            Some(Quoting { escape: Some(escape), unescape }) if inner.of(self.block).contains(&escape) => {
+                unescape(span.of(self.block))
+            }
+            _ => Cow::Borrowed(inner.of(self.block)),
+        }
+    }
+
+    /// The column as `data_type`, and the rows whose value does not fit it.
+    pub fn convert(&self, data_type: &DataType, notation: &Notation) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
+        let mut gaps = Gaps::default();
+        let null = notation.null.as_deref().map(str::as_bytes);
+        let column = Column { cells: self, null, gaps: &mut gaps };
+        let array: ArrayRef = match data_type {
+            DataType::Utf8View => Arc::new(crate::text::convert(self, null, &mut gaps)),
+            DataType::Int8 => column.integers::<Int8Type>(),
+            DataType::Int16 => column.integers::<Int16Type>(),
+            DataType::Int32 => column.integers::<Int32Type>(),
+            DataType::Int64 => column.integers::<Int64Type>(),
+            DataType::Float32 => column.floats::<Float32Type>(),
+            DataType::Float64 => column.floats::<Float64Type>(),
+            &DataType::Decimal128(precision, scale) => {
+                let fits = |value: &i128| Decimal128Type::is_valid_decimal_precision(*value, precision);
+                column.parsed::<Decimal128Type>(data_type, |text| parse_scaled(text, scale).filter(fits))
+            }
+            DataType::Date32 => {
+                column.parsed::<Date32Type>(data_type, |text| parse_date(text, notation.date_format.as_deref()))
+            }
+            DataType::Timestamp(TimeUnit::Microsecond, zone) => {
+                let zone = zone.as_deref().unwrap_or("+00:00").parse()?;
+                let mut parser = TimeParser::new(zone, notation.timestamp_format.as_deref());
+                column.parsed::<TimestampMicrosecondType>(data_type, |text| parser.parse(text))
+            }
+            DataType::Boolean => {
+                let (values, nulls) = column.values(|_, _| None, parse_bool);
+                Arc::new(BooleanArray::new(values.into(), nulls))
+            }
+            DataType::Binary => {
+                let cell = |span: &Span| (!matches!(span.of(self.block), b"" | b"\\N")).then(|| self.content(*span));
+                Arc::new(self.spans.iter().map(cell).collect::<BinaryArray>())
+            }
+            other => return Err(ArrowError::ParseError(format!("text cannot be read as {other}"))),
+        };
+        Ok((array, gaps.misfits))
+    }
+}
+
+/// One conversion of cells that are not text.
+struct Column<'a> {
+    cells: &'a Cells<'a>,
+    null: Option<&'a [u8]>,
+    gaps: &'a mut Gaps,
+}
+
+impl Column<'_> {
+    fn integers<T: ArrowPrimitiveType<Native: TryFrom<i64> + TryFrom<i128>>>(self) -> ArrayRef {
+        let (values, nulls) = self.values(
+            |block, span| T::Native::try_from(short_integer(block, span)?).ok(),
+            |text| T::Native::try_from(parse_scaled(text, 0)?).ok(),
+        );
+        Arc::new(PrimitiveArray::<T>::new(values.into(), nulls))
+    }
+
+    fn floats<T: ArrowPrimitiveType<Native: Float>>(self) -> ArrayRef {
+        let quick = |block: &[u8], span| short_float(block, span).or_else(|| parse_float(span.of(block)));
+        let (values, nulls) = self.values(quick, parse_float);
+        Arc::new(PrimitiveArray::<T>::new(values.into(), nulls))
+    }
+
+    fn parsed<T: ArrowPrimitiveType>(
+        self,
+        data_type: &DataType,
+        mut parse: impl FnMut(&[u8]) -> Option<T::Native>,
+    ) -> ArrayRef {
+        let (cells, null) = (self.cells, self.null);
+        let mut values = Vec::with_capacity(cells.spans.len());
+        for (row, &span) in cells.spans.iter().enumerate() {
+            let text = cells.inside_quotes(span).unwrap_or(span).of(cells.block);
+            let value = if null.is_none() { parse(text) } else { None };
+            values.push(value.unwrap_or_else(|| careful(cells, null, self.gaps, row, &mut parse)));
+        }
+        let nulls = self.gaps.null_buffer(values.len());
+        Arc::new(PrimitiveArray::<T>::new(values.into(), nulls).with_data_type(data_type.clone()))
+    }
+
+    /// Reads each cell with `quick`, which knows the usual spelling, and failing that with `parse`.
+    #[inline(always)]
+    fn values<V: Default>(
+        self,
+        quick: impl Fn(&[u8], Span) -> Option<V>,
+        mut parse: impl FnMut(&[u8]) -> Option<V>,
+    ) -> (Vec<V>, Option<NullBuffer>) {
+        let Self { cells, null, gaps } = self;
+        // A NULL that is spelled like a value, such as -999, must be seen before the value is.
+        let trust_quick = null.is_none_or(|null| parse(null).is_none());
+        let value = |(row, &span): (usize, &Span)| match quick(cells.block, span) {
+            Some(value) if trust_quick => value,
+            _ => careful(cells, null, gaps, row, &mut parse),
+        };
+        let values: Vec<V> = cells.spans.iter().enumerate().map(value).collect();
+        (values, gaps.null_buffer(cells.spans.len()))
+    }
+}
+
+#[inline(never)]
+fn careful<V: Default>(
+    cells: &Cells,
+    null: Option<&[u8]>,
+    gaps: &mut Gaps,
+    row: usize,
+    parse: &mut impl FnMut(&[u8]) -> Option<V>,
+) -> V {
+    let content = cells.content(cells.spans[row]);
+    let text = content.trim_ascii();
+    if Some(text) == null || is_null_number(text) {
+        gaps.nulls.push(row);
+        return V::default();
+    }
+    parse(text).unwrap_or_else(|| {
+        gaps.misfits.push(row);
+        V::default()
+    })
+}

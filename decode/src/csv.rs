@@ -1,0 +1,256 @@
+//! Records to rows: shape checks, recovery from a stray quote, and the wanted columns.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+
+use arrow_schema::{ArrowError, DataType};
+use fearless_simd::Level;
+
+use crate::index::between;
+use crate::{BadRecord, Cells, Decoded, Fault, Index, Notation, Quoting, Span, Syntax};
+use crate::{LIVE_LINE_LIMIT, RECORD_LIMIT, count_lines, line_at};
+
+/// How much to index after a restart, so that many stray quotes do not cost quadratic time.
+const RESTART_BYTES: usize = 1024;
+
+/// How strictly a record must have its layout's number of cells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    /// No fewer, and any more must be empty.
+    Exact,
+    /// Missing cells are NULL, and any more must be empty.
+    Ragged,
+    /// No fewer; any more are ignored.
+    AtLeast,
+}
+
+/// Where the wanted columns are in the records of one input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// The number of cells in a record.
+    pub width: usize,
+    /// What to do with a record that has another number.
+    pub rule: Width,
+    /// For each wanted column, its cell. `None` makes it NULL.
+    pub cells: Vec<Option<usize>>,
+}
+
+/// Decodes delimited text. Only the wanted columns are converted.
+#[derive(Clone, Debug)]
+pub struct CsvDecoder {
+    syntax: Syntax,
+    types: Vec<DataType>,
+    notation: Notation,
+    live: bool,
+    pub(crate) level: Level,
+}
+
+#[derive(Default)]
+struct Scratch {
+    index: Index,
+    /// For each row, the stop before its first cell.
+    firsts: Vec<u32>,
+    spans: Vec<Span>,
+}
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+impl CsvDecoder {
+    /// A decoder of columns with these `types`. A `live` one limits how long a quote stays open.
+    pub fn new(syntax: Syntax, types: Vec<DataType>, notation: Notation, live: bool) -> Self {
+        Self { syntax, types, notation, live, level: Level::new() }
+    }
+
+    /// Decodes the whole records of `block`, which starts at one.
+    ///
+    /// The `last` block of an input must end in a line end; nothing is left of it.
+    pub fn decode(&self, block: &[u8], layout: &Layout, last: bool) -> Result<Decoded, ArrowError> {
+        let mut parts = Vec::new();
+        let (mut start, mut lines, mut length) = (0, 0, block.len());
+        loop {
+            let end = block.len().min(start + length);
+            let at_end = end == block.len();
+            let (mut part, restarted) = SCRATCH
+                .with_borrow_mut(|scratch| self.decode_part(&block[start..end], layout, last && at_end, scratch))?;
+            part.shift(start, lines);
+            (start, lines) = (part.consumed, part.lines);
+            parts.push(part);
+            if at_end && !restarted {
+                return join(parts);
+            }
+            length = if restarted { RESTART_BYTES } else { 2 * length };
+        }
+    }
+
+    /// Decodes up to the first bad record of several lines, and says whether there was one.
+    fn decode_part(
+        &self,
+        block: &[u8],
+        layout: &Layout,
+        last: bool,
+        scratch: &mut Scratch,
+    ) -> Result<(Decoded, bool), ArrowError> {
+        scratch.index.build_with(self.level, block, self.syntax);
+        let mut part = self.shape(block, layout, scratch);
+        let Scratch { index, firsts, spans } = scratch;
+        let utf8 = index.ascii || simdutf8::basic::from_utf8(&block[..part.consumed]).is_ok();
+        let quoting = self.syntax.quoted.then(|| Quoting::doubled(index.doubled_quotes));
+        for (&cell, data_type) in layout.cells.iter().zip(&self.types) {
+            spans.clear();
+            gather(block, &index.stops, firsts, cell, layout, spans);
+            part.push_column(&Cells { block, spans, quoting, utf8 }, data_type, &self.notation)?;
+        }
+
+        let rest = Span::new(part.consumed, block.len());
+        if index.quoted_breaks > 0 && rest.start < rest.end && (last || self.overdue(rest.of(block))) {
+            part.bad.push(BadRecord { span: rest, fault: Fault::OpenQuote });
+        }
+        let mut restarted = false;
+        if index.quoted_breaks > 0 {
+            restarted = cut_at_first_broken_record(block, &mut part);
+            part.lines = count_lines(&block[..part.consumed]);
+        }
+        part.drop_bad_rows()?;
+        Ok((part, restarted))
+    }
+
+    /// Whether a record that spans lines has gone on for too long.
+    fn overdue(&self, record: &[u8]) -> bool {
+        let too_long = record.len() > RECORD_LIMIT && line_at(record, 0).is_some();
+        too_long || (self.live && record.len() >= LIVE_LINE_LIMIT && count_lines(record) >= LIVE_LINE_LIMIT)
+    }
+
+    /// Sorts the indexed records into rows, bad records and blank lines.
+    fn shape(&self, block: &[u8], layout: &Layout, scratch: &mut Scratch) -> Decoded {
+        let Scratch { index, firsts, .. } = scratch;
+        let records = index.ends().len();
+        let consumed = index.record_ends().last().unwrap_or(0);
+        let mut part = Decoded { consumed, lines: records, ..Decoded::default() };
+        part.rows.reserve(records);
+        firsts.clear();
+        let suspect = !index.after_quote.is_empty()
+            || block.len() > RECORD_LIMIT
+            || (self.live && index.quoted_breaks >= LIVE_LINE_LIMIT);
+        let width = layout.width as u32;
+        let mut first = 0;
+        for record in 0..records {
+            let end = index.ends()[record];
+            let span = between(block, index.stops[first as usize], index.stops[end as usize]);
+            // A record with no more bytes than separators is blank.
+            let row = if end - first == width && span.end - span.start >= width && !suspect {
+                Ok(Some(first))
+            } else {
+                self.examine(block, layout, index, record, first, span)
+            };
+            match row {
+                Ok(Some(first)) => {
+                    firsts.push(first);
+                    part.rows.push(span);
+                }
+                Ok(None) => {}
+                Err(fault) => part.bad.push(BadRecord { span, fault }),
+            }
+            first = end;
+        }
+        part
+    }
+
+    /// The stop before the first cell of an irregular record, or `None` for a blank one.
+    #[inline(never)]
+    fn examine(
+        &self,
+        block: &[u8],
+        layout: &Layout,
+        index: &mut Index,
+        record: usize,
+        first: u32,
+        span: Span,
+    ) -> Result<Option<u32>, Fault> {
+        let text = span.of(block);
+        if text.iter().all(|&byte| byte == self.syntax.delimiter || byte == b' ' || byte == b'\t') {
+            return Ok(None);
+        }
+        let next_junk = index.after_quote.partition_point(|&at| at < span.start);
+        if index.after_quote.get(next_junk).is_some_and(|&at| at < span.end) {
+            return Err(if count_lines(text) > 0 { Fault::OpenQuote } else { Fault::AfterQuote });
+        }
+        if self.overdue(text) {
+            return Err(Fault::OpenQuote);
+        }
+        if text.len() > RECORD_LIMIT {
+            return Err(Fault::TooLong);
+        }
+        let found = index.cells(block, record).len();
+        let is_empty = |cell: Span| matches!(cell.of(block).trim_ascii(), b"" | b"\"\"");
+        if found >= layout.width {
+            if layout.rule == Width::AtLeast || index.cells(block, record).skip(layout.width).all(is_empty) {
+                return Ok(Some(first));
+            }
+        } else if layout.rule == Width::Ragged {
+            // A padded copy of its stops makes the missing cells empty.
+            let copy = index.stop_count;
+            index.stops.truncate(copy);
+            index.stops.extend_from_within(first as usize..first as usize + found);
+            index.stop_count = copy + layout.width + 1;
+            index.stops.resize(index.stop_count, span.end);
+            return Ok(Some(copy as u32));
+        }
+        Err(Fault::Width { found, expected: layout.width })
+    }
+}
+
+fn gather(block: &[u8], stops: &[u32], firsts: &[u32], cell: Option<usize>, layout: &Layout, out: &mut Vec<Span>) {
+    let Some(cell) = cell else { return out.resize(firsts.len(), Span::default()) };
+    let pairs = firsts.iter().map(|&first| &stops[first as usize + cell..][..2]);
+    if cell + 1 == layout.width || layout.rule == Width::Ragged {
+        out.extend(pairs.map(|pair| between(block, pair[0], pair[1])));
+    } else {
+        out.extend(pairs.map(|pair| Span { start: pair[0].wrapping_add(1), end: pair[1] }));
+    }
+}
+
+/// Where a bad record spans lines, blames its first line alone and ends `part` there.
+fn cut_at_first_broken_record(block: &[u8], part: &mut Decoded) -> bool {
+    part.sort_bad();
+    for (position, bad) in part.bad.iter_mut().enumerate() {
+        if let Some((end, next)) = line_at(block, bad.span.start as usize)
+            && end < bad.span.end as usize
+        {
+            bad.span.end = end as u32;
+            part.bad.truncate(position + 1);
+            part.consumed = next;
+            return true;
+        }
+    }
+    false
+}
+
+fn join(mut parts: Vec<Decoded>) -> Result<Decoded, ArrowError> {
+    let mut whole = parts.pop().unwrap_or_default();
+    if parts.is_empty() {
+        return Ok(whole);
+    }
+    for (position, column) in whole.columns.iter_mut().enumerate() {
+        let mut pieces: Vec<_> = parts.iter().map(|part| part.columns[position].as_ref()).collect();
+        pieces.push(column.as_ref());
+        *column = arrow_select::concat::concat(&pieces)?;
+    }
+    whole.rows.splice(..0, parts.iter().flat_map(|part| part.rows.iter().copied()));
+    whole.bad.splice(..0, parts.into_iter().flat_map(|part| part.bad));
+    Ok(whole)
+}
+
+impl Quoting {
+    /// CSV's quoting, in which `""` stands for a quote. `present` says whether the block has any.
+    pub fn doubled(present: bool) -> Self {
+        fn halve(quoted: &[u8]) -> Cow<'_, [u8]> {
+            let mut second = true;
+            let kept = quoted[1..quoted.len() - 1].iter().filter(|&&byte| {
+                second ^= byte == b'"';
+                byte != b'"' || second
+            });
+            Cow::Owned(kept.copied().collect())
+        }
+        Self { escape: present.then_some(b'"'), unescape: halve }
+    }
+}

@@ -1,0 +1,168 @@
+//! weir's decoding kernel: delimited text in, Arrow columns out. It does no I/O.
+//!
+//! [`Index`] finds the structure of a block with SIMD. [`CsvDecoder`] checks each record's shape
+//! and hands the wanted cells to [`Cells::convert`], a column at a time.
+
+mod column;
+mod csv;
+mod index;
+mod lines;
+mod number;
+#[cfg(test)]
+mod tests;
+mod text;
+mod time;
+
+pub use column::{Cells, Notation, Quoting, is_null_number, parse_bool};
+pub use csv::{CsvDecoder, Layout, Width};
+pub use index::{Index, Syntax};
+pub use lines::{count_lines, line_at};
+pub use number::{parse_float, parse_scaled};
+pub use time::{TimeParser, is_time, local_to_utc, parse_date};
+
+use arrow_array::{ArrayRef, BooleanArray};
+use arrow_schema::ArrowError;
+
+/// The most bytes that one record may take.
+pub const RECORD_LIMIT: usize = 16 << 20;
+
+/// How many lines a quoted cell may stay open on a live feed.
+pub const LIVE_LINE_LIMIT: usize = 100;
+
+/// A range of bytes in a block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    /// The first byte.
+    pub start: u32,
+    /// One past the last byte.
+    pub end: u32,
+}
+
+impl Span {
+    /// The span of `start..end`. Blocks are far smaller than 4 GiB.
+    pub fn new(start: usize, end: usize) -> Self {
+        Self { start: start as u32, end: end as u32 }
+    }
+
+    /// The bytes of `block` that the span covers.
+    #[inline]
+    pub fn of(self, block: &[u8]) -> &[u8] {
+        &block[self.start as usize..self.end as usize]
+    }
+
+    fn shifted(self, by: usize) -> Self {
+        Self { start: self.start + by as u32, end: self.end + by as u32 }
+    }
+}
+
+/// Why a record is no row.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// It has the wrong number of cells.
+    Width {
+        /// The cells that it has.
+        found: usize,
+        /// The cells that it needs.
+        expected: usize,
+    },
+    /// A quoted cell never ends.
+    OpenQuote,
+    /// A quoted cell goes on after its closing quote.
+    AfterQuote,
+    /// It is longer than [`RECORD_LIMIT`].
+    TooLong,
+    /// It breaks the rules of its format in another way.
+    Malformed(String),
+    /// A value does not fit its column.
+    Misfit {
+        /// The position among the decoded columns.
+        column: usize,
+        /// The value as written.
+        value: Vec<u8>,
+    },
+}
+
+/// A record that is no row.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BadRecord {
+    /// Where it lies, without its line end.
+    pub span: Span,
+    /// What is wrong with it.
+    pub fault: Fault,
+}
+
+/// The whole records at the start of a block.
+#[derive(Debug, Default)]
+pub struct Decoded {
+    /// The wanted columns of the good records.
+    pub columns: Vec<ArrayRef>,
+    /// Where each good record lies, without its line end.
+    pub rows: Vec<Span>,
+    /// The other records, in input order.
+    pub bad: Vec<BadRecord>,
+    /// The bytes used. The rest is an unfinished record.
+    pub consumed: usize,
+    /// The lines in the bytes used.
+    pub lines: usize,
+}
+
+impl Decoded {
+    /// Converts one more column, and notes the rows whose value does not fit.
+    pub fn push_column(
+        &mut self,
+        cells: &Cells,
+        data_type: &arrow_schema::DataType,
+        notation: &Notation,
+    ) -> Result<(), ArrowError> {
+        let (array, misfits) = cells.convert(data_type, notation)?;
+        self.push_array(array, &misfits, cells);
+        Ok(())
+    }
+
+    /// Adds a column that was converted from `cells`, with the rows whose value did not fit.
+    pub fn push_array(&mut self, array: ArrayRef, misfits: &[usize], cells: &Cells) {
+        let column = self.columns.len();
+        self.bad.extend(misfits.iter().map(|&row| {
+            let value = cells.content(cells.spans[row]).into_owned();
+            BadRecord { span: self.rows[row], fault: Fault::Misfit { column, value } }
+        }));
+        self.columns.push(array);
+    }
+
+    /// Puts the bad records in order, one entry each.
+    fn sort_bad(&mut self) {
+        self.bad.sort_by_key(|bad| bad.span.start);
+        self.bad.dedup_by_key(|bad| bad.span.start);
+    }
+
+    /// Drops the rows that turned out to be bad, and those past the bytes used.
+    pub fn drop_bad_rows(&mut self) -> Result<(), ArrowError> {
+        if self.bad.is_empty() {
+            return Ok(());
+        }
+        self.sort_bad();
+        let mut bad = self.bad.iter().map(|bad| bad.span.start).peekable();
+        let mut keep = Vec::with_capacity(self.rows.len());
+        self.rows.retain(|row| {
+            while bad.next_if(|&start| start < row.start).is_some() {}
+            let good = bad.peek() != Some(&row.start) && (row.start as usize) < self.consumed;
+            keep.push(good);
+            good
+        });
+        let keep = BooleanArray::from(keep);
+        for column in &mut self.columns {
+            *column = arrow_select::filter::filter(column, &keep)?;
+        }
+        Ok(())
+    }
+
+    /// Moves every position on by `bytes` and `lines`, for a block that began further in.
+    pub fn shift(&mut self, bytes: usize, lines: usize) {
+        if bytes > 0 {
+            self.rows.iter_mut().for_each(|row| *row = row.shifted(bytes));
+            self.bad.iter_mut().for_each(|bad| bad.span = bad.span.shifted(bytes));
+        }
+        self.consumed += bytes;
+        self.lines += lines;
+    }
+}

@@ -1,0 +1,138 @@
+//! Numbers from text. Short ones are read eight digits at a time, with no branch on their length.
+
+use std::ops::{Div, Neg};
+
+use crate::Span;
+
+const ONES: u64 = 0x0101_0101_0101_0101;
+
+/// A floating-point type that cells can be read as.
+pub trait Float: fast_float2::FastFloat + Div<Output = Self> + Neg<Output = Self> + Into<f64> {
+    /// The nearest value to `whole`.
+    fn nearest(whole: u32) -> Self;
+}
+
+impl Float for f32 {
+    fn nearest(whole: u32) -> Self {
+        whole as f32
+    }
+}
+
+impl Float for f64 {
+    fn nearest(whole: u32) -> Self {
+        whole.into()
+    }
+}
+
+/// The value of the first `count` (1 to 8) bytes of `word`, if all are digits.
+#[inline(always)]
+pub(crate) fn leading_digits(word: u64, count: u32) -> Option<u32> {
+    let digits = (word ^ (ONES * 0x30)) << (64 - 8 * count);
+    if (digits.wrapping_add(ONES * 0x76) | digits) & (ONES * 0x80) != 0 {
+        return None;
+    }
+    let pairs = (digits.wrapping_mul(10 << 8 | 1) >> 8) & 0x00ff_00ff_00ff_00ff;
+    let quads = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_ffff_0000_ffff;
+    Some((quads.wrapping_mul(10_000 << 32 | 1) >> 32) as u32)
+}
+
+#[inline(always)]
+fn word_at(block: &[u8], at: u32) -> Option<u64> {
+    block.get(at as usize..)?.first_chunk().map(|bytes| u64::from_le_bytes(*bytes))
+}
+
+/// Whether the cell starts with a minus sign, and where and how long the rest is.
+#[inline(always)]
+fn unsigned(block: &[u8], span: Span) -> Option<(bool, u32, u32)> {
+    let negative = *block.get(span.start as usize)? == b'-';
+    let start = span.start + u32::from(negative);
+    Some((negative, start, span.end.wrapping_sub(start)))
+}
+
+/// A plain integer of up to 16 digits.
+#[inline(always)]
+pub(crate) fn short_integer(block: &[u8], span: Span) -> Option<i64> {
+    let (negative, start, length) = unsigned(block, span)?;
+    let word = word_at(block, start)?;
+    let value = match length {
+        1..=8 => i64::from(leading_digits(word, length)?),
+        9..=16 => {
+            let low = leading_digits(word_at(block, span.end - 8)?, 8)?;
+            i64::from(leading_digits(word, length - 8)?) * 100_000_000 + i64::from(low)
+        }
+        _ => return None,
+    };
+    Some(if negative { -value } else { value })
+}
+
+/// Up to eight bytes of digits and a point. Both sides of the division are exact, so it rounds once.
+#[inline(always)]
+pub(crate) fn short_float<F: Float>(block: &[u8], span: Span) -> Option<F> {
+    const POWERS: [u32; 8] = [1, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000];
+    let (negative, start, length) = unsigned(block, span)?;
+    if !(1..=8).contains(&length) {
+        return None;
+    }
+    let word = word_at(block, start)?;
+    let others = word ^ (ONES * u64::from(b'.'));
+    let point = (others.wrapping_sub(ONES) & !others & (ONES * 0x80)).trailing_zeros() / 8;
+    let before_point = u64::MAX.unbounded_shr(64 - 8 * point);
+    let count = length - u32::from(point < length);
+    if count == 0 {
+        return None;
+    }
+    let digits = leading_digits((word & before_point) | ((word >> 8) & !before_point), count)?;
+    let value = F::nearest(digits) / F::nearest(POWERS[count.saturating_sub(point) as usize % 8]);
+    Some(if negative { -value } else { value })
+}
+
+/// The nearest value to a decimal number. One past the type's range is `None`, not infinity.
+#[inline]
+pub fn parse_float<F: Float>(text: &[u8]) -> Option<F> {
+    let value: F = fast_float2::parse(text).ok()?;
+    (value.into().is_finite() || !text.iter().any(u8::is_ascii_digit)).then_some(value)
+}
+
+/// A decimal number times ten to the `scale`, if that is exactly an integer.
+pub fn parse_scaled(text: &[u8], scale: i8) -> Option<i128> {
+    let (negative, text) = match text.split_first()? {
+        (b'-', rest) => (true, rest),
+        (b'+', rest) => (false, rest),
+        _ => (false, text),
+    };
+    let (mut value, mut power) = (0_i128, i64::from(scale));
+    // Zeros wait, so that any number of trailing ones cannot overflow.
+    let (mut zeros, mut seen_point, mut seen_digit) = (0_u32, false, false);
+    for (at, &byte) in text.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => {
+                seen_digit = true;
+                power -= i64::from(seen_point);
+                zeros += 1;
+                if byte != b'0' {
+                    value = times_ten_to(value, zeros)?.checked_add(i128::from(byte - b'0'))?;
+                    zeros = 0;
+                }
+            }
+            b'.' if !seen_point => seen_point = true,
+            b'e' | b'E' => {
+                power += i64::from(str::from_utf8(&text[at + 1..]).ok()?.parse::<i32>().ok()?);
+                break;
+            }
+            _ => return None,
+        }
+    }
+    if value != 0 {
+        value = times_ten_to(value, u32::try_from(power + i64::from(zeros)).ok()?)?;
+    }
+    seen_digit.then_some(if negative { -value } else { value })
+}
+
+#[inline]
+fn times_ten_to(value: i128, power: u32) -> Option<i128> {
+    match (value, power) {
+        (0, _) | (_, 0) => Some(value),
+        (_, 1) => value.checked_mul(10),
+        _ => value.checked_mul(10_i128.checked_pow(power)?),
+    }
+}

@@ -1,0 +1,71 @@
+//! Cells to a column of string views.
+
+use arrow_array::StringViewArray;
+use arrow_array::builder::make_view;
+use arrow_buffer::Buffer;
+
+use crate::Cells;
+use crate::column::Gaps;
+
+/// The longest text that Arrow keeps inside its view.
+const INLINE: usize = 12;
+
+/// For each inline length, the bits of a view that hold the text.
+const TEXT_BITS: [u128; INLINE + 1] = {
+    let (mut masks, mut length) = ([0; INLINE + 1], 1);
+    while length <= INLINE {
+        masks[length] = ((1 << (8 * length)) - 1) << 32;
+        length += 1;
+    }
+    masks
+};
+
+#[allow(unsafe_code)]
+pub(crate) fn convert(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps) -> StringViewArray {
+    let mut long_text = Vec::new();
+    let plain = null.is_none() && cells.quoting.is_none_or(|quoting| quoting.escape.is_none());
+    let view = |(row, &span): (usize, &crate::Span)| {
+        let inner = cells.inside_quotes(span).unwrap_or(span);
+        let text = inner.of(cells.block);
+        let valid = cells.utf8 || text.is_ascii();
+        if !plain || !valid || text.is_empty() || text[0] == b'\\' {
+            return careful(cells, null, gaps, row, &mut long_text);
+        }
+        // One wide load and a mask, where a copy of varying length would mispredict.
+        match (TEXT_BITS.get(text.len()), cells.block[inner.start as usize..].first_chunk()) {
+            (Some(bits), Some(wide)) => (u128::from_le_bytes(*wide) << 32) & bits | text.len() as u128,
+            _ => store(text, &mut long_text),
+        }
+    };
+    let views: Vec<u128> = cells.spans.iter().enumerate().map(view).collect();
+    let nulls = gaps.null_buffer(views.len());
+    let buffers = if long_text.is_empty() { vec![] } else { vec![Buffer::from_vec(long_text)] };
+    // SAFETY: each view is zero, or was built above from its text's length and bytes, with zero
+    // padding or an offset into the one buffer. Each text is UTF-8: it was checked alone, or cut
+    // at ASCII bytes from a checked block. Checking again would double the cost of the column.
+    unsafe { StringViewArray::new_unchecked(views.into(), buffers, nulls) }
+}
+
+#[inline(never)]
+fn careful(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps, row: usize, long_text: &mut Vec<u8>) -> u128 {
+    let written = cells.spans[row].of(cells.block);
+    if written.is_empty() || written == b"\\N" || Some(written) == null {
+        gaps.nulls.push(row);
+        return 0;
+    }
+    let text = cells.content(cells.spans[row]);
+    if simdutf8::basic::from_utf8(&text).is_err() {
+        gaps.misfits.push(row);
+        return 0;
+    }
+    store(&text, long_text)
+}
+
+#[inline]
+fn store(text: &[u8], long_text: &mut Vec<u8>) -> u128 {
+    let view = make_view(text, 0, long_text.len() as u32);
+    if text.len() > INLINE {
+        long_text.extend_from_slice(text);
+    }
+    view
+}

@@ -1,0 +1,179 @@
+//! Dates and timestamps from text.
+
+use arrow_array::timezone::Tz;
+use chrono::format::{Parsed, StrftimeItems};
+use chrono::{Datelike, NaiveDate, NaiveDateTime, NaiveTime, Offset, TimeDelta, TimeZone};
+
+use crate::number::leading_digits;
+
+const MICROS: i64 = 1_000_000;
+const DAYS_TO_1970: i32 = 719_163;
+
+/// Reads timestamps as microseconds since 1970. Digits past the microsecond are dropped.
+#[derive(Clone, Debug)]
+pub struct TimeParser<'a> {
+    zone: Tz,
+    format: Option<&'a str>,
+    /// Neighbouring rows mostly share their minute, so the last one is kept as text...
+    minute: [u8; 16],
+    /// ...as an instant in UTC, and as one in `zone` once that is needed.
+    in_utc: Option<NaiveDateTime>,
+    micros: [Option<i64>; 2],
+}
+
+impl<'a> TimeParser<'a> {
+    /// A parser of ISO 8601, or of a `strftime` `format`. A time with no offset is in `zone`.
+    pub fn new(zone: Tz, format: Option<&'a str>) -> Self {
+        Self { zone, format, minute: [0; 16], in_utc: None, micros: [None; 2] }
+    }
+
+    /// The instant that `text` names.
+    #[inline]
+    pub fn parse(&mut self, text: &[u8]) -> Option<i64> {
+        if self.format.is_none()
+            && let Some(micros) = self.parse_usual(text)
+        {
+            return Some(micros);
+        }
+        self.parse_any(text)
+    }
+
+    #[inline(never)]
+    fn parse_any(&self, text: &[u8]) -> Option<i64> {
+        let (local, offset) = fields(text, self.format)?;
+        Some(match offset {
+            Some(seconds) => local.and_utc().timestamp_micros() - i64::from(seconds) * MICROS,
+            None => local_to_utc(local, &self.zone),
+        })
+    }
+
+    /// `2025-05-01T08:00:10`, with up to eight digits of fraction and an optional `Z`.
+    #[inline(always)]
+    fn parse_usual(&mut self, text: &[u8]) -> Option<i64> {
+        let is_utc = text.last() == Some(&b'Z');
+        let text = &text[..text.len() - usize::from(is_utc)];
+        let (minute, &[b':', tens @ b'0'..=b'5', units @ b'0'..=b'9', ref fraction @ ..]) = text.split_first_chunk()?
+        else {
+            return None;
+        };
+        let fraction = match fraction {
+            [] => 0,
+            [b'.', digits @ ..] if (1..=8).contains(&digits.len()) => {
+                const TO_EIGHT_DIGITS: [u32; 8] = [10_000_000, 1_000_000, 100_000, 10_000, 1_000, 100, 10, 1];
+                let word = u64::from_le_bytes(*text.last_chunk()?) >> (64 - 8 * digits.len());
+                leading_digits(word, digits.len() as u32)? * TO_EIGHT_DIGITS[digits.len() - 1] / 100
+            }
+            _ => return None,
+        };
+        let start = match self.micros[usize::from(is_utc)] {
+            Some(start) if *minute == self.minute => start,
+            _ => self.remember(minute, is_utc)?,
+        };
+        Some(start + i64::from((tens - b'0') * 10 + (units - b'0')) * MICROS + i64::from(fraction))
+    }
+
+    #[inline(never)]
+    fn remember(&mut self, minute: &[u8; 16], is_utc: bool) -> Option<i64> {
+        if *minute != self.minute {
+            let whole = minute[13] == b':' && minute[10..].iter().filter(|byte| byte.is_ascii_digit()).count() == 4;
+            self.in_utc = iso_fields(minute).filter(|(_, offset)| whole && offset.is_none()).map(|(local, _)| local);
+            (self.minute, self.micros) = (*minute, [None; 2]);
+        }
+        let local = self.in_utc?;
+        let start = if is_utc { local.and_utc().timestamp_micros() } else { local_to_utc(local, &self.zone) };
+        self.micros[usize::from(is_utc)] = Some(start);
+        Some(start)
+    }
+}
+
+/// The instant of a wall-clock time, in microseconds. As in Java, a time that the clocks showed
+/// twice is the earlier one, and a time that they skipped moves on by the length of the gap.
+pub fn local_to_utc(local: NaiveDateTime, zone: &Tz) -> i64 {
+    let offset = zone.offset_from_local_datetime(&local).earliest().unwrap_or_else(|| {
+        zone.offset_from_utc_datetime(&local.checked_sub_signed(TimeDelta::days(1)).unwrap_or(local))
+    });
+    local.and_utc().timestamp_micros() - i64::from(offset.fix().local_minus_utc()) * MICROS
+}
+
+/// Reads year-month-day, or a `strftime` `format`, as days since 1970. Only midnight may follow.
+pub fn parse_date(text: &[u8], format: Option<&str>) -> Option<i32> {
+    let (local, _) = fields(text, format)?;
+    (local.time() == NaiveTime::MIN).then(|| local.num_days_from_ce() - DAYS_TO_1970)
+}
+
+/// Whether `text` is a date or timestamp in ISO 8601, or in a `strftime` `format`.
+pub fn is_time(text: &[u8], format: Option<&str>) -> bool {
+    fields(text, format).is_some()
+}
+
+/// The wall-clock time in `text`, and its offset in seconds if it states one.
+fn fields(text: &[u8], format: Option<&str>) -> Option<(NaiveDateTime, Option<i32>)> {
+    let Some(format) = format else { return iso_fields(text) };
+    let mut parsed = Parsed::new();
+    chrono::format::parse(&mut parsed, str::from_utf8(text).ok()?, StrftimeItems::new(format)).ok()?;
+    // Each of these fails, harmlessly, where the text gave the field.
+    if parsed.ordinal().is_none() {
+        let _ = (parsed.set_month(1), parsed.set_day(1));
+    }
+    if parsed.hour_mod_12().is_none() {
+        parsed.set_hour(0).ok()?;
+    }
+    let _ = (parsed.set_ampm(false), parsed.set_minute(0));
+    if parsed.year().is_none() {
+        parsed.set_year(parsed.year_mod_100().map_or(1970, |year| 2000 + i64::from(year))).ok()?;
+    }
+    Some((parsed.to_naive_date().ok()?.and_time(parsed.to_naive_time().ok()?), parsed.offset()))
+}
+
+fn iso_fields(text: &[u8]) -> Option<(NaiveDateTime, Option<i32>)> {
+    let mut text = Cursor(text);
+    let year = text.number(4, 4)?;
+    let separator = [text.take(b"-/")?];
+    let month = text.number(1, 2)?;
+    text.take(&separator)?;
+    let date = NaiveDate::from_ymd_opt(year as i32, month, text.number(1, 2)?)?;
+    if text.0.is_empty() {
+        return Some((date.into(), None));
+    }
+    text.take(b"Tt ")?;
+    let hour = text.number(1, 2)?;
+    text.take(b":")?;
+    let minute = text.number(2, 2)?;
+    let second = if text.take(b":").is_some() { text.number(2, 2)? } else { 0 };
+    let mut micros = 0;
+    if text.take(b".,").is_some() {
+        let before = text.0.len();
+        micros = text.number(1, 6)? * 10_u32.pow(6 - (before - text.0.len()) as u32);
+        while text.take(b"0123456789").is_some() {}
+    }
+    let local = date.and_hms_micro_opt(hour, minute, second, micros)?;
+    text.take(b" ");
+    if matches!(text.0, b"" | b"Z" | b"z" | b"UTC" | b"GMT") {
+        return Some((local, (!text.0.is_empty()).then_some(0)));
+    }
+    let sign = if text.take(b"+-")? == b'-' { -1 } else { 1 };
+    let hours = text.number(2, 2)?;
+    text.take(b":");
+    let minutes = if text.0.is_empty() { 0 } else { text.number(2, 2)? };
+    (text.0.is_empty() && hours <= 18 && minutes < 60)
+        .then(|| (local, Some(sign * (hours * 3600 + minutes * 60) as i32)))
+}
+
+struct Cursor<'a>(&'a [u8]);
+
+impl Cursor<'_> {
+    #[inline(always)]
+    fn take(&mut self, allowed: &[u8]) -> Option<u8> {
+        let (&first, rest) = self.0.split_first().filter(|(first, _)| allowed.iter().any(|byte| byte == *first))?;
+        self.0 = rest;
+        Some(first)
+    }
+
+    #[inline(always)]
+    fn number(&mut self, fewest: usize, most: usize) -> Option<u32> {
+        let count = self.0.iter().take(most).take_while(|byte| byte.is_ascii_digit()).count();
+        let (digits, rest) = self.0.split_at(count);
+        self.0 = rest;
+        (count >= fewest).then(|| digits.iter().fold(0, |value, digit| value * 10 + u32::from(digit - b'0')))
+    }
+}

@@ -1,0 +1,113 @@
+//! Plays files as a feed: to TCP clients, to one receiver, or to a file.
+
+mod pace;
+mod player;
+mod records;
+mod server;
+mod stamp;
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+pub use server::Server;
+
+/// How fast rows are sent.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rate {
+    /// This many rows a second, with no drift.
+    PerSecond(f64),
+    /// As fast as the receiver takes them.
+    Max,
+}
+
+impl FromStr for Rate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "max" => Ok(Self::Max),
+            _ => positive(text).map(Self::PerSecond).map_err(|error| format!("{error}, or `max`")),
+        }
+    }
+}
+
+fn positive(text: &str) -> Result<f64, String> {
+    let number = text.replace('_', "").parse().ok();
+    number.filter(|number| (1e-6..1e15).contains(number)).ok_or_else(|| "give a number above zero".to_owned())
+}
+
+/// What to play, and how.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Replay {
+    /// CSV, TSV or JSON Lines files, played one after another
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Rows a second, or `max` [default: 2]
+    #[arg(long, value_name = "N|max", conflicts_with = "speed")]
+    pub rate: Option<Rate>,
+    /// Follow the rows' own timestamps, this many times as fast
+    #[arg(long, value_name = "X", value_parser = positive, requires = "time_column")]
+    pub speed: Option<f64>,
+    /// The column of timestamps: its position from 0, or its name in the header or JSON
+    #[arg(long, value_name = "N|NAME")]
+    pub time_column: Option<String>,
+    /// Move each row's timestamp to the moment that it is due
+    #[arg(long, requires = "time_column")]
+    pub restamp: bool,
+    /// Start again at the end; with a time column, each lap's times follow on
+    #[arg(long = "loop")]
+    pub repeat: bool,
+    /// Stop after this many rows
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u64>,
+    /// Each file starts with a header; send it once per connection
+    #[arg(long)]
+    pub header: bool,
+}
+
+impl Replay {
+    /// Listens on `address`. Nothing is sent until the server is [run](Server::run).
+    pub fn listen(self, address: &str) -> io::Result<Server> {
+        self.check()?;
+        Server::bind(self, address)
+    }
+
+    /// Plays to `tcp://host:port`, to `-` for standard output, or to the end of a file.
+    pub fn send_to(&self, target: &str) -> io::Result<()> {
+        self.check()?;
+        let played = match target.split_once("://") {
+            None if target == "-" => match player::play(self, &mut io::stdout().lock()) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+                played => played,
+            },
+            None if self.reads(target) => Err(io::Error::other("it is one of the files being played")),
+            None => {
+                File::options().append(true).create(true).open(target).and_then(|mut out| player::play(self, &mut out))
+            }
+            Some(("tcp", address)) => server::dial(address).and_then(|stream| server::serve(self, stream)),
+            Some(_) => Err(io::Error::other("the target must be tcp://host:port, a file or -")),
+        };
+        played.map_err(|error| context(format_args!("cannot play to {target}"), error))
+    }
+
+    fn reads(&self, path: &str) -> bool {
+        std::fs::canonicalize(path)
+            .is_ok_and(|path| self.files.iter().any(|file| file.canonicalize().is_ok_and(|it| it == path)))
+    }
+
+    /// Fails now on what would fail for every receiver: a missing file, or a wrong time column.
+    fn check(&self) -> io::Result<()> {
+        for path in self.files.iter().filter(|path| path.metadata().map_or(true, |it| it.is_file() || it.is_dir())) {
+            let trial =
+                Self { files: vec![path.clone()], rate: Some(Rate::Max), speed: None, limit: Some(2), ..self.clone() };
+            player::play(&trial, &mut io::sink())?;
+        }
+        Ok(())
+    }
+}
+
+fn context(what: impl std::fmt::Display, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{what}: {error}"))
+}

@@ -1,0 +1,71 @@
+//! A file as whole records, a block at a time.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use weir_decode::{Index, LIVE_LINE_LIMIT, RECORD_LIMIT, Syntax, count_lines, line_at};
+
+const BLOCK_BYTES: u64 = 256 << 10;
+
+pub struct Records {
+    file: File,
+    buffer: Vec<u8>,
+    /// Where each record of the current block ends.
+    ends: Vec<usize>,
+    index: Index,
+    at_end: bool,
+    /// JSON is plain lines. Otherwise the first line tells the delimiter.
+    pub syntax: Syntax,
+}
+
+impl Records {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let (file, index) = (File::open(path)?, Index::default());
+        let mut records =
+            Self { file, buffer: Vec::new(), ends: Vec::new(), index, at_end: false, syntax: Syntax::LINES };
+        records.fill()?;
+        let first_line = records.buffer.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+        if !without_mark(first_line).starts_with(b"{") {
+            let uses = |delimiter: &u8| first_line.iter().filter(|byte| *byte == delimiter).count();
+            let delimiter = b"|;\t,".iter().copied().max_by_key(uses).unwrap_or(b',');
+            records.syntax = Syntax { delimiter, quoted: true };
+        }
+        Ok(records)
+    }
+
+    fn fill(&mut self) -> io::Result<()> {
+        self.at_end = (&self.file).take(BLOCK_BYTES).read_to_end(&mut self.buffer)? < BLOCK_BYTES as usize;
+        if self.at_end && self.buffer.last().is_some_and(|&last| last != b'\n') {
+            self.buffer.push(b'\n');
+        }
+        Ok(())
+    }
+
+    /// The next block, and where each of its records ends. `None` at the end of the file.
+    pub fn next_block(&mut self) -> io::Result<Option<(&[u8], &[usize])>> {
+        self.buffer.drain(..self.ends.last().copied().unwrap_or(0));
+        loop {
+            self.index.build(&self.buffer, self.syntax);
+            self.ends.clear();
+            self.ends.extend(self.index.record_ends());
+            if self.ends.is_empty() && (self.at_end || count_lines(&self.buffer) >= LIVE_LINE_LIMIT) {
+                // A quote that nothing closes is part of its own line alone.
+                self.ends.extend(line_at(&self.buffer, 0).map(|(_, next)| next));
+            }
+            match (self.ends.is_empty(), self.at_end) {
+                (false, _) => return Ok(Some((&self.buffer, &self.ends))),
+                (true, true) => return Ok(None),
+                _ if self.buffer.len() > 4 * RECORD_LIMIT => {
+                    return Err(io::Error::other("a line is longer than 64 MiB"));
+                }
+                _ => self.fill()?,
+            }
+        }
+    }
+}
+
+/// `record` less a byte-order mark, which belongs only at the very start of a feed.
+pub fn without_mark(record: &[u8]) -> &[u8] {
+    record.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(record)
+}

@@ -1,0 +1,100 @@
+//! The TCP ends of a replay.
+
+use std::io::{self, ErrorKind};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::{Replay, context, player};
+
+/// Gives each client the files from their first row, at its own pace.
+#[derive(Debug)]
+pub struct Server {
+    replay: Arc<Replay>,
+    listener: TcpListener,
+    address: SocketAddr,
+}
+
+enum Event {
+    Accepted(io::Result<TcpStream>),
+    Served(io::Result<()>),
+}
+
+impl Server {
+    pub(crate) fn bind(replay: Replay, address: &str) -> io::Result<Self> {
+        let full = if address.starts_with(':') { format!("127.0.0.1{address}") } else { address.to_owned() };
+        let listener =
+            TcpListener::bind(full).map_err(|error| context(format_args!("cannot listen on {address}"), error))?;
+        Ok(Self { replay: Arc::new(replay), address: listener.local_addr()?, listener })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until a client has had it all and no other is still being served.
+    ///
+    /// `on_client` is called as each is accepted, which is when its first row is due.
+    pub fn run(self, mut on_client: impl FnMut()) -> io::Result<()> {
+        let (sender, events) = mpsc::channel();
+        let (listener, accepted) = (self.listener, sender.clone());
+        thread::spawn(move || {
+            listener.incoming().try_for_each(|client| accepted.send(Event::Accepted(client))).is_ok()
+        });
+        let (mut serving, mut completed) = (0, false);
+        for event in &events {
+            match event {
+                Event::Accepted(Ok(client)) => {
+                    on_client();
+                    serving += 1;
+                    let (replay, served) = (self.replay.clone(), sender.clone());
+                    thread::spawn(move || served.send(Event::Served(serve(&replay, client))).is_ok());
+                }
+                Event::Accepted(Err(error)) if is_hang_up(&error) => {}
+                Event::Served(Err(error)) if is_hang_up(&error) => serving -= 1,
+                Event::Served(Ok(())) => (serving, completed) = (serving - 1, true),
+                Event::Accepted(Err(error)) | Event::Served(Err(error)) => return Err(error),
+            }
+            if completed && serving == 0 {
+                break;
+            }
+        }
+        // One more connection wakes the accepting thread, which then lets go of the port.
+        drop(events);
+        let _ = TcpStream::connect(self.address);
+        Ok(())
+    }
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(error.kind(), BrokenPipe | ConnectionReset | ConnectionAborted | NotConnected | TimedOut)
+}
+
+/// Connects, waiting up to 10 s for the receiver to start.
+pub fn dial(address: &str) -> io::Result<TcpStream> {
+    let deadline = Instant::now() + Duration::from_secs(10);
+    loop {
+        match TcpStream::connect(address) {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused && Instant::now() < deadline => {
+                thread::sleep(Duration::from_millis(50));
+            }
+            connected => return connected,
+        }
+    }
+}
+
+/// Plays to one peer. One that hung up without reading it all is an error.
+pub fn serve(replay: &Replay, mut peer: TcpStream) -> io::Result<()> {
+    peer.set_nodelay(true)?;
+    player::play(replay, &mut peer)?;
+    peer.shutdown(Shutdown::Write)?;
+    // Closing with the peer's bytes unread would reset the connection, and could cost it rows.
+    peer.set_read_timeout(Some(Duration::from_millis(250)))?;
+    match io::copy(&mut peer, &mut io::sink()) {
+        Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error),
+        _ => peer.take_error()?.map_or(Ok(()), Err),
+    }
+}

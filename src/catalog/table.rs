@@ -1,0 +1,163 @@
+//! A table or stream with its columns settled.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::sql::sqlparser::ast;
+
+use super::TableOptions;
+use crate::sql::{ColumnDefinition, CreateTable, Planner, arrow_type};
+use crate::types::{sql_name, timestamp};
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    pub name: String,
+    pub is_stream: bool,
+    pub options: TableOptions,
+    /// The columns that the input itself holds, in its order.
+    pub stored: Fields,
+    pub columns: Vec<Column>,
+    pub watermark: Option<Watermark>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Column {
+    /// Its name is in lower case.
+    pub field: FieldRef,
+    pub spelling: String,
+    pub kind: ColumnKind,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ColumnKind {
+    /// At this place among the stored columns.
+    Stored(usize),
+    /// Made from columns that are not computed.
+    Computed(Expr),
+    /// The hidden `_file`.
+    File,
+    /// The hidden `_arrived`.
+    Arrived,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Watermark {
+    pub column: usize,
+    /// In microseconds.
+    pub delay: i64,
+}
+
+impl Column {
+    fn new(spelling: &str, data_type: DataType, kind: ColumnKind) -> Self {
+        Self { field: Field::new(spelling.to_lowercase(), data_type, true).into(), spelling: spelling.to_owned(), kind }
+    }
+
+    pub fn is_hidden(&self) -> bool {
+        matches!(self.kind, ColumnKind::File | ColumnKind::Arrived)
+    }
+}
+
+impl Table {
+    /// A table with these `stored` columns, and its hidden ones.
+    pub fn new(name: &str, is_stream: bool, options: TableOptions, stored: &[Field], zone: &Arc<str>) -> Result<Self> {
+        let mut table = Self {
+            name: name.to_owned(),
+            is_stream,
+            options,
+            stored: Fields::empty(),
+            columns: vec![],
+            watermark: None,
+        };
+        for (place, field) in stored.iter().enumerate() {
+            table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Stored(place)))?;
+        }
+        table.stored = table.columns.iter().map(|column| column.field.clone()).collect();
+        if !table.options.location.is_socket() && table.position("_file").is_none() {
+            table.add(Column::new("_file", DataType::Utf8View, ColumnKind::File))?;
+        }
+        if is_stream && table.position("_arrived").is_none() {
+            table.add(Column::new("_arrived", timestamp(zone), ColumnKind::Arrived))?;
+        }
+        Ok(table)
+    }
+
+    /// The stored columns that `definition` declares.
+    pub fn declared_columns(definition: &CreateTable, zone: &Arc<str>) -> Result<Vec<Field>> {
+        let field = |column: &ColumnDefinition| match column {
+            ColumnDefinition::Stored(name, sql) => {
+                Some(arrow_type(sql, zone).map(|it| Field::new(&name.value, it, true)))
+            }
+            ColumnDefinition::Computed(..) => None,
+        };
+        definition.columns.iter().filter_map(field).collect()
+    }
+
+    /// Adds the computed columns and the watermark of `definition`.
+    pub fn complete(mut self, definition: &CreateTable, planner: &Planner) -> Result<Self> {
+        let only_computed = definition.columns.iter().all(|column| matches!(column, ColumnDefinition::Computed(..)));
+        for (place, column) in definition.columns.iter().enumerate() {
+            if let ColumnDefinition::Computed(name, expr) = column {
+                let column = self.computed(name, expr, planner).map_err(|error| error.at_word(&name.value))?;
+                self.add(column)?;
+                let place = if only_computed { self.stored.len() + place } else { place };
+                self.columns[place..].rotate_right(1);
+            }
+        }
+        if let Some((name, delay)) = &definition.watermark {
+            let name = name.value.to_lowercase();
+            let names = self.columns.iter().map(|column| column.field.name());
+            let column = self.position(&name).ok_or_else(|| Error::unknown("column", &name, names))?;
+            let data_type = self.columns[column].field.data_type();
+            if *data_type != timestamp(planner.zone()) {
+                return Err(Error::new(format!(
+                    "a watermark needs a TIMESTAMP, and `{name}` is {}",
+                    sql_name(data_type)
+                ))
+                .with_help(format!("add a computed column, such as `ts AS cast({name} AS TIMESTAMP)`"))
+                .at_word("watermark"));
+            }
+            let delay = delay.clone().map(|delay| planner.interval(delay)).transpose()?.unwrap_or(0);
+            self.watermark = Some(Watermark { column, delay });
+        }
+        Ok(self)
+    }
+
+    fn computed(&self, name: &ast::Ident, expr: &ast::Expr, planner: &Planner) -> Result<Column> {
+        let schema = DFSchema::try_from(self.schema(&(0..self.columns.len()).collect::<Vec<_>>()))?;
+        let expr = planner.expression(expr.clone(), &schema)?;
+        let inline = |expr: Expr| {
+            let column = expr.try_as_col().and_then(|column| self.position(&column.name));
+            Ok(match column.map(|column| &self.columns[column].kind) {
+                Some(ColumnKind::Computed(inner)) => Transformed::yes(inner.clone()),
+                _ => Transformed::no(expr),
+            })
+        };
+        let mut expr = expr.transform_up(inline)?.data;
+        if let DataType::Timestamp(..) = expr.get_type(&schema)? {
+            expr = expr.cast_to(&timestamp(planner.zone()), &schema)?;
+        }
+        Ok(Column::new(&name.value, expr.get_type(&schema)?, ColumnKind::Computed(expr)))
+    }
+
+    fn add(&mut self, column: Column) -> Result<()> {
+        if self.position(column.field.name()).is_some() {
+            return Err(
+                Error::new(format!("there are two columns named `{}`", column.spelling)).at_word(&column.spelling)
+            );
+        }
+        self.columns.push(column);
+        Ok(())
+    }
+
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.field.name() == name)
+    }
+
+    pub fn schema(&self, columns: &[usize]) -> Schema {
+        Schema::new(columns.iter().map(|&column| self.columns[column].field.clone()).collect::<Fields>())
+    }
+}

@@ -1,0 +1,87 @@
+//! Flags, the terminal and exit codes. It uses only the library's public API.
+
+mod bench;
+mod demo;
+mod digest;
+mod print;
+mod report;
+mod run;
+mod sample;
+mod screen;
+mod table;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use weir::{Error, Result};
+use weir_replay::Replay;
+
+/// SQL over TCP feeds and files, streamed or in batch mode.
+#[derive(Parser)]
+#[command(name = "weir", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run SQL statements in order
+    Run(run::Arguments),
+    /// Play files as a feed
+    Replay {
+        #[command(flatten)]
+        replay: Replay,
+        /// Serve clients here; port 0 picks a free one
+        #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7777")]
+        listen: String,
+        /// Send to one receiver, append to a file, or print, in place of listening
+        #[arg(long, value_name = "tcp://HOST:PORT|FILE|-", conflicts_with = "listen")]
+        to: Option<String>,
+    },
+    /// Watch a job run on a generated feed, over a loopback socket
+    Demo(demo::Arguments),
+    /// Measure throughput, memory and latency
+    Bench(bench::Arguments),
+    /// Print generated rows in the layout of a sample job
+    Sample {
+        /// Which layout
+        kind: sample::Kind,
+        /// How many rows
+        #[arg(long, value_name = "N", default_value_t = 1000)]
+        rows: u64,
+    },
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(arguments) => run::command(arguments),
+        Command::Demo(arguments) => demo::command(arguments),
+        Command::Bench(arguments) => bench::command(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Replay { replay, listen, to } => finished(match to {
+            Some(target) => replay.send_to(&target),
+            None => replay.listen(&listen).and_then(|server| {
+                eprintln!("listening on {}", server.address());
+                server.run(|| {})
+            }),
+        }),
+        Command::Sample { kind, rows } => finished(match kind.write(rows, &mut io::stdout().lock()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            written => written,
+        }),
+    };
+    outcome.unwrap_or_else(|error| {
+        report::error(&error);
+        ExitCode::FAILURE
+    })
+}
+
+fn finished(result: io::Result<()>) -> Result<ExitCode> {
+    result.map(|()| ExitCode::SUCCESS).map_err(|error| Error::new(error.to_string()))
+}
+
+/// Turns an error from outside into one that says what was being done.
+fn failed_to<E: std::fmt::Display>(action: impl std::fmt::Display) -> impl FnOnce(E) -> Error {
+    move |error| Error::new(format!("cannot {action}: {error}"))
+}

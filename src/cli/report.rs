@@ -1,0 +1,63 @@
+//! Errors and notices, on standard error.
+
+use std::fmt::{self, Write as _};
+use std::io::{self, IsTerminal, Write as _};
+use std::sync::Arc;
+
+use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource, Report};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use super::screen::Screen;
+
+/// `text` with control characters spelled out, so that data cannot steer a terminal.
+pub fn printable(text: &str) -> String {
+    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().fold(String::with_capacity(text.len()), |mut shown, c| {
+        if steers(c) {
+            shown.extend(c.escape_default())
+        } else {
+            shown.push(c)
+        }
+        shown
+    })
+}
+
+pub fn error(error: &weir::Error) {
+    let mut diagnostic = MietteDiagnostic::new(printable(error.message()));
+    diagnostic.help = error.help().map(printable);
+    let report = match error.place() {
+        Some(place) => Report::new(diagnostic.with_label(LabeledSpan::underline(place.range.clone())))
+            .with_source_code(NamedSource::new(&place.script, place.text.to_string())),
+        None => Report::new(diagnostic),
+    };
+    let coloured = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let mut theme = if coloured { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
+    theme.characters.error = "error:".into();
+    let mut text = String::new();
+    let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).with_context_lines(0);
+    let _ = handler.render_report(&mut text, report.as_ref());
+    let _ = writeln!(io::stderr(), "{}", text.trim());
+}
+
+/// Shows the library's notices above the live part of `screen`.
+pub fn show_notices(screen: Arc<Screen>) {
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Notices(screen)));
+}
+
+struct Notices(Arc<Screen>);
+
+impl<S: Subscriber> Layer<S> for Notices {
+    fn enabled(&self, metadata: &tracing::Metadata, _: Context<S>) -> bool {
+        metadata.target().starts_with("weir") && *metadata.level() <= Level::INFO
+    }
+
+    fn on_event(&self, event: &Event, _: Context<S>) {
+        let mut message = String::new();
+        event.record(&mut |_: &_, value: &dyn fmt::Debug| {
+            let _ = write!(message, "{value:?}");
+        });
+        let label = if *event.metadata().level() == Level::INFO { "" } else { "warning: " };
+        let _ = self.0.above(|| writeln!(io::stderr(), "{label}{}", printable(&message)));
+    }
+}

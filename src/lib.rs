@@ -1,0 +1,42 @@
+//! weir runs SQL over TCP feeds and files, as a stream or in batch mode, with one answer for both.
+//!
+//! Open a [`Session`], run SQL, and read Arrow batches from a [`Stream`](futures::Stream):
+//!
+//! ```
+//! use futures::TryStreamExt;
+//!
+//! # #[tokio::main]
+//! # async fn main() -> weir::Result<()> {
+//! let session = weir::Session::new(weir::Options::default())?;
+//! let mut rows = session.query("SELECT sum(n) FROM VALUES (1), (2) t(n)").await?;
+//! while let Some(batch) = rows.try_next().await? {
+//!     assert_eq!(batch.num_rows(), 1);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Notices and warnings are `tracing` events, and counters go to the `metrics` recorder.
+
+mod catalog;
+mod error;
+mod format;
+mod observe;
+mod operator;
+mod options;
+mod plan;
+mod results;
+mod runtime;
+mod session;
+mod source;
+mod sql;
+mod types;
+
+pub use datafusion::arrow;
+pub use error::{Error, Place, Result};
+pub use format::{TextFormat, TextWriter, cell_text};
+pub use observe::{Latencies, Percentiles, Summary};
+pub use options::{Mode, Options};
+pub use results::{ResultKind, Rows, Run, Update};
+pub use session::Session;
+pub use sql::Script;

@@ -1,0 +1,143 @@
+//! The file of late and bad rows, and the warnings about them.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use crate::{Error, Result};
+
+/// How many rows of each kind get a warning of their own.
+const WARNED_SINGLY: u64 = 3;
+
+/// How often the others are summed up.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RejectKind {
+    Late,
+    Bad,
+    /// A result row, and not an input row, on which an expression failed.
+    Result,
+}
+
+/// A row that was set aside.
+#[derive(Clone, Debug)]
+pub struct Reject {
+    pub kind: RejectKind,
+    pub source: Arc<str>,
+    /// The line of the input, from 1. A result row has none.
+    pub line: Option<u64>,
+    pub reason: String,
+    pub raw: Vec<u8>,
+    /// For a late row, the watermark delay that would have kept it.
+    pub delay_needed: Option<Duration>,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    kind: &'a str,
+    source: &'a str,
+    line: Option<u64>,
+    reason: &'a str,
+    raw: &'a str,
+    /// The exact bytes, where `raw` cannot hold them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    raw_hex: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct RejectsFile {
+    path: PathBuf,
+    file: Option<File>,
+    /// Late rows, then all others.
+    counts: [u64; 2],
+    unreported: bool,
+    delay_needed: Duration,
+    last_warning: Instant,
+}
+
+impl RejectsFile {
+    pub fn new(path: Option<PathBuf>) -> Self {
+        let started = chrono::Utc::now().format("%Y%m%dT%H%M%SZ");
+        Self {
+            path: path.unwrap_or_else(|| format!(".weir/rejects-{started}-{}.jsonl", std::process::id()).into()),
+            file: None,
+            counts: [0; 2],
+            unreported: false,
+            delay_needed: Duration::ZERO,
+            last_warning: Instant::now(),
+        }
+    }
+
+    pub fn path_in_use(&self) -> Option<PathBuf> {
+        self.file.as_ref().map(|_| self.path.clone())
+    }
+
+    pub fn append(&mut self, rejects: &[Reject]) -> Result<()> {
+        let first = self.file.is_none();
+        self.write(rejects).map_err(|error| {
+            Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
+                .with_help("name a file that can be written with --rejects")
+        })?;
+        for reject in rejects {
+            let count = &mut self.counts[usize::from(reject.kind != RejectKind::Late)];
+            *count += 1;
+            self.delay_needed = self.delay_needed.max(reject.delay_needed.unwrap_or_default());
+            if *count > WARNED_SINGLY {
+                self.unreported = true;
+            } else if let Some(line) = reject.line {
+                tracing::warn!("{} row at {}:{line}: {}", kind_name(reject.kind), reject.source, reject.reason);
+            } else {
+                tracing::warn!("bad row in the result of {}: {}", reject.source, reject.reason);
+            }
+        }
+        if first {
+            tracing::warn!("late and bad rows are kept in {}", self.path.display());
+        }
+        if self.last_warning.elapsed() >= WARNING_INTERVAL {
+            self.warn_of_the_rest();
+        }
+        Ok(())
+    }
+
+    pub fn warn_of_the_rest(&mut self) {
+        if std::mem::take(&mut self.unreported) {
+            let [late, bad] = self.counts;
+            let advice = match self.delay_needed.as_secs() {
+                0 => String::new(),
+                seconds => format!("; a watermark delay of {seconds} s would have kept the late ones"),
+            };
+            tracing::warn!("{late} late and {bad} bad rows so far, all in {}{advice}", self.path.display());
+            self.last_warning = Instant::now();
+        }
+    }
+
+    fn write(&mut self, rejects: &[Reject]) -> io::Result<()> {
+        let mut lines = Vec::new();
+        for Reject { kind, source, line, reason, raw, .. } in rejects {
+            let raw_hex = str::from_utf8(raw).is_err().then(|| raw.iter().map(|byte| format!("{byte:02x}")).collect());
+            let raw = &String::from_utf8_lossy(raw);
+            serde_json::to_writer(
+                &mut lines,
+                &Line { kind: kind_name(*kind), source, line: *line, reason, raw, raw_hex },
+            )?;
+            lines.push(b'\n');
+        }
+        let file = match &mut self.file {
+            Some(file) => file,
+            None => {
+                self.path.parent().map(fs::create_dir_all).transpose()?;
+                self.file.insert(File::options().append(true).create(true).open(&self.path)?)
+            }
+        };
+        file.write_all(&lines)
+    }
+}
+
+fn kind_name(kind: RejectKind) -> &'static str {
+    if kind == RejectKind::Late { "late" } else { "bad" }
+}

@@ -1,0 +1,150 @@
+//! Watermarks: one for each input, and from those one for the stream.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use super::Window;
+use crate::types::{DAY, HOUR, SECOND};
+
+/// How long an input that has caught up may be quiet before it stops holding the others back.
+const QUIET_LIMIT: i64 = 30 * SECOND;
+
+/// When a query can no longer use a row.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Lateness {
+    /// Once the watermark has reached the end of the row's window.
+    Window(Window),
+}
+
+impl Lateness {
+    /// The first watermark at which a row with this `time` is late.
+    pub fn deadline(&self, time: i64) -> i64 {
+        match self {
+            Self::Window(window) => window.around(time).1,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct InputClock {
+    /// The newest time that is known not to be stray.
+    newest: i64,
+    previous: i64,
+    /// Whether `previous` jumped ahead, and waits to be judged by the next row.
+    jumped: bool,
+    /// Since when, on the wall clock, the input has had nothing more.
+    quiet_since: Option<i64>,
+}
+
+impl Default for InputClock {
+    fn default() -> Self {
+        Self { newest: i64::MIN, previous: i64::MIN, jumped: false, quiet_since: None }
+    }
+}
+
+/// The event time of one stream, whose inputs are known by `K`.
+#[derive(Debug)]
+pub struct StreamClock<K> {
+    delay: i64,
+    idle_timeout: Option<i64>,
+    inputs: HashMap<K, InputClock>,
+    /// How many inputs have no time yet, and have not caught up.
+    unread: usize,
+    watermark: i64,
+    /// The newest watermark of any input, and when on the wall clock the last row came.
+    last_row: Option<(i64, i64)>,
+}
+
+impl<K: Eq + Hash> StreamClock<K> {
+    pub fn new(delay: i64, idle_timeout: Option<i64>) -> Self {
+        Self { delay, idle_timeout, inputs: HashMap::new(), unread: 0, watermark: i64::MIN, last_row: None }
+    }
+
+    pub fn watermark(&self) -> i64 {
+        self.watermark
+    }
+
+    pub fn delay(&self) -> i64 {
+        self.delay
+    }
+
+    pub fn open(&mut self, input: K) {
+        self.inputs.insert(input, InputClock::default());
+        self.unread += 1;
+    }
+
+    pub fn caught_up(&mut self, input: &K, now: i64) {
+        if let Some(clock) = self.inputs.get_mut(input) {
+            self.unread -= usize::from(clock.is_unread());
+            clock.quiet_since.get_or_insert(now);
+        }
+    }
+
+    pub fn end(&mut self, input: &K, now: i64) {
+        if let Some(clock) = self.inputs.remove(input) {
+            self.unread -= usize::from(clock.is_unread());
+            self.advance(now);
+        }
+    }
+
+    /// Takes the times of an input's next rows. Gives each row that is behind the watermark, with
+    /// the watermark that it met.
+    pub fn observe(&mut self, input: &K, times: &[i64], now: i64) -> Vec<(usize, i64)> {
+        let Some(stored) = self.inputs.get_mut(input).filter(|_| !times.is_empty()) else { return Vec::new() };
+        let (mut clock, mut behind) = (stored.clone(), Vec::new());
+        let mut watermark = self.watermark.max(clock.newest.saturating_sub(self.delay));
+        for (row, &time) in times.iter().enumerate() {
+            if clock.jumped && clock.previous.saturating_sub(time) <= HOUR {
+                clock.newest = clock.newest.max(clock.previous);
+                watermark = watermark.max(clock.newest.saturating_sub(self.delay));
+            }
+            if time < watermark {
+                behind.push((row, watermark));
+            }
+            let plausible = time <= now + DAY;
+            clock.jumped = plausible && time.saturating_sub(clock.previous) > HOUR;
+            clock.previous = time;
+            if plausible && !clock.jumped {
+                clock.newest = clock.newest.max(time);
+                watermark = watermark.max(time.saturating_sub(self.delay));
+            }
+        }
+        // A socket says that it has caught up only once: it is never behind for long.
+        clock.quiet_since = clock.quiet_since.map(|_| now);
+        self.unread -= usize::from(stored.is_unread() && !clock.is_unread());
+        let reached = clock.newest.max(if clock.jumped { clock.previous } else { i64::MIN });
+        let newest = self.last_row.map_or(i64::MIN, |(newest, _)| newest).max(reached.saturating_sub(self.delay));
+        self.last_row = Some((newest, now));
+        *stored = clock;
+        self.advance(now);
+        behind
+    }
+
+    /// With an idle timeout, lets time run on with the wall clock once every input is quiet.
+    pub fn tick(&mut self, now: i64) {
+        if let (Some(timeout), Some((newest, at))) = (self.idle_timeout, self.last_row)
+            && now - at >= timeout
+            && newest > i64::MIN
+            && self.inputs.values().all(|clock| clock.quiet_since.is_some())
+        {
+            self.watermark = self.watermark.max(newest.saturating_add(now - at));
+        }
+    }
+
+    fn advance(&mut self, now: i64) {
+        if self.unread > 0 {
+            return;
+        }
+        let limit = self.idle_timeout.map_or(QUIET_LIMIT, |timeout| timeout.min(QUIET_LIMIT));
+        let moving = self.inputs.values().filter(|clock| clock.quiet_since.is_none_or(|since| now - since < limit));
+        if let Some(oldest) = moving.map(|clock| clock.newest).min() {
+            self.watermark = self.watermark.max(oldest.saturating_sub(self.delay));
+        }
+    }
+}
+
+impl InputClock {
+    fn is_unread(&self) -> bool {
+        self.newest == i64::MIN && self.quiet_since.is_none()
+    }
+}

@@ -1,0 +1,205 @@
+//! DataFusion's accumulators, by key.
+//!
+//! Aggregates travel as *partials*: batches of key columns and then each accumulator's state.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use datafusion::arrow::compute::{SortColumn, lexsort_to_indices, take, take_arrays};
+use datafusion::arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
+use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
+use datafusion::physical_expr::GroupsAccumulatorAdapter;
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+
+use super::batch_of;
+use super::numbering::number_rows;
+use crate::Result;
+
+/// One aggregate, and where its inputs are among the columns.
+#[derive(Debug)]
+pub struct AggregateCall {
+    pub function: Arc<AggregateFunctionExpr>,
+    /// Its arguments, and then what its `ORDER BY` sorts on.
+    pub arguments: Range<usize>,
+    pub filter: Option<usize>,
+}
+
+/// A `GROUP BY` over batches that start with the key columns.
+#[derive(Debug)]
+pub struct Aggregation {
+    pub keys: SchemaRef,
+    pub partial: SchemaRef,
+    pub output: SchemaRef,
+    calls: Vec<AggregateCall>,
+    /// For each call, its columns in a partial.
+    states: Vec<Range<usize>>,
+}
+
+impl Aggregation {
+    pub fn new(key_count: usize, calls: Vec<AggregateCall>, output: SchemaRef) -> Result<Self> {
+        let keys = &output.fields()[..key_count];
+        let (mut partial, mut states): (Vec<FieldRef>, _) = (keys.to_vec(), Vec::new());
+        for call in &calls {
+            let start = partial.len();
+            // One that cannot be made should fail now, before any input is read.
+            call.accumulator()?;
+            for (position, field) in call.function.state_fields()?.iter().enumerate() {
+                partial.push(Field::new(format!("state {start}.{position}"), field.data_type().clone(), true).into());
+            }
+            states.push(start..partial.len());
+        }
+        Ok(Self { keys: Schema::new(keys).into(), partial: Schema::new(partial).into(), output, calls, states })
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.fields().len()
+    }
+
+    /// The partial for the rows of `batch`.
+    pub fn pre_aggregate(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        if batch.num_rows() == 0 {
+            return Ok(RecordBatch::new_empty(self.partial.clone()));
+        }
+        let keys = &batch.columns()[..self.key_count()];
+        let (mut columns, groups, count) = match number_rows(keys, batch.num_rows()) {
+            Some(numbering) => {
+                let firsts = UInt32Array::from(numbering.firsts);
+                (take_arrays(keys, &firsts, None)?, numbering.groups, firsts.len())
+            }
+            None => {
+                let (mut table, mut groups) = (new_group_values(self.keys.clone(), &GroupOrdering::None)?, Vec::new());
+                table.intern(keys, &mut groups)?;
+                let count = table.len();
+                (table.emit(EmitTo::All)?, groups, count)
+            }
+        };
+        for call in &self.calls {
+            columns.extend(call.state_of(batch, &groups, count)?);
+        }
+        batch_of(&self.partial, columns, count)
+    }
+
+    /// The result of a query with no keys, before it has seen a row.
+    pub fn result_of_no_rows(&self) -> Result<RecordBatch> {
+        let value = |call: &AggregateCall| call.function.create_accumulator()?.evaluate()?.to_array();
+        batch_of(&self.output, self.calls.iter().map(value).collect::<Result<_, _>>()?, 1)
+    }
+
+    /// The results of a partial in which no key stands twice.
+    pub fn evaluate(&self, partial: &RecordBatch) -> Result<RecordBatch> {
+        let rows = partial.num_rows();
+        if rows == 0 {
+            return Ok(RecordBatch::new_empty(self.output.clone()));
+        }
+        let groups: Vec<usize> = (0..rows).collect();
+        let mut columns = partial.columns()[..self.key_count()].to_vec();
+        for (call, state) in self.calls.iter().zip(&self.states) {
+            let mut accumulator = call.accumulator()?;
+            accumulator.merge_batch(&partial.columns()[state.clone()], &groups, rows)?;
+            columns.push(accumulator.evaluate(EmitTo::All)?);
+        }
+        batch_of(&self.output, columns, rows)
+    }
+}
+
+impl AggregateCall {
+    fn accumulator(&self) -> Result<Box<dyn GroupsAccumulator>> {
+        if self.function.groups_accumulator_supported() {
+            return Ok(self.function.create_groups_accumulator()?);
+        }
+        let function = self.function.clone();
+        Ok(Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator())))
+    }
+
+    fn state_of(&self, batch: &RecordBatch, groups: &[usize], count: usize) -> Result<Vec<ArrayRef>> {
+        let mut accumulator = self.accumulator()?;
+        let values = &batch.columns()[self.arguments.clone()];
+        let filter = self.filter.map(|column| batch.column(column));
+        let order = self.function.order_bys();
+        if order.is_empty() {
+            accumulator.update_batch(values, groups, filter.map(AsArray::as_boolean), count)?;
+        } else {
+            let sorted_on = values[values.len() - order.len()..].iter().zip(order);
+            let sorted_on =
+                sorted_on.map(|(values, by)| SortColumn { values: values.clone(), options: Some(by.options) });
+            let rows = lexsort_to_indices(&sorted_on.collect::<Vec<_>>(), None)?;
+            let groups: Vec<usize> = rows.values().iter().map(|&row| groups[row as usize]).collect();
+            let filter = filter.map(|filter| take(filter, &rows, None)).transpose()?;
+            let filter = filter.as_ref().map(AsArray::as_boolean);
+            accumulator.update_batch(&take_arrays(values, &rows, None)?, &groups, filter, count)?;
+        }
+        Ok(accumulator.state(EmitTo::All)?)
+    }
+}
+
+/// Live accumulators that partials are merged into.
+pub struct Groups {
+    aggregation: Arc<Aggregation>,
+    /// `None` where there are no keys.
+    keys: Option<Box<dyn GroupValues>>,
+    accumulators: Vec<Box<dyn GroupsAccumulator>>,
+    count: usize,
+}
+
+impl Groups {
+    pub fn new(aggregation: &Arc<Aggregation>) -> Result<Self> {
+        let keys =
+            (aggregation.key_count() > 0).then(|| new_group_values(aggregation.keys.clone(), &GroupOrdering::None));
+        let accumulators = aggregation.calls.iter().map(AggregateCall::accumulator).collect::<Result<_>>()?;
+        Ok(Self { aggregation: aggregation.clone(), keys: keys.transpose()?, accumulators, count: 0 })
+    }
+
+    /// One partial, with each key once, for all of `partials`.
+    pub fn combine<'a>(
+        aggregation: &Arc<Aggregation>,
+        partials: impl IntoIterator<Item = &'a RecordBatch>,
+    ) -> Result<RecordBatch> {
+        let mut groups = Self::new(aggregation)?;
+        partials.into_iter().try_for_each(|partial| groups.merge(partial))?;
+        groups.into_partial()
+    }
+
+    pub fn merge(&mut self, partial: &RecordBatch) -> Result<()> {
+        if partial.num_rows() == 0 {
+            return Ok(());
+        }
+        let mut groups = vec![0; partial.num_rows()];
+        self.count = 1;
+        if let Some(keys) = &mut self.keys {
+            keys.intern(&partial.columns()[..self.aggregation.key_count()], &mut groups)?;
+            self.count = keys.len();
+        }
+        for (accumulator, state) in self.accumulators.iter_mut().zip(&self.aggregation.states) {
+            accumulator.merge_batch(&partial.columns()[state.clone()], &groups, self.count)?;
+        }
+        Ok(())
+    }
+
+    pub fn into_partial(self) -> Result<RecordBatch> {
+        let schema = self.aggregation.partial.clone();
+        self.emit(schema, |accumulator| accumulator.state(EmitTo::All))
+    }
+
+    pub fn into_results(self) -> Result<RecordBatch> {
+        let schema = self.aggregation.output.clone();
+        self.emit(schema, |accumulator| Ok(vec![accumulator.evaluate(EmitTo::All)?]))
+    }
+
+    fn emit(
+        mut self,
+        schema: SchemaRef,
+        columns_of: impl Fn(&mut dyn GroupsAccumulator) -> datafusion::common::Result<Vec<ArrayRef>>,
+    ) -> Result<RecordBatch> {
+        if self.count == 0 {
+            return Ok(RecordBatch::new_empty(schema));
+        }
+        let mut columns = self.keys.map(|mut keys| keys.emit(EmitTo::All)).transpose()?.unwrap_or_default();
+        for accumulator in &mut self.accumulators {
+            columns.extend(columns_of(accumulator.as_mut())?);
+        }
+        batch_of(&schema, columns, self.count)
+    }
+}

@@ -1,0 +1,118 @@
+//! Steps that keep no state, so that any core may apply them to any chunk.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::filter_record_batch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::cast::as_boolean_array;
+use datafusion::physical_expr::PhysicalExprRef;
+
+use super::{Aggregation, Changes, Context, Operator, batch_of, without_rows};
+use crate::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub enum Step {
+    Filter(PhysicalExprRef),
+    Project(Vec<PhysicalExprRef>, SchemaRef),
+    /// Fails on a row that has no event time in this column.
+    RequireTime(usize),
+    /// Sums the rows up as keys and partial states.
+    PreAggregate(Arc<Aggregation>),
+}
+
+impl Step {
+    /// Applies the step. `origins` follows which input row each row came from.
+    fn apply(&self, batch: RecordBatch, origins: Option<&mut Vec<u32>>) -> Result<RecordBatch> {
+        let rows = batch.num_rows();
+        match self {
+            Self::Filter(predicate) => {
+                let keep = predicate.evaluate(&batch)?.into_array(rows)?;
+                let keep = as_boolean_array(&keep)?;
+                if let Some(origins) = origins {
+                    let mut keep = keep.iter();
+                    origins.retain(|_| keep.next().flatten() == Some(true));
+                }
+                Ok(filter_record_batch(&batch, keep)?)
+            }
+            Self::Project(expressions, schema) => {
+                let columns = expressions.iter().map(|expression| expression.evaluate(&batch)?.into_array(rows));
+                batch_of(schema, columns.collect::<Result<_, _>>()?, rows)
+            }
+            &Self::RequireTime(column) if batch.column(column).null_count() > 0 => {
+                Err(Error::in_data(format!("it has no event time: `{}` is NULL", batch.schema().field(column).name())))
+            }
+            Self::PreAggregate(aggregation) if origins.is_none() => aggregation.pre_aggregate(&batch),
+            Self::RequireTime(_) | Self::PreAggregate(_) => Ok(batch),
+        }
+    }
+}
+
+/// A row on which a step failed.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub row: usize,
+    pub cause: String,
+}
+
+/// Steps in a row. A row on which one fails costs that row alone.
+#[derive(Clone, Debug, Default)]
+pub struct Steps(pub Vec<Step>);
+
+impl Steps {
+    /// The result for the rows on which nothing fails, and the other rows in order.
+    pub fn apply(&self, batch: &RecordBatch) -> Result<(RecordBatch, Vec<Failure>)> {
+        let mut failures = Vec::new();
+        let result = self.run(batch.clone()).or_else(|error| {
+            self.find_failures(batch, 0, error, &mut failures);
+            self.run(without_rows(batch, failures.iter().map(|failure| failure.row))?)
+        })?;
+        Ok((result, failures))
+    }
+
+    /// The rows of `batch` that no filter drops. Nothing may fail on them.
+    pub fn survivors(&self, batch: RecordBatch) -> Result<Vec<u32>> {
+        let mut origins = (0..batch.num_rows() as u32).collect();
+        self.0.iter().try_fold(batch, |batch, step| step.apply(batch, Some(&mut origins)))?;
+        origins.dedup();
+        Ok(origins)
+    }
+
+    fn run(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        self.0.iter().try_fold(batch, |batch, step| step.apply(batch, None))
+    }
+
+    /// Halves a batch that failed with `error` until single rows are to blame.
+    fn find_failures(&self, batch: &RecordBatch, first_row: usize, error: Error, found: &mut Vec<Failure>) {
+        let rows = batch.num_rows();
+        if rows <= 1 {
+            return found.extend((rows == 1).then(|| Failure { row: first_row, cause: error.message().to_owned() }));
+        }
+        for (start, length) in [(0, rows / 2), (rows / 2, rows - rows / 2)] {
+            let half = batch.slice(start, length);
+            if let Err(error) = self.run(half.clone()) {
+                self.find_failures(&half, first_row + start, error, found);
+            }
+        }
+    }
+}
+
+impl Operator for Steps {
+    fn step(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
+        let mut changes = Changes::default();
+        for input in inputs {
+            // A row that fails here failed when it was inserted too, so there is nothing to take back.
+            changes.deleted.extend(self.open_rows(input.deleted)?);
+            for batch in input.inserted {
+                let (result, failures) = self.apply(&batch)?;
+                context.failed.extend(failures.into_iter().map(|failure| (batch.slice(failure.row, 1), failure.cause)));
+                changes.inserted.push(result);
+            }
+        }
+        Ok(changes)
+    }
+
+    fn open_rows(&mut self, input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
+        input.iter().map(|batch| Ok(self.apply(batch)?.0)).collect()
+    }
+}

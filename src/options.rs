@@ -1,0 +1,54 @@
+//! How a session runs its statements.
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// How streams are read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// Files are tailed and sockets reconnected, until the session is stopped.
+    #[default]
+    Follow,
+    /// Streams end where their input ends now; a socket, when its peer closes.
+    Drain,
+    /// Streams are read to their ends as tables, by the batch planner. No row is late.
+    Batch,
+}
+
+/// The settings of a [`Session`](crate::Session).
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// How streams are read.
+    pub mode: Mode,
+    /// How many cores work is split for. The tokio runtime should have as many workers.
+    pub threads: NonZeroUsize,
+    /// A fixed time between micro-batches. By default one starts as soon as there are rows.
+    pub trigger: Option<Duration>,
+    /// The values of `${NAME}` in SQL.
+    pub variables: HashMap<String, String>,
+    /// Where late and bad rows are added. By default, a new file under `.weir/`.
+    pub rejects: Option<PathBuf>,
+    /// Whether updates also carry the rows that are not final yet.
+    pub show_open_rows: bool,
+    /// Whether a query with no `EMIT` gives every change, even where its rows become final.
+    pub prefer_changes: bool,
+    /// A location that every declared stream is read from in place of its own.
+    pub stream_location: Option<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            mode: Mode::default(),
+            threads: std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
+            trigger: None,
+            variables: HashMap::new(),
+            rejects: None,
+            show_open_rows: false,
+            prefer_changes: false,
+            stream_location: None,
+        }
+    }
+}

@@ -1,0 +1,325 @@
+//! A source's chunks to rows: guessed in parallel, confirmed in order.
+//!
+//! A core works on a chunk as if it started at a record, under the layout last seen. The chunks
+//! before it decide whether that was so. The rare chunk for which it was not is done again.
+
+use std::collections::{HashMap, VecDeque};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use tokio_util::task::AbortOnDropHandle;
+use weir_decode::{Fault, Layout, RECORD_LIMIT, Span, line_at};
+
+use super::reading::{BadRow, LineCounter, Read, Reader, Setting, reject};
+use crate::catalog::OnBadRow;
+use crate::observe::{Observer, Reject, RejectKind};
+use crate::source::{Chunk, Ending, Event, InputId, Source};
+use crate::{Error, Result, types};
+
+/// What is done with a chunk's rows while they are still in the cache.
+pub trait Work: Send + Sync + 'static {
+    type Output: Send + Unpin + 'static;
+
+    fn apply(&self, batch: &RecordBatch) -> Result<Self::Output>;
+}
+
+impl Work for () {
+    type Output = ();
+
+    fn apply(&self, _: &RecordBatch) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub enum Item<T> {
+    Opened(InputId),
+    Rows(Box<Rows<T>>),
+    CaughtUp(InputId),
+    Ended(InputId),
+}
+
+/// The next rows of an input.
+pub struct Rows<T> {
+    pub input: InputId,
+    pub name: Arc<str>,
+    pub batch: RecordBatch,
+    pub output: T,
+    pub bad: Vec<BadRow>,
+    /// The size of the chunk.
+    pub bytes: u64,
+    /// The rows and bad records of the input so far, these included.
+    pub count: u64,
+    pub received: Instant,
+    chunk: Chunk,
+    spans: Vec<Span>,
+    first_line: u64,
+}
+
+impl<T> Rows<T> {
+    /// Rejects for some rows of the batch, given in order with the reason for each.
+    pub fn rejects(&self, rows: Vec<(usize, RejectKind, String)>) -> Result<Vec<Reject>> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let locate = |bytes: &[u8]| {
+            let mut lines = LineCounter::new(bytes);
+            let one = |(row, kind, reason)| {
+                let span: Span = self.spans[row];
+                reject(kind, &self.name, self.first_line + lines.line_of(span), reason, span.of(bytes))
+            };
+            rows.into_iter().map(one).collect()
+        };
+        self.chunk.with_bytes(locate).map_err(|error| Error::io(format_args!("read {}", self.name), error))
+    }
+
+    /// The bad records as rejects, or the error for the first where they are to fail.
+    pub fn take_bad(&mut self, policy: OnBadRow, observer: &Observer) -> Result<Vec<Reject>> {
+        match self.bad.first() {
+            Some(BadRow { reject, way_out }) if policy == OnBadRow::Fail => Err(failure(reject, way_out, observer)),
+            _ => Ok(self.bad.drain(..).map(|bad| bad.reject).collect()),
+        }
+    }
+}
+
+/// The error for a bad row that is not to be set aside.
+pub fn failure(reject: &Reject, way_out: &str, observer: &Observer) -> Error {
+    observer.fatal_row();
+    Error::in_data(format!("bad row at {}:{}: {}", reject.source, reject.line.unwrap_or(0), reject.reason))
+        .with_help(format!("{way_out}; or set `on_bad_row = 'reject'` to set such rows aside and go on"))
+}
+
+struct Input {
+    name: Arc<str>,
+    layout: Option<Arc<Layout>>,
+    /// An unfinished record.
+    carry: Vec<u8>,
+    /// Whether the rest of an oversized line is being dropped.
+    skipping: bool,
+    line: u64,
+    count: u64,
+    started: bool,
+}
+
+type Guess<T> = Result<(Read, T)>;
+
+enum Pending<T> {
+    Event(Event, i64),
+    Chunk { input: InputId, chunk: Chunk, received: Instant, setting: Setting, guess: AbortOnDropHandle<Guess<T>> },
+}
+
+pub struct Intake<W: Work> {
+    source: Option<Source>,
+    reader: Arc<Reader>,
+    work: Arc<W>,
+    inputs: HashMap<InputId, Input>,
+    pending: VecDeque<Pending<W::Output>>,
+    /// How many events may be pending.
+    depth: usize,
+    last_layout: Arc<Layout>,
+    /// The newest `_arrived`, and whether it moves with the clock.
+    arrived: (i64, bool),
+}
+
+impl<W: Work> Intake<W> {
+    /// With `arrived`, that is every row's `_arrived`.
+    pub fn new(source: Source, reader: Arc<Reader>, work: Arc<W>, threads: usize, arrived: Option<i64>) -> Self {
+        Self {
+            source: Some(source),
+            last_layout: reader.decoder.usual_layout(),
+            reader,
+            work,
+            inputs: HashMap::new(),
+            pending: VecDeque::new(),
+            depth: 6 * threads,
+            arrived: (arrived.unwrap_or(i64::MIN), arrived.is_none()),
+        }
+    }
+
+    /// Takes nothing more from the source. What was taken is still delivered.
+    pub fn close(&mut self) {
+        self.source = None;
+    }
+
+    /// Whether everything that was received has been delivered.
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    /// No row that is yet to be delivered has an earlier `_arrived` than this.
+    pub fn arrival_watermark(&mut self) -> i64 {
+        match self.pending.front() {
+            Some(Pending::Chunk { setting, .. }) => setting.arrived,
+            Some(Pending::Event(_, arrived)) => *arrived,
+            None => self.stamp(),
+        }
+    }
+
+    fn stamp(&mut self) -> i64 {
+        if self.arrived.1 {
+            self.arrived.0 = self.arrived.0.max(types::now());
+        }
+        self.arrived.0
+    }
+
+    pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Item<W::Output>>>> {
+        while self.pending.len() < self.depth
+            && let Some(Poll::Ready(event)) = self.source.as_mut().map(|source| source.poll_next(cx))
+        {
+            match event {
+                Some(event) => self.dispatch(event?),
+                None => self.close(),
+            }
+        }
+        let guess = match self.pending.front_mut() {
+            Some(Pending::Chunk { guess, .. }) => Some(ready!(Pin::new(guess).poll(cx))?),
+            Some(Pending::Event(..)) => None,
+            None if self.source.is_some() => return Poll::Pending,
+            None => return Poll::Ready(None),
+        };
+        Poll::Ready(self.pending.pop_front().map(|pending| match pending {
+            Pending::Chunk { input, chunk, received, setting, .. } => {
+                self.confirm(input, chunk, received, setting, guess)
+            }
+            Pending::Event(event, arrived) => self.pass(event, arrived),
+        }))
+    }
+
+    fn dispatch(&mut self, event: Event) {
+        let arrived = self.stamp();
+        if let Event::Opened(id, name) = &event {
+            let name = name.clone();
+            let input = Input { name, layout: None, carry: vec![], skipping: false, line: 1, count: 0, started: false };
+            self.inputs.insert(*id, input);
+        }
+        let Event::Data(id, chunk, received) = event else {
+            return self.pending.push_back(Pending::Event(event, arrived));
+        };
+        let Some(input) = self.inputs.get_mut(&id) else { return };
+        let layout = input.started.then(|| input.layout.as_ref().unwrap_or(&self.last_layout).clone());
+        input.started = true;
+        let setting = Setting { input: input.name.clone(), layout, arrived, last: false };
+        let guess = tokio::spawn({
+            let (reader, work, chunk, setting) =
+                (self.reader.clone(), self.work.clone(), chunk.clone(), setting.clone());
+            async move { process(&reader, &*work, &chunk, &setting) }
+        });
+        self.pending.push_back(Pending::Chunk {
+            input: id,
+            chunk,
+            received,
+            setting,
+            guess: AbortOnDropHandle::new(guess),
+        });
+    }
+
+    fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
+        match event {
+            Event::Opened(id, _) => Ok(Item::Opened(id)),
+            Event::CaughtUp(id) | Event::Data(id, ..) => Ok(Item::CaughtUp(id)),
+            Event::Ended(id, ending) => match self.inputs.get_mut(&id).filter(|input| !input.carry.is_empty()) {
+                Some(input) => {
+                    let setting = Setting { input: input.name.clone(), layout: None, arrived, last: true };
+                    let whole = ending == Ending::Complete;
+                    // Whole lines of an open record are still read. Half a line is no row.
+                    let lines = memchr::memrchr2(b'\n', b'\r', &input.carry).map_or(0, |at| at + 1);
+                    let cut = input.carry.split_off(if whole { input.carry.len() } else { lines });
+                    let line_end = if input.carry.last().is_none_or(|&last| last == b'\n') { "" } else { "\n" };
+                    let mut item = self.confirm(id, Chunk::Bytes(line_end.into()), Instant::now(), setting, None)?;
+                    if let (Item::Rows(rows), Some(input)) = (&mut item, self.inputs.get_mut(&id))
+                        && !cut.trim_ascii().is_empty()
+                    {
+                        let reason = "the input was cut off in the middle of it".to_owned();
+                        let reject = reject(RejectKind::Bad, &input.name, input.line, reason, &cut);
+                        rows.bad.push(BadRow { reject, way_out: "send whole lines" });
+                    }
+                    self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
+                    Ok(item)
+                }
+                None => {
+                    self.inputs.remove(&id);
+                    Ok(Item::Ended(id))
+                }
+            },
+        }
+    }
+
+    fn confirm(
+        &mut self,
+        id: InputId,
+        mut chunk: Chunk,
+        received: Instant,
+        mut setting: Setting,
+        guess: Option<Guess<W::Output>>,
+    ) -> Result<Item<W::Output>> {
+        let input =
+            self.inputs.get_mut(&id).ok_or_else(|| Error::in_data("internal error: bytes of an unknown input"))?;
+        let bytes = if setting.last { 0 } else { chunk.len() as u64 };
+        let (mut read, output) = match guess {
+            Some(guess) if input.carry.is_empty() && !input.skipping && setting.layout == input.layout => guess?,
+            _ => {
+                let joined = chunk.with_bytes(|bytes| input.join(bytes));
+                chunk =
+                    Chunk::Bytes(joined.map_err(|error| Error::io(format_args!("read {}", input.name), error))?.into());
+                setting.layout = input.layout.clone();
+                process(&self.reader, &*self.work, &chunk, &setting)?
+            }
+        };
+        if read.rest.len() > RECORD_LIMIT {
+            let (reason, way_out) = self.reader.decoder.explain(&Fault::TooLong);
+            read.bad
+                .push(BadRow { reject: reject(RejectKind::Bad, &input.name, read.lines, reason, &read.rest), way_out });
+            (read.rest, input.skipping) = (Vec::new(), true);
+            read.layout.get_or_insert_with(|| self.reader.decoder.usual_layout());
+        }
+        if let Some(notice) = &read.notice {
+            tracing::info!("{notice}");
+        }
+        if let Some(layout) = &read.layout {
+            self.last_layout = layout.clone();
+        }
+        let first_line = input.line;
+        read.bad.iter_mut().for_each(|bad| bad.reject.line = bad.reject.line.map(|line| first_line + line));
+        input.count += (read.spans.len() + read.bad.len()) as u64;
+        (input.carry, input.layout, input.line) = (read.rest, read.layout, first_line + read.lines);
+        let Read { batch, spans, bad, .. } = read;
+        let (name, count) = (setting.input, input.count);
+        Ok(Item::Rows(Box::new(Rows {
+            input: id,
+            name,
+            batch,
+            output,
+            bad,
+            bytes,
+            count,
+            received,
+            chunk,
+            spans,
+            first_line,
+        })))
+    }
+}
+
+impl Input {
+    /// The bytes to read next: the unfinished record, and then `bytes`.
+    fn join(&mut self, mut bytes: &[u8]) -> Vec<u8> {
+        if self.skipping {
+            let next_line = line_at(bytes, 0).map(|(_, next)| next);
+            bytes = &bytes[next_line.unwrap_or(bytes.len())..];
+            self.skipping = next_line.is_none();
+            self.line += u64::from(!self.skipping);
+        }
+        let mut joined = std::mem::take(&mut self.carry);
+        joined.extend_from_slice(bytes);
+        joined
+    }
+}
+
+fn process<W: Work>(reader: &Reader, work: &W, chunk: &Chunk, setting: &Setting) -> Guess<W::Output> {
+    let read = chunk.with_bytes(|bytes| reader.read(bytes, setting));
+    let read = read.map_err(|error| Error::io(format_args!("read {}", setting.input), error))??;
+    let output = work.apply(&read.batch)?;
+    Ok((read, output))
+}

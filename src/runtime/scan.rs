@@ -1,0 +1,183 @@
+//! Tables as DataFusion reads them, through the same intake as streams.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::{Arc, OnceLock};
+
+use async_trait::async_trait;
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, Statistics};
+use datafusion::execution::TaskContext;
+use datafusion::logical_expr::{Expr, TableSource, TableType};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExprRef};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::*;
+use tokio::sync::Mutex;
+
+use super::Shared;
+use super::inputs::reading;
+use super::intake::{Intake, Item};
+use super::reading::Reader;
+use crate::catalog::Relation;
+use crate::plan::ScanPlan;
+use crate::source::{FileEntry, Source};
+
+#[derive(Debug)]
+pub struct Provider {
+    pub relation: Relation,
+    pub shared: Arc<Shared>,
+}
+
+#[async_trait]
+impl TableProvider for Provider {
+    fn schema(&self) -> SchemaRef {
+        self.relation.schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let Relation { table, event_times, .. } = &self.relation;
+        let plan = ScanPlan::new(table, &self.relation.project(projection), event_times, session.execution_props())?;
+        let files = self.shared.inputs.files(&table.options).await?;
+        self.shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
+        let scan = Scan { reader: Arc::new(Reader::new(plan, false)), files, shared: self.shared.clone() };
+        Ok(ScanExec::new(Arc::new(scan), 1))
+    }
+}
+
+#[derive(Debug)]
+struct Scan {
+    reader: Arc<Reader>,
+    files: Vec<FileEntry>,
+    shared: Arc<Shared>,
+}
+
+impl Scan {
+    fn start(&self) -> Intake<()> {
+        let source = Source::files(self.files.clone(), reading(&self.reader.plan.table.options, false));
+        Intake::new(
+            source,
+            self.reader.clone(),
+            Arc::new(()),
+            self.shared.options.threads.get(),
+            Some(self.shared.started),
+        )
+    }
+
+    async fn next_batch(&self, intake: &Mutex<Intake<()>>) -> crate::Result<Option<RecordBatch>> {
+        let (table, observer) = (&self.reader.plan.table, &self.shared.observer);
+        let mut intake = intake.lock().await;
+        while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
+            let Item::Rows(mut rows) = item? else { continue };
+            let rejects = rows.take_bad(table.options.on_bad_row, observer);
+            let mut rejects = rejects.inspect_err(|_| intake.close())?;
+            observer.read(self.shared.inputs.count_once(&table.name, &rows.name, rows.count, &mut rejects), rows.bytes);
+            observer.reject(&rejects)?;
+            if rows.batch.num_rows() > 0 {
+                return Ok(Some(rows.batch));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// One partition gives the rows in input order. Several take turns at the same intake.
+struct ScanExec {
+    scan: Arc<Scan>,
+    intake: OnceLock<Arc<Mutex<Intake<()>>>>,
+    properties: Arc<PlanProperties>,
+}
+
+impl ScanExec {
+    #[allow(clippy::new_ret_no_self)]
+    fn new(scan: Arc<Scan>, partitions: usize) -> Arc<dyn ExecutionPlan> {
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(scan.reader.plan.schema.clone()),
+            Partitioning::UnknownPartitioning(partitions),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        Arc::new(Self { scan, intake: OnceLock::new(), properties: Arc::new(properties) })
+    }
+
+    fn size(&self) -> usize {
+        self.scan.files.iter().map(|file| file.size as usize).sum()
+    }
+}
+
+impl fmt::Debug for ScanExec {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
+    }
+}
+
+impl DisplayAs for ScanExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let plan = &self.scan.reader.plan;
+        let columns: Vec<_> = plan.schema.fields().iter().map(|field| field.name().as_str()).collect();
+        write!(f, "Scan: {}, files={}, columns=[{}]", plan.table.name, self.scan.files.len(), columns.join(", "))
+    }
+}
+
+impl ExecutionPlan for ScanExec {
+    fn name(&self) -> &str {
+        "Scan"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Self::new(self.scan.clone(), self.properties.partitioning.partition_count()))
+    }
+
+    fn repartitioned(&self, partitions: usize, _: &ConfigOptions) -> Result<Option<Arc<dyn ExecutionPlan>>> {
+        Ok((self.size() > 1 << 20).then(|| Self::new(self.scan.clone(), partitions)))
+    }
+
+    /// Only a guess, by which a join builds on its smaller side.
+    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        let rows = self.size() / (8 * self.scan.reader.plan.table.stored.len().max(1));
+        let statistics = Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(rows.max(1)));
+        Ok(Arc::new(statistics.with_total_byte_size(Precision::Inexact(self.size().max(1)))))
+    }
+
+    fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let intake = self.intake.get_or_init(|| Arc::new(Mutex::new(self.scan.start()))).clone();
+        let batches = futures::stream::try_unfold((self.scan.clone(), intake), |(scan, intake)| async {
+            Ok(scan.next_batch(&intake).await?.map(|batch| (batch, (scan, intake))))
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
+    }
+}

@@ -1,0 +1,120 @@
+//! Pieces of an input that are small enough to stay in one core's cache.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use tokio::sync::mpsc;
+
+use super::{InputId, Outlet};
+use crate::{Error, Result};
+
+/// The size that chunks aim for.
+pub const CHUNK_BYTES: usize = 384 << 10;
+
+/// Guesses the last place in some bytes where a record ends. A wrong guess only costs time.
+pub type Cut = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
+
+/// Bytes of an input. Those of a file are read by whichever core decodes them.
+#[derive(Clone, Debug)]
+pub enum Chunk {
+    Bytes(Bytes),
+    File(Arc<File>, Range<u64>),
+}
+
+thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::default());
+
+impl Chunk {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::File(_, range) => (range.end - range.start) as usize,
+        }
+    }
+
+    pub fn with_bytes<T>(&self, using: impl FnOnce(&[u8]) -> T) -> io::Result<T> {
+        match self {
+            Self::Bytes(bytes) => Ok(using(bytes)),
+            Self::File(file, range) => BUFFER.with_borrow_mut(|buffer| {
+                buffer.resize(buffer.len().max(self.len()), 0);
+                let bytes = &mut buffer[..self.len()];
+                file.read_exact_at(bytes, range.start).map_err(|error| match error.kind() {
+                    io::ErrorKind::UnexpectedEof => io::Error::other("it was cut short while it was being read"),
+                    _ => error,
+                })?;
+                Ok(using(bytes))
+            }),
+        }
+    }
+}
+
+/// Gathers what a socket or pipe gives, and holds half a line back for its other half.
+pub struct Gatherer {
+    buffer: BytesMut,
+    cut: Cut,
+}
+
+impl Gatherer {
+    pub fn new(cut: Cut) -> Self {
+        Self { buffer: BytesMut::new(), cut }
+    }
+
+    /// The buffer, with room to read into. An idle connection keeps a small one.
+    pub fn room(&mut self, last_read: usize) -> &mut BytesMut {
+        self.buffer.reserve((2 * last_read).clamp(16 << 10, CHUNK_BYTES));
+        &mut self.buffer
+    }
+
+    /// The whole records so far. A line longer than a chunk is passed on in pieces.
+    pub fn take_records(&mut self, last_read: usize) -> Option<Chunk> {
+        let fresh = self.buffer.len() - last_read;
+        let end = match (self.cut)(&self.buffer[fresh..]) {
+            Some(end) => fresh + end,
+            // A feed whose lines end in CR alone is never cut, and must not wait for that.
+            None if self.buffer.len() >= CHUNK_BYTES || self.buffer[fresh..].contains(&b'\r') => self.buffer.len(),
+            None => return None,
+        };
+        Some(Chunk::Bytes(self.buffer.split_to(end).freeze()))
+    }
+
+    pub fn take_rest(&mut self) -> Option<Chunk> {
+        (!self.buffer.is_empty()).then(|| Chunk::Bytes(self.buffer.split().freeze()))
+    }
+}
+
+/// Sends all that a blocking reader gives. It gets its own thread, as a read cannot be cancelled.
+pub async fn pump<R: Read>(
+    open: impl FnOnce() -> io::Result<R> + Send + 'static,
+    name: &str,
+    input: InputId,
+    outlet: &Outlet,
+) -> Result<()> {
+    let (sender, mut chunks) = mpsc::channel(2);
+    let mut gatherer = Gatherer::new(outlet.reading.cut.clone());
+    std::thread::spawn(move || {
+        let send = |chunk| sender.blocking_send(Ok(chunk)).map_err(|_| io::ErrorKind::BrokenPipe);
+        let read_all = || {
+            let (mut reader, mut block) = (open()?, vec![0; CHUNK_BYTES]);
+            loop {
+                let count = match reader.read(&mut block) {
+                    Ok(0) => return Ok(gatherer.take_rest().map(send).transpose()?),
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                    count => count?,
+                };
+                gatherer.room(count).extend_from_slice(&block[..count]);
+                gatherer.take_records(count).map(send).transpose()?;
+            }
+        };
+        if let Err::<_, io::Error>(error) = read_all() {
+            let _ = sender.blocking_send(Err(error));
+        }
+    });
+    while let Some(chunk) = chunks.recv().await {
+        outlet.data(input, chunk.map_err(|error| Error::io(format_args!("read {name}"), error))?).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! The files that a path, a directory or a glob stands for.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::FileEntry;
+use crate::{Error, Result};
+
+/// The files of `pattern`, by name. A missing path, or a glob with no match, is an error.
+pub fn list(pattern: &str) -> Result<Vec<FileEntry>> {
+    let files = list_present(pattern)?;
+    if files.is_empty() && !Path::new(pattern).is_dir() {
+        let here = std::env::current_dir().unwrap_or_default();
+        let error = Error::new(format!("no file matches `{pattern}`")).at_word(pattern);
+        return Err(match Path::new(pattern).is_relative() {
+            true => error.with_help(format!("relative paths start at {}", here.display())),
+            false => error,
+        });
+    }
+    Ok(files)
+}
+
+/// The files of `pattern` that exist now, by name.
+pub fn list_present(pattern: &str) -> Result<Vec<FileEntry>> {
+    let mut files = Vec::new();
+    let unreadable = |error| Error::io(format_args!("list {pattern}"), error);
+    if is_glob(pattern) {
+        let matches =
+            glob::glob(pattern).map_err(|error| Error::new(format!("`{pattern}`: {error}")).at_word(pattern))?;
+        let root = fixed_part(pattern);
+        for path in matches {
+            let path = path.map_err(|error| unreadable(error.into()))?;
+            let matched = path.strip_prefix(&root).unwrap_or(&path);
+            if !matched.iter().any(|part| is_left_out(&part.to_string_lossy())) {
+                walk(path, &mut files).map_err(unreadable)?;
+            }
+        }
+    } else {
+        walk(pattern.into(), &mut files).map_err(unreadable)?;
+    }
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    files.dedup_by(|a, b| a.path == b.path);
+    Ok(files)
+}
+
+fn is_glob(pattern: &str) -> bool {
+    pattern.contains(['*', '?', '[']) && !Path::new(pattern).exists()
+}
+
+/// The leading directories of `pattern` that have no wildcard.
+pub fn fixed_part(pattern: &str) -> PathBuf {
+    Path::new(pattern).iter().take_while(|part| !part.to_string_lossy().contains(['*', '?', '['])).collect()
+}
+
+/// Whether a name marks a file that is hidden, or still being written.
+pub fn is_left_out(name: &str) -> bool {
+    (name.starts_with(['.', '_']) && name != "." && name != "..") || name.ends_with(".tmp") || name.ends_with(".part")
+}
+
+fn walk(path: PathBuf, files: &mut Vec<FileEntry>) -> io::Result<()> {
+    let metadata = match path.metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        metadata => metadata?,
+    };
+    if !metadata.is_dir() {
+        files.push(FileEntry::new(path, &metadata));
+        return Ok(());
+    }
+    for entry in path.read_dir()? {
+        let entry = entry?;
+        if !is_left_out(&entry.file_name().to_string_lossy()) {
+            walk(entry.path(), files)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,186 @@
+//! Bytes from sockets, files and standard input. Sources know nothing of formats.
+//!
+//! A source is a task that sends [`Event`]s through a short channel, so a slow reader slows it.
+
+mod chunk;
+mod files;
+mod listing;
+mod socket;
+mod spool;
+mod stdin;
+mod tail;
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+pub use chunk::{Chunk, Cut};
+pub use files::FileEntry;
+pub use listing::list;
+pub use spool::Spool;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Error, Result};
+
+/// Where a table or stream is.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Location {
+    /// A file, a directory or a glob.
+    Files(String),
+    Stdin,
+    /// `host:port` to connect to.
+    Connect(String),
+    /// `host:port` to accept senders on.
+    Listen(String),
+}
+
+impl Location {
+    pub fn parse(text: &str) -> Result<Self> {
+        let address = |address: &str| match address.trim_end_matches('/').rsplit_once(':') {
+            Some(("", port)) if port.parse::<u16>().is_ok() => Ok(format!("127.0.0.1:{port}")),
+            Some((host, port)) if port.parse::<u16>().is_ok() => Ok(format!("{host}:{port}")),
+            _ => Err(Error::new(format!("`{text}` has no port")).with_help("write it like tcp://localhost:7777")),
+        };
+        let location = match text.split_once("://") {
+            None if text == "-" => Ok(Self::Stdin),
+            None if text.is_empty() => Err(Error::new("the location is empty")),
+            None => Ok(Self::Files(text.to_owned())),
+            Some(("file", path)) => Ok(Self::Files(path.to_owned())),
+            Some(("tcp", rest)) => address(rest).map(Self::Connect),
+            Some(("tcp-listen", rest)) => address(rest).map(Self::Listen),
+            Some((scheme, _)) => Err(Error::new(format!("weir cannot reach `{scheme}://` locations"))
+                .with_help("use a path, `-`, tcp:// or tcp-listen://")),
+        };
+        location.map_err(|error| error.at_word(text))
+    }
+
+    pub fn is_socket(&self) -> bool {
+        matches!(self, Self::Connect(_) | Self::Listen(_))
+    }
+}
+
+/// One file or connection of a source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct InputId(u64);
+
+/// How an input came to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// All of it was read, so a last line with no line end is whole.
+    Complete,
+    /// It was cut off, so such a line may be half a row.
+    Cut,
+}
+
+/// What happens at a source, in order.
+#[derive(Debug)]
+pub enum Event {
+    /// An input exists, under this name. Its bytes may come much later.
+    Opened(InputId, Arc<str>),
+    /// The input's next bytes, and when they were received.
+    Data(InputId, Chunk, Instant),
+    /// The input has nothing more for now.
+    CaughtUp(InputId),
+    Ended(InputId, Ending),
+}
+
+/// How a source is read.
+#[derive(Clone)]
+pub struct Reading {
+    /// Whether to wait for more at the end of what is there now.
+    pub follow: bool,
+    /// Whether to skip what the files hold at the start.
+    pub from_end: bool,
+    pub cut: Cut,
+}
+
+/// A running source. Dropping it stops it.
+pub struct Source {
+    peeked: VecDeque<Event>,
+    events: mpsc::Receiver<Result<Event>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Source {
+    pub fn open(location: &Location, reading: Reading) -> Result<Self> {
+        Ok(match location.clone() {
+            Location::Files(pattern) if reading.follow && !is_pipe(&pattern) => {
+                Self::spawn(reading, |outlet| tail::follow(pattern, outlet))
+            }
+            Location::Files(pattern) => Self::files(list(&pattern)?, reading),
+            Location::Stdin => Self::spawn(reading, stdin::read),
+            Location::Connect(address) => Self::spawn(reading, |outlet| socket::connect(address, outlet)),
+            Location::Listen(address) => Self::spawn(reading, |outlet| socket::listen(address, outlet)),
+        })
+    }
+
+    /// Reads these files to their ends.
+    pub fn files(files: Vec<FileEntry>, reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| files::read_all(files, outlet))
+    }
+
+    fn spawn<F>(reading: Reading, run: impl FnOnce(Outlet) -> F) -> Self
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let (sender, events) = mpsc::channel(8);
+        let work = run(Outlet { sender: sender.clone(), inputs: Arc::default(), reading });
+        let task = tokio::spawn(async move {
+            if let Err(error) = work.await {
+                let _ = sender.send(Err(error)).await;
+            }
+        });
+        Self { peeked: VecDeque::new(), events, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Event>>> {
+        match self.peeked.pop_front() {
+            Some(event) => Poll::Ready(Some(Ok(event))),
+            None => self.events.poll_recv(cx),
+        }
+    }
+
+    /// Waits for more bytes and shows them. They are still delivered in their turn.
+    pub async fn peek(&mut self) -> Result<Option<Chunk>> {
+        while let Some(event) = self.events.recv().await {
+            self.peeked.push_back(event?);
+            if let Some(Event::Data(_, chunk, _)) = self.peeked.back() {
+                return Ok(Some(chunk.clone()));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Whether `path` is a named pipe or a device, which can be read only once.
+pub fn is_pipe(path: impl AsRef<Path>) -> bool {
+    path.as_ref().metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
+}
+
+/// The sending half of a source.
+#[derive(Clone)]
+struct Outlet {
+    sender: mpsc::Sender<Result<Event>>,
+    inputs: Arc<AtomicU64>,
+    reading: Reading,
+}
+
+impl Outlet {
+    async fn send(&self, event: Event) -> Result<()> {
+        self.sender.send(Ok(event)).await.map_err(|_| Error::interrupted())
+    }
+
+    async fn open(&self, name: &str) -> Result<InputId> {
+        let input = InputId(self.inputs.fetch_add(1, Ordering::Relaxed));
+        self.send(Event::Opened(input, name.into())).await?;
+        Ok(input)
+    }
+
+    async fn data(&self, input: InputId, chunk: Chunk) -> Result<()> {
+        self.send(Event::Data(input, chunk, Instant::now())).await
+    }
+}

@@ -1,0 +1,49 @@
+//! A copy on disk of what can be read only once, so that a bounded query may read it again.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::io::Write;
+
+use tempfile::{NamedTempFile, TempPath};
+
+use super::{Event, FileEntry, Source};
+use crate::{Error, Result};
+
+/// One temporary file for each input of a source. They are removed when this is dropped.
+#[derive(Debug, Default)]
+pub struct Spool {
+    pub files: Vec<FileEntry>,
+    paths: Vec<TempPath>,
+}
+
+impl Spool {
+    /// Reads `source` to its end.
+    pub async fn fill(mut source: Source) -> Result<Self> {
+        let failed = |error| {
+            Error::io("keep a copy of the input", error).with_help("set TMPDIR to a directory with room for it")
+        };
+        let (mut spool, mut open) = (Self::default(), BTreeMap::new());
+        while let Some(event) = poll_fn(|cx| source.poll_next(cx)).await {
+            match event? {
+                Event::Opened(input, name) => {
+                    open.insert(input, (name, NamedTempFile::with_prefix("weir-").map_err(failed)?));
+                }
+                Event::Data(input, chunk, _) => {
+                    if let Some((_, file)) = open.get_mut(&input) {
+                        chunk.with_bytes(|bytes| file.write_all(bytes)).flatten().map_err(failed)?;
+                    }
+                }
+                Event::CaughtUp(_) => {}
+                Event::Ended(input, _) => {
+                    if let Some((name, file)) = open.remove(&input) {
+                        let mut entry = FileEntry::new(file.path().into(), &file.path().metadata().map_err(failed)?);
+                        entry.name = name;
+                        spool.files.push(entry);
+                        spool.paths.push(file.into_temp_path());
+                    }
+                }
+            }
+        }
+        Ok(spool)
+    }
+}

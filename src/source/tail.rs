@@ -1,0 +1,166 @@
+//! Files that are still being written, in a place that may gain more.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use notify::{RecursiveMode, Watcher};
+use tokio::sync::Notify;
+
+use super::listing::{fixed_part, list_present};
+use super::{Ending, Event, FileEntry, InputId, Outlet, files};
+use crate::Result;
+
+/// How often to look when the system reports nothing, as on a network drive.
+const POLL: Duration = Duration::from_millis(500);
+
+/// How long a file that was renamed away is still read, for a writer that has yet to reopen.
+const AFTER_RENAME: Duration = Duration::from_secs(30);
+
+/// The most files kept open. Others are opened when they grow.
+const OPEN_FILES: usize = 128;
+
+/// How many bytes before the read position are kept, to notice a file that was rewritten.
+const MARK_BYTES: u64 = 256;
+
+struct Tailed {
+    input: InputId,
+    entry: FileEntry,
+    file: Option<Arc<File>>,
+    offset: u64,
+    mark: Vec<u8>,
+    /// Whether the file may have changed since it was last read.
+    stale: bool,
+    /// Since when it has been both gone from the listing and unchanged.
+    gone_since: Option<Instant>,
+}
+
+pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
+    let changed = Arc::new(Notify::new());
+    let mut watcher = None;
+    let mut tailed: HashMap<(u64, u64), Tailed> = HashMap::new();
+    let mut first_look = true;
+    loop {
+        watcher = watcher.or_else(|| watch(&pattern, changed.clone()));
+        let started = Instant::now();
+        let listed = list_present(&pattern)?;
+        let listing_time = started.elapsed();
+        if first_look && listed.is_empty() {
+            tracing::info!("waiting for a file at {pattern}");
+        }
+        for file in tailed.values_mut() {
+            file.gone_since.get_or_insert(started);
+        }
+        for entry in listed {
+            if let Some(file) = tailed.get_mut(&entry.identity) {
+                file.gone_since = None;
+                file.update(entry);
+                continue;
+            }
+            let offset = if first_look && outlet.reading.from_end { entry.size } else { 0 };
+            let input = outlet.open(&entry.name).await?;
+            let file = Tailed { input, entry, file: None, offset, mark: Vec::new(), stale: true, gone_since: None };
+            tailed.insert(file.entry.identity, file);
+        }
+        first_look = false;
+        read_changes(&mut tailed, &outlet).await?;
+
+        // A large directory is listed less often, so that an idle job stays idle.
+        let _ = tokio::time::timeout(POLL.max(200 * listing_time), changed.notified()).await;
+        if listing_time > Duration::from_millis(1) {
+            tokio::time::sleep(2 * listing_time).await;
+        }
+    }
+}
+
+/// Reads what is new, oldest input first, and ends the inputs that are over.
+async fn read_changes(tailed: &mut HashMap<(u64, u64), Tailed>, outlet: &Outlet) -> Result<()> {
+    let mut open = tailed.values().filter(|file| file.file.is_some()).count();
+    let mut due: Vec<_> = tailed.values_mut().filter(|file| file.stale || file.gone_since.is_some()).collect();
+    due.sort_by_key(|file| file.input);
+    let mut over = Vec::new();
+    for file in due {
+        if let (Some(_), Some(Ok(metadata))) = (file.gone_since, file.file.as_ref().map(|file| file.metadata())) {
+            file.update(FileEntry::new(file.entry.path.clone(), &metadata));
+        }
+        if file.stale {
+            let was_open = file.file.is_some();
+            file.read(outlet).await?;
+            file.gone_since = file.gone_since.map(|_| Instant::now());
+            if !was_open {
+                file.file.take_if(|_| open >= OPEN_FILES);
+                open += usize::from(file.file.is_some());
+            }
+        }
+        if file.gone_since.is_some_and(|since| since.elapsed() >= AFTER_RENAME) {
+            outlet.send(Event::Ended(file.input, Ending::Complete)).await?;
+            over.push(file.entry.identity);
+        }
+    }
+    for identity in over {
+        tailed.remove(&identity);
+    }
+    Ok(())
+}
+
+impl Tailed {
+    fn update(&mut self, entry: FileEntry) {
+        self.stale |= (entry.size, entry.modified) != (self.entry.size, self.entry.modified);
+        self.entry = entry;
+    }
+
+    async fn read(&mut self, outlet: &Outlet) -> Result<()> {
+        let Some(file) = self.handle().map_err(|error| self.entry.unreadable(error))? else { return Ok(()) };
+        let size = self.entry.size;
+        if size < self.offset || (!self.mark.is_empty() && mark_before(&file, self.offset) != self.mark) {
+            tracing::info!("{} was rewritten; reading it from its start", self.entry.name);
+            outlet.send(Event::Ended(self.input, Ending::Cut)).await?;
+            (self.input, self.offset) = (outlet.open(&self.entry.name).await?, 0);
+        }
+        self.mark = mark_before(&file, size);
+        files::send_range(&file, &self.entry, self.offset..size, self.input, outlet).await?;
+        (self.offset, self.stale) = (size, false);
+        outlet.send(Event::CaughtUp(self.input)).await
+    }
+
+    /// The open file. `None` if its name has just gone to another; the next listing will tell.
+    fn handle(&mut self) -> io::Result<Option<Arc<File>>> {
+        if self.file.is_none() {
+            let file = match File::open(&self.entry.path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+                file => file?,
+            };
+            let metadata = file.metadata()?;
+            self.file = ((metadata.dev(), metadata.ino()) == self.entry.identity).then(|| Arc::new(file));
+        }
+        Ok(self.file.clone())
+    }
+}
+
+fn mark_before(file: &File, offset: u64) -> Vec<u8> {
+    let mut mark = vec![0; offset.min(MARK_BYTES) as usize];
+    let start = offset - mark.len() as u64;
+    file.read_exact_at(&mut mark, start).map(|()| mark).unwrap_or_default()
+}
+
+/// Asks the system to report changes. Without that, polling still finds them.
+fn watch(pattern: &str, changed: Arc<Notify>) -> Option<impl Watcher + use<>> {
+    let mut watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
+        if event.is_ok_and(|event| !event.kind.is_access()) {
+            changed.notify_one();
+        }
+    })
+    .ok()?;
+    let fixed = Path::new(".").join(fixed_part(pattern));
+    match fixed.is_dir() {
+        true if Path::new(pattern).is_dir() => watcher.watch(&fixed, RecursiveMode::Recursive).ok()?,
+        true => watcher.watch(&fixed, RecursiveMode::NonRecursive).ok()?,
+        false if fixed.exists() => watcher.watch(fixed.parent()?, RecursiveMode::NonRecursive).ok()?,
+        false => return None,
+    }
+    Some(watcher)
+}

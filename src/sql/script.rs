@@ -1,0 +1,199 @@
+//! A script: its variables, its statements, and the way back from an error to its text.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
+
+use super::dialect::tokenize;
+use super::statement::{self, Statement};
+use crate::error::{Place, Pointer};
+use crate::{Error, Result};
+
+/// SQL statements separated by `;`, and a name for errors to call them by.
+#[derive(Clone, Debug)]
+pub struct Script {
+    name: Arc<str>,
+    text: Arc<str>,
+}
+
+impl Script {
+    /// A script with this `name`, which is usually the path of its file.
+    pub fn new(name: &str, text: &str) -> Self {
+        Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() }
+    }
+
+    /// The statements as they were written.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Replaces the variables, and parses every statement.
+    pub(crate) fn parse(&self, variables: &HashMap<String, String>) -> Result<Vec<(Statement, Origin)>> {
+        let (expanded, unset) = Expanded::new(self, variables);
+        let expanded = Arc::new(expanded);
+        let tokens = tokenize(&expanded.text).map_err(|error| {
+            let at = expanded.offset(error.location);
+            Error::new(error.message).pointing(expanded.place(at..at + 1))
+        })?;
+        let comments: Vec<_> =
+            tokens.iter().filter(|token| is_comment(token)).map(|token| expanded.range(token)).collect();
+        if let Some((name, at)) =
+            unset.iter().find(|(_, at)| !comments.iter().any(|comment| comment.contains(&at.start)))
+        {
+            let help = match name.strip_prefix("env:") {
+                Some(name) => format!("set the environment variable {name}"),
+                None => format!("pass --set {name}=…"),
+            };
+            let error = Error::new(format!("`${{{name}}}` has no value")).with_help(help);
+            return Err(error.pointing(expanded.place(at.clone())));
+        }
+        let tokens: Vec<_> = tokens.into_iter().filter(|token| !matches!(token.token, Token::Whitespace(_))).collect();
+        let parse = |tokens: &[TokenWithSpan]| {
+            let origin = Origin { expanded: expanded.clone(), tokens: tokens.into() };
+            let statement = statement::parse(tokens.to_vec()).map_err(|error| origin.locate(error))?;
+            Ok((statement, origin))
+        };
+        tokens.split(|token| token.token == Token::SemiColon).filter(|tokens| !tokens.is_empty()).map(parse).collect()
+    }
+}
+
+impl From<&str> for Script {
+    fn from(text: &str) -> Self {
+        Self::new("sql", text)
+    }
+}
+
+impl From<String> for Script {
+    fn from(text: String) -> Self {
+        text.as_str().into()
+    }
+}
+
+fn is_comment(token: &TokenWithSpan) -> bool {
+    matches!(token.token, Token::Whitespace(Whitespace::SingleLineComment { .. } | Whitespace::MultiLineComment(_)))
+}
+
+/// A script with its variables replaced.
+#[derive(Debug)]
+struct Expanded {
+    script: Script,
+    text: String,
+    /// For each variable, where its value is in `text` and where its name is in the script.
+    replaced: Vec<(Range<usize>, Range<usize>)>,
+    line_starts: Vec<usize>,
+}
+
+impl Expanded {
+    /// Also gives the variables that have no value, and where they are in the expanded text.
+    fn new(script: &Script, variables: &HashMap<String, String>) -> (Self, Vec<(String, Range<usize>)>) {
+        let (mut text, mut replaced, mut unset, mut done) = (String::new(), Vec::new(), Vec::new(), 0);
+        for (start, _) in script.text.match_indices("${") {
+            let rest = &script.text[start + 2..];
+            let name = &rest[..rest.find(|c: char| !c.is_alphanumeric() && !"_:.-".contains(c)).unwrap_or(rest.len())];
+            if name.is_empty() || !rest[name.len()..].starts_with('}') {
+                continue;
+            }
+            let written = start..start + name.len() + 3;
+            let value = match name.split_once(':') {
+                Some(("env", name)) => std::env::var(name).ok(),
+                Some(("hivevar" | "hiveconf", name)) => variables.get(name).cloned(),
+                _ => variables.get(name).cloned(),
+            };
+            text.push_str(&script.text[done..start]);
+            let at = text.len();
+            text.push_str(value.as_deref().unwrap_or("_"));
+            if value.is_none() {
+                unset.push((name.to_owned(), at..text.len()));
+            }
+            done = written.end;
+            replaced.push((at..text.len(), written));
+        }
+        text.push_str(&script.text[done..]);
+        let line_starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        (Self { script: script.clone(), text, replaced, line_starts }, unset)
+    }
+
+    fn offset(&self, location: Location) -> usize {
+        let line = self.line_starts.get((location.line as usize).saturating_sub(1)).copied().unwrap_or(self.text.len());
+        let column = self.text[line..].char_indices().nth((location.column as usize).saturating_sub(1));
+        column.map_or(self.text.len(), |(at, _)| line + at)
+    }
+
+    fn range(&self, token: &TokenWithSpan) -> Range<usize> {
+        self.offset(token.span.start)..self.offset(token.span.end)
+    }
+
+    /// The place in the script as written, so that a variable's value is never shown.
+    fn place(&self, range: Range<usize>) -> Pointer {
+        let written = |at: usize, is_end: bool| {
+            let before = self.replaced.iter().rfind(|(value, _)| value.start < at + usize::from(!is_end));
+            let at = match before {
+                Some((value, name)) if at < value.end => {
+                    if is_end {
+                        name.end
+                    } else {
+                        name.start
+                    }
+                }
+                Some((value, name)) => name.end + (at - value.end),
+                None => at,
+            };
+            self.script.text.ceil_char_boundary(at)
+        };
+        let start = written(range.start, false);
+        let range = start..written(range.end, true).max(start);
+        Pointer::Placed(Place { script: self.script.name.clone(), text: self.script.text.clone(), range })
+    }
+}
+
+/// Where a statement came from.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    expanded: Arc<Expanded>,
+    tokens: Arc<[TokenWithSpan]>,
+}
+
+/// The names that a statement mentions, in lower case, and `*` if it selects that.
+pub type Mentions = BTreeSet<String>;
+
+impl Origin {
+    /// Turns what `error` knows of its place into a stretch of the script.
+    pub fn locate(&self, error: Error) -> Error {
+        let reads = |token: &&TokenWithSpan, text: &str| match &token.token {
+            Token::Word(word) => word.value.eq_ignore_ascii_case(text),
+            Token::SingleQuotedString(string) | Token::DoubleQuotedString(string) => string.eq_ignore_ascii_case(text),
+            _ => false,
+        };
+        let token = match error.pointer() {
+            Pointer::Data | Pointer::Placed(_) => return error,
+            Pointer::Statement => None,
+            Pointer::Word(text) => self.tokens.iter().find(|token| reads(token, text)),
+            &Pointer::Token(line, column) => {
+                self.tokens.iter().find(|token| token.span.end > Location::new(line, column)).or(self.tokens.last())
+            }
+        };
+        match token.or(self.tokens.first()) {
+            Some(token) => error.pointing(self.expanded.place(self.expanded.range(token))),
+            None => error,
+        }
+    }
+
+    /// The script's name and the statement's line, such as `job.sql:4`.
+    pub fn label(&self) -> String {
+        format!("{}:{}", self.expanded.script.name, self.tokens.first().map_or(1, |token| token.span.start.line))
+    }
+
+    pub fn mentions(&self) -> Mentions {
+        let mention = |pair: &[TokenWithSpan]| match (&pair[0].token, &pair[1].token) {
+            (_, Token::Word(word)) => Some(word.value.to_ascii_lowercase()),
+            (Token::Comma | Token::Period, Token::Mul) => Some("*".to_owned()),
+            (Token::Word(word), Token::Mul) if ["select", "distinct"].contains(&&*word.value.to_ascii_lowercase()) => {
+                Some("*".to_owned())
+            }
+            _ => None,
+        };
+        self.tokens.windows(2).filter_map(mention).collect()
+    }
+}

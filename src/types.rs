@@ -1,0 +1,66 @@
+//! The Arrow types behind SQL's, and their names in messages.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+
+/// The time zone of a session until `SET TIME ZONE`.
+pub const UTC: &str = "+00:00";
+
+pub const SECOND: i64 = 1_000_000;
+pub const HOUR: i64 = 3600 * SECOND;
+pub const DAY: i64 = 24 * HOUR;
+
+/// An instant in microseconds, shown and taken apart in `zone`.
+pub fn timestamp(zone: &Arc<str>) -> DataType {
+    DataType::Timestamp(TimeUnit::Microsecond, Some(zone.clone()))
+}
+
+/// The wall clock, in microseconds since 1970.
+pub fn now() -> i64 {
+    chrono::Utc::now().timestamp_micros()
+}
+
+/// A type as SQL spells it.
+pub fn sql_name(data_type: &DataType) -> String {
+    let name = match data_type {
+        DataType::Null => "VOID",
+        DataType::Boolean => "BOOLEAN",
+        DataType::Int8 => "TINYINT",
+        DataType::Int16 | DataType::UInt8 => "SMALLINT",
+        DataType::Int32 | DataType::UInt16 => "INT",
+        DataType::Int64 | DataType::UInt32 | DataType::UInt64 => "BIGINT",
+        DataType::Float32 | DataType::Float16 => "FLOAT",
+        DataType::Float64 => "DOUBLE",
+        DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8 => "STRING",
+        DataType::Binary | DataType::BinaryView | DataType::LargeBinary | DataType::FixedSizeBinary(_) => "BINARY",
+        DataType::Date32 | DataType::Date64 => "DATE",
+        DataType::Timestamp(_, Some(_)) => "TIMESTAMP",
+        DataType::Timestamp(_, None) => "TIMESTAMP_NTZ",
+        DataType::Interval(_) | DataType::Duration(_) => "INTERVAL",
+        DataType::Decimal128(precision, scale) => return format!("DECIMAL({precision},{scale})"),
+        DataType::List(item) | DataType::LargeList(item) => return format!("ARRAY<{}>", sql_name(item.data_type())),
+        DataType::Struct(fields) => {
+            let fields =
+                fields.iter().map(|field| format!("{}: {}", sql_identifier(field.name()), sql_name(field.data_type())));
+            return format!("STRUCT<{}>", fields.collect::<Vec<_>>().join(", "));
+        }
+        DataType::Map(entry, _) => match entry.data_type() {
+            DataType::Struct(pair) => {
+                return format!("MAP<{}, {}>", sql_name(pair[0].data_type()), sql_name(pair[1].data_type()));
+            }
+            other => return other.to_string(),
+        },
+        other => return other.to_string(),
+    };
+    name.to_owned()
+}
+
+/// A name as SQL spells it: in backticks, if it needs them.
+pub fn sql_identifier(name: &str) -> String {
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    match plain && name.starts_with(|c: char| !c.is_ascii_digit()) {
+        true => name.to_owned(),
+        false => format!("`{}`", name.replace('`', "``")),
+    }
+}
