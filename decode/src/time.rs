@@ -75,7 +75,7 @@ impl<'a> TimeParser<'a> {
     #[inline(never)]
     fn remember(&mut self, minute: &[u8; 16], is_utc: bool) -> Option<i64> {
         if *minute != self.minute {
-            let whole = minute[13] == b':' && minute[10..].iter().filter(|byte| byte.is_ascii_digit()).count() == 4;
+            let whole = b"Tt ".contains(&minute[10]) && minute[13] == b':';
             self.in_utc = iso_fields(minute).filter(|(_, offset)| whole && offset.is_none()).map(|(local, _)| local);
             (self.minute, self.micros) = (*minute, [None; 2]);
         }

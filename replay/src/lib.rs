@@ -40,6 +40,7 @@ fn positive(text: &str) -> Result<f64, String> {
 
 /// What to play, and how.
 #[derive(Clone, Debug, Default, clap::Args)]
+#[group(skip)]
 pub struct Replay {
     /// CSV, TSV or JSON Lines files, played one after another
     #[arg(required = true, value_name = "FILE")]
