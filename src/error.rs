@@ -130,6 +130,14 @@ impl Error {
         }
     }
 
+    /// Says that the error arose in a call of `name`, and points there.
+    pub(crate) fn in_function(mut self, name: &str) -> Self {
+        if !self.0.message.starts_with("function `") {
+            self.0.message = format!("function `{name}`: {}", self.0.message);
+        }
+        self.pointing(Pointer::Word(name.to_owned()))
+    }
+
     pub(crate) fn pointing(mut self, pointer: Pointer) -> Self {
         self.0.pointer = pointer;
         self

@@ -18,7 +18,9 @@
 //!
 //! Notices and warnings are `tracing` events, and counters go to the `metrics` recorder.
 
+mod analytics;
 mod catalog;
+mod disk;
 mod error;
 mod format;
 mod observe;
@@ -28,6 +30,7 @@ mod plan;
 mod results;
 mod runtime;
 mod session;
+mod sink;
 mod source;
 mod sql;
 mod types;

@@ -30,6 +30,10 @@ pub struct Options {
     pub variables: HashMap<String, String>,
     /// Where late and bad rows are added. By default, a new file under `.weir/`.
     pub rejects: Option<PathBuf>,
+    /// The directory that keeps the catalog and the managed tables. By default they last for the session.
+    pub warehouse: Option<PathBuf>,
+    /// The bytes that queries may hold. What can spill to disk does. By default, most of the machine's.
+    pub memory_limit: Option<u64>,
     /// Whether updates also carry the rows that are not final yet.
     pub show_open_rows: bool,
     /// Whether a query with no `EMIT` gives every change, even where its rows become final.
@@ -46,6 +50,8 @@ impl Default for Options {
             trigger: None,
             variables: HashMap::new(),
             rejects: None,
+            warehouse: None,
+            memory_limit: None,
             show_open_rows: false,
             prefer_changes: false,
             stream_location: None,

@@ -64,3 +64,17 @@ pub fn sql_identifier(name: &str) -> String {
         false => format!("`{}`", name.replace('`', "``")),
     }
 }
+
+/// A time zone such as `Europe/Berlin` or `+02:00`, under the name that Arrow knows it by.
+pub fn parse_zone(name: &str) -> crate::Result<Arc<str>> {
+    let offset = name.strip_prefix("UTC").or(name.strip_prefix("GMT")).unwrap_or(name);
+    let zone = match offset.as_bytes() {
+        [] | b"Z" => UTC.to_owned(),
+        [sign @ (b'+' | b'-'), hour] => format!("{}0{}:00", char::from(*sign), char::from(*hour)),
+        _ => offset.to_owned(),
+    };
+    match zone.parse::<datafusion::arrow::array::timezone::Tz>() {
+        Ok(_) => Ok(zone.into()),
+        Err(_) => Err(crate::Error::unknown("time zone", name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name()))),
+    }
+}

@@ -6,6 +6,7 @@
 mod column;
 mod csv;
 mod index;
+mod json;
 mod lines;
 mod number;
 #[cfg(test)]
@@ -16,6 +17,7 @@ mod time;
 pub use column::{Cells, Notation, Quoting, is_null_number, parse_bool};
 pub use csv::{CsvDecoder, Layout, Width};
 pub use index::{Index, Syntax};
+pub use json::{JsonCells, scan_json};
 pub use lines::{count_lines, line_at};
 pub use number::{parse_float, parse_scaled};
 pub use time::{TimeParser, is_time, local_to_utc, parse_date};
@@ -115,18 +117,13 @@ impl Decoded {
         notation: &Notation,
     ) -> Result<(), ArrowError> {
         let (array, misfits) = cells.convert(data_type, notation)?;
-        self.push_array(array, &misfits, cells);
-        Ok(())
-    }
-
-    /// Adds a column that was converted from `cells`, with the rows whose value did not fit.
-    pub fn push_array(&mut self, array: ArrayRef, misfits: &[usize], cells: &Cells) {
         let column = self.columns.len();
         self.bad.extend(misfits.iter().map(|&row| {
             let value = cells.content(cells.spans[row]).into_owned();
             BadRecord { span: self.rows[row], fault: Fault::Misfit { column, value } }
         }));
         self.columns.push(array);
+        Ok(())
     }
 
     /// Puts the bad records in order, one entry each.

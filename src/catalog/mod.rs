@@ -1,41 +1,179 @@
-//! The tables and streams that a session knows. Nothing here runs a query.
+//! The schemas, tables, streams and views that a session knows. Nothing here runs a query.
 
 mod options;
+mod partition;
 mod relation;
 mod table;
+mod warehouse;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 
 pub use options::{OnBadRow, TableOptions};
+pub use partition::{partition_directory, partition_value, partitions_in};
 pub use relation::Relation;
 pub use table::{ColumnKind, Table};
+pub use warehouse::Entry;
+use warehouse::{Contents, Schema, Warehouse};
 
-use crate::sql::{CreateTable, TableName};
+use crate::sql::{Create, ObjectKind, Origin, Script, Statement, TableName};
 use crate::{Error, Result};
 
-#[derive(Debug, Default)]
+pub const DEFAULT_SCHEMA: &str = "default";
+
+/// A table, stream or view, as it was created.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    pub schema: String,
+    pub name: String,
+    pub create: Create,
+    pub origin: Origin,
+    pub entry: Entry,
+}
+
+impl Definition {
+    fn parse(schema: &str, name: &str, entry: &Entry) -> Result<Self> {
+        match Script::new(name, &entry.sql).parse(&HashMap::new())?.pop() {
+            Some((Statement::Create(create), origin)) => {
+                Ok(Self { schema: schema.into(), name: name.into(), create: *create, origin, entry: entry.clone() })
+            }
+            _ => Err(Error::in_data(format!("the stored definition of `{name}` is damaged"))
+                .with_help("drop it, and create it again")),
+        }
+    }
+
+    /// Whether weir chose where its rows are, and so removes them with it.
+    pub fn is_managed(&self) -> bool {
+        self.create.kind == ObjectKind::Table && self.create.options.iter().all(|(name, _)| name != "location")
+    }
+}
+
+#[derive(Debug)]
 pub struct Catalog {
-    tables: BTreeMap<String, CreateTable>,
+    warehouse: Warehouse,
+    /// These last for the session, and hide others of their name.
+    temporary: BTreeMap<String, Entry>,
+    current: String,
 }
 
 impl Catalog {
-    pub fn create(&mut self, definition: CreateTable) -> Result<()> {
-        let TableName::Named(None, name) = TableName::of(&definition.name)? else {
-            return Err(Error::new(format!("`{}` is not a plain name", definition.name)));
-        };
-        match self.tables.contains_key(&name) {
-            true if definition.if_not_exists => {}
-            true if !definition.or_replace => {
-                return Err(Error::new(format!("`{name}` exists already"))
-                    .with_help("write CREATE OR REPLACE, or IF NOT EXISTS")
-                    .at_word(&name));
+    pub fn open(warehouse: Option<PathBuf>) -> Result<Self> {
+        Ok(Self { warehouse: Warehouse::open(warehouse)?, temporary: BTreeMap::new(), current: DEFAULT_SCHEMA.into() })
+    }
+
+    pub fn current_schema(&self) -> &str {
+        &self.current
+    }
+
+    /// The schema and the name that `name` stands for, where `current` is the schema in use.
+    pub fn qualify(name: &TableName, current: &str) -> Result<(String, String)> {
+        match name {
+            TableName::Named(schema, name) => Ok((schema.as_deref().unwrap_or(current).to_owned(), name.clone())),
+            TableName::Location(path) => {
+                Err(Error::new(format!("a name is needed here, and '{path}' is a location")).at_word(path))
             }
-            _ => drop(self.tables.insert(name, definition)),
         }
+    }
+
+    pub fn find(&self, schema: &str, name: &str) -> Result<Option<Definition>> {
+        let contents = self.warehouse.read()?;
+        let entry = self.temporary.get(name).or(schema_in(&contents, schema)?.objects.get(name));
+        entry.map(|entry| Definition::parse(schema, name, entry)).transpose()
+    }
+
+    pub fn get(&self, schema: &str, name: &str) -> Result<Definition> {
+        let unknown = || Err(Error::unknown("table, stream or view", name, self.names(schema)?));
+        self.find(schema, name)?.map_or_else(unknown, Ok)
+    }
+
+    pub fn names(&self, schema: &str) -> Result<Vec<String>> {
+        let contents = self.warehouse.read()?;
+        Ok(schema_in(&contents, schema)?.objects.keys().chain(self.temporary.keys()).cloned().collect())
+    }
+
+    pub fn definitions(&self, schema: &str) -> Result<Vec<Definition>> {
+        let contents = self.warehouse.read()?;
+        let entries = schema_in(&contents, schema)?.objects.iter().chain(&self.temporary);
+        entries.map(|(name, entry)| Definition::parse(schema, name, entry)).collect()
+    }
+
+    pub fn schemas(&self) -> Result<Vec<String>> {
+        Ok(self.warehouse.read()?.schemas.into_keys().collect())
+    }
+
+    /// Stores `definition`, unless another process has changed what was `expected` under its name.
+    pub fn put(&mut self, definition: &Definition, expected: Option<&Definition>) -> Result<()> {
+        let Definition { schema, name, entry, .. } = definition;
+        if definition.create.temporary {
+            self.temporary.insert(name.clone(), entry.clone());
+            return Ok(());
+        }
+        self.warehouse.update(|contents| {
+            schema_in(contents, schema)?;
+            let objects = &mut contents.schemas.entry(schema.clone()).or_default().objects;
+            match objects.insert(name.clone(), entry.clone()) {
+                Some(other) if other != *entry && expected.is_none_or(|expected| expected.entry != other) => {
+                    Err(Error::new(format!("another process has just created `{name}`")).at_word(name))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+
+    pub fn remove(&mut self, schema: &str, name: &str) -> Result<()> {
+        match self.temporary.remove(name) {
+            Some(_) => Ok(()),
+            None => self.warehouse.update(|contents| {
+                contents.schemas.get_mut(schema).map(|schema| schema.objects.remove(name));
+                Ok(())
+            }),
+        }
+    }
+
+    pub fn create_schema(&mut self, name: &str, location: Option<String>, if_not_exists: bool) -> Result<()> {
+        let location =
+            location.map(std::path::absolute).transpose().map_err(|error| Error::io("find the location", error))?;
+        self.warehouse.update(|contents| {
+            let stored = contents
+                .schemas
+                .entry(name.to_owned())
+                .or_insert(Schema { location: location.clone(), ..Schema::default() });
+            match if_not_exists || stored.location == location {
+                true => Ok(()),
+                false => {
+                    Err(Error::new(format!("the schema `{name}` exists already, with another location")).at_word(name))
+                }
+            }
+        })
+    }
+
+    pub fn remove_schema(&mut self, name: &str) -> Result<()> {
+        if self.current == name {
+            self.current = DEFAULT_SCHEMA.into();
+        }
+        self.warehouse.update(|contents| {
+            contents.schemas.remove(name);
+            Ok(())
+        })
+    }
+
+    pub fn use_schema(&mut self, name: &str) -> Result<()> {
+        schema_in(&self.warehouse.read()?, name)?;
+        self.current = name.to_owned();
         Ok(())
     }
 
-    pub fn get(&self, name: &str) -> Result<&CreateTable> {
-        self.tables.get(name).ok_or_else(|| Error::unknown("table or stream", name, self.tables.keys()))
+    /// Where a managed table keeps its files.
+    pub fn managed_directory(&mut self, definition: &Definition) -> Result<PathBuf> {
+        let (schema, name) = (partition::escape(&definition.schema), partition::escape(&definition.name));
+        Ok(match schema_in(&self.warehouse.read()?, &definition.schema)?.location.clone() {
+            _ if definition.create.temporary => self.warehouse.scratch()?.join(format!("{name}.temporary")),
+            Some(location) => location.join(name),
+            None => self.warehouse.root()?.join(format!("{schema}.db")).join(name),
+        })
     }
+}
+
+fn schema_in<'a>(contents: &'a Contents, name: &str) -> Result<&'a Schema> {
+    contents.schemas.get(name).ok_or_else(|| Error::unknown("schema", name, contents.schemas.keys()))
 }

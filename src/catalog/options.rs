@@ -2,12 +2,39 @@
 
 use weir_decode::{Notation, Syntax, Width};
 
-use crate::format::Format;
-use crate::source::Location;
+use crate::format::{Format, Kind};
+use crate::source::{Compression, Location};
+use crate::sql::java_to_strftime;
 use crate::{Error, Result};
 
-const NAMES: [&str; 9] =
-    ["location", "format", "header", "delimiter", "null", "ragged", "on_bad_row", "idle_timeout", "start"];
+const NAMES: [&str; 16] = [
+    "location",
+    "format",
+    "header",
+    "delimiter",
+    "null",
+    "encoding",
+    "date_format",
+    "timestamp_format",
+    "ragged",
+    "item_delimiter",
+    "key_delimiter",
+    "compression",
+    "table",
+    "on_bad_row",
+    "idle_timeout",
+    "start",
+];
+
+/// Each format's name, its kind and its delimiter, and the extensions that stand for it.
+const FORMATS: [(&str, Kind, u8, &[&str]); 6] = [
+    ("csv", Kind::Quoted, b',', &["csv"]),
+    ("tsv", Kind::Quoted, b'\t', &["tsv", "tab"]),
+    ("json", Kind::Json, b'\n', &["jsonl", "json", "ndjson"]),
+    ("parquet", Kind::Parquet, b'\n', &["parquet", "pq"]),
+    ("text", Kind::Text, b'\n', &[]),
+    ("hive", Kind::Hive, 1, &[]),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnBadRow {
@@ -18,7 +45,15 @@ pub enum OnBadRow {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableOptions {
     pub location: Location,
+    pub is_stream: bool,
+    /// Whether the columns were inferred from a part of the input only.
+    pub is_sampled: bool,
     pub format: Format,
+    /// Whether an option, and not only a file's name, gave the delimiter.
+    pub has_delimiter: bool,
+    pub encoding: Option<&'static encoding_rs::Encoding>,
+    /// How the files that are written into a directory are compressed.
+    pub compression: Compression,
     pub on_bad_row: OnBadRow,
     /// In microseconds.
     pub idle_timeout: Option<i64>,
@@ -42,13 +77,28 @@ impl Written<'_> {
         self.text(name).map(choose).transpose()
     }
 
+    fn byte(&self, name: &str) -> Result<Option<u8>> {
+        let byte = |text: &str| match text.as_bytes() {
+            &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
+            _ => {
+                Err(Error::new(format!("`{name}` must be one ASCII character, and no quote or line end")).at_word(text))
+            }
+        };
+        self.text(name).map(byte).transpose()
+    }
+
     fn flag(&self, name: &str) -> Result<Option<bool>> {
         self.choice(name, &[("true", true), ("false", false)])
     }
 }
 
 impl TableOptions {
-    pub fn parse(options: &[(String, String)], is_stream: bool) -> Result<Self> {
+    /// `first_file` gives the name of a file at the location, for where its own has no extension.
+    pub fn parse(
+        options: &[(String, String)],
+        is_stream: bool,
+        first_file: impl FnOnce(&Location) -> Option<String>,
+    ) -> Result<Self> {
         if let Some((name, _)) = options.iter().find(|(name, _)| !NAMES.contains(&name.as_str())) {
             return Err(Error::unknown("option", name, NAMES));
         }
@@ -56,7 +106,32 @@ impl TableOptions {
         let text = written.text("location").ok_or_else(|| {
             Error::new("there is no location").with_help("add WITH (location = 'a path, or tcp://host:port')")
         })?;
-        let location = Location::parse(text)?;
+        let mut location = Location::parse(text)?;
+        match (&mut location, written.text("table")) {
+            (Location::Sqlite { .. }, _) if is_stream => {
+                return Err(Error::new("a database cannot be a stream").with_help("write CREATE TABLE").at_word(text));
+            }
+            (Location::Sqlite { table, .. }, Some(name)) => *table = name.to_owned(),
+            (Location::Sqlite { .. }, None) => {
+                return Err(Error::new("which table of the database?")
+                    .with_help("add table = 'its name'")
+                    .at_word(text));
+            }
+            (_, Some(_)) => return Err(Error::new("`table` is an option of databases").at_word("table")),
+            _ => {}
+        }
+        let encoding = written.text("encoding").map(|name| match encoding_rs::Encoding::for_label(name.as_bytes()) {
+            Some(encoding) if encoding != encoding_rs::UTF_8 && location.is_socket() => {
+                Err(Error::new("a socket must carry UTF-8").at_word(name))
+            }
+            Some(encoding) => Ok(encoding),
+            None => Err(Error::unknown(
+                "encoding",
+                name,
+                ["utf-8", "utf-16le", "utf-16be", "windows-1252", "iso-8859-2", "shift_jis"],
+            )),
+        });
+        let compressions = [("none", Compression::None), ("gzip", Compression::Gzip), ("zstd", Compression::Zstd)];
         if location.is_socket() && !is_stream {
             return Err(Error::new("a socket cannot be a table").with_help("write CREATE STREAM").at_word(text));
         }
@@ -72,8 +147,14 @@ impl TableOptions {
         });
         let on_bad_row = written.choice("on_bad_row", &[("fail", OnBadRow::Fail), ("reject", OnBadRow::Reject)])?;
         Ok(Self {
-            format: format(&written, text)?,
+            format: format(&written, || format_of(text).or_else(|| format_of(&first_file(&location)?)))?,
+            has_delimiter: written.text("delimiter").is_some()
+                || written.text("format").is_some_and(|it| it.eq_ignore_ascii_case("tsv")),
+            encoding: encoding.transpose()?.filter(|&encoding| encoding != encoding_rs::UTF_8),
+            compression: written.choice("compression", &compressions)?.unwrap_or(Compression::of(text)),
             location,
+            is_stream,
+            is_sampled: false,
             on_bad_row: on_bad_row.unwrap_or(if is_stream { OnBadRow::Reject } else { OnBadRow::Fail }),
             idle_timeout: idle_timeout.transpose()?.map(|time| time.as_micros().min(i64::MAX as u128) as i64),
             from_end: written.choice("start", &[("earliest", false), ("latest", true)])?.unwrap_or(false),
@@ -81,19 +162,46 @@ impl TableOptions {
     }
 }
 
-fn format(written: &Written, location: &str) -> Result<Format> {
-    let by_extension = if location.to_lowercase().ends_with(".tsv") { b'\t' } else { b',' };
-    let delimiter = match written.text("delimiter").map(str::as_bytes) {
-        None => written.choice("format", &[("csv", b','), ("tsv", b'\t')])?.unwrap_or(by_extension),
-        Some(&[byte]) if !b"\"\r\n".contains(&byte) => byte,
-        Some(_) => {
-            return Err(Error::new("a delimiter is one ASCII character, and no quote or line end").at_word("delimiter"));
-        }
-    };
+/// The place in [`FORMATS`] of the format that a file's name stands for.
+fn format_of(path: &str) -> Option<usize> {
+    let path = path.to_lowercase();
+    let extension = path.strip_suffix(Compression::of(&path).extension())?.rsplit_once('.')?.1;
+    FORMATS.iter().position(|(.., extensions)| extensions.contains(&extension))
+}
+
+fn format(written: &Written, by_extension: impl FnOnce() -> Option<usize>) -> Result<Format> {
+    let names: Vec<_> = FORMATS.iter().enumerate().map(|(place, (name, ..))| (*name, place)).collect();
+    let (name, kind, usual, _) = FORMATS[written.choice("format", &names)?.or_else(by_extension).unwrap_or(0)];
+    let is_delimited = matches!(kind, Kind::Quoted | Kind::Hive);
+    if let Some(option) =
+        ["delimiter", "header", "ragged"].iter().find(|option| !is_delimited && written.text(option).is_some())
+    {
+        return Err(Error::new(format!("`{option}` means nothing in the format `{name}`")).at_word(option));
+    }
+    let pattern =
+        |name| written.text(name).map(|it| java_to_strftime(it, true).map_err(|error| error.at_word(name))).transpose();
     Ok(Format {
-        syntax: Syntax { delimiter, quoted: true },
-        header: written.flag("header")?,
+        kind,
+        syntax: Syntax { delimiter: written.byte("delimiter")?.unwrap_or(usual), quoted: kind == Kind::Quoted },
+        header: if is_delimited { written.flag("header")? } else { Some(false) },
         width: if written.flag("ragged")? == Some(true) { Width::Ragged } else { Width::Exact },
-        notation: Notation { null: written.text("null").map(str::to_owned), ..Notation::default() },
+        notation: Notation {
+            null: written.text("null").map(str::to_owned),
+            date_format: pattern("date_format")?,
+            timestamp_format: pattern("timestamp_format")?,
+        },
+        separators: [written.byte("item_delimiter")?.unwrap_or(2), written.byte("key_delimiter")?.unwrap_or(3)],
     })
+}
+
+impl TableOptions {
+    /// The extension of the files that are written into a directory.
+    pub fn extension(&self) -> String {
+        let is_own = |&&(_, kind, delimiter, _): &&(&str, Kind, u8, &[&str])| {
+            kind == self.format.kind && delimiter == self.format.syntax.delimiter
+        };
+        let usual = if self.format.kind == Kind::Quoted { "csv" } else { "txt" };
+        let extension = FORMATS.iter().find(is_own).and_then(|(.., extensions)| extensions.first()).unwrap_or(&usual);
+        format!("{extension}{}", if self.format.kind == Kind::Parquet { "" } else { self.compression.extension() })
+    }
 }

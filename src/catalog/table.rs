@@ -9,19 +9,23 @@ use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::sql::sqlparser::ast;
 
 use super::TableOptions;
-use crate::sql::{ColumnDefinition, CreateTable, Planner, arrow_type};
+use crate::format::Kind;
+use crate::sql::{ColumnDefinition, Create, Planner, arrow_type};
 use crate::types::{sql_name, timestamp};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Table {
     pub name: String,
-    pub is_stream: bool,
     pub options: TableOptions,
     /// The columns that the input itself holds, in its order.
     pub stored: Fields,
     pub columns: Vec<Column>,
     pub watermark: Option<Watermark>,
+    pub primary_key: Vec<usize>,
+    pub not_null: Vec<usize>,
+    /// Whether weir chose its location, so that no files there means no rows.
+    pub is_managed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +40,8 @@ pub struct Column {
 pub enum ColumnKind {
     /// At this place among the stored columns.
     Stored(usize),
+    /// Named by the directories that a file is in.
+    Partition,
     /// Made from columns that are not computed.
     Computed(Expr),
     /// The hidden `_file`.
@@ -62,42 +68,61 @@ impl Column {
 }
 
 impl Table {
-    /// A table with these `stored` columns, and its hidden ones.
-    pub fn new(name: &str, is_stream: bool, options: TableOptions, stored: &[Field], zone: &Arc<str>) -> Result<Self> {
+    /// A table with these `fields`, of which those named in `partitions` come last, and its hidden columns.
+    pub fn new(
+        name: &str,
+        options: TableOptions,
+        fields: &[Field],
+        partitions: &[String],
+        zone: &Arc<str>,
+    ) -> Result<Self> {
+        let (name, stored, columns) = (name.to_owned(), Fields::empty(), Vec::new());
         let mut table = Self {
-            name: name.to_owned(),
-            is_stream,
+            name,
             options,
-            stored: Fields::empty(),
-            columns: vec![],
+            stored,
+            columns,
             watermark: None,
+            primary_key: vec![],
+            not_null: vec![],
+            is_managed: false,
         };
-        for (place, field) in stored.iter().enumerate() {
+        for (place, field) in
+            fields.iter().filter(|field| !partitions.contains(&field.name().to_lowercase())).enumerate()
+        {
             table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Stored(place)))?;
         }
         table.stored = table.columns.iter().map(|column| column.field.clone()).collect();
+        if table.stored.is_empty() || (table.options.format.kind == Kind::Text && table.stored.len() > 1) {
+            return Err(Error::new("a table needs a column that is no partition, and the format `text` has just one"));
+        }
+        for name in partitions {
+            let field = fields.iter().find(|field| field.name().to_lowercase() == *name);
+            let field = field.ok_or_else(|| Error::unknown("column", name, fields.iter().map(Field::name)))?;
+            table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Partition))?;
+        }
         if !table.options.location.is_socket() && table.position("_file").is_none() {
             table.add(Column::new("_file", DataType::Utf8View, ColumnKind::File))?;
         }
-        if is_stream && table.position("_arrived").is_none() {
+        if table.options.is_stream && table.position("_arrived").is_none() {
             table.add(Column::new("_arrived", timestamp(zone), ColumnKind::Arrived))?;
         }
         Ok(table)
     }
 
     /// The stored columns that `definition` declares.
-    pub fn declared_columns(definition: &CreateTable, zone: &Arc<str>) -> Result<Vec<Field>> {
+    pub fn declared_columns(definition: &Create, zone: &Arc<str>) -> Result<Vec<Field>> {
         let field = |column: &ColumnDefinition| match column {
             ColumnDefinition::Stored(name, sql) => {
                 Some(arrow_type(sql, zone).map(|it| Field::new(&name.value, it, true)))
             }
-            ColumnDefinition::Computed(..) => None,
+            _ => None,
         };
         definition.columns.iter().filter_map(field).collect()
     }
 
-    /// Adds the computed columns and the watermark of `definition`.
-    pub fn complete(mut self, definition: &CreateTable, planner: &Planner) -> Result<Self> {
+    /// Adds the computed columns, the keys and the watermark of `definition`.
+    pub fn complete(mut self, definition: &Create, planner: &Planner) -> Result<Self> {
         let only_computed = definition.columns.iter().all(|column| matches!(column, ColumnDefinition::Computed(..)));
         for (place, column) in definition.columns.iter().enumerate() {
             if let ColumnDefinition::Computed(name, expr) = column {
@@ -107,10 +132,10 @@ impl Table {
                 self.columns[place..].rotate_right(1);
             }
         }
+        let find_all = |names: &[ast::Ident]| names.iter().map(|name| self.find(name)).collect::<Result<Vec<_>>>();
+        (self.primary_key, self.not_null) = (find_all(&definition.primary_key)?, find_all(&definition.not_null)?);
         if let Some((name, delay)) = &definition.watermark {
-            let name = name.value.to_lowercase();
-            let names = self.columns.iter().map(|column| column.field.name());
-            let column = self.position(&name).ok_or_else(|| Error::unknown("column", &name, names))?;
+            let column = self.find(name)?;
             let data_type = self.columns[column].field.data_type();
             if *data_type != timestamp(planner.zone()) {
                 return Err(Error::new(format!(
@@ -151,6 +176,23 @@ impl Table {
         }
         self.columns.push(column);
         Ok(())
+    }
+
+    pub fn find(&self, name: &ast::Ident) -> Result<usize> {
+        let (name, names) = (name.value.to_lowercase(), self.columns.iter().map(|column| column.field.name()));
+        self.position(&name).ok_or_else(|| Error::unknown("column", &name, names))
+    }
+
+    /// The columns that a written row has: the stored ones, and then the partitions.
+    pub fn written_columns(&self) -> Vec<usize> {
+        let of_kind = |stored: bool| {
+            (0..self.columns.len()).filter(move |&column| match self.columns[column].kind {
+                ColumnKind::Stored(_) => stored,
+                ColumnKind::Partition => !stored,
+                _ => false,
+            })
+        };
+        of_kind(true).chain(of_kind(false)).collect()
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {

@@ -8,12 +8,13 @@ mod report;
 mod run;
 mod sample;
 mod screen;
+mod shell;
 mod table;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use weir::{Error, Result};
 use weir_replay::Replay;
 
@@ -52,6 +53,11 @@ enum Command {
         #[arg(long, value_name = "N", default_value_t = 1000)]
         rows: u64,
     },
+    /// Print the script that completes weir's arguments in a shell
+    Completions {
+        /// Which shell
+        shell: clap_complete::Shell,
+    },
 }
 
 pub fn main() -> ExitCode {
@@ -66,6 +72,11 @@ pub fn main() -> ExitCode {
                 server.run(|| {})
             }),
         }),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+            finished(io::Write::write_all(&mut io::stdout(), &script))
+        }
         Command::Sample { kind, rows } => finished(match kind.write(rows, &mut io::stdout().lock()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             written => written,

@@ -22,8 +22,8 @@ const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Files of SQL statements
-    #[arg(value_name = "JOB.sql", required_unless_present = "execute")]
+    /// Files of SQL statements. With none, and no -e: a SQL shell
+    #[arg(value_name = "JOB.sql")]
     jobs: Vec<PathBuf>,
     /// Statements to run after those of the files
     #[arg(short, long, value_name = "SQL")]
@@ -59,13 +59,21 @@ pub struct Engine {
     /// How many cores to use [default: all that the process may]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Keep the catalog and the managed tables here [default: they last for the run]
+    #[arg(long, value_name = "DIR")]
+    warehouse: Option<PathBuf>,
+    /// The memory that queries may hold, such as 2GB; what can spill to disk does [default: most of the machine's]
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<bytesize::ByteSize>,
 }
 
 impl Engine {
     pub fn options(&self) -> Options {
         let defaults = Options::default();
         let threads = self.threads.and_then(|threads| NonZeroUsize::new(threads.into())).unwrap_or(defaults.threads);
-        Options { threads, variables: self.variables.iter().cloned().collect(), ..defaults }
+        let (variables, memory_limit) =
+            (self.variables.iter().cloned().collect(), self.memory_limit.map(|size| size.as_u64()));
+        Options { threads, variables, warehouse: self.warehouse.clone(), memory_limit, ..defaults }
     }
 }
 
@@ -104,13 +112,22 @@ pub fn command(arguments: Arguments) -> Result<ExitCode> {
     };
     let options =
         Options { mode, trigger: arguments.trigger, rejects: arguments.rejects, ..arguments.engine.options() };
-    Console::open(options, arguments.format)?.run_to_exit(scripts, arguments.summary.as_deref())
+    let console = Console::open(options, arguments.format)?;
+    if scripts.is_empty() && io::IsTerminal::is_terminal(&io::stdin()) {
+        super::shell::run(&console)?;
+    } else if scripts.is_empty() {
+        scripts.push(Script::new(
+            "standard input",
+            &io::read_to_string(io::stdin()).map_err(failed_to("read standard input"))?,
+        ));
+    }
+    console.run_to_exit(scripts, arguments.summary.as_deref())
 }
 
 /// A session whose results go to standard output.
 pub struct Console {
     runtime: Runtime,
-    session: Session,
+    pub session: Session,
     screen: Arc<Screen>,
     format: Format,
 }
@@ -125,11 +142,17 @@ impl Console {
         Ok(Self { runtime: runtime(&options)?, session: Session::new(options)?, screen, format })
     }
 
-    pub fn run_to_exit(self, scripts: Vec<Script>, summary: Option<&Path>) -> Result<ExitCode> {
-        let (result, signal) = self.runtime.block_on(self.supervise(scripts));
+    /// Runs `scripts`, and also gives the signal that stopped them.
+    pub fn run(&self, scripts: Vec<Script>) -> (Result<()>, Option<u8>) {
+        let outcome = self.runtime.block_on(self.supervise(scripts));
         self.screen.clear();
+        outcome
+    }
+
+    pub fn run_to_exit(self, scripts: Vec<Script>, summary: Option<&Path>) -> Result<ExitCode> {
+        let (result, signal) = self.run(scripts);
         // Threads that are stuck on a pipe must not hold the exit up.
-        self.runtime.shutdown_background();
+        self.runtime.shutdown_timeout(Duration::from_millis(200));
         if let Some(path) = summary {
             let json = serde_json::to_string_pretty(&self.session.summary()).map_err(failed_to("write the summary"))?;
             let written = std::fs::write(path, json + "\n").map_err(failed_to(format!("write {}", path.display())));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Fields};
-use weir_decode::{Cells, CsvDecoder, Index, Layout, Quoting, Syntax, Width, count_lines};
+use weir_decode::{Cells, CsvDecoder, Index, Layout, Notation, Quoting, Syntax, Width, count_lines};
 
 use super::fault::excerpt;
 use super::{Block, Format};
@@ -22,7 +22,7 @@ pub struct FirstRow {
     pub cells: Vec<String>,
     start: usize,
     /// Where the next record starts.
-    end: usize,
+    pub end: usize,
 }
 
 /// The first row of `bytes`, once it is whole.
@@ -49,7 +49,7 @@ pub fn first_row(bytes: &[u8], syntax: Syntax) -> Option<FirstRow> {
 
 impl Delimited {
     pub fn new(format: &Format, stored: &Fields, wanted: &[usize], live: bool) -> Self {
-        let types = wanted.iter().map(|&column| stored[column].data_type().clone()).collect();
+        let types = wanted.iter().map(|&column| super::flat(stored[column].data_type())).collect();
         let decoder = CsvDecoder::new(format.syntax, types, format.notation.clone(), live);
         Self { decoder, format: format.clone(), stored: stored.clone(), wanted: wanted.to_vec() }
     }
@@ -129,16 +129,17 @@ impl Delimited {
     fn has_words_for_values(&self, cells: &[String]) -> bool {
         let needs_value = |data_type: &DataType| data_type.is_numeric() || data_type.is_temporal();
         let mut typed = self.stored.iter().enumerate().filter(|(_, field)| needs_value(field.data_type())).peekable();
-        typed.peek().is_some() && typed.all(|(column, _)| cells.get(column).is_some_and(|cell| self.is_word(cell)))
+        typed.peek().is_some()
+            && typed.all(|(column, _)| cells.get(column).is_some_and(|cell| is_word(cell, &self.format.notation)))
     }
+}
 
-    fn is_word(&self, cell: &str) -> bool {
-        let (text, notation) = (cell.as_bytes(), &self.format.notation);
-        let formats = [None, notation.date_format.as_deref(), notation.timestamp_format.as_deref()];
-        cell.chars().any(char::is_alphabetic)
-            && notation.null.as_deref() != Some(cell)
-            && !weir_decode::is_null_number(text)
-            && weir_decode::parse_float::<f64>(text).is_none()
-            && !formats.iter().any(|format| weir_decode::is_time(text, *format))
-    }
+/// Whether a cell is no number, date or NULL.
+pub fn is_word(cell: &str, notation: &Notation) -> bool {
+    let formats = [None, notation.date_format.as_deref(), notation.timestamp_format.as_deref()];
+    cell.chars().any(char::is_alphabetic)
+        && notation.null.as_deref() != Some(cell)
+        && !weir_decode::is_null_number(cell.as_bytes())
+        && weir_decode::parse_float::<f64>(cell.as_bytes()).is_none()
+        && !formats.iter().any(|format| weir_decode::is_time(cell.as_bytes(), *format))
 }

@@ -41,7 +41,10 @@ impl Decoder {
                 let (name, shown) = (field.name(), excerpt(value));
                 let way_out = match field.data_type() {
                     _ if str::from_utf8(value).is_err() => {
-                        return (format!("`{shown}` in column `{name}` is not UTF-8"), "save the file as UTF-8");
+                        return (
+                            format!("`{shown}` in column `{name}` is not UTF-8"),
+                            "name its encoding, such as with `encoding = 'windows-1252'`",
+                        );
                     }
                     DataType::Date32 => "set `date_format` to the pattern of the dates, such as 'dd/MM/yyyy'",
                     DataType::Timestamp(..) => "set `timestamp_format` to their pattern, such as 'dd/MM/yyyy HH:mm'",

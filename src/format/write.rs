@@ -2,11 +2,16 @@
 
 use std::io::Write;
 
-use datafusion::arrow::array::{Array, AsArray, RecordBatch};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::*;
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 
-use crate::Result;
+use super::fault::excerpt;
+use super::nested::{hive_separators, join};
+use super::{Format, Kind};
+use crate::{Error, Result};
+use std::sync::Arc;
+use weir_decode::Notation;
 
 /// A format of one row to a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +27,8 @@ pub enum TextFormat {
 pub struct TextWriter {
     format: TextFormat,
     schema: SchemaRef,
+    /// The table that is being written, whose own spellings must be used so that it reads back.
+    table: Option<Format>,
 }
 
 /// Appends the text of one value, which is not NULL.
@@ -30,7 +37,72 @@ type Printer<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
 impl TextWriter {
     /// A writer of batches with this `schema`.
     pub fn new(format: TextFormat, schema: SchemaRef) -> Self {
-        Self { format, schema }
+        Self { format, schema, table: None }
+    }
+
+    pub(crate) fn for_table(table: &Format, schema: SchemaRef) -> Self {
+        let format = if table.kind == Kind::Json {
+            TextFormat::JsonLines
+        } else {
+            TextFormat::Delimited(table.syntax.delimiter)
+        };
+        Self { format, schema, table: Some(table.clone()) }
+    }
+
+    fn null(&self) -> &str {
+        match &self.table {
+            _ if self.format == TextFormat::JsonLines => "null",
+            Some(table) => {
+                table.notation.null.as_deref().unwrap_or(if table.kind == Kind::Quoted { "" } else { "\\N" })
+            }
+            None => "",
+        }
+    }
+
+    /// A column as the table spells it, where that is not the usual way.
+    fn respell(&self, name: &str, array: &ArrayRef) -> Result<ArrayRef> {
+        let Some(table) = &self.table else { return Ok(array.clone()) };
+        let Notation { date_format, timestamp_format, .. } = &table.notation;
+        let array = match array.data_type() {
+            DataType::Date32 if date_format.is_some() => {
+                formatted(array, FormatOptions::new().with_date_format(date_format.as_deref()))?
+            }
+            DataType::Timestamp(..) if timestamp_format.is_some() => {
+                let pattern = timestamp_format.as_ref().map(|pattern| pattern.replace("%#z", "%:z"));
+                formatted(
+                    array,
+                    FormatOptions::new()
+                        .with_timestamp_tz_format(pattern.as_deref())
+                        .with_timestamp_format(pattern.as_deref()),
+                )?
+            }
+            binary if binary.is_binary() => {
+                return Err(Error::new(format!("`{name}` is BINARY, which text cannot hold"))
+                    .with_help("use base64(), or Parquet"));
+            }
+            _ => array.clone(),
+        };
+        if table.syntax.quoted || table.kind == Kind::Json || array.data_type().is_numeric() {
+            return Ok(array);
+        }
+        let separators = hive_separators(table);
+        let unquoted = |text: String| {
+            let joined = match array.data_type().is_nested() {
+                true => serde_json::from_str(&text)
+                    .ok()
+                    .and_then(|value| join(&value, array.data_type(), &separators, &separators)),
+                false => Some(text.clone()),
+            };
+            joined.filter(|it| !it.contains([char::from(table.syntax.delimiter), '\n', '\r'])).ok_or_else(|| {
+                Error::in_data(format!(
+                    "`{}` in column `{name}` holds a separator, and this format has no quotes",
+                    excerpt(text.as_bytes())
+                ))
+                .with_help("choose another delimiter, or use CSV or Parquet")
+            })
+        };
+        let texts = cell_text(&array)?.into_iter().map(|text| text.map(unquoted).transpose());
+        Ok(Arc::new(texts.collect::<Result<StringViewArray>>()?))
     }
 
     /// Appends the line of column names, in the formats that have one.
@@ -46,13 +118,19 @@ impl TextWriter {
 
     /// Appends a line for each row of `batch`.
     pub fn rows(&self, batch: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
-        let mut columns = Vec::new();
-        for (position, (field, array)) in self.schema.fields().iter().zip(batch.columns()).enumerate() {
+        let arrays =
+            self.schema.fields().iter().zip(batch.columns()).map(|(field, array)| self.respell(field.name(), array));
+        let (arrays, mut columns) = (arrays.collect::<Result<Vec<_>>>()?, Vec::new());
+        for (position, (field, array)) in self.schema.fields().iter().zip(&arrays).enumerate() {
             let mut lead = Vec::new();
             let print = match self.format {
                 TextFormat::Delimited(delimiter) => {
                     lead.extend((position > 0).then_some(delimiter));
-                    delimited(array, delimiter)?
+                    if self.table.as_ref().is_none_or(|table| table.syntax.quoted) {
+                        delimited(array, delimiter)?
+                    } else {
+                        plain(array)?
+                    }
                 }
                 TextFormat::JsonLines => {
                     lead.push(if position > 0 { b',' } else { b'{' });
@@ -62,13 +140,13 @@ impl TextWriter {
             };
             columns.push((lead, array.logical_nulls(), print));
         }
-        let is_json = self.format == TextFormat::JsonLines;
+        let (is_json, null) = (self.format == TextFormat::JsonLines, self.null().as_bytes());
         for row in 0..batch.num_rows() {
             let start = out.len();
             for (lead, nulls, print) in &columns {
                 out.extend_from_slice(lead);
                 match nulls {
-                    Some(nulls) if nulls.is_null(row) => out.extend_from_slice(if is_json { b"null" } else { b"" }),
+                    Some(nulls) if nulls.is_null(row) => out.extend_from_slice(null),
                     _ => print(row, out),
                 }
             }
@@ -82,6 +160,20 @@ impl TextWriter {
         }
         Ok(())
     }
+}
+
+fn formatted(array: &dyn Array, options: FormatOptions) -> Result<ArrayRef> {
+    let formatter = ArrayFormatter::try_new(array, &options)?;
+    let text = |row| array.is_valid(row).then(|| formatter.value(row).try_to_string()).transpose();
+    Ok(Arc::new((0..array.len()).map(text).collect::<Result<StringViewArray, _>>()?))
+}
+
+/// One row of `batch` as CSV, for a row that has no text of its own.
+pub fn row_text(batch: &RecordBatch, row: usize) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    TextWriter::new(TextFormat::Delimited(b','), batch.schema()).rows(&batch.slice(row, 1), &mut text)?;
+    text.pop();
+    Ok(text)
 }
 
 /// Each value of `array` as it is shown to a person. NULL is `None`.
@@ -232,7 +324,7 @@ fn json(array: &dyn Array) -> Result<Printer<'_>> {
                 })
             })
         }
-        nested if nested.is_nested() => return Err(crate::Error::new(format!("a {nested} cannot be written as text"))),
+        nested if nested.is_nested() => return Err(Error::new(format!("a {nested} cannot be written as text"))),
         data_type => {
             let (print, bare) = (plain(array)?, data_type.is_numeric() || *data_type == DataType::Boolean);
             let is_float = data_type.is_floating();

@@ -15,8 +15,8 @@ use crate::{Error, Result};
 pub enum Step {
     Filter(PhysicalExprRef),
     Project(Vec<PhysicalExprRef>, SchemaRef),
-    /// Fails on a row that has no event time in this column.
-    RequireTime(usize),
+    /// Fails, with this cause, on a row that has NULL in this column.
+    Require(usize, String),
     /// Sums the rows up as keys and partial states.
     PreAggregate(Arc<Aggregation>),
 }
@@ -39,11 +39,9 @@ impl Step {
                 let columns = expressions.iter().map(|expression| expression.evaluate(&batch)?.into_array(rows));
                 batch_of(schema, columns.collect::<Result<_, _>>()?, rows)
             }
-            &Self::RequireTime(column) if batch.column(column).null_count() > 0 => {
-                Err(Error::in_data(format!("it has no event time: `{}` is NULL", batch.schema().field(column).name())))
-            }
+            Self::Require(column, cause) if batch.column(*column).null_count() > 0 => Err(Error::in_data(cause)),
             Self::PreAggregate(aggregation) if origins.is_none() => aggregation.pre_aggregate(&batch),
-            Self::RequireTime(_) | Self::PreAggregate(_) => Ok(batch),
+            Self::Require(..) | Self::PreAggregate(_) => Ok(batch),
         }
     }
 }

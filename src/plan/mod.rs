@@ -9,7 +9,7 @@ mod scan;
 use std::sync::Arc;
 
 pub use compile::compile;
-pub use prepare::{mark_event_times, relations};
+pub use prepare::{guard_conditions, mark_event_times, relations};
 pub use scan::ScanPlan;
 
 use crate::catalog::Table;

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit, when};
 
 use crate::Result;
 use crate::catalog::Relation;
-use crate::sql::WindowEdge;
+use crate::sql::{WindowEdge, may_fail};
 
 /// Every table and stream that `plan` reads.
 pub fn relations(plan: &LogicalPlan) -> Result<Vec<Relation>> {
@@ -42,7 +43,7 @@ fn mark(
     let Some(place) = plan.schema().maybe_index_of_column(column) else { return Ok(Transformed::no(plan)) };
     match plan {
         LogicalPlan::TableScan(mut scan) => {
-            let Some(mut relation) = Relation::of(&scan).filter(|it| it.table.is_stream).cloned() else {
+            let Some(mut relation) = Relation::of(&scan).filter(|it| it.table.options.is_stream).cloned() else {
                 return Ok(Transformed::no(LogicalPlan::TableScan(scan)));
             };
             relation.event_times.extend(relation.table.position(&column.name));
@@ -60,4 +61,27 @@ fn mark(
         // Below a filter, a row with no time may be one that the query drops on purpose.
         _ => Ok(Transformed::no(plan)),
     }
+}
+
+/// Makes `AND` and `OR` skip a right side that can fail, on the rows that the left side decides.
+///
+/// DataFusion evaluates both, so `b <> 0 AND a / b > 1` would fail. This must follow its optimiser,
+/// which needs to see the plain conditions.
+pub fn guard_conditions(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let guard = |expr: Expr| match &expr {
+        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) if may_fail(right) => {
+            let decisive = *op == Operator::Or;
+            let decided = if decisive { left.clone().is_true() } else { left.clone().is_false() };
+            Ok(Transformed::yes(when(decided, lit(decisive)).otherwise(expr)?))
+        }
+        _ => Ok(Transformed::no(expr)),
+    };
+    let guard_node = |node: LogicalPlan| {
+        let names = NamePreserver::new(&node);
+        node.map_expressions(|expr| {
+            let name = names.save(&expr);
+            Ok(expr.transform_up(guard)?.update_data(|expr| name.restore(expr)))
+        })
+    };
+    Ok(plan.transform_up_with_subqueries(guard_node)?.data)
 }

@@ -50,8 +50,14 @@ impl ScanPlan {
 
         let computed_schema = table.schema(&computed);
         let mut steps = vec![project(&exprs, &input, &computed_schema, props)?];
-        let required = computed.iter().enumerate().filter(|(_, column)| event_times.contains(column));
-        steps.extend(required.map(|(place, _)| Step::RequireTime(place)));
+        for (place, column) in computed.iter().enumerate() {
+            let name = &table.columns[*column].spelling;
+            if event_times.contains(column) {
+                steps.push(Step::Require(place, format!("it has no event time: `{name}` is NULL")));
+            } else if table.not_null.contains(column) {
+                steps.push(Step::Require(place, format!("`{name}` is NULL, and is declared NOT NULL")));
+            }
+        }
         let schema = table.schema(columns);
         if computed.len() > columns.len() {
             let kept: Vec<Expr> = schema.fields().iter().map(|field| ident(field.name())).collect();

@@ -2,32 +2,76 @@
 
 use std::sync::Arc;
 
+use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::provider_as_source;
-use datafusion::execution::{SendableRecordBatchStream, SessionState};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 
 use super::Shared;
 use super::scan::Provider;
-use crate::Result;
 use crate::catalog::Relation;
+use crate::format::Kind;
+use crate::plan::{guard_conditions, relations};
+use crate::source::{Compression, FileEntry};
+use crate::{Error, Result};
 
-/// Starts `plan`, reading every table and stream in it to its end.
-pub async fn execute(
-    plan: LogicalPlan,
-    state: &SessionState,
-    shared: &Arc<Shared>,
-) -> Result<SendableRecordBatchStream> {
-    let mut state = state.clone();
-    state.mark_start_execution();
-    if keeps_input_order(&plan)? {
-        // The scan still decodes on every core.
-        state.config_mut().options_mut().execution.target_partitions = 1;
+/// A bounded query that is ready to run. It reads every table and stream in it to its end.
+pub struct Bounded {
+    physical: Arc<dyn ExecutionPlan>,
+    context: Arc<TaskContext>,
+}
+
+impl Bounded {
+    pub async fn plan(plan: LogicalPlan, state: &SessionState, shared: &Arc<Shared>) -> Result<Self> {
+        let mut state = state.clone();
+        state.mark_start_execution();
+        let settings = state.config_mut().options_mut();
+        if keeps_input_order(&plan)? {
+            // The scan still decodes on every core.
+            settings.execution.target_partitions = 1;
+        }
+        // A hash join cannot spill, and a sort-merge join can.
+        settings.optimizer.prefer_hash_join = build_side_bytes(&plan, shared).await? < shared.memory_limit / 8;
+        let plan = guard_conditions(state.optimize(&bind(plan, shared)?)?)?;
+        let physical = state.query_planner().create_physical_plan(&plan, &state).await?;
+        Ok(Self { physical, context: state.task_ctx() })
     }
-    let physical = state.create_physical_plan(&bind(plan, shared)?).await?;
-    shared.observer.batch(None);
-    Ok(execute_stream(physical, state.task_ctx())?)
+
+    pub fn start(&self) -> Result<SendableRecordBatchStream> {
+        Ok(execute_stream(self.physical.clone(), self.context.clone())?)
+    }
+
+    /// The plan as a tree, with what each step has done so far if `with_figures`.
+    pub fn describe(&self, with_figures: bool) -> String {
+        let show = if with_figures { DisplayableExecutionPlan::with_metrics } else { DisplayableExecutionPlan::new };
+        show(self.physical.as_ref()).indent(false).to_string()
+    }
+}
+
+/// At most how large the tables are that the joins of `plan` would keep in memory: all but the largest.
+async fn build_side_bytes(plan: &LogicalPlan, shared: &Shared) -> Result<u64> {
+    let (relations, mut sizes) = (relations(plan)?, Vec::new());
+    for Relation { table, .. } in if relations.len() > 1 { &relations[..] } else { &[] } {
+        let stretch = |file: &FileEntry| match table.options.format.kind == Kind::Parquet
+            || Compression::of(&file.name) != Compression::None
+        {
+            true => 8 * file.size,
+            false => file.size,
+        };
+        sizes.push(shared.inputs.files(&table.options, table.is_managed).await?.iter().map(stretch).sum::<u64>());
+    }
+    Ok(sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0))
+}
+
+/// Puts a lack of memory in the user's terms.
+pub fn explain_failure(error: DataFusionError) -> Error {
+    let DataFusionError::ResourcesExhausted(cause) = error.find_root() else { return error.into() };
+    let cause = cause.lines().next().unwrap_or_default().split(" with top memory consumers").next().unwrap_or_default();
+    Error::new(format!("the query needs more memory than its limit, for state that cannot spill: {cause}"))
+        .with_help("raise --memory-limit, or lower --threads")
 }
 
 /// Whether the rows come one by one from a table, so that people expect them in its order.

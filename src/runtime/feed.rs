@@ -8,6 +8,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
 
 use super::Shared;
+use super::inputs::reading;
 use super::intake::{Intake, Item, Rows, Work, failure};
 use super::reading::Reader;
 use crate::catalog::{OnBadRow, Table};
@@ -70,7 +71,7 @@ impl Feed {
             (branch, places)
         };
         let branches = Arc::new(Branches(branches.into_iter().map(placed).collect()));
-        let source = shared.inputs.open(options, follow)?;
+        let source = shared.inputs.open(options, reading(options, reader.stored_names(), follow))?;
         Ok(Self {
             intake: Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None),
             ended: false,

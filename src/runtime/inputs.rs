@@ -1,6 +1,7 @@
 //! What a session remembers of its inputs from one statement to the next.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,9 +9,11 @@ use tokio::sync::OnceCell;
 
 use crate::Result;
 use crate::catalog::TableOptions;
-use crate::format::first_row;
+use crate::format::parquet::{ParquetFile, Piece};
+use crate::format::{Kind, first_row};
 use crate::observe::Reject;
-use crate::source::{self, FileEntry, Location, Reading, Source, Spool};
+use crate::sink;
+use crate::source::{self, Chunk, FileEntry, Location, Reading, Source, Spool};
 
 /// How much of one input of a table has been counted.
 #[derive(Debug, Default)]
@@ -24,6 +27,8 @@ pub struct Inputs {
     /// Sources that were opened early, to see their first row.
     peeked: Mutex<HashMap<Location, (Source, usize)>>,
     spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
+    /// Where a value beyond the sample did not fit the columns inferred from it.
+    outgrown: Mutex<HashSet<Location>>,
     counted: Mutex<HashMap<(String, Arc<str>), Counted>>,
 }
 
@@ -33,16 +38,32 @@ impl std::fmt::Debug for Inputs {
     }
 }
 
-pub fn reading(options: &TableOptions, follow: bool) -> Reading {
-    let syntax = options.format.syntax;
-    Reading { follow, from_end: options.from_end, cut: Arc::new(move |bytes| syntax.likely_record_end(bytes)) }
+/// How to read the `columns` of a table with these `options`.
+pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {
+    let (syntax, wanted) = (options.format.syntax, Arc::new(columns.clone()));
+    let pieces = move |file| {
+        let file = ParquetFile::open(file).map_err(io::Error::other)?;
+        let chunk = |piece: Piece| {
+            let (file, wanted) = (file.clone(), wanted.clone());
+            Chunk::Rows(Arc::new(move || file.read(piece, &wanted).map_err(io::Error::other)), piece.bytes.max(1))
+        };
+        Ok(file.pieces().into_iter().map(chunk).collect())
+    };
+    Reading {
+        follow,
+        from_end: options.from_end,
+        cut: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
+        encoding: options.encoding,
+        pieces: (options.format.kind == Kind::Parquet).then(|| Arc::new(pieces) as _),
+        columns,
+    }
 }
 
 impl Inputs {
-    pub fn open(&self, options: &TableOptions, follow: bool) -> Result<Source> {
+    pub fn open(&self, options: &TableOptions, reading: Reading) -> Result<Source> {
         match self.peeked.lock().remove(&options.location) {
             Some((source, _)) => Ok(source),
-            None => Source::open(&options.location, reading(options, follow)),
+            None => Source::open(&options.location, reading),
         }
     }
 
@@ -51,7 +72,7 @@ impl Inputs {
         if let Some((_, width)) = self.peeked.lock().get(&options.location) {
             return Ok(*width);
         }
-        let (mut source, mut start) = (self.open(options, follow)?, Vec::new());
+        let (mut source, mut start) = (self.open(options, reading(options, vec![], follow))?, Vec::new());
         let mut row = None;
         while row.is_none() && start.len() <= weir_decode::RECORD_LIMIT {
             let Some(chunk) = source.peek().await? else { break };
@@ -67,15 +88,39 @@ impl Inputs {
     }
 
     /// The files that hold a table. What can be read only once is first read to its end.
-    pub async fn files(&self, options: &TableOptions) -> Result<Vec<FileEntry>> {
+    pub async fn files(&self, options: &TableOptions, may_be_absent: bool) -> Result<Vec<FileEntry>> {
         match &options.location {
-            Location::Files(pattern) if !source::is_pipe(pattern) => source::list(pattern),
+            Location::Sqlite { .. } => Ok(Vec::new()),
+            Location::Files(pattern) if !source::is_pipe(pattern) => {
+                let _settled = sink::settle(pattern.as_ref())?;
+                if may_be_absent { source::list_present(pattern) } else { source::list(pattern) }
+            }
             location => {
                 let spool = self.spools.lock().entry(location.clone()).or_default().clone();
-                let fill = || async { Spool::fill(self.open(options, false)?).await };
+                let raw = Reading { pieces: None, encoding: None, ..reading(options, vec![], false) };
+                let fill = || async { Spool::fill(self.open(options, raw)?).await };
                 Ok(spool.get_or_try_init(fill).await?.files.clone())
             }
         }
+    }
+
+    pub fn needs_full_inference(&self, location: &Location) -> bool {
+        self.outgrown.lock().contains(location)
+    }
+
+    /// Has the columns at `location` inferred from all of its input from now on.
+    pub fn outgrew_sample(&self, location: &Location) {
+        self.outgrown.lock().insert(location.clone());
+    }
+
+    /// How many locations have outgrown their samples.
+    pub fn outgrown_count(&self) -> usize {
+        self.outgrown.lock().len()
+    }
+
+    /// Lets the rows of `table`, which has been written to, count afresh.
+    pub fn forget(&self, table: &str) {
+        self.counted.lock().retain(|(name, _), _| name != table);
     }
 
     /// A scan has read `rows` of an input so far, and just set `rejects` aside. Drops the rejects

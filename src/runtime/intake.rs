@@ -13,10 +13,10 @@ use datafusion::arrow::array::RecordBatch;
 use tokio_util::task::AbortOnDropHandle;
 use weir_decode::{Fault, Layout, RECORD_LIMIT, Span, line_at};
 
-use super::reading::{BadRow, LineCounter, Read, Reader, Setting, reject};
+use super::reading::{BadRow, Locator, Read, Reader, Setting, reject};
 use crate::catalog::OnBadRow;
 use crate::observe::{Observer, Reject, RejectKind};
-use crate::source::{Chunk, Ending, Event, InputId, Source};
+use crate::source::{Chunk, Content, Ending, Event, InputId, Source};
 use crate::{Error, Result, types};
 
 /// What is done with a chunk's rows while they are still in the cache.
@@ -64,21 +64,17 @@ impl<T> Rows<T> {
         if rows.is_empty() {
             return Ok(Vec::new());
         }
-        let locate = |bytes: &[u8]| {
-            let mut lines = LineCounter::new(bytes);
-            let one = |(row, kind, reason)| {
-                let span: Span = self.spans[row];
-                reject(kind, &self.name, self.first_line + lines.line_of(span), reason, span.of(bytes))
-            };
-            rows.into_iter().map(one).collect()
+        let locate = |content: Content| {
+            let mut locator = Locator::new(content, &self.name, self.first_line);
+            rows.into_iter().map(|(row, kind, reason)| locator.reject(self.spans[row], kind, reason)).collect()
         };
-        self.chunk.with_bytes(locate).map_err(|error| Error::io(format_args!("read {}", self.name), error))
+        self.chunk.with_content(locate).map_err(|error| Error::io(format_args!("read {}", self.name), error))?
     }
 
     /// The bad records as rejects, or the error for the first where they are to fail.
     pub fn take_bad(&mut self, policy: OnBadRow, observer: &Observer) -> Result<Vec<Reject>> {
         match self.bad.first() {
-            Some(BadRow { reject, way_out }) if policy == OnBadRow::Fail => Err(failure(reject, way_out, observer)),
+            Some(BadRow { reject, way_out, .. }) if policy == OnBadRow::Fail => Err(failure(reject, way_out, observer)),
             _ => Ok(self.bad.drain(..).map(|bad| bad.reject).collect()),
         }
     }
@@ -119,6 +115,7 @@ pub struct Intake<W: Work> {
     /// How many events may be pending.
     depth: usize,
     last_layout: Arc<Layout>,
+    rows: u64,
     /// The newest `_arrived`, and whether it moves with the clock.
     arrived: (i64, bool),
 }
@@ -134,6 +131,7 @@ impl<W: Work> Intake<W> {
             inputs: HashMap::new(),
             pending: VecDeque::new(),
             depth: 6 * threads,
+            rows: 0,
             arrived: (arrived.unwrap_or(i64::MIN), arrived.is_none()),
         }
     }
@@ -177,7 +175,10 @@ impl<W: Work> Intake<W> {
             Some(Pending::Chunk { guess, .. }) => Some(ready!(Pin::new(guess).poll(cx))?),
             Some(Pending::Event(..)) => None,
             None if self.source.is_some() => return Poll::Pending,
-            None => return Poll::Ready(None),
+            None => {
+                self.warn_of_missing_columns(1);
+                return Poll::Ready(None);
+            }
         };
         Poll::Ready(self.pending.pop_front().map(|pending| match pending {
             Pending::Chunk { input, chunk, received, setting, .. } => {
@@ -185,6 +186,13 @@ impl<W: Work> Intake<W> {
             }
             Pending::Event(event, arrived) => self.pass(event, arrived),
         }))
+    }
+
+    /// Warns of columns that no record has had, if at least `enough` rows have been read to tell.
+    fn warn_of_missing_columns(&self, enough: u64) {
+        if self.rows >= enough {
+            self.reader.decoder.warn_of_missing_columns(&self.reader.plan.table.name);
+        }
     }
 
     fn dispatch(&mut self, event: Event) {
@@ -218,7 +226,10 @@ impl<W: Work> Intake<W> {
     fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
         match event {
             Event::Opened(id, _) => Ok(Item::Opened(id)),
-            Event::CaughtUp(id) | Event::Data(id, ..) => Ok(Item::CaughtUp(id)),
+            Event::CaughtUp(id) | Event::Data(id, ..) => {
+                self.warn_of_missing_columns(100);
+                Ok(Item::CaughtUp(id))
+            }
             Event::Ended(id, ending) => match self.inputs.get_mut(&id).filter(|input| !input.carry.is_empty()) {
                 Some(input) => {
                     let setting = Setting { input: input.name.clone(), layout: None, arrived, last: true };
@@ -233,7 +244,7 @@ impl<W: Work> Intake<W> {
                     {
                         let reason = "the input was cut off in the middle of it".to_owned();
                         let reject = reject(RejectKind::Bad, &input.name, input.line, reason, &cut);
-                        rows.bad.push(BadRow { reject, way_out: "send whole lines" });
+                        rows.bad.push(BadRow { reject, way_out: "send whole lines", is_misfit: false });
                     }
                     self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
                     Ok(item)
@@ -258,6 +269,7 @@ impl<W: Work> Intake<W> {
             self.inputs.get_mut(&id).ok_or_else(|| Error::in_data("internal error: bytes of an unknown input"))?;
         let bytes = if setting.last { 0 } else { chunk.len() as u64 };
         let (mut read, output) = match guess {
+            Some(guess) if matches!(chunk, Chunk::Rows(..)) => guess?,
             Some(guess) if input.carry.is_empty() && !input.skipping && setting.layout == input.layout => guess?,
             _ => {
                 let joined = chunk.with_bytes(|bytes| input.join(bytes));
@@ -269,8 +281,11 @@ impl<W: Work> Intake<W> {
         };
         if read.rest.len() > RECORD_LIMIT {
             let (reason, way_out) = self.reader.decoder.explain(&Fault::TooLong);
-            read.bad
-                .push(BadRow { reject: reject(RejectKind::Bad, &input.name, read.lines, reason, &read.rest), way_out });
+            read.bad.push(BadRow {
+                reject: reject(RejectKind::Bad, &input.name, read.lines, reason, &read.rest),
+                way_out,
+                is_misfit: false,
+            });
             (read.rest, input.skipping) = (Vec::new(), true);
             read.layout.get_or_insert_with(|| self.reader.decoder.usual_layout());
         }
@@ -282,6 +297,7 @@ impl<W: Work> Intake<W> {
         }
         let first_line = input.line;
         read.bad.iter_mut().for_each(|bad| bad.reject.line = bad.reject.line.map(|line| first_line + line));
+        self.rows += read.spans.len() as u64;
         input.count += (read.spans.len() + read.bad.len()) as u64;
         (input.carry, input.layout, input.line) = (read.rest, read.layout, first_line + read.lines);
         let Read { batch, spans, bad, .. } = read;
@@ -318,7 +334,7 @@ impl Input {
 }
 
 fn process<W: Work>(reader: &Reader, work: &W, chunk: &Chunk, setting: &Setting) -> Guess<W::Output> {
-    let read = chunk.with_bytes(|bytes| reader.read(bytes, setting));
+    let read = chunk.with_content(|content| reader.read(content, setting));
     let read = read.map_err(|error| Error::io(format_args!("read {}", setting.input), error))??;
     let output = work.apply(&read.batch)?;
     Ok((read, output))

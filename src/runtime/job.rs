@@ -9,10 +9,12 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
 use tokio::time::{Instant, sleep_until};
 
+use tokio_util::sync::CancellationToken;
+
 use super::Shared;
 use super::feed::Feed;
 use crate::catalog::Table;
-use crate::format::{TextFormat, TextWriter};
+use crate::format::row_text;
 use crate::observe::{Reject, RejectKind};
 use crate::operator::{Changes, Context, Operator, Time};
 use crate::plan::{Branch, Node, Pipeline};
@@ -87,16 +89,16 @@ impl Job {
     }
 
     /// Runs until the input ends, nobody reads the results, or the session is stopped.
-    pub async fn run(mut self, has_end: bool) -> Result<()> {
-        let result = self.run_batches(has_end).await;
+    pub async fn run(mut self, has_end: bool, stop: &CancellationToken) -> Result<()> {
+        let result = self.run_batches(has_end, stop).await;
         for running in self.queries {
             running.query.outlet.finish(result.clone()).await;
         }
         result
     }
 
-    async fn run_batches(&mut self, has_end: bool) -> Result<()> {
-        let (stop, mut stopping) = (self.shared.stop.clone(), false);
+    async fn run_batches(&mut self, has_end: bool, stop: &CancellationToken) -> Result<()> {
+        let mut stopping = false;
         let stopped = stop.cancelled();
         tokio::pin!(stopped);
         while !self.queries.is_empty() && !self.feeds.iter().all(|feed| feed.ended) {
@@ -248,9 +250,7 @@ fn is_done(node: &Node) -> bool {
 
 fn result_rejects(failed: Vec<(RecordBatch, String)>, label: &Arc<str>) -> Result<Vec<Reject>> {
     let reject = |(row, reason): (RecordBatch, String)| {
-        let mut raw = Vec::new();
-        TextWriter::new(TextFormat::Delimited(b','), row.schema()).rows(&row, &mut raw)?;
-        raw.pop();
+        let raw = row_text(&row, 0)?;
         Ok(Reject { kind: RejectKind::Result, source: label.clone(), line: None, reason, raw, delay_needed: None })
     };
     failed.into_iter().map(reject).collect()

@@ -10,10 +10,9 @@ mod scan;
 
 use std::sync::Arc;
 
-pub use bounded::execute;
+pub use bounded::{Bounded, explain_failure};
 pub use inputs::Inputs;
 pub use job::{Job, Query};
-use tokio_util::sync::CancellationToken;
 
 use crate::Options;
 use crate::observe::Observer;
@@ -22,9 +21,10 @@ use crate::observe::Observer;
 #[derive(Debug)]
 pub struct Shared {
     pub options: Options,
+    /// In bytes.
+    pub memory_limit: u64,
     pub observer: Observer,
     pub inputs: Inputs,
-    pub stop: CancellationToken,
     /// When the session began, which is every row's `_arrived` in batch mode.
     pub started: i64,
 }
@@ -32,6 +32,21 @@ pub struct Shared {
 impl Shared {
     pub fn new(options: Options) -> Arc<Self> {
         let (observer, started) = (Observer::new(options.rejects.clone()), crate::types::now());
-        Arc::new(Self { options, observer, inputs: Inputs::default(), stop: CancellationToken::new(), started })
+        Arc::new(Self {
+            memory_limit: options.memory_limit.unwrap_or_else(usable_memory),
+            options,
+            observer,
+            inputs: Inputs::default(),
+            started,
+        })
     }
+}
+
+/// Most of what the machine, or the process's cgroup, has.
+fn usable_memory() -> u64 {
+    let total = sysinfo::System::new().ok().and_then(|mut system| {
+        system.refresh_memory();
+        Some(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)).filter(|&it| it > 0)
+    });
+    total.unwrap_or(4 << 30) / 5 * 4
 }

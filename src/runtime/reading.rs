@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::common::ScalarValue;
-use weir_decode::{Layout, Span, count_lines};
+use weir_decode::{Fault, Layout, Span, count_lines};
 
-use crate::Result;
-use crate::catalog::ColumnKind;
-use crate::format::Decoder;
+use crate::catalog::{ColumnKind, Table, partition_value};
+use crate::format::{Block, Decoder, from_text, row_text};
 use crate::observe::{Reject, RejectKind};
 use crate::operator::batch_of;
 use crate::plan::ScanPlan;
+use crate::source::Content;
+use crate::{Error, Result};
 
 /// The most bytes of a record past the size limit that are kept with its reject.
 const OVERSIZED_EXCERPT: usize = 4096;
@@ -22,6 +23,8 @@ pub struct BadRow {
     /// Its `line` counts from the start of the block, at 0.
     pub reject: Reject,
     pub way_out: &'static str,
+    /// Whether it is only that a value does not fit its column.
+    pub is_misfit: bool,
 }
 
 /// The whole records of a block, read.
@@ -66,31 +69,56 @@ impl Reader {
         Self { decoder: Decoder::new(&table.options.format, &table.stored, &wanted, live), plan }
     }
 
-    pub fn read(&self, bytes: &[u8], setting: &Setting) -> Result<Read> {
-        let block = self.decoder.decode(bytes, setting.layout.as_ref(), setting.last, &setting.input)?;
+    /// The names of the stored columns that are read.
+    pub fn stored_names(&self) -> Vec<String> {
+        let columns = self.plan.sources.iter().map(|&column| &self.plan.table.columns[column]);
+        columns
+            .filter(|column| matches!(column.kind, ColumnKind::Stored(_)))
+            .map(|column| column.field.name().clone())
+            .collect()
+    }
+
+    pub fn read(&self, content: Content, setting: &Setting) -> Result<Read> {
+        let (block, bytes) = match content {
+            Content::Bytes(bytes) => {
+                (self.decoder.decode(bytes, setting.layout.as_ref(), setting.last, &setting.input)?, bytes)
+            }
+            Content::Rows(batch) => {
+                let decoded = self
+                    .decoder
+                    .adapt(batch)
+                    .map_err(|error| Error::io(format_args!("read {}", setting.input), error))?;
+                (Block { decoded, layout: Some(self.decoder.usual_layout()), notice: None }, &[][..])
+            }
+        };
         let mut decoded = block.decoded;
         let sources = self.with_constants(std::mem::take(&mut decoded.columns), decoded.rows.len(), setting)?;
         let (batch, failures) = self.plan.steps.apply(&sources)?;
 
-        let mut bad: Vec<_> = decoded.bad.iter().map(|bad| (bad.span, self.decoder.explain(&bad.fault))).collect();
+        let mut bad: Vec<_> = decoded
+            .bad
+            .iter()
+            .map(|bad| (bad.span, self.decoder.explain(&bad.fault), matches!(bad.fault, Fault::Misfit { .. })))
+            .collect();
         let mut spans = decoded.rows;
         if !failures.is_empty() {
-            bad.extend(failures.iter().map(|failure| (spans[failure.row], (failure.cause.clone(), "mend the row"))));
-            bad.sort_by_key(|(span, _)| span.start);
+            bad.extend(
+                failures.iter().map(|failure| (spans[failure.row], (failure.cause.clone(), "mend the row"), false)),
+            );
+            bad.sort_by_key(|(span, ..)| span.start);
             let (mut failed, mut rows) = (failures.iter().map(|failure| failure.row).peekable(), 0..);
             spans.retain(|_| rows.next().is_some_and(|row| failed.next_if_eq(&row).is_none()));
         }
-        let mut lines = LineCounter::new(bytes);
-        let bad_row = |(span, (reason, way_out)): (Span, _)| BadRow {
-            reject: reject(RejectKind::Bad, &setting.input, lines.line_of(span), reason, span.of(bytes)),
-            way_out,
+        let mut locator = Locator::new(content, &setting.input, 0);
+        let bad_row = |(span, (reason, way_out), is_misfit)| {
+            Ok(BadRow { reject: locator.reject(span, RejectKind::Bad, reason)?, way_out, is_misfit })
         };
         Ok(Read {
             batch,
             spans,
-            bad: bad.into_iter().map(bad_row).collect(),
+            bad: bad.into_iter().map(bad_row).collect::<Result<_>>()?,
             lines: decoded.lines as u64,
-            rest: bytes[decoded.consumed..].to_vec(),
+            rest: bytes.get(decoded.consumed..).unwrap_or_default().to_vec(),
             layout: block.layout,
             notice: block.notice,
         })
@@ -101,16 +129,10 @@ impl Reader {
         let mut decoded = decoded.into_iter();
         let mut columns = Vec::new();
         for &source in &self.plan.sources {
-            let column = &self.plan.table.columns[source];
-            let value = match column.kind {
-                ColumnKind::File => ScalarValue::from(&*setting.input),
-                ColumnKind::Arrived => ScalarValue::Int64(Some(setting.arrived)),
-                ColumnKind::Stored(_) | ColumnKind::Computed(_) => {
-                    columns.extend(decoded.next());
-                    continue;
-                }
-            };
-            columns.push(value.cast_to(column.field.data_type())?.to_array_of_size(rows)?);
+            match constant(&self.plan.table, source, &setting.input, setting.arrived)? {
+                Some(value) => columns.push(value.to_array_of_size(rows)?),
+                None => columns.extend(decoded.next()),
+            }
         }
         batch_of(&self.plan.source_schema, columns, rows)
     }
@@ -121,21 +143,49 @@ pub fn reject(kind: RejectKind, input: &Arc<str>, line: u64, reason: String, raw
     Reject { kind, source: input.clone(), line: Some(line), reason, raw: raw.to_vec(), delay_needed: None }
 }
 
-/// Finds the lines of a block's records, from 0, when asked in input order.
-pub struct LineCounter<'a> {
-    bytes: &'a [u8],
-    counted: usize,
-    lines: u64,
+/// The value of a column that is the same for a whole block of `input`.
+pub fn constant(table: &Table, column: usize, input: &str, arrived: i64) -> Result<Option<ScalarValue>> {
+    let (field, kind) = (&table.columns[column].field, &table.columns[column].kind);
+    Ok(Some(match kind {
+        ColumnKind::File => ScalarValue::Utf8View(Some(input.to_owned())),
+        ColumnKind::Arrived => ScalarValue::Int64(Some(arrived)).cast_to(field.data_type())?,
+        ColumnKind::Partition => {
+            let misplaced = || {
+                Error::in_data(format!("{input} is in no directory that gives `{}` a value of its type", field.name()))
+            };
+            let text = partition_value(input, field.name()).ok_or_else(misplaced)?;
+            match from_text([text.as_deref()].into_iter(), field.data_type(), &Default::default())? {
+                (value, misfits) if misfits.is_empty() => ScalarValue::try_from_array(&value, 0)?,
+                _ => return Err(misplaced()),
+            }
+        }
+        ColumnKind::Stored(_) | ColumnKind::Computed(_) => return Ok(None),
+    }))
 }
 
-impl<'a> LineCounter<'a> {
-    pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, counted: 0, lines: 0 }
+/// Finds the line and the text of a block's records, when asked in input order.
+pub struct Locator<'a> {
+    content: Content<'a>,
+    input: &'a Arc<str>,
+    counted: usize,
+    line: u64,
+}
+
+impl<'a> Locator<'a> {
+    pub fn new(content: Content<'a>, input: &'a Arc<str>, first_line: u64) -> Self {
+        Self { content, input, counted: 0, line: first_line }
     }
 
-    pub fn line_of(&mut self, span: Span) -> u64 {
-        self.lines += count_lines(&self.bytes[self.counted..span.start as usize]) as u64;
-        self.counted = span.start as usize;
-        self.lines
+    pub fn reject(&mut self, span: Span, kind: RejectKind, reason: String) -> Result<Reject> {
+        let start = span.start as usize;
+        Ok(match self.content {
+            Content::Bytes(bytes) => {
+                self.line += count_lines(&bytes[std::mem::replace(&mut self.counted, start)..start]) as u64;
+                reject(kind, self.input, self.line, reason, span.of(bytes))
+            }
+            Content::Rows(batch) => {
+                reject(kind, self.input, self.line + start as u64, reason, &row_text(batch, start)?)
+            }
+        })
     }
 }

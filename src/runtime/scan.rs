@@ -5,15 +5,15 @@ use std::future::poll_fn;
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, Statistics};
+use datafusion::common::{Column, Result, ScalarValue, Statistics};
 use datafusion::execution::TaskContext;
-use datafusion::logical_expr::{Expr, TableSource, TableType};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableSource, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExprRef};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -23,10 +23,12 @@ use tokio::sync::Mutex;
 use super::Shared;
 use super::inputs::reading;
 use super::intake::{Intake, Item};
-use super::reading::Reader;
-use crate::catalog::Relation;
+use super::reading::{Reader, constant};
+use crate::Error;
+use crate::catalog::{ColumnKind, Relation};
+use crate::observe::Reject;
 use crate::plan::ScanPlan;
-use crate::source::{FileEntry, Source};
+use crate::source::{FileEntry, Location, Source};
 
 #[derive(Debug)]
 pub struct Provider {
@@ -44,19 +46,69 @@ impl TableProvider for Provider {
         TableType::Base
     }
 
+    /// A condition on partitions or on `_file` alone decides which files are read at all.
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        let table = &self.relation.table;
+        let is_per_file = |column: &&Column| {
+            table
+                .position(&column.name)
+                .is_some_and(|it| matches!(table.columns[it].kind, ColumnKind::Partition | ColumnKind::File))
+        };
+        let support = |filter: &&Expr| match filter.any_column_refs()
+            && filter.column_refs().iter().all(is_per_file)
+            && !filter.is_volatile()
+        {
+            true => TableProviderFilterPushDown::Inexact,
+            false => TableProviderFilterPushDown::Unsupported,
+        };
+        Ok(filters.iter().map(support).collect())
+    }
+
     async fn scan(
         &self,
         session: &dyn Session,
         projection: Option<&Vec<usize>>,
-        _: &[Expr],
+        filters: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let Relation { table, event_times, .. } = &self.relation;
         let plan = ScanPlan::new(table, &self.relation.project(projection), event_times, session.execution_props())?;
-        let files = self.shared.inputs.files(&table.options).await?;
+        let mut files = self.shared.inputs.files(&table.options, table.is_managed).await?;
+        for filter in filters {
+            files = self.prune(files, filter, session)?;
+        }
         self.shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
         let scan = Scan { reader: Arc::new(Reader::new(plan, false)), files, shared: self.shared.clone() };
         Ok(ScanExec::new(Arc::new(scan), 1))
+    }
+}
+
+impl Provider {
+    fn prune(&self, files: Vec<FileEntry>, filter: &Expr, session: &dyn Session) -> crate::Result<Vec<FileEntry>> {
+        let table = &self.relation.table;
+        if files.is_empty() {
+            return Ok(files);
+        }
+        let columns: Vec<usize> =
+            filter.column_refs().iter().filter_map(|column| table.position(&column.name)).collect();
+        let values = |&column: &usize| {
+            let values =
+                files.iter().map(|file| constant(table, column, &file.name, 0)).collect::<crate::Result<Vec<_>>>()?;
+            Ok(ScalarValue::iter_to_array(values.into_iter().flatten())?)
+        };
+        let batch = RecordBatch::try_new(
+            table.schema(&columns).into(),
+            columns.iter().map(values).collect::<crate::Result<_>>()?,
+        )?;
+        let filter = session.create_physical_expr(filter.clone(), &batch.schema().try_into()?)?;
+        // Where the condition fails on some file, the query's own filter has the last word.
+        let Ok(keep) = filter.evaluate(&batch).and_then(|keep| keep.into_array(files.len())) else { return Ok(files) };
+        Ok(files
+            .into_iter()
+            .zip(keep.as_boolean())
+            .filter(|(_, keep)| *keep == Some(true))
+            .map(|(file, _)| file)
+            .collect())
     }
 }
 
@@ -68,15 +120,20 @@ struct Scan {
 }
 
 impl Scan {
-    fn start(&self) -> Intake<()> {
-        let source = Source::files(self.files.clone(), reading(&self.reader.plan.table.options, false));
-        Intake::new(
+    fn start(&self) -> crate::Result<Intake<()>> {
+        let options = &self.reader.plan.table.options;
+        let reading = reading(options, self.reader.stored_names(), false);
+        let source = match &options.location {
+            database @ Location::Sqlite { .. } => Source::open(database, reading)?,
+            _ => Source::files(self.files.clone(), reading),
+        };
+        Ok(Intake::new(
             source,
             self.reader.clone(),
             Arc::new(()),
             self.shared.options.threads.get(),
             Some(self.shared.started),
-        )
+        ))
     }
 
     async fn next_batch(&self, intake: &Mutex<Intake<()>>) -> crate::Result<Option<RecordBatch>> {
@@ -84,6 +141,15 @@ impl Scan {
         let mut intake = intake.lock().await;
         while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
             let Item::Rows(mut rows) = item? else { continue };
+            if let Some(bad) = rows.bad.iter().find(|bad| bad.is_misfit && table.options.is_sampled) {
+                self.shared.inputs.outgrew_sample(&table.options.location);
+                let Reject { source, line, reason, .. } = &bad.reject;
+                return Err(Error::in_data(format!(
+                    "{source}:{}: {reason}, as inferred from the first rows",
+                    line.unwrap_or(0)
+                ))
+                .with_help("declare the table's columns"));
+            }
             let rejects = rows.take_bad(table.options.on_bad_row, observer);
             let mut rejects = rejects.inspect_err(|_| intake.close())?;
             observer.read(self.shared.inputs.count_once(&table.name, &rows.name, rows.count, &mut rejects), rows.bytes);
@@ -99,7 +165,7 @@ impl Scan {
 /// One partition gives the rows in input order. Several take turns at the same intake.
 struct ScanExec {
     scan: Arc<Scan>,
-    intake: OnceLock<Arc<Mutex<Intake<()>>>>,
+    intake: OnceLock<crate::Result<Arc<Mutex<Intake<()>>>>>,
     properties: Arc<PlanProperties>,
 }
 
@@ -174,7 +240,8 @@ impl ExecutionPlan for ScanExec {
     }
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let intake = self.intake.get_or_init(|| Arc::new(Mutex::new(self.scan.start()))).clone();
+        let intake =
+            self.intake.get_or_init(|| self.scan.start().map(|intake| Arc::new(Mutex::new(intake)))).clone()?;
         let batches = futures::stream::try_unfold((self.scan.clone(), intake), |(scan, intake)| async {
             Ok(scan.next_batch(&intake).await?.map(|batch| (batch, (scan, intake))))
         });

@@ -1,8 +1,12 @@
 //! The library's front door: a catalog, and scripts that run in it.
 
+mod define;
+mod discover;
 mod resolve;
 mod runner;
+mod show;
 mod state;
+mod write;
 
 use std::sync::Arc;
 
@@ -10,6 +14,7 @@ use datafusion::execution::SessionState;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::resolve::Resolver;
@@ -26,13 +31,26 @@ pub struct Session {
     shared: Arc<Shared>,
     catalog: Arc<Mutex<Catalog>>,
     state: Arc<Mutex<Arc<SessionState>>>,
+    /// The columns of the tables that statements have read.
+    seen_columns: Arc<Mutex<std::collections::BTreeSet<String>>>,
+    /// What the next [`stop`](Self::stop) cancels.
+    running: Arc<Mutex<CancellationToken>>,
+    /// In the clone that runs a script, what stops that script.
+    stop: CancellationToken,
 }
 
 impl Session {
     /// Opens a session.
     pub fn new(options: Options) -> Result<Self> {
-        let state = Arc::new(Mutex::new(Arc::new(state::build(&options)?)));
-        Ok(Self { shared: Shared::new(options), catalog: Arc::default(), state })
+        let (catalog, shared) = (Catalog::open(options.warehouse.clone())?, Shared::new(options));
+        Ok(Self {
+            state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),
+            shared,
+            catalog: Arc::new(Mutex::new(catalog)),
+            seen_columns: Arc::default(),
+            running: Arc::default(),
+            stop: CancellationToken::new(),
+        })
     }
 
     /// Runs the statements of `scripts` in order.
@@ -40,7 +58,11 @@ impl Session {
     /// Streaming queries start together: at the end, or before a later statement that reads data.
     pub fn run(&self, scripts: impl IntoIterator<Item = Script>) -> Run {
         let (sender, queries) = mpsc::channel(1);
-        let task = tokio::spawn(runner::run(self.clone(), scripts.into_iter().collect(), sender));
+        let task = tokio::spawn(runner::run(
+            Self { stop: self.running.lock().clone(), ..self.clone() },
+            scripts.into_iter().collect(),
+            sender,
+        ));
         Run { queries, _task: AbortOnDropHandle::new(task) }
     }
 
@@ -62,7 +84,20 @@ impl Session {
     /// Ends what is running. An endless job finishes the rows that it has, and succeeds; other work
     /// fails with an error that [`is_interrupted`](Error::is_interrupted).
     pub fn stop(&self) {
-        self.shared.stop.cancel();
+        std::mem::take(&mut *self.running.lock()).cancel();
+    }
+
+    /// The names that a statement might use: of schemas, tables, streams and views, their columns, and functions.
+    pub fn names(&self) -> Vec<String> {
+        let catalog = self.catalog.lock();
+        let mut names = catalog.schemas().unwrap_or_default();
+        for definition in catalog.definitions(catalog.current_schema()).unwrap_or_default() {
+            names.extend(definition.create.columns.iter().map(|column| column.name().value.clone()));
+            names.push(definition.name);
+        }
+        names.extend(self.seen_columns.lock().iter().cloned());
+        names.extend(crate::sql::function_names().into_iter().map(str::to_owned));
+        names
     }
 
     /// What the session has done so far.
@@ -76,15 +111,16 @@ impl Session {
         origin: &Origin,
         work: impl FnOnce(&Resolver) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (session, mentions) = (self.clone(), origin.mentions());
+        let (session, mentions, schema) =
+            (self.clone(), origin.mentions(), self.catalog.lock().current_schema().to_owned());
         let task = tokio::task::spawn_blocking(move || {
-            work(&Resolver { session: &session, state: &session.state(), mentions })
+            work(&Resolver { session: &session, state: &session.state(), mentions, schema, views: Vec::new() })
         });
         self.until_stopped(async { task.await? }).await
     }
 
     async fn until_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.shared.stop.run_until_cancelled(work).await.unwrap_or_else(|| Err(Error::interrupted()))
+        self.stop.run_until_cancelled(work).await.unwrap_or_else(|| Err(Error::interrupted()))
     }
 
     fn state(&self) -> Arc<SessionState> {

@@ -1,36 +1,52 @@
 //! Names in a statement to tables. It may wait for input, so it runs off the async threads.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::execution::SessionState;
-use tokio::runtime::Handle;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::sql::sqlparser::ast;
 use weir_decode::Width;
 
 use super::Session;
-use crate::catalog::{Relation, Table, TableOptions};
-use crate::source::Location;
-use crate::sql::{CreateTable, Mentions, Planner, Resolved, TableName, Tables};
-use crate::{Error, Mode, Result};
+use crate::catalog::{Catalog, Definition, Relation, Table, TableOptions};
+use crate::source::{Location, list_present};
+use crate::sql::{ColumnDefinition, Mentions, ObjectKind, Planner, Resolved, TableName, Tables, Written, parse_schema};
+use crate::{Error, Result};
 
-/// How many columns of an undeclared socket can be named.
-const UNDECLARED_COLUMNS: usize = 512;
-
+#[derive(Clone)]
 pub struct Resolver<'a> {
     pub session: &'a Session,
     pub state: &'a SessionState,
     pub mentions: Mentions,
+    /// The schema that unqualified names are in.
+    pub schema: String,
+    /// The views that are being expanded, outermost first.
+    pub views: Vec<(String, String)>,
 }
 
 impl Tables for Resolver<'_> {
     fn resolve(&self, name: &TableName) -> Result<Resolved> {
         let table = match name {
-            TableName::Named(_, name) => {
-                let definition = self.session.catalog.lock().get(name)?.clone();
-                self.table(&definition)?
+            TableName::Location(location) => {
+                let is_stream = Location::parse(location)?.is_socket();
+                self.anonymous(&vec![("location".into(), location.clone())], is_stream, None)?
             }
-            TableName::Location(location) => self.undeclared(location)?,
+            _ => match self.definition(name)? {
+                view if view.create.kind == ObjectKind::View => {
+                    let (plan, spellings) = self.view(&view).map_err(|error| view.origin.locate(error))?;
+                    return Ok(Resolved {
+                        source: provider_as_source(Arc::new(ViewTable::new(plan, None))),
+                        hidden: vec![],
+                        spellings,
+                    });
+                }
+                definition => self.table(&definition).map_err(|error| definition.origin.locate(error))?,
+            },
         };
+        self.session.seen_columns.lock().extend(table.columns.iter().take(100).map(|column| column.spelling.clone()));
         let is_open_ended = table.options.format.width == Width::AtLeast;
         let seen = |&column: &usize| {
             let column = &table.columns[column];
@@ -42,42 +58,125 @@ impl Tables for Resolver<'_> {
 }
 
 impl Resolver<'_> {
-    pub fn table(&self, definition: &CreateTable) -> Result<Table> {
-        let mut written = definition.options.clone();
-        let mut options = TableOptions::parse(&written, definition.is_stream)?;
-        if let Some(location) = self.session.shared.options.stream_location.as_ref().filter(|_| definition.is_stream) {
-            written.push(("location".into(), location.clone()));
+    pub fn planner(&self) -> Planner<'_> {
+        Planner::new(self.state, self)
+    }
+
+    pub fn zone(&self) -> Arc<str> {
+        self.planner().zone().clone()
+    }
+
+    pub fn qualify(&self, name: &ast::ObjectName) -> Result<(String, String)> {
+        Catalog::qualify(&TableName::of(name)?, &self.schema)
+    }
+
+    pub fn definition(&self, name: &TableName) -> Result<Definition> {
+        let (schema, name) = Catalog::qualify(name, &self.schema)?;
+        self.session.catalog.lock().get(&schema, &name)
+    }
+
+    /// A view's plan, made afresh so that it follows its tables, and its columns' names.
+    pub fn view(&self, view: &Definition) -> Result<(LogicalPlan, Vec<String>)> {
+        let mut inner =
+            Resolver { mentions: view.origin.mentions(), schema: view.entry.schema.clone(), ..self.clone() };
+        inner.views.push((view.schema.clone(), view.name.clone()));
+        let Some(query) = view.create.query.clone().filter(|_| !self.views.contains(&inner.views[self.views.len()]))
+        else {
+            return Err(Error::new(format!("the view `{}` is defined in terms of itself", view.name)));
+        };
+        let (plan, mut names) = inner.planner().query(query)?;
+        let given = view.create.columns.iter().map(ColumnDefinition::name);
+        match given.len() {
+            0 => {}
+            count if count == names.len() => names = given.map(|name| name.value.clone()).collect(),
+            count => {
+                return Err(Error::new(format!("the view names {count} columns, and its query has {}", names.len())));
+            }
+        }
+        let columns = plan
+            .schema()
+            .columns()
+            .into_iter()
+            .zip(&names)
+            .map(|(column, name)| Expr::Column(column).alias(name.to_lowercase()));
+        Ok((LogicalPlanBuilder::from(plan.clone()).project(columns)?.build()?, names))
+    }
+
+    pub fn table(&self, definition: &Definition) -> Result<Table> {
+        let (create, planner) = (&definition.create, self.planner());
+        let mut options = self.options(definition)?;
+        let mut partitions: Vec<String> = create.partitioned_by.iter().map(|name| name.value.to_lowercase()).collect();
+        let mut fields = Table::declared_columns(create, planner.zone())?;
+        if let Some(DataType::Struct(of_query)) =
+            definition.entry.columns.as_ref().map(|it| parse_schema(it, planner.zone())).transpose()?
+        {
+            fields = of_query.iter().map(|field| field.as_ref().clone()).collect();
+        } else if fields.iter().all(|field| partitions.contains(&field.name().to_lowercase())) {
+            if definition.is_managed() {
+                return Err(Error::new("the table has neither columns nor a location")
+                    .with_help("add its columns, or WITH (location = '…')"));
+            }
+            let (stored, found) = self.discover(&mut options)?;
+            if partitions.is_empty() {
+                partitions = found.iter().map(|field| field.name().to_lowercase()).collect();
+            }
+            let undeclared =
+                found.into_iter().filter(|it| fields.iter().all(|field| !field.name().eq_ignore_ascii_case(it.name())));
+            fields = stored.into_iter().chain(undeclared).chain(fields.clone()).collect();
+        }
+        let mut table = Table::new(&definition.name, options, &fields, &partitions, planner.zone())?;
+        table.is_managed = definition.is_managed();
+        table.complete(create, &planner)
+    }
+
+    pub fn options(&self, definition: &Definition) -> Result<TableOptions> {
+        let (mut written, is_stream) =
+            (definition.create.options.clone(), definition.create.kind == ObjectKind::Stream);
+        if definition.is_managed() {
+            let directory = self.session.catalog.lock().managed_directory(definition)?;
+            written.insert(
+                0,
+                (
+                    "format".into(),
+                    if written.iter().any(|(name, _)| name == "delimiter") { "csv" } else { "parquet" }.into(),
+                ),
+            );
+            written.push(("location".into(), format!("{}/", directory.display())));
+        }
+        let mut options = TableOptions::parse(&written, is_stream, |location| {
+            first_file(&from(&definition.entry.directory, location))
+        })?;
+        if !definition.is_managed() {
+            options.location = from(&definition.entry.directory, &options.location);
+        }
+        if let Some(location) = self.session.shared.options.stream_location.as_ref().filter(|_| is_stream) {
             options.location = Location::parse(location)?;
         }
-        let planner = Planner::new(self.state, self);
-        let mut stored = Table::declared_columns(definition, planner.zone())?;
-        if stored.is_empty() {
-            stored = self.discover(&mut options)?;
-        }
-        let name = definition.name.to_string().to_lowercase();
-        Table::new(&name, definition.is_stream, options, &stored, planner.zone())?.complete(definition, &planner)
+        Ok(options)
     }
 
-    fn undeclared(&self, location: &str) -> Result<Table> {
-        let is_stream = Location::parse(location)?.is_socket();
-        let mut options = TableOptions::parse(&[("location".into(), location.into())], is_stream)?;
-        let stored = self.discover(&mut options)?;
-        Table::new(location, is_stream, options, &stored, Planner::new(self.state, self).zone())
+    /// A table that a statement gives by its options. With no `fields`, its input tells them.
+    pub fn anonymous(&self, written: &Written, is_stream: bool, fields: Option<&[Field]>) -> Result<Table> {
+        let mut options = TableOptions::parse(written, is_stream, first_file)?;
+        let (stored, partitions) =
+            fields.map_or_else(|| self.discover(&mut options), |fields| Ok((fields.to_vec(), vec![])))?;
+        let names: Vec<_> = partitions.iter().map(|field| field.name().to_lowercase()).collect();
+        Table::new(&written[0].1, options, &[stored, partitions].concat(), &names, &self.zone())
     }
+}
 
-    /// The columns of an input that declares none.
-    fn discover(&self, options: &mut TableOptions) -> Result<Vec<Field>> {
-        if !options.location.is_socket() {
-            return Err(Error::new("the columns of a file must be declared"));
-        }
-        options.format.header.get_or_insert(false);
-        let shared = &self.session.shared;
-        let width = if self.mentions.contains("*") {
-            Handle::current().block_on(shared.inputs.first_row_width(options, shared.options.mode == Mode::Follow))?
-        } else {
-            options.format.width = Width::AtLeast;
-            UNDECLARED_COLUMNS
-        };
-        Ok((0..width).map(|column| Field::new(format!("_c{column}"), DataType::Utf8View, true)).collect())
+fn first_file(location: &Location) -> Option<String> {
+    let Location::Files(pattern) = location else { return None };
+    list_present(pattern).ok()?.first().map(|file| file.name.to_string())
+}
+
+/// `location` as it is reached from here, when it was written in `directory`.
+fn from(directory: &Path, location: &Location) -> Location {
+    let mut location = location.clone();
+    if let Location::Files(path) | Location::Sqlite { path, .. } = &mut location
+        && std::env::current_dir().is_ok_and(|here| here != directory)
+    {
+        *path = directory.join(&path).to_string_lossy().into_owned();
     }
+    location
 }

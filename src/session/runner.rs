@@ -1,21 +1,26 @@
 //! Runs the statements of a script in order.
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::logical_expr::LogicalPlan;
-use futures::StreamExt;
+use datafusion::sql::sqlparser::ast::Ident;
+use futures::TryStreamExt;
+use std::sync::Arc;
 use tokio::sync::mpsc;
 
+use super::show::text_table;
+use super::write::Write;
 use super::{Session, state};
 use crate::catalog::Relation;
 use crate::operator::Changes;
 use crate::plan::{self, Pipeline};
 use crate::results::Outlet;
-use crate::runtime::{self, Job, Query};
+use crate::runtime::{Bounded, Job, Query, explain_failure};
 use crate::source::{self, Location};
-use crate::sql::{Emit, Origin, Planner, Statement};
+use crate::sql::{Emit, Origin, Statement};
 use crate::{Error, Mode, Result, ResultKind, Rows, Script};
 
 pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) {
-    let runner = Runner { session: session.clone(), queries: queries.clone(), waiting: Vec::new() };
+    let runner = Runner { session: session.clone(), queries: queries.clone(), waiting: Vec::new(), announced: 0 };
     // As its own task, so that a panic ends the script with an error and not in silence.
     let task = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(runner.run(scripts)));
     let result = task.await.map_err(Error::from).flatten();
@@ -34,23 +39,39 @@ struct Waiting {
     has_end: bool,
 }
 
+enum Compiled {
+    Streaming(Box<Waiting>),
+    Bounded(Box<LogicalPlan>),
+}
+
 struct Runner {
     session: Session,
     queries: mpsc::Sender<Result<Rows>>,
     waiting: Vec<Waiting>,
+    /// How many results have been handed to the caller.
+    announced: usize,
 }
 
 impl Runner {
     async fn run(mut self, scripts: Vec<Script>) -> Result<()> {
-        let variables = &self.session.shared.options.variables;
+        let (variables, before) = (&self.session.shared.options.variables, self.session.summary());
         let parsed = scripts.iter().map(|script| script.parse(variables)).collect::<Result<Vec<_>>>()?;
         for (statement, origin) in parsed.into_iter().flatten() {
-            self.statement(statement, &origin).await.map_err(|error| origin.locate(error))?;
+            loop {
+                let (outgrown, announced) = (self.session.shared.inputs.outgrown_count(), self.announced);
+                match self.statement(statement.clone(), &origin).await {
+                    // Inferred columns were too narrow, and nobody has seen a row yet.
+                    Err(_) if self.session.shared.inputs.outgrown_count() > outgrown && self.announced == announced => {
+                    }
+                    done => break done.map_err(|error| origin.locate(error))?,
+                }
+            }
         }
         self.run_streams().await?;
-        match self.session.summary() {
-            summary if summary.rows_read > 0 && summary.rows_accepted == 0 => {
-                Err(Error::in_data(format!("all {} rows were late or bad", summary.rows_read))
+        let after = self.session.summary();
+        match after.rows_read - before.rows_read {
+            read if read > 0 && after.rows_accepted == before.rows_accepted => {
+                Err(Error::in_data(format!("all {read} rows were late or bad"))
                     .with_help("check the declared columns and the delimiter against the rejects file"))
             }
             _ => Ok(()),
@@ -58,60 +79,144 @@ impl Runner {
     }
 
     async fn statement(&mut self, statement: Statement, origin: &Origin) -> Result<()> {
+        let (session, lower) = (self.session.clone(), |name: Ident| name.value.to_lowercase());
         match statement {
-            Statement::CreateTable(definition) => {
-                let checked = definition.clone();
-                self.session.planning(origin, move |resolver| resolver.table(&checked)).await?;
-                self.session.catalog.lock().create(*definition)
-            }
             Statement::Query(query, emit) => {
-                let (plan, names) = self
-                    .session
-                    .planning(origin, |resolver| Planner::new(resolver.state, resolver).query(query))
-                    .await?;
-                self.query(plan::mark_event_times(plan)?, names, emit, origin).await
+                let (plan, names) = session.planning(origin, |resolver| resolver.planner().query(query)).await?;
+                match self.compile(plan, emit, origin)? {
+                    Compiled::Streaming(mut query) => {
+                        query.names = names;
+                        self.waiting.push(*query);
+                        Ok(())
+                    }
+                    Compiled::Bounded(plan) => self.print(*plan, &names, origin).await,
+                }
             }
+            Statement::Explain { query, emit, analyze } => {
+                let (plan, _) = session.planning(origin, |resolver| resolver.planner().query(query)).await?;
+                let text = match self.compile(plan, emit, origin)? {
+                    Compiled::Streaming(_) if analyze => {
+                        return Err(
+                            Error::new("EXPLAIN ANALYZE needs a query that ends").with_help("run it with --batch")
+                        );
+                    }
+                    Compiled::Streaming(query) => query.plan.display_indent().to_string(),
+                    Compiled::Bounded(plan) => session.until_stopped(explain(*plan, analyze, &session)).await?,
+                };
+                self.answer(text_table(["plan"], text.lines().map(|line| [line.to_owned()]))?).await
+            }
+            Statement::Create(create) => {
+                let own = origin.clone();
+                let Some(mut pending) =
+                    session.planning(origin, move |resolver| resolver.prepare(*create, &own)).await?
+                else {
+                    return Ok(());
+                };
+                if let Some(write) = pending.write.take() {
+                    self.write(write, origin).await?;
+                }
+                session.planning(origin, |resolver| resolver.store(pending)).await
+            }
+            Statement::Insert(insert) => {
+                self.write(session.planning(origin, |resolver| resolver.insert(*insert)).await?, origin).await
+            }
+            Statement::Drop { names, if_exists, is_view } => {
+                session
+                    .planning(origin, move |resolver| {
+                        names.iter().try_for_each(|name| resolver.drop_object(name, if_exists, is_view))
+                    })
+                    .await
+            }
+            Statement::DropSchema { name, if_exists, cascade } => {
+                session.planning(origin, move |resolver| resolver.drop_schema(&lower(name), if_exists, cascade)).await
+            }
+            Statement::CreateSchema { name, if_not_exists, location } => {
+                session.catalog.lock().create_schema(&lower(name), location, if_not_exists)
+            }
+            Statement::Use(name) => session.catalog.lock().use_schema(&lower(name)),
+            Statement::Show(show) => self.answer(session.planning(origin, |resolver| resolver.show(show)).await?).await,
+            Statement::Describe(subject) => {
+                self.answer(session.planning(origin, |resolver| resolver.describe(subject)).await?).await
+            }
+            Statement::SetTimeZone(zone) => {
+                *session.state.lock() = Arc::new(state::in_time_zone(&session.state(), &zone)?);
+                Ok(())
+            }
+            Statement::Needless => Ok(()),
         }
     }
 
-    async fn query(
-        &mut self,
-        plan: LogicalPlan,
-        names: Vec<String>,
-        emit: Option<Emit>,
-        origin: &Origin,
-    ) -> Result<()> {
+    fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
         let (options, state) = (&self.session.shared.options, self.session.state());
+        let plan = plan::mark_event_times(plan)?;
         let relations = plan::relations(&plan)?;
-        let streams: Vec<_> = relations.iter().filter(|it| it.table.is_stream && options.mode != Mode::Batch).collect();
-        if !streams.is_empty() {
-            let has_end = options.mode == Mode::Drain || streams.iter().all(|stream| ends_by_itself(stream));
-            let emit = emit.or(options.prefer_changes.then_some(Emit::Changes));
-            let plan = state::optimize_streaming(plan, &state)?;
-            let pipeline = plan::compile(&plan, emit, has_end, state.execution_props())?;
-            self.waiting.push(Waiting { pipeline, plan, names, origin: origin.clone(), has_end });
-            return Ok(());
+        let streams: Vec<_> =
+            relations.iter().filter(|it| it.table.options.is_stream && options.mode != Mode::Batch).collect();
+        if streams.is_empty() {
+            return Ok(Compiled::Bounded(Box::new(plan)));
         }
-        if !relations.is_empty() {
-            self.wait_for_streams().await?;
-        }
-        let (outlet, rows) = Outlet::new(plan.schema().as_arrow(), &names, ResultKind::Bounded);
-        let shared = &self.session.shared;
+        let has_end = options.mode == Mode::Drain || streams.iter().all(|stream| ends_by_itself(stream));
+        let emit = emit.or(options.prefer_changes.then_some(Emit::Changes));
+        let plan = state::optimize_streaming(plan, &state)?;
+        let pipeline = plan::compile(&plan, emit, has_end, state.execution_props())?;
+        Ok(Compiled::Streaming(Box::new(Waiting {
+            pipeline,
+            plan,
+            names: Vec::new(),
+            origin: origin.clone(),
+            has_end,
+        })))
+    }
+
+    async fn write(&mut self, mut write: Write, origin: &Origin) -> Result<()> {
+        let Compiled::Bounded(plan) = self.compile(write.plan, None, origin)? else {
+            return Err(Error::new("a table cannot be written from a stream as it runs")
+                .with_help("run with --batch, which reads the stream to its end"));
+        };
+        self.wait_for_streams(&plan).await?;
+        write.plan = *plan;
+        self.session.run_write(write).await
+    }
+
+    async fn announce(&mut self, rows: Rows) {
+        self.announced += 1;
+        let _ = self.queries.send(Ok(rows)).await;
+    }
+
+    async fn answer(&mut self, batch: RecordBatch) -> Result<()> {
+        let names: Vec<_> = batch.schema().fields().iter().map(|field| field.name().clone()).collect();
+        let (outlet, rows) = Outlet::new(&batch.schema(), &names, ResultKind::Bounded);
+        self.announce(rows).await;
+        outlet.send(Changes::inserts(vec![batch]), None, 0).await.map(drop)
+    }
+
+    async fn print(&mut self, plan: LogicalPlan, names: &[String], origin: &Origin) -> Result<()> {
+        self.wait_for_streams(&plan).await?;
+        let session = self.session.clone();
+        let (outlet, rows) = Outlet::new(plan.schema().as_arrow(), names, ResultKind::Bounded);
         let copy = async {
-            let mut batches = runtime::execute(plan, &state, shared).await?;
-            let _ = self.queries.send(Ok(rows)).await;
-            while let Some(batch) = tokio::select! { batch = batches.next() => batch, () = outlet.closed() => None } {
-                outlet.send(Changes::inserts(vec![batch?]), None, shared.observer.rows_read()).await?;
+            let mut batches =
+                Bounded::plan(plan, &session.state(), &session.shared).await?.start()?.map_err(explain_failure);
+            // The result is announced with its first rows, so that until then the query can start again.
+            let mut next = batches.try_next().await?;
+            self.announce(rows).await;
+            session.shared.observer.batch(None);
+            while let Some(batch) = next {
+                outlet.send(Changes::inserts(vec![batch]), None, session.shared.observer.rows_read()).await?;
+                next = tokio::select! { next = batches.try_next() => next?, () = outlet.closed() => None };
             }
             Ok(())
         };
-        let result = self.session.until_stopped(copy).await.map_err(|error| origin.locate(error));
+        let result = session.until_stopped(copy).await.map_err(|error| origin.locate(error));
         outlet.finish(result.clone()).await;
         result
     }
 
-    /// Runs the streaming queries so far to their end, for a statement that must come after them.
-    async fn wait_for_streams(&mut self) -> Result<()> {
+    /// Runs the streaming queries so far to their end, if `plan` reads data and so must come after them.
+    async fn wait_for_streams(&mut self, plan: &LogicalPlan) -> Result<()> {
+        if plan::relations(plan)?.is_empty() {
+            return Ok(());
+        }
         if let Some(endless) = self.waiting.iter().find(|waiting| !waiting.has_end) {
             return Err(Error::new(format!(
                 "this would never run: the query at {} never ends",
@@ -136,9 +241,9 @@ impl Runner {
         let job = Job::start(queries, self.session.state().execution_props(), &self.session.shared);
         let job = job.map_err(|error| first.locate(error))?;
         for rows in results {
-            let _ = self.queries.send(Ok(rows)).await;
+            self.announce(rows).await;
         }
-        job.run(has_end).await
+        job.run(has_end, &self.session.stop).await
     }
 }
 
@@ -146,6 +251,14 @@ fn ends_by_itself(stream: &Relation) -> bool {
     match &stream.table.options.location {
         Location::Stdin => true,
         Location::Files(path) => source::is_pipe(path),
-        Location::Connect(_) | Location::Listen(_) => false,
+        _ => false,
     }
+}
+
+async fn explain(plan: LogicalPlan, analyze: bool, session: &Session) -> Result<String> {
+    let query = Bounded::plan(plan, &session.state(), &session.shared).await?;
+    if analyze {
+        query.start()?.try_for_each(|_| async { Ok(()) }).await.map_err(explain_failure)?;
+    }
+    Ok(query.describe(analyze))
 }

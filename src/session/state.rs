@@ -1,20 +1,40 @@
 //! DataFusion, set up as weir uses it.
 
+use std::sync::Arc;
+
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Optimizer, OptimizerContext};
 use datafusion::prelude::SessionConfig;
 
-use crate::types::UTC;
-use crate::{Options, Result};
+use crate::Result;
+use crate::plan::guard_conditions;
+use crate::runtime::Shared;
+use crate::types::{UTC, parse_zone};
 
-pub fn build(options: &Options) -> Result<SessionState> {
-    let mut config = SessionConfig::new().with_target_partitions(options.threads.get());
+pub fn build(shared: &Shared) -> Result<SessionState> {
+    let threads = shared.options.threads.get();
+    // The rest is for what DataFusion does not count: chunks in flight, and the batches between operators.
+    let pool = (shared.memory_limit / 5 * 3) as usize;
+    let mut config = SessionConfig::new().with_target_partitions(threads);
     let settings = config.options_mut();
     settings.execution.time_zone = Some(UTC.to_owned());
+    settings.execution.skip_physical_aggregate_schema_check = true;
+    settings.execution.sort_spill_reservation_bytes = (pool / (16 * threads)).min(10 << 20);
     settings.sql_parser.collect_spans = true;
     settings.sql_parser.default_null_ordering = "nulls_min".to_owned();
-    let mut state = SessionStateBuilder::new().with_config(config).with_default_features().build();
+    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(pool))).build_arc()?;
+    let mut state =
+        SessionStateBuilder::new().with_config(config).with_runtime_env(runtime).with_default_features().build();
+    state.mark_start_execution();
+    Ok(state)
+}
+
+pub fn in_time_zone(state: &SessionState, zone: &str) -> Result<SessionState> {
+    let mut state = state.clone();
+    state.config_mut().options_mut().execution.time_zone = Some(parse_zone(zone)?.to_string());
     state.mark_start_execution();
     Ok(state)
 }
@@ -25,5 +45,5 @@ pub fn optimize_streaming(plan: LogicalPlan, state: &SessionState) -> Result<Log
     let rules = state.optimizers().iter().filter(|rule| rule.name() != "single_distinct_aggregation_to_group_by");
     let context = OptimizerContext::new_with_config_options(state.config_options().clone());
     let context = context.without_query_execution_start_time();
-    Ok(Optimizer::with_rules(rules.cloned().collect()).optimize(plan, &context, |_, _| {})?)
+    guard_conditions(Optimizer::with_rules(rules.cloned().collect()).optimize(plan, &context, |_, _| {})?)
 }

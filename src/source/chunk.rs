@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
+use datafusion::arrow::array::RecordBatch;
 use tokio::sync::mpsc;
 
 use super::{InputId, Outlet};
@@ -20,10 +21,18 @@ pub const CHUNK_BYTES: usize = 384 << 10;
 pub type Cut = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
 
 /// Bytes of an input. Those of a file are read by whichever core decodes them.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub enum Chunk {
     Bytes(Bytes),
     File(Arc<File>, Range<u64>),
+    /// Rows with types of their own, how to get them, and their size as stored.
+    Rows(Arc<dyn Fn() -> io::Result<RecordBatch> + Send + Sync>, usize),
+}
+
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    Bytes(&'a [u8]),
+    Rows(&'a RecordBatch),
 }
 
 thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::default());
@@ -32,13 +41,22 @@ impl Chunk {
     pub fn len(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.len(),
+            Self::Rows(_, size) => *size,
             Self::File(_, range) => (range.end - range.start) as usize,
         }
     }
 
     pub fn with_bytes<T>(&self, using: impl FnOnce(&[u8]) -> T) -> io::Result<T> {
+        self.with_content(|content| match content {
+            Content::Bytes(bytes) => Ok(using(bytes)),
+            Content::Rows(_) => Err(io::Error::other("it is not text")),
+        })?
+    }
+
+    pub fn with_content<T>(&self, using: impl FnOnce(Content) -> T) -> io::Result<T> {
         match self {
-            Self::Bytes(bytes) => Ok(using(bytes)),
+            Self::Bytes(bytes) => Ok(using(Content::Bytes(bytes))),
+            Self::Rows(load, _) => Ok(using(Content::Rows(&load()?))),
             Self::File(file, range) => BUFFER.with_borrow_mut(|buffer| {
                 buffer.resize(buffer.len().max(self.len()), 0);
                 let bytes = &mut buffer[..self.len()];
@@ -46,7 +64,7 @@ impl Chunk {
                     io::ErrorKind::UnexpectedEof => io::Error::other("it was cut short while it was being read"),
                     _ => error,
                 })?;
-                Ok(using(bytes))
+                Ok(using(Content::Bytes(bytes)))
             }),
         }
     }
@@ -86,35 +104,40 @@ impl Gatherer {
     }
 }
 
-/// Sends all that a blocking reader gives. It gets its own thread, as a read cannot be cancelled.
-pub async fn pump<R: Read>(
-    open: impl FnOnce() -> io::Result<R> + Send + 'static,
+/// Sends the chunks that blocking `work` gives, and gives their size. A read cannot be cancelled, so it gets a thread.
+pub async fn pump(
+    work: impl FnOnce(&dyn Fn(Chunk) -> io::Result<()>) -> io::Result<()> + Send + 'static,
     name: &str,
     input: InputId,
     outlet: &Outlet,
-) -> Result<()> {
+) -> Result<u64> {
     let (sender, mut chunks) = mpsc::channel(2);
-    let mut gatherer = Gatherer::new(outlet.reading.cut.clone());
-    std::thread::spawn(move || {
-        let send = |chunk| sender.blocking_send(Ok(chunk)).map_err(|_| io::ErrorKind::BrokenPipe);
-        let read_all = || {
-            let (mut reader, mut block) = (open()?, vec![0; CHUNK_BYTES]);
-            loop {
-                let count = match reader.read(&mut block) {
-                    Ok(0) => return Ok(gatherer.take_rest().map(send).transpose()?),
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                    count => count?,
-                };
-                gatherer.room(count).extend_from_slice(&block[..count]);
-                gatherer.take_records(count).map(send).transpose()?;
-            }
-        };
-        if let Err::<_, io::Error>(error) = read_all() {
-            let _ = sender.blocking_send(Err(error));
-        }
+    let thread = std::thread::spawn(move || {
+        work(&|chunk| sender.blocking_send(chunk).map_err(|_| io::ErrorKind::BrokenPipe.into()))
     });
+    let mut size = 0;
     while let Some(chunk) = chunks.recv().await {
-        outlet.data(input, chunk.map_err(|error| Error::io(format_args!("read {name}"), error))?).await?;
+        size += chunk.len() as u64;
+        outlet.data(input, chunk).await?;
     }
-    Ok(())
+    let done = thread.join().unwrap_or_else(|_| Err(io::Error::other("internal error")));
+    done.map(|()| size).map_err(|error| Error::io(format_args!("read {name}"), error))
+}
+
+/// Sends the whole lines that `reader` gives, and gives what is left after the last.
+pub fn send_lines(
+    mut reader: impl Read,
+    cut: Cut,
+    send: &dyn Fn(Chunk) -> io::Result<()>,
+) -> io::Result<Option<Chunk>> {
+    let (mut gatherer, mut block) = (Gatherer::new(cut), vec![0; CHUNK_BYTES]);
+    loop {
+        let count = match reader.read(&mut block) {
+            Ok(0) => return Ok(gatherer.take_rest()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            count => count?,
+        };
+        gatherer.room(count).extend_from_slice(&block[..count]);
+        gatherer.take_records(count).map(send).transpose()?;
+    }
 }

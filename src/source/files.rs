@@ -1,15 +1,18 @@
 //! Files, read to where they end now.
 
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use encoding_rs::Encoding;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use super::chunk::{self, CHUNK_BYTES};
-use super::{Chunk, Ending, Event, InputId, Outlet};
+use super::{Chunk, Ending, Event, InputId, Outlet, Reading};
 use crate::{Error, Result};
 
 /// How many bytes before a chunk's end are searched for the end of a record.
@@ -44,10 +47,56 @@ impl FileEntry {
         Error::io(format_args!("read {}", self.name), cause)
     }
 
-    /// Whether its bytes can be read in any order.
-    pub fn is_seekable(&self) -> bool {
-        self.is_regular
+    /// Whether `file`, which is this one, holds UTF-8 text that can be read in any order.
+    pub fn is_plain(&self, file: &File, reading: &Reading) -> bool {
+        let mut start = [0; 2];
+        let is_utf16 = file.read_exact_at(&mut start, 0).is_ok() && matches!(start, [0xff, 0xfe] | [0xfe, 0xff]);
+        let is_coded = is_utf16 || reading.encoding.is_some() || Compression::of(&self.name) != Compression::None;
+        self.is_regular && !is_coded && reading.pieces.is_none()
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    pub fn of(path: &str) -> Self {
+        [Self::Gzip, Self::Zstd]
+            .into_iter()
+            .find(|it| path.to_lowercase().ends_with(it.extension()))
+            .unwrap_or(Self::None)
+    }
+
+    pub fn extension(self) -> &'static str {
+        match self {
+            Self::None => "",
+            Self::Gzip => ".gz",
+            Self::Zstd => ".zst",
+        }
+    }
+}
+
+/// `bytes` as UTF-8: as a byte-order mark or else `encoding` says, and otherwise unchanged.
+pub fn as_utf8(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
+    DecodeReaderBytesBuilder::new().encoding(encoding).utf8_passthru(true).bom_override(true).build(bytes)
+}
+
+/// The text of `file`, which is called `name`.
+pub fn open_text<F: Read + 'static>(
+    file: F,
+    name: &str,
+    encoding: Option<&'static Encoding>,
+) -> io::Result<impl Read + use<F>> {
+    let bytes: Box<dyn Read> = match Compression::of(name) {
+        Compression::None => Box::new(file),
+        Compression::Gzip => Box::new(flate2::read::MultiGzDecoder::new(file)),
+        Compression::Zstd => Box::new(zstd::Decoder::new(file)?),
+    };
+    Ok(as_utf8(bytes, encoding))
 }
 
 pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
@@ -57,21 +106,53 @@ pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
         inputs.push(outlet.open(&entry.name).await?);
     }
     for (entry, input) in files.iter().zip(inputs) {
-        if entry.is_seekable() {
-            let file = Arc::new(File::open(&entry.path).map_err(|error| entry.unreadable(error))?);
+        let file = Arc::new(File::open(&entry.path).map_err(|error| entry.unreadable(error))?);
+        if file.metadata().is_ok_and(|metadata| (metadata.dev(), metadata.ino()) != entry.identity) {
+            return Err(entry
+                .unreadable(io::Error::other("it was replaced after the query began"))
+                .with_help("run the query again"));
+        }
+        if entry.is_plain(&file, &outlet.reading) {
             send_range(&file, entry, 0..entry.size, input, &outlet).await?;
         } else {
-            send_whole(entry, input, &outlet).await?;
+            send_decoded(&file, entry, 0, input, &outlet).await?;
         }
         outlet.send(Event::Ended(input, Ending::Complete)).await?;
     }
     Ok(())
 }
 
-/// Sends a file that can only be read in order.
-pub async fn send_whole(entry: &FileEntry, input: InputId, outlet: &Outlet) -> Result<()> {
-    let path = entry.path.clone();
-    chunk::pump(move || File::open(path), &entry.name, input, outlet).await
+/// Sends a file that is not plain, less the `sent` bytes that it gave before. Gives how many it adds.
+///
+/// While it is followed, a file that breaks off is still being written: the rest comes later.
+pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: InputId, outlet: &Outlet) -> Result<u64> {
+    let mut file = file.try_clone().map_err(|error| entry.unreadable(error))?;
+    let (name, reading, is_regular) = (entry.name.clone(), outlet.reading.clone(), entry.is_regular);
+    let may_grow = reading.follow && is_regular;
+    let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
+        if let Some(pieces) = &reading.pieces {
+            return match pieces(file) {
+                Err(error) if may_grow => {
+                    tracing::info!("waiting for the rest of {name}: {error}");
+                    Ok(())
+                }
+                pieces => pieces?.into_iter().filter(|_| sent == 0).try_for_each(send),
+            };
+        }
+        is_regular.then(|| file.rewind()).transpose()?;
+        let is_compressed = Compression::of(&name) != Compression::None;
+        let mut text = open_text(file, &name, reading.encoding)?;
+        let rest = io::copy(&mut text.by_ref().take(sent), &mut io::sink())
+            .and_then(|_| chunk::send_lines(text, reading.cut, send));
+        match rest {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => match may_grow {
+                true => Ok(()),
+                false => Err(io::Error::other("it is cut off; download or copy it again")),
+            },
+            rest => rest?.filter(|_| is_compressed || !may_grow).map_or(Ok(()), send),
+        }
+    };
+    chunk::pump(work, &entry.name, input, outlet).await
 }
 
 /// Sends `range` of a file as chunks that each, by the look of it, end with a record.

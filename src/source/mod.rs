@@ -7,6 +7,7 @@ mod files;
 mod listing;
 mod socket;
 mod spool;
+mod sqlite;
 mod stdin;
 mod tail;
 
@@ -17,10 +18,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-pub use chunk::{Chunk, Cut};
-pub use files::FileEntry;
-pub use listing::list;
+pub use chunk::{Chunk, Content, Cut};
+pub use files::{Compression, FileEntry, open_text};
+pub use listing::{list, list_present};
 pub use spool::Spool;
+pub use sqlite::{sqlite_columns, sqlite_name};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -36,6 +38,10 @@ pub enum Location {
     Connect(String),
     /// `host:port` to accept senders on.
     Listen(String),
+    Sqlite {
+        path: String,
+        table: String,
+    },
 }
 
 impl Location {
@@ -50,12 +56,18 @@ impl Location {
             None if text.is_empty() => Err(Error::new("the location is empty")),
             None => Ok(Self::Files(text.to_owned())),
             Some(("file", path)) => Ok(Self::Files(path.to_owned())),
+            Some(("sqlite", path)) => Ok(Self::Sqlite { path: path.to_owned(), table: String::new() }),
             Some(("tcp", rest)) => address(rest).map(Self::Connect),
             Some(("tcp-listen", rest)) => address(rest).map(Self::Listen),
             Some((scheme, _)) => Err(Error::new(format!("weir cannot reach `{scheme}://` locations"))
-                .with_help("use a path, `-`, tcp:// or tcp-listen://")),
+                .with_help("use a path, `-`, tcp://, tcp-listen:// or sqlite://")),
         };
         location.map_err(|error| error.at_word(text))
+    }
+
+    /// Whether it is a directory, or is to be one.
+    pub fn is_directory(&self) -> bool {
+        matches!(self, Self::Files(path) if path.ends_with('/') || Path::new(path).is_dir())
     }
 
     pub fn is_socket(&self) -> bool {
@@ -77,7 +89,6 @@ pub enum Ending {
 }
 
 /// What happens at a source, in order.
-#[derive(Debug)]
 pub enum Event {
     /// An input exists, under this name. Its bytes may come much later.
     Opened(InputId, Arc<str>),
@@ -88,6 +99,8 @@ pub enum Event {
     Ended(InputId, Ending),
 }
 
+pub type Pieces = Arc<dyn Fn(std::fs::File) -> std::io::Result<Vec<Chunk>> + Send + Sync>;
+
 /// How a source is read.
 #[derive(Clone)]
 pub struct Reading {
@@ -96,6 +109,12 @@ pub struct Reading {
     /// Whether to skip what the files hold at the start.
     pub from_end: bool,
     pub cut: Cut,
+    /// What text is in, where that is not UTF-8 and no byte-order mark says so.
+    pub encoding: Option<&'static encoding_rs::Encoding>,
+    /// For a format that is not text, cuts a whole file into chunks of rows.
+    pub pieces: Option<Pieces>,
+    /// The columns to ask a database for.
+    pub columns: Vec<String>,
 }
 
 /// A running source. Dropping it stops it.
@@ -112,6 +131,7 @@ impl Source {
                 Self::spawn(reading, |outlet| tail::follow(pattern, outlet))
             }
             Location::Files(pattern) => Self::files(list(&pattern)?, reading),
+            Location::Sqlite { path, table } => Self::spawn(reading, |outlet| sqlite::read(path, table, outlet)),
             Location::Stdin => Self::spawn(reading, stdin::read),
             Location::Connect(address) => Self::spawn(reading, |outlet| socket::connect(address, outlet)),
             Location::Listen(address) => Self::spawn(reading, |outlet| socket::listen(address, outlet)),

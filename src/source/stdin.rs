@@ -2,12 +2,20 @@
 
 use std::io;
 
-use super::{Ending, Event, Outlet, chunk};
+use super::chunk::{pump, send_lines};
+use super::files::as_utf8;
+use super::{Chunk, Ending, Event, Outlet};
 use crate::Result;
 
+const NAME: &str = "standard input";
+
 pub async fn read(outlet: Outlet) -> Result<()> {
-    let input = outlet.open("standard input").await?;
+    let input = outlet.open(NAME).await?;
     outlet.send(Event::CaughtUp(input)).await?;
-    chunk::pump(|| Ok(io::stdin()), "standard input", input, &outlet).await?;
+    let reading = outlet.reading.clone();
+    let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
+        send_lines(as_utf8(io::stdin(), reading.encoding), reading.cut, send)?.map_or(Ok(()), send)
+    };
+    pump(work, NAME, input, &outlet).await?;
     outlet.send(Event::Ended(input, Ending::Complete)).await
 }

@@ -32,6 +32,8 @@ struct Tailed {
     entry: FileEntry,
     file: Option<Arc<File>>,
     offset: u64,
+    /// For a file that is not plain, how many bytes it has given.
+    decoded: u64,
     mark: Vec<u8>,
     /// Whether the file may have changed since it was last read.
     stale: bool,
@@ -63,7 +65,16 @@ pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
             }
             let offset = if first_look && outlet.reading.from_end { entry.size } else { 0 };
             let input = outlet.open(&entry.name).await?;
-            let file = Tailed { input, entry, file: None, offset, mark: Vec::new(), stale: true, gone_since: None };
+            let file = Tailed {
+                input,
+                entry,
+                file: None,
+                offset,
+                decoded: 0,
+                mark: Vec::new(),
+                stale: true,
+                gone_since: None,
+            };
             tailed.insert(file.entry.identity, file);
         }
         first_look = false;
@@ -119,10 +130,14 @@ impl Tailed {
         if size < self.offset || (!self.mark.is_empty() && mark_before(&file, self.offset) != self.mark) {
             tracing::info!("{} was rewritten; reading it from its start", self.entry.name);
             outlet.send(Event::Ended(self.input, Ending::Cut)).await?;
-            (self.input, self.offset) = (outlet.open(&self.entry.name).await?, 0);
+            (self.input, self.offset, self.decoded) = (outlet.open(&self.entry.name).await?, 0, 0);
         }
         self.mark = mark_before(&file, size);
-        files::send_range(&file, &self.entry, self.offset..size, self.input, outlet).await?;
+        if self.entry.is_plain(&file, &outlet.reading) {
+            files::send_range(&file, &self.entry, self.offset..size, self.input, outlet).await?;
+        } else if self.offset < size {
+            self.decoded += files::send_decoded(&file, &self.entry, self.decoded, self.input, outlet).await?;
+        }
         (self.offset, self.stale) = (size, false);
         outlet.send(Event::CaughtUp(self.input)).await
     }

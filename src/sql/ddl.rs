@@ -1,59 +1,142 @@
-//! Parses `CREATE TABLE` and `CREATE STREAM`.
+//! Parses `CREATE`.
 
 use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, Ident};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::statement::{ColumnDefinition, CreateTable, Statement, take_words};
+use super::hive;
+use super::parse::{expect_any, last_name, option, parenthesised, take_any, take_words, text};
+use super::statement::{ColumnDefinition, Create, ObjectKind, Statement};
 use crate::{Error, Result};
 
 /// Parses what follows `CREATE`.
-pub fn parse_create(parser: &mut Parser) -> Result<Statement> {
+pub fn create(parser: &mut Parser) -> Result<Statement> {
     let or_replace = take_words(parser, "or replace");
-    let is_stream = take_words(parser, "stream");
-    if !is_stream && !take_words(parser, "table") {
-        parser.expected_ref("TABLE or STREAM", parser.peek_token_ref())?
-    }
+    let temporary = take_any(parser, &["temporary", "temp"]).is_some();
+    take_words(parser, "external");
+    let kind = expect_any(parser, &["table", "stream", "view", "schema", "database"])?;
     let if_not_exists = take_words(parser, "if not exists");
-    let name = parser.parse_object_name(false)?;
-    let mut table =
-        CreateTable { name, is_stream, or_replace, if_not_exists, columns: vec![], watermark: None, options: vec![] };
+    let kind = match kind {
+        "table" => ObjectKind::Table,
+        "stream" => ObjectKind::Stream,
+        "view" => ObjectKind::View,
+        _ => return schema(parser, if_not_exists),
+    };
+    let mut create = Create {
+        name: parser.parse_object_name(false)?,
+        kind,
+        or_replace,
+        if_not_exists,
+        temporary,
+        columns: vec![],
+        watermark: None,
+        primary_key: vec![],
+        not_null: vec![],
+        partitioned_by: vec![],
+        options: vec![],
+        query: None,
+    };
     if parser.peek_token_ref().token == Token::LParen {
-        parenthesised(parser, |parser| element(parser, &mut table))?;
+        parenthesised(parser, |parser| element(parser, &mut create))?;
     }
-    if take_words(parser, "with") {
-        table.options = parenthesised(parser, option)?;
+    while clause(parser, &mut create)? {}
+    if kind != ObjectKind::Stream && take_words(parser, "as") {
+        create.query = Some(parser.parse_query()?);
     }
-    Ok(Statement::CreateTable(Box::new(table)))
+    // Spark's temporary view of a file is a table here.
+    match (kind, &create.query, create.options.is_empty()) {
+        (ObjectKind::View, None, true) => parser.expected_ref("AS and a query", parser.peek_token_ref())?,
+        (ObjectKind::View, None, false) => create.kind = ObjectKind::Table,
+        _ => {}
+    }
+    Ok(Statement::Create(Box::new(create)))
 }
 
-/// Items in parentheses, separated by commas.
-fn parenthesised<T>(parser: &mut Parser, mut item: impl FnMut(&mut Parser) -> Result<T>) -> Result<Vec<T>> {
-    parser.expect_token(&Token::LParen)?;
-    let mut items = vec![item(parser)?];
-    while parser.consume_token(&Token::Comma) && parser.peek_token_ref().token != Token::RParen {
-        items.push(item(parser)?);
+fn schema(parser: &mut Parser, if_not_exists: bool) -> Result<Statement> {
+    let (name, mut location) = (last_name(parser)?, None);
+    while let Some(clause) = take_any(parser, &["comment", "location", "with dbproperties", "with"]) {
+        match clause {
+            "comment" => drop(text(parser)?),
+            "location" => location = Some(text(parser)?),
+            "with dbproperties" => drop(parenthesised(parser, option)?),
+            _ => {
+                for (name, value) in parenthesised(parser, option)? {
+                    location = Some(if name == "location" {
+                        value
+                    } else {
+                        Err(Error::unknown("option", &name, ["location"]))?
+                    });
+                }
+            }
+        }
     }
-    if !parser.consume_token(&Token::RParen) {
-        parser.expected_ref("a comma or `)`", parser.peek_token_ref())?
-    }
-    Ok(items)
+    Ok(Statement::CreateSchema { name, if_not_exists, location })
 }
 
-fn element(parser: &mut Parser, table: &mut CreateTable) -> Result<()> {
+/// Parses one clause after the columns, if one comes next.
+fn clause(parser: &mut Parser, create: &mut Create) -> Result<bool> {
+    match take_any(parser, &["comment", "partitioned by", "with"]) {
+        Some("comment") => drop(text(parser)?),
+        Some("partitioned by") => {
+            parenthesised(parser, |parser| {
+                let name = parser.parse_identifier()?;
+                create.partitioned_by.push(name.clone());
+                if matches!(parser.peek_token_ref().token, Token::Word(_)) {
+                    stored_column(parser, name, create)
+                } else {
+                    Ok(())
+                }
+            })?;
+        }
+        Some(_) => {
+            for (name, value) in parenthesised(parser, option)? {
+                match name.as_str() {
+                    "partitioned_by" => {
+                        create.partitioned_by.extend(value.split(',').map(|name| Ident::new(name.trim())))
+                    }
+                    _ => create.options.extend(hive::trino_option(name, value)?),
+                }
+            }
+        }
+        None => return hive::storage_clause(parser, &mut create.options),
+    }
+    Ok(true)
+}
+
+fn element(parser: &mut Parser, create: &mut Create) -> Result<()> {
     if take_words(parser, "watermark for") {
         let column = parser.parse_identifier()?;
         let delay = watermark_delay(parser, &column)?;
-        return match table.watermark.replace((column, delay)) {
+        return match create.watermark.replace((column, delay)) {
             Some(_) => Err(Error::new("a stream has one WATERMARK at most").at_word("watermark")),
             None => Ok(()),
         };
     }
+    if take_words(parser, "primary key") {
+        create.primary_key = parenthesised(parser, |parser| Ok(parser.parse_identifier()?))?;
+        take_words(parser, "not enforced");
+        return Ok(());
+    }
     let name = parser.parse_identifier()?;
-    table.columns.push(match take_words(parser, "as") {
-        true => ColumnDefinition::Computed(name, Box::new(parser.parse_expr()?)),
-        false => ColumnDefinition::Stored(name, parser.parse_data_type()?),
-    });
+    if matches!(parser.peek_token_ref().token, Token::Comma | Token::RParen) && create.kind == ObjectKind::View {
+        create.columns.push(ColumnDefinition::Named(name));
+    } else if take_words(parser, "as") {
+        create.columns.push(ColumnDefinition::Computed(name, Box::new(parser.parse_expr()?)));
+    } else {
+        stored_column(parser, name, create)?;
+    }
+    Ok(())
+}
+
+fn stored_column(parser: &mut Parser, name: Ident, create: &mut Create) -> Result<()> {
+    create.columns.push(ColumnDefinition::Stored(name.clone(), parser.parse_data_type()?));
+    while let Some(word) = take_any(parser, &["comment", "primary key", "not null"]) {
+        match word {
+            "comment" => drop(text(parser)?),
+            "primary key" => create.primary_key = vec![name.clone()],
+            _ => create.not_null.push(name.clone()),
+        }
+    }
     Ok(())
 }
 
@@ -66,24 +149,5 @@ fn watermark_delay(parser: &mut Parser, column: &Ident) -> Result<Option<Expr>> 
         _ => Err(Error::new("a watermark is its column, less an optional interval")
             .with_help(format!("write WATERMARK FOR {column} AS {column} - INTERVAL '5' SECOND"))
             .at_word("watermark")),
-    }
-}
-
-fn option(parser: &mut Parser) -> Result<(String, String)> {
-    let mut name = text(parser)?;
-    while parser.consume_token(&Token::Period) {
-        name = format!("{name}.{}", text(parser)?);
-    }
-    parser.expect_token(&Token::Eq)?;
-    Ok((name.to_lowercase(), text(parser)?))
-}
-
-/// A string, a number or a bare word.
-fn text(parser: &mut Parser) -> Result<String> {
-    let token = parser.next_token();
-    match token.token {
-        Token::SingleQuotedString(text) | Token::DoubleQuotedString(text) | Token::Number(text, _) => Ok(text),
-        Token::Word(word) => Ok(word.value),
-        _ => Ok(parser.expected("a name or a string", token)?),
     }
 }

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr};
 use datafusion::sql::sqlparser::dialect::{Dialect, SparkSqlDialect};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, TokenizerError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, TokenizerError, Word};
 
 #[derive(Debug)]
 pub struct Weir;
@@ -34,6 +34,7 @@ impl Dialect for Weir {
 
     supported! {
         supports_bang_not_operator,
+        supports_bitwise_shift_operators,
         supports_cte_without_as,
         supports_filter_during_aggregation,
         supports_group_by_expr,
@@ -78,7 +79,38 @@ pub fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>, TokenizerError> {
             _ => {}
         }
     }
-    Ok(tokens)
+    Ok(mend(tokens))
+}
+
+/// Joins and drops tokens, where Spark's grammar has forms that the parser lacks.
+fn mend(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let (mut mended, mut angles) = (Vec::<TokenWithSpan>::with_capacity(tokens.len()), 0_usize);
+    for token in tokens {
+        let last = mended.iter_mut().rfind(|last| !matches!(last.token, Token::Whitespace(_)));
+        let touches = last.as_ref().is_some_and(|last| last.span.end == token.span.start);
+        let is = |word: &Word, names: &[&str]| names.iter().any(|name| word.value.eq_ignore_ascii_case(name));
+        match (last.map(|last| &mut last.token), &token.token) {
+            // 1Y, 1.5D and the like.
+            (Some(Token::Number(digits, _)), Token::Word(suffix))
+                if touches && is(suffix, &["y", "s", "l", "d", "f", "bd"]) =>
+            {
+                digits.push_str(&suffix.value);
+                continue;
+            }
+            // STRUCT<name: type>
+            (Some(Token::Word(_)), Token::Colon) if angles > 0 => continue,
+            (Some(Token::Word(word)), Token::Lt) if is(word, &["struct", "array", "map"]) => angles += 1,
+            (_, Token::Gt) => angles = angles.saturating_sub(1),
+            (_, Token::ShiftRight) => angles = angles.saturating_sub(2),
+            // These have a grammar of their own, which takes fewer forms than a plain call does.
+            (Some(Token::Word(word)), Token::LParen) if is(word, &["ceil", "floor", "map"]) => {
+                word.keyword = Keyword::NoKeyword
+            }
+            _ => {}
+        }
+        mended.push(token);
+    }
+    mended
 }
 
 pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {

@@ -1,8 +1,15 @@
 //! The dialect: scripts to statements, and queries to logical plans. Nothing here does I/O.
 
+mod analytics;
 mod ddl;
+mod desugar;
 mod dialect;
+mod function;
+mod generator;
+mod hive;
+mod parse;
 mod planner;
+mod relation;
 mod rewrite;
 mod script;
 mod statement;
@@ -10,8 +17,23 @@ mod typed;
 mod types;
 mod window;
 
+pub use function::{Builder, common_type, java_to_strftime, may_fail};
 pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};
-pub use statement::{ColumnDefinition, CreateTable, Emit, Statement};
-pub use types::arrow_type;
+pub use statement::*;
+pub use types::{arrow_type, parse_schema};
 pub use window::{Edge, WindowEdge};
+
+/// The name of every function, in order.
+pub fn function_names() -> Vec<&'static str> {
+    let special = [
+        &window::NAMES[..],
+        &analytics::NAMES,
+        &generator::GENERATORS,
+        &desugar::WITH_LAMBDA.map(|it| it.0),
+        &["struct"],
+    ];
+    let mut names: Vec<_> = function::function_names().chain(special.concat()).collect();
+    names.sort_unstable();
+    names
+}

@@ -10,15 +10,18 @@ use datafusion::common::{DFSchema, TableReference};
 use datafusion::datasource::cte_worktable::CteWorkTable;
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::SessionState;
+use datafusion::functions_nested::all_default_higher_order_functions;
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner};
 use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
 
+use super::function::{Family, family};
+use super::relation::{Relations, align_unions};
 use super::rewrite::{REPEATED, Rewrite};
-use super::typed::Typed;
+use super::typed::{LISTED, Placeholder, Typed};
 use super::types::Types;
-use super::window::{Windows, interval_micros};
+use super::window::interval_micros;
 use crate::types::UTC;
 use crate::{Error, Result};
 
@@ -73,9 +76,8 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub fn new(state: &'a SessionState, tables: &'a dyn Tables) -> Self {
         let zone: Arc<str> = state.config_options().execution.time_zone.as_deref().unwrap_or(UTC).into();
-        let mut expressions: Vec<Arc<dyn ExprPlanner>> = vec![Arc::new(Typed)];
-        expressions.extend_from_slice(state.expr_planners());
-        let relations: Vec<Arc<dyn RelationPlanner>> = vec![Arc::new(Windows(zone.clone()))];
+        let expressions: Vec<Arc<dyn ExprPlanner>> = vec![Arc::new(Typed(zone.clone()))];
+        let relations: Vec<Arc<dyn RelationPlanner>> = vec![Arc::new(Relations::new(zone.clone()))];
         Self {
             state,
             tables,
@@ -95,6 +97,7 @@ impl<'a> Planner<'a> {
     pub fn query(&self, mut query: Box<ast::Query>) -> Result<(LogicalPlan, Vec<String>)> {
         Rewrite::apply(self, &mut query)?;
         let plan = SqlToRel::new(self).sql_statement_to_plan(ast::Statement::Query(query))?;
+        let plan = align_unions(plan, &self.zone)?;
         let (typed, resolved) = (self.spellings.borrow(), self.resolved.borrow());
         let spell = |name: &str| {
             let name = name.split(REPEATED).next().unwrap_or(name);
@@ -141,10 +144,6 @@ impl ContextProvider for Planner<'_> {
         Ok(self.resolve(&name)?.source)
     }
 
-    fn get_table_function_source(&self, name: &str, _: Vec<Expr>) -> datafusion::common::Result<Arc<dyn TableSource>> {
-        Err(Error::unknown("table function", &name.to_uppercase(), ["TUMBLE"]).into())
-    }
-
     fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> datafusion::common::Result<Arc<dyn TableSource>> {
         Ok(provider_as_source(Arc::new(CteWorkTable::new(name, schema))))
     }
@@ -162,19 +161,19 @@ impl ContextProvider for Planner<'_> {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        self.state.scalar_functions().get(name).cloned()
+        (family(name.strip_prefix(LISTED)?) != Some(Family::Aggregate)).then(|| Arc::new(Placeholder::new(name).into()))
     }
 
     fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {
-        self.state.higher_order_functions().get(name).cloned()
+        all_default_higher_order_functions().into_iter().find(|function| function.name() == name)
     }
 
     fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
-        self.state.aggregate_functions().get(name).cloned()
+        name.starts_with(LISTED).then(|| Arc::new(Placeholder::new(name).into()))
     }
 
-    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
-        self.state.window_functions().get(name).cloned()
+    fn get_window_meta(&self, _: &str) -> Option<Arc<WindowUDF>> {
+        None
     }
 
     fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
@@ -186,18 +185,18 @@ impl ContextProvider for Planner<'_> {
     }
 
     fn udf_names(&self) -> Vec<String> {
-        self.state.scalar_functions().keys().cloned().collect()
+        Vec::new()
     }
 
     fn higher_order_function_names(&self) -> Vec<String> {
-        self.state.higher_order_functions().keys().cloned().collect()
+        Vec::new()
     }
 
     fn udaf_names(&self) -> Vec<String> {
-        self.state.aggregate_functions().keys().cloned().collect()
+        Vec::new()
     }
 
     fn udwf_names(&self) -> Vec<String> {
-        self.state.window_functions().keys().cloned().collect()
+        Vec::new()
     }
 }

@@ -6,7 +6,8 @@ use std::ops::ControlFlow;
 use datafusion::sql::sqlparser::ast::*;
 
 use super::planner::{Planner, TableName};
-use super::{typed, window};
+use super::typed::unmark_number;
+use super::{analytics, desugar, generator, window};
 use crate::{Error, Result};
 
 /// Ends the name of a column that stands twice in a result, before a number that sets it apart.
@@ -30,25 +31,35 @@ impl<'a> Rewrite<'a> {
             {
                 Ok(self.planner.resolve(&TableName::of(name)?)?.hidden)
             }
-            TableFactor::Table { name, args: Some(call), .. } if window::is_window_function(name) => {
+            TableFactor::Table { name, args: Some(call), .. } if takes_table(name) => {
                 match window::arguments(&call.args).first() {
                     Some(table) => self.hidden_columns(&window::table_argument(table)?),
                     None => Ok(Vec::new()),
                 }
             }
+            TableFactor::NestedJoin { table_with_joins, .. } => Ok(factors(table_with_joins)
+                .map(|factor| self.hidden_columns(factor))
+                .collect::<Result<Vec<_>>>()?
+                .concat()),
             _ => Ok(Vec::new()),
         }
     }
 
     fn select(&self, select: &mut Select) -> Result<()> {
+        generator::move_to_from(select)?;
+        // Rows are in no particular partition here, so only the order means anything.
+        select.distribute_by.clear();
         let mut hidden = Vec::new();
         for from in &select.from {
-            for factor in std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation)) {
+            for factor in factors(from) {
                 let names = self.hidden_columns(factor)?;
                 hidden.extend(names.into_iter().map(|name| (visible_name(factor), name)));
             }
         }
-        let mut names = HashSet::new();
+        let mut names = Names::default();
+        if select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_))) {
+            names.all_but = Some(hidden.iter().map(|(_, name)| name.clone()).collect());
+        }
         for (position, item) in select.projection.iter_mut().enumerate() {
             match item {
                 SelectItem::Wildcard(options) => leave_out(options, hidden.iter().map(|(_, name)| name)),
@@ -64,7 +75,7 @@ impl<'a> Rewrite<'a> {
     }
 
     /// Names a column after its text, as Spark does, and keeps a repeated name apart.
-    fn name_column(&self, item: &mut SelectItem, position: usize, names: &mut HashSet<String>) {
+    fn name_column(&self, item: &mut SelectItem, position: usize, names: &mut Names) {
         let (expr, name, is_column) = match &*item {
             SelectItem::UnnamedExpr(expr @ Expr::Identifier(name)) => (expr, name.value.clone(), true),
             SelectItem::UnnamedExpr(expr @ Expr::CompoundIdentifier(parts)) => {
@@ -76,12 +87,54 @@ impl<'a> Rewrite<'a> {
         };
         self.planner.note_spelling(&name);
         let name = name.to_lowercase();
-        let is_new = names.insert(if is_column { expr.to_string().to_lowercase() } else { name.clone() });
+        let qualified =
+            (is_column && matches!(expr, Expr::CompoundIdentifier(_))).then(|| expr.to_string().to_lowercase());
+        let is_shown = is_column && names.all_but.as_ref().is_some_and(|hidden| !hidden.contains(&name));
+        let clashes = |(known, own): &(String, Option<String>)| {
+            *known == name && (own.is_none() || qualified.is_none() || *own == qualified)
+        };
+        let is_new = !is_shown && !names.taken.iter().any(clashes);
+        names.taken.push((name.clone(), qualified));
         if !is_column || !is_new {
             let alias = Ident::new(if is_new { name } else { format!("{name}{REPEATED}{position}") });
             *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
         }
     }
+}
+
+/// The columns of a select list so far.
+#[derive(Default)]
+struct Names {
+    /// Each name, and its full form if it is a qualified column.
+    taken: Vec<(String, Option<String>)>,
+    /// With `*` in the list, the columns that it leaves out.
+    all_but: Option<Vec<String>>,
+}
+
+fn takes_table(function: &ObjectName) -> bool {
+    let name = function.to_string().to_lowercase();
+    name != "range" && (window::NAMES.contains(&&*name) || analytics::NAMES.contains(&&*name))
+}
+
+fn factors(from: &TableWithJoins) -> impl Iterator<Item = &TableFactor> {
+    std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation))
+}
+
+/// `GROUP BY a, b WITH ROLLUP` as `GROUP BY ROLLUP (a, b)`, and positions as DataFusion knows them.
+fn group_by(clause: &mut GroupByExpr) {
+    let GroupByExpr::Expressions(keys, modifiers) = clause else { return };
+    keys.iter_mut().for_each(unmark_number);
+    let singly = keys.iter().map(|key| vec![key.clone()]).collect();
+    match modifiers.pop() {
+        Some(GroupByWithModifier::Rollup) => *keys = vec![Expr::Rollup(singly)],
+        Some(GroupByWithModifier::Cube) => *keys = vec![Expr::Cube(singly)],
+        Some(GroupByWithModifier::GroupingSets(sets)) => *keys = vec![sets],
+        other => modifiers.extend(other),
+    }
+}
+
+fn replace(expr: &mut Expr, change: fn(Expr) -> Result<Expr>) -> ControlFlow<Error> {
+    flow(change(std::mem::replace(expr, Expr::value(Value::Null))).map(|changed| *expr = changed))
 }
 
 /// The name by which a table in `FROM` qualifies its columns.
@@ -114,7 +167,61 @@ impl VisitorMut for Rewrite<'_> {
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         let tables = query.with.iter().flat_map(|with| &with.cte_tables);
         self.common_tables.extend(tables.map(|table| table.alias.name.value.to_lowercase()));
+        if let SetExpr::Select(select) = query.body.as_mut() {
+            let clustered = select.cluster_by.drain(..).map(|expr| OrderByExpr {
+                expr,
+                options: Default::default(),
+                with_fill: None,
+            });
+            let order: Vec<_> = clustered.chain(select.sort_by.drain(..)).collect();
+            if !order.is_empty() {
+                query.order_by.get_or_insert(OrderBy { kind: OrderByKind::Expressions(order), interpolate: None });
+            }
+        }
         ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if let Some(OrderBy { kind: OrderByKind::Expressions(order), .. }) = &mut query.order_by {
+            order.iter_mut().for_each(|by| unmark_number(&mut by.expr));
+        }
+        if let Some(LimitClause::LimitOffset { limit, offset, .. }) = &mut query.limit_clause {
+            limit.iter_mut().chain(offset.iter_mut().map(|offset| &mut offset.value)).for_each(unmark_number);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        group_by(&mut select.group_by);
+        for NamedWindowDefinition(_, window) in &mut select.named_window {
+            if let NamedWindowExpr::WindowSpec(window) = window {
+                desugar::unmark_frame(window);
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Names the columns of `VALUES` as Spark does.
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        if let TableFactor::Derived { subquery, alias, .. } = factor
+            && let SetExpr::Values(values) = subquery.body.as_ref()
+            && alias.as_ref().is_none_or(|alias| alias.columns.is_empty())
+        {
+            let alias = alias.get_or_insert(TableAlias {
+                explicit: true,
+                name: Ident::new("values"),
+                columns: vec![],
+                at: None,
+            });
+            alias
+                .columns
+                .extend((1..=values.rows[0].len()).map(|place| TableAliasColumnDef::from_name(format!("col{place}"))));
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        replace(expr, desugar::plain)
     }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
@@ -122,9 +229,6 @@ impl VisitorMut for Rewrite<'_> {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
-        if matches!(expr, Expr::Function(_)) {
-            typed::mark(expr);
-        }
-        ControlFlow::Continue(())
+        replace(expr, desugar::marked)
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
 
 use super::dialect::tokenize;
-use super::statement::{self, Statement};
+use super::{Statement, parse};
 use crate::error::{Place, Pointer};
 use crate::{Error, Result};
 
@@ -29,9 +29,19 @@ impl Script {
         &self.text
     }
 
+    /// Whether it ends with the `;` of a statement, so that a shell need not wait for more.
+    pub fn is_complete(&self) -> bool {
+        let last = tokenize(&self.text)
+            .ok()
+            .and_then(|tokens| tokens.into_iter().rfind(|it| !matches!(it.token, Token::Whitespace(_))));
+        last.is_some_and(|last| last.token == Token::SemiColon)
+    }
+
     /// Replaces the variables, and parses every statement.
     pub(crate) fn parse(&self, variables: &HashMap<String, String>) -> Result<Vec<(Statement, Origin)>> {
-        let (expanded, unset) = Expanded::new(self, variables);
+        let mut known = self.own_variables();
+        known.extend(variables.clone());
+        let (expanded, unset) = Expanded::new(self, &known);
         let expanded = Arc::new(expanded);
         let tokens = tokenize(&expanded.text).map_err(|error| {
             let at = expanded.offset(error.location);
@@ -50,12 +60,30 @@ impl Script {
             return Err(error.pointing(expanded.place(at.clone())));
         }
         let tokens: Vec<_> = tokens.into_iter().filter(|token| !matches!(token.token, Token::Whitespace(_))).collect();
-        let parse = |tokens: &[TokenWithSpan]| {
+        let statement = |tokens: &[TokenWithSpan]| {
             let origin = Origin { expanded: expanded.clone(), tokens: tokens.into() };
-            let statement = statement::parse(tokens.to_vec()).map_err(|error| origin.locate(error))?;
+            let statement = parse::parse(tokens.to_vec()).map_err(|error| origin.locate(error))?;
             Ok((statement, origin))
         };
-        tokens.split(|token| token.token == Token::SemiColon).filter(|tokens| !tokens.is_empty()).map(parse).collect()
+        tokens
+            .split(|token| token.token == Token::SemiColon)
+            .filter(|tokens| !tokens.is_empty())
+            .map(statement)
+            .collect()
+    }
+}
+
+impl Script {
+    /// The variables that the script gives values to itself, with Hive's `SET hivevar:name = value;`.
+    fn own_variables(&self) -> HashMap<String, String> {
+        let assignment = |line: &str| {
+            let (name, value) = line
+                .get(..4)
+                .filter(|it| it.eq_ignore_ascii_case("set "))
+                .and(line[4.min(line.len())..].split_once('='))?;
+            Some((name.rsplit(':').next()?.trim().to_owned(), value.split(';').next()?.trim().to_owned()))
+        };
+        self.text.lines().map(str::trim_start).filter(|line| line.is_char_boundary(4)).filter_map(assignment).collect()
     }
 }
 
@@ -178,6 +206,26 @@ impl Origin {
             Some(token) => error.pointing(self.expanded.place(self.expanded.range(token))),
             None => error,
         }
+    }
+
+    /// The statement's text, with the values of its variables, but not of those from the environment.
+    pub fn text(&self) -> String {
+        let (Some(first), Some(last)) = (self.tokens.first(), self.tokens.last()) else { return String::new() };
+        let range = self.expanded.range(first).start..self.expanded.range(last).end;
+        let mut text = self.expanded.text[range.clone()].to_owned();
+        for (value, name) in self
+            .expanded
+            .replaced
+            .iter()
+            .rev()
+            .filter(|(value, _)| range.start <= value.start && value.end <= range.end)
+        {
+            let name = &self.expanded.script.text[name.clone()];
+            if name.starts_with("${env:") {
+                text.replace_range(value.start - range.start..value.end - range.start, name);
+            }
+        }
+        text
     }
 
     /// The script's name and the statement's line, such as `job.sql:4`.

@@ -1,18 +1,42 @@
-//! The statements that weir knows, and which one some tokens are.
+//! The statements that weir knows.
 
-use datafusion::sql::sqlparser::ast::{self, DataType, Expr, Ident, ObjectName};
-use datafusion::sql::sqlparser::keywords::Keyword;
-use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use datafusion::sql::sqlparser::ast::{DataType, Expr, Ident, ObjectName, Query};
 
-use super::{ddl, dialect};
-use crate::error::Pointer;
-use crate::{Error, Result};
+/// Options with their names in lower case.
+pub type Written = Vec<(String, String)>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Statement {
-    Query(Box<ast::Query>, Option<Emit>),
-    CreateTable(Box<CreateTable>),
+    Query(Box<Query>, Option<Emit>),
+    Create(Box<Create>),
+    CreateSchema {
+        name: Ident,
+        if_not_exists: bool,
+        location: Option<String>,
+    },
+    Use(Ident),
+    /// Of a table, stream or view.
+    Drop {
+        names: Vec<ObjectName>,
+        if_exists: bool,
+        is_view: bool,
+    },
+    DropSchema {
+        name: Ident,
+        if_exists: bool,
+        cascade: bool,
+    },
+    Insert(Box<Insert>),
+    Show(Show),
+    Describe(Subject),
+    Explain {
+        query: Box<Query>,
+        emit: Option<Emit>,
+        analyze: bool,
+    },
+    SetTimeZone(String),
+    /// One that a Hadoop cluster needs and weir does not, such as `MSCK REPAIR TABLE`.
+    Needless,
 }
 
 /// When a streaming query gives its rows.
@@ -24,78 +48,86 @@ pub enum Emit {
     Changes,
 }
 
-/// `CREATE TABLE` or `CREATE STREAM`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ObjectKind {
+    Table,
+    Stream,
+    View,
+}
+
+/// `CREATE TABLE`, `CREATE STREAM` or `CREATE VIEW`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct CreateTable {
+pub struct Create {
     pub name: ObjectName,
-    pub is_stream: bool,
+    pub kind: ObjectKind,
     pub or_replace: bool,
     pub if_not_exists: bool,
+    pub temporary: bool,
     pub columns: Vec<ColumnDefinition>,
     /// The event-time column, and the interval by which the watermark trails it.
     pub watermark: Option<(Ident, Option<Expr>)>,
-    /// The `WITH` options, with their names in lower case.
-    pub options: Vec<(String, String)>,
+    pub primary_key: Vec<Ident>,
+    pub not_null: Vec<Ident>,
+    /// Names among the columns, or among those of the query.
+    pub partitioned_by: Vec<Ident>,
+    /// Hive's and Trino's clauses are here as weir's options.
+    pub options: Written,
+    pub query: Option<Box<Query>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ColumnDefinition {
     Stored(Ident, DataType),
     Computed(Ident, Box<Expr>),
+    /// A view's name for a column of its query.
+    Named(Ident),
 }
 
-pub fn parse(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
-    let emit = take_emit(&mut tokens)?;
-    let mut parser = dialect::parser(tokens);
-    let statement = match parser.parse_keyword(Keyword::CREATE) {
-        true => ddl::parse_create(&mut parser)?,
-        false => Statement::Query(parser.parse_query()?, emit),
-    };
-    if parser.peek_token_ref().token != Token::EOF {
-        parser.expected_ref("the end of the statement", parser.peek_token_ref())?
+impl ColumnDefinition {
+    pub fn name(&self) -> &Ident {
+        let (Self::Stored(name, _) | Self::Computed(name, _) | Self::Named(name)) = self;
+        name
     }
-    Ok(statement)
 }
 
-fn take_emit(tokens: &mut Vec<TokenWithSpan>) -> Result<Option<Emit>> {
-    let [.., emit, kind] = &tokens[..] else { return Ok(None) };
-    let emit = match &kind.token {
-        _ if !is_word(&emit.token, "emit") => return Ok(None),
-        kind if is_word(kind, "final") => Emit::Final,
-        kind if is_word(kind, "changes") => Emit::Changes,
-        Token::Word(word) => {
-            return Err(Error::unknown("kind of EMIT", &word.value.to_uppercase(), ["FINAL", "CHANGES"]));
-        }
-        _ => return Ok(None),
-    };
-    tokens.truncate(tokens.len() - 2);
-    Ok(Some(emit))
+/// `INSERT`, and the statements that come to the same: `COPY`, `LOAD DATA` and `TRUNCATE`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Insert {
+    pub target: Target,
+    pub overwrite: bool,
+    /// The `PARTITION` clause. A column with no value takes it from the rows.
+    pub partition: Vec<(Ident, Option<Expr>)>,
+    pub columns: Vec<Ident>,
+    pub rows: InsertRows,
 }
 
-fn is_word(token: &Token, text: &str) -> bool {
-    matches!(token, Token::Word(word) if word.value.eq_ignore_ascii_case(text))
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Table(ObjectName),
+    /// A location and its format, which take the query's columns.
+    Location(Written),
 }
 
-/// Takes the next tokens if they are these `words`, keywords or not.
-pub fn take_words(parser: &mut Parser, words: &str) -> bool {
-    let found =
-        words.split(' ').enumerate().all(|(ahead, word)| is_word(&parser.peek_nth_token_ref(ahead).token, word));
-    if found {
-        words.split(' ').for_each(|_| parser.advance_token());
-    }
-    found
+#[derive(Clone, Debug, PartialEq)]
+pub enum InsertRows {
+    Query(Box<Query>, Option<Emit>),
+    /// Files in the target's own format.
+    Files(String),
+    None,
 }
 
-impl From<ParserError> for Error {
-    fn from(error: ParserError) -> Self {
-        let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
-            return Self::new("the statement is nested too deeply").with_help("split it up with views");
-        };
-        // The parser gives the place only inside its message. It gives none at the end of the text.
-        let (message, place) = message.split_once(" at Line: ").unwrap_or((&message, ""));
-        let number = |text: &str| text.parse().unwrap_or(u64::MAX);
-        let (line, column) = place.split_once(", Column: ").unwrap_or_default();
-        let message = message.replace("Expected:", "expected").replace("found: EOF", "found the end of the statement");
-        Self::new(message.replace("found:", "found")).pointing(Pointer::Token(number(line), number(column)))
-    }
+#[derive(Clone, Debug, PartialEq)]
+pub enum Show {
+    Schemas,
+    /// Of the kinds, in the schema, whose names match the pattern.
+    Objects(Vec<ObjectKind>, Option<Ident>, Option<String>),
+    Functions(Option<String>),
+    Partitions(ObjectName),
+    Create(ObjectName),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Table(ObjectName),
+    Query(Box<Query>),
 }

@@ -1,39 +1,232 @@
 //! Gives expressions their meaning once the types of their operands are known.
 //!
-//! DataFusion shows a planner the schema only for binary operators. So the rewrite wraps each
-//! call in an operator of its own, and [`Typed`] unwraps it.
+//! DataFusion shows a planner the schema only for binary operators. So the rewrite wraps calls,
+//! casts and literals in operators of its own, and [`Typed`] unwraps them. Inside such a wrapper a
+//! call is of a [`Placeholder`], which only carries the name and the arguments.
 
-use datafusion::arrow::datatypes::DataType;
-use datafusion::common::{DFSchema, Result};
-use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
-use datafusion::logical_expr::{Expr, ExprSchemable, cast};
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::common::{Column, DFSchema, ScalarValue, TableReference};
+use datafusion::functions::core::expr_fn::get_field;
+use datafusion::logical_expr::expr::{InList, Unnest};
+use datafusion::logical_expr::function::AccumulatorArgs;
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr};
+use datafusion::logical_expr::{
+    Accumulator, AggregateUDFImpl, ColumnarValue, Expr, GetFieldAccess, ScalarFunctionArgs, ScalarUDFImpl, Signature,
+    Volatility, lit,
+};
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator};
 
-const MARK: &str = "typed";
+use super::function::{Builder, Clauses, number};
+use crate::types::sql_name;
+use crate::{Error, Result};
 
-/// Wraps `expr` so that [`Typed`] gets to see it.
-pub fn mark(expr: &mut ast::Expr) {
-    let null = || ast::Expr::value(ast::Value::Null);
-    let left = Box::new(std::mem::replace(expr, null()));
-    *expr = ast::Expr::BinaryOp { left, op: BinaryOperator::Custom(MARK.into()), right: Box::new(null()) };
+/// Starts the name of a call that the function list is to resolve.
+pub const LISTED: &str = "listed:";
+
+/// What a wrapper holds.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    Expression,
+    /// A number, as text.
+    Number,
+    DoubleQuoted,
 }
 
+const MARKS: [(Mark, &str); 3] =
+    [(Mark::Expression, "expression"), (Mark::Number, "number"), (Mark::DoubleQuoted, "quoted")];
+
+/// Wraps `expr` so that [`Typed`] gets to see it.
+pub fn mark(expr: ast::Expr, mark: Mark) -> ast::Expr {
+    let op = BinaryOperator::Custom(MARKS[mark as usize].1.into());
+    ast::Expr::BinaryOp { left: Box::new(expr), op, right: Box::new(ast::Expr::value(ast::Value::Null)) }
+}
+
+/// Unwraps a number, where the grammar needs to see it bare: as a position, or a frame's bound.
+pub fn unmark_number(expr: &mut ast::Expr) {
+    if let ast::Expr::BinaryOp { left, op: BinaryOperator::Custom(name), .. } = expr
+        && name == MARKS[Mark::Number as usize].1
+        && let ast::Expr::Value(value) = left.as_ref()
+    {
+        *expr = ast::Expr::value(ast::Value::Number(value.value.clone().into_string().unwrap_or_default(), false));
+    }
+}
+
+/// Plans in this time zone.
 #[derive(Debug)]
-pub struct Typed;
+pub struct Typed(pub Arc<str>);
 
 impl ExprPlanner for Typed {
-    fn plan_binary_op(&self, raw: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
-        if !matches!(&raw.op, BinaryOperator::Custom(name) if name == MARK) {
-            return Ok(PlannerResult::Original(raw));
+    fn plan_binary_op(
+        &self,
+        raw: RawBinaryExpr,
+        schema: &DFSchema,
+    ) -> datafusion::common::Result<PlannerResult<RawBinaryExpr>> {
+        let builder = Builder::new(schema, &self.0);
+        let mark = MARKS.iter().find(|(_, name)| matches!(&raw.op, BinaryOperator::Custom(own) if own == name));
+        let text = raw.left.as_literal().and_then(ScalarValue::try_as_str).flatten().unwrap_or_default();
+        Ok(PlannerResult::Planned(match mark {
+            None => builder.binary(&raw.op, raw.left, raw.right)?,
+            Some((Mark::Number, _)) => number(text)?,
+            Some((Mark::DoubleQuoted, _)) if schema.has_column_with_unqualified_name(&text.to_lowercase()) => {
+                let error = Error::new(format!("\"{text}\" is a string, but there is also a column of that name"));
+                return Err(error
+                    .with_help(format!("write `{text}` for the column, or '{text}' for the string"))
+                    .at_word(text)
+                    .into());
+            }
+            Some((Mark::DoubleQuoted, _)) => raw.left,
+            Some((Mark::Expression, _)) => resolve(raw.left, builder)?,
+        }))
+    }
+
+    fn plan_field_access(
+        &self,
+        raw: RawFieldAccessExpr,
+        schema: &DFSchema,
+    ) -> datafusion::common::Result<PlannerResult<RawFieldAccessExpr>> {
+        let key = match raw.field_access {
+            GetFieldAccess::NamedStructField { name } => lit(name),
+            GetFieldAccess::ListIndex { key } => *key,
+            GetFieldAccess::ListRange { .. } => {
+                return Err(Error::new("a subscript takes no range").with_help("use slice()").into());
+            }
+        };
+        Ok(PlannerResult::Planned(subscript(raw.expr, key, Builder::new(schema, &self.0))?))
+    }
+
+    fn plan_compound_identifier(
+        &self,
+        field: &Field,
+        qualifier: Option<&TableReference>,
+        path: &[String],
+    ) -> datafusion::common::Result<PlannerResult<Vec<Expr>>> {
+        let schema =
+            DFSchema::new_with_metadata(vec![(qualifier.cloned(), Arc::new(field.clone()))], Default::default())?;
+        let column = Expr::Column(Column::new(qualifier.cloned(), field.name()));
+        let builder = Builder::new(&schema, &self.0);
+        Ok(PlannerResult::Planned(path.iter().try_fold(column, |value, name| subscript(value, lit(name), builder))?))
+    }
+}
+
+fn subscript(value: Expr, key: Expr, builder: Builder) -> Result<Expr> {
+    match (builder.type_of(&value)?, key.as_literal().and_then(ScalarValue::try_as_str).flatten()) {
+        (DataType::Struct(fields), Some(name)) => {
+            match fields.iter().find(|field| field.name().to_lowercase() == name.to_lowercase()) {
+                Some(field) => Ok(get_field(value, field.name().as_str())),
+                None => Err(Error::unknown("field", name, fields.iter().map(|field| field.name()))),
+            }
         }
-        let mut expr = raw.left;
-        if let Expr::AggregateFunction(call) = &mut expr
-            && matches!(call.func.name(), "sum" | "avg")
-            && let [value] = &mut call.params.args[..]
-            && value.get_type(schema)?.is_string()
-        {
-            *value = cast(value.clone(), DataType::Float64);
+        (DataType::Map(..), _) => builder.call("element_at", vec![value, key]),
+        (DataType::List(_), None) => builder.expand("element_at(a, if(b < 0, size(a) + 1, b + 1))", &[value, key], &[]),
+        (other, _) => Err(Error::new(format!("{} has no part {key}", sql_name(&other)))),
+    }
+}
+
+fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
+    let listed = |name: &str| name.trim_start_matches(LISTED).to_owned();
+    match expr {
+        Expr::ScalarFunction(call) => match listed(call.name()).as_str() {
+            "explode" => Ok(Expr::Unnest(Unnest::new(call.args.into_iter().next().unwrap_or_default()))),
+            name => builder.call(name, call.args),
+        },
+        Expr::AggregateFunction(call) => {
+            let it = call.params;
+            let clauses = Clauses {
+                distinct: it.distinct,
+                filter: it.filter.map(|it| *it),
+                order_by: it.order_by,
+                null_treatment: it.null_treatment,
+                over: None,
+            };
+            builder.with_clauses(&clauses).call(&listed(call.func.name()), it.args)
         }
-        Ok(PlannerResult::Planned(expr))
+        Expr::WindowFunction(call) => {
+            let it = call.params;
+            let over = Some((it.partition_by, it.order_by, it.window_frame));
+            let clauses = Clauses {
+                distinct: it.distinct,
+                filter: it.filter.map(|it| *it),
+                order_by: vec![],
+                null_treatment: it.null_treatment,
+                over,
+            };
+            builder.with_clauses(&clauses).call(&listed(call.fun.name()), it.args)
+        }
+        Expr::Cast(cast) => builder.cast(*cast.expr, cast.field.data_type()),
+        Expr::TryCast(cast) => builder.lenient().cast(*cast.expr, cast.field.data_type()),
+        Expr::Case(case) => {
+            let condition = |when: Expr| match &case.expr {
+                Some(value) => builder.binary(&BinaryOperator::Eq, *value.clone(), when),
+                None => Ok(when),
+            };
+            let branches = case.when_then_expr.into_iter().map(|(when, then)| Ok((condition(*when)?, *then)));
+            builder.case(branches.collect::<Result<_>>()?, case.else_expr.map_or(lit(ScalarValue::Null), |it| *it))
+        }
+        Expr::InList(InList { expr, mut list, negated }) => {
+            list.push(*expr);
+            let mut list = builder.unify(list)?;
+            Ok(list.pop().unwrap_or_default().in_list(list, negated))
+        }
+        Expr::Like(mut like) => {
+            *like.expr = builder.cast(*like.expr, &DataType::Utf8View)?;
+            Ok(Expr::Like(like))
+        }
+        other => Ok(other),
+    }
+}
+
+/// A function of the list, until [`Typed`] replaces its call.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Placeholder(String, Signature);
+
+impl Placeholder {
+    pub fn new(name: &str) -> Self {
+        Self(name.to_owned(), Signature::user_defined(Volatility::Immutable))
+    }
+
+    fn unresolved<T>(&self) -> datafusion::common::Result<T> {
+        Err(Error::new(format!("`{}` cannot be called here", self.0.trim_start_matches(LISTED))).into())
+    }
+}
+
+impl ScalarUDFImpl for Placeholder {
+    fn name(&self) -> &str {
+        &self.0
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.1
+    }
+
+    fn return_type(&self, _: &[DataType]) -> datafusion::common::Result<DataType> {
+        self.unresolved()
+    }
+
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> datafusion::common::Result<ColumnarValue> {
+        self.unresolved()
+    }
+}
+
+impl AggregateUDFImpl for Placeholder {
+    fn name(&self) -> &str {
+        &self.0
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.1
+    }
+
+    fn return_type(&self, _: &[DataType]) -> datafusion::common::Result<DataType> {
+        self.unresolved()
+    }
+
+    fn accumulator(&self, _: AccumulatorArgs) -> datafusion::common::Result<Box<dyn Accumulator>> {
+        self.unresolved()
+    }
+
+    fn supports_null_handling_clause(&self) -> bool {
+        true
     }
 }

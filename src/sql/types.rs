@@ -6,6 +6,9 @@ use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, TimeUnit};
 use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::sql::sqlparser::ast::{ArrayElemTypeDef, DataType as Sql, ExactNumberInfo, TimezoneInfo};
 
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+use super::dialect;
 use crate::types::timestamp;
 use crate::{Error, Result};
 
@@ -93,4 +96,15 @@ impl TypePlanner for Types {
     fn plan_type_field(&self, sql: &Sql) -> datafusion::common::Result<Option<FieldRef>> {
         Ok(Some(Field::new("", arrow_type(sql, &self.0)?, true).into()))
     }
+}
+
+/// The type that `from_json` is told of: a type, or a list of columns.
+pub fn parse_schema(text: &str, zone: &Arc<str>) -> Result<DataType> {
+    let parse = |text: &str| {
+        let mut parser = dialect::parser(dialect::tokenize(text).map_err(|error| Error::new(error.message))?);
+        let sql = parser.parse_data_type()?;
+        parser.expect_token(&Token::EOF)?;
+        arrow_type(&sql, zone)
+    };
+    parse(text).or_else(|_| parse(&format!("STRUCT<{text}>")))
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use datafusion::arrow::array::AsArray;
 use datafusion::arrow::datatypes::{DataType, TimestampMicrosecondType};
 use datafusion::common::{DFSchema, ScalarValue};
-use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
+use datafusion::logical_expr::planner::RelationPlannerContext;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
-    Signature, Volatility,
+    ColumnarValue, Expr, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+    Volatility,
 };
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor};
 
+use super::function::Builder;
 use crate::operator::Window;
 use crate::types::{DAY, sql_name, timestamp};
 use crate::{Error, Result};
@@ -84,11 +85,6 @@ pub fn interval_micros(expr: &Expr) -> Result<i64> {
     }
 }
 
-/// Whether `name` is a function that puts windows on the table in its first argument.
-pub fn is_window_function(name: &ast::ObjectName) -> bool {
-    name.to_string().eq_ignore_ascii_case("tumble")
-}
-
 /// The expressions that a table function is called with.
 pub fn arguments(args: &[FunctionArg]) -> Vec<&ast::Expr> {
     let expression = |argument| match argument {
@@ -125,55 +121,40 @@ pub fn table_argument(expr: &ast::Expr) -> Result<TableFactor> {
     })
 }
 
-/// Plans the window functions, with days in this time zone.
-#[derive(Debug)]
-pub struct Windows(pub Arc<str>);
+pub const NAMES: [&str; 1] = ["tumble"];
 
-impl RelationPlanner for Windows {
-    fn plan_relation(
-        &self,
-        relation: TableFactor,
-        context: &mut dyn RelationPlannerContext,
-    ) -> datafusion::common::Result<RelationPlanning> {
-        match &relation {
-            TableFactor::Table { name, alias, args: Some(call), .. } if is_window_function(name) => {
-                let plan = self.tumble(&arguments(&call.args), context).map_err(|error| error.at_word("tumble"))?;
-                Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias.clone()))))
-            }
-            _ => Ok(RelationPlanning::Original(Box::new(relation))),
-        }
+/// Plans a window function, with days in this time `zone`.
+pub fn plan(
+    _name: &str,
+    arguments: &[&ast::Expr],
+    zone: &Arc<str>,
+    context: &mut dyn RelationPlannerContext,
+) -> Result<LogicalPlan> {
+    let &[table, time, size] = arguments else {
+        return Err(Error::new("TUMBLE takes a table, a time and a size")
+            .with_help("write it like TUMBLE(readings, ts, INTERVAL '1' MINUTE)"));
+    };
+    let input = context.plan(table_argument(table)?)?;
+    let time = as_timestamp(context.sql_to_expr(time.clone(), input.schema())?, Builder::new(input.schema(), zone))?;
+    let size = interval_micros(&context.sql_to_expr(size.clone(), &DFSchema::empty())?)?;
+    if size == 0 {
+        return Err(Error::new("a window must be at least a microsecond long"));
     }
+    let window = Window::new(size, zone);
+    let edges = [("window_start", Edge::Start), ("window_end", Edge::End)];
+    let kept = input.schema().columns().into_iter().filter(|column| edges.iter().all(|(name, _)| column.name != *name));
+    let added = edges.map(|(name, edge)| WindowEdge::call(&window, edge, time.clone()).alias(name));
+    let columns: Vec<_> = kept.map(Expr::Column).chain(added).collect();
+    Ok(LogicalPlanBuilder::from(input).project(columns)?.build()?)
 }
 
-impl Windows {
-    fn tumble(&self, arguments: &[&ast::Expr], context: &mut dyn RelationPlannerContext) -> Result<LogicalPlan> {
-        let &[table, time, size] = arguments else {
-            return Err(Error::new("TUMBLE takes a table, a time and a size")
-                .with_help("write it like TUMBLE(readings, ts, INTERVAL '1' MINUTE)"));
-        };
-        let input = context.plan(table_argument(table)?)?;
-        let time = self.time(context.sql_to_expr(time.clone(), input.schema())?, input.schema())?;
-        let size = interval_micros(&context.sql_to_expr(size.clone(), &DFSchema::empty())?)?;
-        if size == 0 {
-            return Err(Error::new("a window must be at least a microsecond long"));
-        }
-        let window = Window::new(size, &self.0);
-        let edges = [("window_start", Edge::Start), ("window_end", Edge::End)];
-        let kept =
-            input.schema().columns().into_iter().filter(|column| edges.iter().all(|(name, _)| column.name != *name));
-        let added = edges.map(|(name, edge)| WindowEdge::call(&window, edge, time.clone()).alias(name));
-        let columns: Vec<_> = kept.map(Expr::Column).chain(added).collect();
-        Ok(LogicalPlanBuilder::from(input).project(columns)?.build()?)
-    }
-
-    fn time(&self, time: Expr, schema: &DFSchema) -> Result<Expr> {
-        match time.get_type(schema)? {
-            DataType::Timestamp(..) | DataType::Date32 => Ok(time.cast_to(&timestamp(&self.0), schema)?),
-            other => {
-                let name = time.try_as_col().map_or("the time", |column| &column.name);
-                Err(Error::new(format!("windows need a TIMESTAMP, and `{name}` is {}", sql_name(&other)))
-                    .with_help("declare it as TIMESTAMP, or add a column such as `ts AS timestamp_millis(millis)`"))
-            }
+fn as_timestamp(time: Expr, builder: Builder) -> Result<Expr> {
+    match builder.type_of(&time)? {
+        DataType::Timestamp(..) | DataType::Date32 => builder.cast(time, &timestamp(builder.zone)),
+        other => {
+            let name = time.try_as_col().map_or("the time", |column| &column.name);
+            Err(Error::new(format!("windows need a TIMESTAMP, and `{name}` is {}", sql_name(&other)))
+                .with_help("declare it as TIMESTAMP, or add a column such as `ts AS timestamp_millis(millis)`"))
         }
     }
 }

@@ -1,0 +1,104 @@
+//! Where the catalog is kept: in `catalog.json` of a warehouse directory, or in memory.
+//!
+//! A change locks the directory, reads the file afresh and replaces it in one step. So processes
+//! that share a warehouse never lose each other's changes, and a reader needs no lock.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use super::DEFAULT_SCHEMA;
+use crate::disk::{lock_directory, replace_file};
+use crate::{Error, Result};
+
+const VERSION: u32 = 1;
+const FILE: &str = "catalog.json";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Contents {
+    version: u32,
+    pub schemas: BTreeMap<String, Schema>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Schema {
+    pub location: Option<PathBuf>,
+    pub objects: BTreeMap<String, Entry>,
+}
+
+/// What is stored of a table, stream or view.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Its `CREATE` statement. `${env:…}` stays as it was written, since it may be a secret.
+    pub sql: String,
+    /// The directory that its relative paths start at.
+    pub directory: PathBuf,
+    /// The schema that its unqualified names are in.
+    pub schema: String,
+    /// For `CREATE TABLE AS`, the query's columns as SQL.
+    pub columns: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Warehouse {
+    directory: Option<PathBuf>,
+    /// The contents, until there is a file of them.
+    memory: Contents,
+    scratch: Option<TempDir>,
+}
+
+impl Warehouse {
+    pub fn open(directory: Option<PathBuf>) -> Result<Self> {
+        let memory = Contents { version: VERSION, schemas: [(DEFAULT_SCHEMA.to_owned(), Schema::default())].into() };
+        let warehouse = Self { directory, memory, scratch: None };
+        warehouse.read()?;
+        Ok(warehouse)
+    }
+
+    pub fn read(&self) -> Result<Contents> {
+        let Some(path) = self.directory.as_ref().map(|directory| directory.join(FILE)) else {
+            return Ok(self.memory.clone());
+        };
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(self.memory.clone()),
+            bytes => bytes.map_err(|error| Error::io(format_args!("read {}", path.display()), error))?,
+        };
+        let damaged = |error| {
+            Error::in_data(format!("{} is damaged: {error}", path.display())).with_help("restore it from a backup")
+        };
+        let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(damaged)?;
+        match json["version"].as_u64() {
+            Some(version) if version > VERSION.into() => Err(Error::in_data(format!(
+                "{} has format {version}, and this weir knows only {VERSION}",
+                path.display()
+            ))
+            .with_help("upgrade weir")),
+            _ => serde_json::from_value(json).map_err(damaged),
+        }
+    }
+
+    pub fn update(&mut self, change: impl FnOnce(&mut Contents) -> Result<()>) -> Result<()> {
+        let Some(directory) = &self.directory else { return change(&mut self.memory) };
+        let failed = |error| Error::io(format_args!("write the warehouse {}", directory.display()), error);
+        let _lock = fs::create_dir_all(directory).and_then(|()| lock_directory(directory)).map_err(failed)?;
+        let mut contents = self.read()?;
+        change(&mut contents)?;
+        let json = serde_json::to_vec_pretty(&contents).map_err(|error| failed(error.into()))?;
+        replace_file(&directory.join(FILE), &json).map_err(failed)
+    }
+
+    /// The directory of the managed tables.
+    pub fn root(&mut self) -> Result<PathBuf> {
+        self.directory.clone().map_or_else(|| self.scratch().map(Path::to_owned), Ok)
+    }
+
+    /// A directory that lasts for the session.
+    pub fn scratch(&mut self) -> Result<&Path> {
+        let scratch = self.scratch.take().map_or_else(|| TempDir::with_prefix("weir-"), Ok);
+        Ok(self.scratch.insert(scratch.map_err(|error| Error::io("make a temporary directory", error))?).path())
+    }
+}

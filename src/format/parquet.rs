@@ -1,0 +1,142 @@
+//! Parquet files, a row group at a time.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use datafusion::parquet::arrow::ProjectionMask;
+use datafusion::parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
+use datafusion::parquet::basic::Type;
+use datafusion::parquet::errors::ParquetError;
+use datafusion::parquet::file::reader::{ChunkReader, Length};
+
+use crate::types::timestamp;
+
+/// The most rows that are decoded at once.
+const PIECE_ROWS: usize = 128 << 10;
+
+/// An open Parquet file. Any number of cores may read its pieces at once.
+#[derive(Clone)]
+pub struct ParquetFile {
+    file: Shared,
+    metadata: ArrowReaderMetadata,
+}
+
+/// Some rows of one row group.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    group: usize,
+    first_row: usize,
+    /// Its share of the file's size.
+    pub bytes: usize,
+}
+
+impl ParquetFile {
+    pub fn open(file: File) -> Result<Self, ParquetError> {
+        let file = Shared(Arc::new(file), 0);
+        let plain = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new().with_skip_arrow_metadata(true))?;
+        let columns = plain.parquet_schema().root_schema().get_fields();
+        let preferred = plain.schema().fields().iter().zip(columns).map(|(field, column)| match field.data_type() {
+            DataType::Utf8 => field.as_ref().clone().with_data_type(DataType::Utf8View),
+            // Nanoseconds would wrap outside the years 1677 to 2262.
+            DataType::Timestamp(..) if column.get_physical_type() == Type::INT96 => {
+                field.as_ref().clone().with_data_type(DataType::Timestamp(TimeUnit::Microsecond, None))
+            }
+            _ => field.as_ref().clone(),
+        });
+        let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(preferred.collect::<Vec<_>>())));
+        Ok(Self { metadata: ArrowReaderMetadata::try_new(plain.metadata().clone(), options)?, file })
+    }
+
+    pub fn schema(&self) -> &SchemaRef {
+        self.metadata.schema()
+    }
+
+    pub fn pieces(&self) -> Vec<Piece> {
+        let groups = self.metadata.metadata().row_groups().iter().enumerate();
+        let pieces = groups.flat_map(|(group, metadata)| {
+            let starts = (0..metadata.num_rows().max(0) as usize).step_by(PIECE_ROWS);
+            let bytes = metadata.compressed_size().max(0) as usize / starts.len().max(1);
+            starts.map(move |first_row| Piece { group, first_row, bytes })
+        });
+        pieces.collect()
+    }
+
+    /// The columns of `piece` whose names, in lower case, are `wanted`.
+    pub fn read(&self, piece: Piece, wanted: &[String]) -> Result<RecordBatch, ParquetError> {
+        let fields = self.schema().fields().iter().enumerate();
+        let roots = fields.filter(|(_, field)| wanted.contains(&field.name().to_lowercase())).map(|(root, _)| root);
+        let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file.clone(), self.metadata.clone())
+            .with_projection(ProjectionMask::roots(self.metadata.parquet_schema(), roots))
+            .with_row_groups(vec![piece.group])
+            .with_offset(piece.first_row)
+            .with_limit(PIECE_ROWS)
+            .with_batch_size(PIECE_ROWS)
+            .build()?;
+        Ok(reader.next().ok_or_else(|| ParquetError::EOF("a row group has fewer rows than it says".into()))??)
+    }
+}
+
+/// The SQL type that holds a Parquet column of `data_type`.
+pub fn column_type(data_type: &DataType, zone: &Arc<str>) -> DataType {
+    use DataType::*;
+    let field = |field: &Field, name: &str, nullable| Field::new(name, column_type(field.data_type(), zone), nullable);
+    match data_type {
+        Null | Utf8 | LargeUtf8 | Time32(_) | Time64(_) => Utf8View,
+        UInt8 => Int16,
+        UInt16 => Int32,
+        UInt32 => Int64,
+        UInt64 => Decimal128(20, 0),
+        Float16 => Float32,
+        &(Decimal32(precision, scale) | Decimal64(precision, scale)) => Decimal128(precision, scale),
+        LargeBinary | FixedSizeBinary(_) => Binary,
+        Timestamp(..) => timestamp(zone),
+        List(item) => DataType::new_list(column_type(item.data_type(), zone), true),
+        Struct(fields) => Struct(fields.iter().map(|it| field(it, it.name(), true)).collect()),
+        Map(entry, _) if let Struct(pair) = entry.data_type() => {
+            Field::new_map("", "entries", field(&pair[0], "key", false), field(&pair[1], "value", true), false, true)
+                .data_type()
+                .clone()
+        }
+        other => other.clone(),
+    }
+}
+
+/// A file and a position of its own. Clones of a `File` share one position, so cores would race.
+#[derive(Clone)]
+struct Shared(Arc<File>, u64);
+
+impl Read for Shared {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|&count| self.1 += count as u64)
+    }
+}
+
+impl Length for Shared {
+    fn len(&self) -> u64 {
+        self.0.len()
+    }
+}
+
+impl ChunkReader for Shared {
+    type T = io::BufReader<Self>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        Ok(io::BufReader::new(Self(self.0.clone(), start)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        if start.saturating_add(length as u64) > self.len() {
+            return Err(ParquetError::EOF("it ends before its metadata says".into()));
+        }
+        let mut bytes = vec![0; length];
+        self.0.read_exact_at(&mut bytes, start)?;
+        Ok(bytes.into())
+    }
+}

@@ -1,0 +1,122 @@
+//! `CREATE` and `DROP`.
+
+use datafusion::arrow::datatypes::{DataType, Field, Fields};
+use datafusion::sql::sqlparser::ast::ObjectName;
+
+use super::resolve::Resolver;
+use super::write::Write;
+use crate::catalog::{DEFAULT_SCHEMA, Definition, Entry};
+use crate::sink::{self, Replace};
+use crate::sql::{ColumnDefinition, Create, ObjectKind, Origin};
+use crate::types::sql_name;
+use crate::{Error, Result};
+
+/// A definition that has been checked, and is yet to be stored.
+pub struct Pending {
+    definition: Definition,
+    replaces: Option<Definition>,
+    /// The rows of `CREATE TABLE AS`.
+    pub write: Option<Write>,
+}
+
+impl Resolver<'_> {
+    /// Checks `create`. `None` if there is nothing to do.
+    pub fn prepare(&self, create: Create, origin: &Origin) -> Result<Option<Pending>> {
+        let (schema, name) = self.qualify(&create.name)?;
+        let directory = std::env::current_dir().map_err(|error| Error::io("find the working directory", error))?;
+        let entry = Entry { sql: origin.text(), directory, schema: self.schema.clone(), columns: None };
+        let replaces = self.session.catalog.lock().find(&schema, &name)?;
+        let replaces = replaces.filter(|old| old.create.temporary || !create.temporary);
+        if let Some(old) = replaces.as_ref().filter(|_| !create.or_replace) {
+            let bare = |it: &Create| Create {
+                name: create.name.clone(),
+                if_not_exists: false,
+                or_replace: false,
+                ..it.clone()
+            };
+            if create.if_not_exists || bare(&old.create) == bare(&create) {
+                return Ok(None);
+            }
+            return Err(Error::new(format!("`{name}` exists already, with another definition"))
+                .with_help("write CREATE OR REPLACE, or drop it first")
+                .at_word(&name));
+        }
+        let mut definition = Definition { schema, name, create, origin: origin.clone(), entry };
+        let mut write = None;
+        match (definition.create.kind, definition.create.query.clone()) {
+            (ObjectKind::View, _) => drop(self.view(&definition)?),
+            (_, None) => drop(self.table(&definition)?),
+            (_, Some(query)) => {
+                let (plan, names) = self.planner().query(query)?;
+                let is_partition = |column: &ColumnDefinition| definition.create.partitioned_by.contains(column.name());
+                if !definition.create.columns.iter().all(is_partition) {
+                    return Err(Error::new("CREATE TABLE AS takes its columns from the query")
+                        .with_help("leave the list of columns out"));
+                }
+                let types = plan
+                    .schema()
+                    .fields()
+                    .iter()
+                    .map(|field| if field.data_type().is_null() { &DataType::Utf8View } else { field.data_type() });
+                let fields: Fields = names
+                    .iter()
+                    .zip(types)
+                    .map(|(name, data_type)| Field::new(name, data_type.clone(), true))
+                    .collect();
+                definition.entry.columns = Some(sql_name(&DataType::Struct(fields)));
+                let table = self.table(&definition)?;
+                let targets: Vec<_> = names.iter().filter_map(|name| table.position(&name.to_lowercase())).collect();
+                write = Some(self.write(table, plan, &targets, Vec::new(), Replace::Under(String::new()))?);
+            }
+        }
+        Ok(Some(Pending { definition, replaces, write }))
+    }
+
+    /// Stores a definition, after any rows of it have been written.
+    pub fn store(&self, Pending { definition, replaces, .. }: Pending) -> Result<()> {
+        self.session.catalog.lock().put(&definition, replaces.as_ref())?;
+        // A new managed table is empty, whatever an old one of its name left there.
+        if !(definition.is_managed() && definition.create.query.is_some()) {
+            replaces.iter().chain([&definition]).try_for_each(|it| self.remove_rows(it))?;
+        }
+        Ok(())
+    }
+
+    fn remove_rows(&self, definition: &Definition) -> Result<()> {
+        self.session.shared.inputs.forget(&definition.name);
+        let directory = definition.is_managed().then(|| self.session.catalog.lock().managed_directory(definition));
+        directory.transpose()?.map_or(Ok(()), |directory| sink::remove_own_files(&directory))
+    }
+
+    pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_view: bool) -> Result<()> {
+        let (schema, name) = self.qualify(name)?;
+        let found = self.session.catalog.lock().get(&schema, &name);
+        match found {
+            Err(_) if if_exists => Ok(()),
+            Ok(it) if is_view && it.is_managed() => {
+                Err(Error::new(format!("`{name}` is a table")).with_help("write DROP TABLE").at_word(&name))
+            }
+            found => self.remove(&found?),
+        }
+    }
+
+    fn remove(&self, definition: &Definition) -> Result<()> {
+        self.session.catalog.lock().remove(&definition.schema, &definition.name)?;
+        self.remove_rows(definition)
+    }
+
+    pub fn drop_schema(&self, schema: &str, if_exists: bool, cascade: bool) -> Result<()> {
+        let found = self.session.catalog.lock().definitions(schema);
+        let objects: Vec<_> = match found {
+            Err(_) if if_exists => return Ok(()),
+            _ if schema == DEFAULT_SCHEMA => return Err(Error::new("the default schema cannot be dropped")),
+            found => found?.into_iter().filter(|it| !it.create.temporary).collect(),
+        };
+        if let Some(first) = objects.first().filter(|_| !cascade) {
+            return Err(Error::new(format!("the schema `{schema}` still has `{}`", first.name))
+                .with_help("add CASCADE to drop all that it has"));
+        }
+        objects.iter().try_for_each(|definition| self.remove(definition))?;
+        self.session.catalog.lock().remove_schema(schema)
+    }
+}

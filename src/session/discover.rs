@@ -1,0 +1,168 @@
+//! The columns of an input that declares none.
+
+use std::fs::File;
+use std::io::Read;
+
+use datafusion::arrow::datatypes::{DataType, Field};
+use tokio::runtime::Handle;
+use weir_decode::{RECORD_LIMIT, Width};
+
+use super::resolve::Resolver;
+use crate::catalog::{TableOptions, partition_value, partitions_in};
+use crate::format::parquet::{ParquetFile, column_type};
+use crate::format::{Inference, Kind};
+use crate::source::{FileEntry, Location, open_text, sqlite_columns};
+use crate::types::timestamp;
+use crate::{Error, Mode, Result};
+
+/// How many columns of an undeclared socket can be named.
+const UNDECLARED_COLUMNS: usize = 512;
+
+/// How much text the columns are judged by, and over at most how many files that is spread.
+const SAMPLE_BYTES: usize = 2 << 20;
+const SAMPLE_FILES: usize = 32;
+
+fn text_column(name: impl Into<String>) -> Field {
+    Field::new(name, DataType::Utf8View, true)
+}
+
+impl Resolver<'_> {
+    /// The stored columns, and those that partition directories add. What is learnt of the format goes into `options`.
+    pub fn discover(&self, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
+        let shared = &self.session.shared;
+        let stored = match (&options.location, options.format.kind) {
+            (Location::Sqlite { path, table }, _) => sqlite_columns(path, table)?
+                .into_iter()
+                .map(|(name, declared)| Field::new(name, self.sqlite_type(&declared), true))
+                .collect(),
+            (_, Kind::Text) => vec![text_column("value")],
+            (location, Kind::Quoted | Kind::Hive)
+                if location.is_socket() || (*location == Location::Stdin && options.is_stream) =>
+            {
+                let width = if self.mentions.contains("*") {
+                    Handle::current()
+                        .block_on(shared.inputs.first_row_width(options, shared.options.mode == Mode::Follow))?
+                } else {
+                    options.format.width = Width::AtLeast;
+                    UNDECLARED_COLUMNS
+                };
+                options.format.header.get_or_insert(false);
+                (0..width).map(|column| text_column(format!("_c{column}"))).collect()
+            }
+            (location, _) if options.is_stream && !matches!(location, Location::Files(_)) => {
+                return Err(Error::new("the columns of a feed of JSON must be declared")
+                    .with_help("write CREATE STREAM s (name TYPE, …) WITH (…)"));
+            }
+            (location, kind) => {
+                let (root, files) =
+                    (location.clone(), Handle::current().block_on(shared.inputs.files(options, false))?);
+                let stored =
+                    if kind == Kind::Parquet { self.parquet_columns(&files)? } else { self.infer(options, &files)? };
+                if stored.is_empty() {
+                    let name = if let Location::Files(path) = &root { path } else { "the input" };
+                    return Err(Error::new(format!("{name} has no rows to tell its columns by"))
+                        .with_help("declare its columns, or check its format"));
+                }
+                let partitions = partition_columns(&root, &files).into_iter();
+                let partitions = partitions
+                    .filter(|it| stored.iter().all(|field| !field.name().eq_ignore_ascii_case(it.name())))
+                    .collect();
+                return Ok((stored, partitions));
+            }
+        };
+        Ok((stored, Vec::new()))
+    }
+
+    fn sqlite_type(&self, declared: &str) -> DataType {
+        let has = |parts: &[&str]| parts.iter().any(|part| declared.contains(part));
+        match () {
+            () if has(&["INT"]) => DataType::Int64,
+            () if has(&["REAL", "FLOA", "DOUB", "NUM", "DEC"]) => DataType::Float64,
+            () if has(&["BOOL"]) => DataType::Boolean,
+            () if has(&["TIMESTAMP", "DATETIME"]) => timestamp(&self.zone()),
+            () if has(&["DATE"]) => DataType::Date32,
+            () if has(&["BLOB"]) => DataType::Binary,
+            () => DataType::Utf8View,
+        }
+    }
+
+    /// The columns of all the files, so that one which was added later is not lost.
+    fn parquet_columns(&self, files: &[FileEntry]) -> Result<Vec<Field>> {
+        let (mut fields, zone): (Vec<Field>, _) = (Vec::new(), self.zone());
+        for entry in files {
+            let file = File::open(&entry.path)
+                .and_then(|file| Ok(ParquetFile::open(file)?))
+                .map_err(|error| entry.unreadable(error))?;
+            for field in file.schema().fields() {
+                let own = column_type(field.data_type(), &zone);
+                match fields.iter_mut().find(|known| known.name().eq_ignore_ascii_case(field.name())) {
+                    Some(known) => {
+                        known.set_data_type(crate::sql::common_type(&[known.data_type().clone(), own], &zone)?)
+                    }
+                    None => fields.push(Field::new(field.name(), own, true)),
+                }
+            }
+        }
+        Ok(fields)
+    }
+
+    fn infer(&self, options: &mut TableOptions, files: &[FileEntry]) -> Result<Vec<Field>> {
+        let mut inference = Inference::new(options.format.clone(), options.has_delimiter);
+        let in_full = self.session.shared.inputs.needs_full_inference(&options.location);
+        let sampled = files.iter().step_by(if in_full { 1 } else { files.len().div_ceil(SAMPLE_FILES).max(1) });
+        let share = SAMPLE_BYTES / sampled.len().max(1);
+        for entry in sampled {
+            let mut text = File::open(&entry.path)
+                .and_then(|file| open_text(file, &entry.name, options.encoding))
+                .map_err(|error| entry.unreadable(error))?;
+            let (mut block, mut used) = (Vec::new(), 0);
+            while (in_full || used < share) && block.len() <= RECORD_LIMIT {
+                // A file that breaks off is reported when the query reads it.
+                let at_end = !text
+                    .by_ref()
+                    .take(share.max(block.len()) as u64)
+                    .read_to_end(&mut block)
+                    .is_ok_and(|count| count > 0);
+                block.extend(at_end.then_some(b'\n'));
+                let taken = inference.feed(&block);
+                block.drain(..taken);
+                used += taken;
+                if at_end {
+                    break;
+                }
+            }
+            inference.end_file();
+        }
+        let (fields, format) = inference.finish(&self.zone());
+        options.format = format;
+        options.is_sampled = !in_full;
+        Ok(fields)
+    }
+}
+
+/// The columns that the `name=value` directories below `root` give every file.
+fn partition_columns(root: &Location, files: &[FileEntry]) -> Vec<Field> {
+    let (Location::Files(root), Some(first)) = (root, files.first()) else { return Vec::new() };
+    let fixed = root.split(['*', '?']).next().unwrap_or_default();
+    let below =
+        first.name.strip_prefix(fixed.rsplit_once('/').filter(|_| fixed.len() < root.len()).map_or(fixed, |it| it.0));
+    let column = |(name, _): (String, _)| {
+        let values: Vec<_> =
+            files.iter().map(|file| partition_value(&file.name, &name.to_lowercase())).collect::<Option<_>>()?;
+        let all = |fits: fn(&String) -> bool| values.iter().flatten().all(fits);
+        Some(Field::new(
+            name,
+            match () {
+                () if all(|value| value.parse::<i64>().is_ok_and(|number| number.to_string() == *value)) => {
+                    DataType::Int64
+                }
+                () if all(|value| value.len() == 10 && weir_decode::parse_date(value.as_bytes(), None).is_some()) => {
+                    DataType::Date32
+                }
+                () => DataType::Utf8View,
+            },
+            true,
+        ))
+    };
+    partitions_in(below.unwrap_or_default()).filter_map(column).collect()
+}

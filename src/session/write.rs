@@ -1,0 +1,223 @@
+//! `INSERT` and its kin: rows brought to a table's columns, and then to its sink.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Field;
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
+use futures::StreamExt;
+use tokio::sync::mpsc;
+
+use super::Session;
+use super::resolve::Resolver;
+use crate::catalog::{ColumnKind, Relation, Table, partition_directory};
+use crate::format::cell_text;
+use crate::format::parquet::column_type;
+use crate::runtime::{Bounded, explain_failure};
+use crate::sink::{self, Replace};
+use crate::source::Location;
+use crate::sql::{Builder, Insert, InsertRows, ObjectKind, TableName, Target};
+use crate::{Error, Result};
+
+/// A query whose columns are the written columns of `table`.
+pub struct Write {
+    pub table: Table,
+    pub plan: LogicalPlan,
+    replace: Replace,
+}
+
+impl Resolver<'_> {
+    pub fn insert(&self, insert: Insert) -> Result<Write> {
+        let query = match &insert.rows {
+            InsertRows::Query(query, _) => Some(self.planner().query(query.clone())?),
+            _ => None,
+        };
+        let table = match (&insert.target, &query) {
+            (Target::Location(options), Some((plan, names))) => {
+                let field = |(name, field): (&String, &Arc<Field>)| {
+                    Field::new(name, column_type(field.data_type(), &self.zone()), true)
+                };
+                self.anonymous(
+                    options,
+                    false,
+                    Some(&names.iter().zip(plan.schema().fields()).map(field).collect::<Vec<_>>()),
+                )?
+            }
+            (Target::Table(name), _) => match self.definition(&TableName::of(name)?)? {
+                definition if definition.create.kind == ObjectKind::Table => self.table(&definition)?,
+                other => {
+                    return Err(Error::new(format!("`{}` is no table, so it cannot be written to", other.name))
+                        .at_word(&other.name));
+                }
+            },
+            (Target::Location(_), None) => return Err(Error::new("a query is needed here")),
+        };
+
+        let mut fixed = Vec::new();
+        for (name, value) in &insert.partition {
+            let column = table.find(name)?;
+            if table.columns[column].kind != ColumnKind::Partition {
+                return Err(
+                    Error::new(format!("`{name}` is no partition column of `{}`", table.name)).at_word(&name.value)
+                );
+            }
+            fixed.extend(
+                value
+                    .clone()
+                    .map(|value| self.planner().expression(value, &DFSchema::empty()))
+                    .transpose()?
+                    .map(|it| (column, it)),
+            );
+        }
+        let mut targets = insert.columns.iter().map(|name| table.find(name)).collect::<Result<Vec<_>>>()?;
+        if targets.is_empty() {
+            targets = table
+                .written_columns()
+                .into_iter()
+                .filter(|column| fixed.iter().all(|(given, _)| given != column))
+                .collect();
+        }
+        let plan = match (query, &insert.rows) {
+            (Some((plan, _)), _) => plan,
+            (None, rows) => {
+                let mut source = Table { is_managed: false, ..table.clone() };
+                if let InsertRows::Files(path) = rows {
+                    (source.name, source.options.location) = (path.clone(), Location::parse(path)?);
+                }
+                let scan =
+                    LogicalPlanBuilder::scan("rows", Arc::new(Relation::new(Arc::new(source), targets.clone())), None)?;
+                scan.filter(lit(*rows != InsertRows::None))?.build()?
+            }
+        };
+        let partitions = &table.written_columns()[table.stored.len()..];
+        let is_dynamic = insert.rows != InsertRows::None && fixed.len() < partitions.len();
+        let replace = match insert.overwrite {
+            false => Replace::Nothing,
+            true if is_dynamic => Replace::Written,
+            true => Replace::Under(self.directory(&table, &partitions[..fixed.len()], &fixed)?),
+        };
+        self.write(table, plan, &targets, fixed, replace)
+    }
+
+    /// The directory for the `fixed` values of the leading `partitions`.
+    fn directory(&self, table: &Table, partitions: &[usize], fixed: &[(usize, Expr)]) -> Result<String> {
+        let (schema, zone) = (DFSchema::empty(), self.zone());
+        let directory = |&column: &usize| {
+            let (name, field) = (&table.columns[column].spelling, &table.columns[column].field);
+            let value = fixed
+                .iter()
+                .find(|(given, _)| *given == column)
+                .ok_or_else(|| Error::new(format!("`{name}` needs a value")))?;
+            let value = Builder::new(&schema, &zone).cast(value.1.clone(), field.data_type())?;
+            let no_columns = crate::operator::batch_of(schema.inner(), vec![], 1)?;
+            let value = self.state.create_physical_expr(value, &schema)?.evaluate(&no_columns)?.into_array(1)?;
+            Ok(partition_directory(name, cell_text(&value)?[0].as_deref()))
+        };
+        Ok(partitions.iter().map(directory).collect::<Result<Vec<_>>>()?.join("/"))
+    }
+
+    /// A write of `plan`, whose columns go to `targets`. Other columns get their `fixed` value, or NULL.
+    pub fn write(
+        &self,
+        table: Table,
+        plan: LogicalPlan,
+        targets: &[usize],
+        fixed: Vec<(usize, Expr)>,
+        replace: Replace,
+    ) -> Result<Write> {
+        let (given, zone) = (plan.schema().columns(), self.zone());
+        if given.len() != targets.len() {
+            let names: Vec<_> = targets.iter().map(|&column| table.columns[column].spelling.as_str()).collect();
+            return Err(Error::new(format!(
+                "the query has {} columns, and `{}` takes {}: {}",
+                given.len(),
+                table.name,
+                names.len(),
+                names.join(", ")
+            )));
+        }
+        self.check_no_stream_reads(&table)?;
+        let builder = Builder::new(plan.schema(), &zone);
+        let values: Vec<_> = targets.iter().copied().zip(given.into_iter().map(Expr::Column)).chain(fixed).collect();
+        let convert = |column: usize| {
+            let (name, field) = (&table.columns[column].spelling, &table.columns[column].field);
+            let value =
+                values.iter().find(|(target, _)| *target == column).map(|(_, value)| value.clone()).unwrap_or_default();
+            let mut value = builder
+                .cast(value, field.data_type())
+                .map_err(|error| Error::new(format!("column `{name}`: {}", error.message())))?;
+            if table.primary_key.contains(&column) || table.not_null.contains(&column) {
+                value = builder.expand(
+                    "coalesce(a, raise_error(b))",
+                    &[value, lit(format!("`{name}` of `{}` cannot be NULL", table.name))],
+                    &[],
+                )?;
+            }
+            Ok(value.alias(field.name()))
+        };
+        let columns = table.written_columns().into_iter().map(convert).collect::<Result<Vec<_>>>()?;
+        Ok(Write { plan: LogicalPlanBuilder::from(plan).project(columns)?.build()?, table, replace })
+    }
+
+    fn check_no_stream_reads(&self, table: &Table) -> Result<()> {
+        let Location::Files(target) = &table.options.location else { return Ok(()) };
+        let absolute = |path: &str| std::path::absolute(path).unwrap_or_else(|_| PathBuf::from(path));
+        let (mut target, mut definitions) = (absolute(target), Vec::new());
+        if table.options.location.is_directory() {
+            target.push(format!("weir.{}", table.options.extension()));
+        }
+        let schemas = self.session.catalog.lock().schemas()?;
+        for schema in schemas {
+            definitions.extend(self.session.catalog.lock().definitions(&schema)?);
+        }
+        for stream in definitions.iter().filter(|it| it.create.kind == ObjectKind::Stream) {
+            let Location::Files(pattern) = self.options(stream)?.location else { continue };
+            let (pattern, options) =
+                (absolute(&pattern), glob::MatchOptions { require_literal_separator: true, ..Default::default() });
+            let matches = |path: &Path| {
+                glob::Pattern::new(&pattern.to_string_lossy()).is_ok_and(|it| it.matches_path_with(path, options))
+            };
+            if target.starts_with(&pattern) || target.ancestors().any(matches) {
+                return Err(Error::new(format!("`{}` is where the stream `{}` reads", table.name, stream.name))
+                    .with_help("write somewhere else"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    /// Runs a bounded write. The table changes only if all of it succeeds.
+    pub(super) async fn run_write(&self, Write { table, plan, replace }: Write) -> Result<()> {
+        let name = table.name.clone();
+        let mut sink = tokio::task::spawn_blocking(move || sink::open(&table, replace)).await??;
+        // `None` says that all the rows have come. A channel that closes without it calls the write off.
+        let (sender, mut batches) = mpsc::channel::<Option<RecordBatch>>(4);
+        let writer = tokio::task::spawn_blocking(move || {
+            while let Some(batch) = batches.blocking_recv() {
+                match batch {
+                    Some(batch) => sink.write(&batch)?,
+                    None => return sink.commit(),
+                }
+            }
+            Ok(())
+        });
+        let produce = async move {
+            let mut rows = Bounded::plan(plan, &self.state(), &self.shared).await?.start()?;
+            while let Some(batch) = rows.next().await {
+                if sender.send(Some(batch.map_err(explain_failure)?)).await.is_err() {
+                    return Ok(());
+                }
+            }
+            drop(rows);
+            sender.send(None).await.or(Ok(()))
+        };
+        let produced = self.until_stopped(produce).await;
+        writer.await?.and(produced)?;
+        self.shared.observer.batch(None);
+        self.shared.inputs.forget(&name);
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! Which files are weir's, and how several of them change in one step.
+//!
+//! In a directory, weir knows its files by their names. A commit there is a journal of renames and
+//! removals: once it is on disk it has happened, and whoever comes next carries it out. A file
+//! that the user named is known by a note beside it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::disk::{lock_directory, parent, replace_file, sync_directory};
+use crate::source::list_present;
+use crate::{Error, Result};
+
+const JOURNAL: &str = "_weir-commit.json";
+const STAGING: &str = "_weir-staging-";
+const WRITTEN: &str = ".weir-written";
+
+/// A name for the files of one write, which sorts after those of earlier writes.
+pub fn new_stem() -> String {
+    format!("weir-{:014x}{:08x}", crate::types::now(), fastrand::u32(..))
+}
+
+pub fn has_own_name(path: &Path) -> bool {
+    let id = path.file_name().and_then(|name| name.to_str()?.strip_prefix("weir-")?.split_once('-'));
+    id.is_some_and(|(id, _)| id.len() == 22 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// A hidden directory for files that are not committed yet. It is locked while its writer lives.
+pub struct Staging {
+    pub directory: TempDir,
+    _lock: File,
+}
+
+impl Staging {
+    /// Also clears away what dead writers left in `root`.
+    pub fn new(root: &Path) -> io::Result<Self> {
+        let _lock = lock_directory(root)?;
+        Journal::recover(root)?;
+        for entry in root.read_dir()?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(STAGING))
+        {
+            if File::open(entry.path()).is_ok_and(|directory| directory.try_lock().is_ok()) {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+        let directory = TempDir::with_prefix_in(STAGING, root)?;
+        Ok(Self { _lock: lock_directory(directory.path())?, directory })
+    }
+}
+
+/// Paths are from the table's directory.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Journal {
+    pub renames: Vec<(PathBuf, PathBuf)>,
+    pub removals: Vec<PathBuf>,
+}
+
+impl Journal {
+    /// Commits. The caller holds the lock on `root`, and keeps the staged files if this fails.
+    pub fn commit(mut self, root: &Path) -> io::Result<()> {
+        // One file that takes the name of the one that it replaces is atomic for any reader.
+        if let ([(_, new)], [old]) = (&mut self.renames[..], &self.removals[..])
+            && (new.parent(), new.extension()) == (old.parent(), old.extension())
+        {
+            *new = self.removals.remove(0);
+        }
+        if self.renames.len() + self.removals.len() <= 1 {
+            return self.carry_out(root);
+        }
+        replace_file(&root.join(JOURNAL), &serde_json::to_vec(&self)?)?;
+        Self::recover(root)
+    }
+
+    /// Carries out the journal of `root`, if it has one. The caller holds the lock.
+    pub fn recover(root: &Path) -> io::Result<()> {
+        let Some(bytes) = unless_absent(fs::read(root.join(JOURNAL)))? else { return Ok(()) };
+        serde_json::from_slice::<Self>(&bytes)?.carry_out(root)?;
+        fs::remove_file(root.join(JOURNAL))
+    }
+
+    fn carry_out(&self, root: &Path) -> io::Result<()> {
+        let paths = self.renames.iter().map(|(_, to)| to).chain(&self.removals);
+        if !paths.clone().all(|path| has_own_name(path) && path.iter().all(|part| part != ".." && part != "/")) {
+            return Err(io::Error::other(format!("{JOURNAL} names a file that is not weir's")));
+        }
+        for (from, to) in &self.renames {
+            fs::create_dir_all(parent(&root.join(to)))?;
+            unless_absent(fs::rename(root.join(from), root.join(to)))?;
+        }
+        for path in &self.removals {
+            unless_absent(fs::remove_file(root.join(path)))?;
+            let _ = path
+                .ancestors()
+                .skip(1)
+                .filter(|it| it.parent().is_some())
+                .try_for_each(|it| fs::remove_dir(root.join(it)));
+        }
+        let directories: std::collections::BTreeSet<_> = paths.flat_map(|path| path.ancestors().skip(1)).collect();
+        directories.into_iter().try_for_each(|directory| unless_absent(sync_directory(&root.join(directory))).map(drop))
+    }
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// If `path` is a directory, finishes the commit there that a crash cut short, and holds others off.
+pub fn settle(path: &Path) -> Result<Option<File>> {
+    let Some(lock) = path.is_dir().then(|| lock_directory(path).ok()).flatten() else { return Ok(None) };
+    Journal::recover(path)
+        .map_err(|error| Error::io(format_args!("finish the last write to {}", path.display()), error))?;
+    Ok(Some(lock))
+}
+
+/// The files under `root` that `scope` takes in, by their paths from `root`. Any that is not weir's is an error.
+pub fn own_files(root: &Path, scope: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+    let files = list_present(&root.to_string_lossy())?;
+    let files: Vec<_> = files
+        .iter()
+        .filter_map(|file| file.path.strip_prefix(root).ok())
+        .filter(|it| scope(it))
+        .map(Path::to_owned)
+        .collect();
+    files.iter().find(|path| !has_own_name(path)).map_or(Ok(()), |path| Err(not_own(&root.join(path))))?;
+    Ok(files)
+}
+
+pub fn not_own(path: &Path) -> Error {
+    Error::new(format!("{} would be replaced, and weir did not write it as it is now", path.display()))
+        .with_help("move or remove it yourself, or write somewhere else")
+}
+
+/// Removes weir's files under `root`, and the directories that are then empty.
+pub fn remove_own_files(root: &Path) -> Result<()> {
+    let Some(_lock) = settle(root)? else { return Ok(()) };
+    let journal = Journal { renames: Vec::new(), removals: own_files(root, has_own_name)? };
+    journal.commit(root).map_err(|error| Error::io(format_args!("remove the files in {}", root.display()), error))?;
+    let _ = fs::remove_dir(root);
+    Ok(())
+}
+
+/// For each file in a directory that weir wrote under a name of the user's, the sizes and times that it may have.
+type Written = BTreeMap<String, Vec<(u64, i64, i64)>>;
+
+fn written_in(directory: &Path) -> Written {
+    fs::read(directory.join(WRITTEN)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+}
+
+fn fingerprint(path: &Path) -> Option<(u64, i64, i64)> {
+    path.metadata().ok().map(|it| (it.len(), it.mtime(), it.mtime_nsec()))
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Whether replacing `path` loses nothing of someone else's.
+pub fn may_replace(path: &Path) -> bool {
+    let known = written_in(parent(path)).remove(&file_name(path)).unwrap_or_default();
+    fingerprint(path).is_none_or(|now| known.contains(&now) || (now.0 == 0 && path.is_file()))
+}
+
+/// Puts `staged` in the place of `path`, as weir's own if `is_own`. The caller holds the directory's lock.
+pub fn commit_file(staged: &Path, path: &Path, is_own: bool) -> io::Result<()> {
+    let directory = parent(path);
+    if is_own {
+        let mut written = written_in(directory);
+        written.retain(|name, _| directory.join(name).exists());
+        // The old one too, since a crash may come before the rename.
+        written.insert(file_name(path), [staged, path].into_iter().filter_map(fingerprint).collect());
+        replace_file(&directory.join(WRITTEN), &serde_json::to_vec(&written)?)?;
+    }
+    fs::rename(staged, path)?;
+    sync_directory(directory)
+}

@@ -1,0 +1,250 @@
+//! Writes to a file, or to a directory of files and partitions.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
+
+use super::commit::{self, Journal, Staging};
+use super::encode::Encoder;
+use super::{Replace, Sink};
+use crate::catalog::{Table, TableOptions, partition_directory};
+use crate::disk::{lock_directory, parent};
+use crate::format::{Decoder, Kind, cell_text};
+use crate::operator::{batch_of, take_rows};
+use crate::source::{Compression, open_text};
+use crate::{Error, Result};
+
+/// Past either of these, the open files are finished, and later rows start new ones.
+const OPEN_FILES: usize = 200;
+const HELD_BYTES: usize = 96 << 20;
+
+pub struct FileSink {
+    path: PathBuf,
+    is_directory: bool,
+    options: TableOptions,
+    replace: Replace,
+    /// The stored columns, under their declared names.
+    schema: SchemaRef,
+    partitions: Vec<String>,
+    /// By partition directory.
+    open: BTreeMap<String, Encoder>,
+    /// Each staged file, and its partition directory.
+    staged: Vec<(PathBuf, String)>,
+    staging: Option<Staging>,
+    /// For one file that is added to, its size when it was copied.
+    copied: Option<u64>,
+    made_directory: bool,
+}
+
+impl FileSink {
+    pub fn open(path: &str, table: &Table, replace: Replace) -> Result<Self> {
+        let columns: Vec<_> = table.written_columns().into_iter().map(|column| &table.columns[column]).collect();
+        let (stored, partitions) = columns.split_at(table.stored.len());
+        let fields: Vec<_> =
+            stored.iter().map(|it| Field::new(&it.spelling, it.field.data_type().clone(), true)).collect();
+        let is_directory = table.options.location.is_directory() || !partitions.is_empty();
+        let mut options = table.options.clone();
+        if options.encoding.is_some() {
+            return Err(Error::new("weir writes UTF-8 only").with_help("write to a table with no `encoding`"));
+        }
+        if !is_directory && options.format.kind != Kind::Parquet {
+            options.compression = Compression::of(path);
+        }
+        let mut sink = Self {
+            // Through a link, so that it is the file that is replaced, and not the link.
+            path: fs::canonicalize(path).ok().filter(|_| Path::new(path).is_symlink()).unwrap_or(path.into()),
+            is_directory,
+            options,
+            replace,
+            schema: Arc::new(Schema::new(fields)),
+            partitions: partitions.iter().map(|column| column.spelling.clone()).collect(),
+            open: BTreeMap::new(),
+            staged: Vec::new(),
+            staging: None,
+            copied: None,
+            made_directory: is_directory && !Path::new(path).exists(),
+        };
+        sink.staging =
+            Some(fs::create_dir_all(sink.root()).and_then(|()| Staging::new(sink.root())).map_err(sink.failed())?);
+        if is_directory {
+            sink.replaced()?;
+        } else {
+            sink.begin_file(table)?;
+        }
+        Ok(sink)
+    }
+
+    fn root(&self) -> &Path {
+        if self.is_directory { &self.path } else { parent(&self.path) }
+    }
+
+    fn failed(&self) -> impl Fn(io::Error) -> Error + use<> {
+        let path = self.path.clone();
+        move |error| {
+            error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {}", path.display()), error))
+        }
+    }
+
+    /// The files of a directory that the commit would remove.
+    fn replaced(&self) -> Result<Vec<PathBuf>> {
+        match &self.replace {
+            Replace::Nothing => Ok(Vec::new()),
+            Replace::Under(directory) => commit::own_files(&self.path, |file| file.starts_with(directory)),
+            Replace::Written => {
+                commit::own_files(&self.path, |file| self.staged.iter().any(|(_, it)| file.starts_with(it)))
+            }
+        }
+    }
+
+    fn stage(&mut self, partition: &str) -> io::Result<File> {
+        let directory = self.staging.as_ref().map(|staging| staging.directory.path()).ok_or(io::ErrorKind::NotFound)?;
+        let path = directory.join(self.staged.len().to_string());
+        let file = File::create(&path)?;
+        self.staged.push((path, partition.to_owned()));
+        Ok(file)
+    }
+
+    /// Starts the one file, with the rows that it has if they are to stay.
+    fn begin_file(&mut self, table: &Table) -> Result<()> {
+        let failed = self.failed();
+        let appends = self.replace == Replace::Nothing && self.path.metadata().is_ok_and(|it| it.len() > 0);
+        if !appends && !commit::may_replace(&self.path) {
+            return Err(commit::not_own(&self.path));
+        }
+        let mut file = self.stage("").map_err(&failed)?;
+        if appends {
+            self.check_appendable(table)?;
+            self.copy_old_rows(&mut file).map_err(&failed)?;
+        }
+        self.open.insert(String::new(), Encoder::new(file, &self.options, &self.schema, !appends).map_err(failed)?);
+        Ok(())
+    }
+
+    fn check_appendable(&self, table: &Table) -> Result<()> {
+        let (name, mut start) = (self.path.to_string_lossy(), Vec::new());
+        let refusal = |cause| {
+            Err(Error::new(format!("rows cannot be added to {name}: {cause}"))
+                .with_help("make the location a directory"))
+        };
+        if self.options.format.kind == Kind::Parquet {
+            return refusal("a Parquet file cannot grow");
+        }
+        let text = File::open(&self.path).and_then(|file| open_text(file, &name, None));
+        text.and_then(|text| text.take(1 << 20).read_to_end(&mut start)).map_err(self.failed())?;
+        start.push(b'\n');
+        let decoder =
+            Decoder::new(&self.options.format, &table.stored, &(0..table.stored.len()).collect::<Vec<_>>(), false);
+        match decoder.decode(&start, None, false, &name)?.layout {
+            Some(layout) if layout != decoder.usual_layout() => {
+                refusal("its header has other columns, or another order")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn copy_old_rows(&mut self, staged: &mut File) -> io::Result<()> {
+        let (mut old, mut last) = (File::open(&self.path)?, [0]);
+        let size = io::copy(&mut old, staged)?;
+        staged.set_permissions(old.metadata()?.permissions())?;
+        old.read_exact_at(&mut last, size.saturating_sub(1))?;
+        self.copied = Some(size);
+        staged.write_all(if last == *b"\n" || self.options.compression != Compression::None { b"" } else { b"\n" })
+    }
+
+    fn write_to(&mut self, partition: &str, batch: &RecordBatch) -> io::Result<()> {
+        if !self.open.contains_key(partition) {
+            if self.open.len() >= OPEN_FILES {
+                self.finish_files()?;
+            }
+            let encoder = Encoder::new(self.stage(partition)?, &self.options, &self.schema, true)?;
+            self.open.insert(partition.to_owned(), encoder);
+        }
+        self.open.get_mut(partition).map_or(Ok(()), |encoder| encoder.write(batch))
+    }
+
+    fn finish_files(&mut self) -> io::Result<()> {
+        std::mem::take(&mut self.open).into_values().try_for_each(|encoder| encoder.finish()?.sync_all())
+    }
+
+    fn commit_directory(&mut self) -> Result<()> {
+        let (stem, extension, removals) = (commit::new_stem(), self.options.extension(), self.replaced()?);
+        let rename = |(number, (staged, partition)): (usize, &(PathBuf, String))| {
+            let from = staged.iter().rev().take(2).collect::<Vec<_>>().into_iter().rev().collect();
+            (from, Path::new(partition).join(format!("{stem}-{number:05}.{extension}")))
+        };
+        let journal = Journal { renames: self.staged.iter().enumerate().map(rename).collect(), removals };
+        // The journal may be on disk, and then whoever finishes it needs the staged files.
+        journal
+            .commit(&self.path)
+            .map_err(self.failed())
+            .inspect_err(|_| drop(self.staging.take().map(|it| it.directory.keep())))
+    }
+}
+
+impl Sink for FileSink {
+    fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let (stored, partitions) = batch.columns().split_at(self.schema.fields().len());
+        let (rows, failed) = (batch_of(&self.schema, stored.to_vec(), batch.num_rows())?, self.failed());
+        if partitions.is_empty() {
+            return self.write_to("", &rows).map_err(failed);
+        }
+        let values = partitions.iter().map(|column| cell_text(column)).collect::<Result<Vec<_>>>()?;
+        let mut groups: BTreeMap<Vec<Option<&str>>, Vec<u32>> = BTreeMap::new();
+        for row in 0..batch.num_rows() {
+            groups.entry(values.iter().map(|column| column[row].as_deref()).collect()).or_default().push(row as u32);
+        }
+        for (values, members) in groups {
+            let directories: Vec<_> =
+                self.partitions.iter().zip(values).map(|(column, value)| partition_directory(column, value)).collect();
+            self.write_to(&directories.join("/"), &take_rows(&rows, members)?).map_err(&failed)?;
+        }
+        match self.open.values().map(Encoder::held_bytes).sum::<usize>() > HELD_BYTES {
+            true => self.finish_files().map_err(failed),
+            false => Ok(()),
+        }
+    }
+
+    fn commit(mut self: Box<Self>) -> Result<()> {
+        let failed = self.failed();
+        if self.staged.is_empty() && self.partitions.is_empty() && self.replace != Replace::Nothing {
+            // Other readers learn the columns of an empty table from this.
+            self.write_to("", &RecordBatch::new_empty(self.schema.clone())).map_err(&failed)?;
+        }
+        self.finish_files().map_err(&failed)?;
+        let _lock = lock_directory(self.root()).map_err(&failed)?;
+        Journal::recover(self.root()).map_err(&failed)?;
+        let is_own = !self.is_directory && commit::may_replace(&self.path);
+        match self.copied {
+            _ if self.is_directory => self.commit_directory()?,
+            None if !is_own => return Err(commit::not_own(&self.path)),
+            copied
+                if self.replace == Replace::Nothing
+                    && self.path.metadata().map_or(0, |it| it.len()) != copied.unwrap_or(0) =>
+            {
+                return Err(Error::in_data(format!(
+                    "{} changed while rows were being added to it",
+                    self.path.display()
+                ))
+                .with_help("run the statement again; several writers need a directory"));
+            }
+            _ => commit::commit_file(&self.staged[0].0, &self.path, is_own).map_err(failed)?,
+        }
+        self.made_directory = false;
+        Ok(())
+    }
+}
+
+impl Drop for FileSink {
+    fn drop(&mut self) {
+        self.staging = None;
+        if self.made_directory {
+            let _ = fs::remove_dir(&self.path);
+        }
+    }
+}

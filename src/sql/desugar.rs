@@ -1,0 +1,212 @@
+//! Spark's special forms of expression, as plain calls that [`Typed`](super::typed) resolves.
+
+use datafusion::sql::sqlparser::ast::*;
+
+use super::function::{Family, family, function_names};
+use super::typed::{LISTED, Mark, mark, unmark_number};
+use super::window::arguments;
+use crate::{Error, Result};
+
+/// Functions that take a lambda, and DataFusion's names for them.
+pub const WITH_LAMBDA: [(&str, &str); 4] = [
+    ("transform", "array_transform"),
+    ("filter", "array_filter"),
+    ("exists", "array_any_match"),
+    ("forall", "array_any_match"),
+];
+
+/// Functions whose first argument may be a bare unit of time.
+const WITH_UNIT: [&str; 6] = ["date_add", "dateadd", "timestampadd", "date_diff", "datediff", "timestampdiff"];
+
+pub fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
+    let args = arguments.into_iter().map(|argument| FunctionArg::Unnamed(argument.into())).collect();
+    Expr::Function(Function {
+        name: vec![Ident::new(name)].into(),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(FunctionArgumentList { duplicate_treatment: None, args, clauses: vec![] }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: vec![],
+    })
+}
+
+pub fn string(text: impl ToString) -> Expr {
+    Expr::value(Value::SingleQuotedString(text.to_string()))
+}
+
+fn integer(value: i32) -> Expr {
+    Expr::value(Value::Number(value.to_string(), false))
+}
+
+fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+    Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
+}
+
+fn not_if(negated: bool, expr: Expr) -> Expr {
+    if negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: Box::new(expr) } } else { expr }
+}
+
+/// The plain form of `expr`, before its operands are visited.
+pub fn plain(expr: Expr) -> Result<Expr> {
+    use BinaryOperator::{And, GtEq, LtEq, Minus, Spaceship};
+    Ok(match expr {
+        Expr::UnaryOp { op: UnaryOperator::Minus, expr } => match *expr {
+            Expr::Value(ValueWithSpan { value: Value::Number(digits, long), .. }) => {
+                Expr::value(Value::Number(format!("-{digits}"), long))
+            }
+            other => call("negative", [other]),
+        },
+        Expr::UnaryOp { op: UnaryOperator::Plus, expr } => call("positive", [*expr]),
+        Expr::UnaryOp { op: UnaryOperator::BitwiseNot, expr } => binary(integer(-1), Minus, *expr),
+        Expr::UnaryOp { op: UnaryOperator::Not | UnaryOperator::BangNot, expr } => {
+            not_if(true, call("boolean", [*expr]))
+        }
+        Expr::Between { expr, negated, low, high } => {
+            not_if(negated, binary(binary(*expr.clone(), GtEq, *low), And, binary(*expr, LtEq, *high)))
+        }
+        Expr::IsDistinctFrom(left, right) => not_if(true, binary(*left, Spaceship, *right)),
+        Expr::IsNotDistinctFrom(left, right) => binary(*left, Spaceship, *right),
+        Expr::RLike { negated, expr, pattern, .. } => not_if(negated, call("rlike", [*expr, *pattern])),
+        Expr::Substring { expr, substring_from, substring_for, .. } => {
+            call("substring", [Some(expr), substring_from, substring_for].into_iter().flatten().map(|it| *it))
+        }
+        Expr::Trim { expr, trim_characters: Some(text), .. } => call("trim", [*expr].into_iter().chain(text)),
+        Expr::Trim { expr, trim_where, trim_what, .. } => {
+            let name = match trim_where {
+                Some(TrimWhereField::Leading) => "ltrim",
+                Some(TrimWhereField::Trailing) => "rtrim",
+                _ => "trim",
+            };
+            call(name, [trim_what, Some(expr)].into_iter().flatten().map(|it| *it))
+        }
+        Expr::Position { expr, r#in } => call("position", [*expr, *r#in]),
+        Expr::Overlay { expr, overlay_what, overlay_from, overlay_for } => {
+            call("overlay", [expr, overlay_what, overlay_from].into_iter().chain(overlay_for).map(|it| *it))
+        }
+        Expr::Extract { field, expr, .. } => call("extract", [string(field), *expr]),
+        Expr::TypedString(TypedString { data_type, value, .. }) => Expr::Cast {
+            kind: CastKind::Cast,
+            expr: Box::new(Expr::Value(value)),
+            data_type,
+            array: false,
+            format: None,
+        },
+        Expr::Array(array) => call("array", array.elem),
+        Expr::Tuple(values) | Expr::Struct { values, .. } => structure(values),
+        Expr::Function(function) => plain_call(function)?,
+        other => other,
+    })
+}
+
+fn structure(values: Vec<Expr>) -> Expr {
+    let named = values.into_iter().enumerate().flat_map(|(place, value)| match value {
+        Expr::Named { expr, name } => [string(name.value), *expr],
+        Expr::Identifier(ref name) => [string(&name.value), value],
+        Expr::CompoundIdentifier(ref parts) => [string(&parts[parts.len() - 1].value), value],
+        _ => [string(format!("col{}", place + 1)), value],
+    });
+    call("named_struct", named)
+}
+
+fn plain_call(mut function: Function) -> Result<Expr> {
+    let name = function.name.to_string().to_lowercase();
+    if let FunctionArguments::Subquery(_) = function.args {
+        return Err(
+            Error::new(format!("function `{name}` takes a subquery only in parentheses of its own")).at_word(&name)
+        );
+    }
+    let FunctionArguments::List(list) = &mut function.args else { return Ok(call(&name, [])) };
+    if let ("count", [star @ FunctionArg::Unnamed(FunctionArgExpr::Wildcard)]) = (name.as_str(), &mut list.args[..]) {
+        *star = FunctionArg::Unnamed(integer(1).into());
+    }
+    let mut values: Vec<Expr> = arguments(&list.args).into_iter().cloned().collect();
+    if values.len() < list.args.len() {
+        return Err(Error::new(format!("function `{name}` takes neither `*` nor named arguments")).at_word(&name));
+    }
+    list.clauses.retain(|clause| match clause {
+        FunctionArgumentClause::IgnoreOrRespectNulls(treatment) => {
+            function.null_treatment.replace(*treatment).is_some()
+        }
+        _ => true,
+    });
+    match (name.as_str(), &mut values[..], &function.within_group[..]) {
+        ("struct", ..) => return Ok(structure(values)),
+        ("forall", [_, Expr::Lambda(lambda)], _) => {
+            *lambda.body = not_if(true, Expr::Nested(lambda.body.clone()));
+            return Ok(not_if(true, call("exists", values)));
+        }
+        (name, [unit @ Expr::Identifier(_), _, _], _) if WITH_UNIT.contains(&name) => *unit = string(&unit),
+        ("percentile_cont" | "percentile_disc" | "mode", _, [order]) if order.options.asc != Some(false) => {
+            values.insert(0, function.within_group.remove(0).expr);
+        }
+        ("listagg" | "string_agg", _, [_, ..]) => {
+            list.clauses.push(FunctionArgumentClause::OrderBy(std::mem::take(&mut function.within_group)))
+        }
+        (_, _, [_, ..]) => {
+            return Err(Error::new(format!("function `{name}` cannot take this WITHIN GROUP")).at_word(&name));
+        }
+        _ => {}
+    }
+    list.args = values.into_iter().map(|value| FunctionArg::Unnamed(value.into())).collect();
+    Ok(Expr::Function(function))
+}
+
+/// `expr`, whose operands have been visited, wrapped so that it is resolved with their types.
+pub fn marked(mut expr: Expr) -> Result<Expr> {
+    Ok(match &mut expr {
+        Expr::Value(ValueWithSpan { value: Value::Number(digits, long), .. }) => {
+            mark(string(format!("{digits}{}", if *long { "L" } else { "" })), Mark::Number)
+        }
+        Expr::Value(ValueWithSpan { value: Value::DoubleQuotedString(_), .. }) => mark(expr, Mark::DoubleQuoted),
+        Expr::Interval(interval) => {
+            unmark_number(&mut interval.value);
+            if let Expr::BinaryOp { left, op: BinaryOperator::Custom(_), .. } = interval.value.as_ref() {
+                interval.value = left.clone();
+            }
+            expr
+        }
+        Expr::Function(function) => {
+            let name = function.name.to_string().to_lowercase();
+            if let Some((_, theirs)) = WITH_LAMBDA.iter().find(|(own, _)| *own == name) {
+                function.name = vec![Ident::new(*theirs)].into();
+                return Ok(expr);
+            }
+            let refuse = |cause: &str| Err(Error::new(format!("function `{name}` {cause}")).at_word(&name));
+            let is_distinct =
+                matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some());
+            match family(&name) {
+                None if name == "explode" => {}
+                None => {
+                    return Err(Error::unknown("function", &name, function_names().chain(WITH_LAMBDA.map(|it| it.0))));
+                }
+                Some(Family::Scalar) if function.over.is_some() || function.filter.is_some() || is_distinct => {
+                    return refuse("is no aggregate, so it takes no OVER, FILTER or DISTINCT");
+                }
+                Some(_) => {}
+            }
+            if let Some(WindowType::WindowSpec(window)) = &mut function.over {
+                unmark_frame(window);
+            }
+            function.name = vec![Ident::new(format!("{LISTED}{name}"))].into();
+            mark(expr, Mark::Expression)
+        }
+        Expr::Cast { .. } | Expr::Case { .. } | Expr::InList { .. } | Expr::Like { .. } | Expr::ILike { .. } => {
+            mark(expr, Mark::Expression)
+        }
+        _ => expr,
+    })
+}
+
+pub fn unmark_frame(window: &mut WindowSpec) {
+    let bounds = window
+        .window_frame
+        .iter_mut()
+        .flat_map(|frame| std::iter::once(&mut frame.start_bound).chain(&mut frame.end_bound));
+    for bound in bounds {
+        if let WindowFrameBound::Preceding(Some(offset)) | WindowFrameBound::Following(Some(offset)) = bound {
+            unmark_number(offset);
+        }
+    }
+}

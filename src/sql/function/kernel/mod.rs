@@ -1,0 +1,175 @@
+//! weir's own scalar functions, for where no library has Spark's answer.
+
+pub mod analytics;
+mod args;
+pub mod arithmetic;
+pub mod convert;
+pub mod json;
+mod regexp;
+pub mod statistics;
+mod text;
+mod time;
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+pub use args::Args;
+use datafusion::arrow::array::ArrayRef;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
+};
+
+use super::Builder;
+use super::template::faulty;
+use crate::Result;
+use crate::types::{sql_name, timestamp};
+
+pub type Body = fn(&Args) -> Result<ArrayRef>;
+
+/// The type that a kernel of the function list gives.
+#[derive(Clone, Copy)]
+pub enum Returns {
+    Text,
+    Texts,
+    Bytes,
+    Boolean,
+    Int,
+    BigInt,
+    Wide,
+    Double,
+    Date,
+    Timestamp,
+    Nothing,
+    /// That of the items of its first argument.
+    Item,
+}
+
+type Entry = (&'static str, Returns, Body);
+
+#[derive(Debug)]
+pub struct Kernel {
+    /// With the type and the leniency where those vary, since DataFusion tells calls apart by name.
+    name: String,
+    returns: DataType,
+    zone: Arc<str>,
+    lenient: bool,
+    body: Body,
+    signature: Signature,
+}
+
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.returns, &self.zone) == (&other.name, &other.returns, &other.zone)
+    }
+}
+
+impl Eq for Kernel {}
+
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+/// Whether `expr` can fail on some row.
+pub fn may_fail(expr: &Expr) -> bool {
+    let fails = |node: &Expr| {
+        let Expr::ScalarFunction(call) = node else { return Ok(false) };
+        Ok(call
+            .func
+            .inner()
+            .downcast_ref::<Kernel>()
+            .is_some_and(|it| !it.lenient && !["widen", "substr"].contains(&&*it.name)))
+    };
+    expr.exists(fails).unwrap_or(true)
+}
+
+impl Kernel {
+    /// The start of a bounded query, or the present in a streaming one.
+    pub fn now(zone: &Arc<str>) -> Expr {
+        let (name, signature) = ("now".to_owned(), Signature::nullary(Volatility::Volatile));
+        let body: Body = |args| args.map(|_| Ok(Some(args.now)));
+        ScalarUDF::from(Self { name, returns: timestamp(zone), zone: zone.clone(), lenient: true, body, signature })
+            .call(vec![])
+    }
+}
+
+impl Builder<'_> {
+    pub(in crate::sql::function) fn apply(
+        &self,
+        name: &str,
+        returns: DataType,
+        body: Body,
+        arguments: Vec<Expr>,
+    ) -> Expr {
+        let try_ = if self.lenient { "try_" } else { "" };
+        let name = match name {
+            "cast" | "from_json" => format!("{try_}{name}_{}", sql_name(&returns).to_lowercase()),
+            _ => format!("{try_}{name}"),
+        };
+        let signature = Signature::variadic_any(Volatility::Immutable);
+        ScalarUDF::from(Kernel { name, returns, zone: self.zone.clone(), lenient: self.lenient, body, signature })
+            .call(arguments)
+    }
+
+    pub(in crate::sql::function) fn kernel(&self, name: &str, arguments: Vec<Expr>) -> Result<Expr> {
+        let lists =
+            [arithmetic::KERNELS, json::KERNELS, regexp::KERNELS, statistics::KERNELS, text::KERNELS, time::KERNELS];
+        let &(_, returns, body) =
+            lists.iter().flat_map(|list| *list).find(|entry| entry.0 == name).ok_or_else(|| faulty(name))?;
+        let returns = match returns {
+            Returns::Text => DataType::Utf8View,
+            Returns::Texts => DataType::new_list(DataType::Utf8View, true),
+            Returns::Bytes => DataType::Binary,
+            Returns::Boolean => DataType::Boolean,
+            Returns::Int => DataType::Int32,
+            Returns::BigInt => DataType::Int64,
+            Returns::Wide => DataType::Decimal128(38, 0),
+            Returns::Double => DataType::Float64,
+            Returns::Date => DataType::Date32,
+            Returns::Timestamp => timestamp(self.zone),
+            Returns::Nothing => DataType::Null,
+            Returns::Item => match self.type_of(&arguments[0])? {
+                DataType::List(item) => item.data_type().clone(),
+                other => other,
+            },
+        };
+        Ok(self.apply(name, returns, body, arguments))
+    }
+}
+
+impl ScalarUDFImpl for Kernel {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, _: &[DataType]) -> datafusion::common::Result<DataType> {
+        Ok(self.returns.clone())
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::common::Result<ColumnarValue> {
+        let is_constant =
+            call.args.iter().all(|value| matches!(value, ColumnarValue::Scalar(_))) && call.number_rows > 0;
+        let rows = if is_constant { 1 } else { call.number_rows };
+        let result = (self.body)(&Args::new(&call.args, rows, &self.returns, &self.zone, self.lenient)?)?;
+        Ok(if is_constant { ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?) } else { result.into() })
+    }
+
+    fn simplify(&self, args: Vec<Expr>, context: &SimplifyContext) -> datafusion::common::Result<ExprSimplifyResult> {
+        Ok(match context.query_execution_start_time().filter(|_| self.name == "now") {
+            Some(start) => {
+                let start = ScalarValue::TimestampMicrosecond(Some(start.timestamp_micros()), Some(self.zone.clone()));
+                ExprSimplifyResult::Simplified(lit(start))
+            }
+            None => ExprSimplifyResult::Original(args),
+        })
+    }
+}

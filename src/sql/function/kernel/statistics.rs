@@ -1,0 +1,88 @@
+//! Statistics that need all of a group's values, which come as a list.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, ListArray, UInt32Array, new_null_array};
+use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
+use datafusion::arrow::compute::{concat, partition, sort, take};
+use datafusion::arrow::datatypes::{DataType, Float64Type};
+
+use super::{Args, Entry, Returns};
+use crate::{Error, Result};
+
+pub const KERNELS: &[Entry] = &[
+    ("kurtosis", Returns::Double, |args| moments(args, |count, [m2, _, m4]| count * m4 / (m2 * m2) - 3.0)),
+    ("mode", Returns::Item, |args| {
+        // Among values that are as frequent, the lowest.
+        each_sorted(args, 1, |_, sorted| {
+            let runs = partition(std::slice::from_ref(sorted))?.ranges();
+            Ok(sorted.slice(runs.iter().rev().max_by_key(|run| run.len()).map_or(0, |run| run.start), 1))
+        })
+    }),
+    ("skewness", Returns::Double, |args| moments(args, |count, [m2, m3, _]| count.sqrt() * m3 / (m2 * m2 * m2).sqrt())),
+];
+
+/// Gives `finish` the count and the second to fourth central moments.
+fn moments(args: &Args, finish: fn(f64, [f64; 3]) -> f64) -> Result<ArrayRef> {
+    args.map(|row| {
+        let list = args.list(0)(row);
+        let values = list.as_primitive::<Float64Type>().values();
+        let count = values.len() as f64;
+        let mean = values.iter().sum::<f64>() / count;
+        let moments = [2, 3, 4].map(|power| values.iter().map(|value| (value - mean).powi(power)).sum());
+        Ok((moments[0] != 0.0).then(|| finish(count, moments)))
+    })
+}
+
+/// Has `pick` turn each group's sorted values into `count` results. An empty group gives NULL.
+fn each_sorted(args: &Args, count: usize, pick: impl Fn(usize, &ArrayRef) -> Result<ArrayRef>) -> Result<ArrayRef> {
+    let lists = args.array(0).0.as_list::<i32>();
+    let item = match args.returns {
+        DataType::List(item) if args.len() > 1 => item.data_type(),
+        other => other,
+    };
+    let (mut picked, mut present) = (vec![new_null_array(item, 0)], Vec::new());
+    for (row, list) in lists.iter().enumerate() {
+        let list = list.filter(|list| !list.is_empty());
+        present.push(list.is_some());
+        picked.push(list.map_or_else(|| Ok(new_null_array(item, count)), |list| pick(row, &sort(&list, None)?))?);
+    }
+    let values = concat(&picked.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+    Ok(match args.returns {
+        DataType::List(field) if args.len() > 1 => {
+            let offsets = OffsetBuffer::from_repeated_length(count, lists.len());
+            Arc::new(ListArray::try_new(field.clone(), offsets, values, Some(NullBuffer::from(present)))?)
+        }
+        _ => values,
+    })
+}
+
+fn shares(args: &Args) -> Result<Vec<f64>> {
+    let (lists, is_constant) = args.array(1);
+    let shares = is_constant.then(|| lists.as_list::<i32>().value(0));
+    let shares = shares.and_then(|it| {
+        it.as_primitive::<Float64Type>().iter().map(|it| it.filter(|it| (0.0..=1.0).contains(it))).collect()
+    });
+    shares.ok_or_else(|| Error::new("a percentile must be a constant from 0 to 1"))
+}
+
+pub fn percentiles(args: &Args) -> Result<ArrayRef> {
+    let shares = shares(args)?;
+    each_sorted(args, shares.len(), |_, sorted| {
+        let values = sorted.as_primitive::<Float64Type>().values();
+        let between = |share: &f64| {
+            let place = (values.len() - 1) as f64 * share;
+            let (low, high) = (values[place.floor() as usize], values[place.ceil() as usize]);
+            if low == high { low } else { (place.ceil() - place) * low + (place - place.floor()) * high }
+        };
+        Ok(Arc::new(Float64Array::from_iter_values(shares.iter().map(between))))
+    })
+}
+
+pub fn discrete_percentiles(args: &Args) -> Result<ArrayRef> {
+    let shares = shares(args)?;
+    each_sorted(args, shares.len(), |_, sorted| {
+        let place = |share: &f64| ((sorted.len() as f64 * share).ceil() as u32).max(1) - 1;
+        Ok(take(sorted, &UInt32Array::from_iter_values(shares.iter().map(place)), None)?)
+    })
+}

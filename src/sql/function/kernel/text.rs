@@ -1,0 +1,92 @@
+//! Functions of text and bytes.
+
+use bigdecimal::{BigDecimal, RoundingMode};
+use datafusion::arrow::array::{ArrayRef, AsArray};
+
+use super::{Args, Entry, Returns};
+use crate::{Error, Result};
+
+pub const KERNELS: &[Entry] = &[
+    ("array_join", Returns::Text, |args| {
+        let (list, separator, for_null) = (args.list(0), args.text(1), (args.len() > 2).then(|| args.text(2)));
+        args.map(|row| {
+            let (list, for_null) = (list(row), for_null.as_ref().map(|text| text(row)));
+            Ok(Some(
+                list.as_string_view()
+                    .iter()
+                    .filter_map(|item| item.or(for_null))
+                    .collect::<Vec<_>>()
+                    .join(separator(row)),
+            ))
+        })
+    }),
+    ("byte_count", Returns::Int, |args| args.map(|row| Ok(Some(args.bytes(0)(row).len() as i32)))),
+    ("decode", Returns::Text, |args| {
+        args.map(|row| {
+            utf8_only(args.text(1)(row))?;
+            str::from_utf8(args.bytes(0)(row)).map(Some).map_err(|_| Error::new("the bytes are not UTF-8"))
+        })
+    }),
+    ("encode", Returns::Bytes, |args| {
+        args.map(|row| utf8_only(args.text(1)(row)).map(|()| Some(Vec::from(args.text(0)(row)))))
+    }),
+    ("format_number", Returns::Text, format_number),
+    ("initcap", Returns::Text, |args| {
+        let capital = |word: &str| {
+            let mut letters = word.chars();
+            letters
+                .next()
+                .map_or_else(String::new, |first| first.to_uppercase().to_string() + &letters.as_str().to_lowercase())
+        };
+        args.map(|row| Ok(Some(args.text(0)(row).split(' ').map(capital).collect::<Vec<_>>().join(" "))))
+    }),
+    ("mask", Returns::Text, |args| {
+        args.map(|row| {
+            let mask = |c: char| {
+                let kind =
+                    [c.is_uppercase(), c.is_lowercase(), c.is_ascii_digit()].iter().position(|&is| is).unwrap_or(3);
+                args.text(1 + kind)(row).chars().next().unwrap_or(c)
+            };
+            Ok(Some(args.text(0)(row).chars().map(mask).collect::<String>()))
+        })
+    }),
+    ("raise_error", Returns::Nothing, |args| args.map(|row| Err::<Option<bool>, _>(Error::new(args.text(0)(row))))),
+    ("substr", Returns::Text, |args| {
+        let (text, position, length) = (args.text(0), args.native::<i32>(1), args.native::<i32>(2));
+        args.map(|row| Ok(Some(substring(text(row), position(row).into(), length(row).into()))))
+    }),
+];
+
+fn utf8_only(charset: &str) -> Result<()> {
+    let is_utf8 = charset.eq_ignore_ascii_case("utf-8");
+    is_utf8.then_some(()).ok_or_else(|| Error::new(format!("encode and decode take 'UTF-8', and not '{charset}'")))
+}
+
+/// Positions count from 1, or back from the end. What falls outside the text is left out.
+#[inline]
+fn substring(text: &str, position: i64, length: i64) -> &str {
+    let is_ascii = text.is_ascii();
+    let count = || if is_ascii { text.len() } else { text.chars().count() } as i64;
+    let start = if position < 0 { count() + position } else { (position - 1).max(0) };
+    let offset = |at: i64| match is_ascii {
+        true => text.len().min(at.max(0) as usize),
+        false => text.char_indices().nth(at.max(0) as usize).map_or(text.len(), |(offset, _)| offset),
+    };
+    &text[offset(start)..offset(start + length.max(0))]
+}
+
+fn format_number(args: &Args) -> Result<ArrayRef> {
+    let (value, places) = (args.native::<f64>(0), args.native::<i32>(1));
+    args.map(|row| {
+        let Ok(exact) = BigDecimal::try_from(value(row).abs()) else {
+            return Ok(Some(value(row).to_string().replace("inf", "∞")));
+        };
+        if !(0..=340).contains(&places(row)) {
+            return Ok(None);
+        }
+        let mut text = exact.with_scale_round(places(row).into(), RoundingMode::HalfEven).to_plain_string();
+        let whole = text.find('.').unwrap_or(text.len());
+        (1..whole).rev().filter(|at| (whole - at) % 3 == 0).for_each(|at| text.insert(at, ','));
+        Ok(Some(if value(row) < 0.0 { format!("-{text}") } else { text }))
+    })
+}

@@ -1,0 +1,183 @@
+//! Functions of dates and times.
+
+use std::fmt::Write;
+
+use chrono::format::StrftimeItems;
+use chrono::{DateTime, Datelike, Months, NaiveDate, NaiveDateTime, TimeDelta, Timelike, Weekday};
+use datafusion::arrow::array::timezone::Tz;
+use datafusion::arrow::array::{Array, ArrayRef};
+use weir_decode::{TimeParser, local_to_utc};
+
+use super::{Args, Entry, Returns};
+use crate::sql::function::java_to_strftime;
+use crate::types::{DAY, HOUR, SECOND, parse_zone};
+use crate::{Error, Result};
+
+pub const KERNELS: &[Entry] = &[
+    ("add_months", Returns::Date, |args| {
+        let (days, count) = (args.native::<i32>(0), args.native::<i32>(1));
+        args.map(|row| Ok(Some(add_months(date(days(row))?.into(), count(row).into())?.date().to_epoch_days())))
+    }),
+    ("date_add", Returns::Date, |args| {
+        let (days, count) = (args.native::<i32>(0), args.native::<i32>(1));
+        args.map(|row| days(row).checked_add(count(row)).map(Some).ok_or_else(out_of_range))
+    }),
+    ("date_format", Returns::Text, |args| {
+        let micros = args.native::<i64>(0);
+        let mut items = args.prepared(1, |it| {
+            StrftimeItems::new(&java_to_strftime(it, false)?).parse_to_owned().map_err(|_| out_of_range())
+        });
+        args.map(|row| {
+            let (time, mut text) =
+                (DateTime::from_timestamp_micros(micros(row)).ok_or_else(out_of_range)?, String::new());
+            write!(text, "{}", time.with_timezone(&args.zone).format_with_items(items(row)?.iter()))
+                .map_err(|_| out_of_range())?;
+            Ok(Some(text))
+        })
+    }),
+    ("from_utc_timestamp", Returns::Timestamp, |args| {
+        let (micros, mut zone) = (args.native::<i64>(0), args.prepared(1, zone));
+        args.map(|row| Ok(Some(local(micros(row), &*zone(row)?)?.and_utc().timestamp_micros())))
+    }),
+    ("make_date", Returns::Date, |args| {
+        let [year, month, day] = [0, 1, 2].map(|at| args.native::<i32>(at));
+        args.map(|row| match NaiveDate::from_ymd_opt(year(row), month(row) as u32, day(row) as u32) {
+            Some(date) => Ok(Some(date.to_epoch_days())),
+            None => Err(Error::new(format!("{}-{}-{} is no date", year(row), month(row), day(row)))),
+        })
+    }),
+    ("make_timestamp", Returns::Timestamp, |args| {
+        let ([days, hour, minute], second) = ([0, 1, 2].map(|at| args.native::<i32>(at)), args.native::<f64>(3));
+        let mut zone = args.prepared(4, zone);
+        args.map(|row| {
+            let start = date(days(row))?
+                .and_hms_opt(hour(row) as u32, minute(row) as u32, 0)
+                .filter(|_| (0.0..=60.0).contains(&second(row)));
+            let start = start.ok_or_else(|| {
+                Error::new(format!("{}:{}:{} is no time of day", hour(row), minute(row), second(row)))
+            })?;
+            Ok(Some(local_to_utc(start, &*zone(row)?) + (second(row) * 1e6).round() as i64))
+        })
+    }),
+    ("months_between", Returns::Double, |args| {
+        let [later, earlier] = [0, 1].map(|at| args.native::<i64>(at));
+        args.map(|row| {
+            let [later, earlier] = [local(later(row), &args.zone)?, local(earlier(row), &args.zone)?];
+            let is_last = |time: NaiveDateTime| time.day() == u32::from(time.num_days_in_month());
+            let seconds = |time: NaiveDateTime| f64::from(time.day() * 86_400 + time.num_seconds_from_midnight());
+            let is_whole = later.day() == earlier.day() || (is_last(later) && is_last(earlier));
+            let part = if is_whole { 0.0 } else { (seconds(later) - seconds(earlier)) / (31.0 * 86_400.0) };
+            Ok(Some((month_number(later) - month_number(earlier)) as f64 + part))
+        })
+    }),
+    ("next_day", Returns::Date, |args| {
+        let (days, name) = (args.native::<i32>(0), args.text(1));
+        args.map(|row| {
+            let by_two_letters = |day: &Weekday| day.to_string()[..2].eq_ignore_ascii_case(name(row));
+            let wanted = name(row)
+                .parse()
+                .ok()
+                .or_else(|| (0..7).filter_map(|day| Weekday::try_from(day).ok()).find(by_two_letters));
+            let wanted: Weekday = wanted.ok_or_else(|| Error::new(format!("'{}' is no day of the week", name(row))))?;
+            Ok(Some(days(row) + 1 + wanted.days_since(date(days(row))?.weekday().succ()) as i32))
+        })
+    }),
+    ("parse_timestamp", Returns::Timestamp, |args| {
+        let (text, mut format) = (args.text(0), args.prepared(1, |pattern| java_to_strftime(pattern, true)));
+        // A pattern that cannot be used is an error even for the `try_` functions.
+        (args.rows > 0 && args.array(1).0.is_valid(0)).then(|| format(0)).transpose()?;
+        args.map(|row| match TimeParser::new(args.zone, Some(&format(row)?)).parse(text(row).as_bytes()) {
+            Some(micros) => Ok(Some(micros)),
+            None => Err(Error::new(format!("'{}' does not match the pattern '{}'", text(row), args.text(1)(row)))
+                .with_help("use try_to_timestamp or try_to_date, which give NULL for such values")),
+        })
+    }),
+    ("timestampadd", Returns::Timestamp, |args| {
+        let (mut unit, count, micros) = (args.prepared(0, Unit::named), args.native::<i64>(1), args.native::<i64>(2));
+        args.map(|row| {
+            let (count, start) = (count(row), micros(row));
+            let end = match *unit(row)? {
+                Unit::Months(months) => {
+                    Some(local_to_utc(add_months(local(start, &args.zone)?, count.saturating_mul(months))?, &args.zone))
+                }
+                Unit::Micros(size) if size >= DAY => {
+                    let moved = local(start, &args.zone)?
+                        .checked_add_signed(TimeDelta::microseconds(count.saturating_mul(size)));
+                    moved.map(|moved| local_to_utc(moved, &args.zone))
+                }
+                Unit::Micros(size) => count.checked_mul(size).and_then(|step| start.checked_add(step)),
+            };
+            end.map(Some).ok_or_else(out_of_range)
+        })
+    }),
+    ("timestampdiff", Returns::BigInt, timestampdiff),
+    ("to_utc_timestamp", Returns::Timestamp, |args| {
+        let (micros, mut zone) = (args.native::<i64>(0), args.prepared(1, zone));
+        let wall = |row| DateTime::from_timestamp_micros(micros(row)).ok_or_else(out_of_range);
+        args.map(|row| Ok(Some(local_to_utc(wall(row)?.naive_utc(), &*zone(row)?))))
+    }),
+];
+
+pub fn out_of_range() -> Error {
+    Error::new("overflow: a date or time is out of range")
+}
+
+fn zone(name: &str) -> Result<Tz> {
+    Ok(parse_zone(name)?.parse()?)
+}
+
+fn date(days: i32) -> Result<NaiveDate> {
+    NaiveDate::from_epoch_days(days).ok_or_else(out_of_range)
+}
+
+fn local(micros: i64, zone: &Tz) -> Result<NaiveDateTime> {
+    let time = DateTime::from_timestamp_micros(micros).filter(|time| time.year().abs() < 200_000);
+    Ok(time.ok_or_else(out_of_range)?.with_timezone(zone).naive_local())
+}
+
+fn month_number(time: NaiveDateTime) -> i64 {
+    i64::from(time.year()) * 12 + i64::from(time.month())
+}
+
+fn add_months(time: NaiveDateTime, count: i64) -> Result<NaiveDateTime> {
+    let months = Months::new(count.unsigned_abs().try_into().map_err(|_| out_of_range())?);
+    if count < 0 { time.checked_sub_months(months) } else { time.checked_add_months(months) }.ok_or_else(out_of_range)
+}
+
+enum Unit {
+    Months(i64),
+    Micros(i64),
+}
+
+impl Unit {
+    fn named(name: &str) -> Result<Self> {
+        Ok(match name.to_lowercase().as_str() {
+            "year" => Self::Months(12),
+            "quarter" => Self::Months(3),
+            "month" => Self::Months(1),
+            "week" => Self::Micros(7 * DAY),
+            "day" | "dayofyear" => Self::Micros(DAY),
+            "hour" => Self::Micros(HOUR),
+            "minute" => Self::Micros(60 * SECOND),
+            "second" => Self::Micros(SECOND),
+            "millisecond" => Self::Micros(1000),
+            "microsecond" => Self::Micros(1),
+            _ => return Err(Error::new(format!("`{name}` is no unit of time"))),
+        })
+    }
+}
+
+fn timestampdiff(args: &Args) -> Result<ArrayRef> {
+    let (mut unit, [start, end]) = (args.prepared(0, Unit::named), [1, 2].map(|at| args.native::<i64>(at)));
+    args.map(|row| {
+        let (start, end) = (local(start(row), &args.zone)?, local(end(row), &args.zone)?);
+        Ok(Some(match *unit(row)? {
+            Unit::Micros(size) => (end - start).num_microseconds().ok_or_else(out_of_range)? / size,
+            Unit::Months(size) => {
+                let months = month_number(end) - month_number(start);
+                let rest = (end.day(), end.time()).cmp(&(start.day(), start.time())) as i64;
+                (months - if rest == -months.signum() { months.signum() } else { 0 }) / size
+            }
+        }))
+    })
+}

@@ -1,0 +1,65 @@
+//! Spark's functions, operators and casts, as DataFusion expressions.
+//!
+//! Only what the files in `list/` name can be called. Each line there is one signature, and its
+//! meaning as SQL over the arguments `a`, `b`, … and `rest`. A prefix says where a name is from:
+//!
+//! | Prefix | Is |
+//! |---|---|
+//! | `df.`, `spark.` | a scalar function of DataFusion, or of `datafusion-spark` |
+//! | `aggregate.`, `window.` | one of DataFusion's, with the call's own `DISTINCT`, `FILTER` and `OVER` |
+//! | `present.`, `distinct.` | such an aggregate over the values that are not NULL, or the distinct ones |
+//! | `kernel.` | weir's own, where neither library gives Spark's answer |
+//! | `rule.` | Rust that builds an expression from the types or constants of its arguments |
+
+mod cast;
+mod coerce;
+mod kernel;
+mod operator;
+mod over;
+mod pattern;
+mod rules;
+mod signature;
+mod template;
+
+use std::sync::Arc;
+
+pub use coerce::common_type;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, ExprSchemable};
+pub use kernel::may_fail;
+pub use operator::number;
+pub use over::Clauses;
+pub use pattern::java_to_strftime;
+pub use signature::{Family, family, function_names};
+
+use crate::Result;
+
+/// Builds expressions whose operands are in `schema`.
+#[derive(Clone, Copy)]
+pub struct Builder<'a> {
+    pub schema: &'a DFSchema,
+    pub zone: &'a Arc<str>,
+    /// The clauses of the aggregate or window call being built.
+    clauses: Option<&'a Clauses>,
+    /// Whether a row on which the expression would fail gives NULL.
+    lenient: bool,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(schema: &'a DFSchema, zone: &'a Arc<str>) -> Self {
+        Self { schema, zone, clauses: None, lenient: false }
+    }
+
+    pub fn with_clauses(self, clauses: &'a Clauses) -> Self {
+        Self { clauses: Some(clauses), ..self }
+    }
+
+    pub fn lenient(self) -> Self {
+        Self { lenient: true, ..self }
+    }
+
+    pub fn type_of(&self, expr: &Expr) -> Result<DataType> {
+        Ok(expr.get_type(self.schema)?)
+    }
+}

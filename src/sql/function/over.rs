@@ -1,0 +1,66 @@
+//! Calls of DataFusion's aggregate and window functions.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::execution::SessionStateDefaults;
+use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, WindowFunction, WindowFunctionParams};
+use datafusion::logical_expr::{AggregateUDF, Expr, SortExpr, WindowFrame, WindowFunctionDefinition, WindowUDF};
+
+use super::template::faulty;
+use super::{Builder, may_fail};
+use crate::{Error, Result};
+
+static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> = LazyLock::new(SessionStateDefaults::default_aggregate_functions);
+static WINDOWS: LazyLock<Vec<Arc<WindowUDF>>> = LazyLock::new(SessionStateDefaults::default_window_functions);
+
+/// What a call of an aggregate or window function has beside its arguments.
+#[derive(Clone, Debug, Default)]
+pub struct Clauses {
+    pub distinct: bool,
+    pub filter: Option<Expr>,
+    pub order_by: Vec<SortExpr>,
+    pub null_treatment: Option<NullTreatment>,
+    /// `PARTITION BY`, `ORDER BY` and the frame.
+    pub over: Option<(Vec<Expr>, Vec<SortExpr>, WindowFrame)>,
+}
+
+impl Clauses {
+    pub fn and_filter(&mut self, condition: Expr) {
+        self.filter = Some(self.filter.take().into_iter().fold(condition, |condition, filter| filter.and(condition)));
+    }
+}
+
+impl Builder<'_> {
+    /// Calls the function `name`, in the way that the list's `prefix` says.
+    pub(super) fn over_rows(&self, prefix: &str, name: &str, mut args: Vec<Expr>) -> Result<Expr> {
+        let mut clauses = self.clauses.cloned().unwrap_or_default();
+        if let Some(filter) = &clauses.filter {
+            // DataFusion evaluates arguments on the rows that FILTER leaves out, too.
+            for argument in args.iter_mut().filter(|argument| may_fail(argument)) {
+                *argument = datafusion::logical_expr::when(filter.clone(), argument.clone()).end()?;
+            }
+        }
+        let window = WINDOWS.iter().find(|it| it.name() == name).filter(|_| clauses.over.is_some());
+        if prefix == "present" || prefix == "distinct" {
+            clauses.distinct |= prefix == "distinct";
+            match name {
+                "array_agg" if clauses.over.is_none() => clauses.and_filter(args[0].clone().is_not_null()),
+                _ => clauses.null_treatment = Some(NullTreatment::IgnoreNulls),
+            }
+        }
+        let aggregate = AGGREGATES.iter().find(|it| it.name() == name).filter(|_| prefix != "window");
+        let Clauses { distinct, filter, order_by, null_treatment, over } = clauses;
+        let filter = filter.map(Box::new);
+        let Some((partition_by, order_by, window_frame)) = over else {
+            let function = aggregate.ok_or_else(|| Error::new("it needs an OVER clause"))?.clone();
+            let call = AggregateFunction::new_udf(function, args, distinct, filter, order_by, null_treatment);
+            return Ok(Expr::AggregateFunction(call));
+        };
+        let window = window.cloned().map(WindowFunctionDefinition::WindowUDF);
+        let fun =
+            window.or(aggregate.cloned().map(WindowFunctionDefinition::AggregateUDF)).ok_or_else(|| faulty(name))?;
+        let params =
+            WindowFunctionParams { args, partition_by, order_by, window_frame, filter, null_treatment, distinct };
+        Ok(WindowFunction { fun, params }.into())
+    }
+}

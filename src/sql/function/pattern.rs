@@ -1,0 +1,103 @@
+//! Java's date patterns and regular expressions, in the terms of `chrono` and `regex`.
+
+use regex::Regex;
+
+use crate::{Error, Result};
+
+/// The `strftime` pattern for a pattern of Java's `DateTimeFormatter`, to print or to `parse` with.
+pub fn java_to_strftime(pattern: &str, parse: bool) -> Result<String> {
+    let (mut out, mut rest) = (String::new(), pattern);
+    let unsupported = |part: &str| {
+        Error::new(format!("`{part}` in the pattern '{pattern}' is not supported"))
+            .with_help("patterns are Java's, such as 'yyyy-MM-dd HH:mm:ss'; put other letters in single quotes")
+    };
+    while let Some(letter) = rest.chars().next() {
+        if letter == '\'' {
+            let (text, after) = rest[1..].split_once('\'').ok_or_else(|| unsupported("'"))?;
+            out += &if text.is_empty() { "'".to_owned() } else { text.replace('%', "%%") };
+            out.extend((!text.is_empty() && after.starts_with('\'')).then_some('\''));
+            rest = after;
+            continue;
+        }
+        let after = rest.trim_start_matches(letter);
+        let run = &rest[..rest.len() - after.len()];
+        let field = match (letter, run.len()) {
+            ('y' | 'u', 2) => "%y",
+            ('y' | 'u', 1 | 3 | 4) => "%Y",
+            ('M' | 'L', 1) => "%-m",
+            ('M' | 'L', 2) => "%m",
+            ('M' | 'L', 3) => "%b",
+            ('M' | 'L', 4) => "%B",
+            ('d', 1) => "%-d",
+            ('d', 2) => "%d",
+            ('D', 1) => "%-j",
+            ('D', 3) => "%j",
+            ('E', 1..=3) => "%a",
+            ('E', 4) => "%A",
+            ('Q' | 'q', 1) if !parse => "%q",
+            ('a', 1) => "%p",
+            ('H', 1) => "%-H",
+            ('H', 2) => "%H",
+            ('h', 1) => "%-I",
+            ('h', 2) => "%I",
+            ('m', 1) => "%-M",
+            ('m', 2) => "%M",
+            ('s', 1) => "%-S",
+            ('s', 2) => "%S",
+            // Java reads up to that many digits, where `%3f` would need exactly three.
+            ('S', 1..=9) if parse && out.ends_with('.') => {
+                out.pop();
+                "%.f"
+            }
+            ('S', 3) => "%3f",
+            ('S', 6) => "%6f",
+            ('S', 9) => "%9f",
+            ('X' | 'x' | 'Z', 1..=3) if parse => "%#z",
+            ('Z', 1..=3) | ('x', 2) => "%z",
+            ('x', 3) => "%:z",
+            ('%', _) => &"%%".repeat(run.len()),
+            _ if letter.is_ascii_alphabetic() || "[]{}#".contains(letter) => return Err(unsupported(run)),
+            _ => run,
+        };
+        out += field;
+        rest = after;
+    }
+    Ok(out)
+}
+
+/// Compiles a Java regular expression, whose classes such as `\d` hold only ASCII.
+pub fn java_regex(pattern: &str) -> Result<Regex> {
+    let (mut out, mut rest) = (String::new(), pattern);
+    while let Some((before, after)) = rest.split_once('\\') {
+        out += before;
+        let mut letters = after.chars();
+        let letter = letters.next().unwrap_or('\u{0}');
+        rest = letters.as_str();
+        match letter {
+            'd' => out += "[0-9]",
+            'D' => out += "[^0-9]",
+            'w' => out += "[[:word:]]",
+            'W' => out += "[[:^word:]]",
+            's' => out += "[[:space:]]",
+            'S' => out += "[[:^space:]]",
+            'Q' => {
+                let (text, after) = rest.split_once("\\E").unwrap_or((rest, ""));
+                (out, rest) = (out + &regex::escape(text), after);
+            }
+            'p' if let Some((class, after)) = rest.strip_prefix('{').and_then(|rest| rest.split_once('}'))
+                && "Lower Upper Alpha Digit Alnum Punct Graph Print Blank Cntrl XDigit Space"
+                    .split(' ')
+                    .any(|it| it == class) =>
+            {
+                (out, rest) = (format!("{out}[[:{}:]]", class.to_lowercase()), after);
+            }
+            _ if letter.is_ascii_alphanumeric() || letter == '\u{0}' => out.extend(['\\', letter]),
+            _ => out += &regex::escape(&letter.to_string()),
+        }
+    }
+    Regex::new(&(out + rest)).map_err(|error| {
+        let cause = error.to_string();
+        let cause = cause.rsplit("error: ").next().unwrap_or_default().to_owned();
+        Error::new(format!("the regular expression '{pattern}' cannot be used: {cause}"))
+    })
+}

@@ -1,0 +1,237 @@
+//! Functions whose expression depends on the types or constants of their arguments.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, cast, lit};
+
+use super::Builder;
+use super::coerce::{decimal, digits};
+use super::kernel::{self, Kernel};
+use super::template::faulty;
+use crate::sql::types::parse_schema;
+use crate::types::{UTC, sql_name, timestamp};
+use crate::{Error, Result};
+
+fn text_constant(value: &Expr) -> Result<String> {
+    let text = value.as_literal().and_then(ScalarValue::try_as_str).flatten();
+    text.map(str::to_owned).ok_or_else(|| Error::new("its unit, format or schema must be a constant string"))
+}
+
+fn int_constant(value: &Expr) -> Result<i32> {
+    match value.as_literal() {
+        Some(ScalarValue::Int32(Some(value))) => Ok(*value),
+        _ => Err(Error::new("its scale must be a constant integer")),
+    }
+}
+
+fn is_true(value: &Expr) -> bool {
+    *value == lit(true)
+}
+
+impl Builder<'_> {
+    pub(super) fn rule(&self, name: &str, arguments: &[Expr]) -> Result<Expr> {
+        let expand = |template: &str| self.expand(template, arguments, &[]);
+        Ok(match (name, arguments) {
+            ("all_or_null", [value, required @ ..]) => {
+                let present = required.iter().fold(lit(true), |all, it| all.and(it.clone().is_not_null()));
+                self.case(vec![(present, value.clone())], lit(ScalarValue::Null))?
+            }
+            ("concat_ws", [separator, parts @ ..]) => self.concat_ws(separator, parts)?,
+            ("date_trunc", [unit, time]) => self.truncate(&text_constant(unit)?, time, usize::MAX)?,
+            ("decimal_average", [value]) => {
+                let (precision, scale) = digits(&self.type_of(value)?).unwrap_or_default();
+                let mean = expand("if(count(a) > 0, sum(a) / count(a), NULL)")?;
+                self.cast(mean, &decimal(precision + 4, (scale + 4).min(38), 38))?
+            }
+            ("decimal_sum", [value]) => {
+                let (precision, scale) = digits(&self.type_of(value)?).unwrap_or_default();
+                // The state must be too wide to wrap, whatever the number of rows.
+                let wide = if precision > 18 {
+                    DataType::Decimal256(76, scale as i8)
+                } else {
+                    DataType::Decimal128(38, scale as i8)
+                };
+                let sum = self.expand("aggregate.sum(a)", &[cast(value.clone(), wide)], &[])?;
+                self.cast(sum, &decimal(precision + 10, scale, 38))?
+            }
+            ("decode", [value, cases @ ..]) => {
+                let branch = |[search, result]: &[Expr; 2]| {
+                    Ok((self.call("equal_null", vec![value.clone(), search.clone()])?, result.clone()))
+                };
+                let (pairs, default) = cases.as_chunks();
+                self.case(
+                    pairs.iter().map(branch).collect::<Result<_>>()?,
+                    default.first().cloned().unwrap_or(lit(ScalarValue::Null)),
+                )?
+            }
+            ("extract", [field, time]) => {
+                self.expand(date_field(&text_constant(field)?)?, std::slice::from_ref(time), &[])?
+            }
+            ("field_of_each", [rows, name]) => {
+                let name = text_constant(name)?;
+                let field = match self.type_of(rows)? {
+                    DataType::List(ref row) if let DataType::Struct(fields) = row.data_type() => {
+                        fields.find(&name).map(|it| it.1.clone())
+                    }
+                    _ => None,
+                };
+                let returns = DataType::new_list(field.ok_or_else(|| faulty(&name))?.data_type().clone(), true);
+                self.apply("field_of_each", returns, kernel::convert::field_of_each, arguments.to_vec())
+            }
+            ("first_by", [value, key, ascending]) => {
+                let mut clauses = self
+                    .clauses
+                    .cloned()
+                    .filter(|it| it.over.is_none())
+                    .ok_or_else(|| Error::new("it cannot take OVER"))?;
+                clauses.order_by = vec![key.clone().sort(is_true(ascending), false)];
+                clauses.and_filter(key.clone().is_not_null());
+                self.with_clauses(&clauses).over_rows("aggregate", "first_value", vec![value.clone()])?
+            }
+            ("from_json", [text, schema]) => {
+                let returns = parse_schema(&text_constant(schema)?, self.zone)?;
+                self.apply("from_json", returns, kernel::json::from_json, vec![text.clone()])
+            }
+            ("from_micros", [micros]) => {
+                self.apply("timestamp_micros", timestamp(self.zone), kernel::convert::relabel, vec![micros.clone()])
+            }
+            ("kmeans", [columns @ .., _]) => {
+                let returns = [DataType::Int32, DataType::Int64, DataType::Float64]
+                    .into_iter()
+                    .chain(columns.iter().map(|_| DataType::Float64));
+                self.apply("kmeans", kernel::analytics::rows_of(returns), kernel::analytics::kmeans, arguments.to_vec())
+            }
+            ("pagerank", [sources, _]) if let DataType::List(vertex) = self.type_of(sources)? => {
+                let returns = kernel::analytics::rows_of([vertex.data_type().clone(), DataType::Float64]);
+                self.apply("pagerank", returns, kernel::analytics::pagerank, arguments.to_vec())
+            }
+            ("like", [text, pattern]) => text.clone().like(pattern.clone()),
+            ("map", entries) if entries.len() % 2 == 0 => {
+                let every_other = |start| self.call("array", entries.iter().skip(start).step_by(2).cloned().collect());
+                self.call("map_from_arrays", vec![every_other(0)?, every_other(1)?])?
+            }
+            ("map", _) => return Err(Error::new("it takes keys and values in turn")),
+            ("map_value", _) => expand("try_element_at(map_values(a), nullif(array_position(map_keys(a), b), 0))")?,
+            ("negate", [value]) => self.negate(value.clone())?,
+            ("now", []) => Kernel::now(self.zone),
+            ("percentile", [value, share, discrete]) => self.percentile(value, share, is_true(discrete))?,
+            ("quotient", [dividend, divisor]) => dividend.clone() / divisor.clone(),
+            ("rank", [rank]) => cast(rank.clone(), DataType::Int32),
+            ("round", [value, scale, mode]) => self.round(value, int_constant(scale)?, mode)?,
+            ("row", _) => self.expand("df.struct(rest)", &[], arguments)?,
+            ("shift", [_, _, default, direction]) => match (default, text_constant(direction)?) {
+                (Expr::Literal(..), name) => expand(&format!("window.{name}(a, bigint(b), c)"))?,
+                // DataFusion takes only a constant for the default.
+                (_, name) => expand(&format!("if({name}(a IS NULL, b) IS NULL, c, {name}(a, b))"))?,
+            },
+            ("time_zone", []) => lit(if **self.zone == *UTC { "UTC" } else { self.zone }),
+            ("to_json", [value]) => match sql_name(&self.type_of(value)?) {
+                name if !name.contains('<') => return Err(Error::new("it takes a struct, an array or a map")),
+                name if name.contains("TIMESTAMP") || name.contains("BINARY") => {
+                    return Err(Error::new("it takes no timestamps or bytes").with_help("turn them into text first"));
+                }
+                _ => expand("kernel.to_json(a)")?,
+            },
+            ("trunc", [date, unit]) => self.cast(
+                self.truncate(&text_constant(unit)?, &self.cast(date.clone(), &timestamp(self.zone))?, 4)?,
+                &DataType::Date32,
+            )?,
+            ("typeof", [value]) => lit(sql_name(&self.type_of(value)?).to_lowercase().replace(' ', "")),
+            ("unix_date", [date]) => {
+                self.apply("unix_date", DataType::Int32, kernel::convert::relabel, vec![date.clone()])
+            }
+            ("unix_micros", [time]) => {
+                self.apply("unix_micros", DataType::Int64, kernel::convert::relabel, vec![time.clone()])
+            }
+            _ => return Err(faulty(name)),
+        })
+    }
+
+    fn concat_ws(&self, separator: &Expr, parts: &[Expr]) -> Result<Expr> {
+        let text = |part: &Expr| match self.type_of(part)? {
+            DataType::List(_) => self.expand(
+                "if(size(array_compact(a)) > 0, array_join(a, b), NULL)",
+                &[part.clone(), separator.clone()],
+                &[],
+            ),
+            _ => self.cast(part.clone(), &DataType::Utf8View),
+        };
+        self.expand(
+            "df.concat_ws(a, rest)",
+            std::slice::from_ref(separator),
+            &parts.iter().map(text).collect::<Result<Vec<_>>>()?,
+        )
+    }
+
+    /// Truncates to one of the first `units` units. Any other gives NULL, as in Spark.
+    fn truncate(&self, unit: &str, time: &Expr, units: usize) -> Result<Expr> {
+        const UNITS: [&str; 10] = [
+            "year yyyy yy",
+            "quarter",
+            "month mm mon",
+            "week",
+            "day dd",
+            "hour",
+            "minute",
+            "second",
+            "millisecond",
+            "microsecond",
+        ];
+        let spellings =
+            UNITS.iter().take(units).find(|spellings| spellings.split(' ').any(|it| it.eq_ignore_ascii_case(unit)));
+        match spellings.and_then(|spellings| spellings.split(' ').next()) {
+            Some(unit) => self.expand("df.date_trunc(a, b)", &[lit(unit), time.clone()], &[]),
+            None => self.cast(lit(ScalarValue::Null), &timestamp(self.zone)),
+        }
+    }
+
+    fn round(&self, value: &Expr, scale: i32, mode: &Expr) -> Result<Expr> {
+        let returns = match self.type_of(value)? {
+            DataType::Decimal128(precision, old) => {
+                let whole = i32::from(precision) - i32::from(old) + 1;
+                let kept = scale.clamp(0, old.into());
+                decimal(whole.max(1 - scale.max(-38)) + kept, kept, 38)
+            }
+            other => other,
+        };
+        Ok(self.apply(
+            "round",
+            returns,
+            kernel::arithmetic::round,
+            vec![value.clone(), lit(scale.clamp(-400, 400)), mode.clone()],
+        ))
+    }
+
+    fn percentile(&self, value: &Expr, share: &Expr, discrete: bool) -> Result<Expr> {
+        let values = self.over_rows("present", "array_agg", vec![value.clone()])?;
+        let item = if discrete { self.type_of(value)? } else { DataType::Float64 };
+        let (returns, shares) = match self.type_of(share)? {
+            DataType::List(_) => (DataType::new_list(item, true), share.clone()),
+            _ => (item, self.call("array", vec![share.clone()])?),
+        };
+        let shares = self.cast(shares, &DataType::new_list(DataType::Float64, true))?;
+        let body = if discrete { kernel::statistics::discrete_percentiles } else { kernel::statistics::percentiles };
+        Ok(self.apply(if discrete { "percentile_disc" } else { "percentile" }, returns, body, vec![values, shares]))
+    }
+}
+
+/// The template that extracts `field` from the date or time `a`.
+fn date_field(field: &str) -> Result<&'static str> {
+    Ok(match field.to_lowercase().as_str() {
+        "year" | "y" | "years" | "yr" | "yrs" => "year(a)",
+        "yearofweek" => "year(date_add(a, 3 - weekday(a)))",
+        "quarter" | "qtr" => "quarter(a)",
+        "month" | "mon" | "mons" | "months" => "month(a)",
+        "week" | "w" | "weeks" => "weekofyear(a)",
+        "day" | "d" | "days" => "day(a)",
+        "dayofweek" | "dow" => "dayofweek(a)",
+        "dayofweek_iso" | "dow_iso" => "weekday(a) + 1",
+        "doy" => "dayofyear(a)",
+        "hour" | "h" | "hours" | "hr" | "hrs" => "hour(a)",
+        "minute" | "m" | "min" | "mins" | "minutes" => "minute(a)",
+        "second" | "s" | "sec" | "seconds" | "secs" => {
+            "CAST(pmod(unix_micros(a), 60000000) * 0.000001 AS DECIMAL(8, 6))"
+        }
+        _ => return Err(Error::new(format!("`{field}` is no field of a date or time"))),
+    })
+}

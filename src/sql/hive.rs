@@ -1,0 +1,218 @@
+//! The clauses and statements of Hive, Spark and Trino, in weir's own terms.
+
+use datafusion::sql::sqlparser::ast::{Expr, Ident};
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+use super::parse::{expect_any, option, parenthesised, take_any, take_words, text};
+use super::statement::{Insert, InsertRows, Statement, Target, Written};
+use crate::{Error, Result};
+
+fn pair(name: &str, value: impl Into<String>) -> (String, String) {
+    (name.to_owned(), value.into())
+}
+
+/// The `location` option for a path that is a directory whether it exists or not.
+pub fn directory(path: String) -> (String, String) {
+    let is_file =
+        path.ends_with('/') || path.contains(['*', '?']) || path.contains("://") && !path.starts_with("file:");
+    pair("location", if is_file { path } else { path + "/" })
+}
+
+/// Parses one clause on where and how rows are stored into `options`, if one comes next.
+pub fn storage_clause(parser: &mut Parser, options: &mut Written) -> Result<bool> {
+    let clauses = [
+        "row format delimited",
+        "row format serde",
+        "stored as",
+        "location",
+        "tblproperties",
+        "using",
+        "options",
+        "clustered by",
+    ];
+    let Some(clause) = take_any(parser, &clauses) else { return Ok(false) };
+    match clause {
+        "row format delimited" => {
+            options.push(pair("format", "hive"));
+            delimited(parser, options)?;
+        }
+        "row format serde" => {
+            options.push(pair("format", format_of_class(&text(parser)?)?));
+            if take_words(parser, "with serdeproperties") {
+                properties(parser, options)?;
+            }
+        }
+        "stored as" if take_words(parser, "inputformat") => {
+            options.insert(0, pair("format", format_of_class(&text(parser)?)?));
+            expect_any(parser, &["outputformat"])?;
+            text(parser)?;
+        }
+        // First, so that the ROW FORMAT of a text file has the last word.
+        "stored as" => options.insert(0, pair("format", format_name(&text(parser)?))),
+        "location" => options.push(directory(text(parser)?)),
+        "tblproperties" => properties(parser, options)?,
+        "using" => options.push(pair("format", format_name(&text(parser)?))),
+        "options" => options
+            .extend(parenthesised(parser, option)?.into_iter().filter_map(|(name, value)| spark_option(name, value))),
+        // Buckets only lay files out, so they change no answer.
+        _ => {
+            while !take_words(parser, "buckets") {
+                if parser.next_token().token == Token::EOF {
+                    expect_any(parser, &["buckets"])?;
+                }
+            }
+        }
+    }
+    Ok(true)
+}
+
+fn delimited(parser: &mut Parser, options: &mut Written) -> Result<()> {
+    let parts = [
+        "fields terminated by",
+        "collection items terminated by",
+        "map keys terminated by",
+        "null defined as",
+        "lines terminated by",
+        "escaped by",
+    ];
+    while let Some(part) = take_any(parser, &parts) {
+        let value = text(parser)?;
+        match parts
+            .iter()
+            .zip(["delimiter", "item_delimiter", "key_delimiter", "null"])
+            .find(|(words, _)| **words == part)
+        {
+            Some((_, name)) => options.push(pair(name, value)),
+            None if part.starts_with("lines") && value == "\n" => {}
+            None => {
+                return Err(Error::new(format!("weir cannot read text that is {} {value:?}", part.to_uppercase()))
+                    .with_help("lines end in \\n, and there are no escapes; for quoted cells write USING csv")
+                    .at_word(&value));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn format_name(name: &str) -> String {
+    match name.to_lowercase().as_str() {
+        "textfile" => "hive".into(),
+        "jsonfile" => "json".into(),
+        other => other.into(),
+    }
+}
+
+fn format_of_class(class: &str) -> Result<&'static str> {
+    let known =
+        [("json", "json"), ("csv", "csv"), ("parquet", "parquet"), ("lazysimple", "hive"), ("textinput", "hive")];
+    let format = known.iter().find(|(part, _)| class.to_lowercase().contains(part)).map(|(_, format)| *format);
+    format.ok_or_else(|| {
+        Error::new(format!("weir has no `{class}`")).with_help("it reads text, CSV, JSON and Parquet").at_word(class)
+    })
+}
+
+/// Takes the properties that change how rows are read. The others are notes for Hive.
+fn properties(parser: &mut Parser, options: &mut Written) -> Result<()> {
+    for (name, value) in parenthesised(parser, option)? {
+        match (name.as_str(), value.as_str()) {
+            ("field.delim" | "separatorchar", _) => options.push(pair("delimiter", value)),
+            ("collection.delim" | "colelction.delim", _) => options.push(pair("item_delimiter", value)),
+            ("mapkey.delim", _) => options.push(pair("key_delimiter", value)),
+            ("serialization.null.format", _) => options.push(pair("null", value)),
+            ("serialization.encoding", _) => options.push(pair("encoding", value)),
+            ("skip.header.line.count", _) => options.extend(header(&name, &value)?),
+            ("quotechar", "\"") | ("skip.footer.line.count", "0") => {}
+            ("quotechar" | "skip.footer.line.count" | "escape.delim" | "timestamp.formats", _) => {
+                return Err(Error::new(format!("weir cannot follow the property `{name}`")).at_word(&name));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn header(name: &str, lines: &str) -> Result<Option<(String, String)>> {
+    match lines {
+        "0" => Ok(None),
+        "1" => Ok(Some(pair("header", "true"))),
+        _ => Err(Error::new("a header is one line").at_word(name)),
+    }
+}
+
+fn spark_option(name: String, value: String) -> Option<(String, String)> {
+    Some(match name.as_str() {
+        "path" => pair("location", value),
+        "sep" => pair("delimiter", value),
+        "nullvalue" => pair("null", value),
+        "dateformat" => pair("date_format", value),
+        "timestampformat" => pair("timestamp_format", value),
+        "charset" => pair("encoding", value),
+        "inferschema" if value.eq_ignore_ascii_case("true") => return None,
+        _ => (name, value),
+    })
+}
+
+pub fn trino_option(name: String, value: String) -> Result<Option<(String, String)>> {
+    Ok(Some(match name.as_str() {
+        "external_location" => directory(value),
+        "format" => pair("format", format_name(&value)),
+        "textfile_field_separator" | "csv_separator" | "field_delimiter" => pair("delimiter", value),
+        "null_format" => pair("null", value),
+        "skip_header_line_count" => return header(&name, &value),
+        _ => (name, value),
+    }))
+}
+
+/// An optional `PARTITION (year = 2025, month)`.
+pub fn partition_values(parser: &mut Parser) -> Result<Vec<(Ident, Option<Expr>)>> {
+    let value = |parser: &mut Parser| {
+        Ok((parser.parse_identifier()?, parser.consume_token(&Token::Eq).then(|| parser.parse_expr()).transpose()?))
+    };
+    if take_words(parser, "partition") { parenthesised(parser, value) } else { Ok(Vec::new()) }
+}
+
+/// Parses the rest of a statement that starts with `first`.
+pub fn statement(first: &str, parser: &mut Parser) -> Result<Statement> {
+    match first {
+        "set" => setting(parser),
+        "load" => {
+            expect_any(parser, &["data local inpath", "data inpath"])?;
+            let (rows, overwrite) = (InsertRows::Files(text(parser)?), take_words(parser, "overwrite"));
+            expect_any(parser, &["into table"])?;
+            let (target, partition) = (Target::Table(parser.parse_object_name(false)?), partition_values(parser)?);
+            Ok(Statement::Insert(Box::new(Insert { target, overwrite, partition, columns: vec![], rows })))
+        }
+        "alter" => {
+            expect_any(parser, &["table"])?;
+            parser.parse_object_name(false)?;
+            let only_finds = take_any(parser, &["recover partitions", "add if not exists", "add"]).is_some();
+            while !partition_values(parser)?.is_empty() {}
+            match only_finds && parser.peek_token_ref().token == Token::EOF {
+                true => Ok(Statement::Needless),
+                false => Err(Error::new("weir cannot alter a table").with_help(
+                    "write CREATE OR REPLACE TABLE; partitions are found by the names of their directories",
+                )),
+            }
+        }
+        _ => Ok(Statement::Needless),
+    }
+}
+
+/// Most settings tune a cluster. Those that would change an answer are followed, or refused.
+fn setting(parser: &mut Parser) -> Result<Statement> {
+    let tokens = std::iter::from_fn(|| Some(parser.next_token().token).filter(|token| *token != Token::EOF));
+    let written: String = tokens.map(|token| token.to_string()).collect();
+    let (name, value) = written.split_once('=').ok_or_else(|| Error::new("SET needs a name, `=` and a value"))?;
+    let (name, value) = (name.to_lowercase(), value.trim_matches(['\'', '"']));
+    let changes_answers = ["spark.sql.ansi.enabled=false", "spark.sql.casesensitive=true"]
+        .contains(&&*format!("{name}={}", value.to_lowercase()));
+    match name.as_str() {
+        "spark.sql.session.timezone" | "hive.local.time.zone" | "timezone" => Ok(Statement::SetTimeZone(value.into())),
+        _ if changes_answers || name.starts_with("spark.sql.legacy.") => {
+            Err(Error::new(format!("weir cannot follow the setting `{name}`"))
+                .with_help("it has Spark 4's default meaning only; the try_ functions give NULL in place of errors"))
+        }
+        _ => Ok(Statement::Needless),
+    }
+}

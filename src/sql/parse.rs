@@ -1,0 +1,291 @@
+//! Which statement some tokens are. Queries are `sqlparser`'s to parse; the rest is ours.
+
+use datafusion::sql::sqlparser::ast::{Ident, Query};
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+
+use super::statement::*;
+use super::{ddl, dialect, hive};
+use crate::error::Pointer;
+use crate::{Error, Result};
+
+const FIRST_WORDS: [&str; 14] = [
+    "select", "with", "values", "create", "drop", "insert", "copy", "use", "show", "describe", "explain", "set",
+    "load", "truncate",
+];
+
+pub fn parse(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
+    let emit = take_emit(&mut tokens)?;
+    let parser = &mut dialect::parser(tokens);
+    let statement = statement(parser, emit)?;
+    if statement != Statement::Needless && parser.peek_token_ref().token != Token::EOF {
+        parser.expected_ref("the end of the statement", parser.peek_token_ref())?
+    }
+    Ok(statement)
+}
+
+fn statement(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
+    let first = match &parser.peek_token_ref().token {
+        Token::Word(word) => word.value.to_lowercase(),
+        _ => "select".to_owned(),
+    };
+    if ["select", "with", "values"].contains(&&*first) {
+        let mut query = parser.parse_query()?;
+        if let datafusion::sql::sqlparser::ast::SetExpr::Insert(_) = *query.body {
+            return Err(
+                Error::new("WITH goes after the target of an INSERT").with_help("write INSERT INTO t WITH … SELECT …")
+            );
+        }
+        query.locks.clear();
+        return Ok(Statement::Query(query, emit));
+    }
+    parser.advance_token();
+    Ok(match first.as_str() {
+        "create" => ddl::create(parser)?,
+        "drop" => drop(parser)?,
+        "insert" => insert(parser, emit)?,
+        "copy" => copy(parser, emit)?,
+        "use" => {
+            take_any(parser, &["schema", "database"]);
+            Statement::Use(last_name(parser)?)
+        }
+        "show" => show(parser)?,
+        "describe" | "desc" => {
+            take_any(parser, &["table", "query"]);
+            take_any(parser, &["extended", "formatted"]);
+            Statement::Describe(match starts_query(parser) {
+                true => Subject::Query(parser.parse_query()?),
+                false => Subject::Table(parser.parse_object_name(false)?),
+            })
+        }
+        "explain" => {
+            let analyze = take_any(parser, &["analyze", "extended", "formatted"]) == Some("analyze");
+            Statement::Explain { query: parser.parse_query()?, emit, analyze }
+        }
+        "set" if take_words(parser, "time zone") => Statement::SetTimeZone(text(parser)?),
+        "truncate" => {
+            take_words(parser, "table");
+            let (target, partition) =
+                (Target::Table(parser.parse_object_name(false)?), hive::partition_values(parser)?);
+            Statement::Insert(Box::new(Insert {
+                target,
+                overwrite: true,
+                partition,
+                columns: vec![],
+                rows: InsertRows::None,
+            }))
+        }
+        "set" | "load" | "alter" | "msck" | "analyze" | "refresh" | "cache" | "uncache" => {
+            hive::statement(&first, parser)?
+        }
+        _ => return Err(Error::unknown("statement", &first, FIRST_WORDS)),
+    })
+}
+
+fn starts_query(parser: &Parser) -> bool {
+    let starts =
+        |ahead| ["select", "with", "values"].iter().any(|word| is_word(&parser.peek_nth_token_ref(ahead).token, word));
+    starts(0) || (parser.peek_token_ref().token == Token::LParen && starts(1))
+}
+
+/// The last part of a name such as Trino's `hive.sales`.
+pub fn last_name(parser: &mut Parser) -> Result<Ident> {
+    let mut name = parser.parse_identifier()?;
+    while parser.consume_token(&Token::Period) {
+        name = parser.parse_identifier()?;
+    }
+    Ok(name)
+}
+
+fn drop(parser: &mut Parser) -> Result<Statement> {
+    let kind = expect_any(parser, &["table", "stream", "view", "schema", "database"])?;
+    let if_exists = take_words(parser, "if exists");
+    if kind == "schema" || kind == "database" {
+        let name = last_name(parser)?;
+        return Ok(Statement::DropSchema {
+            name,
+            if_exists,
+            cascade: take_any(parser, &["cascade", "restrict"]) == Some("cascade"),
+        });
+    }
+    let names = parser.parse_comma_separated(|parser| parser.parse_object_name(false))?;
+    take_words(parser, "purge");
+    Ok(Statement::Drop { names, if_exists, is_view: kind == "view" })
+}
+
+fn insert(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
+    let overwrite = expect_any(parser, &["into", "overwrite"])? == "overwrite";
+    let target = if overwrite && take_any(parser, &["local directory", "directory"]).is_some() {
+        let mut options = vec![hive::directory(text(parser)?), ("format".into(), "hive".into())];
+        while hive::storage_clause(parser, &mut options)? {}
+        Target::Location(options)
+    } else {
+        take_words(parser, "table");
+        Target::Table(parser.parse_object_name(false)?)
+    };
+    let partition = hive::partition_values(parser)?;
+    let has_columns = parser.peek_token_ref().token == Token::LParen && !starts_query(parser);
+    let columns = if has_columns { parenthesised(parser, |parser| Ok(parser.parse_identifier()?))? } else { vec![] };
+    Ok(Statement::Insert(Box::new(Insert {
+        target,
+        overwrite,
+        partition,
+        columns,
+        rows: InsertRows::Query(parser.parse_query()?, emit),
+    })))
+}
+
+fn copy(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
+    let query = match parser.consume_token(&Token::LParen) {
+        true => {
+            let query = parser.parse_query()?;
+            parser.expect_token(&Token::RParen)?;
+            query
+        }
+        false => select_all(parser)?,
+    };
+    expect_any(parser, &["to"])?;
+    let mut options = vec![("location".to_owned(), text(parser)?)];
+    if take_any(parser, &["with", "options"]).is_some() || parser.peek_token_ref().token == Token::LParen {
+        options.extend(parenthesised(parser, option)?);
+    }
+    let (target, rows) = (Target::Location(options), InsertRows::Query(query, emit));
+    Ok(Statement::Insert(Box::new(Insert { target, overwrite: true, partition: vec![], columns: vec![], rows })))
+}
+
+/// `SELECT * FROM` the name that comes next.
+fn select_all(parser: &mut Parser) -> Result<Box<Query>> {
+    let start = parser.index();
+    parser.parse_object_name(false)?;
+    let mut tokens = dialect::tokenize("SELECT * FROM").unwrap_or_default();
+    tokens.extend((start..parser.index()).map(|at| parser.token_at(at).clone()));
+    Ok(dialect::parser(tokens).parse_query()?)
+}
+
+fn show(parser: &mut Parser) -> Result<Statement> {
+    use ObjectKind::*;
+    let what = expect_any(
+        parser,
+        &["tables", "streams", "views", "schemas", "databases", "functions", "columns", "partitions", "create"],
+    )?;
+    let pattern = |parser: &mut Parser| {
+        take_words(parser, "like");
+        (parser.peek_token_ref().token != Token::EOF).then(|| text(parser)).transpose()
+    };
+    Ok(Statement::Show(match what {
+        "schemas" | "databases" => Show::Schemas,
+        "functions" => Show::Functions(pattern(parser)?),
+        "columns" => {
+            expect_any(parser, &["from", "in"])?;
+            return Ok(Statement::Describe(Subject::Table(parser.parse_object_name(false)?)));
+        }
+        "partitions" => Show::Partitions(parser.parse_object_name(false)?),
+        "create" => {
+            expect_any(parser, &["table", "stream", "view"])?;
+            Show::Create(parser.parse_object_name(false)?)
+        }
+        _ => {
+            let schema = take_any(parser, &["from", "in"]).map(|_| last_name(parser)).transpose()?;
+            let kinds = match what {
+                "streams" => vec![Stream],
+                "views" => vec![View],
+                _ => vec![Table, Stream, View],
+            };
+            Show::Objects(kinds, schema, pattern(parser)?)
+        }
+    }))
+}
+
+fn take_emit(tokens: &mut Vec<TokenWithSpan>) -> Result<Option<Emit>> {
+    let [.., emit, kind] = &tokens[..] else { return Ok(None) };
+    let emit = match &kind.token {
+        _ if !is_word(&emit.token, "emit") => return Ok(None),
+        kind if is_word(kind, "final") => Emit::Final,
+        kind if is_word(kind, "changes") => Emit::Changes,
+        Token::Word(word) => {
+            return Err(Error::unknown("kind of EMIT", &word.value.to_uppercase(), ["FINAL", "CHANGES"]));
+        }
+        _ => return Ok(None),
+    };
+    tokens.truncate(tokens.len() - 2);
+    Ok(Some(emit))
+}
+
+fn is_word(token: &Token, text: &str) -> bool {
+    matches!(token, Token::Word(word) if word.value.eq_ignore_ascii_case(text))
+}
+
+/// Takes the next tokens if they are these `words`, keywords or not.
+pub fn take_words(parser: &mut Parser, words: &str) -> bool {
+    let found =
+        words.split(' ').enumerate().all(|(ahead, word)| is_word(&parser.peek_nth_token_ref(ahead).token, word));
+    if found {
+        words.split(' ').for_each(|_| parser.advance_token());
+    }
+    found
+}
+
+pub fn take_any<'a>(parser: &mut Parser, choices: &[&'a str]) -> Option<&'a str> {
+    choices.iter().copied().find(|words| take_words(parser, words))
+}
+
+pub fn expect_any<'a>(parser: &mut Parser, choices: &[&'a str]) -> Result<&'a str> {
+    take_any(parser, choices)
+        .map_or_else(|| Ok(parser.expected_ref(&choices.join(" or ").to_uppercase(), parser.peek_token_ref())?), Ok)
+}
+
+/// Items in parentheses, separated by commas.
+pub fn parenthesised<T>(parser: &mut Parser, mut item: impl FnMut(&mut Parser) -> Result<T>) -> Result<Vec<T>> {
+    parser.expect_token(&Token::LParen)?;
+    let mut items = vec![item(parser)?];
+    while parser.consume_token(&Token::Comma) && parser.peek_token_ref().token != Token::RParen {
+        items.push(item(parser)?);
+    }
+    if !parser.consume_token(&Token::RParen) {
+        parser.expected_ref("a comma or `)`", parser.peek_token_ref())?
+    }
+    Ok(items)
+}
+
+/// `name = value`, with the name in lower case. The `=` may be left out, and a bare name is true.
+pub fn option(parser: &mut Parser) -> Result<(String, String)> {
+    let mut name = text(parser)?;
+    while parser.consume_token(&Token::Period) {
+        name = format!("{name}.{}", text(parser)?);
+    }
+    let is_bare =
+        !parser.consume_token(&Token::Eq) && matches!(parser.peek_token_ref().token, Token::Comma | Token::RParen);
+    let mut values = vec![if is_bare { "true".to_owned() } else { text(parser)? }];
+    if values[0].eq_ignore_ascii_case("array") && parser.consume_token(&Token::LBracket) {
+        values = vec![text(parser)?];
+        while !parser.consume_token(&Token::RBracket) {
+            parser.expect_token(&Token::Comma)?;
+            values.push(text(parser)?);
+        }
+    }
+    Ok((name.to_lowercase(), values.join(",")))
+}
+
+/// A string, a number or a bare word.
+pub fn text(parser: &mut Parser) -> Result<String> {
+    let token = parser.next_token();
+    match token.token {
+        Token::SingleQuotedString(text) | Token::DoubleQuotedString(text) | Token::Number(text, _) => Ok(text),
+        Token::Word(word) => Ok(word.value),
+        _ => Ok(parser.expected("a name or a string", token)?),
+    }
+}
+
+impl From<ParserError> for Error {
+    fn from(error: ParserError) -> Self {
+        let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
+            return Self::new("the statement is nested too deeply").with_help("split it up with views");
+        };
+        // The parser gives the place only inside its message. It gives none at the end of the text.
+        let (message, place) = message.split_once(" at Line: ").unwrap_or((&message, ""));
+        let number = |text: &str| text.parse().unwrap_or(u64::MAX);
+        let (line, column) = place.split_once(", Column: ").unwrap_or_default();
+        let message = message.replace("Expected:", "expected").replace("found: EOF", "found the end of the statement");
+        Self::new(message.replace("found:", "found")).pointing(Pointer::Token(number(line), number(column)))
+    }
+}
