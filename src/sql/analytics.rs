@@ -6,8 +6,12 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
+use datafusion::catalog::TableFunctionArgs;
 use datafusion::common::ScalarValue;
+use datafusion::datasource::provider_as_source;
+use datafusion::execution::SessionStateBuilder;
 use datafusion::functions::core::expr_fn::get_field;
+use datafusion::functions_table;
 use datafusion::logical_expr::planner::RelationPlannerContext;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ident, lit};
 use datafusion::sql::sqlparser::ast;
@@ -87,9 +91,10 @@ fn range(mut values: Vec<Expr>, input: LogicalPlan, builder: Builder) -> Result<
     values.resize(3, lit(1));
     let values = values.into_iter().map(|value| builder.cast(value, &DataType::Int64)).collect::<Result<Vec<_>>>()?;
     if values.iter().all(|value| value.as_literal().is_some()) {
-        let table = datafusion::functions_table::range();
-        #[allow(deprecated)]
-        let source = datafusion::datasource::provider_as_source(table.create_table_provider(&values)?);
+        let session = SessionStateBuilder::new().build();
+        let table =
+            functions_table::range().create_table_provider_with_args(TableFunctionArgs::new(&values, &session))?;
+        let source = provider_as_source(table);
         return Ok(LogicalPlanBuilder::scan("range", source, None)?.project([ident("value").alias("id")])?.build()?);
     }
     Ok(spread(input.into(), builder.expand("df.range(a, b, c)", &values, &[])?, "id")?.build()?)

@@ -13,6 +13,7 @@ mod relation;
 mod rewrite;
 mod script;
 mod statement;
+mod tokens;
 mod typed;
 mod types;
 mod window;

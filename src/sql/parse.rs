@@ -5,6 +5,7 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::statement::*;
+use super::tokens::{is_word, tokenize};
 use super::{ddl, dialect, hive};
 use crate::error::Pointer;
 use crate::{Error, Result};
@@ -157,7 +158,7 @@ fn copy(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
 fn select_all(parser: &mut Parser) -> Result<Box<Query>> {
     let start = parser.index();
     parser.parse_object_name(false)?;
-    let mut tokens = dialect::tokenize("SELECT * FROM").unwrap_or_default();
+    let mut tokens = tokenize("SELECT * FROM").unwrap_or_default();
     tokens.extend((start..parser.index()).map(|at| parser.token_at(at).clone()));
     Ok(dialect::parser(tokens).parse_query()?)
 }
@@ -209,10 +210,6 @@ fn take_emit(tokens: &mut Vec<TokenWithSpan>) -> Result<Option<Emit>> {
     };
     tokens.truncate(tokens.len() - 2);
     Ok(Some(emit))
-}
-
-fn is_word(token: &Token, text: &str) -> bool {
-    matches!(token, Token::Word(word) if word.value.eq_ignore_ascii_case(text))
 }
 
 /// Takes the next tokens if they are these `words`, keywords or not.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
 
-use super::dialect::tokenize;
+use super::tokens::{mend, raw_tokens, tokenize};
 use super::{Statement, parse};
 use crate::error::{Place, Pointer};
 use crate::{Error, Result};
@@ -31,10 +31,7 @@ impl Script {
 
     /// Whether it ends with the `;` of a statement, so that a shell need not wait for more.
     pub fn is_complete(&self) -> bool {
-        let last = tokenize(&self.text)
-            .ok()
-            .and_then(|tokens| tokens.into_iter().rfind(|it| !matches!(it.token, Token::Whitespace(_))));
-        last.is_some_and(|last| last.token == Token::SemiColon)
+        tokenize(&self.text).is_ok_and(|tokens| tokens.last().is_some_and(|last| last.token == Token::SemiColon))
     }
 
     /// Replaces the variables, and parses every statement.
@@ -43,7 +40,7 @@ impl Script {
         known.extend(variables.clone());
         let (expanded, unset) = Expanded::new(self, &known);
         let expanded = Arc::new(expanded);
-        let tokens = tokenize(&expanded.text).map_err(|error| {
+        let tokens = raw_tokens(&expanded.text).map_err(|error| {
             let at = expanded.offset(error.location);
             Error::new(error.message).pointing(expanded.place(at..at + 1))
         })?;
@@ -59,7 +56,7 @@ impl Script {
             let error = Error::new(format!("`${{{name}}}` has no value")).with_help(help);
             return Err(error.pointing(expanded.place(at.clone())));
         }
-        let tokens: Vec<_> = tokens.into_iter().filter(|token| !matches!(token.token, Token::Whitespace(_))).collect();
+        let tokens = mend(tokens);
         let statement = |tokens: &[TokenWithSpan]| {
             let origin = Origin { expanded: expanded.clone(), tokens: tokens.into() };
             let statement = parse::parse(tokens.to_vec()).map_err(|error| origin.locate(error))?;

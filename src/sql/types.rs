@@ -9,6 +9,7 @@ use datafusion::sql::sqlparser::ast::{ArrayElemTypeDef, DataType as Sql, ExactNu
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::dialect;
+use super::tokens::tokenize;
 use crate::types::timestamp;
 use crate::{Error, Result};
 
@@ -101,7 +102,7 @@ impl TypePlanner for Types {
 /// The type that `from_json` is told of: a type, or a list of columns.
 pub fn parse_schema(text: &str, zone: &Arc<str>) -> Result<DataType> {
     let parse = |text: &str| {
-        let mut parser = dialect::parser(dialect::tokenize(text).map_err(|error| Error::new(error.message))?);
+        let mut parser = dialect::parser(tokenize(text).map_err(|error| Error::new(error.message))?);
         let sql = parser.parse_data_type()?;
         parser.expect_token(&Token::EOF)?;
         arrow_type(&sql, zone)

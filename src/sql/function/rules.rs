@@ -127,8 +127,12 @@ impl Builder<'_> {
             ("time_zone", []) => lit(if **self.zone == *UTC { "UTC" } else { self.zone }),
             ("to_json", [value]) => match sql_name(&self.type_of(value)?) {
                 name if !name.contains('<') => return Err(Error::new("it takes a struct, an array or a map")),
-                name if name.contains("TIMESTAMP") || name.contains("BINARY") => {
-                    return Err(Error::new("it takes no timestamps or bytes").with_help("turn them into text first"));
+                name if ["TIMESTAMP", "BINARY", "MAP<STRUCT", "MAP<ARRAY", "MAP<MAP"]
+                    .iter()
+                    .any(|it| name.contains(it)) =>
+                {
+                    return Err(Error::new("it takes no timestamps, bytes or nested keys")
+                        .with_help("turn them into text first"));
                 }
                 _ => expand("kernel.to_json(a)")?,
             },

@@ -12,6 +12,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::Builder;
 use super::operator::number;
+use crate::sql::tokens::tokenize;
 use crate::sql::{arrow_type, dialect, window};
 use crate::{Error, Result};
 
@@ -35,7 +36,7 @@ pub fn faulty(part: impl std::fmt::Display) -> Error {
 impl Builder<'_> {
     /// The meaning of `template`, with `named` as `a`, `b`, … and the other arguments as `rest`.
     pub fn expand(&self, template: &str, named: &[Expr], rest: &[Expr]) -> Result<Expr> {
-        let mut tokens = dialect::tokenize(template).map_err(faulty)?;
+        let mut tokens = tokenize(template).map_err(faulty)?;
         for token in &mut tokens {
             // In lower case, a word such as `substr` is a function's name, with no grammar of its own.
             if let Token::Word(word) = &mut token.token
