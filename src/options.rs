@@ -34,6 +34,8 @@ pub struct Options {
     pub warehouse: Option<PathBuf>,
     /// The bytes that queries may hold. What can spill to disk does. By default, most of the machine's.
     pub memory_limit: Option<u64>,
+    /// Whether statements are only planned. Each that would read or write gives a description of itself.
+    pub check_only: bool,
     /// Whether updates also carry the rows that are not final yet.
     pub show_open_rows: bool,
     /// Whether a query with no `EMIT` gives every change, even where its rows become final.
@@ -50,6 +52,7 @@ impl Default for Options {
             trigger: None,
             variables: HashMap::new(),
             rejects: None,
+            check_only: false,
             warehouse: None,
             memory_limit: None,
             show_open_rows: false,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
 use futures::Stream;
@@ -62,6 +63,7 @@ pub struct Update {
 pub struct Rows {
     schema: SchemaRef,
     kind: ResultKind,
+    pub(crate) order: Vec<(usize, SortOptions)>,
     updates: mpsc::Receiver<Result<Update>>,
     current: std::vec::IntoIter<RecordBatch>,
     /// The script, where nothing else keeps it running.
@@ -77,6 +79,11 @@ impl Rows {
     /// Whether the query is bounded, and whether it may take rows back.
     pub fn kind(&self) -> ResultKind {
         self.kind
+    }
+
+    /// For changing rows, the columns that the query orders them by. They count from the one after `_op`.
+    pub fn order(&self) -> &[(usize, SortOptions)] {
+        &self.order
     }
 
     /// The next micro-batch as a whole, for readers that must not show half of one.
@@ -115,7 +122,14 @@ impl Outlet {
             schema.fields().iter().zip(names).map(|(field, name)| Field::new(name, field.data_type().clone(), true));
         let schema = Arc::new(Schema::new(operation.into_iter().chain(columns).collect::<Vec<_>>()));
         let (sender, updates) = mpsc::channel(2);
-        let rows = Rows { schema: schema.clone(), kind, updates, current: Vec::new().into_iter(), run: None };
+        let rows = Rows {
+            schema: schema.clone(),
+            kind,
+            order: Vec::new(),
+            updates,
+            current: Vec::new().into_iter(),
+            run: None,
+        };
         (Self { schema, kind, updates: sender }, rows)
     }
 

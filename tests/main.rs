@@ -1,4 +1,5 @@
 //! Every integration test, in one binary, since each would take long to link.
 
+mod equivalence;
 mod slt;
 mod support;

@@ -57,8 +57,13 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn open(warehouse: Option<PathBuf>) -> Result<Self> {
-        Ok(Self { warehouse: Warehouse::open(warehouse)?, temporary: BTreeMap::new(), current: DEFAULT_SCHEMA.into() })
+    /// A `trial` catalog starts as the warehouse's, and stores nothing.
+    pub fn open(warehouse: Option<PathBuf>, trial: bool) -> Result<Self> {
+        Ok(Self {
+            warehouse: Warehouse::open(warehouse, trial)?,
+            temporary: BTreeMap::new(),
+            current: DEFAULT_SCHEMA.into(),
+        })
     }
 
     pub fn current_schema(&self) -> &str {

@@ -178,6 +178,12 @@ impl Table {
         Ok(())
     }
 
+    /// Whether time is known to pass in `column`.
+    pub fn is_clock(&self, column: usize) -> bool {
+        self.columns[column].kind == ColumnKind::Arrived
+            || self.watermark.is_some_and(|watermark| watermark.column == column)
+    }
+
     pub fn find(&self, name: &ast::Ident) -> Result<usize> {
         let (name, names) = (name.value.to_lowercase(), self.columns.iter().map(|column| column.field.name()));
         self.position(&name).ok_or_else(|| Error::unknown("column", &name, names))

@@ -52,10 +52,11 @@ pub struct Warehouse {
 }
 
 impl Warehouse {
-    pub fn open(directory: Option<PathBuf>) -> Result<Self> {
+    pub fn open(directory: Option<PathBuf>, trial: bool) -> Result<Self> {
         let memory = Contents { version: VERSION, schemas: [(DEFAULT_SCHEMA.to_owned(), Schema::default())].into() };
-        let warehouse = Self { directory, memory, scratch: None };
-        warehouse.read()?;
+        let mut warehouse = Self { directory, memory, scratch: None };
+        warehouse.memory = warehouse.read()?;
+        warehouse.directory.take_if(|_| trial);
         Ok(warehouse)
     }
 

@@ -1,6 +1,7 @@
 //! Flags, the terminal and exit codes. It uses only the library's public API.
 
 mod bench;
+mod check;
 mod demo;
 mod digest;
 mod print;
@@ -28,8 +29,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run SQL statements in order
+    /// Run SQL statements in order; with none, open a SQL shell
     Run(run::Arguments),
+    /// Plan a job without running it: its sources, its sinks, what it keeps and what frees that
+    #[command(group = clap::ArgGroup::new("sql").args(["jobs", "execute"]).required(true).multiple(true))]
+    Check(run::Scripts),
     /// Play files as a feed
     Replay {
         #[command(flatten)]
@@ -63,6 +67,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::command(arguments),
+        Command::Check(scripts) => check::command(&scripts).map(|()| ExitCode::SUCCESS),
         Command::Demo(arguments) => demo::command(arguments),
         Command::Bench(arguments) => bench::command(arguments).map(|()| ExitCode::SUCCESS),
         Command::Replay { replay, listen, to } => finished(match to {

@@ -128,20 +128,32 @@ impl Printer<'_> {
     /// The whole result is redrawn in place, and printed in full at the end.
     fn changing_table(&mut self) -> Result<(), Stop> {
         let fields = self.rows.schema().fields()[1..].to_vec();
-        let sort_fields = fields.iter().map(|field| SortField::new(field.data_type().clone()));
+        // Rows are kept as bytes that sort by the query's order, and then by every column.
+        let leading = self.rows.order().len();
+        let order: Vec<_> = self
+            .rows
+            .order()
+            .iter()
+            .copied()
+            .chain((0..fields.len()).map(|column| (column, Default::default())))
+            .collect();
+        let sort_fields = order
+            .iter()
+            .map(|&(column, options)| SortField::new_with_options(fields[column].data_type().clone(), options));
         let converter = RowConverter::new(sort_fields.collect()).map_err(Error::from)?;
         let mut result: BTreeMap<OwnedRow, usize> = BTreeMap::new();
         let mut columns = Columns::new(&fields, false);
         let mut draw = |result: &BTreeMap<OwnedRow, usize>, most: usize| {
             let rows = result.iter().flat_map(|(row, &count)| std::iter::repeat_n(row.row(), count)).take(most);
-            let rows = rows_of(&converter.convert_rows(rows)?)?;
+            let rows = rows_of(&converter.convert_rows(rows)?[leading..])?;
             columns.fit(&rows);
             Ok::<_, Error>((columns.header() + &columns.lines(&rows, ""), rows))
         };
         let (mut total, mut redraw) = (0, None);
         while let Some(update) = self.next(redraw).inspect_err(|_| self.screen.show_table(self.number, None))? {
             for batch in &update.batches {
-                let rows = converter.convert_columns(&batch.columns()[1..]).map_err(Error::from)?;
+                let sorted_on: Vec<_> = order.iter().map(|(column, _)| batch.column(column + 1).clone()).collect();
+                let rows = converter.convert_columns(&sorted_on).map_err(Error::from)?;
                 for (row, operation) in rows.iter().zip(batch.column(0).as_string_view()) {
                     let count = result.entry(row.owned()).or_default();
                     let change = if operation == Some("insert") { 1 } else { -1 };

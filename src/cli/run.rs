@@ -20,25 +20,45 @@ use super::{failed_to, report};
 /// How long a job may take to wind down after a signal, when its output is stuck.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// What to run, and how its streams are read.
 #[derive(clap::Args)]
-pub struct Arguments {
-    /// Files of SQL statements. With none, and no -e: a SQL shell
+pub struct Scripts {
+    /// Files of SQL statements
     #[arg(value_name = "JOB.sql")]
     jobs: Vec<PathBuf>,
     /// Statements to run after those of the files
     #[arg(short, long, value_name = "SQL")]
     execute: Vec<String>,
-    /// Of standard output [default: table on a terminal, else csv]
-    #[arg(long)]
-    format: Option<Format>,
-    #[command(flatten)]
-    engine: Engine,
     /// End streams where their input ends now; a socket, when its peer closes
     #[arg(long)]
     drain: bool,
     /// Read every stream to its end as a table
-    #[arg(long, conflicts_with_all = ["drain", "trigger"])]
+    #[arg(long, conflicts_with = "drain")]
     batch: bool,
+    #[command(flatten)]
+    engine: Engine,
+}
+
+impl Scripts {
+    pub fn read(&self) -> Result<(Vec<Script>, Options)> {
+        let mut scripts = self.jobs.iter().map(|path| read_script(path)).collect::<Result<Vec<_>>>()?;
+        scripts.extend(self.execute.iter().map(|sql| Script::new("-e", sql)));
+        let mode = match (self.batch, self.drain) {
+            (true, _) => Mode::Batch,
+            (_, true) => Mode::Drain,
+            _ => Mode::Follow,
+        };
+        Ok((scripts, Options { mode, ..self.engine.options() }))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    scripts: Scripts,
+    /// Of standard output [default: table on a terminal, else csv]
+    #[arg(long)]
+    format: Option<Format>,
     /// A fixed time between micro-batches, such as 1s [default: as soon as there are rows]
     #[arg(long, value_name = "TIME", value_parser = cadence)]
     trigger: Option<Duration>,
@@ -103,15 +123,8 @@ pub fn runtime(options: &Options) -> Result<Runtime> {
 }
 
 pub fn command(arguments: Arguments) -> Result<ExitCode> {
-    let mut scripts = arguments.jobs.iter().map(|path| read_script(path)).collect::<Result<Vec<_>>>()?;
-    scripts.extend(arguments.execute.iter().map(|sql| Script::new("-e", sql)));
-    let mode = match (arguments.batch, arguments.drain) {
-        (true, _) => Mode::Batch,
-        (_, true) => Mode::Drain,
-        _ => Mode::Follow,
-    };
-    let options =
-        Options { mode, trigger: arguments.trigger, rejects: arguments.rejects, ..arguments.engine.options() };
+    let (mut scripts, options) = arguments.scripts.read()?;
+    let options = Options { trigger: arguments.trigger, rejects: arguments.rejects, ..options };
     let console = Console::open(options, arguments.format)?;
     if scripts.is_empty() && io::IsTerminal::is_terminal(&io::stdin()) {
         super::shell::run(&console)?;

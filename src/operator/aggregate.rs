@@ -72,9 +72,7 @@ impl FinalAggregate {
 
 impl Operator for FinalAggregate {
     fn step(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
-        for partial in inputs.iter().flat_map(|input| &input.inserted).filter(|partial| partial.num_rows() > 0) {
-            self.absorb(partial)?;
-        }
+        Changes::all_inserted(inputs).try_for_each(|partial| self.absorb(&partial))?;
         let ended = context.time.ended;
         Ok(Changes::inserts(match &self.closing {
             Some(closing) => self.close(closing.column, closing.bound.at(context.time), ended)?,
@@ -85,6 +83,10 @@ impl Operator for FinalAggregate {
                 None => Vec::new(),
             },
         }))
+    }
+
+    fn size(&self) -> usize {
+        self.tables.values().map(|(_, groups)| groups.size()).sum()
     }
 
     fn open_rows(&mut self, input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {

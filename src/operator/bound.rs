@@ -1,6 +1,9 @@
 //! What the passing of time promises about a column.
 
-use super::Window;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use super::{Edge, Window};
 use crate::types::SECOND;
 
 /// How far time has come, as of a micro-batch.
@@ -15,13 +18,19 @@ pub struct Time {
 }
 
 /// A value below which a column of times has no more changes to come.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub enum Bound {
     /// The event time of a branch. It holds once the branch sets late rows aside.
     Event(usize),
     Arrival,
-    WindowStart(Box<Bound>, Window),
-    WindowEnd(Box<Bound>, Window),
+    /// An edge of the windows that a time is in.
+    Window(Box<Bound>, Window, Edge),
+    /// The end of the window that a time starts.
+    EndOf(Box<Bound>, Window),
+    Shifted(Box<Bound>, i64),
+    Least(Vec<Bound>),
+    /// An edge of sessions with this gap, as their operator last set it.
+    Session(Arc<AtomicI64>, i64),
 }
 
 impl Bound {
@@ -34,22 +43,34 @@ impl Bound {
             _ if time.ended => i64::MAX,
             Self::Event(branch) => time.watermarks[*branch],
             Self::Arrival => time.arrival,
-            Self::WindowStart(inner, window) => within(inner, &|value| window.around(value).0),
-            Self::WindowEnd(inner, window) => within(inner, &|value| window.around(value).1),
+            Self::Window(inner, window, Edge::Start) => within(inner, &|value| window.around(value).0),
+            Self::Window(inner, window, Edge::End) => within(inner, &|value| window.around(value).1),
+            Self::EndOf(inner, window) => within(inner, &|value| window.end_of(value)),
+            Self::Shifted(inner, by) => within(inner, &|value| value.saturating_add(*by)),
+            Self::Least(all) => all.iter().map(|bound| bound.at(time)).min().unwrap_or(i64::MAX),
+            Self::Session(value, _) => value.load(Relaxed),
         }
     }
 
-    /// The size of the windows whose edges the column holds.
-    pub fn window_size(&self) -> Option<i64> {
+    /// Where `bound` stands. With none, nothing is final until the end.
+    pub fn frontier(bound: Option<&Self>, time: &Time) -> i64 {
+        bound.map_or(if time.ended { i64::MAX } else { i64::MIN }, |bound| bound.at(time))
+    }
+
+    /// How far apart the windows are whose edges the column holds. `None` if it holds plain times.
+    pub fn window_step(&self) -> Option<i64> {
         match self {
             Self::Event(_) | Self::Arrival => None,
-            Self::WindowStart(_, window) | Self::WindowEnd(_, window) => Some(window.size),
+            Self::Window(_, window, _) | Self::EndOf(_, window) => Some(window.slide),
+            Self::Shifted(inner, _) => inner.window_step(),
+            Self::Least(all) => all.iter().map(Self::window_step).min().flatten(),
+            Self::Session(_, gap) => Some(*gap),
         }
     }
 
     /// Roughly how far apart the column's values are.
     pub fn grain(&self) -> i64 {
-        self.window_size().unwrap_or(SECOND)
+        self.window_step().unwrap_or(SECOND)
     }
 }
 
@@ -58,4 +79,10 @@ impl Bound {
 pub struct Closing {
     pub column: usize,
     pub bound: Bound,
+}
+
+impl Closing {
+    pub fn frontier(closing: &Option<Self>, time: &Time) -> i64 {
+        Bound::frontier(closing.as_ref().map(|closing| &closing.bound), time)
+    }
 }

@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 
 use super::codec::RowCodec;
 use super::groups::Groups;
+use super::keyed::OVERHEAD;
 use super::{Aggregation, Changes, Closing, Context, Operator, take_rows, times};
 use crate::Result;
 
@@ -98,10 +99,10 @@ impl ChangingAggregate {
 
 impl Operator for ChangingAggregate {
     fn step(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
-        let news: Vec<_> = inputs.iter().flat_map(|input| &input.inserted).filter(|news| news.num_rows() > 0).collect();
+        let news: Vec<_> = Changes::all_inserted(inputs).collect();
         let mut changes = Changes::default();
         if !news.is_empty() {
-            changes = self.update(&Groups::combine(&self.aggregation, news)?)?;
+            changes = self.update(&Groups::combine(&self.aggregation, &news)?)?;
         } else if !self.started && self.aggregation.key_count() == 0 {
             changes.inserted.push(self.placeholder.insert(self.aggregation.result_of_no_rows()?).clone());
         }
@@ -110,5 +111,9 @@ impl Operator for ChangingAggregate {
             self.windows = self.windows.split_off(&closing.bound.at(context.time));
         }
         Ok(changes)
+    }
+
+    fn size(&self) -> usize {
+        self.windows.values().flatten().map(|(key, stored)| key.len() + stored.bytes.len() + 2 * OVERHEAD).sum()
     }
 }

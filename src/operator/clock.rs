@@ -12,8 +12,10 @@ const QUIET_LIMIT: i64 = 30 * SECOND;
 /// When a query can no longer use a row.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Lateness {
-    /// Once the watermark has reached the end of the row's window.
+    /// Once the watermark has reached the end of the row's first window.
     Window(Window),
+    /// Once it has passed the row's own time.
+    Row,
 }
 
 impl Lateness {
@@ -21,6 +23,7 @@ impl Lateness {
     pub fn deadline(&self, time: i64) -> i64 {
         match self {
             Self::Window(window) => window.around(time).1,
+            Self::Row => time.saturating_add(1),
         }
     }
 }

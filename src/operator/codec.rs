@@ -1,38 +1,60 @@
-//! Rows as bytes that are equal when the rows are, for state that is looked up by key.
+//! Rows as bytes that compare as the rows do, for state that is looked up by key.
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
 
 use super::batch_of;
 use crate::Result;
 
-/// Converts between batches of one schema and Arrow's row format.
+/// Converts between some columns of batches and Arrow's row format.
 #[derive(Debug)]
 pub struct RowCodec {
-    schema: SchemaRef,
+    /// Of those columns.
+    pub schema: SchemaRef,
+    columns: Vec<usize>,
     converter: RowConverter,
 }
 
 /// The encoded rows of a batch. With no columns, each is empty.
-pub struct Encoded(Option<Rows>);
+pub struct Encoded(Option<Rows>, usize);
 
 impl Encoded {
+    #[inline]
     pub fn row(&self, row: usize) -> &[u8] {
         self.0.as_ref().map_or(&[], |rows| rows.row(row).data())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.1).map(|row| self.row(row))
     }
 }
 
 impl RowCodec {
+    /// For batches that start with the columns of `schema`.
     pub fn new(schema: &SchemaRef) -> Result<Self> {
-        let fields = schema.fields().iter().map(|field| SortField::new(field.data_type().clone()));
-        Ok(Self { schema: schema.clone(), converter: RowConverter::new(fields.collect())? })
+        Self::of(schema, 0..schema.fields().len())
     }
 
-    /// Encodes the leading columns of `batch`, as many as the schema has.
+    pub fn of(schema: &SchemaRef, columns: impl IntoIterator<Item = usize>) -> Result<Self> {
+        Self::sorted(schema, &columns.into_iter().map(|column| (column, SortOptions::default())).collect::<Vec<_>>())
+    }
+
+    pub fn sorted(schema: &SchemaRef, order: &[(usize, SortOptions)]) -> Result<Self> {
+        let fields = order
+            .iter()
+            .map(|&(column, options)| SortField::new_with_options(schema.field(column).data_type().clone(), options));
+        let columns: Vec<usize> = order.iter().map(|(column, _)| *column).collect();
+        Ok(Self { schema: schema.project(&columns)?.into(), converter: RowConverter::new(fields.collect())?, columns })
+    }
+
     pub fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
-        let columns = &batch.columns()[..self.schema.fields().len()];
-        Ok(Encoded((!columns.is_empty()).then(|| self.converter.convert_columns(columns)).transpose()?))
+        let columns: Vec<_> = self.columns.iter().map(|&column| batch.column(column).clone()).collect();
+        Ok(Encoded(
+            (!columns.is_empty()).then(|| self.converter.convert_columns(&columns)).transpose()?,
+            batch.num_rows(),
+        ))
     }
 
     pub fn decode<'a>(&self, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<RecordBatch> {

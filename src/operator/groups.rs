@@ -14,12 +14,13 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
-use super::batch_of;
+use super::Edge;
+use super::batch::{batch_of, time_column};
 use super::numbering::number_rows;
 use crate::Result;
 
 /// One aggregate, and where its inputs are among the columns.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct AggregateCall {
     pub function: Arc<AggregateFunctionExpr>,
     /// Its arguments, and then what its `ORDER BY` sorts on.
@@ -80,6 +81,63 @@ impl Aggregation {
             columns.extend(call.state_of(batch, &groups, count)?);
         }
         batch_of(&self.partial, columns, count)
+    }
+
+    /// The same aggregates by the keys that are not `edges` of a window.
+    pub fn without_keys(&self, edges: &[(usize, Edge)]) -> Result<Self> {
+        let kept: Vec<usize> =
+            (0..self.output.fields().len()).filter(|column| edges.iter().all(|(edge, _)| edge != column)).collect();
+        Self::new(self.key_count() - edges.len(), self.calls.clone(), self.output.project(&kept)?.into())
+    }
+
+    /// A partial of this aggregation, from one that also has `edges` among its keys.
+    pub fn drop_edges(&self, partial: &RecordBatch, edges: &[(usize, Edge)]) -> Result<RecordBatch> {
+        let kept =
+            partial.columns().iter().enumerate().filter(|(column, _)| edges.iter().all(|(edge, _)| edge != column));
+        batch_of(&self.partial, kept.map(|(_, values)| values.clone()).collect(), partial.num_rows())
+    }
+
+    /// The reverse of [`Self::drop_edges`], with each row in one of `windows`.
+    pub fn add_edges(
+        &self,
+        partial: &RecordBatch,
+        edges: &[(usize, Edge)],
+        windows: &[(i64, i64)],
+    ) -> Result<RecordBatch> {
+        let mut columns = partial.columns().to_vec();
+        edges.iter().for_each(|&(column, edge)| columns.insert(column, self.edge_column(column, edge, windows)));
+        batch_of(&self.partial, columns, windows.len())
+    }
+
+    pub fn set_edges(
+        &self,
+        partial: &RecordBatch,
+        edges: &[(usize, Edge)],
+        windows: &[(i64, i64)],
+    ) -> Result<RecordBatch> {
+        let mut columns = partial.columns().to_vec();
+        edges.iter().for_each(|&(column, edge)| columns[column] = self.edge_column(column, edge, windows));
+        batch_of(&self.partial, columns, windows.len())
+    }
+
+    fn edge_column(&self, column: usize, edge: Edge, windows: &[(i64, i64)]) -> ArrayRef {
+        time_column(
+            windows.iter().map(|&(start, end)| if edge == Edge::Start { start } else { end }),
+            self.keys.field(column).data_type(),
+        )
+    }
+
+    /// A partial with the keys of `groups`, from `parts`: partials, with the group that each row goes to.
+    pub fn merge_by(&self, groups: &RecordBatch, parts: &[(&RecordBatch, &[usize])]) -> Result<RecordBatch> {
+        let mut columns = groups.columns()[..self.key_count()].to_vec();
+        for (call, state) in self.calls.iter().zip(&self.states) {
+            let mut accumulator = call.accumulator()?;
+            for (partial, targets) in parts.iter().filter(|(partial, _)| partial.num_rows() > 0) {
+                accumulator.merge_batch(&partial.columns()[state.clone()], targets, groups.num_rows())?;
+            }
+            columns.extend(accumulator.state(EmitTo::All)?);
+        }
+        batch_of(&self.partial, columns, groups.num_rows())
     }
 
     /// The result of a query with no keys, before it has seen a row.
@@ -176,6 +234,14 @@ impl Groups {
             accumulator.merge_batch(&partial.columns()[state.clone()], &groups, self.count)?;
         }
         Ok(())
+    }
+
+    pub fn size(&self) -> usize {
+        self.keys
+            .iter()
+            .map(|keys| keys.size())
+            .chain(self.accumulators.iter().map(|accumulator| accumulator.size()))
+            .sum()
     }
 
     pub fn into_partial(self) -> Result<RecordBatch> {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::compute::filter_record_batch;
+use datafusion::arrow::array::{Array, ArrayRef, ListArray, RecordBatch, UInt32Array};
+use datafusion::arrow::compute::{filter_record_batch, take};
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::cast::as_boolean_array;
+use datafusion::common::cast::{as_boolean_array, as_list_array};
 use datafusion::physical_expr::PhysicalExprRef;
 
-use super::{Aggregation, Changes, Context, Operator, batch_of, without_rows};
+use super::{Aggregation, Changes, Context, Lookup, Operator, batch_of, without_rows};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -17,6 +17,13 @@ pub enum Step {
     Project(Vec<PhysicalExprRef>, SchemaRef),
     /// Fails, with this cause, on a row that has NULL in this column.
     Require(usize, String),
+    Lookup(Arc<Lookup>),
+    /// Gives a row for each item of these arrays, side by side, and one for a NULL array if `keeps_nulls`.
+    Unnest {
+        lists: Vec<usize>,
+        keeps_nulls: bool,
+        schema: SchemaRef,
+    },
     /// Sums the rows up as keys and partial states.
     PreAggregate(Arc<Aggregation>),
 }
@@ -40,10 +47,56 @@ impl Step {
                 batch_of(schema, columns.collect::<Result<_, _>>()?, rows)
             }
             Self::Require(column, cause) if batch.column(*column).null_count() > 0 => Err(Error::in_data(cause)),
+            Self::Lookup(lookup) => lookup.apply(&batch).map(|result| traced(result, origins)),
+            Self::Unnest { lists, keeps_nulls, schema } => {
+                unnest(&batch, lists, *keeps_nulls, schema).map(|result| traced(result, origins))
+            }
             Self::PreAggregate(aggregation) if origins.is_none() => aggregation.pre_aggregate(&batch),
             Self::Require(..) | Self::PreAggregate(_) => Ok(batch),
         }
     }
+}
+
+fn traced((batch, sources): (RecordBatch, Vec<u32>), origins: Option<&mut Vec<u32>>) -> RecordBatch {
+    if let Some(origins) = origins {
+        *origins = sources.into_iter().map(|row| origins[row as usize]).collect();
+    }
+    batch
+}
+
+fn unnest(
+    batch: &RecordBatch,
+    lists: &[usize],
+    keeps_nulls: bool,
+    schema: &SchemaRef,
+) -> Result<(RecordBatch, Vec<u32>)> {
+    let arrays = lists.iter().map(|&column| as_list_array(batch.column(column))).collect::<Result<Vec<_>, _>>()?;
+    let length = |array: &ListArray, row| if array.is_valid(row) { array.value_length(row) } else { 0 };
+    let count = |row| {
+        arrays
+            .iter()
+            .map(|array| length(array, row).max(i32::from(keeps_nulls && array.is_null(row))))
+            .max()
+            .unwrap_or(0)
+    };
+    let items: Vec<(usize, i32)> =
+        (0..batch.num_rows()).flat_map(|row| (0..count(row)).map(move |item| (row, item))).collect();
+    let sources = UInt32Array::from_iter_values(items.iter().map(|(row, _)| *row as u32));
+    let column = |(place, values): (usize, &ArrayRef)| match lists
+        .iter()
+        .position(|&list| list == place)
+        .map(|list| arrays[list])
+    {
+        Some(array) => {
+            let offsets = items
+                .iter()
+                .map(|&(row, item)| (item < length(array, row)).then(|| (array.offsets()[row] + item) as u32));
+            take(array.values(), &offsets.collect::<UInt32Array>(), None)
+        }
+        None => take(values, &sources, None),
+    };
+    let columns = batch.columns().iter().enumerate().map(column).collect::<Result<_, _>>()?;
+    Ok((batch_of(schema, columns, items.len())?, sources.values().to_vec()))
 }
 
 /// A row on which a step failed.
@@ -68,12 +121,20 @@ impl Steps {
         Ok((result, failures))
     }
 
-    /// The rows of `batch` that no filter drops. Nothing may fail on them.
-    pub fn survivors(&self, batch: RecordBatch) -> Result<Vec<u32>> {
-        let mut origins = (0..batch.num_rows() as u32).collect();
-        self.0.iter().try_fold(batch, |batch, step| step.apply(batch, Some(&mut origins)))?;
-        origins.dedup();
-        Ok(origins)
+    /// As [`Self::apply`], but before any pre-aggregation, and with the row of `batch` that each result came from.
+    pub fn select(&self, batch: &RecordBatch) -> Result<(RecordBatch, Vec<u32>, Vec<Failure>)> {
+        let trace = |batch, origins: &mut Vec<u32>| {
+            self.0.iter().try_fold(batch, |batch, step| step.apply(batch, Some(origins)))
+        };
+        let all = || (0..batch.num_rows() as u32).collect::<Vec<_>>();
+        let (mut origins, mut failures) = (all(), Vec::new());
+        let result = trace(batch.clone(), &mut origins).or_else(|error| {
+            self.find_failures(batch, 0, error, &mut failures);
+            origins = all();
+            origins.retain(|&row| failures.binary_search_by_key(&(row as usize), |failure| failure.row).is_err());
+            trace(without_rows(batch, failures.iter().map(|failure| failure.row))?, &mut origins)
+        })?;
+        Ok((result, origins, failures))
     }
 
     fn run(&self, batch: RecordBatch) -> Result<RecordBatch> {

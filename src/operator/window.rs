@@ -2,41 +2,83 @@
 
 use std::sync::Arc;
 
-use chrono::{DateTime, TimeDelta};
+use chrono::DateTime;
 use datafusion::arrow::array::timezone::Tz;
 
 use crate::types::{DAY, UTC};
 
-/// Cuts time every `size` microseconds from 1970. Whole days follow a time zone's calendar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Edge {
+    Start,
+    End,
+}
+
+/// Windows of `size` microseconds that start every `slide` from 1970. Whole days follow a time zone's calendar.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Window {
+    pub slide: i64,
     pub size: i64,
     calendar: Option<Arc<str>>,
 }
 
 impl Window {
-    pub fn new(size: i64, zone: &Arc<str>) -> Self {
-        Self { size, calendar: (size % DAY == 0 && **zone != *UTC).then(|| zone.clone()) }
+    pub fn new(slide: i64, size: i64, zone: &Arc<str>) -> Self {
+        Self { slide, size, calendar: (slide % DAY == 0 && size % DAY == 0 && **zone != *UTC).then(|| zone.clone()) }
     }
 
-    /// The start and the end of the window that holds `time`.
+    /// The stretches that no edge of a window cuts, where the windows overlap and have a fixed length.
+    pub fn panes(&self) -> Option<Self> {
+        let (mut a, mut b) = (self.size, self.slide);
+        while b > 0 {
+            (a, b) = (b, a % b);
+        }
+        (self.calendar.is_none() && self.size > self.slide).then_some(Self { slide: a, size: a, calendar: None })
+    }
+
+    /// Its length, unless that depends on the calendar.
+    pub fn fixed_size(&self) -> Option<i64> {
+        self.calendar.is_none().then_some(self.size)
+    }
+
+    fn zone(&self) -> Option<Tz> {
+        self.calendar.as_ref()?.parse().ok()
+    }
+
+    fn wall(time: i64, zone: Option<Tz>) -> i64 {
+        let local = zone.zip(DateTime::from_timestamp_micros(time).filter(|_| time.abs() < i64::MAX / 4));
+        local.map_or(time, |(zone, time)| time.with_timezone(&zone).naive_local().and_utc().timestamp_micros())
+    }
+
+    fn instant(wall: i64, zone: Option<Tz>) -> i64 {
+        let local = zone.zip(DateTime::from_timestamp_micros(wall));
+        local.map_or(wall, |(zone, wall)| weir_decode::local_to_utc(wall.naive_utc(), &zone))
+    }
+
+    fn first_start(&self, wall: i64) -> i64 {
+        let latest_over = wall.saturating_sub(self.size);
+        latest_over.saturating_sub(latest_over.rem_euclid(self.slide)).saturating_add(self.slide)
+    }
+
+    /// The start and the end of the first window that ends after `time`.
     pub fn around(&self, time: i64) -> (i64, i64) {
-        self.on_calendar(time).unwrap_or_else(|| {
-            let start = time.saturating_sub(time.rem_euclid(self.size));
-            (start, start.saturating_add(self.size))
-        })
+        let zone = self.zone();
+        let start = self.first_start(Self::wall(time, zone));
+        (Self::instant(start, zone), Self::instant(start.saturating_add(self.size), zone))
     }
 
-    fn on_calendar(&self, time: i64) -> Option<(i64, i64)> {
-        let zone: Tz = self.calendar.as_ref()?.parse().ok()?;
-        let local = DateTime::from_timestamp_micros(time)?.with_timezone(&zone).naive_local();
-        let wall = local.and_utc().timestamp_micros();
-        let start = local.checked_sub_signed(TimeDelta::microseconds(wall.rem_euclid(self.size)))?;
-        let end = start.checked_add_signed(TimeDelta::microseconds(self.size))?;
-        Some((weir_decode::local_to_utc(start, &zone), weir_decode::local_to_utc(end, &zone)))
+    /// The starts of all the windows that hold `time`.
+    pub fn starts(&self, time: i64) -> impl Iterator<Item = i64> + use<> {
+        let zone = self.zone();
+        let wall = Self::wall(time, zone);
+        (self.first_start(wall)..=wall).step_by(self.slide as usize).map(move |start| Self::instant(start, zone))
     }
 
-    /// [`Self::around`] for many times, which is quick while they stay in one window.
+    pub fn end_of(&self, start: i64) -> i64 {
+        let zone = self.zone();
+        Self::instant(Self::wall(start, zone).saturating_add(self.size), zone)
+    }
+
+    /// [`Self::around`] for many times of windows that do not overlap, which is quick while they stay in one.
     pub fn finder(&self) -> impl FnMut(i64) -> (i64, i64) {
         let mut last = (0, 0);
         move |time| {

@@ -1,165 +1,268 @@
 //! The walk over an optimised plan that builds its pipeline.
 
+use datafusion::arrow::compute::SortOptions;
+use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::execution::context::ExecutionProps;
-use datafusion::logical_expr::{Aggregate, Expr, FetchType, LogicalPlan, SkipType, TableScan};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, TableScan, Unnest};
 
-use super::expression::{physical, project};
-use super::{Branch, Node, Pipeline, aggregate};
+use super::columns::Timing;
+use super::expression::{nullable, physical, project};
+use super::outline::{Outline, duration, listed};
+use super::rerun::Slot;
+use super::{Branch, Node, Pipeline, relations};
+use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
-use crate::operator::{Bound, ChangingAggregate, Closing, FinalAggregate, Lateness, Limit, Operator, Step, Steps};
-use crate::sql::{Edge, Emit, WindowEdge};
-use crate::{Error, Result};
+use crate::operator::{Bound, Consolidate, Function, Lateness, Loaded, Operator, Step, Steps};
+use crate::sql::Emit;
 
-/// The pipeline of `plan`. `ends` says whether its input will.
-pub fn compile(plan: &LogicalPlan, emit: Option<Emit>, ends: bool, props: &ExecutionProps) -> Result<Pipeline> {
-    let mut compiler = Compiler { props, emit, ends, branches: Vec::new(), follows_clock: false };
-    let flow = compiler.flow(plan)?;
-    if flow.is_changing && emit == Some(Emit::Final) {
-        return Err(Error::new("no row of this query is ever final")
-            .with_help("group by the window_start of a TUMBLE on a WATERMARK column or _arrived; or use EMIT CHANGES, or --drain")
+pub struct Settings<'a> {
+    pub emit: Option<Emit>,
+    /// Whether the input will end.
+    pub ends: bool,
+    pub props: &'a ExecutionProps,
+    /// Makes a function of a bounded plan that reads these slots.
+    pub function: &'a dyn Fn(LogicalPlan, Vec<Slot>) -> Function,
+}
+
+pub fn compile(plan: &LogicalPlan, settings: &Settings) -> Result<Pipeline> {
+    let mut compiler = Compiler { settings, branches: Vec::new(), tables: Vec::new(), follows_clock: false };
+    let Flow { mut node, is_changing, order, outline, .. } = compiler.flow(plan)?;
+    if is_changing && settings.emit == Some(Emit::Final) {
+        let way_out = "group by the window_start of a window on a WATERMARK column or on _arrived; or use EMIT CHANGES, or --drain";
+        return Err(crate::Error::new("EMIT FINAL would never print: no row of this query is ever final")
+            .with_help(way_out)
             .at_word("emit"));
     }
-    let Compiler { branches, follows_clock, .. } = compiler;
-    Ok(Pipeline { branches, root: flow.node, is_changing: flow.is_changing, follows_clock })
+    if is_changing && matches!(node, Node::Steps(..)) {
+        node = Node::Operator { operator: Box::new(Consolidate), inputs: vec![node], name: String::new() };
+    }
+    let Compiler { branches, tables, follows_clock, .. } = compiler;
+    Ok(Pipeline { branches, tables, root: node, is_changing, order, follows_clock, outline })
 }
 
 /// A compiled part of a query.
-struct Flow {
-    node: Node,
-    is_changing: bool,
-    /// For each column, what time promises about it.
-    bounds: Vec<Option<Bound>>,
+pub struct Flow {
+    pub node: Node,
+    pub is_changing: bool,
+    pub timings: Vec<Timing>,
+    /// The columns by which changing rows are to be shown.
+    pub order: Vec<(usize, SortOptions)>,
+    pub outline: Outline,
 }
 
-struct Compiler<'a> {
-    props: &'a ExecutionProps,
-    emit: Option<Emit>,
-    ends: bool,
+impl Flow {
+    /// The flow of `operator` over `inputs`. `outline` is given those of the inputs.
+    pub fn of(
+        operator: impl Operator + 'static,
+        inputs: Vec<Self>,
+        is_changing: bool,
+        timings: Vec<Timing>,
+        outline: impl FnOnce(Vec<Outline>) -> Outline,
+    ) -> Self {
+        let (inputs, outlines) = inputs.into_iter().map(|input| (input.node, input.outline)).unzip();
+        let outline = outline(outlines);
+        let node = Node::Operator { operator: Box::new(operator), inputs, name: outline.what().to_owned() };
+        Self { node, is_changing, timings, order: Vec::new(), outline }
+    }
+
+    pub fn described(mut self, what: String) -> Self {
+        self.outline = Outline::new(what, vec![self.outline]);
+        self
+    }
+}
+
+pub struct Compiler<'a> {
+    pub settings: &'a Settings<'a>,
     branches: Vec<Branch>,
+    tables: Vec<(LogicalPlan, Loaded)>,
     follows_clock: bool,
 }
 
+pub fn reads_a_stream(plan: &LogicalPlan) -> Result<bool> {
+    Ok(relations(plan)?.iter().any(|relation| relation.table.options.is_stream))
+}
+
 impl Compiler<'_> {
-    fn flow(&mut self, plan: &LogicalPlan) -> Result<Flow> {
+    pub fn flow(&mut self, plan: &LogicalPlan) -> Result<Flow> {
+        if !reads_a_stream(plan)? {
+            let (loaded, outline) = self.load(plan.clone())?;
+            let timings = vec![Timing::Unknown; plan.schema().fields().len()];
+            return Ok(Flow {
+                node: Node::Table(Some(loaded)),
+                is_changing: false,
+                timings,
+                order: Vec::new(),
+                outline,
+            });
+        }
+        if let Some(flow) = self.top_by_rank(plan)? {
+            return Ok(flow);
+        }
         match plan {
-            LogicalPlan::TableScan(scan) => self.scan(scan),
+            LogicalPlan::TableScan(scan) if let Some(relation) = Relation::of(scan) => Ok(self.scan(scan, relation)),
             LogicalPlan::SubqueryAlias(alias) => self.flow(&alias.input),
             LogicalPlan::Filter(filter) => {
                 let input = self.flow(&filter.input)?;
-                let step = Step::Filter(physical(&filter.predicate, filter.input.schema(), self.props)?);
-                Ok(Flow { node: self.then(input.node, step), ..input })
+                self.filter(input, &filter.predicate, filter.input.schema())
             }
             LogicalPlan::Projection(projection) => {
-                let (input, schema) = (self.flow(&projection.input)?, projection.input.schema());
-                let step = project(&projection.expr, schema, projection.schema.as_arrow(), self.props)?;
-                let bounds = projection.expr.iter().map(|expr| bound_of(expr, schema, &input.bounds)).collect();
-                Ok(Flow { node: self.then(input.node, step), bounds, is_changing: input.is_changing })
+                let input = self.flow(&projection.input)?;
+                self.project(input, &projection.expr, projection.input.schema(), projection.schema.as_arrow())
             }
-            LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
-            LogicalPlan::Limit(limit) => {
-                match (self.flow(&limit.input)?, limit.get_skip_type()?, limit.get_fetch_type()?) {
-                    (input @ Flow { is_changing: false, .. }, SkipType::Literal(skip), FetchType::Literal(fetch)) => {
-                        let limit = Limit { skip, fetch: fetch.unwrap_or(usize::MAX) };
-                        Ok(Flow { node: Node::Operator(Box::new(limit), vec![input.node]), ..input })
-                    }
-                    _ => Err(refusal("LIMIT over changing rows", "limit")),
-                }
+            LogicalPlan::Union(union) => {
+                let inputs = union.inputs.iter().map(|input| self.flow(input)).collect::<Result<Vec<_>>>()?;
+                let least = |column: usize| {
+                    inputs
+                        .iter()
+                        .map(|input| input.timings[column].bound().cloned())
+                        .collect::<Option<_>>()
+                        .map(Bound::Least)
+                };
+                let timings = (0..plan.schema().fields().len()).map(|column| least(column).into()).collect();
+                let is_changing = inputs.iter().any(|input| input.is_changing);
+                let (nodes, outlines) = inputs.into_iter().map(|input| (input.node, input.outline)).unzip();
+                Ok(Flow {
+                    node: Node::Union(nodes),
+                    is_changing,
+                    timings,
+                    order: Vec::new(),
+                    outline: Outline::new("union all", outlines),
+                })
             }
-            LogicalPlan::Sort(_) => Err(refusal("ORDER BY", "order")),
-            LogicalPlan::Join(_) => Err(refusal("JOIN", "join")),
-            LogicalPlan::Union(_) => Err(refusal("UNION", "union")),
-            LogicalPlan::Window(_) => Err(refusal("OVER", "over")),
-            other => Err(refusal(&other.display().to_string(), "select")),
+            LogicalPlan::Unnest(unnest) if is_of_plain_lists(unnest) => {
+                let lists = unnest.list_type_columns.iter().map(|(column, _)| *column).collect();
+                let step = Step::Unnest {
+                    lists,
+                    keeps_nulls: unnest.options.preserve_nulls(),
+                    schema: nullable(unnest.schema.as_arrow()),
+                };
+                let input = self.flow(&unnest.input)?;
+                Ok(self.then(input, &step).described("a row for each item".into()))
+            }
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate),
+            LogicalPlan::Join(join) => self.join(plan, join),
+            LogicalPlan::Window(window) => self.over(plan, window),
+            LogicalPlan::Sort(sort) => self.sort(plan, sort),
+            LogicalPlan::Limit(limit) => self.limit(plan, limit),
+            _ => self.rerun_whole(plan),
         }
     }
 
-    fn scan(&mut self, scan: &TableScan) -> Result<Flow> {
-        let relation = Relation::of(scan).ok_or_else(|| refusal("this table", scan.table_name.table()))?;
+    /// Has a bounded plan run when the job starts.
+    pub fn load(&mut self, plan: LogicalPlan) -> Result<(Loaded, Outline)> {
+        let names: Vec<_> = relations(&plan)?.iter().map(|relation| relation.table.name.clone()).collect();
+        let what = if names.is_empty() { "constant rows".to_owned() } else { format!("table {}", names.join(", ")) };
+        let loaded = Loaded::default();
+        self.tables.push((plan, loaded.clone()));
+        Ok((
+            loaded,
+            Outline::new(what, Vec::new()).keeping("its rows", Some("they are read once, when the job starts")),
+        ))
+    }
+
+    fn scan(&mut self, scan: &TableScan, relation: &Relation) -> Flow {
         let (table, columns) = (relation.table.clone(), relation.project(scan.projection.as_ref()));
         let branch = self.branches.len();
-        let bound = |&column: &usize| match &table.columns[column].kind {
-            ColumnKind::Arrived => Some(Bound::Arrival),
-            _ => table.watermark.filter(|watermark| watermark.column == column).map(|_| Bound::Event(branch)),
+        let timing = |&column: &usize| match &table.columns[column].kind {
+            ColumnKind::Arrived => Timing::Bounded(Bound::Arrival),
+            _ => table.watermark.filter(|watermark| watermark.column == column).map(|_| Bound::Event(branch)).into(),
         };
-        let bounds = columns.iter().map(bound).collect();
+        let timings = columns.iter().map(timing).collect();
+        let names: Vec<_> = columns.iter().map(|&column| table.columns[column].spelling.as_str()).collect();
+        let watermark = table
+            .watermark
+            .map(|it| format!(", watermark {} behind {}", duration(it.delay), table.columns[it.column].spelling));
+        let what = format!(
+            "stream {} ({}) from {}{}",
+            table.name,
+            names.join(", "),
+            table.options.location,
+            watermark.unwrap_or_default()
+        );
         let event_times = relation.event_times.clone();
         self.branches.push(Branch { table, columns, event_times, steps: Steps::default(), lateness: Vec::new() });
-        Ok(Flow { node: Node::Branch(branch), is_changing: false, bounds })
+        Flow {
+            node: Node::Branch(branch),
+            is_changing: false,
+            timings,
+            order: Vec::new(),
+            outline: Outline::new(what, Vec::new()),
+        }
     }
 
-    fn aggregate(&mut self, plan: &Aggregate) -> Result<Flow> {
-        let input = self.flow(&plan.input)?;
-        if input.is_changing {
-            return Err(refusal("an aggregate of changing rows", "group"));
-        }
-        let mut bounds: Vec<_> =
-            plan.group_expr.iter().map(|key| bound_of(key, plan.input.schema(), &input.bounds)).collect();
-        bounds.iter_mut().for_each(|bound| drop(bound.take_if(|bound| bound.window_size().is_none())));
-        let closing =
-            bounds.iter().enumerate().find_map(|(column, bound)| Some(Closing { column, bound: bound.clone()? }));
-        if let Some(closing) = &closing {
-            self.rely_on(&closing.bound);
-        }
-        bounds.resize(plan.schema.fields().len(), None);
+    pub fn filter(&mut self, input: Flow, predicate: &Expr, schema: &DFSchema) -> Result<Flow> {
+        let step = Step::Filter(physical(predicate, schema, self.settings.props)?);
+        Ok(self.then(input, &step).described(format!("filter {}", listed([predicate]))))
+    }
 
-        let (evaluate, aggregation) = aggregate::lower(plan, self.props)?;
-        let node = self.then(input.node, evaluate);
-        let node = self.then(node, Step::PreAggregate(aggregation.clone()));
-        let is_changing = self.emit == Some(Emit::Changes) || (closing.is_none() && !self.ends);
-        let operator: Box<dyn Operator> = match is_changing {
-            true => Box::new(ChangingAggregate::new(aggregation, closing)?),
-            false => Box::new(FinalAggregate::new(aggregation, closing)),
+    pub fn project(&mut self, input: Flow, exprs: &[Expr], schema: &DFSchema, output: &Schema) -> Result<Flow> {
+        let step = project(exprs, schema, output, self.settings.props)?;
+        let timings = exprs.iter().map(|expr| Timing::of(expr, schema, &input.timings)).collect();
+        let place = |column: usize| {
+            exprs.iter().position(|expr| {
+                expr.clone().unalias().try_as_col().and_then(|it| schema.maybe_index_of_column(it)) == Some(column)
+            })
         };
-        Ok(Flow { node: Node::Operator(operator, vec![node]), is_changing, bounds })
+        let order = input.order.iter().map_while(|&(column, options)| Some((place(column)?, options))).collect();
+        Ok(Flow { timings, order, ..self.then(input, &step) })
+    }
+
+    /// Adds a column for each of `exprs` after those of `schema`, and gives the whole schema.
+    pub fn append(&mut self, input: Flow, exprs: &[Expr], schema: &DFSchema) -> Result<(Flow, SchemaRef)> {
+        let all: Vec<Expr> = schema.columns().into_iter().map(Expr::Column).chain(exprs.iter().cloned()).collect();
+        let field = |(place, expr): (usize, &Expr)| Ok(Field::new(format!("{place}"), expr.get_type(schema)?, true));
+        let added = exprs.iter().enumerate().map(field).collect::<Result<Vec<_>>>()?;
+        let output =
+            Schema::new(schema.fields().iter().map(|field| field.as_ref().clone()).chain(added).collect::<Vec<_>>());
+        Ok((self.project(input, &all, schema, &output)?, nullable(&output)))
+    }
+
+    /// Whether an operator gives each row once, when it is final. That needs an input that only
+    /// grows, and something that makes rows final: time, if it `closes` them, or the input's end.
+    pub fn is_final(&self, input_changes: bool, closes: bool) -> bool {
+        !input_changes && self.settings.emit != Some(Emit::Changes) && (closes || self.settings.ends)
     }
 
     /// Makes `bound` hold, by having the branches under it set late rows aside.
-    fn rely_on(&mut self, bound: &Bound) {
+    pub fn rely_on(&mut self, bound: &Bound) {
+        self.set_aside(bound, &Lateness::Row);
+    }
+
+    fn set_aside(&mut self, bound: &Bound, rule: &Lateness) {
         match bound {
+            Bound::Event(branch) => self.branches[*branch].lateness.push(rule.clone()),
             Bound::Arrival => self.follows_clock = true,
-            Bound::Event(_) => {}
-            Bound::WindowStart(inner, window) | Bound::WindowEnd(inner, window) => match **inner {
-                Bound::Event(branch) => self.branches[branch].lateness.push(Lateness::Window(window.clone())),
-                _ => self.rely_on(inner),
-            },
+            Bound::Window(inner, window, _) => self.set_aside(inner, &Lateness::Window(window.clone())),
+            Bound::EndOf(inner, _) | Bound::Shifted(inner, _) => self.rely_on(inner),
+            Bound::Least(all) => all.iter().for_each(|bound| self.set_aside(bound, rule)),
+            Bound::Session(..) => {}
         }
     }
 
-    /// Adds `step` after `node`, in its branch if nothing stands between.
-    fn then(&mut self, node: Node, step: Step) -> Node {
+    /// Adds `step` after `flow`, in its branches where nothing stands between.
+    pub fn then(&mut self, flow: Flow, step: &Step) -> Flow {
+        Flow { node: self.add_step(flow.node, step), ..flow }
+    }
+
+    fn add_step(&mut self, node: Node, step: &Step) -> Node {
         match node {
             Node::Branch(branch) => {
-                self.branches[branch].steps.0.push(step);
+                self.branches[branch].steps.0.push(step.clone());
                 node
             }
+            Node::Union(inputs) => Node::Union(inputs.into_iter().map(|input| self.add_step(input, step)).collect()),
             Node::Steps(mut steps, input) => {
-                steps.0.push(step);
+                steps.0.push(step.clone());
                 Node::Steps(steps, input)
             }
-            other => Node::Steps(Steps(vec![step]), Box::new(other)),
+            other => Node::Steps(Steps(vec![step.clone()]), Box::new(other)),
         }
     }
 }
 
-fn bound_of(expr: &Expr, schema: &DFSchema, bounds: &[Option<Bound>]) -> Option<Bound> {
-    match expr {
-        Expr::Alias(alias) => bound_of(&alias.expr, schema, bounds),
-        Expr::Column(column) => bounds[schema.maybe_index_of_column(column)?].clone(),
-        _ => {
-            let (function, time) = WindowEdge::of(expr)?;
-            let (inner, window) = (Box::new(bound_of(time, schema, bounds)?), function.window.clone());
-            Some(if function.edge == Edge::Start {
-                Bound::WindowStart(inner, window)
-            } else {
-                Bound::WindowEnd(inner, window)
-            })
-        }
-    }
-}
-
-fn refusal(clause: &str, word: &str) -> Error {
-    Error::new(format!("{clause} cannot run on a stream"))
-        .with_help("run with --batch, which reads the stream as a table")
-        .at_word(word)
+fn is_of_plain_lists(unnest: &Unnest) -> bool {
+    unnest.struct_type_columns.is_empty()
+        && unnest.list_type_columns.iter().all(|(_, list)| list.depth == 1)
+        && unnest.schema.fields().len() == unnest.input.schema().fields().len()
 }

@@ -1,19 +1,32 @@
 //! Logical plans to streaming pipelines, or to a refusal. Nothing here does I/O.
 
 mod aggregate;
+mod columns;
 mod compile;
 mod expression;
+mod join;
+mod outline;
+mod over;
 mod prepare;
+mod rerun;
 mod scan;
+mod top;
+mod windows;
 
 use std::sync::Arc;
 
-pub use compile::compile;
+pub use compile::{Settings, compile};
+use datafusion::arrow::compute::SortOptions;
+use datafusion::logical_expr::LogicalPlan;
+pub use expression::nullable;
+pub use outline::Outline;
 pub use prepare::{guard_conditions, mark_event_times, relations};
+pub use rerun::Slot;
 pub use scan::ScanPlan;
+pub use windows::{Running, expand_windows};
 
 use crate::catalog::Table;
-use crate::operator::{Lateness, Operator, Steps};
+use crate::operator::{Lateness, Loaded, Operator, Steps};
 
 /// The part of a query that runs on each chunk of one stream, on any core.
 #[derive(Clone, Debug)]
@@ -32,16 +45,29 @@ pub struct Branch {
 pub enum Node {
     /// What a branch gave since the last micro-batch.
     Branch(usize),
+    /// The rows of a bounded query, until the first micro-batch takes them.
+    Table(Option<Loaded>),
+    Union(Vec<Node>),
     Steps(Steps, Box<Node>),
-    Operator(Box<dyn Operator>, Vec<Node>),
+    Operator {
+        operator: Box<dyn Operator>,
+        inputs: Vec<Node>,
+        /// What messages call its state.
+        name: String,
+    },
 }
 
 /// A streaming query, ready to run.
 pub struct Pipeline {
     pub branches: Vec<Branch>,
+    /// The bounded queries to run before the first row, and where their rows go.
+    pub tables: Vec<(LogicalPlan, Loaded)>,
     pub root: Node,
     /// Whether it may delete rows that it gave.
     pub is_changing: bool,
+    /// The columns that its `ORDER BY` sorts changing rows on.
+    pub order: Vec<(usize, SortOptions)>,
     /// Whether the wall clock moves it on.
     pub follows_clock: bool,
+    pub outline: Outline,
 }

@@ -8,7 +8,7 @@ use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit, whe
 
 use crate::Result;
 use crate::catalog::Relation;
-use crate::sql::{WindowEdge, may_fail};
+use crate::sql::{WindowFunction, may_fail};
 
 /// Every table and stream that `plan` reads.
 pub fn relations(plan: &LogicalPlan) -> Result<Vec<Relation>> {
@@ -26,7 +26,7 @@ pub fn relations(plan: &LogicalPlan) -> Result<Vec<Relation>> {
 pub fn mark_event_times(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mark_windowed = |node: LogicalPlan| {
         let LogicalPlan::Projection(projection) = &node else { return Ok(Transformed::no(node)) };
-        let time = |expr: &Expr| Some(WindowEdge::of(&expr.clone().unalias())?.1.try_as_col()?.clone());
+        let time = |expr: &Expr| Some(WindowFunction::of(expr)?.1.try_as_col()?.clone());
         match projection.expr.iter().find_map(time) {
             Some(column) => node.map_children(|input| mark(input, &column)),
             None => Ok(Transformed::no(node)),

@@ -40,6 +40,8 @@ pub struct Feed {
     pub intake: Intake<Branches>,
     pub table: Arc<Table>,
     pub ended: bool,
+    /// Whether it ended because its input did, so that no row can ever follow.
+    pub is_exhausted: bool,
     /// What each branch has given since the last micro-batch.
     pub outputs: Vec<Vec<RecordBatch>>,
     branches: Arc<Branches>,
@@ -75,6 +77,7 @@ impl Feed {
         Ok(Self {
             intake: Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None),
             ended: false,
+            is_exhausted: false,
             outputs: vec![Vec::new(); branches.0.len()],
             branches,
             clock: watermark.map(|it| (StreamClock::new(it.delay, options.idle_timeout), place(&it.column))),
@@ -82,9 +85,17 @@ impl Feed {
         })
     }
 
+    /// How far its event time has come, if a branch relies on that.
+    pub fn progress(&self) -> Option<i64> {
+        self.clock.as_ref().map(|(clock, _)| clock.watermark())
+    }
+
     /// The watermark as of `now` on the wall clock.
     pub fn watermark(&mut self, now: i64) -> i64 {
         let Some((clock, _)) = &mut self.clock else { return i64::MIN };
+        if self.is_exhausted {
+            return i64::MAX;
+        }
         if self.intake.is_idle() {
             clock.tick(now);
         }
@@ -173,7 +184,7 @@ impl Feed {
         let mut late: Vec<Late> = behind.iter().filter_map(late).collect();
         if !late.is_empty() {
             let rows: Vec<u32> = late.iter().map(|late| late.row as u32).collect();
-            let used = branch.steps.survivors(take_rows(&batch.project(columns)?, rows)?)?;
+            let (_, used, _) = branch.steps.select(&take_rows(&batch.project(columns)?, rows)?)?;
             let mut places = 0..;
             late.retain(|_| places.next().is_some_and(|place| used.binary_search(&place).is_ok()));
         }

@@ -6,13 +6,16 @@ mod inputs;
 mod intake;
 mod job;
 mod reading;
+mod rerun;
 mod scan;
+mod tree;
 
 use std::sync::Arc;
 
 pub use bounded::{Bounded, explain_failure};
 pub use inputs::Inputs;
 pub use job::{Job, Query};
+pub use rerun::function;
 
 use crate::Options;
 use crate::observe::Observer;

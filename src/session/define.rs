@@ -84,7 +84,8 @@ impl Resolver<'_> {
 
     fn remove_rows(&self, definition: &Definition) -> Result<()> {
         self.session.shared.inputs.forget(&definition.name);
-        let directory = definition.is_managed().then(|| self.session.catalog.lock().managed_directory(definition));
+        let directory = (definition.is_managed() && !self.session.shared.options.check_only)
+            .then(|| self.session.catalog.lock().managed_directory(definition));
         directory.transpose()?.map_or(Ok(()), |directory| sink::remove_own_files(&directory))
     }
 

@@ -42,7 +42,7 @@ pub struct Session {
 impl Session {
     /// Opens a session.
     pub fn new(options: Options) -> Result<Self> {
-        let (catalog, shared) = (Catalog::open(options.warehouse.clone())?, Shared::new(options));
+        let (catalog, shared) = (Catalog::open(options.warehouse.clone(), options.check_only)?, Shared::new(options));
         Ok(Self {
             state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),
             shared,

@@ -12,9 +12,9 @@ use super::write::Write;
 use super::{Session, state};
 use crate::catalog::Relation;
 use crate::operator::Changes;
-use crate::plan::{self, Pipeline};
+use crate::plan::{self, Outline, Pipeline, Running, Settings, expand_windows};
 use crate::results::Outlet;
-use crate::runtime::{Bounded, Job, Query, explain_failure};
+use crate::runtime::{self, Bounded, Job, Query, explain_failure};
 use crate::source::{self, Location};
 use crate::sql::{Emit, Origin, Statement};
 use crate::{Error, Mode, Result, ResultKind, Rows, Script};
@@ -84,6 +84,7 @@ impl Runner {
             Statement::Query(query, emit) => {
                 let (plan, names) = session.planning(origin, |resolver| resolver.planner().query(query)).await?;
                 match self.compile(plan, emit, origin)? {
+                    compiled if session.shared.options.check_only => self.report(compiled, "print", origin).await,
                     Compiled::Streaming(mut query) => {
                         query.names = names;
                         self.waiting.push(*query);
@@ -100,7 +101,7 @@ impl Runner {
                             Error::new("EXPLAIN ANALYZE needs a query that ends").with_help("run it with --batch")
                         );
                     }
-                    Compiled::Streaming(query) => query.plan.display_indent().to_string(),
+                    Compiled::Streaming(query) => query.pipeline.outline.render(),
                     Compiled::Bounded(plan) => session.until_stopped(explain(*plan, analyze, &session)).await?,
                 };
                 self.answer(text_table(["plan"], text.lines().map(|line| [line.to_owned()]))?).await
@@ -153,12 +154,23 @@ impl Runner {
         let streams: Vec<_> =
             relations.iter().filter(|it| it.table.options.is_stream && options.mode != Mode::Batch).collect();
         if streams.is_empty() {
-            return Ok(Compiled::Bounded(Box::new(plan)));
+            return Ok(Compiled::Bounded(Box::new(expand_windows(
+                plan,
+                Running { is_streaming: false, shares_panes: false },
+            )?)));
         }
         let has_end = options.mode == Mode::Drain || streams.iter().all(|stream| ends_by_itself(stream));
         let emit = emit.or(options.prefer_changes.then_some(Emit::Changes));
-        let plan = state::optimize_streaming(plan, &state)?;
-        let pipeline = plan::compile(&plan, emit, has_end, state.execution_props())?;
+        // Without a watermark or an end, no window would close.
+        let closes = has_end
+            || streams.iter().all(|stream| stream.event_times.iter().all(|&column| stream.table.is_clock(column)));
+        let running = Running { is_streaming: true, shares_panes: closes && emit != Some(Emit::Changes) };
+        let plan = state::optimize_streaming(expand_windows(plan, running)?, &state)?;
+        let function = |plan, slots| runtime::function(plan, slots, &state);
+        let pipeline = plan::compile(
+            &plan,
+            &Settings { emit, ends: has_end, props: state.execution_props(), function: &function },
+        )?;
         Ok(Compiled::Streaming(Box::new(Waiting {
             pipeline,
             plan,
@@ -173,9 +185,44 @@ impl Runner {
             return Err(Error::new("a table cannot be written from a stream as it runs")
                 .with_help("run with --batch, which reads the stream to its end"));
         };
+        if self.session.shared.options.check_only {
+            return self
+                .report(
+                    Compiled::Bounded(plan),
+                    &format!("write {} to {}", write.table.name, write.table.options.location),
+                    origin,
+                )
+                .await;
+        }
         self.wait_for_streams(&plan).await?;
         write.plan = *plan;
         self.session.run_write(write).await
+    }
+
+    /// Says what a statement would do, in place of doing it.
+    async fn report(&mut self, compiled: Compiled, sink: &str, origin: &Origin) -> Result<()> {
+        let text = match compiled {
+            Compiled::Bounded(plan) => {
+                self.check_reachable(&plan)?;
+                let read = |it: &Relation| {
+                    Outline::new(format!("table {} from {}", it.table.name, it.table.options.location), Vec::new())
+                };
+                Outline::new(
+                    format!("{}: {sink}, once", origin.label()),
+                    plan::relations(&plan)?.iter().map(read).collect(),
+                )
+                .render()
+            }
+            Compiled::Streaming(query) => {
+                let rows = if query.pipeline.is_changing { "each change" } else { "each row once" };
+                let outline =
+                    Outline::new(format!("{}: {sink}, {rows}", origin.label()), vec![query.pipeline.outline.clone()]);
+                let warn = |state: &String| format!("warning: {state}, and nothing frees it before the input ends\n");
+                self.waiting.push(*query);
+                outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()
+            }
+        };
+        self.answer(text_table(["plan"], text.lines().map(|line| [line.to_owned()]))?).await
     }
 
     async fn announce(&mut self, rows: Rows) {
@@ -214,8 +261,13 @@ impl Runner {
 
     /// Runs the streaming queries so far to their end, if `plan` reads data and so must come after them.
     async fn wait_for_streams(&mut self, plan: &LogicalPlan) -> Result<()> {
+        if self.check_reachable(plan)? { self.run_streams().await } else { Ok(()) }
+    }
+
+    /// Whether `plan` reads data. It is an error if it does, after a query that never ends.
+    fn check_reachable(&self, plan: &LogicalPlan) -> Result<bool> {
         if plan::relations(plan)?.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         if let Some(endless) = self.waiting.iter().find(|waiting| !waiting.has_end) {
             return Err(Error::new(format!(
@@ -224,21 +276,23 @@ impl Runner {
             ))
             .with_help("move it before that query, or run with --drain"));
         }
-        self.run_streams().await
+        Ok(true)
     }
 
     async fn run_streams(&mut self) -> Result<()> {
-        let waiting = std::mem::take(&mut self.waiting);
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.retain(|_| !self.session.shared.options.check_only);
         let Some(first) = waiting.first().map(|first| first.origin.clone()) else { return Ok(()) };
         let has_end = waiting.iter().all(|query| query.has_end);
         let (mut queries, mut results) = (Vec::new(), Vec::new());
         for Waiting { pipeline, plan, names, origin, .. } in waiting {
             let kind = if pipeline.is_changing { ResultKind::Changing } else { ResultKind::Growing };
-            let (outlet, rows) = Outlet::new(plan.schema().as_arrow(), &names, kind);
+            let (outlet, mut rows) = Outlet::new(plan.schema().as_arrow(), &names, kind);
+            rows.order = pipeline.order.clone();
             queries.push(Query { pipeline, outlet, label: origin.label().into() });
             results.push(rows);
         }
-        let job = Job::start(queries, self.session.state().execution_props(), &self.session.shared);
+        let job = self.session.until_stopped(Job::start(queries, &self.session.state(), &self.session.shared)).await;
         let job = job.map_err(|error| first.locate(error))?;
         for rows in results {
             self.announce(rows).await;

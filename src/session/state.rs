@@ -43,7 +43,10 @@ pub fn in_time_zone(state: &SessionState, zone: &str) -> Result<SessionState> {
 pub fn optimize_streaming(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     let plan = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?;
     let rules = state.optimizers().iter().filter(|rule| rule.name() != "single_distinct_aggregation_to_group_by");
-    let context = OptimizerContext::new_with_config_options(state.config_options().clone());
+    let mut settings = state.config_options().as_ref().clone();
+    // As a join, a subquery can change as its stream does.
+    settings.optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+    let context = OptimizerContext::new_with_config_options(settings.into());
     let context = context.without_query_execution_start_time();
     guard_conditions(Optimizer::with_rules(rules.cloned().collect()).optimize(plan, &context, |_, _| {})?)
 }

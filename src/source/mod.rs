@@ -44,6 +44,18 @@ pub enum Location {
     },
 }
 
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Files(path) => write!(f, "{path}"),
+            Self::Stdin => write!(f, "standard input"),
+            Self::Connect(address) => write!(f, "tcp://{address}"),
+            Self::Listen(address) => write!(f, "tcp-listen://{address}"),
+            Self::Sqlite { path, table } => write!(f, "sqlite://{path}, table {table}"),
+        }
+    }
+}
+
 impl Location {
     pub fn parse(text: &str) -> Result<Self> {
         let address = |address: &str| match address.trim_end_matches('/').rsplit_once(':') {

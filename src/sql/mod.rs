@@ -23,7 +23,7 @@ pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};
 pub use statement::*;
 pub use types::{arrow_type, parse_schema};
-pub use window::{Edge, WindowEdge};
+pub use window::{Grouped, WindowFunction, interval_micros};
 
 /// The name of every function, in order.
 pub fn function_names() -> Vec<&'static str> {

@@ -1,9 +1,10 @@
-//! `TUMBLE`, which adds `window_start` and `window_end` to a table or stream.
+//! `TUMBLE`, `HOP` and `SESSION`, which add `window_start` and `window_end` to a table or stream.
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::AsArray;
-use datafusion::arrow::datatypes::{DataType, TimestampMicrosecondType};
+use datafusion::arrow::array::{AsArray, ListArray, TimestampMicrosecondArray};
+use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::datatypes::{DataType, Field, TimestampMicrosecondType};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::planner::RelationPlannerContext;
 use datafusion::logical_expr::{
@@ -13,60 +14,104 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor};
 
 use super::function::Builder;
-use crate::operator::Window;
+use crate::operator::{Edge, Window};
 use crate::types::{DAY, sql_name, timestamp};
 use crate::{Error, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Edge {
-    Start,
-    End,
+/// The most hopping windows that one row may be in.
+const MOST_OVERLAP: i64 = 1_000_000;
+
+/// The most pairs of a row and a window that are made of one batch.
+const MOST_EXPANDED: i64 = 200_000_000;
+
+/// Windows that a row is not simply in one of.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Grouped {
+    Hop(Window),
+    /// With this gap.
+    Session(i64),
 }
 
-/// The function from a time to an edge of its window. Streaming plans recognise it.
-#[derive(Debug, PartialEq, Eq, Hash)]
-pub struct WindowEdge {
-    pub window: Window,
-    pub edge: Edge,
-    signature: Signature,
+/// A function from a time to its windows. Streaming plans recognise it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum WindowFunction {
+    Tumble(Window, Edge),
+    /// Stands for an edge that only an aggregate can give. Until then it is the row's pane, or its time.
+    Pending(Grouped, Edge),
+    /// The array of the starts of the windows that hold a time.
+    Starts(Window),
+    /// The end of the window that starts at a time.
+    EndOf(Window),
 }
 
-impl WindowEdge {
-    fn call(window: &Window, edge: Edge, time: Expr) -> Expr {
-        let signature = Signature::any(1, Volatility::Immutable);
-        ScalarUDF::from(Self { window: window.clone(), edge, signature }).call(vec![time])
+impl WindowFunction {
+    pub fn call(self, time: Expr) -> Expr {
+        ScalarUDF::from(self).call(vec![time])
     }
 
     /// The function and its argument, if `expr` calls it.
     pub fn of(expr: &Expr) -> Option<(&Self, &Expr)> {
-        let Expr::ScalarFunction(call) = expr else { return None };
-        Some((call.func.inner().downcast_ref()?, call.args.first()?))
+        match expr {
+            Expr::Alias(alias) => Self::of(&alias.expr),
+            Expr::ScalarFunction(call) => Some((call.func.inner().downcast_ref()?, call.args.first()?)),
+            _ => None,
+        }
     }
 }
 
-impl ScalarUDFImpl for WindowEdge {
+impl ScalarUDFImpl for WindowFunction {
     fn name(&self) -> &str {
-        if self.edge == Edge::Start { "window_start" } else { "window_end" }
+        match self {
+            Self::Tumble(_, Edge::Start) | Self::Pending(_, Edge::Start) => "window_start",
+            Self::Starts(_) => "window_starts",
+            _ => "window_end",
+        }
     }
 
     fn signature(&self) -> &Signature {
-        &self.signature
+        static SIGNATURE: std::sync::LazyLock<Signature> =
+            std::sync::LazyLock::new(|| Signature::any(1, Volatility::Immutable));
+        &SIGNATURE
     }
 
     fn return_type(&self, types: &[DataType]) -> datafusion::common::Result<DataType> {
-        Ok(types[0].clone())
+        Ok(if let Self::Starts(_) = self { DataType::new_list(types[0].clone(), true) } else { types[0].clone() })
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::common::Result<ColumnarValue> {
         let times = call.args[0].to_array(call.number_rows)?;
-        let mut find = self.window.finder();
-        let (_, values, nulls) = times.as_primitive::<TimestampMicrosecondType>().clone().into_parts();
-        let edges = match self.edge {
-            Edge::Start => values.iter().map(|&time| find(time).0).collect(),
-            Edge::End => values.iter().map(|&time| find(time).1).collect(),
+        let (data_type, values, nulls) = times.as_primitive::<TimestampMicrosecondType>().clone().into_parts();
+        let edges = |window: &Window, edge| {
+            let mut find = window.finder();
+            match edge {
+                Edge::Start => values.iter().map(|&time| find(time).0).collect(),
+                Edge::End => values.iter().map(|&time| find(time).1).collect(),
+            }
         };
-        let edges = datafusion::arrow::array::TimestampMicrosecondArray::new(edges, nulls);
-        Ok(ColumnarValue::Array(Arc::new(edges.with_data_type(times.data_type().clone()))))
+        let results = match self {
+            Self::Tumble(window, edge) => edges(window, *edge),
+            Self::Pending(Grouped::Hop(window), _) => edges(window.panes().as_ref().unwrap_or(window), Edge::Start),
+            Self::Pending(Grouped::Session(_), _) => values,
+            Self::EndOf(window) => values.iter().map(|&start| window.end_of(start)).collect(),
+            Self::Starts(window) => {
+                if values.len() as i64 * (window.size / window.slide + 1) > MOST_EXPANDED {
+                    return Err(Error::new("too many hopping windows to list each row in each")
+                        .with_help("GROUP BY window_start, with no EMIT CHANGES")
+                        .into());
+                }
+                let offsets = OffsetBuffer::from_lengths(values.iter().map(|&time| window.starts(time).count()));
+                let starts =
+                    TimestampMicrosecondArray::from_iter_values(values.iter().flat_map(|&time| window.starts(time)));
+                let item = Field::new_list_field(data_type.clone(), true).into();
+                return Ok(ColumnarValue::Array(Arc::new(ListArray::try_new(
+                    item,
+                    offsets,
+                    Arc::new(starts.with_data_type(data_type)),
+                    nulls,
+                )?)));
+            }
+        };
+        Ok(ColumnarValue::Array(Arc::new(TimestampMicrosecondArray::new(results, nulls).with_data_type(data_type))))
     }
 }
 
@@ -121,29 +166,43 @@ pub fn table_argument(expr: &ast::Expr) -> Result<TableFactor> {
     })
 }
 
-pub const NAMES: [&str; 1] = ["tumble"];
+pub const NAMES: [&str; 3] = ["tumble", "hop", "session"];
 
 /// Plans a window function, with days in this time `zone`.
 pub fn plan(
-    _name: &str,
+    name: &str,
     arguments: &[&ast::Expr],
     zone: &Arc<str>,
     context: &mut dyn RelationPlannerContext,
 ) -> Result<LogicalPlan> {
-    let &[table, time, size] = arguments else {
-        return Err(Error::new("TUMBLE takes a table, a time and a size")
-            .with_help("write it like TUMBLE(readings, ts, INTERVAL '1' MINUTE)"));
+    let (table, time, lengths) = match arguments {
+        [table, time, lengths @ ..] if lengths.len() == if name == "hop" { 2 } else { 1 } => (*table, *time, lengths),
+        _ => {
+            return Err(Error::new(format!("{} does not take these arguments", name.to_uppercase())).with_help(
+                "write TUMBLE(table, time, size), HOP(table, time, slide, size) or SESSION(table, time, gap), with lengths like INTERVAL '1' MINUTE",
+            ));
+        }
     };
     let input = context.plan(table_argument(table)?)?;
     let time = as_timestamp(context.sql_to_expr(time.clone(), input.schema())?, Builder::new(input.schema(), zone))?;
-    let size = interval_micros(&context.sql_to_expr(size.clone(), &DFSchema::empty())?)?;
-    if size == 0 {
+    let length = |length: &&ast::Expr| interval_micros(&context.sql_to_expr((*length).clone(), &DFSchema::empty())?);
+    let lengths = lengths.iter().map(length).collect::<Result<Vec<_>>>()?;
+    let (slide, size) = (lengths[0], lengths[lengths.len() - 1]);
+    if slide == 0 || size == 0 {
         return Err(Error::new("a window must be at least a microsecond long"));
     }
-    let window = Window::new(size, zone);
+    if slide > size || size / slide > MOST_OVERLAP {
+        return Err(Error::new(format!("the size of a HOP must be from 1 to {MOST_OVERLAP} times its slide"))
+            .with_help("the slide comes first: HOP(table, time, slide, size)"));
+    }
+    let function = |edge| match name {
+        "session" => WindowFunction::Pending(Grouped::Session(size), edge),
+        _ if slide < size => WindowFunction::Pending(Grouped::Hop(Window::new(slide, size, zone)), edge),
+        _ => WindowFunction::Tumble(Window::new(slide, size, zone), edge),
+    };
     let edges = [("window_start", Edge::Start), ("window_end", Edge::End)];
     let kept = input.schema().columns().into_iter().filter(|column| edges.iter().all(|(name, _)| column.name != *name));
-    let added = edges.map(|(name, edge)| WindowEdge::call(&window, edge, time.clone()).alias(name));
+    let added = edges.map(|(name, edge)| function(edge).call(time.clone()).alias(name));
     let columns: Vec<_> = kept.map(Expr::Column).chain(added).collect();
     Ok(LogicalPlanBuilder::from(input).project(columns)?.build()?)
 }

@@ -1,0 +1,78 @@
+//! What is known of the time in a column, and how that passes through expressions.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
+
+use crate::operator::{Bound, Closing, Edge};
+use crate::sql::{Grouped, WindowFunction, interval_micros};
+use crate::types::{DAY, HOUR, UTC};
+
+#[derive(Clone, Debug, Default)]
+pub enum Timing {
+    #[default]
+    Unknown,
+    Bounded(Bound),
+    /// An edge of hopping windows or sessions that an aggregate is yet to give, and the bound on the rows' time.
+    Pending(Grouped, Edge, Option<Bound>),
+}
+
+impl Timing {
+    pub fn bound(&self) -> Option<&Bound> {
+        if let Self::Bounded(bound) = self { Some(bound) } else { None }
+    }
+
+    /// The same, if it is of the edges of windows. Those stay true above an operator that holds whole windows back.
+    pub fn if_windowed(&self) -> Self {
+        self.bound().filter(|bound| bound.window_step().is_some()).cloned().into()
+    }
+
+    /// The timing of `expr`, over columns of `schema` that have `timings`.
+    pub fn of(expr: &Expr, schema: &DFSchema, timings: &[Self]) -> Self {
+        let bound = |inner: &Expr| Self::of(inner, schema, timings).bound().cloned();
+        if let Some((function, time)) = WindowFunction::of(expr) {
+            let inner = || bound(time).map(Box::new);
+            return match function.clone() {
+                WindowFunction::Tumble(window, edge) => inner().map(|inner| Bound::Window(inner, window, edge)).into(),
+                WindowFunction::Starts(window) => inner().map(|inner| Bound::Window(inner, window, Edge::Start)).into(),
+                WindowFunction::EndOf(window) => inner().map(|inner| Bound::EndOf(inner, window)).into(),
+                WindowFunction::Pending(grouped, edge) => Self::Pending(grouped, edge, bound(time)),
+            };
+        }
+        match expr {
+            Expr::Alias(alias) => Self::of(&alias.expr, schema, timings),
+            Expr::Column(column) => {
+                schema.maybe_index_of_column(column).map(|place| timings[place].clone()).unwrap_or_default()
+            }
+            _ => shift_of(expr, schema)
+                .and_then(|(time, by, slack)| Some(Bound::Shifted(Box::new(bound(time)?), by - slack)))
+                .into(),
+        }
+    }
+}
+
+impl From<Option<Bound>> for Timing {
+    fn from(bound: Option<Bound>) -> Self {
+        bound.map_or(Self::Unknown, Self::Bounded)
+    }
+}
+
+/// For a time plus or minus an interval: the time, the microseconds added, and by how much that may be off.
+pub fn shift_of<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<(&'a Expr, i64, i64)> {
+    let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::Plus | Operator::Minus), right }) = expr else {
+        return None;
+    };
+    let (micros, DataType::Timestamp(_, zone)) = (interval_micros(right).ok()?, left.get_type(schema).ok()?) else {
+        return None;
+    };
+    // Where the clocks change, a day is not 24 hours.
+    let slack = if micros >= DAY && zone.is_some_and(|zone| *zone != *UTC) { 2 * HOUR } else { 0 };
+    Some((left, if *op == Operator::Plus { micros } else { -micros }, slack))
+}
+
+/// The first of some columns that holds the edges of windows.
+pub fn closing_among(timings: &[Timing], columns: impl IntoIterator<Item = usize>) -> Option<Closing> {
+    columns
+        .into_iter()
+        .find_map(|column| Some(Closing { column, bound: timings[column].if_windowed().bound()?.clone() }))
+}

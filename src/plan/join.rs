@@ -1,0 +1,210 @@
+//! Joins: of a stream with a table, of two streams, and of changing results.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
+use datafusion::common::{DFSchema, JoinType, NullEquality};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{self, BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator};
+
+use super::columns::{Timing, shift_of};
+use super::compile::{Compiler, Flow, reads_a_stream};
+use super::expression::{nullable, physical};
+use super::outline::{Outline, listed};
+use crate::Result;
+use crate::operator::{Alone, Bound, Closing, Join, JoinShape, Lookup, Side, Step, Steps};
+
+fn alone(kind: JoinType) -> [Alone; 2] {
+    use Alone::*;
+    match kind {
+        JoinType::Inner => [Nothing, Nothing],
+        JoinType::Left => [Outer, Nothing],
+        JoinType::Right => [Nothing, Outer],
+        JoinType::Full => [Outer, Outer],
+        JoinType::LeftSemi => [Semi, Nothing],
+        JoinType::RightSemi => [Nothing, Semi],
+        JoinType::LeftAnti => [Anti, Nothing],
+        JoinType::RightAnti => [Nothing, Anti],
+        JoinType::LeftMark => [Mark, Nothing],
+        JoinType::RightMark => [Nothing, Mark],
+    }
+}
+
+fn keys(join: &logical_expr::Join, side: usize) -> Vec<Expr> {
+    join.on.iter().map(|(left, right)| if side == 0 { left } else { right }.clone()).collect()
+}
+
+/// Each pair of expressions of which the condition says that the first is at most the second.
+fn orderings(join: &logical_expr::Join) -> Vec<(&Expr, &Expr)> {
+    let mut pairs: Vec<_> = join.on.iter().flat_map(|(left, right)| [(left, right), (right, left)]).collect();
+    for condition in join.filter.iter().flat_map(split_conjunction) {
+        let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
+        pairs.extend(matches!(op, Operator::Lt | Operator::LtEq | Operator::Eq).then_some((&**left, &**right)));
+        pairs.extend(matches!(op, Operator::Gt | Operator::GtEq | Operator::Eq).then_some((&**right, &**left)));
+    }
+    pairs
+}
+
+/// A time of a row of `own` that no row of `other` can match once a bound has passed it, and that bound.
+fn expiry(join: &logical_expr::Join, own: &DFSchema, other: &DFSchema, timings: &[Timing]) -> Option<(Expr, Bound)> {
+    let is_of = |expr: &Expr, schema: &DFSchema| {
+        expr.any_column_refs() && expr.column_refs().iter().all(|column| schema.has_column(column))
+    };
+    orderings(join).into_iter().find_map(|(earlier, later)| {
+        let is_time =
+            is_of(later, own) && matches!(later.get_type(own), Ok(DataType::Timestamp(TimeUnit::Microsecond, _)));
+        (is_time && is_of(earlier, other))
+            .then(|| Some((later.clone(), Timing::of(earlier, other, timings).bound()?.clone())))?
+    })
+}
+
+impl Compiler<'_> {
+    pub fn join(&mut self, plan: &LogicalPlan, join: &logical_expr::Join) -> Result<Flow> {
+        let (plans, alone) = ([&join.left, &join.right], alone(join.join_type));
+        let condition = join
+            .on
+            .iter()
+            .map(|(left, right)| left.clone().eq(right.clone()))
+            .chain(join.filter.clone())
+            .reduce(Expr::and);
+        let what = format!(
+            "{} join{}",
+            join.join_type,
+            condition.map_or(String::new(), |it| format!(" on {}", listed([&it])))
+        )
+        .replace("Inner ", "");
+        for table in 0..2 {
+            if alone[table] == Alone::Nothing && !reads_a_stream(plans[table])? {
+                return self.look_up(join, 1 - table, what);
+            }
+        }
+        if join.null_aware {
+            return self.rerun_whole(plan);
+        }
+        let inputs = [self.flow(plans[0])?, self.flow(plans[1])?];
+        let expiries =
+            [0, 1].map(|side| expiry(join, plans[side].schema(), plans[1 - side].schema(), &inputs[1 - side].timings));
+        let input_changes = inputs.iter().any(|input| input.is_changing);
+        let has_unmatched = |side: &usize| matches!(alone[*side], Alone::Outer | Alone::Anti | Alone::Mark);
+        let waits = self.is_final(input_changes, (0..2).filter(has_unmatched).all(|side| expiries[side].is_some()));
+        let is_changing = input_changes || (!waits && (0..2).any(|side| has_unmatched(&side)));
+
+        let (mut timings, mut sides, mut flows) = ([Vec::new(), Vec::new()], Vec::new(), Vec::new());
+        for (side, input) in inputs.into_iter().enumerate() {
+            let (schema, width) = (plans[side].schema(), plans[side].schema().fields().len());
+            timings[side] = held_timings(&input.timings, schema, expiries[side].as_ref());
+            expiries[side].iter().for_each(|(_, bound)| self.rely_on(bound));
+            let added: Vec<Expr> =
+                keys(join, side).into_iter().chain(expiries[side].iter().map(|(time, _)| time.clone())).collect();
+            let (flow, input) = self.append(input, &added, schema)?;
+            let expiry = expiries[side]
+                .as_ref()
+                .map(|(_, bound)| Closing { column: width + join.on.len(), bound: bound.clone() });
+            sides.push(Side { input, width, alone: alone[side], expiry });
+            flows.push(flow);
+        }
+        let shape = self.shape(join, [sides.remove(0), sides.remove(0)])?;
+        let (state, freed) = match expiries.each_ref().map(Option::is_some) {
+            [true, true] => ("the rows of both sides", Some("freed once time has passed all that could match them")),
+            [false, false] => ("the rows of both sides, as its condition sets no bound on time", None),
+            [true, false] => ("the rows of its right side, as its condition bounds time one way only", None),
+            [false, true] => ("the rows of its left side, as its condition bounds time one way only", None),
+        };
+        let timings = output_timings(&shape, timings);
+        Ok(Flow::of(Join::new(shape, waits)?, flows, is_changing, timings, |inputs| {
+            Outline::new(what, inputs).keeping(state, freed)
+        }))
+    }
+
+    fn look_up(&mut self, join: &logical_expr::Join, side: usize, what: String) -> Result<Flow> {
+        let (plans, alone) = ([&join.left, &join.right], alone(join.join_type));
+        let (stream, table) = (plans[side].schema(), plans[1 - side].schema());
+        let input = self.flow(plans[side])?;
+        let mut timings = [input.timings.clone(), vec![Timing::Unknown; table.fields().len()]];
+        let (input, schema) = self.append(input, &keys(join, side), stream)?;
+        let keys = keys(join, 1 - side)
+            .into_iter()
+            .enumerate()
+            .map(|(place, key)| key.unalias().alias(format!("key {place}")));
+        let keyed = LogicalPlanBuilder::from(plans[1 - side].clone())
+            .project(table.columns().into_iter().map(Expr::Column).chain(keys))?
+            .build()?;
+        let mut sides = [
+            Side { input: schema, width: stream.fields().len(), alone: alone[side], expiry: None },
+            Side {
+                input: nullable(keyed.schema().as_arrow()),
+                width: table.fields().len(),
+                alone: Alone::Nothing,
+                expiry: None,
+            },
+        ];
+        sides.swap(0, side);
+        timings.swap(0, side);
+        let (shape, (loaded, outline)) = (self.shape(join, sides)?, self.load(keyed)?);
+        let timings = output_timings(&shape, timings);
+        let flow = self.then(input, &Step::Lookup(Arc::new(Lookup::new(shape, side, join.null_aware, loaded)?)));
+        Ok(Flow { timings, order: Vec::new(), outline: Outline::new(what, vec![flow.outline, outline]), ..flow })
+    }
+
+    fn shape(&self, join: &logical_expr::Join, sides: [Side; 2]) -> Result<JoinShape> {
+        let both = join
+            .left
+            .schema()
+            .iter()
+            .chain(join.right.schema().iter())
+            .map(|(table, field)| (table.cloned(), field.clone()));
+        let pair = DFSchema::new_with_metadata(both.collect(), Default::default())?;
+        let condition =
+            join.filter.iter().map(|filter| Ok(Step::Filter(physical(filter, &pair, self.settings.props)?)));
+        Ok(JoinShape {
+            sides,
+            key_count: join.on.len(),
+            nulls_match: join.null_equality == NullEquality::NullEqualsNull,
+            condition: Steps(condition.collect::<Result<_>>()?),
+            pair: nullable(&Schema::new(pair.fields().clone())),
+            output: nullable(join.schema.as_arrow()),
+        })
+    }
+}
+
+/// The timings of a side's columns, given that its rows are held until they expire.
+fn held_timings(timings: &[Timing], schema: &DFSchema, expiry: Option<&(Expr, Bound)>) -> Vec<Timing> {
+    let mut held = vec![Timing::Unknown; timings.len()];
+    let Some((time, other)) = expiry else { return held };
+    let (time, by, slack) = shift_of(time, schema).unwrap_or((time, 0, 0));
+    let Some(column) = time.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) else { return held };
+    let Some(own) = timings[column].bound() else { return held };
+    let least = |shift: i64| {
+        Bound::Least(
+            vec![own.clone(), Bound::Shifted(Box::new(other.clone()), -by - slack)]
+                .into_iter()
+                .map(|it| Bound::Shifted(Box::new(it), shift))
+                .collect(),
+        )
+    };
+    held[column] = Timing::Bounded(least(0));
+    // The other edge of the same window is no further off than the window is long.
+    if let Bound::Window(_, window, edge) = own {
+        for (place, timing) in timings.iter().enumerate() {
+            if let Some(Bound::Window(_, same, other_edge)) = timing.bound()
+                && same == window
+                && other_edge != edge
+                && schema.qualified_field(place).0 == schema.qualified_field(column).0
+                && let Some(size) = window.fixed_size()
+            {
+                held[place] = Timing::Bounded(least(if *edge == crate::operator::Edge::Start { size } else { -size }));
+            }
+        }
+    }
+    held
+}
+
+fn output_timings(shape: &JoinShape, [left, right]: [Vec<Timing>; 2]) -> Vec<Timing> {
+    let mut timings = match shape.gives_pairs() {
+        true => [left, right].concat(),
+        false if shape.sides[0].alone != Alone::Nothing => left,
+        false => right,
+    };
+    timings.resize(shape.output.fields().len(), Timing::Unknown);
+    timings
+}

@@ -1,0 +1,67 @@
+//! A pipeline in words, as a tree: what each step is, what it keeps, and what frees that.
+
+use std::fmt::Write;
+
+use datafusion::logical_expr::Expr;
+
+#[derive(Clone, Debug, Default)]
+pub struct Outline {
+    what: String,
+    /// What it keeps, and when that is freed. `None` for that is never.
+    state: Option<(String, Option<String>)>,
+    inputs: Vec<Outline>,
+}
+
+/// Expressions as a list for people.
+pub fn listed<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> String {
+    exprs.into_iter().map(|expr| expr.human_display().to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// A length of time for people.
+pub fn duration(micros: i64) -> String {
+    humantime::format_duration(std::time::Duration::from_micros(micros.unsigned_abs())).to_string()
+}
+
+impl Outline {
+    pub fn new(what: impl Into<String>, inputs: Vec<Self>) -> Self {
+        Self { what: what.into(), state: None, inputs }
+    }
+
+    pub fn keeping(mut self, state: &str, freed: Option<&str>) -> Self {
+        self.state = Some((state.to_owned(), freed.map(str::to_owned)));
+        self
+    }
+
+    pub fn what(&self) -> &str {
+        &self.what
+    }
+
+    /// The steps whose state nothing frees, each with what that is.
+    pub fn unbounded(&self) -> Vec<String> {
+        let own = self
+            .state
+            .iter()
+            .filter(|(_, freed)| freed.is_none())
+            .map(|(state, _)| format!("`{}` keeps {state}", self.what));
+        own.chain(self.inputs.iter().flat_map(Self::unbounded)).collect()
+    }
+
+    pub fn render(&self) -> String {
+        let mut text = String::new();
+        self.write(&mut text, "", "");
+        text
+    }
+
+    fn write(&self, text: &mut String, lead: &str, indent: &str) {
+        let _ = writeln!(text, "{lead}{}", self.what);
+        if let Some((state, freed)) = &self.state {
+            let rail = if self.inputs.is_empty() { " " } else { "│" };
+            let _ =
+                writeln!(text, "{indent}{rail}    keeps {state}; {}", freed.as_deref().unwrap_or("nothing frees it"));
+        }
+        for (place, input) in self.inputs.iter().enumerate() {
+            let (branch, rail) = if place + 1 == self.inputs.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+            input.write(text, &format!("{indent}{branch}"), &format!("{indent}{rail}"));
+        }
+    }
+}
