@@ -1,5 +1,11 @@
 //! Every integration test, in one binary, since each would take long to link.
 
+mod commands;
 mod equivalence;
+mod event_time;
+mod inputs;
+mod replay;
 mod slt;
+mod sources;
+mod storage;
 mod support;

@@ -111,6 +111,10 @@ fn fields(text: &[u8], format: Option<&str>) -> Option<(NaiveDateTime, Option<i3
     let Some(format) = format else { return iso_fields(text) };
     let mut parsed = Parsed::new();
     chrono::format::parse(&mut parsed, str::from_utf8(text).ok()?, StrftimeItems::new(format)).ok()?;
+    // Two digits where the format has four are a mistake, and not the first century.
+    if parsed.year().is_some_and(|year| year < 100) && !text.windows(2).any(|pair| pair == b"00") {
+        return None;
+    }
     // Each of these fails, harmlessly, where the text gave the field.
     if parsed.ordinal().is_none() {
         let _ = (parsed.set_month(1), parsed.set_day(1));

@@ -107,20 +107,27 @@ impl Catalog {
     }
 
     /// Stores `definition`, unless another process has changed what was `expected` under its name.
-    pub fn put(&mut self, definition: &Definition, expected: Option<&Definition>) -> Result<()> {
+    ///
+    /// `prepare` runs first, while no other can, and not at all if another has just stored the same.
+    pub fn put(
+        &mut self,
+        definition: &Definition,
+        expected: Option<&Definition>,
+        prepare: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let Definition { schema, name, entry, .. } = definition;
         if definition.create.temporary {
             self.temporary.insert(name.clone(), entry.clone());
-            return Ok(());
+            return prepare();
         }
         self.warehouse.update(|contents| {
             schema_in(contents, schema)?;
             let objects = &mut contents.schemas.entry(schema.clone()).or_default().objects;
             match objects.insert(name.clone(), entry.clone()) {
-                Some(other) if other != *entry && expected.is_none_or(|expected| expected.entry != other) => {
-                    Err(Error::new(format!("another process has just created `{name}`")).at_word(name))
-                }
-                _ => Ok(()),
+                Some(other) if expected.is_some_and(|expected| expected.entry == other) => prepare(),
+                Some(other) if other == *entry => Ok(()),
+                Some(_) => Err(Error::new(format!("another process has just created `{name}`")).at_word(name)),
+                None => prepare(),
             }
         })
     }

@@ -140,6 +140,9 @@ impl TableOptions {
                 .with_help("write CREATE STREAM")
                 .at_word(name));
         }
+        if written.text("start").is_some() && !matches!(location, Location::Files(_)) {
+            return Err(Error::new("`start` is an option of files: a feed always starts where it is").at_word("start"));
+        }
         let idle_timeout = written.text("idle_timeout").map(|text| {
             humantime::parse_duration(text).map_err(|error| {
                 Error::new(format!("`{text}` is no duration: {error}")).with_help("write it like '10s'").at_word(text)

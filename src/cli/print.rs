@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Instant;
 
 use clap::ValueEnum;
+use futures::{FutureExt, TryStreamExt, stream};
 use indicatif::HumanCount;
 use tokio::runtime::Handle;
 use weir::arrow::array::{AsArray, RecordBatch};
@@ -16,6 +19,9 @@ use super::table::{Columns, Row, clip, rows_of};
 
 /// How many rows of a bounded result settle the widths of its columns.
 const SAMPLE_ROWS: usize = 2000;
+
+/// How many rows one core turns into text at a time.
+const PIECE_ROWS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -76,19 +82,28 @@ impl Printer<'_> {
     }
 
     fn text(&mut self, format: TextFormat) -> Result<(), Stop> {
-        let (writer, mut out) = (TextWriter::new(format, self.rows.schema().clone()), Vec::new());
-        // The header waits for the first rows, so that a query that fails at once prints nothing.
-        writer.header(&mut out);
-        while let Some(update) = self.next(None)? {
-            for batch in &update.batches {
-                writer.rows(batch, &mut out)?;
-            }
-            if !update.batches.is_empty() {
-                self.screen.print(&out)?;
-                out.clear();
-            }
+        let (writer, mut header) = (Arc::new(TextWriter::new(format, self.rows.schema().clone())), Vec::new());
+        writer.header(&mut header);
+        let (runtime, depth) = (self.runtime, 2 * self.runtime.metrics().num_workers());
+        let format = |piece: RecordBatch| {
+            let writer = writer.clone();
+            runtime.spawn(async move {
+                let mut text = Vec::with_capacity(64 * piece.num_rows());
+                writer.rows(&piece, &mut text).map(|()| text)
+            })
+        };
+        let pieces = |batch: RecordBatch| {
+            let starts = (0..batch.num_rows()).step_by(PIECE_ROWS);
+            stream::iter(starts.map(move |start| Ok(batch.slice(start, PIECE_ROWS.min(batch.num_rows() - start)))))
+        };
+        let texts = (&mut self.rows).map_ok(pieces).try_flatten().map_err(|_: Error| Stop::Query);
+        let mut texts =
+            pin!(texts.map_ok(|piece| format(piece).map(|text| Ok(text.map_err(Error::from)??))).try_buffered(depth));
+        while let Some(text) = runtime.block_on(texts.try_next())? {
+            // The header waits for the first rows, so that a query that fails at once prints nothing.
+            self.screen.print(&if header.is_empty() { text } else { [std::mem::take(&mut header), text].concat() })?;
         }
-        Ok(self.screen.print(&out)?)
+        Ok(self.screen.print(&header)?)
     }
 
     /// Final rows scroll by, and open ones are redrawn below them.

@@ -6,6 +6,7 @@ mod fault;
 mod infer;
 mod nested;
 pub mod parquet;
+mod print;
 mod write;
 
 use std::sync::Arc;
@@ -16,8 +17,9 @@ use datafusion::arrow::datatypes::{DataType, Fields};
 pub use delimited::first_row;
 pub use infer::Inference;
 pub use nested::json_to_array;
+pub use print::cell_text;
 use weir_decode::{Cells, Decoded, Layout, Notation, Quoting, Syntax, Width, scan_json};
-pub use write::{TextFormat, TextWriter, cell_text, row_text};
+pub use write::{TextFormat, TextWriter, row_text};
 
 use crate::Result;
 

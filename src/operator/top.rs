@@ -19,6 +19,25 @@ pub enum Ranking {
     DenseRank,
 }
 
+impl Ranking {
+    pub fn named(name: &str) -> Option<Self> {
+        [("row_number", Self::RowNumber), ("rank", Self::Rank), ("dense_rank", Self::DenseRank)]
+            .iter()
+            .find(|it| it.0 == name)
+            .map(|it| it.1)
+    }
+
+    /// The rank of the row with this `number`, given the rank of the one `before` and whether they tie.
+    #[inline]
+    pub fn next(self, before: u64, number: u64, ties: bool) -> u64 {
+        match self {
+            Self::Rank | Self::DenseRank if ties => before,
+            Self::DenseRank => before + 1,
+            _ => number,
+        }
+    }
+}
+
 pub struct TopShape {
     /// The rows' columns, and then any that are only partitioned or sorted on.
     pub input: SchemaRef,
@@ -76,11 +95,7 @@ impl Partition {
         copies.map_while(move |(key, row)| {
             let sort_key = Some(&key[..row.sort_length as usize]);
             number += 1;
-            rank = match shape.ranking {
-                Ranking::Rank | Ranking::DenseRank if sort_key == last => rank,
-                Ranking::DenseRank => rank + 1,
-                _ => number,
-            };
+            rank = shape.ranking.next(rank, number, sort_key == last);
             last = sort_key;
             (rank <= *shape.ranks.end()).then_some((rank, row))
         })

@@ -41,6 +41,16 @@ pub fn lower_call(
     Ok(AggregateCall { function: lowered.aggregate, arguments, filter })
 }
 
+/// For a count, sum or mean of distinct values, the plain one with a filter, which [`FirstSeen`] is to narrow.
+fn over_first_seen(call: &Expr) -> Option<Expr> {
+    let Expr::AggregateFunction(mut call) = call.clone().unalias() else { return None };
+    let fits = std::mem::take(&mut call.params.distinct)
+        && call.params.args.len() == 1
+        && ["count", "sum", "avg"].contains(&call.func.name());
+    call.params.filter.get_or_insert_with(|| Box::new(datafusion::logical_expr::lit(true)));
+    fits.then_some(Expr::AggregateFunction(call))
+}
+
 pub fn evaluation_of(inputs: Vec<PhysicalExprRef>, schema: &DFSchema) -> Result<Step> {
     let field = |(place, input): (usize, &PhysicalExprRef)| {
         Ok(Field::new(place.to_string(), input.data_type(schema.as_arrow())?, true))
@@ -70,23 +80,41 @@ impl Compiler<'_> {
         }
         let keys: Vec<Timing> =
             aggregate.group_expr.iter().map(|key| Timing::of(key, schema, &input.timings)).collect();
+        let closing = closing_among(&keys, 0..keys.len());
+        let is_final = self.is_final(false, closing.is_some());
         let mut inputs =
             aggregate.group_expr.iter().map(|key| physical(key, schema, props)).collect::<Result<Vec<_>>>()?;
-        let calls = aggregate
-            .aggr_expr
-            .iter()
-            .map(|call| lower_call(call, schema, &mut inputs, props))
-            .collect::<Result<Vec<_>>>()?;
+        let (mut calls, mut distincts) = (Vec::new(), Vec::<Distinct>::new());
+        for call in &aggregate.aggr_expr {
+            let plain = over_first_seen(call).filter(|_| !is_final && !keys.iter().any(is_pending));
+            let call = lower_call(plain.as_ref().unwrap_or(call), schema, &mut inputs, props)?;
+            if let Some(filter) = call.filter.filter(|_| plain.is_some()) {
+                let value = call.arguments.start;
+                match distincts.iter_mut().find(|it| inputs[it.value] == inputs[value].clone() && it.filters.len() < 64)
+                {
+                    Some(shared) => shared.filters.push(filter),
+                    None => distincts.push(Distinct { value, filters: vec![filter] }),
+                }
+            }
+            calls.push(call);
+        }
         let holds_values =
             calls.iter().any(|call| call.function.is_distinct() || HOLDING.contains(&call.function.fun().name()));
         let aggregation = Arc::new(Aggregation::new(keys.len(), calls, nullable(aggregate.schema.as_arrow()))?);
-        let input = self.then(input, &evaluation_of(inputs, schema)?);
+        let mut input = self.then(input, &evaluation_of(inputs, schema)?);
+        if !distincts.is_empty() {
+            let (operator, freed) = (
+                FirstSeen::new(keys.len(), distincts, closing.clone()),
+                closing.as_ref().map(|_| "freed as each window closes"),
+            );
+            let outline = |inputs| Outline::new("distinct values", inputs).keeping("each value of each key", freed);
+            input = Flow::of(operator, vec![input], false, Vec::new(), outline);
+        }
         let input = self.then(input, &Step::PreAggregate(aggregation.clone()));
         if keys.iter().any(is_pending) {
             return self.aggregate_pending(aggregation, &keys, input, what);
         }
 
-        let closing = closing_among(&keys, 0..keys.len());
         closing.iter().for_each(|closing| self.rely_on(&closing.bound));
         let mut timings: Vec<Timing> = keys.iter().map(Timing::if_windowed).collect();
         timings.resize(aggregate.schema.fields().len(), Timing::Unknown);
@@ -99,7 +127,7 @@ impl Compiler<'_> {
         let outline = |inputs| Outline::new(what, inputs).keeping(state, freed);
         // A distinct row is final as soon as it is first seen.
         let is_distinct = aggregate.aggr_expr.is_empty() && !keys.is_empty();
-        Ok(match self.is_final(false, closing.is_some()) && !is_distinct {
+        Ok(match is_final && !is_distinct {
             true => Flow::of(FinalAggregate::new(aggregation, closing), vec![input], false, timings, outline),
             false => {
                 Flow::of(ChangingAggregate::new(aggregation, closing)?, vec![input], !is_distinct, timings, outline)

@@ -20,7 +20,7 @@ use datafusion::arrow::compute::SortOptions;
 use datafusion::logical_expr::LogicalPlan;
 pub use expression::nullable;
 pub use outline::Outline;
-pub use prepare::{guard_conditions, mark_event_times, relations};
+pub use prepare::{guard_conditions, keep_sorts_under_aggregates, mark_event_times, relations};
 pub use rerun::Slot;
 pub use scan::ScanPlan;
 pub use windows::{Running, expand_windows};

@@ -17,9 +17,9 @@ use super::compile::{Compiler, Flow};
 use super::expression::{nullable, physical};
 use super::outline::{Outline, listed};
 use super::rerun::Partitioning;
-use super::top::{column_of, ranking_of, sort_options};
+use super::top::{column_of, sort_options};
 use crate::Result;
-use crate::operator::{Closing, Over, OverCall, Reach, Running, Step};
+use crate::operator::{Closing, Over, OverCall, Ranking, Reach, Running, Step};
 use crate::sql::interval_micros;
 
 /// What a call needs of the rows before the current one.
@@ -36,7 +36,7 @@ fn need(call: &WindowFunction) -> Option<Need> {
     };
     let is_aggregate = matches!(call.fun, WindowFunctionDefinition::AggregateUDF(_));
     match (name, &frame.start_bound, &frame.end_bound) {
-        _ if ranking_of(name).is_some() => Some(Need::Everything),
+        _ if Ranking::named(name).is_some() => Some(Need::Everything),
         ("lag", ..) if call.params.null_treatment != Some(NullTreatment::IgnoreNulls) => {
             Some(Need::Within(Reach { rows: count(call.params.args.get(1)?.as_literal()?)?, micros: None }))
         }
@@ -165,7 +165,7 @@ impl Compiler<'_> {
     fn running(&self, call: &WindowFunction, schema: &DFSchema, inputs: &mut Vec<PhysicalExprRef>) -> Result<Running> {
         use datafusion::functions_aggregate::first_last::{first_value_udaf, last_value_udaf};
         let function = match (&call.fun, call.fun.name()) {
-            (_, name) if let Some(ranking) = ranking_of(name) => return Ok(Running::Rank(ranking)),
+            (_, name) if let Some(ranking) = Ranking::named(name) => return Ok(Running::Rank(ranking)),
             (WindowFunctionDefinition::AggregateUDF(function), _) => Arc::clone(function),
             (_, "first_value") => first_value_udaf(),
             _ => last_value_udaf(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit, when};
+use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, Sort, lit, when};
 
 use crate::Result;
 use crate::catalog::Relation;
@@ -84,4 +84,29 @@ pub fn guard_conditions(plan: LogicalPlan) -> Result<LogicalPlan> {
         })
     };
     Ok(plan.transform_up_with_subqueries(guard_node)?.data)
+}
+
+/// Keeps a subquery's `ORDER BY` where `collect_list`, `first` or `last` above it would see the order.
+/// DataFusion drops a sort that has no limit, so it is given one.
+pub fn keep_sorts_under_aggregates(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let sees_order = |call: &Expr| matches!(call, Expr::AggregateFunction(it) if it.params.order_by.is_empty() && ["array_agg", "first_value", "last_value"].contains(&it.func.name()));
+    let limit_sort = |node: LogicalPlan| {
+        Ok(match node {
+            LogicalPlan::Sort(sort) => Transformed::new(
+                LogicalPlan::Sort(Sort { fetch: sort.fetch.or(Some(u32::MAX as usize)), ..sort }),
+                true,
+                TreeNodeRecursion::Stop,
+            ),
+            LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => {
+                Transformed::no(node)
+            }
+            _ => Transformed::new(node, false, TreeNodeRecursion::Stop),
+        })
+    };
+    Ok(plan.transform_up_with_subqueries(|node| match &node {
+        LogicalPlan::Aggregate(aggregate) if aggregate.aggr_expr.iter().any(sees_order) => node
+            .map_children(|input| input.transform_down(limit_sort))
+            .map(|it| Transformed::new_transformed(it.data, it.transformed)),
+        _ => Ok(Transformed::no(node)),
+    })?)
 }

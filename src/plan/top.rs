@@ -29,13 +29,6 @@ pub fn sort_options(by: &SortExpr) -> SortOptions {
     SortOptions { descending: !by.asc, nulls_first: by.nulls_first }
 }
 
-pub fn ranking_of(name: &str) -> Option<Ranking> {
-    [("row_number", Ranking::RowNumber), ("rank", Ranking::Rank), ("dense_rank", Ranking::DenseRank)]
-        .iter()
-        .find(|it| it.0 == name)
-        .map(|it| it.1)
-}
-
 pub fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
     schema.maybe_index_of_column(expr.clone().unalias().try_as_col()?)
 }
@@ -83,7 +76,7 @@ impl Compiler<'_> {
             .into_iter()
             .filter_map(|condition| highest_rank(condition, &is_rank))
             .min();
-        let (Some(highest), ranking @ Some(_)) = (highest, ranking_of(call.fun.name())) else { return Ok(None) };
+        let (Some(highest), ranking @ Some(_)) = (highest, Ranking::named(call.fun.name())) else { return Ok(None) };
 
         let wanted =
             Wanted { partition: &call.params.partition_by, order: &call.params.order_by, ranking, ranks: 1..=highest };

@@ -11,11 +11,9 @@ use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 
 use super::Shared;
-use super::scan::Provider;
+use super::scan::{Provider, text_size};
 use crate::catalog::Relation;
-use crate::format::Kind;
-use crate::plan::{guard_conditions, relations};
-use crate::source::{Compression, FileEntry};
+use crate::plan::{guard_conditions, keep_sorts_under_aggregates, relations};
 use crate::{Error, Result};
 
 /// A bounded query that is ready to run. It reads every table and stream in it to its end.
@@ -29,7 +27,9 @@ impl Bounded {
         let mut state = state.clone();
         state.mark_start_execution();
         let settings = state.config_mut().options_mut();
-        if keeps_input_order(&plan)? {
+        let pinned = keep_sorts_under_aggregates(plan)?;
+        let (is_sorted_for_aggregate, plan) = (pinned.transformed, pinned.data);
+        if is_sorted_for_aggregate || keeps_input_order(&plan)? {
             // The scan still decodes on every core.
             settings.execution.target_partitions = 1;
         }
@@ -55,13 +55,7 @@ impl Bounded {
 async fn build_side_bytes(plan: &LogicalPlan, shared: &Shared) -> Result<u64> {
     let (relations, mut sizes) = (relations(plan)?, Vec::new());
     for Relation { table, .. } in if relations.len() > 1 { &relations[..] } else { &[] } {
-        let stretch = |file: &FileEntry| match table.options.format.kind == Kind::Parquet
-            || Compression::of(&file.name) != Compression::None
-        {
-            true => 8 * file.size,
-            false => file.size,
-        };
-        sizes.push(shared.inputs.files(&table.options, table.is_managed).await?.iter().map(stretch).sum::<u64>());
+        sizes.push(text_size(table, &shared.inputs.files(&table.options, table.is_managed).await?));
     }
     Ok(sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0))
 }

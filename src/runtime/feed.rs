@@ -17,7 +17,7 @@ use crate::operator::{Failure, StreamClock, take_rows, times, without_rows};
 use crate::plan::{Branch, ScanPlan};
 use crate::source::{self, InputId, Location};
 use crate::types::{self, SECOND};
-use crate::{Mode, Result};
+use crate::{Error, Mode, Result};
 
 /// The branches on a stream, each with the places of its columns among those read.
 pub struct Branches(Vec<(Branch, Vec<usize>)>);
@@ -64,6 +64,10 @@ impl Feed {
         if let Location::Files(pattern) = &options.location
             && !follow
         {
+            if options.from_end {
+                return Err(Error::new("with `start = 'latest'` there is nothing to drain")
+                    .with_help("leave out that option, or --drain"));
+            }
             shared.observer.expect_bytes(source::list(pattern)?.iter().map(|file| file.size).sum());
             live = source::is_pipe(pattern);
         }

@@ -226,6 +226,14 @@ impl<W: Work> Intake<W> {
     fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
         match event {
             Event::Opened(id, _) => Ok(Item::Opened(id)),
+            Event::Skipped(id, start) => {
+                if let Some(input) = self.inputs.get_mut(&id) {
+                    let block = start.with_bytes(|bytes| self.reader.decoder.decode(bytes, None, false, &input.name));
+                    input.layout =
+                        block.map_err(|error| Error::io(format_args!("read {}", input.name), error))??.layout;
+                }
+                Ok(Item::CaughtUp(id))
+            }
             Event::CaughtUp(id) | Event::Data(id, ..) => {
                 self.warn_of_missing_columns(100);
                 Ok(Item::CaughtUp(id))

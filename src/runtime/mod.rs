@@ -5,6 +5,8 @@ mod feed;
 mod inputs;
 mod intake;
 mod job;
+mod physical;
+mod rank;
 mod reading;
 mod rerun;
 mod scan;
@@ -15,6 +17,7 @@ use std::sync::Arc;
 pub use bounded::{Bounded, explain_failure};
 pub use inputs::Inputs;
 pub use job::{Job, Query};
+pub use physical::BySize;
 pub use rerun::function;
 
 use crate::Options;

@@ -9,9 +9,8 @@ use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Column, Result, ScalarValue, Statistics};
+use datafusion::common::{Column, Result, ScalarValue};
 use datafusion::execution::TaskContext;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableSource, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExprRef};
@@ -25,10 +24,11 @@ use super::inputs::reading;
 use super::intake::{Intake, Item};
 use super::reading::{Reader, constant};
 use crate::Error;
-use crate::catalog::{ColumnKind, Relation};
+use crate::catalog::{ColumnKind, Relation, Table};
+use crate::format::Kind;
 use crate::observe::Reject;
 use crate::plan::ScanPlan;
-use crate::source::{FileEntry, Location, Source};
+use crate::source::{Compression, FileEntry, Location, Source};
 
 #[derive(Debug)]
 pub struct Provider {
@@ -163,7 +163,7 @@ impl Scan {
 }
 
 /// One partition gives the rows in input order. Several take turns at the same intake.
-struct ScanExec {
+pub struct ScanExec {
     scan: Arc<Scan>,
     intake: OnceLock<crate::Result<Arc<Mutex<Intake<()>>>>>,
     properties: Arc<PlanProperties>,
@@ -181,8 +181,19 @@ impl ScanExec {
         Arc::new(Self { scan, intake: OnceLock::new(), properties: Arc::new(properties) })
     }
 
-    fn size(&self) -> usize {
-        self.scan.files.iter().map(|file| file.size as usize).sum()
+    /// About how many bytes its input would be as plain text.
+    pub fn size(&self) -> u64 {
+        text_size(&self.scan.reader.plan.table, &self.scan.files)
+    }
+}
+
+pub fn text_size(table: &Table, files: &[FileEntry]) -> u64 {
+    let is_packed = |file: &FileEntry| {
+        table.options.format.kind == Kind::Parquet || Compression::of(&file.name) != Compression::None
+    };
+    match &table.options.location {
+        Location::Sqlite { path, .. } => std::fs::metadata(path).map_or(0, |it| it.len()),
+        _ => files.iter().map(|file| if is_packed(file) { 8 * file.size } else { file.size }).sum(),
     }
 }
 
@@ -230,13 +241,6 @@ impl ExecutionPlan for ScanExec {
 
     fn repartitioned(&self, partitions: usize, _: &ConfigOptions) -> Result<Option<Arc<dyn ExecutionPlan>>> {
         Ok((self.size() > 1 << 20).then(|| Self::new(self.scan.clone(), partitions)))
-    }
-
-    /// Only a guess, by which a join builds on its smaller side.
-    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
-        let rows = self.size() / (8 * self.scan.reader.plan.table.stored.len().max(1));
-        let statistics = Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(rows.max(1)));
-        Ok(Arc::new(statistics.with_total_byte_size(Precision::Inexact(self.size().max(1)))))
     }
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {

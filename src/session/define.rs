@@ -1,5 +1,7 @@
 //! `CREATE` and `DROP`.
 
+use std::path::PathBuf;
+
 use datafusion::arrow::datatypes::{DataType, Field, Fields};
 use datafusion::sql::sqlparser::ast::ObjectName;
 
@@ -74,19 +76,19 @@ impl Resolver<'_> {
 
     /// Stores a definition, after any rows of it have been written.
     pub fn store(&self, Pending { definition, replaces, .. }: Pending) -> Result<()> {
-        self.session.catalog.lock().put(&definition, replaces.as_ref())?;
         // A new managed table is empty, whatever an old one of its name left there.
-        if !(definition.is_managed() && definition.create.query.is_some()) {
-            replaces.iter().chain([&definition]).try_for_each(|it| self.remove_rows(it))?;
-        }
-        Ok(())
+        let has_rows = definition.is_managed() && definition.create.query.is_some();
+        let emptied = replaces.iter().chain([&definition]).filter(|_| !has_rows).map(|it| self.own_directory(it));
+        let emptied = emptied.collect::<Result<Vec<_>>>()?;
+        let empty = || emptied.iter().flatten().try_for_each(|directory| sink::remove_own_files(directory));
+        self.session.catalog.lock().put(&definition, replaces.as_ref(), empty)
     }
 
-    fn remove_rows(&self, definition: &Definition) -> Result<()> {
+    /// The directory whose rows go when `definition` does.
+    fn own_directory(&self, definition: &Definition) -> Result<Option<PathBuf>> {
         self.session.shared.inputs.forget(&definition.name);
-        let directory = (definition.is_managed() && !self.session.shared.options.check_only)
-            .then(|| self.session.catalog.lock().managed_directory(definition));
-        directory.transpose()?.map_or(Ok(()), |directory| sink::remove_own_files(&directory))
+        let is_removed = definition.is_managed() && !self.session.shared.options.check_only;
+        is_removed.then(|| self.session.catalog.lock().managed_directory(definition)).transpose()
     }
 
     pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_view: bool) -> Result<()> {
@@ -103,7 +105,7 @@ impl Resolver<'_> {
 
     fn remove(&self, definition: &Definition) -> Result<()> {
         self.session.catalog.lock().remove(&definition.schema, &definition.name)?;
-        self.remove_rows(definition)
+        self.own_directory(definition)?.map_or(Ok(()), |directory| sink::remove_own_files(&directory))
     }
 
     pub fn drop_schema(&self, schema: &str, if_exists: bool, cascade: bool) -> Result<()> {

@@ -7,11 +7,12 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Optimizer, OptimizerContext};
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::prelude::SessionConfig;
 
 use crate::Result;
 use crate::plan::guard_conditions;
-use crate::runtime::Shared;
+use crate::runtime::{BySize, Shared};
 use crate::types::{UTC, parse_zone};
 
 pub fn build(shared: &Shared) -> Result<SessionState> {
@@ -23,11 +24,19 @@ pub fn build(shared: &Shared) -> Result<SessionState> {
     settings.execution.time_zone = Some(UTC.to_owned());
     settings.execution.skip_physical_aggregate_schema_check = true;
     settings.execution.sort_spill_reservation_bytes = (pool / (16 * threads)).min(10 << 20);
+    settings.sql_parser.enable_subquery_sort_elimination = false;
     settings.sql_parser.collect_spans = true;
     settings.sql_parser.default_null_ordering = "nulls_min".to_owned();
     let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(pool))).build_arc()?;
-    let mut state =
-        SessionStateBuilder::new().with_config(config).with_runtime_env(runtime).with_default_features().build();
+    let mut rules = PhysicalOptimizer::new().rules;
+    let by_size = Arc::new(BySize { memory_limit: shared.memory_limit });
+    rules.iter_mut().filter(|rule| rule.name() == "join_selection").for_each(|rule| *rule = by_size.clone());
+    let mut state = SessionStateBuilder::new()
+        .with_physical_optimizer_rules(rules)
+        .with_config(config)
+        .with_runtime_env(runtime)
+        .with_default_features()
+        .build();
     state.mark_start_execution();
     Ok(state)
 }

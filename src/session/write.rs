@@ -30,12 +30,9 @@ pub struct Write {
 
 impl Resolver<'_> {
     pub fn insert(&self, insert: Insert) -> Result<Write> {
-        let query = match &insert.rows {
-            InsertRows::Query(query, _) => Some(self.planner().query(query.clone())?),
-            _ => None,
-        };
-        let table = match (&insert.target, &query) {
-            (Target::Location(options), Some((plan, names))) => {
+        let table = match (&insert.target, &insert.rows) {
+            (Target::Location(options), InsertRows::Query(query, _)) => {
+                let (plan, names) = self.planner().query(query.clone())?;
                 let field = |(name, field): (&String, &Arc<Field>)| {
                     Field::new(name, column_type(field.data_type(), &self.zone()), true)
                 };
@@ -52,7 +49,7 @@ impl Resolver<'_> {
                         .at_word(&other.name));
                 }
             },
-            (Target::Location(_), None) => return Err(Error::new("a query is needed here")),
+            (Target::Location(_), _) => return Err(Error::new("a query is needed here")),
         };
 
         let mut fixed = Vec::new();
@@ -79,9 +76,16 @@ impl Resolver<'_> {
                 .filter(|column| fixed.iter().all(|(given, _)| given != column))
                 .collect();
         }
-        let plan = match (query, &insert.rows) {
-            (Some((plan, _)), _) => plan,
-            (None, rows) => {
+        let plan = match &insert.rows {
+            InsertRows::Query(query, _) => {
+                let (planner, mut query) = (self.planner(), query.clone());
+                planner.cast_values(
+                    &mut query,
+                    &targets.iter().map(|&column| table.columns[column].field.data_type()).collect::<Vec<_>>(),
+                )?;
+                planner.query(query)?.0
+            }
+            rows => {
                 let mut source = Table { is_managed: false, ..table.clone() };
                 if let InsertRows::Files(path) = rows {
                     (source.name, source.options.location) = (path.clone(), Location::parse(path)?);

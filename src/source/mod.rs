@@ -106,6 +106,8 @@ pub enum Event {
     Opened(InputId, Arc<str>),
     /// The input's next bytes, and when they were received.
     Data(InputId, Chunk, Instant),
+    /// The start of an input whose rows so far are passed over.
+    Skipped(InputId, Chunk),
     /// The input has nothing more for now.
     CaughtUp(InputId),
     Ended(InputId, Ending),

@@ -12,7 +12,7 @@ use notify::{RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
 use super::listing::{fixed_part, list_present};
-use super::{Ending, Event, FileEntry, InputId, Outlet, files};
+use super::{Chunk, Ending, Event, FileEntry, InputId, Outlet, files};
 use crate::Result;
 
 /// How often to look when the system reports nothing, as on a network drive.
@@ -27,11 +27,16 @@ const OPEN_FILES: usize = 128;
 /// How many bytes before the read position are kept, to notice a file that was rewritten.
 const MARK_BYTES: u64 = 256;
 
+/// How far a skipped file is searched for its header, and for the start of its last line.
+const SKIP_WINDOW: u64 = 256 << 10;
+
 struct Tailed {
     input: InputId,
     entry: FileEntry,
     file: Option<Arc<File>>,
     offset: u64,
+    /// Whether what it holds at first is to be skipped.
+    skips: bool,
     /// For a file that is not plain, how many bytes it has given.
     decoded: u64,
     mark: Vec<u8>,
@@ -63,13 +68,13 @@ pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
                 file.update(entry);
                 continue;
             }
-            let offset = if first_look && outlet.reading.from_end { entry.size } else { 0 };
             let input = outlet.open(&entry.name).await?;
             let file = Tailed {
                 input,
                 entry,
                 file: None,
-                offset,
+                offset: 0,
+                skips: first_look && outlet.reading.from_end,
                 decoded: 0,
                 mark: Vec::new(),
                 stale: true,
@@ -133,13 +138,31 @@ impl Tailed {
             (self.input, self.offset, self.decoded) = (outlet.open(&self.entry.name).await?, 0, 0);
         }
         self.mark = mark_before(&file, size);
-        if self.entry.is_plain(&file, &outlet.reading) {
+        let (is_plain, skips) = (self.entry.is_plain(&file, &outlet.reading), std::mem::take(&mut self.skips));
+        if skips && is_plain {
+            self.offset = self.skip(&file, outlet).await?;
+        } else if skips {
+            self.offset = size;
+        }
+        if is_plain {
             files::send_range(&file, &self.entry, self.offset..size, self.input, outlet).await?;
         } else if self.offset < size {
             self.decoded += files::send_decoded(&file, &self.entry, self.decoded, self.input, outlet).await?;
         }
         (self.offset, self.stale) = (size, false);
         outlet.send(Event::CaughtUp(self.input)).await
+    }
+
+    /// Shows the start of the file, where a header may be, and gives the end of its last whole line.
+    async fn skip(&self, file: &Arc<File>, outlet: &Outlet) -> Result<u64> {
+        let (size, window) = (self.entry.size, self.entry.size.min(SKIP_WINDOW));
+        let last = Chunk::File(file.clone(), size - window..size).with_bytes(|bytes| memchr::memrchr(b'\n', bytes));
+        let end = last
+            .map_err(|error| self.entry.unreadable(error))?
+            .map_or(size - window, |at| size - window + at as u64 + 1);
+        outlet.send(Event::Skipped(self.input, Chunk::File(file.clone(), 0..end.min(SKIP_WINDOW)))).await?;
+        tracing::info!("following {} from its end", self.entry.name);
+        Ok(end)
     }
 
     /// The open file. `None` if its name has just gone to another; the next listing will tell.

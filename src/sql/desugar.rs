@@ -40,11 +40,11 @@ fn integer(value: i32) -> Expr {
     Expr::value(Value::Number(value.to_string(), false))
 }
 
-fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+pub fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
     Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
 }
 
-fn not_if(negated: bool, expr: Expr) -> Expr {
+pub fn not_if(negated: bool, expr: Expr) -> Expr {
     if negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: Box::new(expr) } } else { expr }
 }
 
@@ -93,6 +93,32 @@ pub fn plain(expr: Expr) -> Result<Expr> {
             array: false,
             format: None,
         },
+        Expr::CompoundFieldAccess { root, mut access_chain } => {
+            // The names before the first subscript are those of a table and a column.
+            let path = access_chain
+                .iter()
+                .take_while(|it| matches!((&*root, it), (Expr::Identifier(_), AccessExpr::Dot(_))))
+                .count();
+            for access in &mut access_chain[path..] {
+                if let AccessExpr::Dot(Expr::Identifier(name)) = access {
+                    *access = AccessExpr::Dot(string(&name.value));
+                }
+            }
+            Expr::CompoundFieldAccess { root, access_chain }
+        }
+        Expr::Like { negated, any: true, expr, pattern, escape_char } => {
+            let like = |pattern| Expr::Like {
+                negated,
+                any: false,
+                expr: expr.clone(),
+                pattern: Box::new(pattern),
+                escape_char: escape_char.clone(),
+            };
+            let patterns = if let Expr::Tuple(patterns) = *pattern { patterns } else { vec![*pattern] };
+            Expr::Nested(Box::new(
+                patterns.into_iter().map(like).reduce(|a, b| binary(a, BinaryOperator::Or, b)).unwrap_or(string("")),
+            ))
+        }
         Expr::Array(array) => call("array", array.elem),
         Expr::Tuple(values) | Expr::Struct { values, .. } => structure(values),
         Expr::Function(function) => plain_call(function)?,
@@ -118,7 +144,9 @@ fn plain_call(mut function: Function) -> Result<Expr> {
         );
     }
     let FunctionArguments::List(list) = &mut function.args else { return Ok(call(&name, [])) };
-    if let ("count", [star @ FunctionArg::Unnamed(FunctionArgExpr::Wildcard)]) = (name.as_str(), &mut list.args[..]) {
+    if let ("count", [star @ FunctionArg::Unnamed(FunctionArgExpr::Wildcard)]) = (name.as_str(), &mut list.args[..])
+        && list.duplicate_treatment.is_none()
+    {
         *star = FunctionArg::Unnamed(integer(1).into());
     }
     let mut values: Vec<Expr> = arguments(&list.args).into_iter().cloned().collect();
@@ -161,7 +189,6 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
         }
         Expr::Value(ValueWithSpan { value: Value::DoubleQuotedString(_), .. }) => mark(expr, Mark::DoubleQuoted),
         Expr::Interval(interval) => {
-            unmark_number(&mut interval.value);
             if let Expr::BinaryOp { left, op: BinaryOperator::Custom(_), .. } = interval.value.as_ref() {
                 interval.value = left.clone();
             }
@@ -192,9 +219,13 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
             function.name = vec![Ident::new(format!("{LISTED}{name}"))].into();
             mark(expr, Mark::Expression)
         }
-        Expr::Cast { .. } | Expr::Case { .. } | Expr::InList { .. } | Expr::Like { .. } | Expr::ILike { .. } => {
-            mark(expr, Mark::Expression)
-        }
+        Expr::Cast { .. }
+        | Expr::Case { .. }
+        | Expr::InList { .. }
+        | Expr::Like { .. }
+        | Expr::ILike { .. }
+        | Expr::InSubquery { .. }
+        | Expr::Exists { .. } => mark(expr, Mark::Expression),
         _ => expr,
     })
 }

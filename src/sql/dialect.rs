@@ -3,10 +3,10 @@
 use std::any::TypeId;
 
 use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr};
-use datafusion::sql::sqlparser::dialect::{Dialect, SparkSqlDialect};
+use datafusion::sql::sqlparser::dialect::{Dialect, Precedence, SparkSqlDialect};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::TokenWithSpan;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 #[derive(Debug)]
 pub struct Weir;
@@ -46,16 +46,28 @@ impl Dialect for Weir {
         supports_select_item_multi_column_alias,
         supports_select_wildcard_except,
         supports_string_literal_backslash_escape,
+        supports_string_literal_concatenation,
         supports_struct_literal,
         supports_values_as_table_factor,
         supports_window_function_null_treatment_arg,
     }
 
+    fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
+        (parser.peek_token_ref().token == Token::StringConcat).then(|| Ok(self.prec_value(Precedence::PlusMinus)))
+    }
+
+    /// The parser's own forms of these take all that follows for their right side.
     fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
-        parser.parse_keyword(Keyword::DIV).then(|| {
-            let right = Box::new(parser.parse_subexpr(precedence)?);
-            Ok(Expr::BinaryOp { left: Box::new(left.clone()), op: BinaryOperator::MyIntegerDivide, right })
-        })
+        use Keyword::{DISTINCT, DIV, FROM, IS, NOT};
+        let build: fn(Box<Expr>, Box<Expr>) -> Expr = match () {
+            () if parser.parse_keyword(DIV) => {
+                |left, right| Expr::BinaryOp { left, op: BinaryOperator::MyIntegerDivide, right }
+            }
+            () if parser.parse_keywords(&[IS, DISTINCT, FROM]) => Expr::IsDistinctFrom,
+            () if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) => Expr::IsNotDistinctFrom,
+            () => return None,
+        };
+        Some(parser.parse_subexpr(precedence).map(|right| build(Box::new(left.clone()), Box::new(right))))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Which statement some tokens are. Queries are `sqlparser`'s to parse; the rest is ours.
 
-use datafusion::sql::sqlparser::ast::{Ident, Query};
+use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
+use datafusion::sql::sqlparser::ast::{Ident, Query, With};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
@@ -31,20 +32,32 @@ fn statement(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
         _ => "select".to_owned(),
     };
     if ["select", "with", "values"].contains(&&*first) {
-        let mut query = parser.parse_query()?;
-        if let datafusion::sql::sqlparser::ast::SetExpr::Insert(_) = *query.body {
-            return Err(
-                Error::new("WITH goes after the target of an INSERT").with_help("write INSERT INTO t WITH … SELECT …")
-            );
+        let start = parser.index();
+        if take_words(parser, "with")
+            && let Ok(cte_tables) = parser.parse_comma_separated(Parser::parse_cte)
+            && take_words(parser, "insert")
+        {
+            let mut insert = insert(parser, emit)?;
+            if let InsertRows::Query(query, _) = &mut insert.rows {
+                let with = query.with.get_or_insert(With {
+                    with_token: AttachedToken::empty(),
+                    recursive: false,
+                    cte_tables: Vec::new(),
+                });
+                with.cte_tables.splice(..0, cte_tables);
+            }
+            return Ok(Statement::Insert(Box::new(insert)));
         }
-        query.locks.clear();
-        return Ok(Statement::Query(query, emit));
+        while parser.index() > start {
+            parser.prev_token();
+        }
+        return Ok(Statement::Query(parser.parse_query()?, emit));
     }
     parser.advance_token();
     Ok(match first.as_str() {
         "create" => ddl::create(parser)?,
         "drop" => drop(parser)?,
-        "insert" => insert(parser, emit)?,
+        "insert" => Statement::Insert(Box::new(insert(parser, emit)?)),
         "copy" => copy(parser, emit)?,
         "use" => {
             take_any(parser, &["schema", "database"]);
@@ -114,7 +127,7 @@ fn drop(parser: &mut Parser) -> Result<Statement> {
     Ok(Statement::Drop { names, if_exists, is_view: kind == "view" })
 }
 
-fn insert(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
+fn insert(parser: &mut Parser, emit: Option<Emit>) -> Result<Insert> {
     let overwrite = expect_any(parser, &["into", "overwrite"])? == "overwrite";
     let target = if overwrite && take_any(parser, &["local directory", "directory"]).is_some() {
         let mut options = vec![hive::directory(text(parser)?), ("format".into(), "hive".into())];
@@ -127,13 +140,7 @@ fn insert(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
     let partition = hive::partition_values(parser)?;
     let has_columns = parser.peek_token_ref().token == Token::LParen && !starts_query(parser);
     let columns = if has_columns { parenthesised(parser, |parser| Ok(parser.parse_identifier()?))? } else { vec![] };
-    Ok(Statement::Insert(Box::new(Insert {
-        target,
-        overwrite,
-        partition,
-        columns,
-        rows: InsertRows::Query(parser.parse_query()?, emit),
-    })))
+    Ok(Insert { target, overwrite, partition, columns, rows: InsertRows::Query(parser.parse_query()?, emit) })
 }
 
 fn copy(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {

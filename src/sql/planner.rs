@@ -16,13 +16,15 @@ use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, 
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
 
+use super::dialect;
 use super::function::{Family, family};
-use super::relation::{Relations, align_unions};
+use super::relation::{Relations, settle_types};
 use super::rewrite::{REPEATED, Rewrite};
+use super::tokens::tokenize;
 use super::typed::{LISTED, Placeholder, Typed};
 use super::types::Types;
 use super::window::interval_micros;
-use crate::types::UTC;
+use crate::types::{UTC, sql_name};
 use crate::{Error, Result};
 
 /// What stands after `FROM`.
@@ -97,7 +99,7 @@ impl<'a> Planner<'a> {
     pub fn query(&self, mut query: Box<ast::Query>) -> Result<(LogicalPlan, Vec<String>)> {
         Rewrite::apply(self, &mut query)?;
         let plan = SqlToRel::new(self).sql_statement_to_plan(ast::Statement::Query(query))?;
-        let plan = align_unions(plan, &self.zone)?;
+        let plan = settle_types(plan, &self.zone)?;
         let (typed, resolved) = (self.spellings.borrow(), self.resolved.borrow());
         let spell = |name: &str| {
             let name = name.split(REPEATED).next().unwrap_or(name);
@@ -107,6 +109,24 @@ impl<'a> Planner<'a> {
         };
         let names = plan.schema().fields().iter().map(|field| spell(field.name())).collect();
         Ok((plan, names))
+    }
+
+    /// Has each cell of a plain `VALUES` query cast to its column's type, so that the rows need no type in common.
+    pub fn cast_values(&self, query: &mut ast::Query, types: &[&DataType]) -> Result<()> {
+        let ast::SetExpr::Values(values) = query.body.as_mut() else { return Ok(()) };
+        for (column, data_type) in types.iter().enumerate() {
+            let data_type = dialect::parser(tokenize(&sql_name(data_type)).unwrap_or_default()).parse_data_type()?;
+            for cell in values.rows.iter_mut().filter_map(|row| row.content.get_mut(column)) {
+                *cell = ast::Expr::Cast {
+                    kind: ast::CastKind::Cast,
+                    expr: Box::new(cell.clone()),
+                    data_type: data_type.clone(),
+                    array: false,
+                    format: None,
+                };
+            }
+        }
+        Ok(())
     }
 
     pub fn expression(&self, mut expr: ast::Expr, schema: &DFSchema) -> Result<Expr> {

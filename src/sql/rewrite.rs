@@ -6,8 +6,10 @@ use std::ops::ControlFlow;
 use datafusion::sql::sqlparser::ast::*;
 
 use super::planner::{Planner, TableName};
+use super::relation::ROWS;
+use super::tokens::tokenize;
 use super::typed::unmark_number;
-use super::{analytics, desugar, generator, window};
+use super::{analytics, desugar, dialect, generator, scope, window};
 use crate::{Error, Result};
 
 /// Ends the name of a column that stands twice in a result, before a number that sets it apart.
@@ -71,7 +73,10 @@ impl<'a> Rewrite<'a> {
                 _ => self.name_column(item, position, &mut names),
             }
         }
-        Ok(())
+        scope::resolve_aliases(select);
+        scope::complete_grouping_sets(select);
+        scope::merge_using_keys(select)?;
+        select.selection.iter_mut().chain(&mut select.having).try_for_each(scope::keep_unknown_of_in)
     }
 
     /// Names a column after its text, as Spark does, and keeps a repeated name apart.
@@ -120,16 +125,38 @@ fn factors(from: &TableWithJoins) -> impl Iterator<Item = &TableFactor> {
     std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation))
 }
 
-/// `GROUP BY a, b WITH ROLLUP` as `GROUP BY ROLLUP (a, b)`, and positions as DataFusion knows them.
-fn group_by(clause: &mut GroupByExpr) {
-    let GroupByExpr::Expressions(keys, modifiers) = clause else { return };
-    keys.iter_mut().for_each(unmark_number);
-    let singly = keys.iter().map(|key| vec![key.clone()]).collect();
-    match modifiers.pop() {
-        Some(GroupByWithModifier::Rollup) => *keys = vec![Expr::Rollup(singly)],
-        Some(GroupByWithModifier::Cube) => *keys = vec![Expr::Cube(singly)],
-        Some(GroupByWithModifier::GroupingSets(sets)) => *keys = vec![sets],
-        other => modifiers.extend(other),
+/// Mends what joins the `SELECT`s of a query, and makes `VALUES` one, so that weir gives its columns their types.
+fn body(set: &mut SetExpr) -> Result<()> {
+    match set {
+        SetExpr::SetOperation { op, set_quantifier: SetQuantifier::All, .. } if *op != SetOperator::Union => {
+            Err(Error::new(format!("weir has no {op} ALL"))
+                .with_help("number equal rows with row_number(), and leave ALL out")
+                .at_word(&op.to_string()))
+        }
+        SetExpr::SetOperation { op, left, right, .. } => {
+            *op = if *op == SetOperator::Minus { SetOperator::Except } else { *op };
+            body(left).and_then(|()| body(right))
+        }
+        SetExpr::Values(values) => {
+            let width = values.rows[0].len();
+            if values.rows.iter().any(|row| row.len() != width) {
+                return Err(Error::new("the rows of VALUES have different numbers of columns").at_word("values"));
+            }
+            let cells = std::mem::take(&mut values.rows)
+                .into_iter()
+                .flat_map(|row| row.content)
+                .map(|cell| FunctionArg::Unnamed(cell.into()));
+            let mut query = dialect::parser(tokenize(&format!("SELECT * FROM {ROWS}({width})")).unwrap_or_default())
+                .parse_query()?;
+            if let SetExpr::Select(select) = query.body.as_mut()
+                && let TableFactor::Table { args: Some(call), .. } = &mut select.from[0].relation
+            {
+                call.args.extend(cells);
+            }
+            *set = *query.body;
+            Ok(())
+        }
+        _ => Ok(()),
     }
 }
 
@@ -178,7 +205,7 @@ impl VisitorMut for Rewrite<'_> {
                 query.order_by.get_or_insert(OrderBy { kind: OrderByKind::Expressions(order), interpolate: None });
             }
         }
-        ControlFlow::Continue(())
+        flow(body(&mut query.body))
     }
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
@@ -192,30 +219,13 @@ impl VisitorMut for Rewrite<'_> {
     }
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
-        group_by(&mut select.group_by);
+        if let GroupByExpr::Expressions(keys, _) = &mut select.group_by {
+            keys.iter_mut().for_each(unmark_number);
+        }
         for NamedWindowDefinition(_, window) in &mut select.named_window {
             if let NamedWindowExpr::WindowSpec(window) = window {
                 desugar::unmark_frame(window);
             }
-        }
-        ControlFlow::Continue(())
-    }
-
-    /// Names the columns of `VALUES` as Spark does.
-    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
-        if let TableFactor::Derived { subquery, alias, .. } = factor
-            && let SetExpr::Values(values) = subquery.body.as_ref()
-            && alias.as_ref().is_none_or(|alias| alias.columns.is_empty())
-        {
-            let alias = alias.get_or_insert(TableAlias {
-                explicit: true,
-                name: Ident::new("values"),
-                columns: vec![],
-                at: None,
-            });
-            alias
-                .columns
-                .extend((1..=values.rows[0].len()).map(|place| TableAliasColumnDef::from_name(format!("col{place}"))));
         }
         ControlFlow::Continue(())
     }

@@ -13,34 +13,56 @@ use datafusion::logical_expr::expr::{InList, Unnest};
 use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr};
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDFImpl, ColumnarValue, Expr, GetFieldAccess, ScalarFunctionArgs, ScalarUDFImpl, Signature,
-    Volatility, lit,
+    Accumulator, AggregateUDFImpl, ColumnarValue, Expr, GetFieldAccess, LogicalPlan, LogicalPlanBuilder,
+    ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility, lit,
 };
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator};
 
-use super::function::{Builder, Clauses, number};
+use super::function::{Builder, Clauses, common_type, number};
 use crate::types::sql_name;
 use crate::{Error, Result};
 
 /// Starts the name of a call that the function list is to resolve.
 pub const LISTED: &str = "listed:";
 
+/// Starts the alias of a `USING` key that `*` is to show first. Its place follows.
+pub const LEADING: &str = "leading key ";
+
 /// What a wrapper holds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mark {
     Expression,
     /// A number, as text.
     Number,
     DoubleQuoted,
+    /// A name, and what it means if no column has it.
+    ElseAlias,
+    /// A `USING` key that the leftmost table always has, and any place for it in `*`.
+    LeftKey,
+    /// One that a row may have from either side.
+    EitherKey,
 }
 
-const MARKS: [(Mark, &str); 3] =
-    [(Mark::Expression, "expression"), (Mark::Number, "number"), (Mark::DoubleQuoted, "quoted")];
+const MARKS: [(Mark, &str); 6] = [
+    (Mark::Expression, "expression"),
+    (Mark::Number, "number"),
+    (Mark::DoubleQuoted, "quoted"),
+    (Mark::ElseAlias, "alias"),
+    (Mark::LeftKey, "left"),
+    (Mark::EitherKey, "either"),
+];
 
 /// Wraps `expr` so that [`Typed`] gets to see it.
 pub fn mark(expr: ast::Expr, mark: Mark) -> ast::Expr {
-    let op = BinaryOperator::Custom(MARKS[mark as usize].1.into());
-    ast::Expr::BinaryOp { left: Box::new(expr), op, right: Box::new(ast::Expr::value(ast::Value::Null)) }
+    mark_with(expr, mark, ast::Expr::value(ast::Value::Null))
+}
+
+pub fn mark_with(expr: ast::Expr, mark: Mark, other: ast::Expr) -> ast::Expr {
+    ast::Expr::BinaryOp {
+        left: Box::new(expr),
+        op: BinaryOperator::Custom(MARKS[mark as usize].1.into()),
+        right: Box::new(other),
+    }
 }
 
 /// Unwraps a number, where the grammar needs to see it bare: as a position, or a frame's bound.
@@ -77,6 +99,22 @@ impl ExprPlanner for Typed {
                     .into());
             }
             Some((Mark::DoubleQuoted, _)) => raw.left,
+            Some((Mark::ElseAlias, _)) => match raw.left.try_as_col() {
+                Some(column) if !schema.has_column_with_unqualified_name(&column.name) => raw.right,
+                _ => raw.left,
+            },
+            Some((mark @ (Mark::LeftKey | Mark::EitherKey), _)) => {
+                let name = raw.left.qualified_name().1;
+                let mut sides: Vec<_> =
+                    schema.columns_with_unqualified_name(&name).into_iter().map(Expr::Column).collect();
+                sides.truncate(if *mark == Mark::LeftKey { 1 } else { usize::MAX });
+                let key =
+                    if sides.len() > 1 { builder.call("coalesce", sides)? } else { sides.pop().unwrap_or(raw.left) };
+                match raw.right.as_literal().and_then(ScalarValue::try_as_str).flatten() {
+                    Some(place) => key.alias(format!("{LEADING}{place}")),
+                    None => key,
+                }
+            }
             Some((Mark::Expression, _)) => resolve(raw.left, builder)?,
         }))
     }
@@ -119,6 +157,7 @@ fn subscript(value: Expr, key: Expr, builder: Builder) -> Result<Expr> {
             }
         }
         (DataType::Map(..), _) => builder.call("element_at", vec![value, key]),
+        (DataType::List(_), Some(_)) => builder.expand("rule.field_of_each(a, b)", &[value, key.clone()], &[]),
         (DataType::List(_), None) => builder.expand("element_at(a, if(b < 0, size(a) + 1, b + 1))", &[value, key], &[]),
         (other, _) => Err(Error::new(format!("{} has no part {key}", sql_name(&other)))),
     }
@@ -167,8 +206,34 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
         Expr::InList(InList { expr, mut list, negated }) => {
             list.push(*expr);
             let mut list = builder.unify(list)?;
-            Ok(list.pop().unwrap_or_default().in_list(list, negated))
+            let found = builder.comparable(list.pop().unwrap_or_default())?.in_list(list, negated);
+            // Hidden from DataFusion's simplifier, which forgets NULLs when it merges two lists.
+            builder.expand("kernel.listed(a)", &[found], &[])
         }
+        Expr::InSubquery(mut test) => {
+            let inner = test.subquery.subquery.clone();
+            if let [column] = &inner.schema().columns()[..] {
+                let common = common_type(
+                    &[builder.type_of(&test.expr)?, inner.schema().field(0).data_type().clone()],
+                    builder.zone,
+                )?;
+                *test.expr = builder.cast(*test.expr, &common)?;
+                if let item @ (Expr::Cast(_) | Expr::ScalarFunction(_)) =
+                    Builder::new(inner.schema(), builder.zone).cast(column.clone().into(), &common)?
+                {
+                    test.subquery.subquery =
+                        LogicalPlanBuilder::from(inner.clone()).project([item.alias("item")])?.build()?.into();
+                }
+            }
+            Ok(Expr::InSubquery(test))
+        }
+        // An aggregate with no keys has a row even for no input, which DataFusion's join for EXISTS would miss.
+        Expr::Exists(test) => Ok(match test.subquery.subquery.as_ref() {
+            LogicalPlan::Projection(top) if matches!(top.input.as_ref(), LogicalPlan::Aggregate(it) if it.group_expr.is_empty()) => {
+                lit(!test.negated)
+            }
+            _ => Expr::Exists(test),
+        }),
         Expr::Like(mut like) => {
             *like.expr = builder.cast(*like.expr, &DataType::Utf8View)?;
             Ok(Expr::Like(like))

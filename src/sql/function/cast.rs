@@ -37,6 +37,7 @@ impl Builder<'_> {
                 };
                 return self.cast(self.expand(micros, &[value], &[])?, to);
             }
+            (Interval(_), _) if to.is_numeric() => return self.cast(self.kernel("interval_days", vec![value])?, to),
             (Duration(_), _) if to.is_numeric() => {
                 return self.cast(self.expand("a DIV 1000000", &[cast(value, Int64)], &[])?, to);
             }

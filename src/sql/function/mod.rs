@@ -19,6 +19,7 @@ mod over;
 mod pattern;
 mod rules;
 mod signature;
+mod sliding;
 mod template;
 
 use std::sync::Arc;

@@ -3,6 +3,7 @@
 use bigdecimal::{BigDecimal, ToPrimitive};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{Case, Expr, Operator, binary_expr, cast, lit};
 use datafusion::sql::sqlparser::ast::BinaryOperator as Sql;
 
@@ -66,9 +67,23 @@ impl Builder<'_> {
             Sql::BitwiseXor => Operator::BitwiseXor,
             other => return Err(Error::new(format!("weir has no operator `{other}`"))),
         };
-        let mut operands = self.unify(vec![left, right])?;
+        let is_span = |value: &Expr| {
+            self.type_of(value).is_ok_and(|it| matches!(it, DataType::Interval(_) | DataType::Duration(_)))
+        };
+        let mut operands =
+            if is_span(&left) && is_span(&right) { vec![left, right] } else { self.unify(vec![left, right])? };
         let (right, left) = (operands.remove(1), operands.remove(0));
-        Ok(binary_expr(left, operator, right))
+        Ok(binary_expr(self.comparable(left)?, operator, self.comparable(right)?))
+    }
+
+    /// `value` in a form that Arrow compares as Spark would: an interval by its length, and every NaN as the highest.
+    pub fn comparable(&self, value: Expr) -> Result<Expr> {
+        match (self.type_of(&value)?, &value) {
+            (DataType::Interval(_), _) => self.kernel("interval_length", vec![value]),
+            (DataType::Duration(_), _) => Ok(cast(value, DataType::Int64)),
+            (DataType::Float64, Expr::BinaryExpr(_) | Expr::ScalarFunction(_)) => self.kernel("canonical", vec![value]),
+            _ => Ok(value),
+        }
     }
 
     fn condition(&self, value: Expr) -> Result<Expr> {
@@ -185,13 +200,16 @@ impl Builder<'_> {
         use DataType::*;
         use Operator::{Minus, Multiply, Plus};
         let is_span = |it: &DataType| matches!(it, Interval(_) | Duration(_));
-        let is_whole_days =
-            matches!(&right, Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _) if it.nanoseconds == 0);
+        let has_hours = |part: &Expr| {
+            Ok(matches!(part, Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _) if it.nanoseconds != 0))
+        };
+        let is_whole_days = !matches!(right, Expr::Column(_)) && !right.exists(has_hours)?;
         let instant = |value| self.cast(value, &timestamp(self.zone));
         match (op, &types[0], &types[1]) {
             (Plus | Minus, Date32, days) if days.is_integer() || days.is_null() => {
                 self.call(if op == Plus { "date_add" } else { "date_sub" }, vec![left, right])
             }
+            (Minus, Date32, Date32) => self.expand("INTERVAL '1' DAY * datediff(a, b)", &[left, right], &[]),
             (Plus | Minus, Date32, Interval(_)) if is_whole_days => Ok(binary_expr(left, op, right)),
             (Plus | Minus, a, b) if is_span(a) && is_span(b) => Ok(binary_expr(left, op, right)),
             (Plus | Minus, time, span) if is_span(span) && !time.is_numeric() => {

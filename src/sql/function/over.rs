@@ -2,10 +2,14 @@
 
 use std::sync::{Arc, LazyLock};
 
+use datafusion::common::ScalarValue;
 use datafusion::execution::SessionStateDefaults;
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, WindowFunction, WindowFunctionParams};
-use datafusion::logical_expr::{AggregateUDF, Expr, SortExpr, WindowFrame, WindowFunctionDefinition, WindowUDF};
+use datafusion::logical_expr::{
+    AggregateUDF, Expr, SortExpr, WindowFrame, WindowFrameBound, WindowFunctionDefinition, WindowUDF,
+};
 
+use super::sliding::Afresh;
 use super::template::faulty;
 use super::{Builder, may_fail};
 use crate::{Error, Result};
@@ -51,14 +55,29 @@ impl Builder<'_> {
         let aggregate = AGGREGATES.iter().find(|it| it.name() == name).filter(|_| prefix != "window");
         let Clauses { distinct, filter, order_by, null_treatment, over } = clauses;
         let filter = filter.map(Box::new);
-        let Some((partition_by, order_by, window_frame)) = over else {
+        let Some((partition_by, order_by, mut window_frame)) = over else {
             let function = aggregate.ok_or_else(|| Error::new("it needs an OVER clause"))?.clone();
             let call = AggregateFunction::new_udf(function, args, distinct, filter, order_by, null_treatment);
             return Ok(Expr::AggregateFunction(call));
         };
+        let is_by_date =
+            order_by.first().map(|by| self.type_of(&by.expr)).transpose()?.is_some_and(|it| it.is_temporal());
+        for bound in [&mut window_frame.start_bound, &mut window_frame.end_bound] {
+            // A bare number counts days, where DataFusion would take it for months.
+            if let WindowFrameBound::Preceding(ScalarValue::Utf8(Some(offset)))
+            | WindowFrameBound::Following(ScalarValue::Utf8(Some(offset))) = bound
+                && is_by_date
+                && offset.parse::<u64>().is_ok()
+            {
+                offset.push_str(" days");
+            }
+        }
+        let is_exact =
+            ["count", "min", "max"].contains(&name) || (name == "sum" && !self.type_of(&args[0])?.is_floating());
+        let is_moving = !window_frame.start_bound.is_unbounded() && (!is_exact || distinct);
+        let aggregate = aggregate.map(|it| if is_moving { Arc::new(Afresh(it.clone()).into()) } else { it.clone() });
         let window = window.cloned().map(WindowFunctionDefinition::WindowUDF);
-        let fun =
-            window.or(aggregate.cloned().map(WindowFunctionDefinition::AggregateUDF)).ok_or_else(|| faulty(name))?;
+        let fun = window.or(aggregate.map(WindowFunctionDefinition::AggregateUDF)).ok_or_else(|| faulty(name))?;
         let params =
             WindowFunctionParams { args, partition_by, order_by, window_frame, filter, null_treatment, distinct };
         Ok(WindowFunction { fun, params }.into())

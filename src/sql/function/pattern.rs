@@ -65,8 +65,27 @@ pub fn java_to_strftime(pattern: &str, parse: bool) -> Result<String> {
     Ok(out)
 }
 
+/// How long every text is that matches `pattern`, if all its fields have a fixed width. `chrono` takes fewer digits than Java.
+pub fn fixed_length(pattern: &str) -> Option<usize> {
+    let fields: String = pattern.split('\'').step_by(2).collect::<Vec<_>>().join(" ");
+    let is_fixed = |run: &[u8]| {
+        !run[0].is_ascii_alphabetic() || matches!(run, b"yyyy" | b"yy" | b"MM" | b"MMM" | b"dd" | b"HH" | b"mm" | b"ss")
+    };
+    (fields.as_bytes().chunk_by(|a, b| a == b).all(is_fixed) && !pattern.contains("''"))
+        .then(|| pattern.replace('\'', "").len())
+}
+
 /// Compiles a Java regular expression, whose classes such as `\d` hold only ASCII.
 pub fn java_regex(pattern: &str) -> Result<Regex> {
+    let unescaped: String = pattern
+        .split("\\\\")
+        .flat_map(|part| part.split('\\').enumerate())
+        .map(|(at, it)| it.get(at.min(1)..).unwrap_or(it).to_owned() + " ")
+        .collect();
+    if ["++", "*+", "[[:"].iter().any(|form| unescaped.contains(form)) {
+        return Err(Error::new(format!("the regular expression '{pattern}' has a possessive repeat or a POSIX class"))
+            .with_help("write \\p{Alpha} and the like"));
+    }
     let (mut out, mut rest) = (String::new(), pattern);
     while let Some((before, after)) = rest.split_once('\\') {
         out += before;

@@ -64,6 +64,15 @@ impl Builder<'_> {
                     default.first().cloned().unwrap_or(lit(ScalarValue::Null)),
                 )?
             }
+            ("extreme", [value, which]) => {
+                // DataFusion's own lose NaN and the infinities when they are grouped.
+                let bits = self.expand(
+                    &format!("aggregate.{}(kernel.ordered(double(a)))", text_constant(which)?),
+                    std::slice::from_ref(value),
+                    &[],
+                )?;
+                self.cast(self.kernel("unordered", vec![bits])?, &self.type_of(value)?)?
+            }
             ("extract", [field, time]) => {
                 self.expand(date_field(&text_constant(field)?)?, std::slice::from_ref(time), &[])?
             }
@@ -71,12 +80,18 @@ impl Builder<'_> {
                 let name = text_constant(name)?;
                 let field = match self.type_of(rows)? {
                     DataType::List(ref row) if let DataType::Struct(fields) = row.data_type() => {
-                        fields.find(&name).map(|it| it.1.clone())
+                        fields.iter().find(|it| it.name().eq_ignore_ascii_case(&name)).cloned()
                     }
                     _ => None,
                 };
-                let returns = DataType::new_list(field.ok_or_else(|| faulty(&name))?.data_type().clone(), true);
-                self.apply("field_of_each", returns, kernel::convert::field_of_each, arguments.to_vec())
+                let field = field.ok_or_else(|| Error::new(format!("the array's items have no field `{name}`")))?;
+                let returns = DataType::new_list(field.data_type().clone(), true);
+                self.apply(
+                    "field_of_each",
+                    returns,
+                    kernel::convert::field_of_each,
+                    vec![rows.clone(), lit(field.name())],
+                )
             }
             ("first_by", [value, key, ascending]) => {
                 let mut clauses = self
@@ -88,6 +103,7 @@ impl Builder<'_> {
                 clauses.and_filter(key.clone().is_not_null());
                 self.with_clauses(&clauses).over_rows("aggregate", "first_value", vec![value.clone()])?
             }
+            ("format_string", [format, values @ ..]) => self.format_string(format, values)?,
             ("from_json", [text, schema]) => {
                 let returns = parse_schema(&text_constant(schema)?, self.zone)?;
                 self.apply("from_json", returns, kernel::json::from_json, vec![text.clone()])
@@ -184,9 +200,34 @@ impl Builder<'_> {
         let spellings =
             UNITS.iter().take(units).find(|spellings| spellings.split(' ').any(|it| it.eq_ignore_ascii_case(unit)));
         match spellings.and_then(|spellings| spellings.split(' ').next()) {
-            Some(unit) => self.expand("df.date_trunc(a, b)", &[lit(unit), time.clone()], &[]),
+            Some(unit) => self.kernel("truncate", vec![lit(unit), time.clone()]),
             None => self.cast(lit(ScalarValue::Null), &timestamp(self.zone)),
         }
+    }
+
+    /// Java prints with `%s` as a cast does, and rounds `%f` half up. The library does neither.
+    fn format_string(&self, format: &Expr, values: &[Expr]) -> Result<Expr> {
+        let (text, mut values) = (text_constant(format)?, values.to_vec());
+        let specifier = regex::Regex::new(r"%(?:(\d+)\$)?[-#+ 0,(]*\d*(?:\.(\d+))?([a-zA-Z%])").map_err(faulty)?;
+        let mut places = 0..;
+        for found in specifier.captures_iter(&text).filter(|found| !matches!(&found[3], "%" | "n")) {
+            let number = |group| found.get(group).and_then(|digits| digits.as_str().parse::<i32>().ok());
+            let Some(value) = number(1)
+                .map(|place| place - 1)
+                .or_else(|| places.next())
+                .and_then(|place| values.get_mut(place as usize))
+            else {
+                continue;
+            };
+            match &found[3] {
+                "s" | "S" => *value = self.cast(value.clone(), &DataType::Utf8View)?,
+                "f" => {
+                    *value = self.expand("double(round(a, b))", &[value.clone(), lit(number(2).unwrap_or(6))], &[])?
+                }
+                _ => {}
+            }
+        }
+        self.expand("spark.format_string(a, rest)", std::slice::from_ref(format), &values)
     }
 
     fn round(&self, value: &Expr, scale: i32, mode: &Expr) -> Result<Expr> {

@@ -74,7 +74,7 @@ fn fit(parameter: &str, given: &DataType) -> Option<Fit> {
         "binary" => is_binary,
         "boolean" => *given == Boolean,
         "int" | "bigint" | "integer" => given.is_integer(),
-        "double" => given.is_floating(),
+        "double" | "floating" => given.is_floating(),
         "decimal" => matches!(given, Decimal128(..)),
         "number" => given.is_numeric(),
         "date" => *given == Date32,
@@ -86,12 +86,12 @@ fn fit(parameter: &str, given: &DataType) -> Option<Fit> {
     match parameter {
         _ if exact => Some(Fit::Exact),
         "array" if *given == Null => Some(Fit::Converted),
-        "map" | "interval" => None,
+        "map" | "interval" | "floating" => None,
         _ if *given == Null => Some(Fit::Widened),
         "double" | "decimal" if given.is_integer() => {
             Some(if parameter == "double" { Fit::Widened } else { Fit::Converted })
         }
-        "double" if given.is_numeric() => Some(Fit::Widened),
+        "double" if given.is_numeric() || given.is_string() => Some(Fit::Widened),
         "timestamp" if *given == Date32 || given.is_string() => Some(Fit::Widened),
         "array" | "decimal" => None,
         _ if given.is_string() => Some(Fit::Converted),

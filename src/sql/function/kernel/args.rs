@@ -159,3 +159,12 @@ impl<S: AsRef<str>> Output for Vec<Option<S>> {
         Arc::new(lists.finish())
     }
 }
+
+/// Dates.
+impl Output for Vec<i32> {
+    fn collect(values: impl ExactSizeIterator<Item = Option<Self>>) -> ArrayRef {
+        let mut lists = ListBuilder::new(Date32Builder::new());
+        lists.extend(values.map(|days| Some(days?.into_iter().map(Some))));
+        Arc::new(lists.finish())
+    }
+}

@@ -10,13 +10,16 @@ use datafusion::arrow::datatypes::*;
 use datafusion::arrow::error::ArrowError;
 
 use super::{Args, Entry, Returns, convert};
-use crate::types::sql_name;
+use crate::types::{DAY, sql_name};
 use crate::{Error, Result};
 
 /// The most items or characters that a function makes from a count.
 const MOST_ITEMS: i64 = 100_000_000;
 
 pub const KERNELS: &[Entry] = &[
+    ("canonical", Returns::Double, |args| {
+        Ok(Arc::new(args.array(0).0.as_primitive::<Float64Type>().unary::<_, Float64Type>(canonical)))
+    }),
     ("conv", Returns::Text, conv),
     ("element_index", Returns::BigInt, |args| {
         let (index, size) = (args.native::<i32>(0), args.native::<i32>(1));
@@ -27,6 +30,20 @@ pub const KERNELS: &[Entry] = &[
                 .with_help("use try_element_at or get, which give NULL")),
         })
     }),
+    ("interval_days", Returns::Int, |args| {
+        args.map(|row| match args.native::<IntervalMonthDayNano>(0)(row) {
+            IntervalMonthDayNano { months: 0, days, nanoseconds: 0 } => Ok(Some(days)),
+            _ => Err(Error::new("only an interval of days can be cast to a number").with_help("use timestampdiff")),
+        })
+    }),
+    ("interval_length", Returns::BigInt, |args| {
+        let interval = args.native::<IntervalMonthDayNano>(0);
+        let days = |it: IntervalMonthDayNano| i64::from(it.months) * 30 + i64::from(it.days);
+        args.map(|row| {
+            Ok(Some(days(interval(row)).saturating_mul(DAY).saturating_add(interval(row).nanoseconds / 1000)))
+        })
+    }),
+    ("listed", Returns::Boolean, |args| Ok(args.array(0).0.clone())),
     ("log1p", Returns::Double, |args| double(args, |value| (value > -1.0).then(|| value.ln_1p()))),
     ("modest", Returns::BigInt, |args| {
         let count = args.native::<i32>(0);
@@ -35,6 +52,10 @@ pub const KERNELS: &[Entry] = &[
     ("narrow_sum", Returns::BigInt, |args| {
         let sum = args.native::<i128>(0);
         args.map(|row| i64::try_from(sum(row)).map(Some).map_err(|_| overflow(args)))
+    }),
+    ("ordered", Returns::BigInt, |args| {
+        let bits = |value: f64| flip_negative(canonical(value).to_bits() as i64);
+        Ok(Arc::new(args.array(0).0.as_primitive::<Float64Type>().unary::<_, Int64Type>(bits)))
     }),
     ("pow", Returns::Double, |args| {
         let (base, power) = (args.native::<f64>(0), args.native::<f64>(1));
@@ -50,7 +71,15 @@ pub const KERNELS: &[Entry] = &[
             _ => Err(Error::new("the step of a sequence does not lead to its end")),
         })
     }),
-    ("sqrt", Returns::Double, |args| double(args, |value| Some(value.sqrt()))),
+    ("sqrt", Returns::Double, |args| double(args, |value| Some(if value < 0.0 { f64::NAN } else { value.sqrt() }))),
+    ("unordered", Returns::Double, |args| {
+        Ok(Arc::new(
+            args.array(0)
+                .0
+                .as_primitive::<Int64Type>()
+                .unary::<_, Float64Type>(|bits| f64::from_bits(flip_negative(bits) as u64)),
+        ))
+    }),
     ("widen", Returns::Wide, |args| {
         let values = cast(args.array(0).0, &DataType::Int64)?;
         let wide = values.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(i128::from);
@@ -67,9 +96,19 @@ pub const KERNELS: &[Entry] = &[
     }),
 ];
 
+/// One NaN, and one zero.
+fn canonical(value: f64) -> f64 {
+    if value.is_nan() { f64::NAN } else { value + 0.0 }
+}
+
+/// Turns a float's bits into an integer that sorts as it does, and back.
+fn flip_negative(bits: i64) -> i64 {
+    bits ^ ((bits >> 63) as u64 >> 1) as i64
+}
+
 fn modest(count: i64) -> Result<i64> {
     (count <= MOST_ITEMS)
-        .then_some(count)
+        .then_some(count.max(0))
         .ok_or_else(|| Error::new(format!("a count of {count} is past the limit of 100 million")))
 }
 

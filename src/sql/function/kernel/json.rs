@@ -44,7 +44,7 @@ pub const KERNELS: &[Entry] = &[
 ];
 
 fn parse(text: &str) -> Option<Value> {
-    serde_json::from_str(text).ok()
+    serde_json::Deserializer::from_str(text).into_iter().next()?.ok()
 }
 
 /// As in Spark, text that is no JSON, and a value that does not fit its field, give NULL.
@@ -52,8 +52,11 @@ pub fn from_json(args: &Args) -> Result<ArrayRef> {
     let broken =
         || if matches!(args.returns, DataType::Struct(_)) { Value::Object(Default::default()) } else { Value::Null };
     let texts = args.array(0).0.as_string_view().iter();
-    let values: Vec<_> =
-        texts.map(|text| text.map_or(Value::Null, |text| parse(text).unwrap_or_else(broken))).collect();
+    let values: Vec<_> = texts
+        .map(|text| {
+            text.filter(|it| !it.trim().is_empty()).map_or(Value::Null, |text| parse(text).unwrap_or_else(broken))
+        })
+        .collect();
     Ok(json_to_array(&values.iter().collect::<Vec<_>>(), args.returns)?.0)
 }
 

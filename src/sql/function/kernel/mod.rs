@@ -42,6 +42,7 @@ pub enum Returns {
     Wide,
     Double,
     Date,
+    Dates,
     Timestamp,
     Nothing,
     /// That of the items of its first argument.
@@ -79,11 +80,21 @@ impl Hash for Kernel {
 pub fn may_fail(expr: &Expr) -> bool {
     let fails = |node: &Expr| {
         let Expr::ScalarFunction(call) = node else { return Ok(false) };
-        Ok(call
-            .func
-            .inner()
-            .downcast_ref::<Kernel>()
-            .is_some_and(|it| !it.lenient && !["widen", "substr"].contains(&&*it.name)))
+        Ok(call.func.inner().downcast_ref::<Kernel>().is_some_and(|it| {
+            !it.lenient
+                && ![
+                    "widen",
+                    "substr",
+                    "canonical",
+                    "listed",
+                    "ordered",
+                    "sqrt",
+                    "truncate",
+                    "unix_micros",
+                    "unix_date",
+                ]
+                .contains(&&*it.name)
+        }))
     };
     expr.exists(fails).unwrap_or(true)
 }
@@ -130,6 +141,7 @@ impl Builder<'_> {
             Returns::BigInt => DataType::Int64,
             Returns::Wide => DataType::Decimal128(38, 0),
             Returns::Double => DataType::Float64,
+            Returns::Dates => DataType::new_list(DataType::Date32, true),
             Returns::Date => DataType::Date32,
             Returns::Timestamp => timestamp(self.zone),
             Returns::Nothing => DataType::Null,

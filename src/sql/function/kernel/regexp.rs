@@ -23,8 +23,7 @@ pub const KERNELS: &[Entry] = &[
     ("regexp_extract_all", Returns::Texts, |args| {
         let (text, mut regex, index) = (args.text(0), args.prepared(1, cached), args.native::<i32>(2));
         args.map(|row| {
-            regex(row)?
-                .captures_iter(text(row))
+            matches(&*regex(row)?, text(row))
                 .map(|found| group(&found, index(row)).map(Some))
                 .collect::<Result<Vec<_>>>()
                 .map(Some)
@@ -45,7 +44,14 @@ pub const KERNELS: &[Entry] = &[
     ("regexp_replace", Returns::Text, |args| {
         let (text, mut regex, mut replacement) =
             (args.text(0), args.prepared(1, cached), args.prepared(2, replacement));
-        args.map(|row| Ok(Some(regex(row)?.replace_all(text(row), replacement(row)?.as_str()))))
+        args.map(|row| {
+            let (regex, replacement, mut out, mut done) = (regex(row)?, replacement(row)?, String::new(), 0);
+            for found in matches(&regex, text(row)) {
+                out += &text(row)[std::mem::replace(&mut done, found.get_match().end())..found.get_match().start()];
+                found.expand(&replacement, &mut out);
+            }
+            Ok(Some(out + &text(row)[done..]))
+        })
     }),
     ("split", Returns::Texts, split),
 ];
@@ -61,6 +67,20 @@ fn cached(pattern: &str) -> Result<std::rc::Rc<Regex>> {
             compiled.insert(pattern.to_owned(), java_regex(pattern)?.into());
         }
         Ok(compiled[pattern].clone())
+    })
+}
+
+/// As in Java, an empty match may come right after another match.
+fn matches<'t>(regex: &Regex, text: &'t str) -> impl Iterator<Item = Captures<'t>> {
+    let after = move |found: &Captures| {
+        if found.get_match().is_empty() {
+            text.ceil_char_boundary(found.get_match().end() + 1).max(found.get_match().end() + 1)
+        } else {
+            found.get_match().end()
+        }
+    };
+    std::iter::successors(regex.captures(text), move |last| {
+        Some(after(last)).filter(|&at| at <= text.len()).and_then(|at| regex.captures_at(text, at))
     })
 }
 

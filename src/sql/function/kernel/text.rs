@@ -1,6 +1,6 @@
 //! Functions of text and bytes.
 
-use bigdecimal::{BigDecimal, RoundingMode};
+use bigdecimal::{BigDecimal, RoundingMode, Signed};
 use datafusion::arrow::array::{ArrayRef, AsArray};
 
 use super::{Args, Entry, Returns};
@@ -76,17 +76,17 @@ fn substring(text: &str, position: i64, length: i64) -> &str {
 }
 
 fn format_number(args: &Args) -> Result<ArrayRef> {
-    let (value, places) = (args.native::<f64>(0), args.native::<i32>(1));
+    let (is_double, places) = (args.array(0).0.data_type().is_floating(), args.native::<i32>(1));
     args.map(|row| {
-        let Ok(exact) = BigDecimal::try_from(value(row).abs()) else {
-            return Ok(Some(value(row).to_string().replace("inf", "∞")));
-        };
+        let value =
+            if is_double { BigDecimal::try_from(args.native::<f64>(0)(row)) } else { args.text(0)(row).parse() };
+        let Ok(value) = value else { return Ok(Some(args.native::<f64>(0)(row).to_string().replace("inf", "∞"))) };
         if !(0..=340).contains(&places(row)) {
             return Ok(None);
         }
-        let mut text = exact.with_scale_round(places(row).into(), RoundingMode::HalfEven).to_plain_string();
+        let mut text = value.abs().with_scale_round(places(row).into(), RoundingMode::HalfEven).to_plain_string();
         let whole = text.find('.').unwrap_or(text.len());
         (1..whole).rev().filter(|at| (whole - at) % 3 == 0).for_each(|at| text.insert(at, ','));
-        Ok(Some(if value(row) < 0.0 { format!("-{text}") } else { text }))
+        Ok(Some(if value.is_negative() { format!("-{text}") } else { text }))
     })
 }

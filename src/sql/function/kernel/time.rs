@@ -5,11 +5,13 @@ use std::fmt::Write;
 use chrono::format::StrftimeItems;
 use chrono::{DateTime, Datelike, Months, NaiveDate, NaiveDateTime, TimeDelta, Timelike, Weekday};
 use datafusion::arrow::array::timezone::Tz;
-use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::array::{Array, ArrayRef, UInt32Array};
+use datafusion::arrow::compute::take;
+use datafusion::arrow::datatypes::IntervalMonthDayNano;
 use weir_decode::{TimeParser, local_to_utc};
 
 use super::{Args, Entry, Returns};
-use crate::sql::function::java_to_strftime;
+use crate::sql::function::pattern::{fixed_length, java_to_strftime};
 use crate::types::{DAY, HOUR, SECOND, parse_zone};
 use crate::{Error, Result};
 
@@ -22,17 +24,26 @@ pub const KERNELS: &[Entry] = &[
         let (days, count) = (args.native::<i32>(0), args.native::<i32>(1));
         args.map(|row| days(row).checked_add(count(row)).map(Some).ok_or_else(out_of_range))
     }),
-    ("date_format", Returns::Text, |args| {
-        let micros = args.native::<i64>(0);
-        let mut items = args.prepared(1, |it| {
-            StrftimeItems::new(&java_to_strftime(it, false)?).parse_to_owned().map_err(|_| out_of_range())
-        });
+    ("date_format", Returns::Text, date_format),
+    ("date_sequence", Returns::Dates, |args| {
+        let ([first, last], step) = ([0, 1].map(|at| args.native::<i32>(at)), args.native::<IntervalMonthDayNano>(2));
         args.map(|row| {
-            let (time, mut text) =
-                (DateTime::from_timestamp_micros(micros(row)).ok_or_else(out_of_range)?, String::new());
-            write!(text, "{}", time.with_timezone(&args.zone).format_with_items(items(row)?.iter()))
-                .map_err(|_| out_of_range())?;
-            Ok(Some(text))
+            let (first, last, step) = (first(row), last(row), step(row));
+            let way = (i64::from(step.months) * 28 + i64::from(step.days)).signum();
+            if step.nanoseconds != 0 || way == 0 || way * (i64::from(last) - i64::from(first)) < 0 {
+                return Err(Error::new(
+                    "the step of a sequence of dates must be whole days or months, and lead to its end",
+                ));
+            }
+            let nth = |count: i64| {
+                Ok(i64::from(add_months(date(first)?.into(), count * i64::from(step.months))?.date().to_epoch_days())
+                    + count * i64::from(step.days))
+            };
+            date(last)?;
+            let days = (0..)
+                .map(nth)
+                .take_while(|day: &Result<i64>| !day.as_ref().is_ok_and(|day| way * (day - i64::from(last)) > 0));
+            days.map(|day| Ok(day? as i32)).collect::<Result<Vec<i32>>>().map(Some)
         })
     }),
     ("from_utc_timestamp", Returns::Timestamp, |args| {
@@ -83,10 +94,16 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("parse_timestamp", Returns::Timestamp, |args| {
-        let (text, mut format) = (args.text(0), args.prepared(1, |pattern| java_to_strftime(pattern, true)));
+        let (text, mut format) =
+            (args.text(0), args.prepared(1, |pattern| Ok((java_to_strftime(pattern, true)?, fixed_length(pattern)))));
         // A pattern that cannot be used is an error even for the `try_` functions.
         (args.rows > 0 && args.array(1).0.is_valid(0)).then(|| format(0)).transpose()?;
-        args.map(|row| match TimeParser::new(args.zone, Some(&format(row)?)).parse(text(row).as_bytes()) {
+        let mut parse = |row| {
+            let (format, length) = &*format(row)?;
+            let micros = TimeParser::new(args.zone, Some(format)).parse(text(row).as_bytes());
+            Ok::<_, Error>(micros.filter(|_| length.is_none_or(|length| length == text(row).len())))
+        };
+        args.map(|row| match parse(row)? {
             Some(micros) => Ok(Some(micros)),
             None => Err(Error::new(format!("'{}' does not match the pattern '{}'", text(row), args.text(1)(row)))
                 .with_help("use try_to_timestamp or try_to_date, which give NULL for such values")),
@@ -111,6 +128,23 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("timestampdiff", Returns::BigInt, timestampdiff),
+    ("truncate", Returns::Timestamp, |args| {
+        let (unit, micros) = (Unit::named(args.text(0)(0))?, args.native::<i64>(1));
+        args.map(|row| {
+            let time = local(micros(row), &args.zone)?;
+            let start = match unit {
+                Unit::Months(size) => {
+                    time.date().with_day(1).and_then(|day| day.with_month0(time.month0() / size as u32 * size as u32))
+                }
+                Unit::Micros(size) if size > DAY => time.date().week(Weekday::Mon).checked_first_day(),
+                Unit::Micros(DAY) => Some(time.date()),
+                Unit::Micros(size) => {
+                    return Ok(Some(micros(row) - time.and_utc().timestamp_micros().rem_euclid(size)));
+                }
+            };
+            Ok(Some(local_to_utc(start.ok_or_else(out_of_range)?.into(), &args.zone)))
+        })
+    }),
     ("to_utc_timestamp", Returns::Timestamp, |args| {
         let (micros, mut zone) = (args.native::<i64>(0), args.prepared(1, zone));
         let wall = |row| DateTime::from_timestamp_micros(micros(row)).ok_or_else(out_of_range);
@@ -180,4 +214,34 @@ fn timestampdiff(args: &Args) -> Result<ArrayRef> {
             }
         }))
     })
+}
+
+/// Neighbouring rows mostly print the same, so each run of them is printed once.
+fn date_format(args: &Args) -> Result<ArrayRef> {
+    let (times, (patterns, is_constant)) = (args.array(0).0, args.array(1));
+    let print = |times: &Args| {
+        let (micros, mut items) = (times.native::<i64>(0), args.prepared(1, strftime_items));
+        times.map(|row| {
+            let (time, mut text) =
+                (DateTime::from_timestamp_micros(micros(row)).ok_or_else(out_of_range)?, String::new());
+            write!(text, "{}", time.with_timezone(&args.zone).format_with_items(items(row)?.iter()))
+                .map_err(|_| out_of_range())?;
+            Ok(Some(text))
+        })
+    };
+    if !is_constant || patterns.is_null(0) || times.null_count() > 0 || args.text(1)(0).contains('S') {
+        return print(args);
+    }
+    let (micros, mut firsts, mut last) = (args.native::<i64>(0), Vec::new(), None);
+    let run = |row: usize| {
+        let second = Some(micros(row).div_euclid(SECOND));
+        firsts.extend((std::mem::replace(&mut last, second) != second).then_some(row as u32));
+        firsts.len() as u32 - 1
+    };
+    let runs = UInt32Array::from_iter_values((0..args.rows).map(run));
+    Ok(take(&print(&args.of(take(times, &UInt32Array::from(firsts), None)?, args.returns))?, &runs, None)?)
+}
+
+fn strftime_items(pattern: &str) -> Result<Vec<chrono::format::Item<'static>>> {
+    StrftimeItems::new(&java_to_strftime(pattern, false)?).parse_to_owned().map_err(|_| out_of_range())
 }

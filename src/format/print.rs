@@ -1,0 +1,257 @@
+//! One value as text: plainly, as a cell of CSV, or as JSON.
+
+use std::cell::Cell;
+use std::io::Write;
+
+use chrono::{DateTime, Datelike, NaiveDate, Timelike};
+use datafusion::arrow::array::{Array, AsArray};
+use datafusion::arrow::datatypes::*;
+use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
+
+use crate::types::{SECOND, UTC};
+use crate::{Error, Result};
+
+/// Appends the text of one value, which is not NULL.
+pub type Printer<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
+
+/// Each value of `array` as it is shown to a person. NULL is `None`.
+pub fn cell_text(array: &dyn Array) -> Result<Vec<Option<String>>> {
+    let (print, nulls) = (plain(array)?, array.logical_nulls());
+    let text = |row| {
+        let mut text = Vec::new();
+        print(row, &mut text);
+        String::from_utf8_lossy(&text).into_owned()
+    };
+    Ok((0..array.len()).map(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(|| text(row))).collect())
+}
+
+fn strings<'a>(array: &'a dyn Array, write: impl Fn(&str, &mut Vec<u8>) + 'a) -> Option<Printer<'a>> {
+    Some(match array.data_type() {
+        DataType::Utf8View => {
+            let array = array.as_string_view();
+            Box::new(move |row, out| write(array.value(row), out))
+        }
+        DataType::Utf8 => {
+            let array = array.as_string::<i32>();
+            Box::new(move |row, out| write(array.value(row), out))
+        }
+        _ => return None,
+    })
+}
+
+pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
+    fn integers<T: ArrowPrimitiveType<Native: itoa::Integer>>(array: &dyn Array) -> Printer<'_> {
+        let values = array.as_primitive::<T>().values();
+        Box::new(|row, out| out.extend_from_slice(itoa::Buffer::new().format(values[row]).as_bytes()))
+    }
+    fn floats<T: ArrowPrimitiveType<Native: zmij::Float>>(array: &dyn Array) -> Printer<'_> {
+        let values = array.as_primitive::<T>().values();
+        Box::new(|row, out| match zmij::Buffer::new().format(values[row]) {
+            "inf" => out.extend_from_slice(b"Infinity"),
+            "-inf" => out.extend_from_slice(b"-Infinity"),
+            text => out.extend_from_slice(text.as_bytes()),
+        })
+    }
+    if let Some(print) = strings(array, |text, out| out.extend_from_slice(text.as_bytes())) {
+        return Ok(print);
+    }
+    Ok(match array.data_type() {
+        DataType::Int32 => integers::<Int32Type>(array),
+        DataType::Int64 => integers::<Int64Type>(array),
+        DataType::Float32 => floats::<Float32Type>(array),
+        DataType::Float64 => floats::<Float64Type>(array),
+        &DataType::Decimal128(_, scale @ 0..) => {
+            decimals(array.as_primitive::<Decimal128Type>().values(), scale as usize)
+        }
+        nested if nested.is_nested() => json(array)?,
+        _ => {
+            let formatter = ArrayFormatter::try_new(array, &FormatOptions::new().with_display_error(true))?;
+            let general: Printer = Box::new(move |row, out| drop(write!(out, "{}", formatter.value(row))));
+            match array.data_type() {
+                DataType::Date32 => dates(array.as_primitive::<Date32Type>().values(), general),
+                DataType::Timestamp(TimeUnit::Microsecond, Some(zone)) if **zone == *UTC => {
+                    utc_timestamps(array.as_primitive::<TimestampMicrosecondType>().values(), general)
+                }
+                _ => general,
+            }
+        }
+    })
+}
+
+pub fn delimited(array: &dyn Array, delimiter: u8) -> Result<Printer<'_>> {
+    if let Some(print) = strings(array, move |text, out| write_delimited(text.as_bytes(), delimiter, out)) {
+        return Ok(print);
+    }
+    let print = plain(array)?;
+    let is_scalar = array.data_type().is_numeric() || array.data_type().is_temporal();
+    if is_scalar && b",\t;|\x01".contains(&delimiter) {
+        return Ok(print);
+    }
+    Ok(Box::new(move |row, out| {
+        let mut text = Vec::new();
+        print(row, &mut text);
+        write_delimited(&text, delimiter, out);
+    }))
+}
+
+/// Empty text and `\N` are quoted too, so that they do not read back as NULL.
+pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
+    // With no early exit, and in bytes, this compiles to a few wide comparisons.
+    let is_special = |byte: u8| {
+        u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
+    };
+    let any_in = |bytes: &[u8; 16]| bytes.iter().fold(0, |any, &byte| any | is_special(byte)) != 0;
+    let special = match text.last_chunk() {
+        Some(last) => any_in(last) || text.as_chunks().0.iter().any(any_in),
+        None => text.iter().any(|&byte| is_special(byte) != 0),
+    };
+    if !special && !text.is_empty() && text != b"\\N" {
+        return out.extend_from_slice(text);
+    }
+    out.push(b'"');
+    for piece in text.split_inclusive(|&byte| byte == b'"') {
+        out.extend_from_slice(piece);
+        out.extend(piece.last().filter(|&&byte| byte == b'"'));
+    }
+    out.push(b'"');
+}
+
+fn write_json_text(text: &str, out: &mut Vec<u8>) {
+    // Writing to memory cannot fail.
+    let _ = serde_json::to_writer(out, text);
+}
+
+pub fn write_json_key(key: &str, out: &mut Vec<u8>) {
+    write_json_text(key, out);
+    out.push(b':');
+}
+
+fn json_or_null(array: &dyn Array) -> Result<Printer<'_>> {
+    let (print, nulls) = (json(array)?, array.logical_nulls());
+    Ok(Box::new(move |row, out| match &nulls {
+        Some(nulls) if nulls.is_null(row) => out.extend_from_slice(b"null"),
+        _ => print(row, out),
+    }))
+}
+
+fn write_joined(
+    brackets: &[u8; 2],
+    items: std::ops::Range<usize>,
+    out: &mut Vec<u8>,
+    print: impl Fn(usize, &mut Vec<u8>),
+) {
+    out.push(brackets[0]);
+    for item in items.clone() {
+        out.extend((item > items.start).then_some(b','));
+        print(item, out);
+    }
+    out.push(brackets[1]);
+}
+
+pub fn json(array: &dyn Array) -> Result<Printer<'_>> {
+    if let Some(print) = strings(array, write_json_text) {
+        return Ok(print);
+    }
+    let range = |offsets: &[i32], row: usize| offsets[row] as usize..offsets[row + 1] as usize;
+    Ok(match array.data_type() {
+        DataType::List(_) => {
+            let list = array.as_list::<i32>();
+            let item = json_or_null(list.values())?;
+            Box::new(move |row, out| write_joined(b"[]", range(list.offsets(), row), out, &item))
+        }
+        DataType::Struct(fields) => {
+            let values = array.as_struct().columns().iter().map(|column| json_or_null(column));
+            let values = values.collect::<Result<Vec<_>>>()?;
+            Box::new(move |row, out| {
+                write_joined(b"{}", 0..values.len(), out, |field, out| {
+                    write_json_key(fields[field].name(), out);
+                    values[field](row, out);
+                })
+            })
+        }
+        DataType::Map(..) => {
+            let map = array.as_map();
+            let (keys, value) = (cell_text(map.keys())?, json_or_null(map.values())?);
+            Box::new(move |row, out| {
+                write_joined(b"{}", range(map.offsets(), row), out, |entry, out| {
+                    write_json_key(keys[entry].as_deref().unwrap_or_default(), out);
+                    value(entry, out);
+                })
+            })
+        }
+        nested if nested.is_nested() => return Err(Error::new(format!("a {nested} cannot be written as text"))),
+        data_type => {
+            let (print, bare) = (plain(array)?, data_type.is_numeric() || *data_type == DataType::Boolean);
+            let is_float = data_type.is_floating();
+            Box::new(move |row, out| {
+                let start = out.len();
+                print(row, out);
+                // JSON has no NaN or Infinity, so those are text, as Spark writes them.
+                if !bare || (is_float && !out.last().is_some_and(u8::is_ascii_digit)) {
+                    let text = out.split_off(start);
+                    write_json_text(&String::from_utf8_lossy(&text), out);
+                }
+            })
+        }
+    })
+}
+
+fn two_digits(value: u32) -> [u8; 2] {
+    [b'0' + (value / 10) as u8, b'0' + (value % 10) as u8]
+}
+
+/// `None` outside the years of four digits.
+fn date_text(date: NaiveDate) -> Option<[u8; 10]> {
+    let year = u32::try_from(date.year()).ok().filter(|&year| year <= 9999)?;
+    let [[a, b], [c, d], [e, f], [g, h]] = [year / 100, year % 100, date.month(), date.day()].map(two_digits);
+    Some([a, b, c, d, b'-', e, f, b'-', g, h])
+}
+
+/// Prints what Arrow's `general` printer would, many times as fast.
+fn dates<'a>(days: &'a [i32], general: Printer<'a>) -> Printer<'a> {
+    Box::new(move |row, out| match NaiveDate::from_epoch_days(days[row]).and_then(date_text) {
+        Some(text) => out.extend_from_slice(&text),
+        None => general(row, out),
+    })
+}
+
+/// Likewise. Neighbouring rows mostly share their second.
+fn utc_timestamps<'a>(micros: &'a [i64], general: Printer<'a>) -> Printer<'a> {
+    let last = Cell::new((i64::MIN, [0; 19]));
+    Box::new(move |row, out| {
+        let (second, fraction) = (micros[row].div_euclid(SECOND), micros[row].rem_euclid(SECOND) as u32);
+        if last.get().0 != second {
+            let time = DateTime::from_timestamp(second, 0).map(|time| time.naive_utc());
+            let Some((time, date)) = time.and_then(|time| Some((time, date_text(time.date())?))) else {
+                return general(row, out);
+            };
+            let ([[a, b], [c, d], [e, f]], mut text) =
+                ([time.hour(), time.minute(), time.second()].map(two_digits), [0; 19]);
+            text[..10].copy_from_slice(&date);
+            text[10..].copy_from_slice(&[b'T', a, b, b':', c, d, b':', e, f]);
+            last.set((second, text));
+        }
+        out.extend_from_slice(&last.get().1);
+        let [[a, b], [c, d], [e, f]] = [fraction / 10_000, fraction / 100 % 100, fraction % 100].map(two_digits);
+        match fraction {
+            0 => out.push(b'Z'),
+            _ if fraction % 1000 == 0 => out.extend_from_slice(&[b'.', a, b, c, b'Z']),
+            _ => out.extend_from_slice(&[b'.', a, b, c, d, e, f, b'Z']),
+        }
+    })
+}
+
+fn decimals(values: &[i128], scale: usize) -> Printer<'_> {
+    Box::new(move |row, out| {
+        let mut buffer = itoa::Buffer::new();
+        let digits = match u64::try_from(values[row].unsigned_abs()) {
+            Ok(small) => buffer.format(small).as_bytes(),
+            Err(_) => buffer.format(values[row].unsigned_abs()).as_bytes(),
+        };
+        let (whole, fraction) = digits.split_at(digits.len().saturating_sub(scale));
+        out.extend((values[row] < 0).then_some(b'-'));
+        out.extend_from_slice(if whole.is_empty() { b"0" } else { whole });
+        out.extend((scale > 0).then_some(b'.').into_iter().chain(std::iter::repeat_n(b'0', scale - fraction.len())));
+        out.extend_from_slice(fraction);
+    })
+}

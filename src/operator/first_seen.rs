@@ -1,0 +1,89 @@
+//! Marks the first row of each key with each value, so that `count(DISTINCT x)` is a plain count of those.
+//!
+//! An accumulator of distinct values holds them all, and would be read and stored whole at each change.
+
+use std::collections::BTreeMap;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
+use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+
+use super::{Changes, Closing, Context, Operator, batch_of, take_rows, times};
+use crate::Result;
+
+/// A column of values, and the filter columns of at most 64 aggregates of its distinct values.
+pub struct Distinct {
+    pub value: usize,
+    pub filters: Vec<usize>,
+}
+
+/// Each pair of key and value, and which of the filters have let it through.
+struct Seen(Box<dyn GroupValues>, Vec<u64>);
+
+pub struct FirstSeen {
+    key_count: usize,
+    distincts: Vec<Distinct>,
+    closing: Option<Closing>,
+    /// By window.
+    seen: BTreeMap<i64, Vec<Seen>>,
+}
+
+impl FirstSeen {
+    /// For batches that start with `key_count` keys.
+    pub fn new(key_count: usize, distincts: Vec<Distinct>, closing: Option<Closing>) -> Self {
+        Self { key_count, distincts, closing, seen: BTreeMap::new() }
+    }
+
+    /// `batch`, which is all in one `window`, with its filters false for the values that they have had.
+    fn mark(&mut self, window: i64, batch: &RecordBatch) -> Result<RecordBatch> {
+        let (seen, mut columns, mut pairs) =
+            (self.seen.entry(window).or_default(), batch.columns().to_vec(), Vec::new());
+        for (place, Distinct { value, filters }) in self.distincts.iter().enumerate() {
+            let keyed = batch.project(&(0..self.key_count).chain([*value]).collect::<Vec<_>>())?;
+            if place == seen.len() {
+                seen.push(Seen(new_group_values(keyed.schema(), &GroupOrdering::None)?, Vec::new()));
+            }
+            let Seen(table, passed) = &mut seen[place];
+            table.intern(keyed.columns(), &mut pairs)?;
+            passed.resize(table.len(), 0);
+            for (bit, &column) in filters.iter().enumerate() {
+                let filter = batch.column(column).as_boolean();
+                let is_first = |(row, &pair): (usize, &usize)| {
+                    let new = u64::from(filter.value(row) && filter.is_valid(row)) << bit & !passed[pair];
+                    passed[pair] |= new;
+                    new != 0
+                };
+                columns[column] =
+                    std::sync::Arc::new(BooleanArray::new(pairs.iter().enumerate().map(is_first).collect(), None))
+                        as ArrayRef;
+            }
+        }
+        batch_of(batch.schema_ref(), columns, batch.num_rows())
+    }
+}
+
+impl Operator for FirstSeen {
+    fn step(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
+        let mut changes = Changes::default();
+        for batch in Changes::all_inserted(inputs) {
+            let Some(closing) = &self.closing else {
+                changes.push(true, self.mark(i64::MAX, &batch)?);
+                continue;
+            };
+            let mut windows: BTreeMap<i64, Vec<u32>> = BTreeMap::new();
+            times(&batch, closing.column)
+                .iter()
+                .zip(0..)
+                .for_each(|(&window, row)| windows.entry(window).or_default().push(row));
+            for (window, rows) in windows {
+                changes.push(true, self.mark(window, &take_rows(&batch, rows)?)?);
+            }
+        }
+        self.seen = self.seen.split_off(&Closing::frontier(&self.closing, context.time));
+        Ok(changes)
+    }
+
+    fn size(&self) -> usize {
+        self.seen.values().flatten().map(|Seen(table, passed)| table.size() + 8 * passed.len()).sum()
+    }
+}

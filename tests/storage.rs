@@ -1,0 +1,126 @@
+//! The warehouse, and what writes do to files, from outside.
+
+use std::fs;
+
+use crate::support::Folder;
+
+const WAREHOUSE: [&str; 2] = ["--warehouse", "house"];
+
+fn names(folder: &Folder, directory: &str) -> Vec<String> {
+    let entries = fs::read_dir(folder.path(directory)).into_iter().flatten();
+    entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+#[test]
+fn a_warehouse_keeps_tables_for_runs_from_anywhere() {
+    let folder = Folder::new();
+    let create = "CREATE TABLE raw (n INT) WITH (location = 'in.csv'); CREATE TABLE kept AS SELECT n * 2 m FROM raw;
+        CREATE VIEW both AS SELECT * FROM raw, kept";
+    folder.write("in.csv", "1\n").job(create, &WAREHOUSE).exits(0);
+    folder.write("in.csv", "5\n").job(create, &WAREHOUSE).exits(0);
+    let elsewhere = Folder::new();
+    assert_eq!(
+        elsewhere.job("SELECT * FROM both", &["--warehouse", folder.path("house").to_str().unwrap()]).exits(0).rows(),
+        ["5,2"]
+    );
+    folder.job("CREATE TABLE raw (n BIGINT)", &WAREHOUSE).fails_with(&["exists already", "OR REPLACE"]);
+    folder.start(&["check", "-e", "DROP TABLE kept", "--warehouse", "house"]).exits(0);
+    assert_eq!(names(&folder, "house/default.db/kept").len(), 1);
+    folder.job("DROP TABLE kept; DROP TABLE raw", &WAREHOUSE).exits(0);
+    assert_eq!((names(&folder, "house/default.db").len(), folder.read("in.csv")), (0, "5\n".into()));
+}
+
+#[test]
+fn processes_that_share_a_warehouse_lose_nothing() {
+    let folder = Folder::new();
+    let script = |n| {
+        format!(
+            "CREATE TABLE IF NOT EXISTS log (n INT); CREATE TABLE own{n} AS SELECT {n} n; INSERT INTO log VALUES ({n})"
+        )
+    };
+    let jobs: Vec<_> = (0..8).map(|n| folder.job(&script(n), &WAREHOUSE)).collect();
+    jobs.into_iter().for_each(|job| drop(job.exits(0)));
+    assert_eq!(folder.job("SHOW TABLES", &WAREHOUSE).exits(0).rows().len(), 9);
+    assert_eq!(folder.job("SELECT sum(n) FROM log", &WAREHOUSE).exits(0).rows(), ["28"]);
+}
+
+#[test]
+fn a_warehouse_of_a_later_format_is_refused() {
+    Folder::new()
+        .write("house/catalog.json", r#"{"version": 99}"#)
+        .job("SHOW TABLES", &WAREHOUSE)
+        .fails_with(&["format 99", "upgrade"]);
+}
+
+#[test]
+fn values_from_the_environment_stay_out_of_the_catalog_and_of_errors() {
+    let folder = Folder::new();
+    let run = |sql: &str| {
+        folder.command(&["run", "-e", sql, "--warehouse", "house"]).env("HIDDEN", "swordfish").output().unwrap()
+    };
+    assert!(run("CREATE VIEW v AS SELECT length('${env:HIDDEN}') n").status.success());
+    assert_eq!(run("SELECT * FROM v").stdout, b"n\n9\n");
+    let error = String::from_utf8(run("SELECT '${env:HIDDEN}', nothing").stderr).unwrap();
+    assert!(error.contains("${env:HIDDEN}") && !(error + &folder.read("house/catalog.json")).contains("swordfish"));
+}
+
+#[test]
+fn only_weirs_own_files_are_replaced() {
+    let folder = Folder::new();
+    folder.write("theirs/a.csv", "1\n").write("theirs.csv", "n\n1");
+    let table = |location: &str| format!("CREATE TABLE t (n INT) WITH (location = '{location}');");
+    folder
+        .job(&(table("theirs/") + "INSERT OVERWRITE t VALUES (2)"), &[])
+        .fails_with(&["theirs/a.csv", "did not write"]);
+    folder.job(&(table("theirs.csv") + "INSERT INTO t VALUES (2)"), &[]).exits(0);
+    folder.job("COPY (SELECT 3 n) TO 'theirs.csv'", &[]).fails_with(&["did not write"]);
+    assert_eq!((names(&folder, "theirs"), folder.read("theirs.csv")), (vec!["a.csv".into()], "n\n1\n2\n".into()));
+
+    folder.job("COPY (SELECT 3 n) TO 'own.csv'; COPY (SELECT 4 n) TO 'own.csv'", &[]).exits(0);
+    folder.append("own.csv", "5\n");
+    folder.job("COPY (SELECT 6 n) TO 'own.csv'", &[]).fails_with(&["did not write"]);
+    assert_eq!(folder.read("own.csv"), "n\n4\n5\n");
+    folder
+        .job("CREATE STREAM s (n INT) WITH (location = 'theirs/'); COPY (SELECT 1) TO 'theirs/b.csv'", &[])
+        .fails_with(&["stream `s`"]);
+}
+
+#[test]
+fn a_write_that_fails_changes_nothing() {
+    for target in ["'out/'", "'out.jsonl'", "'sqlite://out.db', table = 't'"] {
+        let folder = Folder::new();
+        let tables = format!(
+            "CREATE TABLE s (n INT) WITH (location = 'in.csv'); CREATE TABLE t (n INT) WITH (location = {target});"
+        );
+        let overwrite = format!("{tables} INSERT OVERWRITE t SELECT * FROM s");
+        folder.write("in.csv", "1\n").job(&overwrite, &[]).exits(0);
+        folder.write("in.csv", "22222\n".repeat(100_000) + "2.5\n").job(&overwrite, &[]).fails_with(&["`2.5`"]);
+        assert_eq!(folder.job(&format!("{tables} SELECT * FROM t"), &[]).exits(0).rows(), ["1"]);
+        assert!(names(&folder, "out").iter().chain(&names(&folder, "")).all(|name| !name.contains("staging")));
+    }
+}
+
+#[test]
+fn a_commit_that_was_cut_short_is_finished_by_the_next_reader() {
+    let folder = Folder::new();
+    let name = |n| format!("weir-{n:022}-00000.csv");
+    let journal = serde_json::json!({ "renames": [["_weir-staging-x/0", name(2)], ["_weir-staging-x/1", name(3)]], "removals": [name(1)] });
+    folder.write(&format!("out/{}", name(1)), "n\n1\n").write(&format!("out/{}", name(2)), "n\n2\n");
+    folder.write("out/_weir-staging-x/1", "n\n3\n").write("out/_weir-commit.json", journal.to_string());
+    assert_eq!(folder.job("SELECT * FROM 'out/'", &[]).exits(0).rows(), ["2", "3"]);
+}
+
+#[test]
+fn sorts_aggregates_and_joins_spill() {
+    let folder = Folder::new();
+    folder.write("in.csv", (0..400_000_u64).map(|n| format!("{n},{:0>90}\n", n * 7919 % 400_000)).collect::<String>());
+    let cases = [
+        ("COPY (SELECT * FROM t ORDER BY k) TO 'sorted.csv'; SELECT n FROM 'sorted.csv' LIMIT 1 OFFSET 7919", "1"),
+        ("SELECT count(*), sum(n) FROM (SELECT k, max(n) n FROM t GROUP BY k)", "400000,79999800000"),
+        ("SELECT count(*), sum(a.n - b.n) FROM t a JOIN t b ON a.k = b.k", "400000,0"),
+    ];
+    for (query, want) in cases {
+        let sql = format!("CREATE TABLE t (n BIGINT, k STRING) WITH (location = 'in.csv'); {query}");
+        assert_eq!(folder.job(&sql, &["--memory-limit", "32MB", "--threads", "2"]).exits(0).rows(), [want]);
+    }
+}
