@@ -118,5 +118,5 @@ fn state_that_outgrows_the_memory_limit_is_named() {
     let folder = Folder::new();
     let sql = "CREATE STREAM s (n INT) WITH (location = 'in.csv'); SELECT n, count(*) FROM s GROUP BY n";
     folder.write("in.csv", (0..400_000).map(|n| format!("{n}\n")).collect::<String>());
-    folder.job(sql, &["--memory-limit", "16MB"]).fails_with(&["aggregate by n", "--memory-limit"]);
+    folder.job(sql, &["--memory-limit", "16MB"]).fails_with(&["aggregate by s.n", "--memory-limit"]);
 }

@@ -35,7 +35,7 @@ pub fn error(error: &weir::Error) {
     let mut theme = if coloured { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
     theme.characters.error = "error:".into();
     let mut text = String::new();
-    let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).with_context_lines(0);
+    let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).with_context_lines(1);
     let _ = handler.render_report(&mut text, report.as_ref());
     let _ = writeln!(io::stderr(), "{}", text.trim());
 }

@@ -63,8 +63,10 @@ async fn build_side_bytes(plan: &LogicalPlan, shared: &Shared) -> Result<u64> {
 /// Puts a lack of memory in the user's terms.
 pub fn explain_failure(error: DataFusionError) -> Error {
     let DataFusionError::ResourcesExhausted(cause) = error.find_root() else { return error.into() };
-    let cause = cause.lines().next().unwrap_or_default().split(" with top memory consumers").next().unwrap_or_default();
-    Error::new(format!("the query needs more memory than its limit, for state that cannot spill: {cause}"))
+    let steps =
+        [("Join", "a join"), ("Aggregate", "an aggregate"), ("Window", "a window function"), ("Sort", "a sort")];
+    let step = steps.iter().find(|(name, _)| cause.contains(name)).map_or("a step", |(_, step)| step);
+    Error::new(format!("{step} of this query needs more memory than the limit, for state that cannot spill"))
         .with_help("raise --memory-limit, or lower --threads")
 }
 

@@ -6,6 +6,7 @@ mod inputs;
 mod intake;
 mod job;
 mod physical;
+mod pool;
 mod rank;
 mod reading;
 mod rerun;
@@ -18,6 +19,7 @@ pub use bounded::{Bounded, explain_failure};
 pub use inputs::Inputs;
 pub use job::{Job, Query};
 pub use physical::BySize;
+pub use pool::Pool;
 pub use rerun::function;
 
 use crate::Options;

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
@@ -12,7 +11,7 @@ use datafusion::prelude::SessionConfig;
 
 use crate::Result;
 use crate::plan::guard_conditions;
-use crate::runtime::{BySize, Shared};
+use crate::runtime::{BySize, Pool, Shared};
 use crate::types::{UTC, parse_zone};
 
 pub fn build(shared: &Shared) -> Result<SessionState> {
@@ -27,7 +26,7 @@ pub fn build(shared: &Shared) -> Result<SessionState> {
     settings.sql_parser.enable_subquery_sort_elimination = false;
     settings.sql_parser.collect_spans = true;
     settings.sql_parser.default_null_ordering = "nulls_min".to_owned();
-    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(pool))).build_arc()?;
+    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(Pool::new(pool))).build_arc()?;
     let mut rules = PhysicalOptimizer::new().rules;
     let by_size = Arc::new(BySize { memory_limit: shared.memory_limit });
     rules.iter_mut().filter(|rule| rule.name() == "join_selection").for_each(|rule| *rule = by_size.clone());

@@ -40,6 +40,9 @@ impl SqliteSink {
             .map(|(name, &it)| format!("{name} {}", column_type(table.columns[it].field.data_type())));
         let elements: Vec<_> = typed.chain((!key.is_empty()).then(|| format!("PRIMARY KEY ({key})"))).collect();
 
+        if let Some(folder) = std::path::Path::new(path).parent() {
+            std::fs::create_dir_all(folder).map_err(|error| Error::io(format_args!("write {place}"), error))?;
+        }
         let database = Connection::open(path).map_err(failed)?;
         database.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
         // The query may be reading this database, which a spill to the file would have to wait for.

@@ -200,8 +200,11 @@ impl Builder<'_> {
         use DataType::*;
         use Operator::{Minus, Multiply, Plus};
         let is_span = |it: &DataType| matches!(it, Interval(_) | Duration(_));
+        // To Spark, a multiple of days may have hours too.
+        let is_multiple = matches!(right, Expr::ScalarFunction(_));
         let has_hours = |part: &Expr| {
-            Ok(matches!(part, Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _) if it.nanoseconds != 0))
+            Ok(matches!(part, Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _)
+                if it.nanoseconds != 0 || is_multiple && it.days != 0))
         };
         let is_whole_days = !matches!(right, Expr::Column(_)) && !right.exists(has_hours)?;
         let instant = |value| self.cast(value, &timestamp(self.zone));

@@ -220,7 +220,9 @@ impl Builder<'_> {
                 continue;
             };
             match &found[3] {
-                "s" | "S" => *value = self.cast(value.clone(), &DataType::Utf8View)?,
+                "s" | "S" if !self.type_of(value)?.is_temporal() => {
+                    *value = self.cast(value.clone(), &DataType::Utf8View)?
+                }
                 "f" => {
                     *value = self.expand("double(round(a, b))", &[value.clone(), lit(number(2).unwrap_or(6))], &[])?
                 }
