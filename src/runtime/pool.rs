@@ -46,7 +46,9 @@ impl MemoryPool for Pool {
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
-        if reservation.size() + additional > LEAST_SHARE {
+        // The last merge of a sort holds a batch or two of each core's rows, however many there are.
+        let is_last_merge = reservation.consumer().name().starts_with("SortPreservingMerge");
+        if !is_last_merge && reservation.size() + additional > LEAST_SHARE {
             return self.0.try_grow(reservation, additional);
         }
         self.grow(reservation, additional);
