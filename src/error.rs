@@ -179,6 +179,24 @@ impl From<tokio::task::JoinError> for Error {
     }
 }
 
+impl Error {
+    /// DataFusion names what it lacks by a dump of the syntax, of which the first word is enough.
+    fn unsupported(what: &str) -> Self {
+        let leads = ["ast node in sqltorel: ", "ast node ", "logical expression "];
+        let Some((_, dump)) = leads.iter().find_map(|lead| what.split_once(lead)) else {
+            return Self::new(format!("not supported: {what}"));
+        };
+        match dump.split(|letter: char| !letter.is_alphanumeric()).next().unwrap_or_default() {
+            "InSubquery" | "Exists" => Self::new("IN (query) and EXISTS work only as conditions of WHERE and HAVING")
+                .with_help("write a LEFT JOIN, or (SELECT count(*) …) > 0"),
+            "OuterReferenceColumn" => Self::new("this subquery cannot use a column of the query around it")
+                .with_help("write a join, or LATERAL VIEW"),
+            "Lambda" => Self::new("this function takes no lambda").at_word("->"),
+            node => Self::new(format!("weir has no {}", node.to_uppercase())).at_word(node),
+        }
+    }
+}
+
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
         let first = error.iter().next().unwrap_or(&error);
@@ -199,7 +217,7 @@ impl From<DataFusionError> for Error {
                     .at_word(&field.name),
                 other => Self::new(other.to_string()),
             },
-            DataFusionError::NotImplemented(what) => Self::new(format!("not supported: {what}")),
+            DataFusionError::NotImplemented(what) => Self::unsupported(what),
             DataFusionError::ArrowError(inner, _) => Self::new(match inner.as_ref() {
                 ArrowError::DivideByZero => "division by zero".to_owned(),
                 ArrowError::CastError(cause) | ArrowError::ParseError(cause) => cause.clone(),

@@ -159,6 +159,16 @@ fn a_watched_directory_takes_compressed_files_and_parquet() {
 }
 
 #[test]
+fn a_tailed_file_that_is_compressed_goes_on_where_it_was() {
+    let folder = Folder::new();
+    let job = folder.write("in/a.csv", "k,n\noak,1\n").job(&totals("in/"), &[]);
+    job.await_rows(&["oak,1"]);
+    folder.job("COPY (SELECT * FROM VALUES ('oak', 1), ('yew', 2) t(k, n)) TO 'in/a.csv.gz'", &[]).exits(0);
+    fs::remove_file(folder.path("in/a.csv")).unwrap();
+    job.await_rows(&["oak,1", "yew,2"]);
+}
+
+#[test]
 fn a_signal_before_the_end_of_work_that_has_one_is_a_failure() {
     let (folder, (listener, location)) = (Folder::new(), feed());
     let job = folder.job(&(totals(&location) + " EMIT CHANGES"), &["--drain"]);

@@ -47,7 +47,7 @@ fn distance(a: &[f64], b: &[f64]) -> f64 {
 
 /// Picks centres one by one, each point with odds in step with its squared distance from the nearest so far.
 fn start(points: &[f64], width: usize, count: usize, rng: &mut Rng) -> Vec<f64> {
-    let (mut centres, mut nearest) = (Vec::new(), vec![f64::MAX / points.len() as f64; points.len() / width]);
+    let (mut centres, mut nearest) = (Vec::new(), vec![f64::MAX / 2.0 / points.len() as f64; points.len() / width]);
     for _ in 0..count {
         let mut left = rng.f64() * nearest.iter().sum::<f64>();
         let picked = nearest.iter().position(|&odds| {

@@ -36,6 +36,9 @@ const FORMATS: [(&str, Kind, u8, &[&str]); 6] = [
     ("hive", Kind::Hive, 1, &[]),
 ];
 
+/// Extensions of files that must not be taken for CSV.
+const OTHER_FORMATS: [&str; 9] = ["xlsx", "xls", "ods", "orc", "avro", "zip", "bz2", "xz", "lz4"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnBadRow {
     Fail,
@@ -148,6 +151,12 @@ impl TableOptions {
                 Error::new(format!("`{text}` is no duration: {error}")).with_help("write it like '10s'").at_word(text)
             })
         });
+        if let Some(other) =
+            extension_of(text).filter(|it| OTHER_FORMATS.contains(&&**it) && written.text("format").is_none())
+        {
+            return Err(Error::new(format!("weir neither reads nor writes .{other} files"))
+                .with_help("use CSV, JSON Lines or Parquet, plain or as .gz or .zst"));
+        }
         let on_bad_row = written.choice("on_bad_row", &[("fail", OnBadRow::Fail), ("reject", OnBadRow::Reject)])?;
         Ok(Self {
             format: format(&written, || format_of(text).or_else(|| format_of(&first_file(&location)?)))?,
@@ -165,11 +174,16 @@ impl TableOptions {
     }
 }
 
+/// The extension of a file's name, in lower case, apart from that of its compression.
+fn extension_of(path: &str) -> Option<String> {
+    let path = path.to_lowercase();
+    Some(path.strip_suffix(Compression::of(&path).extension())?.rsplit_once('.')?.1.to_owned())
+}
+
 /// The place in [`FORMATS`] of the format that a file's name stands for.
 fn format_of(path: &str) -> Option<usize> {
-    let path = path.to_lowercase();
-    let extension = path.strip_suffix(Compression::of(&path).extension())?.rsplit_once('.')?.1;
-    FORMATS.iter().position(|(.., extensions)| extensions.contains(&extension))
+    let extension = extension_of(path)?;
+    FORMATS.iter().position(|(.., extensions)| extensions.contains(&&*extension))
 }
 
 fn format(written: &Written, by_extension: impl FnOnce() -> Option<usize>) -> Result<Format> {

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{Field, Fields, Schema};
-use datafusion::common::DFSchema;
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder, ident};
+use datafusion::logical_expr::utils::{enumerate_grouping_sets, grouping_set_to_exprlist};
+use datafusion::logical_expr::{
+    Aggregate, Expr, GroupingSet, LogicalPlan, LogicalPlanBuilder, Union, grouping_set, ident, lit,
+};
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
 
@@ -47,7 +50,7 @@ fn over_first_seen(call: &Expr) -> Option<Expr> {
     let fits = std::mem::take(&mut call.params.distinct)
         && call.params.args.len() == 1
         && ["count", "sum", "avg"].contains(&call.func.name());
-    call.params.filter.get_or_insert_with(|| Box::new(datafusion::logical_expr::lit(true)));
+    call.params.filter.get_or_insert_with(|| Box::new(lit(true)));
     fits.then_some(Expr::AggregateFunction(call))
 }
 
@@ -200,25 +203,22 @@ impl Compiler<'_> {
 
     /// `ROLLUP`, `CUBE` and `GROUPING SETS`, as the union of an aggregate for each set.
     fn grouping_sets(&mut self, plan: &LogicalPlan, aggregate: &Aggregate) -> Result<Flow> {
-        let sets = match datafusion::logical_expr::utils::enumerate_grouping_sets(aggregate.group_expr.clone())?.pop() {
-            Some(Expr::GroupingSet(datafusion::logical_expr::GroupingSet::GroupingSets(sets))) => sets,
+        // DataFusion spells out the sets only of a product, so they are multiplied by the empty set.
+        let product = [aggregate.group_expr.clone(), vec![grouping_set(vec![Vec::new()])]].concat();
+        let sets = match enumerate_grouping_sets(product)?.pop() {
+            Some(Expr::GroupingSet(GroupingSet::GroupingSets(sets))) => sets,
             _ => return self.rerun_whole(plan),
         };
-        let all = datafusion::logical_expr::utils::grouping_set_to_exprlist(&aggregate.group_expr)?;
-        let constant = |value: datafusion::common::ScalarValue, place: usize| {
-            Ok(datafusion::logical_expr::lit(value.cast_to(aggregate.schema.field(place).data_type())?))
-        };
+        let all = grouping_set_to_exprlist(&aggregate.group_expr)?;
+        let constant =
+            |value: ScalarValue, place: usize| Ok(lit(value.cast_to(aggregate.schema.field(place).data_type())?));
         let one_set = |(number, set): (usize, &Vec<Expr>)| {
             let keys: Vec<Expr> = all.iter().filter(|key| set.contains(key)).map(|&key| key.clone()).collect();
             let grouped =
                 LogicalPlan::Aggregate(Aggregate::try_new(aggregate.input.clone(), keys, aggregate.aggr_expr.clone())?);
             let mut own = grouped.schema().columns().into_iter().map(Expr::Column);
             let key = |(place, key): (usize, &&Expr)| {
-                if set.contains(key) {
-                    Ok(own.next().unwrap_or_default())
-                } else {
-                    constant(datafusion::common::ScalarValue::Null, place)
-                }
+                if set.contains(key) { Ok(own.next().unwrap_or_default()) } else { constant(ScalarValue::Null, place) }
             };
             let mut columns = all.iter().enumerate().map(key).collect::<Result<Vec<_>>>()?;
             // DataFusion's id has a bit for each key that is left out, under a count of equal sets before.
@@ -232,6 +232,6 @@ impl Compiler<'_> {
             Ok(Arc::new(LogicalPlanBuilder::from(grouped).project(named)?.build()?))
         };
         let inputs = sets.iter().enumerate().map(one_set).collect::<Result<Vec<_>>>()?;
-        self.flow(&LogicalPlan::Union(datafusion::logical_expr::Union { inputs, schema: aggregate.schema.clone() }))
+        self.flow(&LogicalPlan::Union(Union { inputs, schema: aggregate.schema.clone() }))
     }
 }

@@ -67,12 +67,16 @@ impl Compiler<'_> {
             .map(|(left, right)| left.clone().eq(right.clone()))
             .chain(join.filter.clone())
             .reduce(Expr::and);
-        let what = format!(
-            "{} join{}",
-            join.join_type,
-            condition.map_or(String::new(), |it| format!(" on {}", listed([&it])))
-        )
-        .replace("Inner ", "");
+        let kind = match join.join_type {
+            JoinType::Inner => "join",
+            JoinType::Left => "left join",
+            JoinType::Right => "right join",
+            JoinType::Full => "full join",
+            JoinType::LeftSemi | JoinType::RightSemi => "keep rows with a match",
+            JoinType::LeftAnti | JoinType::RightAnti => "keep rows with no match",
+            JoinType::LeftMark | JoinType::RightMark => "mark rows with a match",
+        };
+        let what = condition.map_or(kind.to_owned(), |it| format!("{kind} on {}", listed([&it])));
         for table in 0..2 {
             if alone[table] == Alone::Nothing && !reads_a_stream(plans[table])? {
                 return self.look_up(join, 1 - table, what);

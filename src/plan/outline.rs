@@ -2,7 +2,11 @@
 
 use std::fmt::Write;
 
-use datafusion::logical_expr::Expr;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{Expr, ident};
+
+use crate::format::cell_text;
 
 #[derive(Clone, Debug, Default)]
 pub struct Outline {
@@ -14,7 +18,22 @@ pub struct Outline {
 
 /// Expressions as a list for people.
 pub fn listed<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> String {
-    exprs.into_iter().map(|expr| expr.human_display().to_string()).collect::<Vec<_>>().join(", ")
+    exprs.into_iter().map(|expr| with_plain_constants(expr).human_display().to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// `expr` with each constant as a name that reads as SQL, where DataFusion would show its type and fields.
+fn with_plain_constants(expr: &Expr) -> Expr {
+    let plain = |part: Expr| {
+        let Expr::Literal(value, _) = &part else { return Ok(Transformed::no(part)) };
+        let text = value.to_array().ok().and_then(|array| cell_text(&array).ok()?.pop()?);
+        Ok(Transformed::yes(ident(match text {
+            Some(text) if !value.data_type().is_numeric() && value.data_type() != DataType::Boolean => {
+                format!("'{text}'")
+            }
+            text => text.unwrap_or("NULL".to_owned()),
+        })))
+    };
+    expr.clone().transform(plain).map_or_else(|_| expr.clone(), |done| done.data)
 }
 
 /// A length of time for people.

@@ -128,7 +128,7 @@ impl Compiler<'_> {
         let state = if flow.is_changing {
             "the rows of its input".to_owned()
         } else {
-            format!("{count} rows{}", if keys > 0 { " for each key" } else { "" })
+            format!("{count} row{}{}", if *count == 1 { "" } else { "s" }, if keys > 0 { " for each key" } else { "" })
         };
         let freed = by_window
             .map(|_| "freed as each window closes")

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::provider_as_source;
-use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 
@@ -36,6 +36,13 @@ impl Bounded {
         // A hash join cannot spill, and a sort-merge join can.
         settings.optimizer.prefer_hash_join = build_side_bytes(&plan, shared).await? < shared.memory_limit / 8;
         let plan = guard_conditions(state.optimize(&bind(plan, shared)?)?)?;
+        if has_lambda(&plan)? {
+            // When DataFusion merges two projections, it loses track of a lambda's parameter.
+            let rules = state.physical_optimizers().iter().filter(|rule| rule.name() != "ProjectionPushdown");
+            state = SessionStateBuilder::from(state.clone())
+                .with_physical_optimizer_rules(rules.cloned().collect())
+                .build();
+        }
         let physical = state.query_planner().create_physical_plan(&plan, &state).await?;
         Ok(Self { physical, context: state.task_ctx() })
     }
@@ -58,6 +65,11 @@ async fn build_side_bytes(plan: &LogicalPlan, shared: &Shared) -> Result<u64> {
         sizes.push(text_size(table, &shared.inputs.files(&table.options, table.is_managed).await?));
     }
     Ok(sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0))
+}
+
+fn has_lambda(plan: &LogicalPlan) -> Result<bool> {
+    let is_lambda = |expr: &Expr| expr.exists(|part| Ok(matches!(part, Expr::Lambda(_)))).unwrap_or(true);
+    Ok(plan.exists(|node| Ok(node.expressions().iter().any(is_lambda)))?)
 }
 
 /// Puts a lack of memory in the user's terms.

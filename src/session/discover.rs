@@ -61,7 +61,7 @@ impl Resolver<'_> {
                 if stored.is_empty() {
                     let name = if let Location::Files(path) = &root { path } else { "the input" };
                     return Err(Error::new(format!("{name} has no rows to tell its columns by"))
-                        .with_help("declare its columns, or check its format"));
+                        .with_help("declare its columns, or check its format: JSON needs one object on each line"));
                 }
                 let partitions = partition_columns(&root, &files).into_iter();
                 let partitions = partitions

@@ -182,8 +182,8 @@ impl Runner {
 
     async fn write(&mut self, mut write: Write, origin: &Origin) -> Result<()> {
         let Compiled::Bounded(plan) = self.compile(write.plan, None, origin)? else {
-            return Err(Error::new("a table cannot be written from a stream as it runs")
-                .with_help("run with --batch, which reads the stream to its end"));
+            return Err(Error::new("weir writes tables only from bounded queries, and this one reads a stream")
+                .with_help("run with --batch, which reads the stream to its end as a table"));
         };
         if self.session.shared.options.check_only {
             return self

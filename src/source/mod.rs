@@ -5,6 +5,7 @@
 mod chunk;
 mod files;
 mod listing;
+mod rotation;
 mod socket;
 mod spool;
 mod sqlite;

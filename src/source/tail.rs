@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use notify::{RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
+use super::files::Compression;
 use super::listing::{fixed_part, list_present};
+use super::rotation::Marks;
 use super::{Chunk, Ending, Event, FileEntry, InputId, Outlet, files};
 use crate::Result;
 
@@ -24,11 +26,10 @@ const AFTER_RENAME: Duration = Duration::from_secs(30);
 /// The most files kept open. Others are opened when they grow.
 const OPEN_FILES: usize = 128;
 
-/// How many bytes before the read position are kept, to notice a file that was rewritten.
-const MARK_BYTES: u64 = 256;
-
 /// How far a skipped file is searched for its header, and for the start of its last line.
 const SKIP_WINDOW: u64 = 256 << 10;
+
+type Identity = (u64, u64);
 
 struct Tailed {
     input: InputId,
@@ -39,7 +40,9 @@ struct Tailed {
     skips: bool,
     /// For a file that is not plain, how many bytes it has given.
     decoded: u64,
-    mark: Vec<u8>,
+    marks: Marks,
+    /// A compressed copy of it, which takes its place when it goes.
+    copy: Option<Identity>,
     /// Whether the file may have changed since it was last read.
     stale: bool,
     /// Since when it has been both gone from the listing and unchanged.
@@ -49,7 +52,7 @@ struct Tailed {
 pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
     let changed = Arc::new(Notify::new());
     let mut watcher = None;
-    let mut tailed: HashMap<(u64, u64), Tailed> = HashMap::new();
+    let mut tailed: HashMap<Identity, Tailed> = HashMap::new();
     let mut first_look = true;
     loop {
         watcher = watcher.or_else(|| watch(&pattern, changed.clone()));
@@ -62,10 +65,18 @@ pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
         for file in tailed.values_mut() {
             file.gone_since.get_or_insert(started);
         }
+        let mut unknown = Vec::new();
         for entry in listed {
-            if let Some(file) = tailed.get_mut(&entry.identity) {
-                file.gone_since = None;
-                file.update(entry);
+            match tailed.get_mut(&entry.identity) {
+                Some(file) => {
+                    file.gone_since = None;
+                    file.update(entry);
+                }
+                None => unknown.push(entry),
+            }
+        }
+        for entry in unknown {
+            if tailed.contains_key(&entry.identity) || !first_look && is_copy(&entry, &mut tailed).await? {
                 continue;
             }
             let input = outlet.open(&entry.name).await?;
@@ -76,7 +87,8 @@ pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
                 offset: 0,
                 skips: first_look && outlet.reading.from_end,
                 decoded: 0,
-                mark: Vec::new(),
+                marks: Marks::default(),
+                copy: None,
                 stale: true,
                 gone_since: None,
             };
@@ -93,8 +105,45 @@ pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
     }
 }
 
+/// Whether `entry` is, or may prove to be, a tailed file in compressed form. It goes on where that one was.
+async fn is_copy(entry: &FileEntry, tailed: &mut HashMap<Identity, Tailed>) -> Result<bool> {
+    let extension = Compression::of(&entry.name).extension();
+    if extension.is_empty() {
+        return Ok(false);
+    }
+    let stem = &entry.name[..entry.name.len() - extension.len()];
+    let may_be_original = |file: &&mut Tailed| {
+        file.decoded == 0 && file.offset > 0 && (file.gone_since.is_some() || *file.entry.name == *stem)
+    };
+    let (mut original, mut is_open_question) = (None, false);
+    for file in tailed.values_mut().filter(may_be_original) {
+        let (marks, copy) = (file.marks.clone(), entry.clone());
+        match file.copy == Some(entry.identity) {
+            true => {}
+            false => match tokio::task::spawn_blocking(move || marks.fit_compressed(&copy)).await? {
+                Some(true) => file.copy = Some(entry.identity),
+                Some(false) => continue,
+                None => {
+                    is_open_question = true;
+                    continue;
+                }
+            },
+        }
+        original = Some((file.entry.identity, file.gone_since.is_some()));
+        break;
+    }
+    if let Some((identity, true)) = original
+        && let Some(file) = tailed.remove(&identity)
+    {
+        let (entry, marks) = (entry.clone(), Marks::default());
+        let read = Tailed { entry, marks, file: None, offset: 0, decoded: file.offset, ..file };
+        tailed.insert(read.entry.identity, Tailed { stale: true, gone_since: None, copy: None, ..read });
+    }
+    Ok(original.is_some() || is_open_question)
+}
+
 /// Reads what is new, oldest input first, and ends the inputs that are over.
-async fn read_changes(tailed: &mut HashMap<(u64, u64), Tailed>, outlet: &Outlet) -> Result<()> {
+async fn read_changes(tailed: &mut HashMap<Identity, Tailed>, outlet: &Outlet) -> Result<()> {
     let mut open = tailed.values().filter(|file| file.file.is_some()).count();
     let mut due: Vec<_> = tailed.values_mut().filter(|file| file.stale || file.gone_since.is_some()).collect();
     due.sort_by_key(|file| file.input);
@@ -132,12 +181,12 @@ impl Tailed {
     async fn read(&mut self, outlet: &Outlet) -> Result<()> {
         let Some(file) = self.handle().map_err(|error| self.entry.unreadable(error))? else { return Ok(()) };
         let size = self.entry.size;
-        if size < self.offset || (!self.mark.is_empty() && mark_before(&file, self.offset) != self.mark) {
+        if size < self.offset || !self.marks.fit(&file) {
             tracing::info!("{} was rewritten; reading it from its start", self.entry.name);
             outlet.send(Event::Ended(self.input, Ending::Cut)).await?;
             (self.input, self.offset, self.decoded) = (outlet.open(&self.entry.name).await?, 0, 0);
         }
-        self.mark = mark_before(&file, size);
+        self.marks = Marks::of(&file, size);
         let (is_plain, skips) = (self.entry.is_plain(&file, &outlet.reading), std::mem::take(&mut self.skips));
         if skips && is_plain {
             self.offset = self.skip(&file, outlet).await?;
@@ -177,12 +226,6 @@ impl Tailed {
         }
         Ok(self.file.clone())
     }
-}
-
-fn mark_before(file: &File, offset: u64) -> Vec<u8> {
-    let mut mark = vec![0; offset.min(MARK_BYTES) as usize];
-    let start = offset - mark.len() as u64;
-    file.read_exact_at(&mut mark, start).map(|()| mark).unwrap_or_default()
 }
 
 /// Asks the system to report changes. Without that, polling still finds them.

@@ -205,13 +205,17 @@ fn setting(parser: &mut Parser) -> Result<Statement> {
     let written: String = tokens.map(|token| token.to_string()).collect();
     let (name, value) = written.split_once('=').ok_or_else(|| Error::new("SET needs a name, `=` and a value"))?;
     let (name, value) = (name.to_lowercase(), value.trim_matches(['\'', '"']));
-    let changes_answers = ["spark.sql.ansi.enabled=false", "spark.sql.casesensitive=true"]
-        .contains(&&*format!("{name}={}", value.to_lowercase()));
+    let changes_answers = [
+        "spark.sql.ansi.enabled=false",
+        "spark.sql.casesensitive=true",
+        "spark.sql.sources.partitionoverwritemode=static",
+    ]
+    .contains(&&*format!("{name}={}", value.to_lowercase()));
     match name.as_str() {
         "spark.sql.session.timezone" | "hive.local.time.zone" | "timezone" => Ok(Statement::SetTimeZone(value.into())),
         _ if changes_answers || name.starts_with("spark.sql.legacy.") => {
             Err(Error::new(format!("weir cannot follow the setting `{name}`"))
-                .with_help("it has Spark 4's default meaning only; the try_ functions give NULL in place of errors"))
+                .with_help("its meaning is fixed: the try_ functions give NULL in place of errors, and TRUNCATE TABLE empties every partition"))
         }
         _ => Ok(Statement::Needless),
     }

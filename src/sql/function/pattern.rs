@@ -1,11 +1,17 @@
 //! Java's date patterns and regular expressions, in the terms of `chrono` and `regex`.
 
 use regex::Regex;
+use regex_syntax::ast::{self, Ast};
 
 use crate::{Error, Result};
 
 /// The `strftime` pattern for a pattern of Java's `DateTimeFormatter`, to print or to `parse` with.
 pub fn java_to_strftime(pattern: &str, parse: bool) -> Result<String> {
+    if let Ok(tree) = ast::parse::Parser::new().parse(pattern)
+        && let Err(form) = ast::visit(&tree, OtherMeanings)
+    {
+        return Err(Error::new(format!("the regular expression '{pattern}' has {form}")));
+    }
     let (mut out, mut rest) = (String::new(), pattern);
     let unsupported = |part: &str| {
         Error::new(format!("`{part}` in the pattern '{pattern}' is not supported"))
@@ -75,17 +81,36 @@ pub fn fixed_length(pattern: &str) -> Option<usize> {
         .then(|| pattern.replace('\'', "").len())
 }
 
+/// Finds the forms that Java and the `regex` crate both accept, and read differently.
+struct OtherMeanings;
+
+impl ast::Visitor for OtherMeanings {
+    type Output = ();
+    type Err = &'static str;
+
+    fn finish(self) -> Result<(), Self::Err> {
+        Ok(())
+    }
+
+    fn visit_pre(&mut self, node: &Ast) -> Result<(), Self::Err> {
+        match node {
+            Ast::Repetition(outer) if matches!(*outer.ast, Ast::Repetition(_)) => {
+                Err("a possessive repeat; leave out its `+`")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn visit_class_set_item_pre(&mut self, item: &ast::ClassSetItem) -> Result<(), Self::Err> {
+        match item {
+            ast::ClassSetItem::Ascii(_) => Err("a POSIX class; write \\p{Alpha} and the like"),
+            _ => Ok(()),
+        }
+    }
+}
+
 /// Compiles a Java regular expression, whose classes such as `\d` hold only ASCII.
 pub fn java_regex(pattern: &str) -> Result<Regex> {
-    let unescaped: String = pattern
-        .split("\\\\")
-        .flat_map(|part| part.split('\\').enumerate())
-        .map(|(at, it)| it.get(at.min(1)..).unwrap_or(it).to_owned() + " ")
-        .collect();
-    if ["++", "*+", "[[:"].iter().any(|form| unescaped.contains(form)) {
-        return Err(Error::new(format!("the regular expression '{pattern}' has a possessive repeat or a POSIX class"))
-            .with_help("write \\p{Alpha} and the like"));
-    }
     let (mut out, mut rest) = (String::new(), pattern);
     while let Some((before, after)) = rest.split_once('\\') {
         out += before;

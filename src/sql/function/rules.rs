@@ -36,6 +36,7 @@ impl Builder<'_> {
                 let present = required.iter().fold(lit(true), |all, it| all.and(it.clone().is_not_null()));
                 self.case(vec![(present, value.clone())], lit(ScalarValue::Null))?
             }
+            ("refuse", [why]) => return Err(Error::new(text_constant(why)?)),
             ("concat_ws", [separator, parts @ ..]) => self.concat_ws(separator, parts)?,
             ("date_trunc", [unit, time]) => self.truncate(&text_constant(unit)?, time, usize::MAX)?,
             ("decimal_average", [value]) => {

@@ -42,13 +42,18 @@ pub const KERNELS: &[Entry] = &[
         args.map(|row| Ok(Some(regex(row)?.is_match(text(row)))))
     }),
     ("regexp_replace", Returns::Text, |args| {
-        let (text, mut regex, mut replacement) =
-            (args.text(0), args.prepared(1, cached), args.prepared(2, replacement));
+        let (text, mut regex, written) = (args.text(0), args.prepared(1, cached), args.text(2));
+        let mut last: Option<(&str, usize, String)> = None;
         args.map(|row| {
-            let (regex, replacement, mut out, mut done) = (regex(row)?, replacement(row)?, String::new(), 0);
+            let (regex, mut out, mut done) = (regex(row)?, String::new(), 0);
             for found in matches(&regex, text(row)) {
+                let (java, groups) = (written(row), found.len());
+                let (.., replacement) = match &mut last {
+                    Some(last) if (last.0, last.1) == (java, groups) => last,
+                    last => last.insert((java, groups, replacement(java, groups)?)),
+                };
                 out += &text(row)[std::mem::replace(&mut done, found.get_match().end())..found.get_match().start()];
-                found.expand(&replacement, &mut out);
+                found.expand(replacement, &mut out);
             }
             Ok(Some(out + &text(row)[done..]))
         })
@@ -95,7 +100,7 @@ fn group<'t>(found: &Captures<'t>, index: i32) -> Result<&'t str> {
 }
 
 /// Java's `$1` and `\$`, as the `regex` crate spells them.
-fn replacement(java: &str) -> Result<String> {
+fn replacement(java: &str, groups: usize) -> Result<String> {
     let (mut out, mut letters) = (String::new(), java.chars().peekable());
     while let Some(letter) = letters.next() {
         match (
@@ -105,7 +110,17 @@ fn replacement(java: &str) -> Result<String> {
             ('\\', Some('$')) => out += "$$",
             ('\\', Some(escaped)) => out.push(escaped),
             ('$', Some('{')) => out += "${",
-            ('$', Some(digit)) => out += &format!("${{{digit}}}"),
+            ('$', Some(digit)) => {
+                let longer = |number: usize, digit: char| {
+                    Some(number * 10 + digit.to_digit(10)? as usize).filter(|&it| it < groups)
+                };
+                let mut number = longer(0, digit)
+                    .ok_or_else(|| Error::new(format!("the regular expression has no group {digit}")))?;
+                while let Some(more) = letters.peek().and_then(|&digit| longer(number, digit)) {
+                    (number, _) = (more, letters.next());
+                }
+                out += &format!("${{{number}}}");
+            }
             ('\\' | '$', None) => {
                 return Err(Error::new(format!("`{letter}` in the replacement '{java}' needs a backslash before it")));
             }
