@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 /// The directory that holds `path`.
 pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
@@ -29,4 +31,44 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_all()?;
     std::fs::rename(&draft, path)?;
     sync_directory(parent(path))
+}
+
+/// Makes `directory` and those above it, durably.
+pub fn make_directory(directory: &Path) -> io::Result<()> {
+    let missing: Vec<_> = directory.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.exists()).collect();
+    std::fs::create_dir_all(directory)?;
+    missing.into_iter().try_for_each(|made| sync_directory(parent(made)))
+}
+
+pub fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Bytes that are stored in JSON as text, with one character for each.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct Blob(pub Vec<u8>);
+
+impl From<String> for Blob {
+    fn from(text: String) -> Self {
+        Self(text.chars().map(|letter| letter as u8).collect())
+    }
+}
+
+impl From<Blob> for String {
+    fn from(blob: Blob) -> Self {
+        blob.0.into_iter().map(char::from).collect()
+    }
+}
+
+/// Replaces what the file at `path` holds from `at` on with `bytes`, durably.
+pub fn append_at(path: &Path, at: u64, bytes: &mut impl io::Read) -> io::Result<()> {
+    let mut file = File::options().write(true).open(path)?;
+    file.set_len(at)?;
+    io::Seek::seek(&mut file, io::SeekFrom::Start(at))?;
+    io::copy(bytes, &mut file)?;
+    file.sync_data()
 }

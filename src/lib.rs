@@ -20,6 +20,7 @@
 
 mod analytics;
 mod catalog;
+mod checkpoint;
 mod disk;
 mod error;
 mod format;

@@ -32,6 +32,13 @@ pub struct Options {
     pub rejects: Option<PathBuf>,
     /// The directory that keeps the catalog and the managed tables. By default they last for the session.
     pub warehouse: Option<PathBuf>,
+    /// The directory of the checkpoint. By default a script that inserts from a stream has one under `.weir/`,
+    /// beside its file if its name is a file's, and one that only gives rows has none.
+    pub state: Option<PathBuf>,
+    /// Whether to take back what the job wrote, and start over.
+    pub fresh: bool,
+    /// The least time between checkpoints. Tables get their rows at each.
+    pub checkpoint_interval: Duration,
     /// The bytes that queries may hold. What can spill to disk does. By default, most of the machine's.
     pub memory_limit: Option<u64>,
     /// Whether statements are only planned. Each that would read or write gives a description of itself.
@@ -54,6 +61,9 @@ impl Default for Options {
             rejects: None,
             check_only: false,
             warehouse: None,
+            state: None,
+            fresh: false,
+            checkpoint_interval: Duration::from_secs(1),
             memory_limit: None,
             show_open_rows: false,
             prefer_changes: false,

@@ -159,14 +159,19 @@ async fn sorted(session: &Session, sql: &str, case: &str) -> Vec<Row> {
     rows
 }
 
+fn seeds() -> std::ops::Range<usize> {
+    0..std::env::var("WEIR_TEST_ROUNDS").map_or(4, |rounds| rounds.parse().unwrap()) * QUERIES.len()
+}
+
+const PLACES: &str = "ash,north,5\nbirch,south,30\nbirch,east,45\nfir,west,30\n";
+
 #[tokio::test(flavor = "multi_thread")]
 async fn streamed_equals_batch() {
-    let rounds = std::env::var("WEIR_TEST_ROUNDS").map_or(4, |rounds| rounds.parse().unwrap());
-    for seed in 0..rounds * QUERIES.len() {
+    for seed in seeds() {
         let (mut rng, folder) = (Rng::with_seed(seed as u64), Folder::new());
         let (query, inputs) = (fill(QUERIES[seed % QUERIES.len()], &mut rng), [rows(&mut rng), rows(&mut rng)]);
         folder.write("a.csv", inputs[0].concat()).write("b.csv", inputs[1].concat());
-        folder.write("places.csv", "ash,north,5\nbirch,south,30\nbirch,east,45\nfir,west,30\n");
+        folder.write("places.csv", PLACES);
         let files = ["a.csv", "b.csv"].map(|name| folder.path(name).display().to_string());
         let batch = Session::new(Options { mode: Mode::Batch, ..Options::default() }).unwrap();
         let want =
@@ -198,5 +203,52 @@ async fn streamed_equals_batch() {
                 only_in(&want, &got)
             );
         }
+    }
+}
+
+/// The files grow by pieces that end anywhere, and each is drained by a new session from the checkpoint of the last.
+#[tokio::test(flavor = "multi_thread")]
+async fn resumed_equals_batch() {
+    for seed in seeds() {
+        let (mut rng, folder) = (Rng::with_seed(seed as u64), Folder::new());
+        let (query, inputs) =
+            (fill(QUERIES[seed % QUERIES.len()], &mut rng), [rows(&mut rng).concat(), rows(&mut rng).concat()]);
+        folder.write("a.csv", &inputs[0]).write("b.csv", &inputs[1]).write("places.csv", PLACES);
+        let declared = declarations(&folder, ["a.csv", "b.csv"].map(|name| folder.path(name).display().to_string()));
+        let batch = Session::new(Options { mode: Mode::Batch, ..Options::default() }).unwrap();
+        let width = batch.query(format!("{declared}{query}").as_str()).await.unwrap().schema().fields().len();
+        let columns: Vec<_> = (0..width).map(|column| format!("c{column} STRING")).collect();
+        let (format, emit) = (["json", "parquet"][rng.usize(..2)], ["", " EMIT CHANGES"][rng.usize(..2)]);
+        let job = |table: &str, other: &str| {
+            let options = format!("location = '{}/', format = '{format}'", folder.path(table).display());
+            format!(
+                "{declared} CREATE TABLE {table} ({}) WITH ({options}); INSERT INTO {table} {query}{emit}; {other} SELECT * FROM {table}",
+                columns.join(", ")
+            )
+        };
+        let case = format!("seed {seed}: {query}{emit}");
+        let (want, mut got) = (sorted(&batch, &job("want", ""), &case).await, Vec::new());
+
+        for fifth in 1..=5 {
+            for (name, text) in ["a.csv", "b.csv"].iter().zip(&inputs) {
+                folder.write(
+                    name,
+                    &text[..if fifth == 5 { text.len() } else { text.len() * fifth / 5 - rng.usize(..300) }],
+                );
+            }
+            let (threads, state) = (NonZeroUsize::new(rng.usize(1..5)).unwrap(), Some(folder.path("state")));
+            let session = Session::new(Options { mode: Mode::Drain, threads, state, ..Options::default() }).unwrap();
+            // A statement that comes or goes calls for a snapshot.
+            let other = ["", "SELECT id FROM a WHERE id < 0;"][rng.usize(..2)];
+            got = sorted(&session, &job("got", other), &case).await;
+        }
+        assert_eq!(folder.read("state/rejects.jsonl"), "", "{case}");
+        assert!(
+            got == want,
+            "{case}\n{} rows for {}: {:?}",
+            got.len(),
+            want.len(),
+            got.iter().zip(&want).find(|(a, b)| a != b)
+        );
     }
 }

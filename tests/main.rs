@@ -3,6 +3,8 @@
 mod commands;
 mod equivalence;
 mod event_time;
+#[cfg(target_os = "linux")]
+mod faults;
 mod inputs;
 mod replay;
 mod slt;

@@ -55,7 +55,7 @@ pub fn eventually<T>(mut check: impl FnMut() -> Option<T>, state: impl Fn() -> S
             return found;
         }
         assert!(Instant::now() < deadline, "gave up waiting: {}", state());
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(2));
     }
 }
 
@@ -74,6 +74,16 @@ impl Folder {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), content).unwrap();
         self
+    }
+
+    pub fn copy_of(path: &std::path::Path) -> Self {
+        let copy = Self::new();
+        assert!(Command::new("cp").arg("-R").arg(path.join(".")).arg(copy.path("")).status().unwrap().success());
+        copy
+    }
+
+    pub fn copy(&self) -> Self {
+        Self::copy_of(self.0.path())
     }
 
     pub fn append(&self, name: &str, content: &str) {

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 pub use options::{OnBadRow, TableOptions};
-pub use partition::{partition_directory, partition_value, partitions_in};
+pub use partition::{escape, partition_directory, partition_value, partitions_in};
 pub use relation::Relation;
 pub use table::{ColumnKind, Table};
 pub use warehouse::Entry;
@@ -183,6 +183,11 @@ impl Catalog {
             Some(location) => location.join(name),
             None => self.warehouse.root()?.join(format!("{schema}.db")).join(name),
         })
+    }
+
+    /// The directory of the tables that last only for the session, if there are any.
+    pub fn scratch(&self) -> Option<PathBuf> {
+        self.warehouse.scratch_in_use().map(PathBuf::from)
     }
 }
 

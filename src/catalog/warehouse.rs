@@ -97,6 +97,10 @@ impl Warehouse {
         self.directory.clone().map_or_else(|| self.scratch().map(Path::to_owned), Ok)
     }
 
+    pub fn scratch_in_use(&self) -> Option<&Path> {
+        self.scratch.as_ref().map(TempDir::path)
+    }
+
     /// A directory that lasts for the session.
     pub fn scratch(&mut self) -> Result<&Path> {
         let scratch = self.scratch.take().map_or_else(|| TempDir::with_prefix("weir-"), Ok);

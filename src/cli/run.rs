@@ -62,6 +62,12 @@ pub struct Arguments {
     /// A fixed time between micro-batches, such as 1s [default: as soon as there are rows]
     #[arg(long, value_name = "TIME", value_parser = cadence)]
     trigger: Option<Duration>,
+    /// Keep the checkpoint here [default: under .weir/ beside the job, if it inserts from a stream]
+    #[arg(long, value_name = "DIR", conflicts_with = "batch")]
+    state: Option<PathBuf>,
+    /// Take back what this job wrote, and start over
+    #[arg(long, conflicts_with = "batch")]
+    fresh: bool,
     /// Add late and bad rows to this file, as JSON Lines [default: a file under .weir/]
     #[arg(long, value_name = "FILE")]
     rejects: Option<PathBuf>,
@@ -124,7 +130,8 @@ pub fn runtime(options: &Options) -> Result<Runtime> {
 
 pub fn command(arguments: Arguments) -> Result<ExitCode> {
     let (mut scripts, options) = arguments.scripts.read()?;
-    let options = Options { trigger: arguments.trigger, rejects: arguments.rejects, ..options };
+    let Arguments { trigger, rejects, state, fresh, .. } = arguments;
+    let options = Options { trigger, rejects, state, fresh, ..options };
     let console = Console::open(options, arguments.format)?;
     if scripts.is_empty() && io::IsTerminal::is_terminal(&io::stdin()) {
         super::shell::run(&console)?;

@@ -162,6 +162,24 @@ impl Observer {
         self.rejects.lock().append(rejects)
     }
 
+    /// Has rejects wait for [`Self::take_held_rejects`], to go to the file at `default` unless another was named.
+    pub fn hold_rejects(&self, default: Option<PathBuf>) {
+        self.rejects.lock().hold(default);
+    }
+
+    pub fn stop_holding_rejects(&self) {
+        self.rejects.lock().held = None;
+    }
+
+    pub fn held_reject_bytes(&self) -> usize {
+        self.rejects.lock().held.as_ref().map_or(0, Vec::len)
+    }
+
+    /// The file of rejects, and the lines that have waited for it.
+    pub fn take_held_rejects(&self) -> (PathBuf, Vec<u8>) {
+        self.rejects.lock().take_held()
+    }
+
     /// Counts the bad row on which a table failed.
     pub fn fatal_row(&self) {
         self.read.add(1);

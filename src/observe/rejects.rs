@@ -53,6 +53,9 @@ struct Line<'a> {
 pub struct RejectsFile {
     path: PathBuf,
     file: Option<File>,
+    is_named: bool,
+    /// Lines that wait for a checkpoint, while a job has one.
+    pub held: Option<Vec<u8>>,
     /// Late rows, then all others.
     counts: [u64; 2],
     unreported: bool,
@@ -64,6 +67,8 @@ impl RejectsFile {
     pub fn new(path: Option<PathBuf>) -> Self {
         let started = chrono::Utc::now().format("%Y%m%dT%H%M%SZ");
         Self {
+            is_named: path.is_some(),
+            held: None,
             path: path.unwrap_or_else(|| format!(".weir/rejects-{started}-{}.jsonl", std::process::id()).into()),
             file: None,
             counts: [0; 2],
@@ -74,11 +79,23 @@ impl RejectsFile {
     }
 
     pub fn path_in_use(&self) -> Option<PathBuf> {
-        self.file.as_ref().map(|_| self.path.clone())
+        (self.counts != [0; 2]).then(|| self.path.clone())
+    }
+
+    /// Holds lines back from now on. They are for `default`, unless there is a file already.
+    pub fn hold(&mut self, default: Option<PathBuf>) {
+        self.held = Some(Vec::new());
+        if let Some(default) = default.filter(|_| !self.is_named && self.counts == [0; 2]) {
+            self.path = default;
+        }
+    }
+
+    pub fn take_held(&mut self) -> (PathBuf, Vec<u8>) {
+        (self.path.clone(), self.held.as_mut().map(std::mem::take).unwrap_or_default())
     }
 
     pub fn append(&mut self, rejects: &[Reject]) -> Result<()> {
-        let first = self.file.is_none();
+        let first = self.counts == [0; 2];
         self.write(rejects).map_err(|error| {
             Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
                 .with_help("name a file that can be written with --rejects")
@@ -126,6 +143,10 @@ impl RejectsFile {
                 &Line { kind: kind_name(*kind), source, line: *line, reason, raw, raw_hex },
             )?;
             lines.push(b'\n');
+        }
+        if let Some(held) = &mut self.held {
+            held.append(&mut lines);
+            return Ok(());
         }
         let file = match &mut self.file {
             Some(file) => file,

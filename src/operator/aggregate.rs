@@ -7,7 +7,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 
 use super::groups::Groups;
-use super::{Aggregation, Changes, Closing, Context, Operator, take_rows, times};
+use super::{Aggregation, Changes, Closing, Context, Operator, Saved, Saving, take_rows, times};
 use crate::Result;
 
 /// How many windows share one table. Small windows then close many at a time, and closing one
@@ -54,6 +54,15 @@ impl FinalAggregate {
         groups.merge(partial)
     }
 
+    fn partials(&mut self) -> Result<Vec<RecordBatch>> {
+        // Reading an accumulator empties it, so its state is merged back.
+        let read = |(_, groups): &mut (i64, Groups)| {
+            let partial = std::mem::replace(groups, Groups::new(&self.aggregation)?).into_partial()?;
+            groups.merge(&partial).map(|()| partial)
+        };
+        self.tables.values_mut().map(read).collect()
+    }
+
     /// Takes the groups of the windows before `frontier` out, in window order.
     fn close(&mut self, column: usize, frontier: i64, everything: bool) -> Result<Vec<RecordBatch>> {
         let mut results = Vec::new();
@@ -90,14 +99,21 @@ impl Operator for FinalAggregate {
     }
 
     fn open_rows(&mut self, input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        let mut partials = Vec::new();
-        // Reading an accumulator empties it, so its state is merged back.
-        for (_, groups) in self.tables.values_mut() {
-            let partial = std::mem::replace(groups, Groups::new(&self.aggregation)?).into_partial()?;
-            groups.merge(&partial)?;
-            partials.push(partial);
-        }
+        let partials = self.partials()?;
         let partial = Groups::combine(&self.aggregation, partials.iter().chain(&input))?;
         Ok(vec![self.aggregation.evaluate(&partial)?])
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("final aggregate")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        out.batches(&self.partials()?);
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        saved.batches()?.iter().try_for_each(|partial| self.absorb(partial))
     }
 }

@@ -33,6 +33,14 @@ impl Changes {
         })
     }
 
+    pub fn batches(&self) -> impl Iterator<Item = &RecordBatch> {
+        self.deleted.iter().chain(&self.inserted)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batches().all(|batch| batch.num_rows() == 0)
+    }
+
     pub fn push(&mut self, is_insert: bool, batch: RecordBatch) {
         if batch.num_rows() > 0 {
             if is_insert { &mut self.inserted } else { &mut self.deleted }.push(batch);

@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 use super::codec::RowCodec;
 use super::groups::Groups;
 use super::keyed::OVERHEAD;
-use super::{Aggregation, Changes, Closing, Context, Operator, take_rows, times};
+use super::{Aggregation, Changes, Closing, Context, Operator, Saved, Saving, take_rows, times};
 use crate::Result;
 
 /// A group's partial row, and the result row that was last reported for it.
@@ -115,5 +115,33 @@ impl Operator for ChangingAggregate {
 
     fn size(&self) -> usize {
         self.windows.values().flatten().map(|(key, stored)| key.len() + stored.bytes.len() + 2 * OVERHEAD).sum()
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("changing aggregate")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        out.count(self.started.into());
+        out.batches(&self.placeholder);
+        let groups = || self.windows.values().flat_map(HashMap::values);
+        out.rows(&self.partials, groups().map(Stored::partial))?;
+        out.rows(&self.results, groups().map(Stored::result))
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        (self.started, self.placeholder) = (saved.count()? > 0, saved.batches()?.pop());
+        let (batch, mut results) = (saved.batch()?, saved.rows(&self.results)?);
+        let (keys, partials, windows) =
+            (self.keys.encode(&batch)?, self.partials.encode(&batch)?, self.windows_of(&batch));
+        let mut rows = 0..;
+        for run in windows.chunk_by(i64::eq) {
+            let groups = self.windows.entry(run[0]).or_default();
+            groups.reserve(run.len());
+            for row in rows.by_ref().take(run.len()) {
+                groups.insert(keys.row(row).into(), Stored::new(partials.row(row), results.next()?));
+            }
+        }
+        Ok(())
     }
 }

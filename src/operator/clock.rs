@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
+use serde::{Deserialize, Serialize};
+
 use super::Window;
 use crate::types::{DAY, HOUR, SECOND};
 
@@ -28,8 +30,8 @@ impl Lateness {
     }
 }
 
-#[derive(Clone, Debug)]
-struct InputClock {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InputClock {
     /// The newest time that is known not to be stray.
     newest: i64,
     previous: i64,
@@ -43,6 +45,13 @@ impl Default for InputClock {
     fn default() -> Self {
         Self { newest: i64::MIN, previous: i64::MIN, jumped: false, quiet_since: None }
     }
+}
+
+/// What a checkpoint keeps of a stream's clock, beside that of each input.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ClockState {
+    watermark: i64,
+    newest: Option<i64>,
 }
 
 /// The event time of one stream, whose inputs are known by `K`.
@@ -69,6 +78,36 @@ impl<K: Eq + Hash> StreamClock<K> {
 
     pub fn delay(&self) -> i64 {
         self.delay
+    }
+
+    pub fn state(&self) -> ClockState {
+        ClockState { watermark: self.watermark, newest: self.last_row.map(|(newest, _)| newest) }
+    }
+
+    pub fn input(&self, input: &K) -> Option<InputClock> {
+        self.inputs.get(input).cloned()
+    }
+
+    /// Goes on from a checkpoint. The time that the job was down is no idleness of the stream.
+    pub fn restore(
+        &mut self,
+        state: Option<ClockState>,
+        inputs: impl Iterator<Item = (K, Option<InputClock>)>,
+        now: i64,
+    ) {
+        if let Some(state) = state {
+            (self.watermark, self.last_row) = (state.watermark, state.newest.map(|newest| (newest, now)));
+        }
+        let long_quiet = InputClock { quiet_since: Some(0), ..InputClock::default() };
+        self.inputs.extend(inputs.map(|(input, clock)| (input, clock.unwrap_or_else(|| long_quiet.clone()))));
+        self.unread = self.inputs.values().filter(|clock| clock.is_unread()).count();
+    }
+
+    /// Notes that an input has rows on the way, so that it holds time back however long it was quiet.
+    pub fn fell_behind(&mut self, input: &K) {
+        if let Some(clock) = self.inputs.get_mut(input) {
+            self.unread += usize::from(clock.quiet_since.take().is_some() && clock.is_unread());
+        }
     }
 
     pub fn open(&mut self, input: K) {

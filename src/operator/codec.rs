@@ -1,6 +1,6 @@
 //! Rows as bytes that compare as the rows do, for state that is looked up by key.
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
@@ -51,10 +51,12 @@ impl RowCodec {
 
     pub fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
         let columns: Vec<_> = self.columns.iter().map(|&column| batch.column(column).clone()).collect();
-        Ok(Encoded(
-            (!columns.is_empty()).then(|| self.converter.convert_columns(&columns)).transpose()?,
-            batch.num_rows(),
-        ))
+        self.encode_own(&columns, batch.num_rows())
+    }
+
+    /// Encodes just the columns that [`Self::decode`] gives.
+    pub fn encode_own(&self, columns: &[ArrayRef], rows: usize) -> Result<Encoded> {
+        Ok(Encoded((!columns.is_empty()).then(|| self.converter.convert_columns(columns)).transpose()?, rows))
     }
 
     pub fn decode<'a>(&self, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<RecordBatch> {

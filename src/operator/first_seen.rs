@@ -5,10 +5,12 @@
 use std::collections::BTreeMap;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
-use super::{Changes, Closing, Context, Operator, batch_of, take_rows, times};
+use super::{Changes, Closing, Context, Operator, Saved, Saving, batch_of, take_rows, times};
 use crate::Result;
 
 /// A column of values, and the filter columns of at most 64 aggregates of its distinct values.
@@ -18,7 +20,20 @@ pub struct Distinct {
 }
 
 /// Each pair of key and value, and which of the filters have let it through.
-struct Seen(Box<dyn GroupValues>, Vec<u64>);
+struct Seen {
+    schema: SchemaRef,
+    pairs: Box<dyn GroupValues>,
+    passed: Vec<u64>,
+}
+
+impl Seen {
+    /// `pairs` must be distinct, so that each is numbered by its row.
+    fn new(pairs: &RecordBatch, passed: Vec<u64>) -> Result<Self> {
+        let mut table = new_group_values(pairs.schema(), &GroupOrdering::None)?;
+        table.intern(pairs.columns(), &mut Vec::new())?;
+        Ok(Self { schema: pairs.schema(), pairs: table, passed })
+    }
+}
 
 pub struct FirstSeen {
     key_count: usize,
@@ -41,9 +56,9 @@ impl FirstSeen {
         for (place, Distinct { value, filters }) in self.distincts.iter().enumerate() {
             let keyed = batch.project(&(0..self.key_count).chain([*value]).collect::<Vec<_>>())?;
             if place == seen.len() {
-                seen.push(Seen(new_group_values(keyed.schema(), &GroupOrdering::None)?, Vec::new()));
+                seen.push(Seen::new(&keyed.slice(0, 0), Vec::new())?);
             }
-            let Seen(table, passed) = &mut seen[place];
+            let Seen { pairs: table, passed, .. } = &mut seen[place];
             table.intern(keyed.columns(), &mut pairs)?;
             passed.resize(table.len(), 0);
             for (bit, &column) in filters.iter().enumerate() {
@@ -84,6 +99,33 @@ impl Operator for FirstSeen {
     }
 
     fn size(&self) -> usize {
-        self.seen.values().flatten().map(|Seen(table, passed)| table.size() + 8 * passed.len()).sum()
+        self.seen.values().flatten().map(|seen| seen.pairs.size() + 8 * seen.passed.len()).sum()
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("distinct values")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        out.count(self.seen.len());
+        for (&window, all) in &mut self.seen {
+            out.number(window);
+            out.count(all.len());
+            for seen in all {
+                // Reading a table empties it.
+                let pairs = batch_of(&seen.schema, seen.pairs.emit(EmitTo::All)?, seen.passed.len())?;
+                *seen = Seen::new(&pairs, std::mem::take(&mut seen.passed))?;
+                out.batch(&pairs);
+                out.count(seen.passed.len());
+                seen.passed.iter().for_each(|&filters| out.number(filters as i64));
+            }
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        let seen = |saved: &mut Saved| Seen::new(&saved.batch()?, saved.list(|saved| Ok(saved.number()? as u64))?);
+        self.seen = saved.list(|saved| Ok((saved.number()?, saved.list(seen)?)))?.into_iter().collect();
+        Ok(())
     }
 }

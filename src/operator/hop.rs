@@ -11,7 +11,7 @@ use datafusion::arrow::array::RecordBatch;
 
 use super::batch::{size_of_batches, take_rows, times};
 use super::groups::Groups;
-use super::{Aggregation, Bound, Changes, Context, Edge, Operator, Window};
+use super::{Aggregation, Bound, Changes, Context, Edge, Operator, Saved, Saving, Window};
 use crate::Result;
 
 /// A pane that has this many partials merges them.
@@ -163,5 +163,35 @@ impl Operator for HopAggregate {
             .chain(self.open.range(..end).flat_map(|(_, partials)| partials))
             .map(|partial| (start, partial.clone()));
         Ok(vec![self.results(&parts.collect::<Vec<_>>())?])
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("hop")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        out.number(self.next_start);
+        out.count(self.open.len());
+        for (&pane, partials) in &self.open {
+            out.number(pane);
+            out.batches(partials);
+        }
+        for stack in [&self.older, &self.newer.0] {
+            out.count(stack.len());
+            for (pane, partial) in stack {
+                out.number(*pane);
+                out.batch(partial);
+            }
+        }
+        out.batches(&self.newer.1);
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        self.next_start = saved.number()?;
+        self.open = saved.list(|saved| Ok((saved.number()?, saved.batches()?)))?.into_iter().collect();
+        let pane = |saved: &mut Saved| Ok((saved.number()?, Groups::combine(&self.inner, [&saved.batch()?])?));
+        (self.older, self.newer) = (saved.list(pane)?, (saved.list(pane)?, saved.batches()?.pop()));
+        Ok(())
     }
 }

@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 use super::batch::{batch_of, keep_rows, take_rows, times};
 use super::codec::{Encoded, RowCodec};
 use super::keyed::{Bytes, Keyed, OVERHEAD, remove_each};
-use super::{Changes, Closing, Context, Operator, Steps};
+use super::{Changes, Closing, Context, Operator, Saved, Saving, Steps};
 use crate::Result;
 
 /// How many pairs are built at once, to be tested against the condition.
@@ -270,5 +270,31 @@ impl Operator for Join {
             .iter()
             .map(|side| side.entries.size(|entries| entries.iter().map(|entry| entry.row.len() + OVERHEAD).sum()))
             .sum()
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("join")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        for side in &self.stored {
+            side.entries.save(&side.keys, out, |entries, out| {
+                out.count(entries.len());
+                entries.iter().flat_map(|entry| [entry.expires, entry.matches.into()]).for_each(|it| out.number(it));
+            })?;
+            out.rows(&side.rows, side.entries.values().flatten().map(|entry| entry.row.as_ref()))?;
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        for side in &mut self.stored {
+            let (keys, mut rows) = (saved.rows(&side.keys)?, saved.rows(&side.rows)?);
+            let mut entry = |saved: &mut Saved| {
+                Ok(Entry { row: rows.next()?.into(), expires: saved.number()?, matches: saved.number()? as u32 })
+            };
+            side.entries.restore(keys, saved, |saved| saved.list(&mut entry))?;
+        }
+        Ok(())
     }
 }

@@ -5,6 +5,11 @@ use std::collections::BinaryHeap;
 
 use hashbrown::HashMap;
 
+use super::codec::RowCodec;
+use super::saved::SavedRows;
+use super::{Saved, Saving};
+use crate::Result;
+
 pub type Bytes = Box<[u8]>;
 
 /// What the allocator and the tables add to each key or row, about.
@@ -69,6 +74,35 @@ impl<V: Default> Keyed<V> {
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
         self.values.values().map(|(value, _)| value)
+    }
+
+    /// Saves the keys as one batch, and has `numbers` save what it will of each value, in the order of [`Self::values`].
+    pub fn save(&self, codec: &RowCodec, out: &mut Saving, mut numbers: impl FnMut(&V, &mut Saving)) -> Result<()> {
+        out.count(self.values.len());
+        for (value, due) in self.values.values() {
+            out.number(*due);
+            numbers(value, out);
+        }
+        out.rows(codec, self.values.keys().map(AsRef::as_ref))
+    }
+
+    pub fn restore(
+        &mut self,
+        mut keys: SavedRows,
+        saved: &mut Saved,
+        mut value: impl FnMut(&mut Saved) -> Result<V>,
+    ) -> Result<()> {
+        let count = saved.count()?;
+        self.values.reserve(count);
+        for _ in 0..count {
+            let due = saved.number()?;
+            *self.entry(keys.next()?, due) = value(saved)?;
+        }
+        Ok(())
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.values.values_mut().map(|(value, _)| value)
     }
 
     pub fn size(&self, size_of_value: impl Fn(&V) -> usize) -> usize {

@@ -9,6 +9,7 @@ mod clock;
 mod codec;
 mod first_seen;
 mod groups;
+mod held;
 mod hop;
 mod join;
 mod keyed;
@@ -18,6 +19,7 @@ mod over;
 mod pending;
 mod recompute;
 mod running;
+mod saved;
 mod session;
 mod steps;
 mod top;
@@ -28,16 +30,18 @@ pub use batch::{batch_of, take_rows, times, without_rows};
 pub use bound::{Bound, Closing, Time};
 pub use changes::{Changes, Consolidate};
 pub use changing::ChangingAggregate;
-pub use clock::{Lateness, StreamClock};
+pub use clock::{ClockState, InputClock, Lateness, StreamClock};
 use datafusion::arrow::array::RecordBatch;
 pub use first_seen::{Distinct, FirstSeen};
 pub use groups::{AggregateCall, Aggregation};
+pub use held::Held;
 pub use hop::HopAggregate;
 pub use join::{Alone, Join, JoinShape, Side};
 pub use lookup::{Loaded, Lookup};
 pub use over::{Over, OverCall, Reach};
 pub use recompute::{Deferred, Function, Recompute};
 pub use running::Running;
+pub use saved::{Saved, Saving};
 pub use session::SessionAggregate;
 pub use steps::{Failure, Step, Steps};
 pub use top::{Ranking, Top, TopShape};
@@ -71,6 +75,21 @@ pub trait Operator: Send {
     fn is_done(&self) -> bool {
         false
     }
+
+    /// What checkpoints call its state, if it has any. Another layout of that needs another name.
+    fn state_name(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Puts all its state into `out`.
+    fn save(&mut self, _out: &mut Saving) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes on, before its first step, the state that [`Self::save`] put out.
+    fn restore(&mut self, _saved: &mut Saved) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Skips, then passes, a number of rows of an input that only grows.
@@ -92,5 +111,20 @@ impl Operator for Limit {
 
     fn is_done(&self) -> bool {
         self.fetch == 0
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("limit")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        out.count(self.skip);
+        out.count(self.fetch);
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        (self.skip, self.fetch) = (saved.count()?, saved.count()?);
+        Ok(())
     }
 }

@@ -15,13 +15,17 @@ use super::codec::RowCodec;
 use super::keyed::{Bytes, Keyed, OVERHEAD};
 use super::pending::Pending;
 use super::running::{Running, RunningState};
-use super::{Changes, Closing, Context, Operator, batch_of, take_rows, times};
+use super::{Changes, Closing, Context, Operator, Saved, Saving, batch_of, take_rows, times};
 use crate::Result;
 
 pub enum OverCall {
     /// DataFusion's own function, over the rows within reach.
     Framed(Arc<dyn WindowExpr>),
     Running(Running),
+}
+
+fn running(calls: &[OverCall]) -> impl Iterator<Item = &Running> {
+    calls.iter().filter_map(|call| if let OverCall::Running(running) = call { Some(running) } else { None })
 }
 
 /// How far back the functions look.
@@ -190,5 +194,34 @@ impl Operator for Over {
             it.recent.iter().map(|(_, row)| row.len() + OVERHEAD).chain(it.running.iter().map(state)).sum()
         };
         self.pending.size() + self.partitions.size(partition)
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("window functions")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        out.batches(self.pending.batches());
+        self.partitions.save(&self.keys, out, |partition, out| {
+            out.count(partition.recent.len());
+            partition.recent.iter().for_each(|(time, _)| out.number(*time));
+        })?;
+        out.rows(&self.rows, self.partitions.values().flat_map(|it| &it.recent).map(|(_, row)| row.as_ref()))?;
+        for partition in self.partitions.values_mut() {
+            running(&self.calls).zip(&mut partition.running).try_for_each(|(call, state)| call.save(state, out))?;
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        self.pending.restore(saved, Some(self.time.column))?;
+        let (keys, mut rows) = (saved.rows(&self.keys)?, saved.rows(&self.rows)?);
+        self.partitions.restore(keys, saved, |saved| {
+            let recent = saved.list(|saved| Ok((saved.number()?, rows.next()?.into())))?;
+            Ok(Partition {
+                recent,
+                running: running(&self.calls).map(|call| call.restore(saved)).collect::<Result<_>>()?,
+            })
+        })
     }
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 
-use super::batch::{keep_rows, size_of_batches, times};
+use super::Saved;
+use super::batch::{keep_rows, size_of_batches, take_rows, times};
+use super::saved::compact;
 use crate::Result;
 
 /// Small batches are joined up to this many rows, so that a trickle does not cost a batch a row.
@@ -68,6 +70,14 @@ impl Pending {
 
     pub fn batches(&self) -> impl Iterator<Item = &RecordBatch> {
         self.batches.values()
+    }
+
+    /// Holds the batches that were saved, each with memory of its own, so that it can be freed alone.
+    pub fn restore(&mut self, saved: &mut Saved, column: Option<usize>) -> Result<()> {
+        for batch in saved.batches()? {
+            self.push(compact(&take_rows(&batch, Vec::from_iter(0..batch.num_rows() as u32))?)?, column)?;
+        }
+        Ok(())
     }
 
     pub fn size(&self) -> usize {

@@ -7,7 +7,7 @@ use hashbrown::{HashMap, HashSet};
 use super::codec::RowCodec;
 use super::keyed::{Bytes, Keyed, OVERHEAD, remove_each};
 use super::pending::Pending;
-use super::{Changes, Closing, Context, Operator, times};
+use super::{Changes, Closing, Context, Operator, Saved, Saving, times};
 use crate::Result;
 
 /// A bounded query, from the rows of each of its inputs to its result.
@@ -48,6 +48,20 @@ impl Operator for Deferred {
         // Rows that are not final may fail an expression that their final form passes.
         Ok((self.function)(vec![pending.batches().cloned().chain(input).collect()]).unwrap_or_default())
     }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("waiting rows")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        self.inputs.iter().for_each(|pending| out.batches(pending.batches()));
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        let column = self.closing.as_ref().map(|closing| closing.column);
+        self.inputs.iter_mut().try_for_each(|pending| pending.restore(saved, column))
+    }
 }
 
 #[derive(Default)]
@@ -56,6 +70,13 @@ struct Partition {
     inputs: Vec<Vec<Bytes>>,
     /// The result as it was last reported.
     result: Vec<Bytes>,
+}
+
+impl Partition {
+    /// The rows of the input at `place`, or past the last of `inputs`, those of the result.
+    fn rows(&self, place: usize, inputs: usize) -> &[Bytes] {
+        if place == inputs { &self.result } else { self.inputs.get(place).map_or(&[], Vec::as_slice) }
+    }
 }
 
 /// Keeps all rows by partition, reruns the query on the partitions that changed, and reports the difference.
@@ -148,6 +169,32 @@ impl Operator for Recompute {
     fn size(&self) -> usize {
         self.partitions.size(|partition| {
             partition.inputs.iter().flatten().chain(&partition.result).map(|row| row.len() + OVERHEAD).sum()
+        })
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("rows and result")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        let inputs = self.codecs.len() - 1;
+        out.count(self.started.into());
+        self.partitions.save(&self.codecs[0].0, out, |partition, out| {
+            (0..=inputs).for_each(|place| out.count(partition.rows(place, inputs).len()));
+        })?;
+        self.codecs.iter().enumerate().try_for_each(|(place, (_, codec))| {
+            out.rows(codec, self.partitions.values().flat_map(|it| it.rows(place, inputs)).map(AsRef::as_ref))
+        })
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        self.started = saved.count()? > 0;
+        let keys = saved.rows(&self.codecs[0].0)?;
+        let mut all = self.codecs.iter().map(|(_, codec)| saved.rows(codec)).collect::<Result<Vec<_>>>()?;
+        self.partitions.restore(keys, saved, |saved| {
+            let lists = all.iter_mut().map(|rows| saved.list(|_| Ok(rows.next()?.into())));
+            let mut inputs = lists.collect::<Result<Vec<_>>>()?;
+            Ok(Partition { result: inputs.pop().unwrap_or_default(), inputs })
         })
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
 use datafusion::arrow::compute::filter;
 use datafusion::common::ScalarValue;
+use datafusion::common::cast::as_uint64_array;
 use datafusion::logical_expr::Accumulator;
 
-use super::{AggregateCall, Ranking};
+use super::{AggregateCall, Ranking, Saved, Saving};
 use crate::Result;
 
 pub enum Running {
@@ -30,6 +31,36 @@ impl Running {
             Self::Rank(_) => RunningState::Rank(0, 0),
             Self::Aggregate(call, _) => RunningState::Aggregate(call.function.create_accumulator()?),
         })
+    }
+
+    /// Puts `state` out as one row.
+    pub fn save(&self, state: &mut RunningState, out: &mut Saving) -> Result<()> {
+        let values = match state {
+            RunningState::Rank(rows, places) => vec![(*rows).into(), (*places).into()],
+            RunningState::Aggregate(accumulator) => accumulator.state()?,
+        };
+        let columns = values.iter().map(ScalarValue::to_array).collect::<Result<Vec<_>, _>>()?;
+        let row = RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|column| ("", column, true)))?;
+        // Reading an accumulator may empty it.
+        *state = self.state_of(&row)?;
+        out.batch(&row);
+        Ok(())
+    }
+
+    pub fn restore(&self, saved: &mut Saved) -> Result<RunningState> {
+        self.state_of(&saved.batch()?)
+    }
+
+    fn state_of(&self, row: &RecordBatch) -> Result<RunningState> {
+        let mut state = self.start()?;
+        match &mut state {
+            RunningState::Rank(rows, places) => {
+                let number = |column| as_uint64_array(row.column(column)).map(|it| it.value(0));
+                (*rows, *places) = (number(0)?, number(1)?);
+            }
+            RunningState::Aggregate(accumulator) => accumulator.merge_batch(row.columns())?,
+        }
+        Ok(state)
     }
 
     /// The values for the next rows of a partition, which are `peers`: runs of rows of `batch` that tie.

@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 
 use super::codec::RowCodec;
 use super::keyed::{Bytes, Keyed, OVERHEAD};
-use super::{Aggregation, Bound, Changes, Context, Edge, Operator, take_rows, times};
+use super::{Aggregation, Bound, Changes, Context, Edge, Operator, Saved, Saving, take_rows, times};
 use crate::Result;
 
 struct Session {
@@ -177,5 +177,31 @@ impl Operator for SessionAggregate {
 
     fn open_rows(&mut self, _: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         Ok(vec![self.evaluate(self.sessions.values().flatten())?])
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("sessions")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        self.sessions.save(&self.keys, out, |open, out| {
+            out.count(open.len());
+            open.iter().flat_map(|session| [session.start, session.end]).for_each(|edge| out.number(edge));
+        })?;
+        let all = || self.sessions.values().flatten();
+        out.rows(&self.partials, all().map(|session| session.partial.as_ref()))?;
+        out.rows(&self.results, all().filter(|_| self.reports_changes).map(|session| session.result.as_ref()))
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        let (keys, mut partials, mut results) =
+            (saved.rows(&self.keys)?, saved.rows(&self.partials)?, saved.rows(&self.results)?);
+        let mut session = |saved: &mut Saved| {
+            let (start, end) = (saved.number()?, saved.number()?);
+            *self.starts.entry(start).or_default() += 1;
+            let result = if self.reports_changes { results.next()?.into() } else { Bytes::default() };
+            Ok(Session { start, end, partial: partials.next()?.into(), result })
+        };
+        self.sessions.restore(keys, saved, |saved| saved.list(&mut session))
     }
 }

@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 
 use super::codec::RowCodec;
 use super::keyed::{Bytes, Keyed, OVERHEAD};
-use super::{Changes, Closing, Context, Operator, batch_of, times};
+use super::{Changes, Closing, Context, Operator, Saved, Saving, batch_of, times};
 use crate::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -239,5 +239,41 @@ impl Operator for Top {
     fn open_rows(&mut self, _: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         let open = self.partitions.values().flat_map(|partition| partition.wanted(&self.shape).skip(partition.given));
         Ok(vec![self.decode(&open.map(|(rank, row)| (rank, row.bytes.clone())).collect())?])
+    }
+
+    fn state_name(&self) -> Option<&'static str> {
+        Some("top rows")
+    }
+
+    fn save(&mut self, out: &mut Saving) -> Result<()> {
+        out.number(self.arrivals as i64);
+        self.partitions.save(&self.keys, out, |partition, out| {
+            out.count(partition.given);
+            out.count(partition.rows.len());
+            for (place, row) in &partition.rows {
+                // Where rows only come, a place ends in the order of arrival.
+                let arrival = place.last_chunk().map_or(0, |&bytes| i64::from_be_bytes(bytes));
+                [if self.shape.input_changes { 0 } else { arrival }, row.copies.into(), row.time]
+                    .into_iter()
+                    .for_each(|it| out.number(it));
+            }
+        })?;
+        let all = || self.partitions.values().flat_map(|partition| &partition.rows);
+        out.rows(&self.order, all().map(|(place, row)| &place[..row.sort_length as usize]))?;
+        out.rows(&self.rows, all().map(|(_, row)| row.bytes.as_ref()))
+    }
+
+    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
+        self.arrivals = saved.number()? as u64;
+        let (keys, mut order, mut rows) = (saved.rows(&self.keys)?, saved.rows(&self.order)?, saved.rows(&self.rows)?);
+        let mut row = |saved: &mut Saved| {
+            let (sort_key, bytes, arrival) = (order.next()?, rows.next()?, saved.number()?.to_be_bytes());
+            let place: Bytes = [sort_key, if self.shape.input_changes { bytes } else { &arrival }].concat().into();
+            let (copies, time) = (saved.number()? as u32, saved.number()?);
+            Ok((place, Row { bytes: bytes.into(), sort_length: sort_key.len() as u32, copies, time }))
+        };
+        self.partitions.restore(keys, saved, |saved| {
+            Ok(Partition { given: saved.count()?, rows: saved.list(&mut row)?.into_iter().collect(), touched: false })
+        })
     }
 }

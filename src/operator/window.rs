@@ -21,6 +21,12 @@ pub struct Window {
     calendar: Option<Arc<str>>,
 }
 
+impl std::fmt::Display for Window {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} µs every {} µs in {}", self.size, self.slide, self.calendar.as_deref().unwrap_or(UTC))
+    }
+}
+
 impl Window {
     pub fn new(slide: i64, size: i64, zone: &Arc<str>) -> Self {
         Self { slide, size, calendar: (slide % DAY == 0 && size % DAY == 0 && **zone != *UTC).then(|| zone.clone()) }

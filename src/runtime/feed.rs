@@ -9,13 +9,15 @@ use datafusion::execution::context::ExecutionProps;
 
 use super::Shared;
 use super::inputs::reading;
-use super::intake::{Intake, Item, Rows, Work, failure};
+use super::intake::{Intake, Work};
 use super::reading::Reader;
+use super::rows::{Item, Rows, failure};
 use crate::catalog::{OnBadRow, Table};
+use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
 use crate::observe::RejectKind;
 use crate::operator::{Failure, StreamClock, take_rows, times, without_rows};
 use crate::plan::{Branch, ScanPlan};
-use crate::source::{self, InputId, Location};
+use crate::source::{self, InputId, Location, Reading, Source};
 use crate::types::{self, SECOND};
 use crate::{Error, Mode, Result};
 
@@ -47,10 +49,22 @@ pub struct Feed {
     branches: Arc<Branches>,
     /// The stream's clock and the place of its event time, where a branch relies on it.
     clock: Option<(StreamClock<InputId>, usize)>,
+    /// The inputs that have been announced and have not ended, and those that changed since the last commit.
+    inputs: BTreeSet<InputId>,
+    changed: BTreeSet<InputId>,
+    next_input: u64,
+    is_durable: bool,
 }
 
 impl Feed {
-    pub fn start(table: Arc<Table>, branches: Vec<Branch>, props: &ExecutionProps, shared: &Shared) -> Result<Self> {
+    /// Opens the stream, where it `was` if it has a checkpoint.
+    pub fn start(
+        table: Arc<Table>,
+        branches: Vec<Branch>,
+        props: &ExecutionProps,
+        was: Option<(StreamRecord, &mut Checkpoint)>,
+        shared: &Shared,
+    ) -> Result<Self> {
         let watermark = table.watermark.filter(|_| branches.iter().any(|branch| !branch.lateness.is_empty()));
         let mut event_times: Vec<usize> = branches.iter().flat_map(|branch| branch.event_times.clone()).collect();
         event_times.extend(watermark.map(|watermark| watermark.column));
@@ -63,6 +77,7 @@ impl Feed {
         let mut live = true;
         if let Location::Files(pattern) = &options.location
             && !follow
+            && was.is_none()
         {
             if options.from_end {
                 return Err(Error::new("with `start = 'latest'` there is nothing to drain")
@@ -77,16 +92,61 @@ impl Feed {
             (branch, places)
         };
         let branches = Arc::new(Branches(branches.into_iter().map(placed).collect()));
-        let source = shared.inputs.open(options, reading(options, reader.stored_names(), follow))?;
+        let reading = reading(options, reader.stored_names(), follow);
+        let intake =
+            |source| Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None);
+        let mut clock = watermark.map(|it| (StreamClock::new(it.delay, options.idle_timeout), place(&it.column)));
+        let (mut inputs, next_input) = (BTreeSet::new(), was.as_ref().map(|(stream, _)| stream.next_input));
+        let intake = match was {
+            None => intake(shared.inputs.open(options, reading)?),
+            Some((mut stream, checkpoint)) => {
+                let (source, backlog) = resume(&table, &mut stream, checkpoint, reading, shared)?;
+                let known: Vec<_> = stream.inputs.into_iter().filter_map(|(id, input)| Some((id, input?))).collect();
+                inputs.extend(known.iter().map(|(id, _)| *id));
+                let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
+                clock.iter_mut().for_each(|(clock, _)| clock.restore(stream.clock, clocks.clone(), types::now()));
+                let mut intake = intake(source);
+                intake.restore(
+                    known.into_iter().map(|(id, it)| (id, it.state)).collect(),
+                    stream.events,
+                    stream.arrived,
+                    backlog,
+                )?;
+                intake
+            }
+        };
         Ok(Self {
-            intake: Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None),
+            intake,
             ended: false,
             is_exhausted: false,
             outputs: vec![Vec::new(); branches.0.len()],
             branches,
-            clock: watermark.map(|it| (StreamClock::new(it.delay, options.idle_timeout), place(&it.column))),
+            clock,
+            inputs,
+            changed: BTreeSet::new(),
+            next_input: next_input.unwrap_or(0),
+            is_durable: next_input.is_some(),
             table,
         })
+    }
+
+    /// Where it stands: with every input if that is to be `whole`, else with those that changed.
+    pub fn record(&mut self, whole: bool) -> StreamRecord {
+        let (changed, clock) = (std::mem::take(&mut self.changed), self.clock.as_ref().map(|(clock, _)| clock));
+        let input = |&id: &InputId| {
+            let state = self.intake.input(id).filter(|_| self.inputs.contains(&id));
+            (id, state.map(|state| InputRecord { state, clock: clock.and_then(|clock| clock.input(&id)) }))
+        };
+        let inputs = if whole { &self.inputs } else { &changed }.iter().map(input).collect();
+        let (name, events, arrived) = (self.table.name.clone(), self.intake.events, self.intake.arrival_watermark());
+        StreamRecord {
+            name,
+            events,
+            arrived,
+            next_input: self.next_input,
+            clock: clock.map(StreamClock::state),
+            inputs,
+        }
     }
 
     /// How far its event time has come, if a branch relies on that.
@@ -112,15 +172,33 @@ impl Feed {
         item: Item<<Branches as Work>::Output>,
         shared: &Shared,
     ) -> Result<Option<(Instant, usize)>> {
+        if self.is_durable {
+            self.note(&item);
+        }
         let clock = self.clock.as_mut().map(|(clock, _)| clock);
         match (item, clock) {
             (Item::Rows(rows), _) => return self.absorb_rows(*rows, shared).map(Some),
             (Item::Opened(input), Some(clock)) => clock.open(input),
+            (Item::Behind(input), Some(clock)) => clock.fell_behind(&input),
             (Item::CaughtUp(input), Some(clock)) => clock.caught_up(&input, types::now()),
             (Item::Ended(input), Some(clock)) => clock.end(&input, types::now()),
             (_, None) => {}
         }
         Ok(None)
+    }
+
+    fn note(&mut self, item: &Item<<Branches as Work>::Output>) {
+        let input = match item {
+            Item::Rows(rows) => rows.input,
+            Item::Opened(input) | Item::Behind(input) | Item::CaughtUp(input) | Item::Ended(input) => *input,
+        };
+        match item {
+            Item::Opened(_) => drop(self.inputs.insert(input)),
+            Item::Ended(_) => drop(self.inputs.remove(&input)),
+            _ => {}
+        }
+        self.changed.insert(input);
+        self.next_input = self.next_input.max(input.0 + 1);
     }
 
     fn absorb_rows(&mut self, mut rows: Rows<<Branches as Work>::Output>, shared: &Shared) -> Result<(Instant, usize)> {
@@ -193,5 +271,45 @@ impl Feed {
             late.retain(|_| places.next().is_some_and(|place| used.binary_search(&place).is_ok()));
         }
         Ok(late)
+    }
+}
+
+/// The source of `table` from where its `stream` was, and the logged events that come first.
+fn resume(
+    table: &Table,
+    stream: &mut StreamRecord,
+    checkpoint: &mut Checkpoint,
+    reading: Reading,
+    shared: &Shared,
+) -> Result<(Source, source::Backlog)> {
+    let position = |input: &Option<InputRecord>| input.as_ref()?.state.position.clone();
+    match &table.options.location {
+        Location::Files(pattern) if !source::is_pipe(pattern) => {
+            stream.inputs.retain(|_, input| position(input).is_some());
+            let known: Vec<_> = stream.inputs.iter().filter_map(|(&id, input)| Some((id, position(input)?))).collect();
+            if !reading.follow && stream.next_input == 0 {
+                shared.observer.expect_bytes(source::list(pattern)?.iter().map(|file| file.size).sum());
+            }
+            let reading = Reading { from_end: reading.from_end && stream.next_input == 0, ..reading };
+            Ok((Source::resume(pattern.clone(), known, stream.next_input, reading), Vec::new()))
+        }
+        _ => {
+            let (log, backlog) = checkpoint.log(&stream.name, stream.events)?;
+            let mut open: BTreeSet<_> =
+                stream.inputs.iter().filter_map(|(&id, input)| input.as_ref().map(|_| id)).collect();
+            let mut first_input = stream.next_input;
+            for (event, _) in &backlog {
+                match event {
+                    source::Event::Opened(input, _) => {
+                        (_, first_input) = (open.insert(*input), first_input.max(input.0 + 1))
+                    }
+                    source::Event::Ended(input, _) => drop(open.remove(input)),
+                    _ => {}
+                }
+            }
+            let (source, next) =
+                (shared.inputs.open(&table.options, reading.clone())?, stream.events + backlog.len() as u64);
+            Ok((source.logged(log, next, (open.into_iter().collect(), first_input), reading), backlog))
+        }
     }
 }

@@ -11,12 +11,13 @@ use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use tokio_util::task::AbortOnDropHandle;
-use weir_decode::{Fault, Layout, RECORD_LIMIT, Span, line_at};
+use weir_decode::{Fault, Layout, RECORD_LIMIT};
 
-use super::reading::{BadRow, Locator, Read, Reader, Setting, reject};
-use crate::catalog::OnBadRow;
-use crate::observe::{Observer, Reject, RejectKind};
-use crate::source::{Chunk, Content, Ending, Event, InputId, Source};
+use super::input::{Input, InputState};
+use super::reading::{BadRow, Read, Reader, Setting, reject};
+use super::rows::{Item, Rows};
+use crate::observe::RejectKind;
+use crate::source::{Backlog, Chunk, Ending, Event, InputId, Marks, Position, Source};
 use crate::{Error, Result, types};
 
 /// What is done with a chunk's rows while they are still in the cache.
@@ -32,71 +33,6 @@ impl Work for () {
     fn apply(&self, _: &RecordBatch) -> Result<()> {
         Ok(())
     }
-}
-
-pub enum Item<T> {
-    Opened(InputId),
-    Rows(Box<Rows<T>>),
-    CaughtUp(InputId),
-    Ended(InputId),
-}
-
-/// The next rows of an input.
-pub struct Rows<T> {
-    pub input: InputId,
-    pub name: Arc<str>,
-    pub batch: RecordBatch,
-    pub output: T,
-    pub bad: Vec<BadRow>,
-    /// The size of the chunk.
-    pub bytes: u64,
-    /// The rows and bad records of the input so far, these included.
-    pub count: u64,
-    pub received: Instant,
-    chunk: Chunk,
-    spans: Vec<Span>,
-    first_line: u64,
-}
-
-impl<T> Rows<T> {
-    /// Rejects for some rows of the batch, given in order with the reason for each.
-    pub fn rejects(&self, rows: Vec<(usize, RejectKind, String)>) -> Result<Vec<Reject>> {
-        if rows.is_empty() {
-            return Ok(Vec::new());
-        }
-        let locate = |content: Content| {
-            let mut locator = Locator::new(content, &self.name, self.first_line);
-            rows.into_iter().map(|(row, kind, reason)| locator.reject(self.spans[row], kind, reason)).collect()
-        };
-        self.chunk.with_content(locate).map_err(|error| Error::io(format_args!("read {}", self.name), error))?
-    }
-
-    /// The bad records as rejects, or the error for the first where they are to fail.
-    pub fn take_bad(&mut self, policy: OnBadRow, observer: &Observer) -> Result<Vec<Reject>> {
-        match self.bad.first() {
-            Some(BadRow { reject, way_out, .. }) if policy == OnBadRow::Fail => Err(failure(reject, way_out, observer)),
-            _ => Ok(self.bad.drain(..).map(|bad| bad.reject).collect()),
-        }
-    }
-}
-
-/// The error for a bad row that is not to be set aside.
-pub fn failure(reject: &Reject, way_out: &str, observer: &Observer) -> Error {
-    observer.fatal_row();
-    Error::in_data(format!("bad row at {}:{}: {}", reject.source, reject.line.unwrap_or(0), reject.reason))
-        .with_help(format!("{way_out}; or set `on_bad_row = 'reject'` to set such rows aside and go on"))
-}
-
-struct Input {
-    name: Arc<str>,
-    layout: Option<Arc<Layout>>,
-    /// An unfinished record.
-    carry: Vec<u8>,
-    /// Whether the rest of an oversized line is being dropped.
-    skipping: bool,
-    line: u64,
-    count: u64,
-    started: bool,
 }
 
 type Guess<T> = Result<(Read, T)>;
@@ -118,6 +54,12 @@ pub struct Intake<W: Work> {
     rows: u64,
     /// The newest `_arrived`, and whether it moves with the clock.
     arrived: (i64, bool),
+    /// Logged events of an earlier run, which come before those of the source.
+    backlog: VecDeque<(Event, i64)>,
+    /// Whether it keeps what a checkpoint needs.
+    is_durable: bool,
+    /// How many events have been delivered, in this run and those before.
+    pub events: u64,
 }
 
 impl<W: Work> Intake<W> {
@@ -133,17 +75,47 @@ impl<W: Work> Intake<W> {
             depth: 6 * threads,
             rows: 0,
             arrived: (arrived.unwrap_or(i64::MIN), arrived.is_none()),
+            backlog: VecDeque::new(),
+            is_durable: false,
+            events: 0,
         }
+    }
+
+    /// Goes on after a checkpoint of these `inputs`, which covers `events` events and every row that `arrived` earlier.
+    pub fn restore(
+        &mut self,
+        inputs: Vec<(InputId, InputState)>,
+        events: u64,
+        arrived: i64,
+        backlog: Backlog,
+    ) -> Result<()> {
+        for (id, state) in inputs {
+            self.inputs.insert(id, Input::restored(state, &self.reader.decoder)?);
+        }
+        (self.is_durable, self.events, self.arrived.0, self.backlog) = (true, events, arrived, backlog.into());
+        Ok(())
+    }
+
+    pub fn input(&self, id: InputId) -> Option<InputState> {
+        self.inputs.get(&id).map(Input::state)
+    }
+
+    /// Takes each last line that has no line end for a row.
+    pub fn finish_lines(&mut self) {
+        let arrived = self.stamp();
+        let unfinished = self.inputs.iter().filter(|(_, input)| !input.carry.is_empty());
+        self.pending.extend(unfinished.map(|(&id, _)| Pending::Event(Event::Ended(id, Ending::Complete), arrived)));
     }
 
     /// Takes nothing more from the source. What was taken is still delivered.
     pub fn close(&mut self) {
         self.source = None;
+        self.backlog.clear();
     }
 
     /// Whether everything that was received has been delivered.
     pub fn is_idle(&self) -> bool {
-        self.pending.is_empty()
+        self.pending.is_empty() && self.backlog.is_empty()
     }
 
     /// No row that is yet to be delivered has an earlier `_arrived` than this.
@@ -157,17 +129,24 @@ impl<W: Work> Intake<W> {
 
     fn stamp(&mut self) -> i64 {
         if self.arrived.1 {
-            self.arrived.0 = self.arrived.0.max(types::now());
+            self.arrived.0 = self.arrived.0.max(self.backlog.front().map_or_else(types::now, |(_, arrived)| *arrived));
         }
         self.arrived.0
     }
 
     pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Item<W::Output>>>> {
+        while self.pending.len() < self.depth && !self.backlog.is_empty() {
+            let arrived = self.stamp();
+            self.backlog.pop_front().into_iter().for_each(|(event, _)| self.dispatch(event, arrived));
+        }
         while self.pending.len() < self.depth
             && let Some(Poll::Ready(event)) = self.source.as_mut().map(|source| source.poll_next(cx))
         {
             match event {
-                Some(event) => self.dispatch(event?),
+                Some(event) => {
+                    let arrived = self.stamp();
+                    self.dispatch(event?, arrived);
+                }
                 None => self.close(),
             }
         }
@@ -182,9 +161,13 @@ impl<W: Work> Intake<W> {
         };
         Poll::Ready(self.pending.pop_front().map(|pending| match pending {
             Pending::Chunk { input, chunk, received, setting, .. } => {
+                self.events += 1;
                 self.confirm(input, chunk, received, setting, guess)
             }
-            Pending::Event(event, arrived) => self.pass(event, arrived),
+            // Rows come of an event only if it is to be passed again.
+            Pending::Event(event, arrived) => {
+                self.pass(event, arrived).inspect(|item| self.events += u64::from(!matches!(item, Item::Rows(_))))
+            }
         }))
     }
 
@@ -195,12 +178,9 @@ impl<W: Work> Intake<W> {
         }
     }
 
-    fn dispatch(&mut self, event: Event) {
-        let arrived = self.stamp();
+    fn dispatch(&mut self, event: Event, arrived: i64) {
         if let Event::Opened(id, name) = &event {
-            let name = name.clone();
-            let input = Input { name, layout: None, carry: vec![], skipping: false, line: 1, count: 0, started: false };
-            self.inputs.insert(*id, input);
+            self.inputs.insert(*id, Input::new(name.clone()));
         }
         let Event::Data(id, chunk, received) = event else {
             return self.pending.push_back(Pending::Event(event, arrived));
@@ -226,15 +206,30 @@ impl<W: Work> Intake<W> {
     fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
         match event {
             Event::Opened(id, _) => Ok(Item::Opened(id)),
-            Event::Skipped(id, start) => {
+            Event::Behind(id, entry) => {
+                if let Some(input) = self.inputs.get_mut(&id).filter(|_| self.is_durable) {
+                    let marks = input.position.take().map_or_else(Marks::default, |position| position.marks);
+                    input.position = Some(Position { entry: *entry, is_read: false, marks });
+                }
+                Ok(Item::Behind(id))
+            }
+            Event::Skipped(id, start, marks) => {
                 if let Some(input) = self.inputs.get_mut(&id) {
-                    let block = start.with_bytes(|bytes| self.reader.decoder.decode(bytes, None, false, &input.name));
+                    let block = start.with_bytes(|bytes| {
+                        input.keep_start(bytes, &self.reader.decoder);
+                        self.reader.decoder.decode(bytes, None, false, &input.name)
+                    });
                     input.layout =
                         block.map_err(|error| Error::io(format_args!("read {}", input.name), error))??.layout;
+                    input.start.take_if(|_| input.layout.is_none());
+                    input.position.iter_mut().for_each(|position| position.marks = marks.clone());
                 }
-                Ok(Item::CaughtUp(id))
+                Ok(Item::Behind(id))
             }
             Event::CaughtUp(id) | Event::Data(id, ..) => {
+                if let Some(position) = self.inputs.get_mut(&id).and_then(|input| input.position.as_mut()) {
+                    position.is_read = true;
+                }
                 self.warn_of_missing_columns(100);
                 Ok(Item::CaughtUp(id))
             }
@@ -276,6 +271,9 @@ impl<W: Work> Intake<W> {
         let input =
             self.inputs.get_mut(&id).ok_or_else(|| Error::in_data("internal error: bytes of an unknown input"))?;
         let bytes = if setting.last { 0 } else { chunk.len() as u64 };
+        if let Some(position) = input.position.as_mut().filter(|_| !setting.last) {
+            position.marks.extend(chunk.marks().map_err(|error| position.entry.unreadable(error))?);
+        }
         let (mut read, output) = match guess {
             Some(guess) if matches!(chunk, Chunk::Rows(..)) => guess?,
             Some(guess) if input.carry.is_empty() && !input.skipping && setting.layout == input.layout => guess?,
@@ -303,6 +301,10 @@ impl<W: Work> Intake<W> {
         if let Some(layout) = &read.layout {
             self.last_layout = layout.clone();
         }
+        if self.is_durable && input.layout.is_none() && read.layout.is_some() {
+            // Rows with types of their own have no bytes, and need none.
+            let _ = chunk.with_bytes(|bytes| input.keep_start(bytes, &self.reader.decoder));
+        }
         let first_line = input.line;
         read.bad.iter_mut().for_each(|bad| bad.reject.line = bad.reject.line.map(|line| first_line + line));
         self.rows += read.spans.len() as u64;
@@ -323,21 +325,6 @@ impl<W: Work> Intake<W> {
             spans,
             first_line,
         })))
-    }
-}
-
-impl Input {
-    /// The bytes to read next: the unfinished record, and then `bytes`.
-    fn join(&mut self, mut bytes: &[u8]) -> Vec<u8> {
-        if self.skipping {
-            let next_line = line_at(bytes, 0).map(|(_, next)| next);
-            bytes = &bytes[next_line.unwrap_or(bytes.len())..];
-            self.skipping = next_line.is_none();
-            self.line += u64::from(!self.skipping);
-        }
-        let mut joined = std::mem::take(&mut self.carry);
-        joined.extend_from_slice(bytes);
-        joined
     }
 }
 

@@ -10,20 +10,24 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 use datafusion::execution::SessionState;
 use futures::TryStreamExt;
+use futures::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
 
 use tokio_util::sync::CancellationToken;
 
 use super::Shared;
-use super::feed::Feed;
-use super::tree::{is_done, open_rows, sizes, step};
-use super::{Bounded, explain_failure};
+use super::feed::{Branches, Feed};
+use super::intake::Work;
+use super::rows::Item;
+use super::tree::{Lap, is_done, open_rows, sizes, step};
+use super::{Bounded, Durable, explain_failure};
 use crate::catalog::Table;
 use crate::format::row_text;
 use crate::observe::{Reject, RejectKind};
 use crate::operator::{Context, Time};
-use crate::plan::{Branch, Pipeline, nullable};
+use crate::plan::{Branch, Node, Pipeline, nullable};
 use crate::results::Outlet;
+use crate::sink::Destination;
 use crate::{Error, Result, types};
 
 /// While input keeps coming, how long rows wait for their micro-batch, unless micro-batches take longer.
@@ -43,21 +47,33 @@ const HELD_BYTES: usize = 32 << 20;
 /// A streaming query, and where its rows go.
 pub struct Query {
     pub pipeline: Pipeline,
-    pub outlet: Outlet,
+    /// `None` if it writes a table, or nobody reads any more.
+    pub outlet: Option<Outlet>,
+    /// The number that the checkpoint has for its table, and where that is.
+    pub sink: Option<(usize, Destination)>,
+    /// What its state means.
+    pub meaning: Vec<String>,
     /// What rejects call it.
     pub label: Arc<str>,
 }
 
-struct Running {
-    query: Query,
+pub(super) struct Running {
+    pub query: Query,
     /// For each branch, its feed and its place there.
     branches: Vec<(usize, usize)>,
+}
+
+impl Running {
+    fn is_wanted(&self) -> bool {
+        self.query.outlet.is_some() || self.query.sink.is_some() && !is_done(&self.query.pipeline.root)
+    }
 }
 
 pub struct Job {
     feeds: Vec<Feed>,
     queries: Vec<Running>,
     shared: Arc<Shared>,
+    durable: Option<Durable>,
     /// When the oldest row that waits for a micro-batch was received.
     oldest: Option<std::time::Instant>,
     held_bytes: usize,
@@ -73,7 +89,12 @@ pub struct Job {
 
 impl Job {
     /// Reads the tables that the `queries` need, and opens each of their streams, once.
-    pub async fn start(queries: Vec<Query>, state: &SessionState, shared: &Arc<Shared>) -> Result<Self> {
+    pub async fn start(
+        queries: Vec<Query>,
+        mut durable: Option<Durable>,
+        state: &SessionState,
+        shared: &Arc<Shared>,
+    ) -> Result<Self> {
         let tables: Vec<_> = queries.iter().flat_map(|query| query.pipeline.tables.clone()).collect();
         for (plan, loaded) in tables {
             let schema = nullable(plan.schema().as_arrow());
@@ -94,9 +115,14 @@ impl Job {
         let running =
             |query: Query| Running { branches: query.pipeline.branches.iter().map(&mut place).collect(), query };
         let queries: Vec<Running> = queries.into_iter().map(running).collect();
-        let feeds = streams.into_iter().map(|(table, branches)| Feed::start(table, branches, props, shared));
+        let mut feeds = Vec::new();
+        for (table, branches) in streams {
+            let was = durable.as_mut().and_then(|durable| durable.stream(&table.name));
+            feeds.push(Feed::start(table, branches, props, was, shared)?);
+        }
         Ok(Self {
-            feeds: feeds.collect::<Result<_>>()?,
+            feeds,
+            durable,
             queries,
             shared: shared.clone(),
             oldest: None,
@@ -111,9 +137,13 @@ impl Job {
 
     /// Runs until the input ends, nobody reads the results, or the session is stopped.
     pub async fn run(mut self, has_end: bool, stop: &CancellationToken) -> Result<()> {
-        let result = self.run_batches(has_end, stop).await;
-        for running in self.queries {
-            running.query.outlet.finish(result.clone()).await;
+        let mut result = self.run_batches(has_end, stop).await;
+        if let Some(durable) = &mut self.durable {
+            result = result.and(durable.settle().await);
+            self.shared.observer.stop_holding_rejects();
+        }
+        for outlet in self.queries.into_iter().filter_map(|running| running.query.outlet) {
+            outlet.finish(result.clone()).await;
         }
         result
     }
@@ -122,11 +152,20 @@ impl Job {
         let mut stopping = false;
         let stopped = stop.cancelled();
         tokio::pin!(stopped);
-        while !self.queries.is_empty() && !self.feeds.iter().all(|feed| feed.ended) {
+        // A new job and its tables are tied to each other before any row is written.
+        if self.durable.as_ref().is_some_and(|durable| durable.is_due(&self.shared)) {
+            self.commit().await?;
+        }
+        while self.queries.iter().any(Running::is_wanted) && !self.feeds.iter().all(|feed| feed.ended) {
             let (deadline, has_room) = (self.deadline(), self.held_bytes < HELD_BYTES || stopping);
             let ahead: Vec<bool> = (0..self.feeds.len()).map(|feed| self.is_ahead(feed)).collect();
-            let Self { feeds, queries, next_feed, .. } = self;
-            let unread = queries.iter().map(|running| running.query.outlet.closed()).collect::<Vec<_>>();
+            let Self { feeds, queries, next_feed, durable, .. } = self;
+            let unread: Vec<_> = queries.iter().filter_map(|it| it.query.outlet.as_ref().map(Outlet::closed)).collect();
+            let (only_prints, is_committing) = (
+                queries.iter().all(|it| it.query.sink.is_none()),
+                durable.as_ref().is_some_and(Durable::is_committing),
+            );
+            let committed = OptionFuture::from(durable.as_mut().map(Durable::settle));
             let next = poll_fn(|cx| {
                 for turn in 0..feeds.len() {
                     let place = (*next_feed + turn) % feeds.len();
@@ -146,32 +185,76 @@ impl Job {
                     stopping = true;
                     self.feeds.iter_mut().for_each(|feed| feed.intake.close());
                 }
+                Some(done) = committed, if is_committing => done?,
                 (place, item) = next, if has_room => match item {
                     Some(item) => self.absorb(place, item?)?,
                     None => {
-                        (self.feeds[place].ended, self.feeds[place].is_exhausted) = (true, !stopping);
+                        (self.feeds[place].ended, self.feeds[place].is_exhausted) = (true, !stopping && self.durable.is_none());
                         self.next_batch.get_or_insert_with(Instant::now);
                     }
                 },
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {}
-                _ = futures::future::join_all(unread) => return Ok(()),
+                _ = futures::future::join_all(unread), if only_prints => return Ok(()),
             }
             let is_full = self.held_bytes >= HELD_BYTES && self.shared.options.trigger.is_none();
             let is_due = is_full || deadline.is_some_and(|at| at <= Instant::now());
             let idle = self.oldest.is_some() && self.feeds.iter().all(|feed| feed.intake.is_idle());
             if (idle && self.shared.options.trigger.is_none()) || is_due {
                 self.micro_batch(false).await?;
+                if self.durable.as_ref().is_some_and(|durable| durable.is_due(&self.shared)) && self.has_given_all() {
+                    self.commit().await?;
+                }
             }
         }
-        self.micro_batch(!stopping).await?;
+        match self.durable {
+            Some(_) => self.commit_last(!stopping).await?,
+            None => self.micro_batch(!stopping).await?,
+        }
         if stopping && has_end { Err(Error::interrupted()) } else { Ok(()) }
     }
 
-    fn absorb(
-        &mut self,
-        feed: usize,
-        item: super::intake::Item<<super::feed::Branches as super::intake::Work>::Output>,
-    ) -> Result<()> {
+    /// Whether every row has gone somewhere. If it only prints, a job must not commit rows that nobody read.
+    fn has_given_all(&self) -> bool {
+        self.queries
+            .iter()
+            .any(|it| it.query.sink.is_some() || it.query.outlet.is_some() || is_done(&it.query.pipeline.root))
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let Some(durable) = &mut self.durable else { return Ok(()) };
+        durable.settle().await?;
+        let draft = durable.draft(&mut self.queries, &mut self.feeds, &self.shared)?;
+        durable.begin(draft);
+        Ok(())
+    }
+
+    /// The end of the input closes nothing in a checkpoint. What it gives is written, for the next run to replace.
+    async fn commit_last(&mut self, has_ended: bool) -> Result<()> {
+        self.micro_batch(false).await?;
+        let has_given_all = self.has_given_all();
+        let Some(durable) = self.durable.as_mut().filter(|_| has_given_all) else { return Ok(()) };
+        durable.settle().await?;
+        let mut draft = durable.draft(&mut self.queries, &mut self.feeds, &self.shared)?;
+        if has_ended && self.feeds.iter().all(|feed| feed.ended) {
+            for feed in 0..self.feeds.len() {
+                self.feeds[feed].intake.finish_lines();
+                while let Some(item) = poll_fn(|cx| self.feeds[feed].intake.poll_next(cx)).await {
+                    self.absorb(feed, item?)?;
+                }
+            }
+            self.micro_batch(true).await?;
+            if let Some(durable) = &mut self.durable {
+                durable.add_open_rows(&mut draft, &mut self.queries, &self.shared)?;
+            }
+        }
+        if let Some(durable) = &mut self.durable {
+            durable.begin(draft);
+        }
+        Ok(())
+    }
+
+    fn absorb(&mut self, feed: usize, item: Item<<Branches as Work>::Output>) -> Result<()> {
+        self.durable.iter_mut().for_each(Durable::note_input);
         if let Some((received, size)) = self.feeds[feed].absorb(item, &self.shared)? {
             self.oldest.get_or_insert(received);
             self.held_bytes += size;
@@ -226,10 +309,15 @@ impl Job {
         let follows_clock = self.queries.iter().any(|running| running.query.pipeline.follows_clock)
             || self.feeds.iter().any(|feed| feed.table.options.idle_timeout.is_some());
         let tick = || Instant::now() + Duration::from_micros((CLOCK_TICK - types::now().rem_euclid(CLOCK_TICK)) as u64);
-        [self.next_batch, follows_clock.then(tick), self.preview.1.then_some(self.preview.0)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.next_batch,
+            self.durable.as_ref().and_then(Durable::deadline),
+            follows_clock.then(tick),
+            self.preview.1.then_some(self.preview.0),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     async fn micro_batch(&mut self, ended: bool) -> Result<()> {
@@ -241,36 +329,35 @@ impl Job {
         self.preview.1 |= self.shared.options.show_open_rows && self.oldest.is_some();
         let previewing = self.preview.1 && self.preview.0 <= started;
 
-        let (mut going_on, mut stepping) = (Vec::new(), Duration::ZERO);
-        while let Some(mut running) = (!self.queries.is_empty()).then(|| self.queries.remove(0)) {
-            let Running { query, branches } = &mut running;
+        let mut stepping = Duration::ZERO;
+        for (number, Running { query, branches }) in self.queries.iter_mut().enumerate() {
             let time =
                 Time { watermarks: branches.iter().map(|&(feed, _)| watermarks[feed]).collect(), arrival, ended };
             let mut inputs: Vec<_> =
                 branches.iter().map(|&(feed, place)| std::mem::take(&mut outputs[feed][place])).collect();
             let mut context = Context { time: &time, failed: Vec::new() };
-            let began = Instant::now();
-            let stepped = step(&mut query.pipeline.root, &mut inputs, &mut context).and_then(|changes| {
-                self.shared.observer.reject(&result_rejects(context.failed, &query.label)?)?;
-                let gave_rows = changes.inserted.iter().any(|batch| batch.num_rows() > 0);
-                let show = previewing || (self.shared.options.show_open_rows && gave_rows);
-                Ok((changes, show.then(|| open_rows(&mut query.pipeline.root)).transpose()?))
-            });
+            let (began, root) = (Instant::now(), &mut query.pipeline.root);
+            let mut lap =
+                self.durable.as_ref().map(|_| Lap { time: time.clone(), inputs: Vec::new(), is_eventful: false });
+            let changes = step(root, &mut inputs, &mut context, &mut lap)?;
+            self.shared.observer.reject(&result_rejects(context.failed, &query.label)?)?;
+            if let Some((durable, lap)) = self.durable.as_mut().zip(lap) {
+                durable.note(number, lap, &changes);
+            }
+            let gave_rows = changes.inserted.iter().any(|batch| batch.num_rows() > 0);
+            let show = query.outlet.is_some() && (previewing || (self.shared.options.show_open_rows && gave_rows));
+            let open = show.then(|| open_rows(root)).transpose()?;
             stepping += began.elapsed();
-            let sent = match stepped {
-                Ok((changes, open)) => query.outlet.send(changes, open, self.shared.observer.rows_read()).await,
-                Err(error) => Err(error),
-            };
-            match sent {
-                Ok(true) if !is_done(&query.pipeline.root) => going_on.push(running),
-                Ok(_) => running.query.outlet.finish(Ok(())).await,
-                Err(error) => {
-                    self.queries.extend(going_on.into_iter().chain([running]));
-                    return Err(error);
+            if let Some(outlet) = &query.outlet
+                && (!outlet.send(changes, open, self.shared.observer.rows_read()).await? || is_done(root))
+            {
+                query.outlet = None;
+                // A checkpoint needs the state of every statement.
+                if self.durable.is_none() {
+                    *root = Node::Table(None);
                 }
             }
         }
-        self.queries = going_on;
 
         if let Some(oldest) = self.oldest.take() {
             self.shared.observer.batch(Some(oldest.elapsed()));

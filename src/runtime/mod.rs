@@ -1,7 +1,9 @@
 //! Runs plans: the micro-batch loop for streams, and the scans of bounded queries.
 
 mod bounded;
+mod durable;
 mod feed;
+mod input;
 mod inputs;
 mod intake;
 mod job;
@@ -10,12 +12,16 @@ mod pool;
 mod rank;
 mod reading;
 mod rerun;
+mod rows;
 mod scan;
+mod statement;
 mod tree;
 
 use std::sync::Arc;
 
 pub use bounded::{Bounded, explain_failure};
+pub use durable::Durable;
+pub use input::InputState;
 pub use inputs::Inputs;
 pub use job::{Job, Query};
 pub use physical::BySize;

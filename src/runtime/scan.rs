@@ -21,8 +21,9 @@ use tokio::sync::Mutex;
 
 use super::Shared;
 use super::inputs::reading;
-use super::intake::{Intake, Item};
+use super::intake::Intake;
 use super::reading::{Reader, constant};
+use super::rows::Item;
 use crate::Error;
 use crate::catalog::{ColumnKind, Relation, Table};
 use crate::format::Kind;

@@ -3,22 +3,68 @@
 use datafusion::arrow::array::RecordBatch;
 
 use crate::Result;
-use crate::operator::{Changes, Context, Operator};
+use crate::operator::{Changes, Context, Loaded, Operator, Time};
 use crate::plan::Node;
 
-/// Runs one micro-batch, given what each branch gave for it.
-pub fn step(node: &mut Node, branches: &mut [Vec<RecordBatch>], context: &mut Context) -> Result<Changes> {
+/// One micro-batch, as the operators that have state met it.
+pub struct Lap {
+    pub time: Time,
+    /// Of each, in the order of [`operators`].
+    pub inputs: Vec<Vec<Changes>>,
+    /// Whether any rows went in or came out. If not, a later micro-batch makes up for it.
+    pub is_eventful: bool,
+}
+
+/// Runs one micro-batch, given what each branch gave for it, and notes it in `lap`.
+pub fn step(
+    node: &mut Node,
+    branches: &mut [Vec<RecordBatch>],
+    context: &mut Context,
+    lap: &mut Option<Lap>,
+) -> Result<Changes> {
     let mut step_all = |inputs: &mut [Node], context: &mut Context| {
-        inputs.iter_mut().map(|input| step(input, branches, context)).collect::<Result<Vec<_>>>()
+        inputs.iter_mut().map(|input| step(input, branches, context, lap)).collect::<Result<Vec<_>>>()
     };
     match node {
         Node::Table(rows) => {
+            lap.iter_mut().for_each(|lap| lap.is_eventful |= rows.is_some());
             Ok(Changes::inserts(rows.take().and_then(|rows| rows.get().cloned()).into_iter().collect()))
         }
         Node::Union(inputs) => step_all(inputs, context).map(Changes::merged),
         Node::Steps(steps, input) => steps.step(step_all(std::slice::from_mut(input), context)?, context),
-        Node::Operator { operator, inputs, .. } => operator.step(step_all(inputs, context)?, context),
+        Node::Operator { operator, inputs, .. } => {
+            let inputs = step_all(inputs, context)?;
+            let Some(lap) = lap.as_mut().filter(|_| operator.state_name().is_some()) else {
+                return operator.step(inputs, context);
+            };
+            let changes = operator.step(inputs.clone(), context)?;
+            lap.is_eventful |= !inputs.iter().chain([&changes]).all(Changes::is_empty);
+            lap.inputs.push(inputs);
+            Ok(changes)
+        }
         Node::Branch(branch) => Ok(Changes::inserts(std::mem::take(&mut branches[*branch]))),
+    }
+}
+
+/// The operators that have state, in the order in which they step.
+pub fn operators(node: &mut Node) -> Vec<&mut Box<dyn Operator>> {
+    match node {
+        Node::Branch(_) | Node::Table(_) => Vec::new(),
+        Node::Union(inputs) => inputs.iter_mut().flat_map(operators).collect(),
+        Node::Steps(_, input) => operators(input),
+        Node::Operator { operator, inputs, .. } => {
+            inputs.iter_mut().flat_map(operators).chain(operator.state_name().map(|_| operator)).collect()
+        }
+    }
+}
+
+/// The rows of tables that the first micro-batch takes.
+pub fn tables(node: &mut Node) -> Vec<&mut Option<Loaded>> {
+    match node {
+        Node::Branch(_) => Vec::new(),
+        Node::Table(rows) => vec![rows],
+        Node::Steps(_, input) => tables(input),
+        Node::Union(inputs) | Node::Operator { inputs, .. } => inputs.iter_mut().flat_map(tables).collect(),
     }
 }
 

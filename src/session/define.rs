@@ -88,7 +88,8 @@ impl Resolver<'_> {
     fn own_directory(&self, definition: &Definition) -> Result<Option<PathBuf>> {
         self.session.shared.inputs.forget(&definition.name);
         let is_removed = definition.is_managed() && !self.session.shared.options.check_only;
-        is_removed.then(|| self.session.catalog.lock().managed_directory(definition)).transpose()
+        let directory = is_removed.then(|| self.session.catalog.lock().managed_directory(definition)).transpose()?;
+        Ok(directory.filter(|it| !self.session.spared.lock().contains(&sink::Destination::Directory(it.clone()))))
     }
 
     pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_view: bool) -> Result<()> {

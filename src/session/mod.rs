@@ -3,9 +3,11 @@
 mod define;
 mod discover;
 mod resolve;
+mod resume;
 mod runner;
 mod show;
 mod state;
+mod waiting;
 mod write;
 
 use std::sync::Arc;
@@ -20,6 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::resolve::Resolver;
 use crate::catalog::Catalog;
 use crate::runtime::Shared;
+use crate::sink::Destination;
 use crate::sql::Origin;
 use crate::{Error, Options, Result, Rows, Run, Script, Summary};
 
@@ -33,6 +36,8 @@ pub struct Session {
     state: Arc<Mutex<Arc<SessionState>>>,
     /// The columns of the tables that statements have read.
     seen_columns: Arc<Mutex<std::collections::BTreeSet<String>>>,
+    /// In the clone that runs a script, the directories of tables that are not to be emptied.
+    spared: Arc<Mutex<Vec<Destination>>>,
     /// What the next [`stop`](Self::stop) cancels.
     running: Arc<Mutex<CancellationToken>>,
     /// In the clone that runs a script, what stops that script.
@@ -48,6 +53,7 @@ impl Session {
             shared,
             catalog: Arc::new(Mutex::new(catalog)),
             seen_columns: Arc::default(),
+            spared: Arc::default(),
             running: Arc::default(),
             stop: CancellationToken::new(),
         })
@@ -59,7 +65,7 @@ impl Session {
     pub fn run(&self, scripts: impl IntoIterator<Item = Script>) -> Run {
         let (sender, queries) = mpsc::channel(1);
         let task = tokio::spawn(runner::run(
-            Self { stop: self.running.lock().clone(), ..self.clone() },
+            Self { stop: self.running.lock().clone(), spared: Arc::default(), ..self.clone() },
             scripts.into_iter().collect(),
             sender,
         ));

@@ -7,36 +7,29 @@ use futures::TryStreamExt;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 
+use super::resume::Resume;
 use super::show::text_table;
+use super::waiting::Waiting;
 use super::write::Write;
 use super::{Session, state};
 use crate::catalog::Relation;
 use crate::operator::Changes;
-use crate::plan::{self, Outline, Pipeline, Running, Settings, expand_windows};
+use crate::plan::{self, Outline, Running, expand_windows};
 use crate::results::Outlet;
-use crate::runtime::{self, Bounded, Job, Query, explain_failure};
-use crate::source::{self, Location};
+use crate::runtime::{Bounded, Job, explain_failure};
+use crate::sink::Destination;
 use crate::sql::{Emit, Origin, Statement};
 use crate::{Error, Mode, Result, ResultKind, Rows, Script};
 
 pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) {
-    let runner = Runner { session: session.clone(), queries: queries.clone(), waiting: Vec::new(), announced: 0 };
     // As its own task, so that a panic ends the script with an error and not in silence.
-    let task = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(runner.run(scripts)));
+    let task =
+        tokio_util::task::AbortOnDropHandle::new(tokio::spawn(Runner::run(session.clone(), scripts, queries.clone())));
     let result = task.await.map_err(Error::from).flatten();
     session.shared.observer.warn_of_the_rest();
     if let Err(error) = result {
         let _ = queries.send(Err(error)).await;
     }
-}
-
-/// A streaming query that has been planned, and has not started.
-struct Waiting {
-    pipeline: Pipeline,
-    plan: LogicalPlan,
-    names: Vec<String>,
-    origin: Origin,
-    has_end: bool,
 }
 
 enum Compiled {
@@ -48,15 +41,23 @@ struct Runner {
     session: Session,
     queries: mpsc::Sender<Result<Rows>>,
     waiting: Vec<Waiting>,
+    resume: Resume,
     /// How many results have been handed to the caller.
     announced: usize,
 }
 
 impl Runner {
-    async fn run(mut self, scripts: Vec<Script>) -> Result<()> {
-        let (variables, before) = (&self.session.shared.options.variables, self.session.summary());
-        let parsed = scripts.iter().map(|script| script.parse(variables)).collect::<Result<Vec<_>>>()?;
-        for (statement, origin) in parsed.into_iter().flatten() {
+    async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) -> Result<()> {
+        let parsed = scripts.iter().map(|script| script.parse(&session.shared.options.variables));
+        let statements = parsed.collect::<Result<Vec<_>>>()?.concat();
+        let resume = Resume::new(&scripts, &statements, session.shared.clone());
+        Self { session, queries, waiting: Vec::new(), resume, announced: 0 }.run_all(statements).await
+    }
+
+    async fn run_all(mut self, statements: Vec<(Statement, Origin)>) -> Result<()> {
+        let before = self.session.summary();
+        self.open_checkpoint()?;
+        for (statement, origin) in statements {
             loop {
                 let (outgrown, announced) = (self.session.shared.inputs.outgrown_count(), self.announced);
                 match self.statement(statement.clone(), &origin).await {
@@ -68,6 +69,7 @@ impl Runner {
             }
         }
         self.run_streams().await?;
+        self.resume.finish()?;
         let after = self.session.summary();
         match after.rows_read - before.rows_read {
             read if read > 0 && after.rows_accepted == before.rows_accepted => {
@@ -101,7 +103,7 @@ impl Runner {
                             Error::new("EXPLAIN ANALYZE needs a query that ends").with_help("run it with --batch")
                         );
                     }
-                    Compiled::Streaming(query) => query.pipeline.outline.render(),
+                    Compiled::Streaming(query) => query.pipeline(self.resume.is_asked_for())?.0.outline.render(),
                     Compiled::Bounded(plan) => session.until_stopped(explain(*plan, analyze, &session)).await?,
                 };
                 self.answer(text_table(["plan"], text.lines().map(|line| [line.to_owned()]))?).await
@@ -148,55 +150,37 @@ impl Runner {
     }
 
     fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
-        let (options, state) = (&self.session.shared.options, self.session.state());
         let plan = plan::mark_event_times(plan)?;
-        let relations = plan::relations(&plan)?;
-        let streams: Vec<_> =
-            relations.iter().filter(|it| it.table.options.is_stream && options.mode != Mode::Batch).collect();
-        if streams.is_empty() {
-            return Ok(Compiled::Bounded(Box::new(expand_windows(
-                plan,
-                Running { is_streaming: false, shares_panes: false },
-            )?)));
+        let is_stream = |it: &Relation| it.table.options.is_stream && self.session.shared.options.mode != Mode::Batch;
+        if !plan::relations(&plan)?.iter().any(is_stream) {
+            let running = Running { is_streaming: false, shares_panes: false };
+            return Ok(Compiled::Bounded(Box::new(expand_windows(plan, running)?)));
         }
-        let has_end = options.mode == Mode::Drain || streams.iter().all(|stream| ends_by_itself(stream));
-        let emit = emit.or(options.prefer_changes.then_some(Emit::Changes));
-        // Without a watermark or an end, no window would close.
-        let closes = has_end
-            || streams.iter().all(|stream| stream.event_times.iter().all(|&column| stream.table.is_clock(column)));
-        let running = Running { is_streaming: true, shares_panes: closes && emit != Some(Emit::Changes) };
-        let plan = state::optimize_streaming(expand_windows(plan, running)?, &state)?;
-        let function = |plan, slots| runtime::function(plan, slots, &state);
-        let pipeline = plan::compile(
-            &plan,
-            &Settings { emit, ends: has_end, props: state.execution_props(), function: &function },
-        )?;
-        Ok(Compiled::Streaming(Box::new(Waiting {
-            pipeline,
-            plan,
-            names: Vec::new(),
-            origin: origin.clone(),
-            has_end,
-        })))
+        Ok(Compiled::Streaming(Box::new(Waiting::new(plan, emit, origin, &self.session)?)))
     }
 
     async fn write(&mut self, mut write: Write, origin: &Origin) -> Result<()> {
-        let Compiled::Bounded(plan) = self.compile(write.plan, None, origin)? else {
-            return Err(Error::new("weir writes tables only from bounded queries, and this one reads a stream")
-                .with_help("run with --batch, which reads the stream to its end as a table"));
-        };
-        if self.session.shared.options.check_only {
-            return self
-                .report(
-                    Compiled::Bounded(plan),
-                    &format!("write {} to {}", write.table.name, write.table.options.location),
-                    origin,
-                )
-                .await;
+        let sink = format!("write {} to {}", write.table.name, write.table.options.location);
+        match self.compile(write.plan.clone(), write.emit, origin)? {
+            Compiled::Streaming(mut query) => {
+                query.write = Some(write);
+                if self.session.shared.options.check_only {
+                    return self.report(Compiled::Streaming(query), &sink, origin).await;
+                }
+                self.waiting.push(*query);
+                Ok(())
+            }
+            compiled if self.session.shared.options.check_only => self.report(compiled, &sink, origin).await,
+            Compiled::Bounded(plan) => {
+                self.wait_for_streams(&plan).await?;
+                write.plan = *plan;
+                if self.resume.spares(&Destination::of(&write.table)?) {
+                    Ok(())
+                } else {
+                    self.session.run_write(write).await
+                }
+            }
         }
-        self.wait_for_streams(&plan).await?;
-        write.plan = *plan;
-        self.session.run_write(write).await
     }
 
     /// Says what a statement would do, in place of doing it.
@@ -214,9 +198,9 @@ impl Runner {
                 .render()
             }
             Compiled::Streaming(query) => {
-                let rows = if query.pipeline.is_changing { "each change" } else { "each row once" };
-                let outline =
-                    Outline::new(format!("{}: {sink}, {rows}", origin.label()), vec![query.pipeline.outline.clone()]);
+                let (pipeline, _) = query.pipeline(query.write.is_some())?;
+                let rows = if pipeline.is_changing { "each change" } else { "each row once" };
+                let outline = Outline::new(format!("{}: {sink}, {rows}", origin.label()), vec![pipeline.outline]);
                 let warn = |state: &String| format!("warning: {state}, and nothing frees it before the input ends\n");
                 self.waiting.push(*query);
                 outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()
@@ -284,28 +268,31 @@ impl Runner {
         waiting.retain(|_| !self.session.shared.options.check_only);
         let Some(first) = waiting.first().map(|first| first.origin.clone()) else { return Ok(()) };
         let has_end = waiting.iter().all(|query| query.has_end);
-        let (mut queries, mut results) = (Vec::new(), Vec::new());
-        for Waiting { pipeline, plan, names, origin, .. } in waiting {
-            let kind = if pipeline.is_changing { ResultKind::Changing } else { ResultKind::Growing };
-            let (outlet, mut rows) = Outlet::new(plan.schema().as_arrow(), &names, kind);
-            rows.order = pipeline.order.clone();
-            queries.push(Query { pipeline, outlet, label: origin.label().into() });
-            results.push(rows);
+        let is_durable = self.resume.is_asked_for() || waiting.iter().any(|query| query.write.is_some());
+        let (mut queries, mut results, mut writes) = (Vec::new(), Vec::new(), Vec::new());
+        for waiting in waiting {
+            let (query, rows) = waiting.query(is_durable).map_err(|error| waiting.origin.locate(error))?;
+            writes.push(waiting.write);
+            queries.push(query);
+            results.extend(rows);
         }
-        let job = self.session.until_stopped(Job::start(queries, &self.session.state(), &self.session.shared)).await;
+        let written: Vec<_> = writes.iter().flatten().map(|write| write.table.name.clone()).collect();
+        let (session, scratch) = (self.session.clone(), self.session.catalog.lock().scratch());
+        let durable =
+            self.resume.start(&mut queries, writes, scratch.as_deref()).map_err(|error| first.locate(error))?;
+        let job = session.until_stopped(Job::start(queries, durable, &session.state(), &session.shared)).await;
         let job = job.map_err(|error| first.locate(error))?;
         for rows in results {
             self.announce(rows).await;
         }
-        job.run(has_end, &self.session.stop).await
+        job.run(has_end, &session.stop).await?;
+        written.iter().for_each(|table| session.shared.inputs.forget(table));
+        self.open_checkpoint()
     }
-}
 
-fn ends_by_itself(stream: &Relation) -> bool {
-    match &stream.table.options.location {
-        Location::Stdin => true,
-        Location::Files(path) => source::is_pipe(path),
-        _ => false,
+    fn open_checkpoint(&mut self) -> Result<()> {
+        *self.session.spared.lock() = self.resume.open()?;
+        Ok(())
     }
 }
 

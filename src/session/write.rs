@@ -18,14 +18,15 @@ use crate::format::parquet::column_type;
 use crate::runtime::{Bounded, explain_failure};
 use crate::sink::{self, Replace};
 use crate::source::Location;
-use crate::sql::{Builder, Insert, InsertRows, ObjectKind, TableName, Target};
+use crate::sql::{Builder, Emit, Insert, InsertRows, ObjectKind, TableName, Target};
 use crate::{Error, Result};
 
 /// A query whose columns are the written columns of `table`.
 pub struct Write {
     pub table: Table,
     pub plan: LogicalPlan,
-    replace: Replace,
+    pub replace: Replace,
+    pub emit: Option<Emit>,
 }
 
 impl Resolver<'_> {
@@ -102,7 +103,8 @@ impl Resolver<'_> {
             true if is_dynamic => Replace::Written,
             true => Replace::Under(self.directory(&table, &partitions[..fixed.len()], &fixed)?),
         };
-        self.write(table, plan, &targets, fixed, replace)
+        let emit = if let InsertRows::Query(_, emit) = insert.rows { emit } else { None };
+        Ok(Write { emit, ..self.write(table, plan, &targets, fixed, replace)? })
     }
 
     /// The directory for the `fixed` values of the leading `partitions`.
@@ -162,7 +164,7 @@ impl Resolver<'_> {
             Ok(value.alias(field.name()))
         };
         let columns = table.written_columns().into_iter().map(convert).collect::<Result<Vec<_>>>()?;
-        Ok(Write { plan: LogicalPlanBuilder::from(plan).project(columns)?.build()?, table, replace })
+        Ok(Write { plan: LogicalPlanBuilder::from(plan).project(columns)?.build()?, table, replace, emit: None })
     }
 
     fn check_no_stream_reads(&self, table: &Table) -> Result<()> {
@@ -194,7 +196,7 @@ impl Resolver<'_> {
 
 impl Session {
     /// Runs a bounded write. The table changes only if all of it succeeds.
-    pub(super) async fn run_write(&self, Write { table, plan, replace }: Write) -> Result<()> {
+    pub(super) async fn run_write(&self, Write { table, plan, replace, .. }: Write) -> Result<()> {
         let name = table.name.clone();
         let mut sink = tokio::task::spawn_blocking(move || sink::open(&table, replace)).await??;
         // `None` says that all the rows have come. A channel that closes without it calls the write off.

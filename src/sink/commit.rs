@@ -6,15 +6,15 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::disk::{lock_directory, parent, replace_file, sync_directory};
-use crate::source::list_present;
+use crate::disk::{lock_directory, parent, replace_file, sync_directory, unless_absent};
+use crate::source::{is_own_part, list_present};
 use crate::{Error, Result};
 
 const JOURNAL: &str = "_weir-commit.json";
@@ -24,11 +24,6 @@ const WRITTEN: &str = ".weir-written";
 /// A name for the files of one write, which sorts after those of earlier writes.
 pub fn new_stem() -> String {
     format!("weir-{:014x}{:08x}", crate::types::now(), fastrand::u32(..))
-}
-
-pub fn has_own_name(path: &Path) -> bool {
-    let id = path.file_name().and_then(|name| name.to_str()?.strip_prefix("weir-")?.split_once('-'));
-    id.is_some_and(|(id, _)| id.len() == 22 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// A hidden directory for files that are not committed yet. It is locked while its writer lives.
@@ -83,9 +78,9 @@ impl Journal {
         fs::remove_file(root.join(JOURNAL))
     }
 
-    fn carry_out(&self, root: &Path) -> io::Result<()> {
+    pub fn carry_out(&self, root: &Path) -> io::Result<()> {
         let paths = self.renames.iter().map(|(_, to)| to).chain(&self.removals);
-        if !paths.clone().all(|path| has_own_name(path) && path.iter().all(|part| part != ".." && part != "/")) {
+        if !paths.clone().all(|path| is_own_part(path) && path.iter().all(|part| part != ".." && part != "/")) {
             return Err(io::Error::other(format!("{JOURNAL} names a file that is not weir's")));
         }
         for (from, to) in &self.renames {
@@ -102,13 +97,6 @@ impl Journal {
         }
         let directories: std::collections::BTreeSet<_> = paths.flat_map(|path| path.ancestors().skip(1)).collect();
         directories.into_iter().try_for_each(|directory| unless_absent(sync_directory(&root.join(directory))).map(drop))
-    }
-}
-
-fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }
 
@@ -129,7 +117,7 @@ pub fn own_files(root: &Path, scope: impl Fn(&Path) -> bool) -> Result<Vec<PathB
         .filter(|it| scope(it))
         .map(Path::to_owned)
         .collect();
-    files.iter().find(|path| !has_own_name(path)).map_or(Ok(()), |path| Err(not_own(&root.join(path))))?;
+    files.iter().find(|path| !is_own_part(path)).map_or(Ok(()), |path| Err(not_own(&root.join(path))))?;
     Ok(files)
 }
 
@@ -141,7 +129,7 @@ pub fn not_own(path: &Path) -> Error {
 /// Removes weir's files under `root`, and the directories that are then empty.
 pub fn remove_own_files(root: &Path) -> Result<()> {
     let Some(_lock) = settle(root)? else { return Ok(()) };
-    let journal = Journal { renames: Vec::new(), removals: own_files(root, has_own_name)? };
+    let journal = Journal { renames: Vec::new(), removals: own_files(root, is_own_part)? };
     journal.commit(root).map_err(|error| Error::io(format_args!("remove the files in {}", root.display()), error))?;
     let _ = fs::remove_dir(root);
     Ok(())

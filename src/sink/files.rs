@@ -5,18 +5,16 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 
 use super::commit::{self, Journal, Staging};
 use super::encode::Encoder;
+use super::split::Split;
 use super::{Replace, Sink};
-use crate::catalog::{Table, TableOptions, partition_directory};
+use crate::catalog::Table;
 use crate::disk::{lock_directory, parent};
-use crate::format::{Decoder, Kind, cell_text};
-use crate::operator::{batch_of, take_rows};
+use crate::format::{Decoder, Kind};
 use crate::source::{Compression, open_text};
 use crate::{Error, Result};
 
@@ -26,12 +24,8 @@ const HELD_BYTES: usize = 96 << 20;
 
 pub struct FileSink {
     path: PathBuf,
-    is_directory: bool,
-    options: TableOptions,
+    split: Split,
     replace: Replace,
-    /// The stored columns, under their declared names.
-    schema: SchemaRef,
-    partitions: Vec<String>,
     /// By partition directory.
     open: BTreeMap<String, Encoder>,
     /// Each staged file, and its partition directory.
@@ -44,26 +38,13 @@ pub struct FileSink {
 
 impl FileSink {
     pub fn open(path: &str, table: &Table, replace: Replace) -> Result<Self> {
-        let columns: Vec<_> = table.written_columns().into_iter().map(|column| &table.columns[column]).collect();
-        let (stored, partitions) = columns.split_at(table.stored.len());
-        let fields: Vec<_> =
-            stored.iter().map(|it| Field::new(&it.spelling, it.field.data_type().clone(), true)).collect();
-        let is_directory = table.options.location.is_directory() || !partitions.is_empty();
-        let mut options = table.options.clone();
-        if options.encoding.is_some() {
-            return Err(Error::new("weir writes UTF-8 only").with_help("write to a table with no `encoding`"));
-        }
-        if !is_directory && options.format.kind != Kind::Parquet {
-            options.compression = Compression::of(path);
-        }
+        let split = Split::new(table)?;
+        let is_directory = split.is_directory;
         let mut sink = Self {
             // Through a link, so that it is the file that is replaced, and not the link.
             path: fs::canonicalize(path).ok().filter(|_| Path::new(path).is_symlink()).unwrap_or(path.into()),
-            is_directory,
-            options,
+            split,
             replace,
-            schema: Arc::new(Schema::new(fields)),
-            partitions: partitions.iter().map(|column| column.spelling.clone()).collect(),
             open: BTreeMap::new(),
             staged: Vec::new(),
             staging: None,
@@ -81,7 +62,7 @@ impl FileSink {
     }
 
     fn root(&self) -> &Path {
-        if self.is_directory { &self.path } else { parent(&self.path) }
+        if self.split.is_directory { &self.path } else { parent(&self.path) }
     }
 
     fn failed(&self) -> impl Fn(io::Error) -> Error + use<> {
@@ -122,7 +103,10 @@ impl FileSink {
             self.check_appendable(table)?;
             self.copy_old_rows(&mut file).map_err(&failed)?;
         }
-        self.open.insert(String::new(), Encoder::new(file, &self.options, &self.schema, !appends).map_err(failed)?);
+        self.open.insert(
+            String::new(),
+            Encoder::new(file, &self.split.options, &self.split.schema, !appends).map_err(failed)?,
+        );
         Ok(())
     }
 
@@ -132,14 +116,18 @@ impl FileSink {
             Err(Error::new(format!("rows cannot be added to {name}: {cause}"))
                 .with_help("make the location a directory"))
         };
-        if self.options.format.kind == Kind::Parquet {
+        if self.split.options.format.kind == Kind::Parquet {
             return refusal("a Parquet file cannot grow");
         }
         let text = File::open(&self.path).and_then(|file| open_text(file, &name, None));
         text.and_then(|text| text.take(1 << 20).read_to_end(&mut start)).map_err(self.failed())?;
         start.push(b'\n');
-        let decoder =
-            Decoder::new(&self.options.format, &table.stored, &(0..table.stored.len()).collect::<Vec<_>>(), false);
+        let decoder = Decoder::new(
+            &self.split.options.format,
+            &table.stored,
+            &(0..table.stored.len()).collect::<Vec<_>>(),
+            false,
+        );
         match decoder.decode(&start, None, false, &name)?.layout {
             Some(layout) if layout != decoder.usual_layout() => {
                 refusal("its header has other columns, or another order")
@@ -154,7 +142,11 @@ impl FileSink {
         staged.set_permissions(old.metadata()?.permissions())?;
         old.read_exact_at(&mut last, size.saturating_sub(1))?;
         self.copied = Some(size);
-        staged.write_all(if last == *b"\n" || self.options.compression != Compression::None { b"" } else { b"\n" })
+        staged.write_all(if last == *b"\n" || self.split.options.compression != Compression::None {
+            b""
+        } else {
+            b"\n"
+        })
     }
 
     fn write_to(&mut self, partition: &str, batch: &RecordBatch) -> io::Result<()> {
@@ -162,7 +154,7 @@ impl FileSink {
             if self.open.len() >= OPEN_FILES {
                 self.finish_files()?;
             }
-            let encoder = Encoder::new(self.stage(partition)?, &self.options, &self.schema, true)?;
+            let encoder = Encoder::new(self.stage(partition)?, &self.split.options, &self.split.schema, true)?;
             self.open.insert(partition.to_owned(), encoder);
         }
         self.open.get_mut(partition).map_or(Ok(()), |encoder| encoder.write(batch))
@@ -173,7 +165,7 @@ impl FileSink {
     }
 
     fn commit_directory(&mut self) -> Result<()> {
-        let (stem, extension, removals) = (commit::new_stem(), self.options.extension(), self.replaced()?);
+        let (stem, extension, removals) = (commit::new_stem(), self.split.options.extension(), self.replaced()?);
         let rename = |(number, (staged, partition)): (usize, &(PathBuf, String))| {
             let from = staged.iter().rev().take(2).collect::<Vec<_>>().into_iter().rev().collect();
             (from, Path::new(partition).join(format!("{stem}-{number:05}.{extension}")))
@@ -189,20 +181,9 @@ impl FileSink {
 
 impl Sink for FileSink {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        let (stored, partitions) = batch.columns().split_at(self.schema.fields().len());
-        let (rows, failed) = (batch_of(&self.schema, stored.to_vec(), batch.num_rows())?, self.failed());
-        if partitions.is_empty() {
-            return self.write_to("", &rows).map_err(failed);
-        }
-        let values = partitions.iter().map(|column| cell_text(column)).collect::<Result<Vec<_>>>()?;
-        let mut groups: BTreeMap<Vec<Option<&str>>, Vec<u32>> = BTreeMap::new();
-        for row in 0..batch.num_rows() {
-            groups.entry(values.iter().map(|column| column[row].as_deref()).collect()).or_default().push(row as u32);
-        }
-        for (values, members) in groups {
-            let directories: Vec<_> =
-                self.partitions.iter().zip(values).map(|(column, value)| partition_directory(column, value)).collect();
-            self.write_to(&directories.join("/"), &take_rows(&rows, members)?).map_err(&failed)?;
+        let failed = self.failed();
+        for (partition, rows) in self.split.rows(batch)? {
+            self.write_to(&partition, &rows).map_err(&failed)?;
         }
         match self.open.values().map(Encoder::held_bytes).sum::<usize>() > HELD_BYTES {
             true => self.finish_files().map_err(failed),
@@ -212,16 +193,16 @@ impl Sink for FileSink {
 
     fn commit(mut self: Box<Self>) -> Result<()> {
         let failed = self.failed();
-        if self.staged.is_empty() && self.partitions.is_empty() && self.replace != Replace::Nothing {
+        if self.staged.is_empty() && self.split.partitions.is_empty() && self.replace != Replace::Nothing {
             // Other readers learn the columns of an empty table from this.
-            self.write_to("", &RecordBatch::new_empty(self.schema.clone())).map_err(&failed)?;
+            self.write_to("", &RecordBatch::new_empty(self.split.schema.clone())).map_err(&failed)?;
         }
         self.finish_files().map_err(&failed)?;
         let _lock = lock_directory(self.root()).map_err(&failed)?;
         Journal::recover(self.root()).map_err(&failed)?;
-        let is_own = !self.is_directory && commit::may_replace(&self.path);
+        let is_own = !self.split.is_directory && commit::may_replace(&self.path);
         match self.copied {
-            _ if self.is_directory => self.commit_directory()?,
+            _ if self.split.is_directory => self.commit_directory()?,
             None if !is_own => return Err(commit::not_own(&self.path)),
             copied
                 if self.replace == Replace::Nothing

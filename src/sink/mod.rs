@@ -3,10 +3,16 @@
 mod commit;
 mod encode;
 mod files;
+mod parts;
+mod split;
 mod sqlite;
+mod streamed;
+mod upserts;
 
-pub use commit::{remove_own_files, settle};
+pub use commit::{new_stem, remove_own_files, settle};
 use datafusion::arrow::array::RecordBatch;
+pub use parts::Parts;
+pub use streamed::{Destination, Mark, Output, Staged};
 
 use crate::catalog::Table;
 use crate::source::Location;
@@ -30,17 +36,34 @@ pub trait Sink: Send {
     fn commit(self: Box<Self>) -> Result<()>;
 }
 
-pub fn open(table: &Table, replace: Replace) -> Result<Box<dyn Sink>> {
+fn check_writable(table: &Table) -> Result<()> {
     match &table.options.location {
-        Location::Sqlite { path, table: name } => Ok(Box::new(sqlite::SqliteSink::open(path, name, table, &replace)?)),
         Location::Files(_) if !table.primary_key.is_empty() => {
             Err(Error::new("rows in files cannot be replaced by their PRIMARY KEY")
                 .with_help("drop the key, or write to a sqlite:// location"))
         }
-        Location::Files(path) if !path.contains(['*', '?']) => {
-            Ok(Box::new(files::FileSink::open(path, table, replace)?))
-        }
+        Location::Files(path) if !path.contains(['*', '?']) => Ok(()),
+        Location::Sqlite { .. } => Ok(()),
         _ => Err(Error::new(format!("`{}` cannot be written to", table.name))
             .with_help("write to a file, a directory or sqlite://")),
+    }
+}
+
+pub fn open(table: &Table, replace: Replace) -> Result<Box<dyn Sink>> {
+    check_writable(table)?;
+    Ok(match &table.options.location {
+        Location::Sqlite { path, table: name } => Box::new(sqlite::SqliteSink::open(path, name, table, &replace)?),
+        location => Box::new(files::FileSink::open(&location.to_string(), table, replace)?),
+    })
+}
+
+/// Removes the rows that `replace` stands for, before a stream fills the table.
+pub fn empty(table: &Table, replace: Replace) -> Result<()> {
+    let sink = open(table, replace)?;
+    match Destination::of(table)? {
+        Destination::File(path) => crate::disk::unless_absent(std::fs::remove_file(&path))
+            .map(drop)
+            .map_err(|error| Error::io(format_args!("replace {}", path.display()), error)),
+        _ => sink.commit(),
     }
 }

@@ -8,8 +8,11 @@ use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
 use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, params_from_iter};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Replace, Sink};
 use crate::catalog::Table;
+use crate::disk::{make_directory, parent};
 use crate::format::cell_text;
 use crate::source::sqlite_name;
 use crate::{Error, Result};
@@ -20,6 +23,84 @@ const OWN_MARK: &str = "/* made by weir */";
 /// How long to wait for another writer.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The columns that are written, each with its SQLite type, and the places of the key's among them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shape {
+    pub columns: Vec<(String, String)>,
+    pub key: Vec<usize>,
+}
+
+impl Shape {
+    pub fn of(table: &Table) -> Self {
+        let written = table.written_columns();
+        let column = |&it: &usize| {
+            (table.columns[it].spelling.clone(), column_type(table.columns[it].field.data_type()).to_owned())
+        };
+        let key = table.primary_key.iter().filter_map(|key| written.iter().position(|column| column == key)).collect();
+        Self { columns: written.iter().map(column).collect(), key }
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.columns.iter().map(|(name, _)| sqlite_name(name)).collect()
+    }
+
+    pub fn key_names(&self) -> Vec<String> {
+        self.key.iter().map(|&column| sqlite_name(&self.columns[column].0)).collect()
+    }
+
+    /// The condition that a row has the key in the parameters.
+    pub fn has_key(&self) -> String {
+        self.key_names().iter().map(|name| format!("{name} = ?")).collect::<Vec<_>>().join(" AND ")
+    }
+
+    pub fn elements(&self) -> String {
+        let typed = self.columns.iter().map(|(name, kind)| format!("{} {kind}", sqlite_name(name)));
+        let key = (!self.key.is_empty()).then(|| format!("PRIMARY KEY ({})", self.key_names().join(", ")));
+        typed.chain(key).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn create(&self, target: &str) -> String {
+        format!("CREATE TABLE IF NOT EXISTS {target} ({OWN_MARK} {})", self.elements())
+    }
+
+    /// Inserts the rows of a query, or for `VALUES` the parameters. With a key that is taken, it does `instead`.
+    pub fn insert(&self, target: &str, rows: &str, instead: &str) -> String {
+        let values =
+            if rows == "VALUES" { format!(" ({})", vec!["?"; self.columns.len()].join(", ")) } else { String::new() };
+        let conflict =
+            (!self.key.is_empty()).then(|| format!(" ON CONFLICT ({}) DO {instead}", self.key_names().join(", ")));
+        format!("INSERT INTO {target} ({}) {rows}{values}{}", self.names().join(", "), conflict.unwrap_or_default())
+    }
+
+    pub fn upsert(&self, target: &str, rows: &str) -> String {
+        let updates: Vec<_> = self.names().iter().map(|name| format!("{name} = excluded.{name}")).collect();
+        self.insert(target, rows, &format!("UPDATE SET {}", updates.join(", ")))
+    }
+}
+
+/// Opens the database at `path`, made if need be, and begins a transaction that is to write `table`.
+pub fn begin(path: &str, table: &str) -> Result<Connection> {
+    make_directory(parent(path.as_ref())).map_err(|error| Error::io(format_args!("write {path}:{table}"), error))?;
+    let open = || {
+        let database = Connection::open(path)?;
+        database.busy_timeout(BUSY_TIMEOUT)?;
+        // The query may be reading this database, which a spill to the file would have to wait for.
+        database
+            .execute_batch("PRAGMA cache_spill = off; PRAGMA synchronous = extra; BEGIN IMMEDIATE")
+            .map(|()| database)
+    };
+    open().map_err(|error| Error::io(format_args!("write {path}:{table}"), error))
+}
+
+pub fn for_each_row(batch: &RecordBatch, mut visit: impl FnMut(&[&Value]) -> Result<()>) -> Result<()> {
+    let (columns, mut cells) = (batch.columns().iter().map(values).collect::<Result<Vec<_>>>()?, Vec::new());
+    for row in 0..batch.num_rows() {
+        cells.splice(.., columns.iter().map(|column| &column[row]));
+        visit(&cells)?;
+    }
+    Ok(())
+}
+
 pub struct SqliteSink {
     database: Connection,
     insert: String,
@@ -28,27 +109,9 @@ pub struct SqliteSink {
 
 impl SqliteSink {
     pub fn open(path: &str, name: &str, table: &Table, replace: &Replace) -> Result<Self> {
-        let place = format!("{path}:{name}");
-        let failed = |error| Error::io(format_args!("write {place}"), error);
-        let quoted =
-            |columns: &[usize]| columns.iter().map(|&it| sqlite_name(&table.columns[it].spelling)).collect::<Vec<_>>();
-        let written = table.written_columns();
-        let (target, columns, key) = (sqlite_name(name), quoted(&written), quoted(&table.primary_key).join(", "));
-        let typed = columns
-            .iter()
-            .zip(&written)
-            .map(|(name, &it)| format!("{name} {}", column_type(table.columns[it].field.data_type())));
-        let elements: Vec<_> = typed.chain((!key.is_empty()).then(|| format!("PRIMARY KEY ({key})"))).collect();
-
-        if let Some(folder) = std::path::Path::new(path).parent() {
-            std::fs::create_dir_all(folder).map_err(|error| Error::io(format_args!("write {place}"), error))?;
-        }
-        let database = Connection::open(path).map_err(failed)?;
-        database.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
-        // The query may be reading this database, which a spill to the file would have to wait for.
-        database.execute_batch("PRAGMA cache_spill = off; BEGIN IMMEDIATE").map_err(failed)?;
-        let create = format!("CREATE TABLE IF NOT EXISTS {target} ({OWN_MARK} {})", elements.join(", "));
-        database.execute(&create, []).map_err(failed)?;
+        let (place, target, shape) = (format!("{path}:{name}"), sqlite_name(name), Shape::of(table));
+        let (database, failed) = (begin(path, name)?, |error| Error::io(format_args!("write {place}"), error));
+        database.execute(&shape.create(&target), []).map_err(failed)?;
         if *replace != Replace::Nothing {
             let find = "SELECT 1 FROM sqlite_schema WHERE name = ? COLLATE NOCASE AND instr(sql, ?)";
             if database.query_row(find, [name, OWN_MARK], |_| Ok(())).optional().map_err(failed)?.is_none() {
@@ -59,12 +122,7 @@ impl SqliteSink {
             }
             database.execute(&format!("DELETE FROM {target}"), []).map_err(failed)?;
         }
-        let mut insert =
-            format!("INSERT INTO {target} ({}) VALUES ({})", columns.join(", "), vec!["?"; columns.len()].join(", "));
-        if !key.is_empty() {
-            let updates: Vec<_> = columns.iter().map(|column| format!("{column} = excluded.{column}")).collect();
-            insert += &format!(" ON CONFLICT ({key}) DO UPDATE SET {}", updates.join(", "));
-        }
+        let insert = shape.upsert(&target, "VALUES");
         database.prepare_cached(&insert).map_err(failed)?;
         Ok(Self { database, insert, name: place })
     }
@@ -103,11 +161,8 @@ fn values(column: &ArrayRef) -> Result<Vec<Value>> {
 impl Sink for SqliteSink {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let failed = |error| Error::io(format_args!("write {}", self.name), error);
-        let columns = batch.columns().iter().map(values).collect::<Result<Vec<_>>>()?;
         let mut insert = self.database.prepare_cached(&self.insert).map_err(failed)?;
-        (0..batch.num_rows()).try_for_each(|row| {
-            insert.execute(params_from_iter(columns.iter().map(|it| &it[row]))).map(drop).map_err(failed)
-        })
+        for_each_row(batch, |row| insert.execute(params_from_iter(row)).map(drop).map_err(failed))
     }
 
     fn commit(self: Box<Self>) -> Result<()> {

@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use datafusion::arrow::array::RecordBatch;
 use tokio::sync::mpsc;
 
-use super::{InputId, Outlet};
+use super::{InputId, Marks, Outlet};
 use crate::{Error, Result};
 
 /// The size that chunks aim for.
@@ -43,6 +43,14 @@ impl Chunk {
             Self::Bytes(bytes) => bytes.len(),
             Self::Rows(_, size) => *size,
             Self::File(_, range) => (range.end - range.start) as usize,
+        }
+    }
+
+    pub fn marks(&self) -> io::Result<Marks> {
+        match self {
+            Self::Bytes(bytes) => Ok(Marks::of_bytes(bytes, bytes.len())),
+            Self::File(file, range) => Marks::of_range(file, range.clone()),
+            Self::Rows(_, size) => Ok(Marks::of_bytes(&[], *size)),
         }
     }
 

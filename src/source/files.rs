@@ -6,29 +6,66 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use serde::{Deserialize, Serialize};
+
 use super::chunk::{self, CHUNK_BYTES};
 use super::{Chunk, Ending, Event, InputId, Outlet, Reading};
+use crate::disk::unless_absent;
 use crate::{Error, Result};
 
 /// How many bytes before a chunk's end are searched for the end of a record.
 const CUT_WINDOW: usize = 4 << 10;
 
+/// What a rename keeps of a file: its device and inode, and when it was made, since inodes are used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Identity(u64, u64, u64);
+
+impl Identity {
+    fn of(metadata: &Metadata) -> Self {
+        let made = metadata.created().ok().and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Self(metadata.dev(), metadata.ino(), made.unwrap_or_default().as_nanos() as u64)
+    }
+
+    /// One that no file has, for an input whose file has become another.
+    pub fn of_lost(input: InputId) -> Self {
+        Self(u64::MAX, input.0, 0)
+    }
+}
+
 /// A file as it was when it was listed.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredEntry", into = "StoredEntry")]
 pub struct FileEntry {
     pub path: PathBuf,
     /// What messages and `_file` call it.
     pub name: Arc<str>,
     pub size: u64,
     pub modified: Option<SystemTime>,
-    /// Its device and inode, which a rename keeps.
-    pub identity: (u64, u64),
+    pub identity: Identity,
     is_regular: bool,
+}
+
+/// The name, the identity, the size, and when it was last changed.
+#[derive(Serialize, Deserialize)]
+struct StoredEntry(String, Identity, u64, Option<u64>);
+
+impl From<FileEntry> for StoredEntry {
+    fn from(entry: FileEntry) -> Self {
+        let modified = entry.modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Self(entry.name.to_string(), entry.identity, entry.size, modified.map(|time| time.as_nanos() as u64))
+    }
+}
+
+impl From<StoredEntry> for FileEntry {
+    fn from(StoredEntry(name, identity, size, modified): StoredEntry) -> Self {
+        let modified = modified.map(|nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos));
+        Self { path: name.clone().into(), name: name.into(), size, modified, identity, is_regular: true }
+    }
 }
 
 impl FileEntry {
@@ -38,9 +75,15 @@ impl FileEntry {
             path,
             size: metadata.len(),
             modified: metadata.modified().ok(),
-            identity: (metadata.dev(), metadata.ino()),
+            identity: Identity::of(metadata),
             is_regular: metadata.is_file(),
         }
+    }
+
+    /// `None` if its name has gone, or gone to another file.
+    pub fn open(&self) -> io::Result<Option<File>> {
+        let Some(file) = unless_absent(File::open(&self.path))? else { return Ok(None) };
+        Ok((Identity::of(&file.metadata()?) == self.identity).then_some(file))
     }
 
     pub fn unreadable(&self, cause: io::Error) -> Error {
@@ -106,12 +149,10 @@ pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
         inputs.push(outlet.open(&entry.name).await?);
     }
     for (entry, input) in files.iter().zip(inputs) {
-        let file = Arc::new(File::open(&entry.path).map_err(|error| entry.unreadable(error))?);
-        if file.metadata().is_ok_and(|metadata| (metadata.dev(), metadata.ino()) != entry.identity) {
-            return Err(entry
-                .unreadable(io::Error::other("it was replaced after the query began"))
-                .with_help("run the query again"));
-        }
+        let replaced = || {
+            entry.unreadable(io::Error::other("it was replaced after the query began")).with_help("run the query again")
+        };
+        let file = Arc::new(entry.open().map_err(|error| entry.unreadable(error))?.ok_or_else(replaced)?);
         if entry.is_plain(&file, &outlet.reading) {
             send_range(&file, entry, 0..entry.size, input, &outlet).await?;
         } else {
@@ -136,7 +177,14 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
                     tracing::info!("waiting for the rest of {name}: {error}");
                     Ok(())
                 }
-                pieces => pieces?.into_iter().filter(|_| sent == 0).try_for_each(send),
+                pieces => {
+                    let mut passed = 0;
+                    let is_new = |piece: &Chunk| {
+                        passed += piece.len() as u64;
+                        passed > sent
+                    };
+                    pieces?.into_iter().filter(is_new).try_for_each(send)
+                }
             };
         }
         is_regular.then(|| file.rewind()).transpose()?;

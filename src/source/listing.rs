@@ -74,3 +74,17 @@ fn walk(path: PathBuf, files: &mut Vec<FileEntry>) -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Ends the name of a file whose rows a job may still replace.
+pub const REPLACEABLE: &str = "-open";
+
+/// Whether `path` has the name of a file that weir wrote into a directory.
+pub fn is_own_part(path: &Path) -> bool {
+    let id = path.file_name().and_then(|name| name.to_str()?.strip_prefix("weir-")?.split_once('-'));
+    id.is_some_and(|(id, _)| id.len() == 22 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// Whether it is such a file, which a stream must leave alone.
+pub fn is_replaceable_part(path: &Path) -> bool {
+    is_own_part(path) && path.file_prefix().is_some_and(|name| name.to_string_lossy().ends_with(REPLACEABLE))
+}

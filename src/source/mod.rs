@@ -5,12 +5,14 @@
 mod chunk;
 mod files;
 mod listing;
+mod log;
 mod rotation;
 mod socket;
 mod spool;
 mod sqlite;
 mod stdin;
 mod tail;
+mod tailed;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -21,7 +23,10 @@ use std::time::Instant;
 
 pub use chunk::{Chunk, Content, Cut};
 pub use files::{Compression, FileEntry, open_text};
-pub use listing::{list, list_present};
+pub use listing::{REPLACEABLE, is_own_part, list, list_present};
+pub use log::{Backlog, Log};
+pub use rotation::Marks;
+use serde::{Deserialize, Serialize};
 pub use spool::Spool;
 pub use sqlite::{sqlite_columns, sqlite_name};
 use tokio::sync::mpsc;
@@ -89,8 +94,18 @@ impl Location {
 }
 
 /// One file or connection of a source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct InputId(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct InputId(pub u64);
+
+/// How far a file has been read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Position {
+    /// The file as it was last seen, and whether all of that was read.
+    pub entry: FileEntry,
+    pub is_read: bool,
+    /// Of the text that it has given.
+    pub marks: Marks,
+}
 
 /// How an input came to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,11 +122,25 @@ pub enum Event {
     Opened(InputId, Arc<str>),
     /// The input's next bytes, and when they were received.
     Data(InputId, Chunk, Instant),
-    /// The start of an input whose rows so far are passed over.
-    Skipped(InputId, Chunk),
+    /// The start of an input whose rows so far are passed over, and the marks of those.
+    Skipped(InputId, Chunk, Marks),
+    /// The input is this file now, and may have more.
+    Behind(InputId, Box<FileEntry>),
     /// The input has nothing more for now.
     CaughtUp(InputId),
     Ended(InputId, Ending),
+}
+
+impl Event {
+    pub fn input_mut(&mut self) -> &mut InputId {
+        let (Self::Opened(input, _)
+        | Self::Data(input, ..)
+        | Self::Skipped(input, ..)
+        | Self::Behind(input, _)
+        | Self::CaughtUp(input)
+        | Self::Ended(input, _)) = self;
+        input
+    }
 }
 
 pub type Pieces = Arc<dyn Fn(std::fs::File) -> std::io::Result<Vec<Chunk>> + Send + Sync>;
@@ -143,7 +172,7 @@ impl Source {
     pub fn open(location: &Location, reading: Reading) -> Result<Self> {
         Ok(match location.clone() {
             Location::Files(pattern) if reading.follow && !is_pipe(&pattern) => {
-                Self::spawn(reading, |outlet| tail::follow(pattern, outlet))
+                Self::spawn(reading, |outlet| tail::follow(pattern, Vec::new(), false, outlet))
             }
             Location::Files(pattern) => Self::files(list(&pattern)?, reading),
             Location::Sqlite { path, table } => Self::spawn(reading, |outlet| sqlite::read(path, table, outlet)),
@@ -156,6 +185,21 @@ impl Source {
     /// Reads these files to their ends.
     pub fn files(files: Vec<FileEntry>, reading: Reading) -> Self {
         Self::spawn(reading, |outlet| files::read_all(files, outlet))
+    }
+
+    /// Goes on with the files of `pattern` from where they are `known` to be, and leaves them open. New ones are
+    /// numbered from `first_input`. Unless it is to `follow` them, it stops where they end now.
+    pub fn resume(pattern: String, known: Vec<(InputId, Position)>, first_input: u64, reading: Reading) -> Self {
+        let once = !reading.follow;
+        Self::spawn(Reading { follow: true, ..reading }, |outlet| {
+            outlet.inputs.store(first_input, Ordering::Relaxed);
+            tail::follow(pattern, known, once, outlet)
+        })
+    }
+
+    /// The same events, each written to `log` first. See [`Log::record`].
+    pub fn logged(self, log: Arc<Log>, next: u64, inputs: (Vec<InputId>, u64), reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| log.record(self, next, inputs, outlet))
     }
 
     fn spawn<F>(reading: Reading, run: impl FnOnce(Outlet) -> F) -> Self

@@ -1,51 +1,85 @@
-//! Knowing a file again after it has been compressed, by what it holds.
+//! Knowing a file again by what it holds, after it was renamed, copied or compressed.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
+use encoding_rs::Encoding;
+use serde::{Deserialize, Serialize};
+
 use super::FileEntry;
-use super::files::open_text;
+use super::files::{Compression, open_text};
+use crate::disk::Blob;
 
 /// How many bytes are kept from each end of what was read.
-const MARK_BYTES: u64 = 256;
+pub const MARK_BYTES: usize = 256;
 
 /// The first and last bytes of the first `length` of a file.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Marks {
-    length: u64,
-    first: Vec<u8>,
-    last: Vec<u8>,
+    pub length: u64,
+    first: Blob,
+    last: Blob,
 }
 
 impl Marks {
-    pub fn of(file: &File, length: u64) -> Self {
-        let count = length.min(MARK_BYTES);
+    pub fn of(file: &File, length: u64) -> io::Result<Self> {
+        Self::of_range(file, 0..length)
+    }
+
+    pub(super) fn of_range(file: &File, range: std::ops::Range<u64>) -> io::Result<Self> {
+        let length = range.end - range.start;
+        let count = length.min(MARK_BYTES as u64);
         let read = |start| {
             let mut mark = vec![0; count as usize];
-            file.read_exact_at(&mut mark, start).map(|()| mark).unwrap_or_default()
+            file.read_exact_at(&mut mark, start).map(|()| Blob(mark))
         };
-        Self { length, first: read(0), last: read(length - count) }
+        Ok(Self { length, first: read(range.start)?, last: read(range.end - count)? })
     }
 
-    /// Whether `file` still starts with the bytes that were marked.
+    pub(super) fn of_bytes(bytes: &[u8], length: usize) -> Self {
+        let count = bytes.len().min(MARK_BYTES);
+        Self {
+            length: length as u64,
+            first: Blob(bytes[..count].into()),
+            last: Blob(bytes[bytes.len() - count..].into()),
+        }
+    }
+
+    /// Takes in the bytes that follow.
+    pub fn extend(&mut self, next: Self) {
+        self.length += next.length;
+        self.first.0.extend(next.first.0.iter().take(MARK_BYTES - self.first.0.len()));
+        self.last.0.extend(next.last.0);
+        self.last.0.drain(..self.last.0.len().saturating_sub(MARK_BYTES));
+    }
+
+    /// Whether `file` starts with the bytes that were marked.
     pub fn fit(&self, file: &File) -> bool {
-        self.last.is_empty() || Self::of(file, self.length) == *self
+        Self::of(file, self.length).is_ok_and(|marks| marks == *self)
     }
 
-    /// Whether the text of a compressed file starts with them. `None` if it breaks off before that shows.
-    pub fn fit_compressed(&self, entry: &FileEntry) -> Option<bool> {
-        let holds = |start: u64, mark: &[u8]| {
-            let (mut text, mut found) = (open_text(File::open(&entry.path)?, &entry.name, None)?, Vec::new());
+    /// Whether the text of a file that is not plain starts with them. `None` if it breaks off before that shows.
+    pub fn fit_text(&self, entry: &FileEntry, encoding: Option<&'static Encoding>) -> Option<bool> {
+        let holds = |start: u64, Blob(mark): &Blob| {
+            let (mut text, mut found) = (open_text(File::open(&entry.path)?, &entry.name, encoding)?, Vec::new());
             io::copy(&mut text.by_ref().take(start), &mut io::sink())?;
             text.take(mark.len() as u64).read_to_end(&mut found)?;
-            io::Result::Ok(found == mark)
+            io::Result::Ok(found == *mark)
         };
-        let last_start = self.length - self.last.len() as u64;
+        let last_start = self.length - self.last.0.len() as u64;
         match holds(0, &self.first).and_then(|same| Ok(same && holds(last_start, &self.last)?)) {
             _ if entry.size == 0 => None,
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
             same => Some(same.unwrap_or(false)),
         }
     }
+}
+
+/// The names that `name` may be a rotation of: `app.log` and `app.log.1` for `app.log.1.gz`.
+pub fn earlier_names(name: &str) -> impl Iterator<Item = &str> {
+    let plain = &name[..name.len() - Compression::of(name).extension().len()];
+    let stem = plain.trim_end_matches(|letter: char| letter.is_ascii_digit() || ".-_T".contains(letter)).len();
+    let cuts = plain[stem..].match_indices(['.', '-', '_']).map(move |(at, _)| &plain[..stem + at]);
+    cuts.chain((plain.len() < name.len()).then_some(plain))
 }

@@ -1,21 +1,20 @@
 //! Files that are still being written, in a place that may gain more.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use notify::{RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
-use super::files::Compression;
-use super::listing::{fixed_part, list_present};
-use super::rotation::Marks;
-use super::{Chunk, Ending, Event, FileEntry, InputId, Outlet, files};
+use super::files::{Compression, Identity};
+use super::listing::{fixed_part, is_replaceable_part, list_present};
+use super::rotation::earlier_names;
+use super::tailed::Tailed;
+use super::{Ending, Event, FileEntry, InputId, Outlet, Position};
 use crate::Result;
+use crate::disk::parent;
 
 /// How often to look when the system reports nothing, as on a network drive.
 const POLL: Duration = Duration::from_millis(500);
@@ -26,76 +25,42 @@ const AFTER_RENAME: Duration = Duration::from_secs(30);
 /// The most files kept open. Others are opened when they grow.
 const OPEN_FILES: usize = 128;
 
-/// How far a skipped file is searched for its header, and for the start of its last line.
-const SKIP_WINDOW: u64 = 256 << 10;
-
-type Identity = (u64, u64);
-
-struct Tailed {
-    input: InputId,
-    entry: FileEntry,
-    file: Option<Arc<File>>,
-    offset: u64,
-    /// Whether what it holds at first is to be skipped.
-    skips: bool,
-    /// For a file that is not plain, how many bytes it has given.
-    decoded: u64,
-    marks: Marks,
-    /// A compressed copy of it, which takes its place when it goes.
-    copy: Option<Identity>,
-    /// Whether the file may have changed since it was last read.
-    stale: bool,
-    /// Since when it has been both gone from the listing and unchanged.
-    gone_since: Option<Instant>,
+struct Tail {
+    outlet: Outlet,
+    files: HashMap<Identity, Tailed>,
 }
 
-pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
-    let changed = Arc::new(Notify::new());
-    let mut watcher = None;
-    let mut tailed: HashMap<Identity, Tailed> = HashMap::new();
-    let mut first_look = true;
+/// Follows the files of `pattern`, from the `known` positions of an earlier run. With `once`, it only catches up.
+pub async fn follow(pattern: String, known: Vec<(InputId, Position)>, once: bool, outlet: Outlet) -> Result<()> {
+    let restore = |(input, position): (InputId, Position)| (position.entry.identity, Tailed::restored(input, position));
+    let mut tail = Tail { files: known.into_iter().map(restore).collect(), outlet };
+    let (changed, mut watcher, mut first_look) = (Arc::new(Notify::new()), None, true);
     loop {
-        watcher = watcher.or_else(|| watch(&pattern, changed.clone()));
+        watcher = watcher.or_else(|| (!once).then(|| watch(&pattern, changed.clone()))?);
         let started = Instant::now();
-        let listed = list_present(&pattern)?;
+        let mut listed = list_present(&pattern)?;
+        listed.retain(|entry| !is_replaceable_part(&entry.path));
         let listing_time = started.elapsed();
-        if first_look && listed.is_empty() {
+        if first_look && listed.is_empty() && !once {
             tracing::info!("waiting for a file at {pattern}");
         }
-        for file in tailed.values_mut() {
-            file.gone_since.get_or_insert(started);
-        }
-        let mut unknown = Vec::new();
-        for entry in listed {
-            match tailed.get_mut(&entry.identity) {
-                Some(file) => {
-                    file.gone_since = None;
-                    file.update(entry);
-                }
-                None => unknown.push(entry),
+        let unknown = tail.recognise(listed);
+        let unknown = tail.adopt_copies(unknown);
+        let rotated = tail.seek_the_lost(&unknown);
+        for (entry, is_listed, is_spent) in rotated.into_iter().chain(unknown.into_iter().map(|it| (it.0, true, it.1)))
+        {
+            if !tail.files.contains_key(&entry.identity) {
+                let mut file = Tailed::new(tail.outlet.open(&entry.name).await?, entry);
+                file.skips = is_spent || first_look && tail.outlet.reading.from_end;
+                file.gone_since = (!is_listed).then_some(started);
+                tail.files.insert(file.entry.identity, file);
             }
         }
-        for entry in unknown {
-            if tailed.contains_key(&entry.identity) || !first_look && is_copy(&entry, &mut tailed).await? {
-                continue;
-            }
-            let input = outlet.open(&entry.name).await?;
-            let file = Tailed {
-                input,
-                entry,
-                file: None,
-                offset: 0,
-                skips: first_look && outlet.reading.from_end,
-                decoded: 0,
-                marks: Marks::default(),
-                copy: None,
-                stale: true,
-                gone_since: None,
-            };
-            tailed.insert(file.entry.identity, file);
+        tail.read_changes(once).await?;
+        if once {
+            return Ok(());
         }
         first_look = false;
-        read_changes(&mut tailed, &outlet).await?;
 
         // A large directory is listed less often, so that an idle job stays idle.
         let _ = tokio::time::timeout(POLL.max(200 * listing_time), changed.notified()).await;
@@ -105,127 +70,182 @@ pub async fn follow(pattern: String, outlet: Outlet) -> Result<()> {
     }
 }
 
-/// Whether `entry` is, or may prove to be, a tailed file in compressed form. It goes on where that one was.
-async fn is_copy(entry: &FileEntry, tailed: &mut HashMap<Identity, Tailed>) -> Result<bool> {
-    let extension = Compression::of(&entry.name).extension();
-    if extension.is_empty() {
-        return Ok(false);
-    }
-    let stem = &entry.name[..entry.name.len() - extension.len()];
-    let may_be_original = |file: &&mut Tailed| {
-        file.decoded == 0 && file.offset > 0 && (file.gone_since.is_some() || *file.entry.name == *stem)
-    };
-    let (mut original, mut is_open_question) = (None, false);
-    for file in tailed.values_mut().filter(may_be_original) {
-        let (marks, copy) = (file.marks.clone(), entry.clone());
-        match file.copy == Some(entry.identity) {
-            true => {}
-            false => match tokio::task::spawn_blocking(move || marks.fit_compressed(&copy)).await? {
-                Some(true) => file.copy = Some(entry.identity),
-                Some(false) => continue,
-                None => {
-                    is_open_question = true;
-                    continue;
-                }
-            },
+impl Tail {
+    /// Brings the files up to date with the listing, and gives the entries that are none of them.
+    fn recognise(&mut self, listed: Vec<FileEntry>) -> Vec<FileEntry> {
+        let (now, mut unknown) = (Instant::now(), Vec::new());
+        for file in self.files.values_mut() {
+            file.gone_since.get_or_insert(now);
         }
-        original = Some((file.entry.identity, file.gone_since.is_some()));
-        break;
-    }
-    if let Some((identity, true)) = original
-        && let Some(file) = tailed.remove(&identity)
-    {
-        let (entry, marks) = (entry.clone(), Marks::default());
-        let read = Tailed { entry, marks, file: None, offset: 0, decoded: file.offset, ..file };
-        tailed.insert(read.entry.identity, Tailed { stale: true, gone_since: None, copy: None, ..read });
-    }
-    Ok(original.is_some() || is_open_question)
-}
-
-/// Reads what is new, oldest input first, and ends the inputs that are over.
-async fn read_changes(tailed: &mut HashMap<Identity, Tailed>, outlet: &Outlet) -> Result<()> {
-    let mut open = tailed.values().filter(|file| file.file.is_some()).count();
-    let mut due: Vec<_> = tailed.values_mut().filter(|file| file.stale || file.gone_since.is_some()).collect();
-    due.sort_by_key(|file| file.input);
-    let mut over = Vec::new();
-    for file in due {
-        if let (Some(_), Some(Ok(metadata))) = (file.gone_since, file.file.as_ref().map(|file| file.metadata())) {
-            file.update(FileEntry::new(file.entry.path.clone(), &metadata));
-        }
-        if file.stale {
-            let was_open = file.file.is_some();
-            file.read(outlet).await?;
-            file.gone_since = file.gone_since.map(|_| Instant::now());
-            if !was_open {
-                file.file.take_if(|_| open >= OPEN_FILES);
-                open += usize::from(file.file.is_some());
+        for entry in listed {
+            let Some(file) = self.files.get_mut(&entry.identity) else {
+                unknown.push(entry);
+                continue;
+            };
+            let has_changed = file.stale || (entry.size, entry.modified) != (file.entry.size, file.entry.modified);
+            if !has_changed || file.is_start_of(&entry, &self.outlet.reading) != Some(false) {
+                (file.gone_since, file.was_sought) = (None, false);
+                file.update(entry);
+            } else if let Some(mut file) = self.files.remove(&entry.identity) {
+                tracing::info!("{} was rewritten; reading it from its start", entry.name);
+                (file.is_rewritten, file.stale, file.file) = (true, false, None);
+                file.entry.identity = Identity::of_lost(file.input);
+                self.files.insert(file.entry.identity, file);
+                unknown.push(entry);
             }
         }
-        if file.gone_since.is_some_and(|since| since.elapsed() >= AFTER_RENAME) {
-            outlet.send(Event::Ended(file.input, Ending::Complete)).await?;
-            over.push(file.entry.identity);
+        unknown
+    }
+
+    /// Lets each file that has gone go on in its copy. Gives the other entries, but for copies of files still
+    /// in use, each with whether its rows have all been read already.
+    fn adopt_copies(&mut self, unknown: Vec<FileEntry>) -> Vec<(FileEntry, bool)> {
+        let (mut by_name, mut gone) = (HashMap::<Arc<str>, Vec<Identity>>::new(), Vec::new());
+        for file in self.files.values().take_while(|_| !unknown.is_empty()).filter(|file| file.sent > 0) {
+            by_name.entry(file.entry.name.clone()).or_default().push(file.entry.identity);
+            gone.extend(file.gone_since.map(|_| file.entry.identity));
+        }
+        let is_new = |entry: FileEntry| {
+            let is_compressed = Compression::of(&entry.name) != Compression::None;
+            let named = earlier_names(&entry.name).chain([&*entry.name]).filter_map(|name| by_name.get(name)).flatten();
+            let mut originals: Vec<_> = named.chain(gone.iter().take_while(|_| is_compressed)).collect();
+            originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
+            for identity in originals {
+                let Some(file) = self.files.get_mut(identity) else { continue };
+                match file.gone_since {
+                    // Renamed away, it lives on: what has its name now is another file.
+                    Some(_) if file.entry.name == entry.name && file.lives_elsewhere() => {}
+                    None => match file.is_copied_by(&entry, &self.outlet.reading) {
+                        true => return None,
+                        false => continue,
+                    },
+                    Some(_) => match file.is_start_of(&entry, &self.outlet.reading) {
+                        Some(true) => {
+                            self.move_file(*identity, entry, true);
+                            return None;
+                        }
+                        Some(false) if file.copy == Some(entry.identity) => return Some((entry, true)),
+                        Some(false) => {}
+                        None => return None,
+                    },
+                }
+            }
+            Some((entry, false))
+        };
+        unknown.into_iter().filter_map(is_new).collect()
+    }
+
+    fn move_file(&mut self, from: Identity, to: FileEntry, is_listed: bool) {
+        if let Some(mut file) = self.files.remove(&from).map(|file| file.moved_to(to)) {
+            file.gone_since = (!is_listed).then(Instant::now);
+            self.files.insert(file.entry.identity, file);
         }
     }
-    for identity in over {
-        tailed.remove(&identity);
+
+    /// Looks beside each file that is out of reach for what it has become. Gives the later rotations of it,
+    /// which came and went unseen, oldest first.
+    fn seek_the_lost(&mut self, unknown: &[(FileEntry, bool)]) -> Vec<(FileEntry, bool, bool)> {
+        let lost = self.files.values().filter(|file| !file.was_sought && file.is_out_of_reach());
+        let lost: Vec<Identity> = lost.map(|file| file.entry.identity).collect();
+        let listed: std::collections::HashSet<_> =
+            unknown.iter().take_while(|_| !lost.is_empty()).map(|it| it.0.identity).collect();
+        let (mut directories, mut unseen) = (HashMap::<PathBuf, Vec<FileEntry>>::new(), Vec::new());
+        for identity in lost {
+            let Some(directory) = self.files.get(&identity).map(|file| file.entry.path.with_file_name("")) else {
+                continue;
+            };
+            let others = directories.entry(directory).or_insert_with_key(|directory| {
+                let is_other = |entry: &FileEntry| {
+                    !listed.contains(&entry.identity)
+                        && self.files.get(&entry.identity).is_none_or(|it| it.gone_since.is_some())
+                };
+                files_in(directory).filter(is_other).collect()
+            });
+            let Some(file) = self.files.get_mut(&identity) else { continue };
+            file.was_sought = true;
+            let name = file.entry.name.clone();
+            let is_rotation = |entry: &FileEntry| {
+                earlier_names(&entry.name).any(|it| *it == *name || earlier_names(&name).any(|own| own == it))
+            };
+            let is_it = |entry: &&FileEntry| {
+                (entry.identity == identity || file.sent > 0 && is_rotation(entry))
+                    && file.is_start_of(entry, &self.outlet.reading) == Some(true)
+            };
+            let found = others.iter().find(is_it).cloned();
+            let since = found.as_ref().unwrap_or(&file.entry).modified;
+            if file.file.is_none() && earlier_names(&name).next().is_none() && (found.is_some() || !file.is_rewritten) {
+                unseen.extend(others.iter().filter(|entry| is_rotation(entry) && entry.modified > since).cloned());
+            }
+            match found {
+                Some(entry) if entry.identity == identity || !self.files.contains_key(&entry.identity) => {
+                    self.move_file(identity, entry, false);
+                }
+                _ => {}
+            }
+        }
+        unseen.sort_by_key(|entry| entry.modified);
+        unseen.into_iter().map(|entry| (entry, false, false)).collect()
     }
-    Ok(())
+
+    /// Reads what is new, oldest input first, and ends the inputs that are over.
+    async fn read_changes(&mut self, once: bool) -> Result<()> {
+        let mut open = self.files.values().filter(|file| file.file.is_some()).count();
+        let mut due: Vec<_> = self.files.values_mut().filter(|file| file.stale || file.gone_since.is_some()).collect();
+        due.sort_by_key(|file| file.input);
+        // All are announced first, so that an unread file holds event time back.
+        for file in &mut due {
+            if let (Some(_), Some(Ok(metadata))) = (file.gone_since, file.file.as_ref().map(|file| file.metadata())) {
+                file.update(FileEntry::new(file.entry.path.clone(), &metadata));
+            }
+            if file.stale || file.is_rewritten {
+                self.outlet.send(Event::Behind(file.input, Box::new(file.entry.clone()))).await?;
+            }
+        }
+        let mut over = Vec::new();
+        for file in due {
+            if file.stale {
+                let was_open = file.file.is_some();
+                file.read(&self.outlet).await?;
+                file.gone_since = file.gone_since.map(|_| Instant::now()).filter(|_| !file.stale).or(file.gone_since);
+                if !was_open {
+                    file.file.take_if(|_| open >= OPEN_FILES && file.gone_since.is_none());
+                    open += usize::from(file.file.is_some());
+                }
+            }
+            let is_old =
+                || file.entry.modified.and_then(|time| time.elapsed().ok()).is_some_and(|age| age >= AFTER_RENAME);
+            let is_over = |since: Instant| since.elapsed() >= AFTER_RENAME || once && (file.file.is_none() || is_old());
+            if file.is_rewritten || file.gone_since.is_some_and(is_over) {
+                let ending = if file.is_rewritten || file.stale { Ending::Cut } else { Ending::Complete };
+                self.outlet.send(Event::Ended(file.input, ending)).await?;
+                over.push(file.entry.identity);
+            }
+        }
+        for identity in over {
+            self.files.remove(&identity);
+        }
+        Ok(())
+    }
 }
 
 impl Tailed {
-    fn update(&mut self, entry: FileEntry) {
-        self.stale |= (entry.size, entry.modified) != (self.entry.size, self.entry.modified);
-        self.entry = entry;
+    /// Whether it is still a file, under a name that the listing does not have.
+    fn lives_elsewhere(&self) -> bool {
+        match self.file {
+            Some(_) => !self.is_out_of_reach(),
+            None if self.is_rewritten || super::listing::is_own_part(&self.entry.path) => false,
+            None => files_in(&self.entry.path.with_file_name("")).any(|entry| entry.identity == self.entry.identity),
+        }
     }
+}
 
-    async fn read(&mut self, outlet: &Outlet) -> Result<()> {
-        let Some(file) = self.handle().map_err(|error| self.entry.unreadable(error))? else { return Ok(()) };
-        let size = self.entry.size;
-        if size < self.offset || !self.marks.fit(&file) {
-            tracing::info!("{} was rewritten; reading it from its start", self.entry.name);
-            outlet.send(Event::Ended(self.input, Ending::Cut)).await?;
-            (self.input, self.offset, self.decoded) = (outlet.open(&self.entry.name).await?, 0, 0);
-        }
-        self.marks = Marks::of(&file, size);
-        let (is_plain, skips) = (self.entry.is_plain(&file, &outlet.reading), std::mem::take(&mut self.skips));
-        if skips && is_plain {
-            self.offset = self.skip(&file, outlet).await?;
-        } else if skips {
-            self.offset = size;
-        }
-        if is_plain {
-            files::send_range(&file, &self.entry, self.offset..size, self.input, outlet).await?;
-        } else if self.offset < size {
-            self.decoded += files::send_decoded(&file, &self.entry, self.decoded, self.input, outlet).await?;
-        }
-        (self.offset, self.stale) = (size, false);
-        outlet.send(Event::CaughtUp(self.input)).await
-    }
-
-    /// Shows the start of the file, where a header may be, and gives the end of its last whole line.
-    async fn skip(&self, file: &Arc<File>, outlet: &Outlet) -> Result<u64> {
-        let (size, window) = (self.entry.size, self.entry.size.min(SKIP_WINDOW));
-        let last = Chunk::File(file.clone(), size - window..size).with_bytes(|bytes| memchr::memrchr(b'\n', bytes));
-        let end = last
-            .map_err(|error| self.entry.unreadable(error))?
-            .map_or(size - window, |at| size - window + at as u64 + 1);
-        outlet.send(Event::Skipped(self.input, Chunk::File(file.clone(), 0..end.min(SKIP_WINDOW)))).await?;
-        tracing::info!("following {} from its end", self.entry.name);
-        Ok(end)
-    }
-
-    /// The open file. `None` if its name has just gone to another; the next listing will tell.
-    fn handle(&mut self) -> io::Result<Option<Arc<File>>> {
-        if self.file.is_none() {
-            let file = match File::open(&self.entry.path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-                file => file?,
-            };
-            let metadata = file.metadata()?;
-            self.file = ((metadata.dev(), metadata.ino()) == self.entry.identity).then(|| Arc::new(file));
-        }
-        Ok(self.file.clone())
-    }
+/// The files in `directory`, which may be empty for the working one.
+fn files_in(directory: &Path) -> impl Iterator<Item = FileEntry> {
+    let entries = parent(&directory.join("file")).read_dir().into_iter().flatten().flatten();
+    entries.filter_map(move |entry| {
+        let metadata = entry.metadata().ok().filter(std::fs::Metadata::is_file)?;
+        Some(FileEntry::new(directory.join(entry.file_name()), &metadata))
+    })
 }
 
 /// Asks the system to report changes. Without that, polling still finds them.

@@ -24,6 +24,11 @@ impl Script {
         Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() }
     }
 
+    /// What errors call it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The statements as they were written.
     pub fn text(&self) -> &str {
         &self.text

@@ -1,0 +1,245 @@
+//! What a job keeps on disk, so that it can be killed at any moment. Nothing here knows SQL.
+//!
+//! A commit stages each sink's rows, appends one record to the checkpoint file, and then applies what it staged.
+//! The record is the moment of truth: before it nothing has happened, and after it recovery finishes the rest.
+
+mod record;
+mod rejects;
+mod store;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use record::{InputRecord, SinkRecord, StatementRecord, StreamRecord};
+pub use rejects::Rejects;
+
+use self::record::{Manifest, Record};
+use self::store::Store;
+use crate::catalog::Table;
+use crate::disk::{make_directory, unless_absent};
+use crate::operator::Saving;
+use crate::sink::{self, Destination, Mark, Output};
+use crate::source::{Backlog, Log};
+use crate::{Error, Result};
+
+pub const START_OVER: &str = "run with --fresh to take back what the job wrote and start over";
+
+const FILE: &str = "checkpoint";
+const LOGS: &str = "log";
+const REJECTS: &str = "rejects.jsonl";
+
+/// The state of a job as of its last commit.
+#[derive(Default)]
+pub struct Recovered {
+    /// Each with a snapshot of its operators, and then their inputs since.
+    pub statements: Vec<(StatementRecord, Vec<Vec<u8>>)>,
+    pub streams: Vec<StreamRecord>,
+}
+
+/// All that one commit is to make durable.
+pub struct Draft {
+    /// Whether it holds all state, and not only what changed.
+    pub is_snapshot: bool,
+    pub statements: Vec<(StatementRecord, Saving)>,
+    pub streams: Vec<StreamRecord>,
+    /// For each sink that was claimed, anything new.
+    pub outputs: Vec<Option<Output>>,
+    pub rejects: Rejects,
+}
+
+/// A job's directory, locked.
+pub struct Checkpoint {
+    directory: PathBuf,
+    store: Store,
+    job: String,
+    is_fresh: bool,
+    /// The sinks of the last commit, until they are claimed.
+    stored_sinks: Vec<SinkRecord>,
+    sinks: Vec<(SinkRecord, Table)>,
+    logs: Vec<(String, Arc<Log>)>,
+    _lock: File,
+}
+
+impl Checkpoint {
+    pub fn exists(directory: &Path) -> bool {
+        directory.join(FILE).exists()
+    }
+
+    /// Locks `directory` and finishes its last commit; or with `is_fresh`, takes back all that it wrote.
+    pub fn open(directory: PathBuf, is_fresh: bool) -> Result<(Self, Recovered)> {
+        let failed = |error| {
+            Error::io(format_args!("keep a checkpoint in {}", directory.display()), error)
+                .with_help("name a directory that can be written with --state")
+        };
+        let lock = make_directory(&directory).and_then(|()| File::open(&directory)).map_err(failed)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::Error(error) => failed(error),
+            TryLockError::WouldBlock => {
+                Error::in_data(format!("another run is using the checkpoint in {}", directory.display()))
+                    .with_help("wait for it to end, or give this one its own --state")
+            }
+        })?;
+        let (mut store, mut records) = match Store::open(directory.join(FILE)) {
+            Err(_) if is_fresh => (Store::new(directory.join(FILE)), Vec::new()),
+            opened => opened?,
+        };
+        if is_fresh {
+            if let Some(Record { manifest, .. }) = std::mem::take(&mut records).pop() {
+                for sink in &manifest.sinks {
+                    if sink.destination.mark()?.is_some_and(|mark| mark.job == manifest.job) {
+                        sink.destination.take_back(&manifest.job)?;
+                    }
+                }
+            }
+            unless_absent(fs::remove_dir_all(directory.join(LOGS))).map_err(failed)?;
+            for name in [REJECTS, FILE] {
+                unless_absent(fs::remove_file(directory.join(name))).map_err(failed)?;
+            }
+            store = Store::new(directory.join(FILE));
+        }
+        let last = records.last();
+        let checkpoint = Self {
+            job: last.map_or_else(sink::new_stem, |last| last.manifest.job.clone()),
+            stored_sinks: last.map(|last| last.manifest.sinks.clone()).unwrap_or_default(),
+            directory,
+            store,
+            is_fresh,
+            sinks: Vec::new(),
+            logs: Vec::new(),
+            _lock: lock,
+        };
+        last.map(|last| checkpoint.finish(last)).transpose()?;
+        Ok((checkpoint, record::recover(records)))
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn default_rejects(&self) -> PathBuf {
+        self.directory.join(REJECTS)
+    }
+
+    /// What earlier runs have written to.
+    pub fn destinations(&self) -> Vec<Destination> {
+        self.stored_sinks.iter().map(|sink| sink.destination.clone()).collect()
+    }
+
+    /// How large the last snapshot is, and all that has been added since.
+    pub fn sizes(&self) -> (u64, u64) {
+        self.store.sizes()
+    }
+
+    fn mark(&self, writes: u64) -> Mark {
+        Mark { job: self.job.clone(), state: fs::canonicalize(&self.directory).unwrap_or_default(), writes }
+    }
+
+    /// Applies what `record` staged, where a crash kept that from happening.
+    fn finish(&self, record: &Record) -> Result<()> {
+        for (sink, rows) in record.manifest.sinks.iter().zip(record.sink_rows()) {
+            let mark = sink.destination.mark()?;
+            if let Some(staged) = &sink.staged
+                && mark.as_ref().is_none_or(|mark| mark.job == self.job)
+                && mark.map_or(0, |mark| mark.writes) + 1 == sink.writes
+            {
+                sink.destination.apply(staged, rows, &self.mark(sink.writes))?;
+            }
+        }
+        record.manifest.rejects.as_ref().map_or(Ok(()), rejects::Addition::recover)
+    }
+
+    /// Takes `table` as a sink if it is as this checkpoint left it. Gives its number, and whether it is new to the job.
+    pub fn claim(&mut self, table: &Table) -> Result<(usize, bool)> {
+        let destination = Destination::of(table)?;
+        if let Some(place) = self.sinks.iter().position(|(sink, _)| sink.destination == destination) {
+            return match self.sinks[place].1 == *table {
+                true => Ok((place, false)),
+                false => {
+                    Err(Error::new(format!("two tables are written to {destination}")).with_help("insert into one"))
+                }
+            };
+        }
+        let (stored, here) =
+            (self.stored_sinks.iter().find(|sink| sink.destination == destination), self.directory.display());
+        let refusal = match (stored, destination.mark()?) {
+            (None, None) => None,
+            (None, Some(mark)) if mark.state != self.mark(0).state && Self::exists(&mark.state) => {
+                let error = Error::new(format!(
+                    "{destination} is written by the job whose checkpoint is in {}",
+                    mark.state.display()
+                ));
+                return Err(error.with_help("write somewhere else, or name that directory with --state"));
+            }
+            (None, Some(mark)) if self.is_fresh => destination.take_back(&mark.job).map(|()| None)?,
+            (None, Some(_)) => Some(format!(
+                "{destination} has rows of a streaming job, which the checkpoint in {here} knows nothing of"
+            )),
+            (Some(sink), Some(mark)) if mark.job == self.job && mark.writes > sink.writes => {
+                Some(format!("{destination} has later rows than the checkpoint in {here} knows of"))
+            }
+            (Some(sink), Some(mark))
+                if mark.job == self.job
+                    && mark.writes == sink.writes
+                    && destination.is_intact(&self.job, &sink.parts)? =>
+            {
+                None
+            }
+            (Some(_), _) => {
+                Some(format!("{destination} no longer holds what the job with the checkpoint in {here} wrote"))
+            }
+        };
+        refusal.map_or(Ok(()), |refusal| {
+            Err(Error::new(refusal).with_help(format!("put back what was lost; or {START_OVER}")))
+        })?;
+        let sink =
+            stored.cloned().unwrap_or(SinkRecord { destination, writes: 0, parts: Default::default(), staged: None });
+        self.sinks.push((sink, table.clone()));
+        Ok((self.sinks.len() - 1, stored.is_none()))
+    }
+
+    /// The log of the stream `name`, and its events after the first `covered`.
+    pub fn log(&mut self, name: &str, covered: u64) -> Result<(Arc<Log>, Backlog)> {
+        let directory = self.directory.join(LOGS).join(crate::catalog::escape(name));
+        let failed = |error| Error::io(format_args!("open the log in {}", directory.display()), error);
+        let (log, backlog) = Log::open(directory.clone(), covered).map_err(failed)?;
+        self.logs.push((name.to_owned(), log.clone()));
+        Ok((log, backlog))
+    }
+
+    /// Makes `draft` durable. After an error the job must stop; its next run finds this commit whole, or not at all.
+    pub fn commit(&mut self, draft: Draft) -> Result<()> {
+        let (statements, states): (Vec<_>, Vec<_>) = draft.statements.into_iter().unzip();
+        let mut blobs = states.into_iter().map(Saving::into_bytes).collect::<Result<Vec<_>>>()?;
+        for ((sink, table), output) in self.sinks.iter_mut().zip(draft.outputs) {
+            let mut rows = Saving::default();
+            let stage = |output| sink.destination.stage(table, &self.job, &mut sink.parts, output, &mut rows);
+            sink.staged = output.map(stage).transpose()?;
+            sink.writes += u64::from(sink.staged.is_some());
+            blobs.push(if sink.staged.is_some() { rows.into_bytes()? } else { Vec::new() });
+        }
+        let sinks = self.sinks.iter().map(|(sink, _)| sink.clone()).collect();
+        let manifest = Manifest {
+            job: self.job.clone(),
+            statements,
+            streams: draft.streams,
+            sinks,
+            rejects: draft.rejects.stage(),
+        };
+        let record = Record { manifest, blobs };
+        self.store.write(&record, draft.is_snapshot)?;
+
+        for (sink, rows) in record.manifest.sinks.iter().zip(record.sink_rows()) {
+            sink.staged
+                .as_ref()
+                .map(|staged| sink.destination.apply(staged, rows, &self.mark(sink.writes)))
+                .transpose()?;
+        }
+        record.manifest.rejects.as_ref().map(rejects::Addition::apply).transpose()?;
+        for (name, log) in &self.logs {
+            let covered = record.manifest.streams.iter().find(|stream| stream.name == *name).map_or(0, |it| it.events);
+            log.trim(covered).map_err(|error| Error::io(format_args!("trim the log of `{name}`"), error))?;
+        }
+        Ok(())
+    }
+}

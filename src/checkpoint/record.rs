@@ -1,0 +1,93 @@
+//! What one commit says. A change to any of these types is a new format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Recovered;
+use super::rejects::Addition;
+use crate::operator::{ClockState, InputClock};
+use crate::runtime::InputState;
+use crate::sink::{Destination, Parts, Staged};
+use crate::source::InputId;
+
+pub struct Record {
+    pub manifest: Manifest,
+    /// Arrow data: the state of each statement, and then the staged rows of each sink.
+    pub blobs: Vec<Vec<u8>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    /// The name that the job's files start with.
+    pub job: String,
+    pub statements: Vec<StatementRecord>,
+    pub streams: Vec<StreamRecord>,
+    pub sinks: Vec<SinkRecord>,
+    pub rejects: Option<Addition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StatementRecord {
+    /// `None` if it prints.
+    pub destination: Option<Destination>,
+    /// A checksum of each line of what its state means. The lines themselves may hold secrets.
+    pub meaning: Vec<u32>,
+    /// The kind of each operator that has state.
+    pub operators: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StreamRecord {
+    pub name: String,
+    /// How many of its events are covered.
+    pub events: u64,
+    /// No later row has an earlier `_arrived`.
+    pub arrived: i64,
+    pub next_input: u64,
+    pub clock: Option<ClockState>,
+    /// Outside a snapshot, only those that changed, and `None` for one that ended.
+    pub inputs: BTreeMap<InputId, Option<InputRecord>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InputRecord {
+    pub state: InputState,
+    pub clock: Option<InputClock>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SinkRecord {
+    pub destination: Destination,
+    /// How many writes it has had, once `staged` is applied.
+    pub writes: u64,
+    pub parts: Parts,
+    pub staged: Option<Staged>,
+}
+
+impl Record {
+    pub fn sink_rows(&self) -> &[Vec<u8>] {
+        &self.blobs[self.manifest.statements.len().min(self.blobs.len())..]
+    }
+}
+
+/// Folds a snapshot and the records after it, which have the same statements.
+pub fn recover(records: Vec<Record>) -> Recovered {
+    let mut recovered = Recovered::default();
+    for Record { manifest, blobs } in records {
+        for (place, (statement, state)) in manifest.statements.into_iter().zip(blobs).enumerate() {
+            match recovered.statements.get_mut(place) {
+                Some((_, states)) => states.push(state),
+                None => recovered.statements.push((statement, vec![state])),
+            }
+        }
+        for mut stream in manifest.streams {
+            if let Some(place) = recovered.streams.iter().position(|known| known.name == stream.name) {
+                let changed = std::mem::replace(&mut stream.inputs, recovered.streams.remove(place).inputs);
+                stream.inputs.extend(changed);
+            }
+            recovered.streams.push(stream);
+        }
+    }
+    recovered
+}

@@ -1,0 +1,91 @@
+//! Late and bad rows, added to their file exactly once. Others may add to that file too, and lose nothing.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::disk::{Blob, make_directory, parent, sync_directory, unless_absent};
+use crate::{Error, Result};
+
+/// At this size the file is renamed, with the time in its name.
+const ROTATION_BYTES: u64 = 64 << 20;
+
+/// Lines for the file at `path`.
+pub struct Rejects {
+    pub path: PathBuf,
+    pub lines: Vec<u8>,
+    /// Those for last lines that had no line end, which the next run reads again.
+    pub open: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Addition {
+    path: PathBuf,
+    rotate_to: Option<PathBuf>,
+    /// The size of the file before.
+    at: u64,
+    lines: Blob,
+    open: Blob,
+}
+
+impl Rejects {
+    pub(super) fn stage(self) -> Option<Addition> {
+        let Self { path, lines, open } = self;
+        let size = (!lines.is_empty() || !open.is_empty()).then(|| path.metadata().map_or(0, |it| it.len()))?;
+        let rotate_to = (size >= ROTATION_BYTES)
+            .then(|| path.with_added_extension(chrono::Utc::now().format("%Y%m%dT%H%M%S%6f").to_string()));
+        Some(Addition {
+            at: if rotate_to.is_some() { 0 } else { size },
+            path,
+            rotate_to,
+            lines: Blob(lines),
+            open: Blob(open),
+        })
+    }
+}
+
+impl Addition {
+    pub fn apply(&self) -> Result<()> {
+        self.with_file(|file| file.write_all(&[&self.lines.0[..], &self.open.0].concat()))
+    }
+
+    /// Adds the lines that a crash kept out, and takes the open ones back.
+    pub fn recover(&self) -> Result<()> {
+        self.with_file(|file| {
+            let (size, lines, mut found) = (file.metadata()?.len(), &self.lines.0[..], Vec::new());
+            // Someone has moved the file away, or it is no file at all.
+            if size < self.at || !file.metadata()?.is_file() {
+                return Ok(());
+            }
+            file.seek(io::SeekFrom::Start(self.at))?;
+            Read::by_ref(file).take((lines.len() + self.open.0.len()) as u64 + 1).read_to_end(&mut found)?;
+            match found.strip_prefix(lines) {
+                Some(rest) if self.open.0.starts_with(rest) => file.set_len(self.at + lines.len() as u64),
+                Some(_) => Ok(()),
+                None => file.write_all(lines.strip_prefix(&found[..]).unwrap_or(lines)),
+            }
+        })
+    }
+
+    fn with_file(&self, change: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+        let attempt = || {
+            make_directory(parent(&self.path))?;
+            if let Some(full) = self.rotate_to.as_ref().filter(|full| !full.exists()) {
+                unless_absent(fs::rename(&self.path, full))?;
+            }
+            let mut file = File::options().read(true).append(true).create(true).open(&self.path)?;
+            change(&mut file)?;
+            if file.metadata()?.is_file() {
+                file.sync_all().and_then(|()| sync_directory(parent(&self.path)))
+            } else {
+                Ok(())
+            }
+        };
+        attempt().map_err(|error: io::Error| {
+            Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
+                .with_help("make room for that file, and run the job again")
+        })
+    }
+}

@@ -1,0 +1,113 @@
+//! How far one file or connection has been decoded.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use weir_decode::{Layout, line_at};
+
+use crate::Result;
+use crate::disk::Blob;
+use crate::format::Decoder;
+use crate::source::Position;
+
+/// How many lines a first record is looked for in.
+const HEADER_LINES: usize = 200;
+
+pub struct Input {
+    pub name: Arc<str>,
+    pub layout: Option<Arc<Layout>>,
+    /// The bytes that the layout was told by, where a checkpoint will need them.
+    pub start: Option<Blob>,
+    /// An unfinished record.
+    pub carry: Vec<u8>,
+    /// Whether the rest of an oversized line is being dropped.
+    pub skipping: bool,
+    pub line: u64,
+    pub count: u64,
+    pub started: bool,
+    pub position: Option<Position>,
+}
+
+/// What a checkpoint keeps of an input. It has the header and not the layout, since a query may come to read
+/// other columns.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InputState {
+    name: String,
+    start: Option<Blob>,
+    carry: Blob,
+    skipping: bool,
+    line: u64,
+    pub position: Option<Position>,
+}
+
+impl Input {
+    pub fn new(name: Arc<str>) -> Self {
+        Self {
+            name,
+            layout: None,
+            start: None,
+            carry: vec![],
+            skipping: false,
+            line: 1,
+            count: 0,
+            started: false,
+            position: None,
+        }
+    }
+
+    pub fn state(&self) -> InputState {
+        let Self { name, start, carry, skipping, line, position, .. } = self;
+        InputState {
+            name: name.to_string(),
+            start: start.clone(),
+            carry: Blob(carry.clone()),
+            skipping: *skipping,
+            line: *line,
+            position: position.clone(),
+        }
+    }
+
+    pub fn restored(
+        InputState { name, start, carry, skipping, line, position }: InputState,
+        decoder: &Decoder,
+    ) -> Result<Self> {
+        let layout = |Blob(start): &Blob| {
+            decoder
+                .decode(start, None, false, &name)
+                .map(|block| block.layout.unwrap_or_else(|| decoder.usual_layout()))
+        };
+        let layout = start.as_ref().map(layout).transpose()?;
+        Ok(Self {
+            started: layout.is_some(),
+            layout,
+            start,
+            carry: carry.0,
+            skipping,
+            line,
+            position,
+            ..Self::new(name.into())
+        })
+    }
+
+    /// Keeps as few of the input's first `bytes` as tell its layout.
+    pub fn keep_start(&mut self, bytes: &[u8], decoder: &Decoder) {
+        let ends = memchr::memchr2_iter(b'\n', b'\r', bytes).flat_map(|at| [at + 1, bytes.len().min(at + 2)]);
+        let tells =
+            |&end: &usize| decoder.decode(&bytes[..end], None, false, &self.name).is_ok_and(|it| it.layout.is_some());
+        self.start =
+            Some(Blob(bytes[..[0].into_iter().chain(ends.take(2 * HEADER_LINES)).find(tells).unwrap_or(0)].into()));
+    }
+
+    /// The bytes to read next: the unfinished record, and then `bytes`.
+    pub fn join(&mut self, mut bytes: &[u8]) -> Vec<u8> {
+        if self.skipping {
+            let next_line = line_at(bytes, 0).map(|(_, next)| next);
+            bytes = &bytes[next_line.unwrap_or(bytes.len())..];
+            self.skipping = next_line.is_none();
+            self.line += u64::from(!self.skipping);
+        }
+        let mut joined = std::mem::take(&mut self.carry);
+        joined.extend_from_slice(bytes);
+        joined
+    }
+}

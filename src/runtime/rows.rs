@@ -1,0 +1,67 @@
+//! What an intake gives: the rows of a chunk, and the comings and goings of inputs.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use weir_decode::Span;
+
+use super::reading::{BadRow, Locator};
+use crate::catalog::OnBadRow;
+use crate::observe::{Observer, Reject, RejectKind};
+use crate::source::{Chunk, Content, InputId};
+use crate::{Error, Result};
+
+pub enum Item<T> {
+    Opened(InputId),
+    Rows(Box<Rows<T>>),
+    Behind(InputId),
+    CaughtUp(InputId),
+    Ended(InputId),
+}
+
+/// The next rows of an input.
+pub struct Rows<T> {
+    pub input: InputId,
+    pub name: Arc<str>,
+    pub batch: RecordBatch,
+    pub output: T,
+    pub bad: Vec<BadRow>,
+    /// The size of the chunk.
+    pub bytes: u64,
+    /// The rows and bad records of the input so far, these included.
+    pub count: u64,
+    pub received: Instant,
+    pub(super) chunk: Chunk,
+    pub(super) spans: Vec<Span>,
+    pub(super) first_line: u64,
+}
+
+impl<T> Rows<T> {
+    /// Rejects for some rows of the batch, given in order with the reason for each.
+    pub fn rejects(&self, rows: Vec<(usize, RejectKind, String)>) -> Result<Vec<Reject>> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let locate = |content: Content| {
+            let mut locator = Locator::new(content, &self.name, self.first_line);
+            rows.into_iter().map(|(row, kind, reason)| locator.reject(self.spans[row], kind, reason)).collect()
+        };
+        self.chunk.with_content(locate).map_err(|error| Error::io(format_args!("read {}", self.name), error))?
+    }
+
+    /// The bad records as rejects, or the error for the first where they are to fail.
+    pub fn take_bad(&mut self, policy: OnBadRow, observer: &Observer) -> Result<Vec<Reject>> {
+        match self.bad.first() {
+            Some(BadRow { reject, way_out, .. }) if policy == OnBadRow::Fail => Err(failure(reject, way_out, observer)),
+            _ => Ok(self.bad.drain(..).map(|bad| bad.reject).collect()),
+        }
+    }
+}
+
+/// The error for a bad row that is not to be set aside.
+pub fn failure(reject: &Reject, way_out: &str, observer: &Observer) -> Error {
+    observer.fatal_row();
+    Error::in_data(format!("bad row at {}:{}: {}", reject.source, reject.line.unwrap_or(0), reject.reason))
+        .with_help(format!("{way_out}; or set `on_bad_row = 'reject'` to set such rows aside and go on"))
+}

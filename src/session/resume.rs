@@ -1,0 +1,138 @@
+//! A script's checkpoint: where it is, and what it spares the statements that run before its streams.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tempfile::TempDir;
+
+use super::write::Write;
+use crate::checkpoint::{Checkpoint, Recovered, START_OVER};
+use crate::runtime::{Durable, Query, Shared};
+use crate::sink::{self, Destination, Replace};
+use crate::sql::{ObjectKind, Origin, Statement, Target};
+use crate::{Error, Mode, Result, Script};
+
+pub struct Resume {
+    /// `None` for a script that can have no checkpoint.
+    directory: Option<PathBuf>,
+    /// How many groups of streaming statements have run. Each has a checkpoint of its own.
+    stage: usize,
+    opened: Option<(Checkpoint, Recovered)>,
+    has_skipped: bool,
+    /// The checkpoint of a job whose tables last only for the session.
+    scratch: Option<TempDir>,
+    shared: Arc<Shared>,
+}
+
+impl Resume {
+    pub fn new(scripts: &[Script], statements: &[(Statement, Origin)], shared: Arc<Shared>) -> Self {
+        let target = |(statement, _): &(Statement, Origin)| match statement {
+            Statement::Insert(insert) => Some(match &insert.target {
+                Target::Table(name) => name.to_string().to_lowercase(),
+                Target::Location(options) => options
+                    .iter()
+                    .filter(|(name, _)| name == "location")
+                    .map(|(_, path)| path.as_str())
+                    .collect::<String>(),
+            }),
+            Statement::Create(create) if create.kind == ObjectKind::Table && create.query.is_some() => {
+                Some(create.name.to_string())
+            }
+            _ => None,
+        };
+        let file = scripts.iter().rev().map(|script| Path::new(script.name())).find(|path| path.is_file());
+        let by_default = statements.iter().find_map(target).map(|target| match file {
+            Some(file) => file.with_file_name(".weir").join(file.file_stem().unwrap_or_default()),
+            None => Path::new(".weir").join(format!("{:.200}", crate::catalog::escape(&target))),
+        });
+        let options = &shared.options;
+        let directory =
+            options.state.clone().or(by_default).filter(|_| options.mode != Mode::Batch && !options.check_only);
+        Self { directory, stage: 0, opened: None, has_skipped: false, scratch: None, shared }
+    }
+
+    pub fn is_asked_for(&self) -> bool {
+        self.shared.options.state.is_some()
+    }
+
+    fn stage_directory(&self) -> Option<PathBuf> {
+        let directory = self.directory.clone()?;
+        Some(if self.stage == 0 { directory } else { directory.join(format!("stage-{}", self.stage + 1)) })
+    }
+
+    /// Opens the checkpoint of the streams that come next, if they have one already, and gives its sinks.
+    pub fn open(&mut self) -> Result<Vec<Destination>> {
+        self.opened = None;
+        let existing = self.stage_directory().filter(|directory| Checkpoint::exists(directory));
+        self.opened = existing.map(|directory| Checkpoint::open(directory, self.shared.options.fresh)).transpose()?;
+        Ok(self.opened.as_ref().map(|(checkpoint, _)| checkpoint.destinations()).unwrap_or_default())
+    }
+
+    /// Whether a statement that would empty or fill `destination` is to be skipped, since the job goes on there.
+    pub fn spares(&mut self, destination: &Destination) -> bool {
+        let is_spared =
+            self.opened.as_ref().is_some_and(|(checkpoint, _)| checkpoint.destinations().contains(destination));
+        if is_spared {
+            tracing::info!("the job goes on from its checkpoint, so {destination} is left as it is");
+        }
+        self.has_skipped |= is_spared;
+        is_spared
+    }
+
+    /// Gives `queries` their state and their sinks. `None` if they only print, and no checkpoint was asked for.
+    pub fn start(
+        &mut self,
+        queries: &mut [Query],
+        writes: Vec<Option<Write>>,
+        scratch: Option<&Path>,
+    ) -> Result<Option<Durable>> {
+        let is_passing = |write: &&Write| {
+            scratch.is_some_and(|it| Path::new(&write.table.options.location.to_string()).starts_with(it))
+        };
+        let (passing, lasting): (Vec<&Write>, Vec<&Write>) = writes.iter().flatten().partition(is_passing);
+        let is_wanted = !lasting.is_empty() || self.shared.options.state.is_some();
+        let directory = match (passing.first(), self.stage_directory()) {
+            (Some(write), _) if is_wanted => {
+                return Err(Error::new(format!(
+                    "`{}` lasts only for this run, and the job's checkpoint outlasts it",
+                    write.table.name
+                ))
+                .with_help("give it a location, or run with --warehouse"));
+            }
+            (Some(_), _) => {
+                let scratch =
+                    TempDir::with_prefix("weir-").map_err(|error| Error::io("make a temporary directory", error))?;
+                self.scratch.insert(scratch).path().to_owned()
+            }
+            (None, Some(directory)) if is_wanted => directory,
+            _ => return Ok(None),
+        };
+        let (mut checkpoint, recovered) = match self.opened.take().filter(|_| is_wanted) {
+            Some(opened) => opened,
+            None => Checkpoint::open(directory, self.shared.options.fresh)?,
+        };
+        (self.stage, self.has_skipped) = (self.stage + usize::from(is_wanted), false);
+        for (query, write) in queries.iter_mut().zip(writes) {
+            let Some(Write { table, replace, .. }) = write else { continue };
+            let ((sink, is_new), destination) = (checkpoint.claim(&table)?, Destination::of(&table)?);
+            if is_new && replace != Replace::Nothing {
+                sink::empty(&table, replace)?;
+            }
+            query.sink = Some((sink, destination));
+        }
+        self.shared.observer.hold_rejects(is_wanted.then(|| checkpoint.default_rejects()));
+        Durable::resume(checkpoint, recovered, queries).map(Some)
+    }
+
+    /// Fails if statements were skipped for the sake of streams that never came.
+    pub fn finish(&self) -> Result<()> {
+        match self.stage_directory().filter(|_| self.has_skipped) {
+            Some(directory) => Err(Error::in_data(format!(
+                "the checkpoint in {} is of a job that wrote from a stream, and this one does not",
+                directory.display()
+            ))
+            .with_help(START_OVER)),
+            None => Ok(()),
+        }
+    }
+}

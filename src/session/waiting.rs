@@ -1,0 +1,89 @@
+//! A streaming statement that waits for those that start with it.
+
+use std::sync::Arc;
+
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+
+use super::write::Write;
+use super::{Session, state};
+use crate::catalog::Relation;
+use crate::operator::Held;
+use crate::plan::{self, Node, Pipeline, Running, Settings, expand_windows, nullable};
+use crate::results::Outlet;
+use crate::runtime::{self, Query};
+use crate::sink::{Destination, Replace};
+use crate::source::{self, Location};
+use crate::sql::{Emit, Origin};
+use crate::{Error, Mode, Result, ResultKind, Rows};
+
+pub struct Waiting {
+    plan: LogicalPlan,
+    emit: Option<Emit>,
+    state: Arc<SessionState>,
+    pub names: Vec<String>,
+    pub write: Option<Write>,
+    pub origin: Origin,
+    pub has_end: bool,
+}
+
+fn streams(plan: &LogicalPlan) -> Result<Vec<Relation>> {
+    Ok(plan::relations(plan)?.into_iter().filter(|it| it.table.options.is_stream).collect())
+}
+
+fn ends_by_itself(stream: &Relation) -> bool {
+    match &stream.table.options.location {
+        Location::Stdin => true,
+        Location::Files(path) => source::is_pipe(path),
+        _ => false,
+    }
+}
+
+impl Waiting {
+    pub fn new(plan: LogicalPlan, emit: Option<Emit>, origin: &Origin, session: &Session) -> Result<Self> {
+        let options = &session.shared.options;
+        let has_end = options.mode == Mode::Drain || streams(&plan)?.iter().all(ends_by_itself);
+        let emit = emit.or(options.prefer_changes.then_some(Emit::Changes));
+        Ok(Self { plan, emit, state: session.state(), names: Vec::new(), write: None, origin: origin.clone(), has_end })
+    }
+
+    /// Its pipeline, and the plan that that was made of. With a checkpoint, a later run may always bring more rows.
+    pub fn pipeline(&self, is_durable: bool) -> Result<(Pipeline, LogicalPlan)> {
+        let (ends, emit, state) = (self.has_end && !is_durable, self.emit, &self.state);
+        let has_clocks = |stream: &Relation| stream.event_times.iter().all(|&column| stream.table.is_clock(column));
+        // Without a watermark or an end, no window would close.
+        let closes = ends || streams(&self.plan)?.iter().all(has_clocks);
+        let running = Running { is_streaming: true, shares_panes: closes && emit != Some(Emit::Changes) };
+        let plan = state::optimize_streaming(expand_windows(self.plan.clone(), running)?, state)?;
+        let function = |plan, slots| runtime::function(plan, slots, state);
+        let mut pipeline =
+            plan::compile(&plan, &Settings { emit, ends, props: state.execution_props(), function: &function })?;
+        let Some(Write { table, replace, .. }) = &self.write else { return Ok((pipeline, plan)) };
+
+        if *replace == Replace::Written {
+            return Err(
+                Error::new("a stream cannot overwrite the partitions that it comes to").with_help("write INSERT INTO")
+            );
+        }
+        let destination = Destination::of(table)?;
+        destination.check(table, pipeline.is_changing)?;
+        if pipeline.is_changing && !destination.replaces_by_key() {
+            let (operator, name) = (Box::new(Held::new(&nullable(plan.schema().as_arrow()))?), "the whole result");
+            pipeline.root = Node::Operator { operator, inputs: vec![pipeline.root], name: name.to_owned() };
+            pipeline.outline =
+                plan::Outline::new(name, vec![pipeline.outline]).keeping("its rows, to write them again", None);
+        }
+        Ok((pipeline, plan))
+    }
+
+    /// The query to run, and its rows unless they go to a table.
+    pub fn query(&self, is_durable: bool) -> Result<(Query, Option<Rows>)> {
+        let (pipeline, plan) = self.pipeline(is_durable)?;
+        let kind = if pipeline.is_changing { ResultKind::Changing } else { ResultKind::Growing };
+        let (outlet, mut rows) =
+            self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
+        rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
+        let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
+        Ok((Query { pipeline, outlet, sink: None, meaning, label: self.origin.label().into() }, rows))
+    }
+}

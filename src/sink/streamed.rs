@@ -1,0 +1,145 @@
+//! Tables that a streaming job writes, exactly once.
+//!
+//! A write is staged, then described in a checkpoint, and only then applied, which is safe to do again. The
+//! table bears a mark that says whose it is and which write it had last.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::parts::{self, Parts, Swap};
+use super::split::Split;
+use super::sqlite::Shape;
+use super::{check_writable, upserts};
+use crate::catalog::Table;
+use crate::format::Kind;
+use crate::operator::{Changes, Saving};
+use crate::source::Location;
+use crate::{Error, Result};
+
+/// Where such a table is, as its location was written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Destination {
+    Directory(PathBuf),
+    File(PathBuf),
+    Sqlite { path: String, table: String },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mark {
+    /// The checkpoint's name for itself, and where it was kept.
+    pub job: String,
+    pub state: PathBuf,
+    pub writes: u64,
+}
+
+/// What a job has for a table since its last write.
+#[derive(Default)]
+pub struct Output {
+    pub changes: Changes,
+    /// What stands on top of those until it is next given. For files, rows to replace the last such.
+    pub open: Option<Changes>,
+}
+
+/// A staged write.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Staged {
+    Files(Swap),
+    /// The rows themselves go into the checkpoint.
+    Rows(Shape),
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Directory(path) | Self::File(path) => write!(f, "{}", path.display()),
+            Self::Sqlite { path, table } => write!(f, "{path}:{table}"),
+        }
+    }
+}
+
+impl Destination {
+    pub fn of(table: &Table) -> Result<Self> {
+        check_writable(table)?;
+        Ok(match table.options.location.clone() {
+            Location::Sqlite { path, table } => Self::Sqlite { path, table: table.to_lowercase() },
+            location if Split::new(table)?.is_directory => Self::Directory(location.to_string().into()),
+            location => Self::File(location.to_string().into()),
+        })
+    }
+
+    /// Refuses a query that the table cannot hold the result of.
+    pub fn check(&self, table: &Table, is_changing: bool) -> Result<()> {
+        match self {
+            Self::Sqlite { .. } if is_changing && table.primary_key.is_empty() => Err(Error::new(format!(
+                "the rows of this query change, and `{}` has no key to replace them by",
+                table.name
+            ))
+            .with_help("declare its PRIMARY KEY, or group by a window that closes")),
+            Self::File(_) if table.options.format.kind == Kind::Parquet => {
+                Err(Error::new("a Parquet file cannot grow with a stream")
+                    .with_help("make the location a directory, or run with --batch"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn replaces_by_key(&self) -> bool {
+        matches!(self, Self::Sqlite { .. })
+    }
+
+    pub(super) fn failed(&self) -> impl Fn(std::io::Error) -> Error {
+        move |error| error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {self}"), error))
+    }
+
+    pub fn mark(&self) -> Result<Option<Mark>> {
+        match self {
+            Self::Sqlite { path, table } => upserts::mark(path, table),
+            _ => parts::mark(self).map_err(self.failed()),
+        }
+    }
+
+    /// Stages `output` where no reader sees it. Rows that must go into the checkpoint are put into `rows`.
+    pub fn stage(
+        &self,
+        table: &Table,
+        job: &str,
+        parts: &mut Parts,
+        output: Output,
+        rows: &mut Saving,
+    ) -> Result<Staged> {
+        if !self.replaces_by_key() {
+            return parts.stage(self, &Split::new(table)?, job, output).map(Staged::Files).map_err(self.failed());
+        }
+        rows.changes(&output.changes.consolidated()?);
+        rows.changes(&output.open.unwrap_or_default());
+        Ok(Staged::Rows(Shape::of(table)))
+    }
+
+    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<()> {
+        match (self, staged) {
+            (Self::Sqlite { path, table }, Staged::Rows(shape)) => upserts::apply(path, table, shape, rows, mark),
+            (_, Staged::Files(swap)) => swap.apply(self, mark).map_err(self.failed()),
+            _ => Err(Error::in_data(format!("the checkpoint has rows of another kind for {self}"))),
+        }
+    }
+
+    /// Whether it still holds what `job` wrote, as far as can be told cheaply.
+    pub fn is_intact(&self, job: &str, parts: &Parts) -> Result<bool> {
+        match self {
+            Self::Sqlite { path, table } => upserts::is_intact(path, table),
+            _ => parts.is_intact(self, job).map_err(self.failed()),
+        }
+    }
+
+    /// Removes the rows that `job` wrote, and its mark.
+    pub fn take_back(&self, job: &str) -> Result<()> {
+        match self {
+            Self::Sqlite { path, table } => upserts::take_back(path, table),
+            _ => parts::take_back(self, job).map_err(self.failed()),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The third promise: whichever step of a commit fails, and whatever was not synced is lost, the next run is right.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+
+use fastrand::Rng;
+
+use crate::support::{Folder, Process};
+
+const STREAM: &str = "CREATE STREAM s (t BIGINT, k STRING, n INT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in.csv');";
+
+/// Each kind of sink, as columns and options, with a query. Between them the queries use every kind of operator.
+const JOBS: &[(&str, &str)] = &[
+    (
+        "(w BIGINT, n BIGINT, k STRING) PARTITIONED BY (k) WITH (location = 'out/', format = 'parquet')",
+        "SELECT bigint(window_end), sum(n), k FROM HOP(s, ts, INTERVAL '10' SECOND, INTERVAL '20' SECOND) GROUP BY 1, 3
+         UNION ALL SELECT bigint(window_end), count(*), k FROM SESSION(s, ts, INTERVAL '5' SECOND) GROUP BY 1, 3",
+    ),
+    (
+        "(t BIGINT, n BIGINT) WITH (location = 'out.csv')",
+        "SELECT t, n - lag(n) OVER (PARTITION BY k ORDER BY ts) FROM s UNION ALL (SELECT t, n FROM s LIMIT 30)",
+    ),
+    (
+        "(k BIGINT, n BIGINT) WITH (location = 'out/', format = 'json', compression = 'gzip')",
+        "SELECT n % 2, count(*) FROM (SELECT k, count(DISTINCT n) n FROM s GROUP BY k ORDER BY n, k LIMIT 2) GROUP BY 1",
+    ),
+    (
+        "(k STRING, n BIGINT, PRIMARY KEY (k)) WITH (location = 'sqlite://out.db', table = 'out')",
+        "SELECT a.k, count(*) FROM s a JOIN s b ON a.n = b.n GROUP BY a.k",
+    ),
+    (
+        "(w BIGINT, share DOUBLE) WITH (location = 'sqlite://out.db', table = 'out')",
+        "SELECT bigint(window_start), n / sum(n) OVER (PARTITION BY window_start) FROM
+         (SELECT window_start, k, count(*) n FROM TUMBLE(s, ts, INTERVAL '15' SECOND) GROUP BY 1, 2)",
+    ),
+];
+
+/// Puts at `path` what the disk has of the directory with this inode.
+fn after_power_cut(disk: &Folder, inode: &str, path: &Path) {
+    fs::create_dir_all(path).unwrap();
+    for line in disk.read(inode).lines() {
+        match line.splitn(3, ' ').collect::<Vec<_>>()[..] {
+            ["d", inode, name] => after_power_cut(disk, inode, &path.join(name)),
+            [_, inode, name] => fs::write(path.join(name), fs::read(disk.path(inode)).unwrap_or_default()).unwrap(),
+            _ => panic!("{line}"),
+        }
+    }
+}
+
+fn fail_each_step(job: usize) {
+    let ((table, query), mut rng, tools) = (JOBS[job], Rng::with_seed(job as u64), Folder::new());
+    let shim = tools.path("faults.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults.c");
+    assert!(Command::new("cc").args(["-shared", "-fPIC", source, "-ldl", "-o"]).arg(&shim).status().unwrap().success());
+    let row = |t: u32| {
+        format!(
+            "{},{},{}\n",
+            3 * t,
+            ["ash", "elm"][rng.usize(..2)],
+            if t % 7 == 3 { "x".into() } else { rng.u8(..6).to_string() }
+        )
+    };
+    let text: String = (0..24).map(row).collect();
+    // The cuts fall inside lines.
+    let pieces = [&text[..text.len() / 3], &text[text.len() / 3..2 * text.len() / 3], &text[2 * text.len() / 3..]];
+    let sql = format!("{STREAM} CREATE TABLE out {table}; INSERT INTO out {query}; SELECT * FROM out");
+    let arguments = ["run", "-e", &sql, "--drain", "--rejects", "rejects"];
+    let outcome = |folder: &Folder, job: Process| (job.exits(0).rows(), folder.read("rejects"));
+    let batch = Folder::new();
+    let want = outcome(&batch, batch.write("in.csv", &text).job(&sql, &["--batch", "--rejects", "rejects"]));
+    assert!(!want.0.is_empty() && !want.1.is_empty());
+
+    // A job that has run before has more to get wrong, and a first run has other things.
+    for (runs_before, ways) in [(1, &["power cut", "kill", "full disk"][..]), (0, &["power cut"])] {
+        let before = Folder::new();
+        before.write("in.csv", pieces[0]);
+        (0..runs_before).for_each(|_| drop(before.start(&arguments).exits(0)));
+        before.append("in.csv", pieces[1]);
+        for step in 1.. {
+            let way = if std::env::var_os("WEIR_TEST_ROUNDS").is_some() {
+                ways
+            } else {
+                &[ways[0], ways[rng.usize(..ways.len())]][..]
+            }
+            .to_vec();
+            let mut has_failed = false;
+            for way in way.into_iter().collect::<std::collections::BTreeSet<_>>() {
+                let (mut folder, disk) = (before.copy(), Folder::new());
+                let mut command = folder.command(&arguments);
+                command.env("LD_PRELOAD", &shim).env("FAULT_AT", step.to_string()).env("FAULT_DISK", disk.path(""));
+                let run = command.env("FAULT_ERRNO", if way == "full disk" { "28" } else { "0" }).output().unwrap();
+                let said = String::from_utf8_lossy(&run.stderr);
+                assert!(run.status.code() != Some(1) || said.contains("cannot "), "step {step}: {said}");
+                has_failed |= !run.status.success();
+                if way == "power cut" {
+                    let (inode, left) = (folder.path("").metadata().unwrap().ino(), Folder::new());
+                    after_power_cut(&disk, &inode.to_string(), &left.path(""));
+                    folder = left;
+                }
+                folder.append("in.csv", pieces[2]);
+                assert_eq!(
+                    outcome(&folder, folder.start(&arguments)),
+                    want,
+                    "{way} at step {step} after {runs_before} runs"
+                );
+            }
+            if !has_failed {
+                assert!(step > 5, "only {step} steps were seen");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn partitioned_parquet() {
+    fail_each_step(0);
+}
+
+#[test]
+fn one_text_file() {
+    fail_each_step(1);
+}
+
+#[test]
+fn a_replaced_part() {
+    fail_each_step(2);
+}
+
+#[test]
+fn sqlite_by_key() {
+    fail_each_step(3);
+}
+
+#[test]
+fn sqlite_with_no_key() {
+    fail_each_step(4);
+}
