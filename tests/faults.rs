@@ -16,7 +16,7 @@ const JOBS: &[(&str, &str)] = &[
     (
         "(w BIGINT, n BIGINT, k STRING) PARTITIONED BY (k) WITH (location = 'out/', format = 'parquet')",
         "SELECT bigint(window_end), sum(n), k FROM HOP(s, ts, INTERVAL '10' SECOND, INTERVAL '20' SECOND) GROUP BY 1, 3
-         UNION ALL SELECT bigint(window_end), count(*), k FROM SESSION(s, ts, INTERVAL '5' SECOND) GROUP BY 1, 3",
+         UNION ALL SELECT bigint(window_end), max(n), k FROM SESSION(s, ts, INTERVAL '5' SECOND) GROUP BY window_end, k",
     ),
     (
         "(t BIGINT, n BIGINT) WITH (location = 'out.csv')",
@@ -33,7 +33,7 @@ const JOBS: &[(&str, &str)] = &[
     (
         "(w BIGINT, share DOUBLE) WITH (location = 'sqlite://out.db', table = 'out')",
         "SELECT bigint(window_start), n / sum(n) OVER (PARTITION BY window_start) FROM
-         (SELECT window_start, k, count(*) n FROM TUMBLE(s, ts, INTERVAL '15' SECOND) GROUP BY 1, 2)",
+         (SELECT window_start, k, sum(n + 1) n FROM TUMBLE(s, ts, INTERVAL '15' SECOND) GROUP BY 1, 2)",
     ),
 ];
 
@@ -79,14 +79,8 @@ fn fail_each_step(job: usize) {
         (0..runs_before).for_each(|_| drop(before.start(&arguments).exits(0)));
         before.append("in.csv", pieces[1]);
         for step in 1.. {
-            let way = if std::env::var_os("WEIR_TEST_ROUNDS").is_some() {
-                ways
-            } else {
-                &[ways[0], ways[rng.usize(..ways.len())]][..]
-            }
-            .to_vec();
             let mut has_failed = false;
-            for way in way.into_iter().collect::<std::collections::BTreeSet<_>>() {
+            for &way in ways {
                 let (mut folder, disk) = (before.copy(), Folder::new());
                 let mut command = folder.command(&arguments);
                 command.env("LD_PRELOAD", &shim).env("FAULT_AT", step.to_string()).env("FAULT_DISK", disk.path(""));

@@ -1,5 +1,6 @@
 //! Every integration test, in one binary, since each would take long to link.
 
+mod checkpoints;
 mod commands;
 mod equivalence;
 mod event_time;
