@@ -138,14 +138,14 @@ def read_output(pipe: int) -> bytes:
     return data
 
 
-def latencies(weir: str, scratch: Path) -> list[float]:
+def latencies(weir: str, scratch: Path, *flags: str) -> list[float]:
     """Milliseconds from when each row was due to when it was printed, sorted. A stall in the sender counts too."""
     total = LATENCY_RATE * LATENCY_SECONDS
     with listener() as server:
         sql = f"""CREATE STREAM feed (type STRING, ts TIMESTAMP, device STRING, number BIGINT, reading DOUBLE)
             WITH (location = '{tcp(server.getsockname()[1])}');
             SELECT number, ts, reading * 1.8 + 32 AS fahrenheit FROM feed WHERE type = 'temperature'"""
-        with running([weir, "run", "-e", sql], scratch) as child, server.accept()[0] as feed:
+        with running([weir, "run", *flags, "-e", sql], scratch) as child, server.accept()[0] as feed:
             assert child.stdout is not None
             pipe = child.stdout.fileno()
             feed.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -23,7 +23,9 @@ from typing import Any
 
 SLT = Path(__file__).resolve().parent.parent / "tests" / "sql" / "spark"
 # These give another answer each time, in Spark too.
-UNSTABLE = re.compile(r"\b(rand|random|uuid|now|current_timestamp|current_date|curdate)\b|unix_timestamp\(\)", re.IGNORECASE)
+UNSTABLE = re.compile(
+    r"\b(rand|random|uuid|now|current_timestamp|current_date|curdate)\b|unix_timestamp\(\)", re.IGNORECASE
+)
 INSTANT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)?")
 
 Rows = list[list[Any]]

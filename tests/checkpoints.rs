@@ -291,3 +291,34 @@ fn what_format_1_stored_still_opens() {
     assert_eq!(read(&folder), read(&batch));
     assert_eq!(folder.job("SELECT * FROM shop.large", &["--warehouse", "house"]).exits(0).rows(), ["2,yew,2025-05-02"]);
 }
+
+/// `WEIR_TEST_CHECKPOINTS` asks for more commits.
+#[tokio::test(flavor = "multi_thread")]
+async fn disk_use_is_flat_over_many_checkpoints() {
+    let count = std::env::var("WEIR_TEST_CHECKPOINTS").map_or(1000, |count| count.parse().unwrap());
+    let (folder, feed) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let options = weir::Options {
+        state: Some(folder.path("state")),
+        checkpoint_interval: Default::default(),
+        ..Default::default()
+    };
+    let sql =
+        format!("CREATE STREAM s (k INT, n INT) WITH (location = 'tcp://{}'); {TOTALS}", feed.local_addr().unwrap());
+    let mut rows = weir::Session::new(options).unwrap().query(sql.as_str()).await.unwrap();
+    let mut peer = tokio::task::spawn_blocking(move || feed.accept().unwrap().0).await.unwrap();
+    let size = |path: &Path| path.metadata().map_or(0, |it| it.len());
+    for row in 0..count {
+        let before = size(&folder.path("state/checkpoint"));
+        peer.write_all(format!("{},1\n", row % 100).as_bytes()).unwrap();
+        while rows.next_update().await.unwrap().unwrap().batches.is_empty() {}
+        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(30);
+        while size(&folder.path("state/checkpoint")) == before {
+            assert!(std::time::Instant::now() < deadline, "no commit came");
+            // The job waits while its updates are not read.
+            let _ = futures::FutureExt::now_or_never(rows.next_update());
+            std::thread::yield_now();
+        }
+        let segments = folder.path("state/log/s").read_dir().unwrap().count();
+        assert!(size(&folder.path("state/checkpoint")) < 300_000 && segments < 10, "at commit {row}");
+    }
+}

@@ -1,9 +1,9 @@
 //! State by encoded key, with a time at which each key wants to be looked at again.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
+use hashbrown::hash_map::RawEntryMut;
 
 use super::codec::RowCodec;
 use super::saved::SavedRows;
@@ -18,12 +18,13 @@ pub const OVERHEAD: usize = 48;
 pub struct Keyed<V> {
     /// Each value, and when it is due.
     values: HashMap<Bytes, (V, i64)>,
-    due: BinaryHeap<Reverse<(i64, Bytes)>>,
+    /// The keys that are due at each time, each after its length.
+    due: BTreeMap<i64, Vec<u8>>,
 }
 
 impl<V> Default for Keyed<V> {
     fn default() -> Self {
-        Self { values: HashMap::new(), due: BinaryHeap::new() }
+        Self { values: HashMap::new(), due: BTreeMap::new() }
     }
 }
 
@@ -43,7 +44,7 @@ impl<V: Default> Keyed<V> {
             self.values.raw_entry_mut().from_key(key).or_insert_with(|| (key.into(), (V::default(), i64::MAX)));
         if time < *due {
             *due = time;
-            self.due.push(Reverse((time, key.into())));
+            schedule(&mut self.due, key, time);
         }
         value
     }
@@ -59,14 +60,22 @@ impl<V: Default> Keyed<V> {
             self.due.clear();
             return self.values.retain(|_, (value, _)| visit(value).is_some());
         }
-        while self.due.peek().is_some_and(|Reverse((time, _))| *time < frontier) {
-            let Some(Reverse((time, key))) = self.due.pop() else { break };
-            let Some((value, due)) = self.values.get_mut(&key).filter(|(_, due)| *due == time) else { continue };
-            match visit(value) {
-                None => drop(self.values.remove(&key)),
-                Some(next) => {
-                    *due = next;
-                    self.due.extend((next < i64::MAX).then_some(Reverse((next, key))));
+        while let Some((time, keys)) =
+            self.due.first_entry().filter(|due| *due.key() < frontier).map(|due| due.remove_entry())
+        {
+            let mut rest = &keys[..];
+            while let Some((length, after)) = rest.split_first_chunk() {
+                let key;
+                (key, rest) = after.split_at(u32::from_le_bytes(*length) as usize);
+                let RawEntryMut::Occupied(mut entry) = self.values.raw_entry_mut().from_key(key) else { continue };
+                let (value, due) = entry.get_mut();
+                match (*due == time).then(|| visit(value)) {
+                    None => {}
+                    Some(None) => drop(entry.remove()),
+                    Some(Some(next)) => {
+                        *due = next;
+                        schedule(&mut self.due, key, next);
+                    }
                 }
             }
         }
@@ -107,6 +116,14 @@ impl<V: Default> Keyed<V> {
 
     pub fn size(&self, size_of_value: impl Fn(&V) -> usize) -> usize {
         self.values.iter().map(|(key, (value, _))| key.len() + OVERHEAD + size_of::<V>() + size_of_value(value)).sum()
+    }
+}
+
+fn schedule(due: &mut BTreeMap<i64, Vec<u8>>, key: &[u8], time: i64) {
+    if time < i64::MAX {
+        let keys = due.entry(time).or_default();
+        keys.extend((key.len() as u32).to_le_bytes());
+        keys.extend_from_slice(key);
     }
 }
 

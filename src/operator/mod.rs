@@ -21,6 +21,7 @@ mod recompute;
 mod running;
 mod saved;
 mod session;
+mod sorted;
 mod steps;
 mod top;
 mod window;

@@ -1,6 +1,5 @@
 //! The first rows of each partition, in some order: top-N, and the first or latest row per key.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, UInt64Array};
@@ -9,6 +8,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 
 use super::codec::RowCodec;
 use super::keyed::{Bytes, Keyed, OVERHEAD};
+use super::sorted::Sorted;
 use super::{Changes, Closing, Context, Operator, Saved, Saving, batch_of, times};
 use crate::Result;
 
@@ -69,7 +69,7 @@ struct Row {
 #[derive(Default)]
 struct Partition {
     /// By sort key, and then by what breaks ties.
-    rows: BTreeMap<Bytes, Row>,
+    rows: Sorted<Row>,
     /// How many of its rows were given as final.
     given: usize,
     /// Whether the current micro-batch has noted how it stood before.
@@ -139,7 +139,7 @@ impl Top {
             let trails = |(last, _): (&Bytes, _)| {
                 **last < *place && (shape.ranking == Ranking::RowNumber || !last.starts_with(sort_key))
             };
-            if is_full && partition.rows.last_key_value().is_some_and(trails) {
+            if is_full && partition.rows.iter().next_back().is_some_and(trails) {
                 continue;
             }
             if !shape.is_final && !std::mem::replace(&mut partition.touched, true) {
@@ -151,7 +151,7 @@ impl Top {
             match partition.rows.get_mut(&place[..]).filter(|_| shape.input_changes) {
                 Some(known) if is_insert => known.copies += 1,
                 Some(known) if known.copies > 1 => known.copies -= 1,
-                _ if !is_insert => drop(partition.rows.remove(&place[..])),
+                _ if !is_insert => partition.rows.remove(&place),
                 _ => {
                     let new = Row { bytes: rows.row(row).into(), sort_length: sort_key.len() as u32, copies: 1, time };
                     partition.rows.insert(place[..].into(), new);
@@ -163,9 +163,7 @@ impl Top {
                 } else {
                     partition.ranked(shape).count()
                 };
-                while partition.rows.len() > kept {
-                    partition.rows.pop_last();
-                }
+                partition.rows.truncate(kept);
             }
         }
         Ok(())
@@ -185,7 +183,7 @@ impl Top {
                 inserted.push((rank, row.bytes.clone()));
             }
             deleted.extend(old);
-            if partition.rows.is_empty() {
+            if partition.rows.len() == 0 {
                 self.partitions.remove(&key);
             }
         }
@@ -229,11 +227,10 @@ impl Operator for Top {
     }
 
     fn size(&self) -> usize {
-        // A tree's first node has room for eleven rows.
         let rows = |partition: &Partition| {
-            partition.rows.iter().map(|(key, row)| key.len() + row.bytes.len() + 2 * OVERHEAD).sum::<usize>()
+            partition.rows.iter().map(|(key, row)| key.len() + row.bytes.len() + 3 * OVERHEAD).sum::<usize>()
         };
-        self.partitions.size(|partition| rows(partition) + 11 * size_of::<(Bytes, Row)>())
+        self.partitions.size(rows)
     }
 
     fn open_rows(&mut self, _: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
@@ -250,7 +247,7 @@ impl Operator for Top {
         self.partitions.save(&self.keys, out, |partition, out| {
             out.count(partition.given);
             out.count(partition.rows.len());
-            for (place, row) in &partition.rows {
+            for (place, row) in partition.rows.iter() {
                 // Where rows only come, a place ends in the order of arrival.
                 let arrival = place.last_chunk().map_or(0, |&bytes| i64::from_be_bytes(bytes));
                 [if self.shape.input_changes { 0 } else { arrival }, row.copies.into(), row.time]
@@ -258,7 +255,7 @@ impl Operator for Top {
                     .for_each(|it| out.number(it));
             }
         })?;
-        let all = || self.partitions.values().flat_map(|partition| &partition.rows);
+        let all = || self.partitions.values().flat_map(|partition| partition.rows.iter());
         out.rows(&self.order, all().map(|(place, row)| &place[..row.sort_length as usize]))?;
         out.rows(&self.rows, all().map(|(_, row)| row.bytes.as_ref()))
     }
@@ -273,7 +270,9 @@ impl Operator for Top {
             Ok((place, Row { bytes: bytes.into(), sort_length: sort_key.len() as u32, copies, time }))
         };
         self.partitions.restore(keys, saved, |saved| {
-            Ok(Partition { given: saved.count()?, rows: saved.list(&mut row)?.into_iter().collect(), touched: false })
+            let mut partition = Partition { given: saved.count()?, ..Partition::default() };
+            saved.list(&mut row)?.into_iter().for_each(|(place, row)| partition.rows.insert(place, row));
+            Ok(partition)
         })
     }
 }
