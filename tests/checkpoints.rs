@@ -98,6 +98,58 @@ fn rotation_while_the_job_is_down() {
     }
 }
 
+/// Random appends and rotations of every kind, with a run now and then. Each row has a number of its own.
+#[test]
+fn random_rotations_lose_and_double_nothing() {
+    for seed in 0..std::env::var("WEIR_TEST_ROUNDS").map_or(12, |rounds| rounds.parse().unwrap()) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let job = Job::new(["'in/a.log'", "'in/'", "'in/*.log'"][seed as usize % 3], SINKS[1]);
+        let (header, mut steps, mut want) = (["", "k,n\n"][rng.usize(..2)], Vec::new(), Vec::new());
+        job.folder.write("in/a.log", header);
+        job.drains_to("SELECT * FROM s", &[]);
+        let mut add = |name: &str, rng: &mut fastrand::Rng| {
+            for _ in 0..[1, 2, 90][rng.usize(..3)] {
+                want.push(format!("row,{}", want.len()));
+                job.folder.append(name, &format!("{}\n", want[want.len() - 1]));
+            }
+        };
+        for step in 0..25 {
+            // Files are put in order by their times, which the system keeps to a few milliseconds.
+            let now = || job.folder.write("clock", "tick").path("clock").metadata().unwrap().modified().unwrap();
+            let then = now();
+            eventually(|| (now() > then).then_some(()), String::new);
+            let (rotated, kind) = (format!("in/a.log.{step}"), rng.u8(..8));
+            steps.push(kind);
+            match kind {
+                0..3 => add("in/a.log", &mut rng),
+                3..5 => drop(job.start("SELECT * FROM s", &["--drain"]).exits(0)),
+                5 => drop(fs::copy(job.folder.path("in/a.log"), job.folder.path(&rotated)).unwrap()),
+                _ => job.rename("in/a.log", &rotated),
+            }
+            if kind >= 5 {
+                job.folder.write("in/a.log", header);
+                (kind == 7).then(|| add(&rotated, &mut rng));
+                rng.bool().then(|| job.compress(&rotated));
+            }
+        }
+        job.start("SELECT * FROM s", &["--drain"]).exits(0);
+        want.sort();
+        let got = job.stored();
+        assert!(got == want, "seed {seed}, steps {steps:?}: {} rows for {}", got.len(), want.len());
+    }
+}
+
+#[test]
+fn a_directory_that_was_away_is_not_read_again() {
+    let job = Job::new("'in/'", SINKS[0]);
+    job.folder.write("in/a.csv", "oak,1\n");
+    for (from, to) in [("in", "away"), ("away", "in"), ("in/a.csv", "in/b.csv")] {
+        job.drains_to(TOTALS, &["oak,1"]);
+        job.rename(from, to);
+    }
+    job.drains_to(TOTALS, &["oak,1"]);
+}
+
 #[test]
 fn copy_and_truncate_within_a_watched_directory() {
     let job = Job::new("'in/'", SINKS[0]);
@@ -252,7 +304,7 @@ fn statements_that_would_refill_a_sink_are_skipped_on_resume() {
     let sql = "CREATE STREAM s (k STRING, n BIGINT) WITH (location = 'in.csv');
         DROP TABLE IF EXISTS rows; CREATE TABLE rows (k STRING, n BIGINT);
         INSERT OVERWRITE rows VALUES ('seed', 0); INSERT INTO rows SELECT * FROM s;
-        CREATE OR REPLACE TABLE totals AS SELECT k, sum(n) n FROM s GROUP BY k;
+        CREATE TABLE totals AS SELECT k, sum(n) n FROM s GROUP BY k;
         SELECT * FROM rows UNION ALL SELECT upper(k), n FROM totals";
     let run =
         |input: &str| folder.write("in.csv", input).job(sql, &["--drain", "--warehouse", "house"]).exits(0).rows();

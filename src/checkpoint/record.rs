@@ -45,6 +45,8 @@ pub struct StreamRecord {
     /// No later row has an earlier `_arrived`.
     pub arrived: i64,
     pub next_input: u64,
+    /// Whether the files that it had at first have all been seen.
+    pub has_caught_up: bool,
     pub clock: Option<ClockState>,
     /// Outside a snapshot, only those that changed, and `None` for one that ended.
     pub inputs: BTreeMap<InputId, Option<InputRecord>>,

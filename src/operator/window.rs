@@ -23,7 +23,9 @@ pub struct Window {
 
 impl std::fmt::Display for Window {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} µs every {} µs in {}", self.size, self.slide, self.calendar.as_deref().unwrap_or(UTC))
+        let seconds = |micros| micros as f64 / 1e6;
+        write!(f, "{} s every {} s", seconds(self.size), seconds(self.slide))?;
+        self.calendar.iter().try_for_each(|zone| write!(f, " in {zone}"))
     }
 }
 

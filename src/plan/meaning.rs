@@ -125,7 +125,7 @@ fn describe(expr: Expr, source: &dyn Fn(&Column) -> Option<String>) -> Result<St
 
 fn shape(function: &WindowFunction) -> String {
     match function {
-        WindowFunction::Pending(Grouped::Session(gap), _) => format!("sessions {gap} µs apart"),
+        WindowFunction::Pending(Grouped::Session(gap), _) => format!("sessions {} s apart", *gap as f64 / 1e6),
         WindowFunction::Pending(Grouped::Hop(window), _)
         | WindowFunction::Tumble(window, _)
         | WindowFunction::Starts(window)

@@ -53,6 +53,7 @@ pub struct Feed {
     inputs: BTreeSet<InputId>,
     changed: BTreeSet<InputId>,
     next_input: u64,
+    has_caught_up: bool,
     is_durable: bool,
 }
 
@@ -97,6 +98,7 @@ impl Feed {
             |source| Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None);
         let mut clock = watermark.map(|it| (StreamClock::new(it.delay, options.idle_timeout), place(&it.column)));
         let (mut inputs, next_input) = (BTreeSet::new(), was.as_ref().map(|(stream, _)| stream.next_input));
+        let has_caught_up = was.as_ref().is_some_and(|(stream, _)| stream.has_caught_up);
         let intake = match was {
             None => intake(shared.inputs.open(options, reading)?),
             Some((mut stream, checkpoint)) => {
@@ -125,6 +127,7 @@ impl Feed {
             inputs,
             changed: BTreeSet::new(),
             next_input: next_input.unwrap_or(0),
+            has_caught_up,
             is_durable: next_input.is_some(),
             table,
         })
@@ -144,6 +147,7 @@ impl Feed {
             events,
             arrived,
             next_input: self.next_input,
+            has_caught_up: self.has_caught_up,
             clock: clock.map(StreamClock::state),
             inputs,
         }
@@ -193,6 +197,7 @@ impl Feed {
             Item::Opened(input) | Item::Behind(input) | Item::CaughtUp(input) | Item::Ended(input) => *input,
         };
         match item {
+            _ if input == InputId::ALL => return self.has_caught_up = true,
             Item::Opened(_) => drop(self.inputs.insert(input)),
             Item::Ended(_) => drop(self.inputs.remove(&input)),
             _ => {}
@@ -287,10 +292,15 @@ fn resume(
         Location::Files(pattern) if !source::is_pipe(pattern) => {
             stream.inputs.retain(|_, input| position(input).is_some());
             let known: Vec<_> = stream.inputs.iter().filter_map(|(&id, input)| Some((id, position(input)?))).collect();
-            if !reading.follow && stream.next_input == 0 {
-                shared.observer.expect_bytes(source::list(pattern)?.iter().map(|file| file.size).sum());
+            if !reading.follow && !stream.has_caught_up {
+                shared.observer.expect_bytes(
+                    if reading.from_end { source::list_present(pattern) } else { source::list(pattern) }?
+                        .iter()
+                        .map(|file| file.size)
+                        .sum(),
+                );
             }
-            let reading = Reading { from_end: reading.from_end && stream.next_input == 0, ..reading };
+            let reading = Reading { from_end: reading.from_end && !stream.has_caught_up, ..reading };
             Ok((Source::resume(pattern.clone(), known, stream.next_input, reading), Vec::new()))
         }
         _ => {

@@ -236,7 +236,7 @@ impl<W: Work> Intake<W> {
             Event::Ended(id, ending) => match self.inputs.get_mut(&id).filter(|input| !input.carry.is_empty()) {
                 Some(input) => {
                     let setting = Setting { input: input.name.clone(), layout: None, arrived, last: true };
-                    let whole = ending == Ending::Complete;
+                    let whole = ending != Ending::Cut;
                     // Whole lines of an open record are still read. Half a line is no row.
                     let lines = memchr::memrchr2(b'\n', b'\r', &input.carry).map_or(0, |at| at + 1);
                     let cut = input.carry.split_off(if whole { input.carry.len() } else { lines });
@@ -252,6 +252,7 @@ impl<W: Work> Intake<W> {
                     self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
                     Ok(item)
                 }
+                None if ending == Ending::ForNow => self.pass(Event::CaughtUp(id), arrived),
                 None => {
                     self.inputs.remove(&id);
                     Ok(Item::Ended(id))

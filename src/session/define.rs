@@ -11,7 +11,7 @@ use crate::catalog::{DEFAULT_SCHEMA, Definition, Entry};
 use crate::sink::{self, Replace};
 use crate::sql::{ColumnDefinition, Create, ObjectKind, Origin};
 use crate::types::sql_name;
-use crate::{Error, Result};
+use crate::{Error, Mode, Result};
 
 /// A definition that has been checked, and is yet to be stored.
 pub struct Pending {
@@ -36,12 +36,15 @@ impl Resolver<'_> {
                 or_replace: false,
                 ..it.clone()
             };
-            if create.if_not_exists || bare(&old.create) == bare(&create) {
+            let is_same = bare(&old.create) == bare(&create);
+            if !is_same && !create.if_not_exists {
+                return Err(Error::new(format!("`{name}` exists already, with another definition"))
+                    .with_help("write CREATE OR REPLACE, or drop it first")
+                    .at_word(&name));
+            }
+            if !is_same || !self.is_filled_by_a_stream(&create) {
                 return Ok(None);
             }
-            return Err(Error::new(format!("`{name}` exists already, with another definition"))
-                .with_help("write CREATE OR REPLACE, or drop it first")
-                .at_word(&name));
         }
         let mut definition = Definition { schema, name, create, origin: origin.clone(), entry };
         let mut write = None;
@@ -72,6 +75,16 @@ impl Resolver<'_> {
             }
         }
         Ok(Some(Pending { definition, replaces, write }))
+    }
+
+    /// Whether `create` is also a streaming statement, which has to run again.
+    fn is_filled_by_a_stream(&self, create: &Create) -> bool {
+        let query = create
+            .query
+            .clone()
+            .filter(|_| create.kind == ObjectKind::Table && self.session.shared.options.mode != Mode::Batch);
+        let relations = query.and_then(|query| crate::plan::relations(&self.planner().query(query).ok()?.0).ok());
+        relations.is_some_and(|all| all.iter().any(|relation| relation.table.options.is_stream))
     }
 
     /// Stores a definition, after any rows of it have been written.

@@ -4,6 +4,7 @@
 
 mod chunk;
 mod files;
+mod followed;
 mod listing;
 mod log;
 mod rotation;
@@ -97,6 +98,11 @@ impl Location {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct InputId(pub u64);
 
+impl InputId {
+    /// Stands for all the files that a location had when it was first looked at.
+    pub const ALL: Self = Self(u64::MAX);
+}
+
 /// How far a file has been read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Position {
@@ -114,6 +120,8 @@ pub enum Ending {
     Complete,
     /// It was cut off, so such a line may be half a row.
     Cut,
+    /// As if it were complete, but it is remembered, and may yet go on.
+    ForNow,
 }
 
 /// What happens at a source, in order.

@@ -76,10 +76,55 @@ impl Marks {
     }
 }
 
-/// The names that `name` may be a rotation of: `app.log` and `app.log.1` for `app.log.1.gz`.
-pub fn earlier_names(name: &str) -> impl Iterator<Item = &str> {
-    let plain = &name[..name.len() - Compression::of(name).extension().len()];
-    let stem = plain.trim_end_matches(|letter: char| letter.is_ascii_digit() || ".-_T".contains(letter)).len();
-    let cuts = plain[stem..].match_indices(['.', '-', '_']).map(move |(at, _)| &plain[..stem + at]);
-    cuts.chain((plain.len() < name.len()).then_some(plain))
+impl FileEntry {
+    /// Whether `other` starts with all of this file; if this is compressed, as far as the first of its text shows.
+    pub fn is_start_of(&self, other: &Self) -> bool {
+        if Compression::of(&self.name) != Compression::None {
+            let start = |entry: &Self| {
+                let mut text = Vec::new();
+                // A file that is still being written breaks off.
+                let _ = File::open(&entry.path)
+                    .and_then(|file| open_text(file, &entry.name, None)?.take(64 << 10).read_to_end(&mut text));
+                text
+            };
+            return start(other).starts_with(&start(self));
+        }
+        let marks = self.open().ok().flatten().and_then(|file| Marks::of(&file, self.size).ok());
+        marks.zip(other.open().ok().flatten()).is_some_and(|(marks, other)| marks.fit(&other))
+    }
+
+    /// Whether nobody has written to it for a while.
+    pub fn is_quiet(&self) -> bool {
+        self.modified.and_then(|time| time.elapsed().ok()).is_some_and(|age| age >= super::tail::AFTER_RENAME)
+    }
+}
+
+fn uncompressed(name: &str) -> &str {
+    &name[..name.len() - Compression::of(name).extension().len()]
+}
+
+/// `name` up to each place where a number or a date may have been added to it, shortest first.
+fn without_numbers(name: &str) -> impl Iterator<Item = &str> {
+    let stem = name.trim_end_matches(|letter: char| letter.is_ascii_digit() || ".-_T".contains(letter)).len();
+    name[stem..].match_indices(['.', '-', '_']).map(move |(at, _)| &name[..stem + at])
+}
+
+/// The names that `name` may be a copy of: `a.log` for `a.log.1`, `a.log.gz` and `a.1.log`.
+pub fn earlier_names(name: &str) -> impl Iterator<Item = String> {
+    let plain = uncompressed(name);
+    let (stem, extension) = plain.rsplit_once('.').unwrap_or_default();
+    let numbered_within = without_numbers(stem).map(move |stem| format!("{stem}.{extension}"));
+    without_numbers(plain).chain((plain != name).then_some(plain)).map(str::to_owned).chain(numbered_within)
+}
+
+/// Whether the name alone says that it is a rotation of `original`, as `feed-2` does not of `feed`.
+pub fn is_rotation_of(name: &str, original: &str) -> bool {
+    let has_extension = std::path::Path::new(original).extension().is_some();
+    without_numbers(uncompressed(name)).any(|it| it == original)
+        && (has_extension || name[original.len()..].starts_with('.'))
+}
+
+/// The name that `name` is a rotation of, or else itself.
+pub fn original_name(name: &str) -> &str {
+    without_numbers(uncompressed(name)).find(|original| is_rotation_of(name, original)).unwrap_or(name)
 }

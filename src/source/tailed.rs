@@ -28,12 +28,18 @@ pub struct Tailed {
     pub skips: bool,
     /// Whether the file may have changed since it was last read.
     pub stale: bool,
-    /// Since when it has been both gone from the listing and unchanged.
-    pub gone_since: Option<Instant>,
-    /// Whether other bytes have taken the place of those that were read.
+    /// Whether it is stale only by its name.
+    is_only_renamed: bool,
+    /// Since when it has been both missing from the listing and unchanged.
+    pub unlisted_since: Option<Instant>,
+    /// Whether it is not in its directory either.
+    pub is_lost: bool,
+    /// Whether it was lost by other bytes taking the place of those that were read.
     pub is_rewritten: bool,
-    /// Whether its directory has been searched for it since it went.
-    pub was_sought: bool,
+    /// Whether a file that is still being written may prove to be its copy.
+    pub is_awaited: bool,
+    /// Whether its last line has been taken for whole.
+    pub is_settled: bool,
     /// A copy of it, which takes its place when it goes.
     pub copy: Option<Identity>,
 }
@@ -49,9 +55,12 @@ impl Tailed {
             marks_are_of_text: false,
             skips: false,
             stale: true,
-            gone_since: None,
+            is_only_renamed: false,
+            unlisted_since: None,
+            is_lost: false,
             is_rewritten: false,
-            was_sought: false,
+            is_awaited: false,
+            is_settled: false,
             copy: None,
         }
     }
@@ -67,15 +76,26 @@ impl Tailed {
         Self { sent: self.sent, marks: self.marks, marks_are_of_text, ..Self::new(self.input, entry) }
     }
 
+    pub fn has_changed(&self, entry: &FileEntry) -> bool {
+        self.stale && !self.is_only_renamed || (entry.size, entry.modified) != (self.entry.size, self.entry.modified)
+    }
+
     pub fn update(&mut self, entry: FileEntry) {
+        self.is_only_renamed = !self.has_changed(&entry);
         self.stale |= entry != self.entry;
         self.entry = entry;
     }
 
-    /// Whether nothing more can be written to it.
-    pub fn is_out_of_reach(&self) -> bool {
+    /// Whether it has given too little to be known by: a header, perhaps.
+    pub fn is_slight(&self) -> bool {
+        self.sent <= 2 * MARK_BYTES as u64
+    }
+
+    /// Whether a file with its name and its bytes would be this one, put back in one step. One that has
+    /// been away for a while has no time of change.
+    pub fn may_be_replaced(&self) -> bool {
         let is_deleted = |file: &Arc<File>| file.metadata().is_ok_and(|metadata| metadata.nlink() == 0);
-        self.gone_since.is_some() && self.file.as_ref().is_none_or(is_deleted)
+        self.is_lost && self.entry.modified.is_some() && self.file.as_ref().is_none_or(is_deleted)
     }
 
     /// Whether `entry` starts with all that this has given. `None` if it is too early to tell.
@@ -89,26 +109,31 @@ impl Tailed {
         }
     }
 
-    /// Whether `entry` is, or may prove to be, a copy of this file, which is still in use.
-    pub fn is_copied_by(&mut self, entry: &FileEntry, reading: &Reading) -> bool {
-        if Compression::of(&entry.name) == Compression::None {
-            let marks = entry.open().ok().flatten().and_then(|file| Marks::of(&file, entry.size).ok());
-            let is_copy = marks.zip(self.entry.open().ok().flatten()).is_some_and(|(marks, own)| marks.fit(&own));
-            self.copy = is_copy.then_some(entry.identity).or(self.copy.filter(|&copy| copy != entry.identity));
-            return is_copy;
+    /// Whether this file, which is lost, goes on in `entry`. One that has given nothing is known only while it is open.
+    pub fn goes_on_in(&self, entry: &FileEntry, reading: &Reading) -> Option<bool> {
+        if self.sent > 0 {
+            return self.is_start_of(entry, reading);
         }
-        if self.copy == Some(entry.identity) {
-            return true;
-        }
-        let is_copy = self.is_start_of(entry, reading);
-        // A header alone is too little to settle it by.
-        if is_copy == Some(true) && self.sent > 2 * MARK_BYTES as u64 {
-            self.copy = Some(entry.identity);
-        }
-        is_copy != Some(false)
+        let marks = self.file.as_ref().and_then(|file| Marks::of(file, file.metadata().ok()?.len()).ok());
+        marks.filter(|marks| marks.length > 0).map_or(Some(false), |marks| marks.fit_text(entry, None))
+    }
+
+    /// Whether `entry` is a copy of this file, which is still in use. `None` if this has gone or been truncated
+    /// since it was listed.
+    pub fn is_copied_by(&mut self, entry: &FileEntry, reading: &Reading) -> Option<bool> {
+        let is_compressed = Compression::of(&entry.name) != Compression::None;
+        let is_copy =
+            is_compressed && !self.is_slight() && self.copy == Some(entry.identity) || entry.is_start_of(&self.entry);
+        self.copy = is_copy.then_some(entry.identity).or(self.copy.filter(|&copy| copy != entry.identity));
+        let has_shrunk = || self.entry.path.metadata().is_ok_and(|now| now.len() < self.entry.size);
+        (is_copy || !has_shrunk() && self.is_start_of(&self.entry, reading) == Some(true)).then_some(is_copy)
     }
 
     pub async fn read(&mut self, outlet: &Outlet) -> Result<()> {
+        if std::mem::take(&mut self.is_only_renamed) {
+            self.stale = false;
+            return outlet.send(Event::CaughtUp(self.input)).await;
+        }
         if self.file.is_none() {
             self.file = self.entry.open().map_err(|error| self.entry.unreadable(error))?.map(Arc::new);
         }

@@ -1,0 +1,224 @@
+//! The files of a tailed location, told apart through renames, copies, truncation and compression.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use super::files::{Compression, Identity};
+use super::rotation::{earlier_names, is_rotation_of, original_name};
+use super::tailed::Tailed;
+use super::{FileEntry, Reading};
+use crate::disk::parent;
+
+pub struct Followed {
+    pub files: HashMap<Identity, Tailed>,
+    pub reading: Reading,
+}
+
+/// A file that is none of those that are followed.
+pub struct Newcomer {
+    pub entry: FileEntry,
+    /// Whether the location names it. If not, it is a rotation of a file that the location names.
+    pub is_listed: bool,
+    /// Whether it is a copy, all of whose rows have been read.
+    pub is_spent: bool,
+}
+
+/// The files beside the listed ones, by directory, each listed once a look.
+struct Neighbours {
+    listed: HashSet<Identity>,
+    directories: HashMap<PathBuf, HashMap<Identity, FileEntry>>,
+}
+
+impl Neighbours {
+    fn of(&mut self, path: &Path) -> &HashMap<Identity, FileEntry> {
+        self.directories.entry(path.with_file_name("")).or_insert_with_key(|directory| {
+            let entry = |entry: std::fs::DirEntry| {
+                let metadata = entry.metadata().ok().filter(std::fs::Metadata::is_file)?;
+                Some(FileEntry::new(directory.join(entry.file_name()), &metadata))
+            };
+            let entries = parent(path).read_dir().into_iter().flatten().flatten().filter_map(entry);
+            entries.filter(|it| !self.listed.contains(&it.identity)).map(|it| (it.identity, it)).collect()
+        })
+    }
+}
+
+/// How a file stood at the last look.
+struct Before {
+    name: Arc<str>,
+    modified: Option<SystemTime>,
+}
+
+impl Followed {
+    /// Brings the files up to date with what the location has `listed`, and gives the new ones, rotations first.
+    pub fn look(&mut self, listed: Vec<FileEntry>) -> Vec<Newcomer> {
+        let mut neighbours =
+            Neighbours { listed: listed.iter().map(|entry| entry.identity).collect(), directories: HashMap::new() };
+        let (mut before, mut unknown) = (HashMap::new(), Vec::new());
+        let unlisted: Vec<_> =
+            self.files.keys().filter(|identity| !neighbours.listed.contains(identity)).copied().collect();
+        for identity in unlisted {
+            let Some(file) = self.files.get_mut(&identity) else { continue };
+            before.insert(identity, Before { name: file.entry.name.clone(), modified: file.entry.modified });
+            file.unlisted_since.get_or_insert_with(Instant::now);
+            let here = file.entry.path.metadata().map(|metadata| FileEntry::new(file.entry.path.clone(), &metadata));
+            let found = here
+                .ok()
+                .filter(|entry| entry.identity == identity)
+                .or_else(|| neighbours.of(&file.entry.path).get(&identity).cloned());
+            (file.is_lost, file.is_awaited) = (found.is_none(), false);
+            found.into_iter().for_each(|entry| drop(self.recognise(entry, &mut before)));
+        }
+        for entry in listed {
+            if let Some(file) = self.files.get_mut(&entry.identity) {
+                (file.unlisted_since, file.is_lost) = (None, false);
+            }
+            unknown.extend(self.recognise(entry, &mut before));
+        }
+        let mut newcomers = self.rotations(&before, &mut neighbours);
+        newcomers.extend(unknown.into_iter().map(|entry| Newcomer { entry, is_listed: true, is_spent: false }));
+        self.without_copies(newcomers, &before)
+    }
+
+    /// Updates the file that `entry` is, and notes how it stood `before`. Gives the entry back if it is another.
+    fn recognise(&mut self, entry: FileEntry, before: &mut HashMap<Identity, Before>) -> Option<FileEntry> {
+        let Some(file) = self.files.get_mut(&entry.identity) else { return Some(entry) };
+        if !file.stale && entry == file.entry {
+            return None;
+        }
+        let stood = Before { name: file.entry.name.clone(), modified: file.entry.modified };
+        if !file.has_changed(&entry) || file.is_start_of(&entry, &self.reading) != Some(false) {
+            before.insert(entry.identity, stood);
+            file.update(entry);
+            return None;
+        }
+        let mut file = self.files.remove(&entry.identity)?;
+        (file.is_rewritten, file.is_lost, file.stale, file.file) = (true, true, false, None);
+        (file.entry.identity, file.unlisted_since) = (Identity::of_lost(file.input), Some(Instant::now()));
+        before.insert(file.entry.identity, stood);
+        self.files.insert(file.entry.identity, file);
+        Some(entry)
+    }
+
+    /// The unlisted files that a rotation may have made since the last look, oldest first. Of these, one that
+    /// is only of interest as the copy of a lost file comes as spent.
+    fn rotations(&self, before: &HashMap<Identity, Before>, neighbours: &mut Neighbours) -> Vec<Newcomer> {
+        let in_place = self.files.values().filter(|file| file.unlisted_since.is_none() && !file.is_lost);
+        let in_place: HashSet<&str> =
+            in_place.take_while(|_| !before.is_empty()).map(|file| &*file.entry.name).collect();
+        let mut found = HashMap::<Identity, Newcomer>::new();
+        for (file, stood) in before.iter().filter_map(|(identity, stood)| Some((self.files.get(identity)?, stood))) {
+            let original = original_name(&stood.name);
+            // A file that held no more than a header fits its marks even after it has been truncated.
+            let may_have_rotated = !in_place.contains(original) || file.is_slight() && *file.entry.name == *original;
+            if !may_have_rotated && !file.is_lost {
+                continue;
+            }
+            for entry in neighbours.of(&file.entry.path).values().filter(|it| !self.files.contains_key(&it.identity)) {
+                let is_later = may_have_rotated
+                    && is_rotation_of(&entry.name, original)
+                    && stood.modified.is_some_and(|time| entry.modified > Some(time));
+                let may_be_it = file.is_lost
+                    && (!file.is_slight() || entry.modified >= stood.modified)
+                    && earlier_names(&entry.name).any(|name| name == *stood.name || name == original);
+                if is_later || may_be_it {
+                    let new = Newcomer { entry: entry.clone(), is_listed: false, is_spent: true };
+                    found.entry(entry.identity).or_insert(new).is_spent &= !is_later;
+                }
+            }
+        }
+        let mut found: Vec<_> = found.into_values().collect();
+        found.sort_by_key(|new| new.entry.modified);
+        found
+    }
+
+    /// Lets each lost file go on in its copy, and leaves out the copies of files that are still in use.
+    fn without_copies(&mut self, mut newcomers: Vec<Newcomer>, before: &HashMap<Identity, Before>) -> Vec<Newcomer> {
+        let (mut by_name, mut lost) = (HashMap::<&str, Vec<Identity>>::new(), Vec::new());
+        let names: Vec<_> = self
+            .files
+            .values()
+            .take_while(|_| !newcomers.is_empty())
+            .map(|it| (it.entry.identity, it.entry.name.clone(), it.is_lost))
+            .collect();
+        for (identity, name, is_lost) in &names {
+            let earlier = before.get(identity).map(|stood| &*stood.name).filter(|earlier| *earlier != &**name);
+            earlier.into_iter().chain([&**name]).for_each(|name| by_name.entry(name).or_default().push(*identity));
+            lost.extend(is_lost.then_some(*identity));
+        }
+        let fresh: HashMap<Arc<str>, FileEntry> =
+            newcomers.iter().map(|new| (new.entry.name.clone(), new.entry.clone())).collect();
+        newcomers.retain_mut(|new| {
+            let entry = new.entry.clone();
+            for original in earlier_names(&entry.name).filter_map(|name| fresh.get(&*name)) {
+                let is_being_compressed =
+                    Compression::of(&entry.name) != Compression::None && entry.is_start_of(original);
+                if is_being_compressed || !original.path.exists() {
+                    return false;
+                }
+            }
+            let is_recoded = Compression::of(&entry.name) != Compression::None || !new.is_listed;
+            let named = earlier_names(&entry.name).filter_map(|name| by_name.get(&*name)).flatten();
+            let replaced = by_name
+                .get(&*entry.name)
+                .into_iter()
+                .flatten()
+                .filter(|identity| self.files.get(identity).is_some_and(Tailed::may_be_replaced));
+            let mut originals: Vec<_> =
+                named.chain(replaced).chain(lost.iter().take_while(|_| is_recoded)).copied().collect();
+            originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
+            for identity in originals {
+                let Some(file) = self.files.get_mut(&identity) else {
+                    continue;
+                };
+                if !file.is_lost {
+                    match file.is_copied_by(&entry, &self.reading) {
+                        Some(true) => return new.settle_as_copy(),
+                        Some(false) => continue,
+                        None => return false,
+                    }
+                }
+                match file.goes_on_in(&entry, &self.reading) {
+                    Some(true) => {
+                        self.move_file(identity, entry, new.is_listed);
+                        return false;
+                    }
+                    // The file grew between its copying and its truncation.
+                    Some(false) if file.copy == Some(entry.identity) => {
+                        new.is_spent = true;
+                        return true;
+                    }
+                    Some(false) => {}
+                    None => {
+                        file.is_awaited = true;
+                        return false;
+                    }
+                }
+            }
+            match earlier_names(&entry.name)
+                .filter_map(|name| fresh.get(&*name))
+                .any(|original| entry.is_start_of(original))
+            {
+                true => new.settle_as_copy(),
+                false => !new.is_spent,
+            }
+        });
+        newcomers
+    }
+
+    fn move_file(&mut self, from: Identity, to: FileEntry, is_listed: bool) {
+        if let Some(mut file) = self.files.remove(&from).map(|file| file.moved_to(to)) {
+            file.unlisted_since = (!is_listed).then(Instant::now);
+            self.files.insert(file.entry.identity, file);
+        }
+    }
+}
+
+impl Newcomer {
+    /// Whether to take a copy on, as spent. One that may still grow, or take its original's place, is left for later.
+    fn settle_as_copy(&mut self) -> bool {
+        self.is_spent = true;
+        Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet()
+    }
+}
