@@ -12,7 +12,6 @@ import shutil
 import sqlite3
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -20,7 +19,7 @@ from contextlib import closing
 from pathlib import Path
 
 from feed import latencies, reading, replay, tcp
-from harness import Failed, dataset, options, run, table
+from harness import Failed, dataset, measure, options, run, table
 from jobs import MINUTES, VENDORS, Job
 
 KILLED = """CREATE STREAM s (t BIGINT, k INT, n INT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in.log*');
@@ -143,9 +142,4 @@ def report(args: argparse.Namespace, scratch: Path) -> None:
 if __name__ == "__main__":
     parser = options(__doc__)
     parser.add_argument("--kills", type=int, default=1000, help="how often to kill the job (default: 1000)")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.data.parent) as directory:
-        try:
-            report(arguments, Path(directory))
-        except Failed as error:
-            sys.exit(f"FAILED: {error}")
+    measure(report, parser)

@@ -14,15 +14,13 @@ import select
 import socket
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 from pathlib import Path
 
-from harness import Cost, Failed, dataset, median, options, run, table
+from harness import Cost, Failed, dataset, measure, median, options, run, table
 from jobs import MINUTES, VENDORS, Job
 
 PATIENCE = 30
@@ -257,9 +255,4 @@ def report(args: argparse.Namespace, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    arguments = options(__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as directory:
-        try:
-            report(arguments, Path(directory))
-        except Failed as error:
-            sys.exit(f"FAILED: {error}")
+    measure(report, options(__doc__))

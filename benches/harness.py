@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,17 @@ def options(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--data", type=Path, default=CACHE / "data", help="keeps the data (default: %(default)s)")
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (default: 3)")
     return parser
+
+
+def measure(report: Callable[[argparse.Namespace, Path], None], parser: argparse.ArgumentParser) -> None:
+    """Runs `report` with the parsed options and a scratch directory, on the disk that the data is on."""
+    args = parser.parse_args()
+    args.data.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=args.data) as directory:
+        try:
+            report(args, Path(directory).resolve())
+        except Failed as error:
+            sys.exit(f"FAILED: {error}")
 
 
 def dataset(args: argparse.Namespace, name: str) -> Path:

@@ -9,14 +9,12 @@ import random
 import socket
 import statistics
 import subprocess
-import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
 
 from feed import drain, listener, read_output, replay, running, tcp
-from harness import Failed, dataset, median, options, table
+from harness import Failed, dataset, measure, median, options, table
 
 READINGS = """CREATE STREAM s (type STRING, ts TIMESTAMP, device STRING, room INT, reading DOUBLE,
     WATERMARK FOR ts AS ts - INTERVAL '5' SECOND) WITH (location = '{}');"""
@@ -100,9 +98,4 @@ def report(args: argparse.Namespace, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    arguments = options(__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as directory:
-        try:
-            report(arguments, Path(directory))
-        except Failed as error:
-            sys.exit(f"FAILED: {error}")
+    measure(report, options(__doc__))
