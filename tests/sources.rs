@@ -163,9 +163,11 @@ fn a_tailed_file_that_is_compressed_goes_on_where_it_was() {
     let folder = Folder::new();
     let job = folder.write("in/a.csv", "k,n\noak,1\n").job(&totals("in/"), &[]);
     job.await_rows(&["oak,1"]);
-    folder.job("COPY (SELECT * FROM VALUES ('oak', 1), ('yew', 2) t(k, n)) TO 'in/a.csv.gz'", &[]).exits(0);
+    folder.append("in/a.csv", "yew,2\n");
+    folder.job("COPY (SELECT * FROM 'in/a.csv') TO 'in/a.csv.gz'", &[]).exits(0);
     fs::remove_file(folder.path("in/a.csv")).unwrap();
-    job.await_rows(&["oak,1", "yew,2"]);
+    folder.write("in/b.csv", "fir,4\n");
+    job.await_rows(&["fir,4", "oak,1", "yew,2"]);
 }
 
 #[test]
