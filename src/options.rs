@@ -47,7 +47,8 @@ pub struct Options {
     pub show_open_rows: bool,
     /// Whether a query with no `EMIT` gives every change, even where its rows become final.
     pub prefer_changes: bool,
-    /// A location that every declared stream is read from in place of its own.
+    /// A location that every declared stream is read from in place of its own. A statement that inserts
+    /// from a stream then gives its rows, and leaves its table alone.
     pub stream_location: Option<String>,
 }
 

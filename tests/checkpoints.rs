@@ -374,3 +374,40 @@ async fn disk_use_is_flat_over_many_checkpoints() {
         assert!(size(&folder.path("state/checkpoint")) < 300_000 && segments < 10, "at commit {row}");
     }
 }
+
+#[test]
+fn a_benchmark_leaves_the_tables_of_a_job_alone() {
+    let job = Job::new("'in.csv'", SINKS[0]);
+    job.folder.write("in.csv", "oak,1\n").write("other.csv", "yew,2\n".repeat(100));
+    job.drains_to(TOTALS, &["oak,1"]);
+    job.folder.start(&["bench", "job.sql", "--input", "other.csv"]).exits(0);
+    job.drains_to(TOTALS, &["oak,1"]);
+}
+
+#[test]
+fn a_locked_database_is_waited_for() {
+    let job = Job::new("'in.csv'", SINKS[0]);
+    job.folder.write("in.csv", "oak,1\n");
+    let running = job.start(&format!("{TOTALS}; SELECT k, n FROM s"), &[]);
+    job.awaits(&["oak,1"]);
+    let other = rusqlite::Connection::open(job.folder.path("out.db")).unwrap();
+    other.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    let size = || job.folder.path(".weir/job/checkpoint").metadata().unwrap().len();
+    let before = size();
+    job.folder.append("in.csv", "oak,2\n");
+    eventually(|| (size() != before).then_some(()), || running.stderr());
+    drop(other);
+    job.awaits(&["oak,3"]);
+}
+
+#[test]
+fn a_full_file_of_rejects_is_rotated() {
+    let job = Job::new("'in.csv'", SINKS[0]);
+    job.folder.write("in.csv", "oak,1\noak,x\n").write("rejects", "");
+    fs::File::options().write(true).open(job.folder.path("rejects")).unwrap().set_len(64 << 20).unwrap();
+    for _ in 0..2 {
+        job.start(TOTALS, &["--drain", "--rejects", "rejects"]).exits(0);
+        assert_eq!(job.folder.json("rejects").len(), 1);
+    }
+    assert_eq!(glob::glob(job.folder.path("rejects.2*").to_str().unwrap()).unwrap().count(), 1);
+}

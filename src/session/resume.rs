@@ -46,8 +46,11 @@ impl Resume {
             None => Path::new(".weir").join(format!("{:.200}", crate::catalog::escape(&target))),
         });
         let options = &shared.options;
-        let directory =
-            options.state.clone().or(by_default).filter(|_| options.mode != Mode::Batch && !options.check_only);
+        let directory = options
+            .state
+            .clone()
+            .or(by_default)
+            .filter(|_| (options.mode != Mode::Batch || options.stream_location.is_some()) && !options.check_only);
         Self { directory, stage: 0, opened: None, has_skipped: false, scratch: None, shared }
     }
 
@@ -126,7 +129,7 @@ impl Resume {
 
     /// Fails if statements were skipped for the sake of streams that never came.
     pub fn finish(&self) -> Result<()> {
-        match self.stage_directory().filter(|_| self.has_skipped) {
+        match self.stage_directory().filter(|_| self.has_skipped && self.shared.options.stream_location.is_none()) {
             Some(directory) => Err(Error::in_data(format!(
                 "the checkpoint in {} is of a job that wrote from a stream, and this one does not",
                 directory.display()

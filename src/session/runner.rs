@@ -85,15 +85,7 @@ impl Runner {
         match statement {
             Statement::Query(query, emit) => {
                 let (plan, names) = session.planning(origin, |resolver| resolver.planner().query(query)).await?;
-                match self.compile(plan, emit, origin)? {
-                    compiled if session.shared.options.check_only => self.report(compiled, "print", origin).await,
-                    Compiled::Streaming(mut query) => {
-                        query.names = names;
-                        self.waiting.push(*query);
-                        Ok(())
-                    }
-                    Compiled::Bounded(plan) => self.print(*plan, &names, origin).await,
-                }
+                self.query(plan, names, emit, origin).await
             }
             Statement::Explain { query, emit, analyze } => {
                 let (plan, _) = session.planning(origin, |resolver| resolver.planner().query(query)).await?;
@@ -159,7 +151,32 @@ impl Runner {
         Ok(Compiled::Streaming(Box::new(Waiting::new(plan, emit, origin, &self.session)?)))
     }
 
+    async fn query(
+        &mut self,
+        plan: LogicalPlan,
+        names: Vec<String>,
+        emit: Option<Emit>,
+        origin: &Origin,
+    ) -> Result<()> {
+        match self.compile(plan, emit, origin)? {
+            compiled if self.session.shared.options.check_only => self.report(compiled, "print", origin).await,
+            Compiled::Streaming(mut query) => {
+                query.names = names;
+                self.waiting.push(*query);
+                Ok(())
+            }
+            Compiled::Bounded(plan) => self.print(*plan, &names, origin).await,
+        }
+    }
+
     async fn write(&mut self, mut write: Write, origin: &Origin) -> Result<()> {
+        // Rows from a stand-in for the stream must not reach the real table.
+        if self.session.shared.options.stream_location.is_some()
+            && plan::relations(&write.plan)?.iter().any(|it| it.table.options.is_stream)
+        {
+            let names = write.plan.schema().fields().iter().map(|field| field.name().clone()).collect();
+            return self.query(write.plan, names, write.emit, origin).await;
+        }
         let sink = format!("write {} to {}", write.table.name, write.table.options.location);
         match self.compile(write.plan.clone(), write.emit, origin)? {
             Compiled::Streaming(mut query) => {
