@@ -124,3 +124,11 @@ fn sorts_aggregates_and_joins_spill() {
         assert_eq!(folder.job(&sql, &["--memory-limit", "32MB", "--threads", "2"]).exits(0).rows(), [want]);
     }
 }
+
+#[test]
+fn many_interleaved_partitions_get_few_files() {
+    let folder = Folder::new();
+    let sql = "CREATE TABLE t (n BIGINT) PARTITIONED BY (k BIGINT) WITH (location = 'out/');
+        INSERT INTO t SELECT id, id % 300 FROM range(60000); SELECT count(*), sum(n), count(DISTINCT _file) FROM t";
+    assert_eq!(folder.job(sql, &[]).exits(0).rows(), ["60000,1799970000,300"]);
+}

@@ -18,8 +18,10 @@ use crate::format::{Decoder, Kind};
 use crate::source::{Compression, open_text};
 use crate::{Error, Result};
 
-/// Past either of these, the open files are finished, and later rows start new ones.
+/// The rows of any more partitions than this wait in memory, so that each does not cost a file.
 const OPEN_FILES: usize = 200;
+
+/// Past this, the open files are finished or the waiting rows written, and later rows start new files.
 const HELD_BYTES: usize = 96 << 20;
 
 pub struct FileSink {
@@ -28,6 +30,8 @@ pub struct FileSink {
     replace: Replace,
     /// By partition directory.
     open: BTreeMap<String, Encoder>,
+    /// By partition directory, and about how much memory they take.
+    waiting: (BTreeMap<String, Vec<RecordBatch>>, usize),
     /// Each staged file, and its partition directory.
     staged: Vec<(PathBuf, String)>,
     staging: Option<Staging>,
@@ -46,6 +50,7 @@ impl FileSink {
             split,
             replace,
             open: BTreeMap::new(),
+            waiting: Default::default(),
             staged: Vec::new(),
             staging: None,
             copied: None,
@@ -152,7 +157,9 @@ impl FileSink {
     fn write_to(&mut self, partition: &str, batch: &RecordBatch) -> io::Result<()> {
         if !self.open.contains_key(partition) {
             if self.open.len() >= OPEN_FILES {
-                self.finish_files()?;
+                self.waiting.0.entry(partition.to_owned()).or_default().push(batch.clone());
+                self.waiting.1 += 200 * batch.num_columns();
+                return Ok(());
             }
             let encoder = Encoder::new(self.stage(partition)?, &self.split.options, &self.split.schema, true)?;
             self.open.insert(partition.to_owned(), encoder);
@@ -160,7 +167,17 @@ impl FileSink {
         self.open.get_mut(partition).map_or(Ok(()), |encoder| encoder.write(batch))
     }
 
+    fn write_waiting(&mut self) -> io::Result<()> {
+        for (partition, batches) in std::mem::take(&mut self.waiting).0 {
+            let mut encoder = Encoder::new(self.stage(&partition)?, &self.split.options, &self.split.schema, true)?;
+            batches.iter().try_for_each(|batch| encoder.write(batch))?;
+            encoder.finish()?.sync_all()?;
+        }
+        Ok(())
+    }
+
     fn finish_files(&mut self) -> io::Result<()> {
+        self.write_waiting()?;
         std::mem::take(&mut self.open).into_values().try_for_each(|encoder| encoder.finish()?.sync_all())
     }
 
@@ -184,6 +201,10 @@ impl Sink for FileSink {
         let failed = self.failed();
         for (partition, rows) in self.split.rows(batch)? {
             self.write_to(&partition, &rows).map_err(&failed)?;
+        }
+        self.waiting.1 += if self.waiting.0.is_empty() { 0 } else { batch.get_array_memory_size() };
+        if self.waiting.1 > HELD_BYTES {
+            self.write_waiting().map_err(&failed)?;
         }
         match self.open.values().map(Encoder::held_bytes).sum::<usize>() > HELD_BYTES {
             true => self.finish_files().map_err(failed),
