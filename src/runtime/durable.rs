@@ -19,6 +19,9 @@ use crate::{Error, Result};
 /// A commit is due at once when this much is held for it.
 const HELD_BYTES: usize = 64 << 20;
 
+/// The room that is assumed while a commit is under way: enough that what is held decides first.
+const ROOM_DURING_COMMIT: u64 = HELD_BYTES as u64;
+
 /// The file may grow this much, however small its snapshot, before another replaces it.
 const LEAST_GROWTH: u64 = 256 << 10;
 
@@ -165,7 +168,7 @@ impl Durable {
             let checkpoint = self.checkpoint.insert(done??);
             // What has been noted since it began was counted against no room.
             self.room =
-                self.room.zip(room(checkpoint)).and_then(|(left, room)| room.checked_sub(self.allowance() - left));
+                self.room.zip(room(checkpoint)).and_then(|(left, room)| room.checked_sub(ROOM_DURING_COMMIT - left));
         }
         Ok(())
     }
@@ -205,15 +208,10 @@ impl Durable {
         }
         let streams = feeds.iter_mut().map(|feed| feed.record(is_snapshot)).collect();
         let (path, lines) = shared.observer.take_held_rejects();
-        (self.held_bytes, self.has_news, self.room) = (0, false, Some(self.allowance()));
+        (self.held_bytes, self.has_news, self.room) = (0, false, Some(ROOM_DURING_COMMIT));
         let rest = (TIME_SHARE * started.elapsed()).min(SLOWEST_CADENCE);
         self.not_before = started + shared.options.checkpoint_interval.max(rest);
         Ok(Draft { is_snapshot, statements, streams, outputs, rejects: Rejects { path, lines, open: Vec::new() } })
-    }
-
-    /// The room that is assumed while a commit is under way: enough that what is held decides first.
-    fn allowance(&self) -> u64 {
-        HELD_BYTES as u64
     }
 
     /// The results that replace the open rows of `sink`.

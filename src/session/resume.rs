@@ -93,7 +93,7 @@ impl Resume {
             scratch.is_some_and(|it| Path::new(&write.table.options.location.to_string()).starts_with(it))
         };
         let (passing, lasting): (Vec<&Write>, Vec<&Write>) = writes.iter().flatten().partition(is_passing);
-        let is_wanted = !lasting.is_empty() || self.shared.options.state.is_some();
+        let is_wanted = !lasting.is_empty() || self.is_asked_for();
         let directory = match (passing.first(), self.stage_directory()) {
             (Some(write), _) if is_wanted => {
                 return Err(Error::new(format!(

@@ -11,7 +11,7 @@ use datafusion::arrow::array::RecordBatch;
 use super::commit::{self, Journal, Staging};
 use super::encode::Encoder;
 use super::split::Split;
-use super::{Replace, Sink};
+use super::{Replace, Sink, write_failure};
 use crate::catalog::Table;
 use crate::disk::{lock_directory, parent};
 use crate::format::{Decoder, Kind};
@@ -72,9 +72,7 @@ impl FileSink {
 
     fn failed(&self) -> impl Fn(io::Error) -> Error + use<> {
         let path = self.path.clone();
-        move |error| {
-            error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {}", path.display()), error))
-        }
+        move |error| write_failure(path.display(), error)
     }
 
     /// The files of a directory that the commit would remove.

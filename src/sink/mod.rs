@@ -36,6 +36,11 @@ pub trait Sink: Send {
     fn commit(self: Box<Self>) -> Result<()>;
 }
 
+/// The error for a failed write to `place`, unless it only carries one of weir's own.
+fn write_failure(place: impl std::fmt::Display, error: std::io::Error) -> Error {
+    error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {place}"), error))
+}
+
 fn check_writable(table: &Table) -> Result<()> {
     match &table.options.location {
         Location::Files(_) if !table.primary_key.is_empty() => {

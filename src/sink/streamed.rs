@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::parts::{self, Parts, Swap};
 use super::split::Split;
 use super::sqlite::Shape;
-use super::{check_writable, upserts};
+use super::{check_writable, upserts, write_failure};
 use crate::catalog::Table;
 use crate::format::Kind;
 use crate::operator::{Changes, Saving};
@@ -92,7 +92,7 @@ impl Destination {
     }
 
     pub(super) fn failed(&self) -> impl Fn(std::io::Error) -> Error {
-        move |error| error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {self}"), error))
+        move |error| write_failure(self, error)
     }
 
     pub fn mark(&self) -> Result<Option<Mark>> {

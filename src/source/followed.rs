@@ -151,15 +151,17 @@ impl Followed {
             newcomers.iter().map(|new| (new.entry.name.clone(), new.entry.clone())).collect();
         newcomers.retain_mut(|new| {
             let entry = new.entry.clone();
-            for original in earlier_names(&entry.name).filter_map(|name| fresh.get(&*name)) {
-                let is_being_compressed =
-                    Compression::of(&entry.name) != Compression::None && entry.is_start_of(original);
+            let names: Vec<String> = earlier_names(&entry.name).collect();
+            let is_compressed = Compression::of(&entry.name) != Compression::None;
+            let new_originals = || names.iter().filter_map(|name| fresh.get(name.as_str()));
+            for original in new_originals() {
+                let is_being_compressed = is_compressed && entry.is_start_of(original);
                 if is_being_compressed || !original.path.exists() {
                     return false;
                 }
             }
-            let is_recoded = Compression::of(&entry.name) != Compression::None || !new.is_listed;
-            let named = earlier_names(&entry.name).filter_map(|name| by_name.get(&*name)).flatten();
+            let is_recoded = is_compressed || !new.is_listed;
+            let named = names.iter().filter_map(|name| by_name.get(name.as_str())).flatten();
             let replaced = by_name
                 .get(&*entry.name)
                 .into_iter()
@@ -196,10 +198,7 @@ impl Followed {
                     }
                 }
             }
-            match earlier_names(&entry.name)
-                .filter_map(|name| fresh.get(&*name))
-                .any(|original| entry.is_start_of(original))
-            {
+            match new_originals().any(|original| entry.is_start_of(original)) {
                 true => new.settle_as_copy(),
                 false => !new.is_spent,
             }

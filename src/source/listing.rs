@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::FileEntry;
+use crate::disk::unless_absent;
 use crate::{Error, Result};
 
 /// The files of `pattern`, by name. A missing path, or a glob with no match, is an error.
@@ -58,10 +59,7 @@ pub fn is_left_out(name: &str) -> bool {
 }
 
 fn walk(path: PathBuf, files: &mut Vec<FileEntry>) -> io::Result<()> {
-    let metadata = match path.metadata() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        metadata => metadata?,
-    };
+    let Some(metadata) = unless_absent(path.metadata())? else { return Ok(()) };
     if !metadata.is_dir() {
         files.push(FileEntry::new(path, &metadata));
         return Ok(());
