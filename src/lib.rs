@@ -24,6 +24,8 @@ mod checkpoint;
 mod disk;
 mod error;
 mod format;
+#[doc(hidden)]
+pub mod fuzzing;
 mod observe;
 mod operator;
 mod options;

@@ -78,3 +78,8 @@ pub fn parse_zone(name: &str) -> crate::Result<Arc<str>> {
         Err(_) => Err(crate::Error::unknown("time zone", name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name()))),
     }
 }
+
+/// Text as a SQL literal.
+pub fn sql_string(text: &str) -> String {
+    format!("'{}'", text.replace('\\', "\\\\").replace('\'', "\\'").replace('\t', "\\t").replace('\n', "\\n"))
+}

@@ -81,7 +81,7 @@ fn a_result_row_that_fails_costs_that_row_alone() {
 #[test]
 fn a_run_that_accepts_no_row_fails() {
     Folder::new()
-        .write("in.csv", "oak;1\n")
+        .write("in.csv", "oak 1\n")
         .job(&format!("{STREAM} SELECT * FROM t"), &["--drain"])
         .fails_with(&["all 1 rows"]);
 }
@@ -128,4 +128,101 @@ fn a_compressed_file_that_is_cut_off_is_an_error() {
             .job(&format!("SELECT count(*) FROM '{cut}'"), &[])
             .fails_with(&[&cut]);
     }
+}
+
+const TRIPS: &str = "CREATE TABLE t (city STRING, day DATE, price DOUBLE, n INT) WITH (location = 'in');";
+
+#[test]
+fn layouts_and_spellings_give_the_clean_answer_declared_or_inferred() {
+    let saved = [
+        "city,day,price,n\nBonn,2025-03-14,1034.25,1200\nUlm,2025-04-02,12.5,3\n",
+        "Trips;;;\r\n;;;\r\nCity;Day;Price;N\r\nBonn;14.03.2025;1.034,25;1.200\r\nUlm;02.04.2025;12,50;3\r\n;;;\r\n",
+        "sep=|\ncity|day|price|n|\nBonn|3/14/2025|1,034.25|1,200|\nUlm|4/2/2025|+1.25e1|3|\n",
+        "Exported on:,2025-05-01\nRows:,2\n\ncity, day, price, n\nBonn , \"Mar 14, 2025\", 1034.25, 1200\nUlm, 2 Apr 2025, 12.5, 3\n",
+        "city\tday\tprice\tn\n\t\tEUR\tpcs\nBonn\t14/03/2025\t1034.25\t1200\nUlm\t2/4/2025\t12.5\t3\nTotal\t\t1046.75\t1203\nSource: a log\n",
+        "Trip,,Money,\ncity,day,price,n\nBonn,2025/03/14,1034.25,1200\nUlm,2025/04/02,12.5,3",
+        r#"[{"city":"Bonn","day":"14/03/2025","price":1034.25,"n":1200},{"city":"Ulm","day":"2/4/2025","price":12.5,"n":3}]"#,
+        "{\n \"city\": \"Bonn\", \"day\": \"2025-03-14\",\n \"price\": 1034.25, \"n\": 1200\n}\n{\n \"city\": \"Ulm\", \"day\": \"2025-04-02\", \"price\": 12.5, \"n\": 3\n}",
+    ];
+    for content in saved {
+        let folder = Folder::new();
+        let described = folder.write("in", content).job("DESCRIBE 'in'", &["--format", "jsonl"]).exits(0).stdout();
+        let pasted = serde_json::from_str::<serde_json::Value>(&described).unwrap()["statement"]
+            .as_str()
+            .unwrap()
+            .replace("TABLE in", "TABLE t");
+        for start in [TRIPS, &TRIPS.replace("TABLE", "STREAM"), "CREATE TABLE t WITH (location = 'in');", &pasted] {
+            let rows = folder.job(&format!("{start} SELECT city, day, price, n FROM t"), &["--drain"]).exits(0).rows();
+            assert_eq!(rows, ["Bonn,2025-03-14,1034.25,1200", "Ulm,2025-04-02,12.5,3"], "{start} {content}");
+        }
+    }
+}
+
+#[test]
+fn what_is_ambiguous_names_the_option_that_settles_it() {
+    let cases = [
+        ("day,n\n01/02/2025,1\n03/04/2025,2\n", "max(day)", "date_format = 'dd/MM/yyyy'", "2025-04-03"),
+        ("k;n\noak;1.250\nyew;7\n", "sum(n)", "decimal = ','", "1257"),
+        ("k,note,n\noak,a,1\nyew,b,2\nTotal,,9\n", "sum(n)", "totals = true", "3"),
+    ];
+    for (content, value, option, answer) in cases {
+        let (folder, name) = (Folder::new(), option.split(' ').next().unwrap());
+        folder
+            .write("in.csv", content)
+            .job(&format!("SELECT {value} FROM 'in.csv'"), &[])
+            .fails_with(&["in.csv:", name]);
+        let sql = format!("CREATE TABLE t WITH (location = 'in.csv', {option}); SELECT {value} FROM t");
+        assert_eq!(folder.job(&sql, &[]).exits(0).rows(), [answer]);
+    }
+}
+
+#[test]
+fn the_order_of_day_and_month_is_settled_by_a_later_file() {
+    let folder = Folder::new();
+    folder
+        .write("in/a.csv", "day\n".to_owned() + &"01/02/2025\n".repeat(100_000))
+        .write("in/b.csv", "day\n13/02/2025\n");
+    let sql = "CREATE TABLE t (day DATE) WITH (location = 'in/'); SELECT DISTINCT month(day) FROM t";
+    assert_eq!(folder.job(sql, &[]).exits(0).rows(), ["2"]);
+}
+
+#[test]
+fn a_last_row_that_only_resembles_totals_is_data() {
+    for content in ["k,n\noak,1\nyew,2\n,3\n", "k,n\nShell,1\nBP,1\nTotal,4\n"] {
+        let job = Folder::new().write("in.csv", content).job("SELECT sum(n) FROM 'in.csv'", &[]).exits(0);
+        assert!(job.rows() == ["6"] && job.stderr().contains("may be a total"), "{}", job.stderr());
+    }
+}
+
+#[test]
+fn a_dirty_cell_never_makes_numbers_compare_as_text() {
+    let folder = Folder::new();
+    folder.write("in.csv", "k,n\noak,9\nyew,about 7\nash,10\n");
+    assert_eq!(folder.job("SELECT * FROM 'in.csv'", &[]).exits(0).rows().len(), 3);
+    for sql in ["SELECT max(n) FROM 'in.csv'", "SELECT k FROM (SELECT k, n AS m FROM 'in.csv') ORDER BY m"] {
+        folder.job(sql, &[]).fails_with(&["about 7", "try_cast"]);
+    }
+    assert_eq!(folder.job("SELECT max(try_cast(n AS INT)) FROM 'in.csv'", &[]).exits(0).rows(), ["10"]);
+    let stream = "CREATE STREAM t WITH (location = 'in.csv'); SELECT max(n) FROM t";
+    assert_eq!(folder.job(stream, &["--drain"]).exits(0).rows(), ["10"]);
+}
+
+#[test]
+fn what_comes_past_the_sample_is_not_lost_on_rows_that_were_printed() {
+    let folder = Folder::new();
+    let padding = "x".repeat(200);
+    folder.write("in.csv", format!("code,late,pad\n{}042,9,\n1,10,\n", format!("1,,{padding}\n").repeat(15_000)));
+    assert_eq!(folder.job("SELECT code FROM 'in.csv'", &[]).exits(0).rows()[0], "042");
+    assert_eq!(folder.job("SELECT max(late) FROM 'in.csv'", &[]).exits(0).rows(), ["10"]);
+    folder.write("in.json", format!("{{\"pad\":\"{padding}\"}}\n").repeat(15_000) + r#"{"late":5}"#);
+    assert_eq!(folder.job("SELECT sum(late) FROM 'in.json'", &[]).exits(0).rows(), ["5"]);
+    assert!(folder.job("SELECT * FROM 'in.json'", &[]).exits(0).stdout().starts_with("pad,late\n"));
+}
+
+#[test]
+fn a_json_array_that_is_cut_off_is_an_error() {
+    Folder::new()
+        .write("in.json", r#"[{"n":1},{"n":2}"#)
+        .job("SELECT sum(n) FROM 'in.json'", &[])
+        .fails_with(&["cut off"]);
 }

@@ -9,7 +9,11 @@ use arrow_buffer::{NullBuffer, NullBufferBuilder};
 use arrow_schema::{ArrowError, DataType, TimeUnit};
 
 use crate::number::{Float, short_float, short_integer};
-use crate::{Span, TimeParser, parse_date, parse_float, parse_scaled};
+use crate::time::{cell_fields, day_of};
+use crate::{Convention, Habit, Span, TimeParser, is_code, parse_float, parse_scaled};
+
+/// How many digits a double holds exactly.
+pub const EXACT_DIGITS: usize = 15;
 
 /// How a source spells its values.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,6 +24,10 @@ pub struct Notation {
     pub date_format: Option<String>,
     /// A `strftime` pattern for timestamps, in place of ISO 8601.
     pub timestamp_format: Option<String>,
+    /// How numbers are written, where that is not left to the values to show.
+    pub decimal: Option<Convention>,
+    /// Whether the types were guessed, so that digits which a number would not preserve do not fit one.
+    pub is_guessed: bool,
 }
 
 /// How a cell that starts with `"` is read.
@@ -40,6 +48,10 @@ pub struct Cells<'a> {
     pub spans: &'a [Span],
     /// `None` where quotes are plain text.
     pub quoting: Option<Quoting>,
+    /// What is known of how its numbers or dates are written.
+    pub habit: Habit,
+    /// Where text that starts with a space loses those around it: whether any other does too.
+    pub(crate) padding: Option<bool>,
     /// Whether the spans were cut at ASCII bytes from text that is known to be UTF-8.
     pub(crate) utf8: bool,
 }
@@ -78,7 +90,7 @@ pub fn parse_bool(text: &[u8]) -> Option<bool> {
 impl<'a> Cells<'a> {
     /// The cells at `spans` of `block`.
     pub fn new(block: &'a [u8], spans: &'a [Span], quoting: Option<Quoting>) -> Self {
-        Self { block, spans, quoting, utf8: false }
+        Self { block, spans, quoting, habit: Habit::Presumed, padding: None, utf8: false }
     }
 
     /// The span less its quotes, if it has them.
@@ -103,7 +115,7 @@ impl<'a> Cells<'a> {
     pub fn convert(&self, data_type: &DataType, notation: &Notation) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
         let mut gaps = Gaps::default();
         let null = notation.null.as_deref().map(str::as_bytes);
-        let column = Column { cells: self, null, gaps: &mut gaps };
+        let (column, habit) = (Column { cells: self, null, gaps: &mut gaps }, self.habit);
         let array: ArrayRef = match data_type {
             DataType::Utf8View => Arc::new(crate::text::convert(self, null, &mut gaps)),
             DataType::Int8 => column.integers::<Int8Type>(),
@@ -114,15 +126,20 @@ impl<'a> Cells<'a> {
             DataType::Float64 => column.floats::<Float64Type>(),
             &DataType::Decimal128(precision, scale) => {
                 let fits = |value: &i128| Decimal128Type::is_valid_decimal_precision(*value, precision);
-                column.parsed::<Decimal128Type>(data_type, |text| parse_scaled(text, scale).filter(fits))
+                let parse = |text: &[u8]| parse_scaled(text, scale).filter(fits);
+                let quick = |text: &[u8]| parse(text).filter(|_| habit.has_point());
+                column.parsed::<Decimal128Type>(data_type, quick, |text| habit.number(text, parse))
             }
             DataType::Date32 => {
-                column.parsed::<Date32Type>(data_type, |text| parse_date(text, notation.date_format.as_deref()))
+                let parse = |text: &[u8]| cell_fields(text, notation.date_format.as_deref(), habit).and_then(day_of);
+                column.parsed::<Date32Type>(data_type, parse, parse)
             }
             DataType::Timestamp(TimeUnit::Microsecond, zone) => {
                 let zone = zone.as_deref().unwrap_or("+00:00").parse()?;
-                let mut parser = TimeParser::new(zone, notation.timestamp_format.as_deref());
-                column.parsed::<TimestampMicrosecondType>(data_type, |text| parser.parse(text))
+                let (format, mut usual) = (notation.timestamp_format.as_deref(), TimeParser::new(zone, None));
+                let any = TimeParser::new(zone, format);
+                let quick = |text: &[u8]| if format.is_none() { usual.parse_usual(text) } else { None };
+                column.parsed::<TimestampMicrosecondType>(data_type, quick, |text| any.parse_cell(text, habit))
             }
             DataType::Boolean => {
                 let (values, nulls) = column.values(|_, _| None, parse_bool);
@@ -134,7 +151,18 @@ impl<'a> Cells<'a> {
             }
             other => return Err(ArrowError::ParseError(format!("text cannot be read as {other}"))),
         };
+        if notation.is_guessed && data_type.is_numeric() {
+            self.note_codes(data_type.is_floating(), &mut gaps.misfits);
+        }
         Ok((array, gaps.misfits))
+    }
+
+    fn note_codes(&self, is_floating: bool, misfits: &mut Vec<usize>) {
+        let is_lost = |&row: &usize| {
+            let text = self.inside_quotes(self.spans[row]).unwrap_or(self.spans[row]).of(self.block).trim_ascii_start();
+            is_code(text) || (is_floating && text.len() > EXACT_DIGITS && text.iter().all(u8::is_ascii_digit))
+        };
+        misfits.extend((0..self.spans.len()).filter(is_lost));
     }
 }
 
@@ -147,29 +175,38 @@ struct Column<'a> {
 
 impl Column<'_> {
     fn integers<T: ArrowPrimitiveType<Native: TryFrom<i64> + TryFrom<i128>>>(self) -> ArrayRef {
+        let habit = self.cells.habit;
         let (values, nulls) = self.values(
             |block, span| T::Native::try_from(short_integer(block, span)?).ok(),
-            |text| T::Native::try_from(parse_scaled(text, 0)?).ok(),
+            |text| T::Native::try_from(habit.number(text, |plain| parse_scaled(plain, 0))?).ok(),
         );
         Arc::new(PrimitiveArray::<T>::new(values.into(), nulls))
     }
 
     fn floats<T: ArrowPrimitiveType<Native: Float>>(self) -> ArrayRef {
-        let quick = |block: &[u8], span| short_float(block, span).or_else(|| parse_float(span.of(block)));
-        let (values, nulls) = self.values(quick, parse_float);
+        let habit = self.cells.habit;
+        let parse = |text: &[u8]| habit.number(text, parse_float);
+        let (values, nulls) = match habit {
+            Habit::Open => self.values(|_, _| None, parse),
+            Habit::Known(Convention::European) => self.values(|block, span| short_float(block, span, b','), parse),
+            _ => {
+                self.values(|block, span| short_float(block, span, b'.').or_else(|| parse_float(span.of(block))), parse)
+            }
+        };
         Arc::new(PrimitiveArray::<T>::new(values.into(), nulls))
     }
 
     fn parsed<T: ArrowPrimitiveType>(
         self,
         data_type: &DataType,
+        mut quick: impl FnMut(&[u8]) -> Option<T::Native>,
         mut parse: impl FnMut(&[u8]) -> Option<T::Native>,
     ) -> ArrayRef {
         let (cells, null) = (self.cells, self.null);
         let mut values = Vec::with_capacity(cells.spans.len());
         for (row, &span) in cells.spans.iter().enumerate() {
             let text = cells.inside_quotes(span).unwrap_or(span).of(cells.block);
-            let value = if null.is_none() { parse(text) } else { None };
+            let value = if null.is_none() { quick(text) } else { None };
             values.push(value.unwrap_or_else(|| careful(cells, null, self.gaps, row, &mut parse)));
         }
         let nulls = self.gaps.null_buffer(values.len());
@@ -185,7 +222,9 @@ impl Column<'_> {
     ) -> (Vec<V>, Option<NullBuffer>) {
         let Self { cells, null, gaps } = self;
         // A NULL that is spelled like a value, such as -999, must be seen before the value is.
-        let trust_quick = null.is_none_or(|null| parse(null).is_none());
+        let trust_quick = null.is_none_or(|null| {
+            parse(null).or_else(|| quick(&[null, &[0; 8]].concat(), Span::new(0, null.len()))).is_none()
+        });
         let value = |(row, &span): (usize, &Span)| match quick(cells.block, span) {
             Some(value) if trust_quick => value,
             _ => careful(cells, null, gaps, row, &mut parse),

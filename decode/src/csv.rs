@@ -7,7 +7,7 @@ use arrow_schema::{ArrowError, DataType};
 use fearless_simd::Level;
 
 use crate::index::between;
-use crate::{BadRecord, Cells, Decoded, Fault, Index, Notation, Quoting, Span, Syntax};
+use crate::{BadRecord, Cells, Decoded, Fault, Habit, Index, Notation, Quoting, Span, Syntax};
 use crate::{LIVE_LINE_LIMIT, RECORD_LIMIT, count_lines, line_at};
 
 /// How much to index after a restart, so that many stray quotes do not cost quadratic time.
@@ -27,18 +27,23 @@ pub enum Width {
 /// Where the wanted columns are in the records of one input.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
+    /// How its records are cut.
+    pub syntax: Syntax,
+    /// Whether its cells are padded, so that spaces after a text are no part of it.
+    pub is_padded: bool,
     /// The number of cells in a record.
     pub width: usize,
     /// What to do with a record that has another number.
     pub rule: Width,
     /// For each wanted column, its cell. `None` makes it NULL.
     pub cells: Vec<Option<usize>>,
+    /// For each wanted column, how its values are written.
+    pub habits: Vec<Habit>,
 }
 
 /// Decodes delimited text. Only the wanted columns are converted.
 #[derive(Clone, Debug)]
 pub struct CsvDecoder {
-    syntax: Syntax,
     types: Vec<DataType>,
     notation: Notation,
     live: bool,
@@ -57,8 +62,8 @@ thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
 impl CsvDecoder {
     /// A decoder of columns with these `types`. A `live` one limits how long a quote stays open.
-    pub fn new(syntax: Syntax, types: Vec<DataType>, notation: Notation, live: bool) -> Self {
-        Self { syntax, types, notation, live, level: Level::new() }
+    pub fn new(types: Vec<DataType>, notation: Notation, live: bool) -> Self {
+        Self { types, notation, live, level: Level::new() }
     }
 
     /// Decodes the whole records of `block`, which starts at one.
@@ -90,15 +95,21 @@ impl CsvDecoder {
         last: bool,
         scratch: &mut Scratch,
     ) -> Result<(Decoded, bool), ArrowError> {
-        scratch.index.build_with(self.level, block, self.syntax);
+        scratch.index.build_with(self.level, block, layout.syntax);
         let mut part = self.shape(block, layout, scratch);
         let Scratch { index, firsts, spans } = scratch;
         let utf8 = index.ascii || simdutf8::basic::from_utf8(&block[..part.consumed]).is_ok();
-        let quoting = self.syntax.quoted.then(|| Quoting::doubled(index.doubled_quotes));
-        for (&cell, data_type) in layout.cells.iter().zip(&self.types) {
+        let quoting = layout.syntax.quoted.then(|| Quoting::doubled(index.doubled_quotes));
+        for ((&cell, &habit), data_type) in layout.cells.iter().zip(&layout.habits).zip(&self.types) {
             spans.clear();
             gather(block, &index.stops, firsts, cell, layout, spans);
-            part.push_column(&Cells { block, spans, quoting, utf8 }, data_type, &self.notation)?;
+            if index.padded_quotes {
+                let quoted = spans.iter_mut().filter(|span| span.trimmed(block).of(block).starts_with(b"\""));
+                quoted.for_each(|span| *span = span.trimmed(block));
+            }
+            let cells =
+                Cells { block, spans, quoting, habit, padding: layout.syntax.quoted.then_some(layout.is_padded), utf8 };
+            part.push_column(&cells, data_type, &self.notation)?;
         }
 
         let rest = Span::new(part.consumed, block.len());
@@ -136,8 +147,11 @@ impl CsvDecoder {
         for record in 0..records {
             let end = index.ends()[record];
             let span = between(block, index.stops[first as usize], index.stops[end as usize]);
-            // A record with no more bytes than separators is blank.
-            let row = if end - first == width && span.end - span.start >= width && !suspect {
+            // A blank record has nothing but spaces and separators, at its ends too.
+            let is_text =
+                |at: u32| block.get(at as usize).is_some_and(|&it| it > b' ' && it != layout.syntax.delimiter);
+            let is_filled = is_text(span.start) || (span.start < span.end && is_text(span.end - 1));
+            let row = if end - first == width && is_filled && !suspect {
                 Ok(Some(first))
             } else {
                 self.examine(block, layout, index, record, first, span)
@@ -167,7 +181,9 @@ impl CsvDecoder {
         span: Span,
     ) -> Result<Option<u32>, Fault> {
         let text = span.of(block);
-        if text.iter().all(|&byte| byte == self.syntax.delimiter || byte == b' ' || byte == b'\t') {
+        if text.iter().all(|&byte| byte == layout.syntax.delimiter || byte == b' ' || byte == b'\t')
+            && (layout.syntax.delimiter != b'\n' || text.is_empty())
+        {
             return Ok(None);
         }
         let next_junk = index.after_quote.partition_point(|&at| at < span.start);

@@ -20,6 +20,9 @@ impl Syntax {
     /// Comma-separated values.
     pub const CSV: Self = Self { delimiter: b',', quoted: true };
 
+    /// The delimiters that a file may be found to have.
+    pub const DELIMITERS: [u8; 4] = *b",;\t|";
+
     /// Plain lines, each one cell.
     pub const LINES: Self = Self { delimiter: b'\n', quoted: false };
 
@@ -31,7 +34,9 @@ impl Syntax {
         if !self.quoted {
             return Some(last);
         }
-        let plain = |at: usize| ![self.delimiter, b'"', b'\n', b'\r'].contains(&window[at]);
+        let plain = |at: usize| {
+            ![self.delimiter, b'"', b'\n', b'\r'].contains(&window[at]) && !Self::DELIMITERS.contains(&window[at])
+        };
         let near = last.saturating_sub(4096);
         let quotes = memchr::memrchr_iter(b'"', &window[near..last]).map(|at| near + at);
         let telling = quotes.enumerate().find(|&(_, at)| at > 0 && plain(at - 1) != plain(at + 1));
@@ -61,6 +66,8 @@ pub struct Index {
     pub(crate) after_quote: Vec<u32>,
     pub(crate) quoted_breaks: usize,
     pub(crate) doubled_quotes: bool,
+    /// Whether spaces stand between a quoted cell and a separator.
+    pub(crate) padded_quotes: bool,
     pub(crate) ascii: bool,
 }
 
@@ -83,7 +90,8 @@ impl Index {
     pub fn cells(&self, block: &[u8], record: usize) -> impl ExactSizeIterator<Item = Span> {
         let first = record.checked_sub(1).map_or(0, |before| self.ends[before]);
         let stops = &self.stops[first as usize..=self.ends[record] as usize];
-        stops.windows(2).map(|pair| between(block, pair[0], pair[1]))
+        let cells = stops.windows(2).map(|pair| between(block, pair[0], pair[1]));
+        cells.map(|cell| if self.padded_quotes { cell.trimmed(block) } else { cell })
     }
 
     pub(crate) fn ends(&self) -> &[u32] {
@@ -120,10 +128,10 @@ impl Index {
             // Sticky, so that the branch is predictable in files with quotes and in files without.
             quotes.seen |= marks;
             if quotes.seen != 0 {
-                let (inside, after_closing) = quotes.step(marks, stops);
+                let (inside, after_closing) = quotes.step(marks, stops, |at| follows_padding(block, base + at, syntax));
                 let junk = after_closing & !(stops | returns | marks) & valid;
                 if junk != 0 {
-                    note_each(&mut self.after_quote, junk, base);
+                    quotes.padded |= note_junk(&mut self.after_quote, junk, (block, base), syntax);
                 }
                 quotes.doubled |= after_closing & marks;
                 quotes.breaks += (breaks & inside).count_ones() as usize;
@@ -140,7 +148,7 @@ impl Index {
         self.stops[0] = u32::MAX;
         (self.stop_count, self.record_count) = (stop_count, record_count);
         self.quoted_breaks = quotes.breaks;
-        self.doubled_quotes = quotes.doubled != 0;
+        (self.doubled_quotes, self.padded_quotes) = (quotes.doubled != 0, quotes.padded);
         self.ascii = high_bits.simd_gt(127).to_bitmask() == 0;
     }
 }
@@ -163,43 +171,66 @@ struct Quotes {
     /// 1 if the last byte was a closing quote.
     closed: u64,
     doubled: u64,
+    padded: bool,
     breaks: usize,
 }
 
 impl Default for Quotes {
     fn default() -> Self {
-        Self { seen: 0, inside: 0, may_open: 1, closed: 0, doubled: 0, breaks: 0 }
+        Self { seen: 0, inside: 0, may_open: 1, closed: 0, doubled: 0, padded: false, breaks: 0 }
     }
 }
 
 impl Quotes {
     /// The masks of the bytes inside quotes, and of those just after a closing quote.
     #[inline(always)]
-    fn step(&mut self, mut marks: u64, stops: u64) -> (u64, u64) {
+    fn step(&mut self, mut marks: u64, stops: u64, follows_padding: impl Fn(usize) -> bool) -> (u64, u64) {
+        let mut may_open = self.may_open;
         let mut inside = [1, 2, 4, 8, 16, 32].iter().fold(marks, |bits, by| bits ^ bits << by) ^ self.inside;
         loop {
             let closing = marks & !inside;
-            let in_mid_cell = marks & inside & !((stops | closing) << 1 | self.may_open);
+            let in_mid_cell = marks & inside & !((stops | closing) << 1 | may_open);
             if in_mid_cell == 0 {
                 let after_closing = closing << 1 | self.closed;
                 self.closed = closing >> 63;
                 self.inside = ((inside as i64) >> 63) as u64;
                 return (inside, after_closing);
             }
-            // Such a quote is plain text, so undo what it did to the bytes that follow.
             let first = in_mid_cell & in_mid_cell.wrapping_neg();
+            if follows_padding(first.trailing_zeros() as usize) {
+                (may_open, self.padded) = (may_open | first, true);
+                continue;
+            }
+            // Such a quote is plain text, so undo what it did to the bytes that follow.
             marks ^= first;
             inside ^= first.wrapping_neg();
         }
     }
 }
 
+/// Whether the first of `bytes` that is no space ends a cell, or there is none.
+fn is_padding<'a>(mut bytes: impl Iterator<Item = &'a u8>, syntax: Syntax) -> bool {
+    bytes.find(|&&byte| byte != b' ').is_none_or(|byte| [syntax.delimiter, b'\n', b'\r'].contains(byte))
+}
+
 #[cold]
-fn note_each(positions: &mut Vec<u32>, mut bits: u64, base: usize) {
+fn follows_padding(block: &[u8], at: usize, syntax: Syntax) -> bool {
+    is_padding(block[..at].iter().rev(), syntax)
+}
+
+/// Notes the bytes after closing quotes, and says whether any was only padding.
+#[cold]
+fn note_junk(positions: &mut Vec<u32>, mut bits: u64, (block, base): (&[u8], usize), syntax: Syntax) -> bool {
+    let mut is_padded = false;
     while bits != 0 {
-        positions.push(base as u32 + bits.trailing_zeros());
+        let at = base + bits.trailing_zeros() as usize;
+        match is_padding(block[at..].iter(), syntax) {
+            true => is_padded = true,
+            false => positions.push(at as u32),
+        }
         bits &= bits - 1;
     }
+    is_padded
 }
 
 /// The 64 slots from `at`. Writing past the real count is cheaper than a branch on it.

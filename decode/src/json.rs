@@ -4,6 +4,7 @@
 //! first compared with what stood there last time.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use jiter::Jiter;
 
@@ -21,6 +22,8 @@ pub struct JsonCells {
     pub cells: Vec<Vec<Span>>,
     /// For each wanted key, whether any record has it.
     pub seen: Vec<bool>,
+    /// A key that is none of those that are known, if any were given.
+    pub stranger: Option<String>,
 }
 
 /// What leads up to a value, such as `,"name":`, and the wanted key that it is.
@@ -32,18 +35,26 @@ struct Member {
 
 struct Scanner<'a> {
     keys: &'a [String],
+    known: Option<&'a HashSet<String>>,
+    stranger: Option<String>,
     members: Vec<Member>,
     row: Vec<Span>,
     seen: Vec<bool>,
 }
 
 /// Finds the values of `keys`, which are in lower case, in each line of `block`.
-pub fn scan_json(block: &[u8], keys: &[String]) -> JsonCells {
+pub fn scan_json(block: &[u8], keys: &[String], known: Option<&HashSet<String>>) -> JsonCells {
     let mut found = JsonCells { cells: vec![Vec::new(); keys.len()], ..JsonCells::default() };
-    let mut scanner =
-        Scanner { keys, members: Vec::new(), row: vec![Span::default(); keys.len()], seen: vec![false; keys.len()] };
-    for end in memchr::memchr_iter(b'\n', block) {
-        let start = std::mem::replace(&mut found.decoded.consumed, end + 1);
+    let mut scanner = Scanner {
+        keys,
+        known,
+        stranger: None,
+        members: Vec::new(),
+        row: vec![Span::default(); keys.len()],
+        seen: vec![false; keys.len()],
+    };
+    while let Some((end, next)) = crate::line_at(block, found.decoded.consumed) {
+        let start = std::mem::replace(&mut found.decoded.consumed, next);
         found.decoded.lines += 1;
         let span = Span::new(start, start + block[start..end].trim_ascii_end().len());
         if span.start == span.end {
@@ -57,7 +68,7 @@ pub fn scan_json(block: &[u8], keys: &[String]) -> JsonCells {
             Err(fault) => found.decoded.bad.push(BadRecord { span, fault }),
         }
     }
-    found.seen = scanner.seen;
+    (found.seen, found.stranger) = (scanner.seen, scanner.stranger);
     found
 }
 
@@ -112,6 +123,10 @@ impl Scanner<'_> {
                 self.keys.iter().position(|wanted| *wanted == key)
             }
         };
+        if let Some(known) = self.known.filter(|_| column.is_none() && self.stranger.is_none()) {
+            let key = String::from_utf8_lossy(&unescape(&text[start..end])).to_lowercase();
+            self.stranger = (!known.contains(&key)).then_some(key);
+        }
         column.into_iter().for_each(|column| self.seen[column] = true);
         self.members.resize_with(self.members.len().max(place + 1), Member::default);
         let member = &mut self.members[place];

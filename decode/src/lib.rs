@@ -9,17 +9,19 @@ mod index;
 mod json;
 mod lines;
 mod number;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod text;
 mod time;
 
-pub use column::{Cells, Notation, Quoting, is_null_number, parse_bool};
+pub use column::{Cells, EXACT_DIGITS, Notation, Quoting, is_null_number, parse_bool};
 pub use csv::{CsvDecoder, Layout, Width};
 pub use index::{Index, Syntax};
 pub use json::{JsonCells, scan_json};
 pub use lines::{count_lines, line_at};
 pub use number::{parse_float, parse_scaled};
+pub use spelling::{Convention, Habit, Leaning, is_code, spelled_number};
 pub use time::{TimeParser, is_time, local_to_utc, parse_date};
 
 use arrow_array::{ArrayRef, BooleanArray};
@@ -52,6 +54,14 @@ impl Span {
         &block[self.start as usize..self.end as usize]
     }
 
+    /// Without the spaces at its ends.
+    pub(crate) fn trimmed(self, block: &[u8]) -> Self {
+        let (text, is_space) = (self.of(block), |byte: &&u8| **byte == b' ');
+        let before = text.iter().take_while(is_space).count();
+        let after = text[before..].iter().rev().take_while(is_space).count();
+        Self { start: self.start + before as u32, end: self.end - after as u32 }
+    }
+
     fn shifted(self, by: usize) -> Self {
         Self { start: self.start + by as u32, end: self.end + by as u32 }
     }
@@ -73,6 +83,8 @@ pub enum Fault {
     AfterQuote,
     /// It is longer than [`RECORD_LIMIT`].
     TooLong,
+    /// It seems to sum up the rows above it.
+    Totals,
     /// It breaks the rules of its format in another way.
     Malformed(String),
     /// A value does not fit its column.
@@ -134,10 +146,10 @@ impl Decoded {
 
     /// Drops the rows that turned out to be bad, and those past the bytes used.
     pub fn drop_bad_rows(&mut self) -> Result<(), ArrowError> {
+        self.sort_bad();
         if self.bad.is_empty() {
             return Ok(());
         }
-        self.sort_bad();
         let mut bad = self.bad.iter().map(|bad| bad.span.start).peekable();
         let mut keep = Vec::with_capacity(self.rows.len());
         self.rows.retain(|row| {
@@ -146,9 +158,11 @@ impl Decoded {
             keep.push(good);
             good
         });
-        let keep = BooleanArray::from(keep);
-        for column in &mut self.columns {
-            *column = arrow_select::filter::filter(column, &keep)?;
+        if self.rows.len() < keep.len() {
+            let keep = arrow_select::filter::FilterBuilder::new(&BooleanArray::from(keep)).optimize().build();
+            for column in &mut self.columns {
+                *column = keep.filter(column)?;
+            }
         }
         Ok(())
     }

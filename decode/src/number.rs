@@ -7,7 +7,7 @@ use crate::Span;
 const ONES: u64 = 0x0101_0101_0101_0101;
 
 /// A floating-point type that cells can be read as.
-pub trait Float: fast_float2::FastFloat + Div<Output = Self> + Neg<Output = Self> + Into<f64> {
+pub trait Float: fast_float2::FastFloat + Div<Output = Self> + Neg<Output = Self> + Into<f64> + PartialEq {
     /// The nearest value to `whole`.
     fn nearest(whole: u32) -> Self;
 }
@@ -67,14 +67,14 @@ pub(crate) fn short_integer(block: &[u8], span: Span) -> Option<i64> {
 
 /// Up to eight bytes of digits and a point. Both sides of the division are exact, so it rounds once.
 #[inline(always)]
-pub(crate) fn short_float<F: Float>(block: &[u8], span: Span) -> Option<F> {
+pub(crate) fn short_float<F: Float>(block: &[u8], span: Span, point: u8) -> Option<F> {
     const POWERS: [u32; 8] = [1, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000];
     let (negative, start, length) = unsigned(block, span)?;
     if !(1..=8).contains(&length) {
         return None;
     }
     let word = word_at(block, start)?;
-    let others = word ^ (ONES * u64::from(b'.'));
+    let others = word ^ (ONES * u64::from(point));
     let point = (others.wrapping_sub(ONES) & !others & (ONES * 0x80)).trailing_zeros() / 8;
     let before_point = u64::MAX.unbounded_shr(64 - 8 * point);
     let count = length - u32::from(point < length);

@@ -30,9 +30,16 @@ fn reference(text: &str) -> Vec<Vec<String>> {
 
 /// Feeds `text` in random pieces, and returns the rows and the text of the bad records.
 fn decode_in_pieces(text: &str, width: usize, level: Level, rng: &mut Rng) -> (Vec<Vec<String>>, Vec<String>) {
-    let mut decoder = CsvDecoder::new(Syntax::CSV, vec![DataType::Utf8View; width], Notation::default(), false);
+    let mut decoder = CsvDecoder::new(vec![DataType::Utf8View; width], Notation::default(), false);
     decoder.level = level;
-    let layout = Layout { width, rule: Width::Exact, cells: (0..width).map(Some).collect() };
+    let layout = Layout {
+        syntax: Syntax::CSV,
+        is_padded: false,
+        width,
+        rule: Width::Exact,
+        cells: (0..width).map(Some).collect(),
+        habits: vec![Habit::Presumed; width],
+    };
     let (mut rows, mut bad, mut lines) = (Vec::new(), Vec::new(), 0);
     let (mut start, mut end, most) = (0, 0, 1 << rng.u32(..13));
     while end < text.len() {
@@ -63,7 +70,7 @@ fn well_formed_text_reads_as_the_csv_crate_reads_it() {
                 .map(|_| match rng.u8(..4) {
                     0 => format!("\"{}\"", text_of(&mut rng, &["a", ",", "\"\"", "\n", "\r\n", "é", "long words "], 9)),
                     1 => String::new(),
-                    _ => format!("x{}", text_of(&mut rng, &["b", "7", " ", "\"", "日本"], 6)),
+                    _ => format!("x{}", text_of(&mut rng, &["b", "7", " c", "\"", "日本"], 6)),
                 })
                 .collect();
             cells[rng.usize(..width)] = "y".into();
@@ -80,7 +87,7 @@ fn well_formed_text_reads_as_the_csv_crate_reads_it() {
 fn damaged_text_reads_the_same_wherever_it_is_cut() {
     for seed in 0..600 {
         let mut rng = Rng::with_seed(seed);
-        let text = text_of(&mut rng, &["a", "bc", ",", ",", "\"", "\n", "\n", "\r\n", "\r", "d,e\n"], 900) + "\n";
+        let text = text_of(&mut rng, &["a", "bc", " ", ",", ",", "\"", "\n", "\n", "\r\n", "\r", "d,e\n"], 900) + "\n";
         let want = decode_in_pieces(&text, 2, Level::new(), &mut rng);
         for level in levels() {
             assert_eq!(decode_in_pieces(&text, 2, level, &mut rng), want, "seed {seed}");
@@ -172,4 +179,40 @@ fn timestamps_read_as_chrono_reads_them() {
         Some(skipped.as_primitive::<TimestampMicrosecondType>().value(0)),
         parser.parse(b"2025-03-30 01:30:00Z")
     );
+}
+
+#[test]
+fn spaces_around_a_cell_are_no_part_of_it() {
+    let (rows, bad) = decode_in_pieces(" a , \"b, c\" \n\" d \",  \n , \n", 2, Level::new(), &mut Rng::with_seed(1));
+    assert_eq!((rows, bad.len()), (vec![vec!["a".to_owned(), "b, c".into()], vec![" d ".into(), "".into()]], 0));
+}
+
+#[test]
+fn a_spelling_shows_its_convention_or_is_ambiguous() {
+    use {Convention::*, Leaning::*};
+    let numbers = [
+        ("1,234.5", Only(American)),
+        ("12,34,567", Only(American)),
+        ("1.034,25", Only(European)),
+        ("0,125", Only(European)),
+        ("1\u{a0}234,5", Only(European)),
+        ("\u{2212}1'200", Either),
+        ("1,234", Ambiguous),
+        ("1.234", Ambiguous),
+        ("1,23,4", Neither),
+        ("1.2.3", Neither),
+    ];
+    numbers.iter().for_each(|(text, want)| assert_eq!(Leaning::of_number(text.as_bytes()), *want, "{text}"));
+    let times = [
+        ("14/03/2025", Only(European)),
+        ("3-14-2025 1:05 PM", Only(American)),
+        ("02.04.2025", Either),
+        ("Fri, 14 Mar 2025 10:00:00 GMT", Either),
+        ("14/Mar/2025:10:00:00 +0100", Either),
+        ("March 14, 2025", Either),
+        ("1/2/2025", Ambiguous),
+        ("1/2/25", Neither),
+        ("14/03/2025 13:00 PM", Neither),
+    ];
+    times.iter().for_each(|(text, want)| assert_eq!(Leaning::of_time(text.as_bytes()), *want, "{text}"));
 }

@@ -28,7 +28,7 @@ pub(crate) fn convert(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps) -> St
         let inner = cells.inside_quotes(span).unwrap_or(span);
         let text = inner.of(cells.block);
         let valid = cells.utf8 || text.is_ascii();
-        if !plain || !valid || text.is_empty() || text[0] == b'\\' {
+        if !plain || !valid || text.is_empty() || text[0] == b'\\' || text[0].min(text[text.len() - 1]) <= b' ' {
             return careful(cells, null, gaps, row, &mut long_text);
         }
         // One wide load and a mask, where a copy of varying length would mispredict.
@@ -48,12 +48,14 @@ pub(crate) fn convert(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps) -> St
 
 #[inline(never)]
 fn careful(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps, row: usize, long_text: &mut Vec<u8>) -> u128 {
-    let written = cells.spans[row].of(cells.block);
+    let is_padded = cells.padding.is_some_and(|always| always || cells.spans[row].of(cells.block).starts_with(b" "));
+    let span = if is_padded { cells.spans[row].trimmed(cells.block) } else { cells.spans[row] };
+    let written = span.of(cells.block);
     if written.is_empty() || written == b"\\N" || Some(written) == null {
         gaps.nulls.push(row);
         return 0;
     }
-    let text = cells.content(cells.spans[row]);
+    let text = cells.content(span);
     if simdutf8::basic::from_utf8(&text).is_err() {
         gaps.misfits.push(row);
         return 0;

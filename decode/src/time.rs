@@ -4,10 +4,14 @@ use arrow_array::timezone::Tz;
 use chrono::format::{Parsed, StrftimeItems};
 use chrono::{Datelike, NaiveDate, NaiveDateTime, NaiveTime, Offset, TimeDelta, TimeZone};
 
+use crate::Habit;
 use crate::number::leading_digits;
 
 const MICROS: i64 = 1_000_000;
 const DAYS_TO_1970: i32 = 719_163;
+
+/// A wall-clock time, and its offset in seconds if it states one.
+pub(crate) type Fields = (NaiveDateTime, Option<i32>);
 
 /// Reads timestamps as microseconds since 1970. Digits past the microsecond are dropped.
 #[derive(Clone, Debug)]
@@ -40,16 +44,24 @@ impl<'a> TimeParser<'a> {
 
     #[inline(never)]
     fn parse_any(&self, text: &[u8]) -> Option<i64> {
-        let (local, offset) = fields(text, self.format)?;
-        Some(match offset {
+        fields(text, self.format).map(|fields| self.instant(fields))
+    }
+
+    /// The instant in a cell, which may be spelled in any usual way if there is no format.
+    pub(crate) fn parse_cell(&self, text: &[u8], habit: Habit) -> Option<i64> {
+        cell_fields(text, self.format, habit).map(|fields| self.instant(fields))
+    }
+
+    fn instant(&self, (local, offset): Fields) -> i64 {
+        match offset {
             Some(seconds) => local.and_utc().timestamp_micros() - i64::from(seconds) * MICROS,
             None => local_to_utc(local, &self.zone),
-        })
+        }
     }
 
     /// `2025-05-01T08:00:10`, with up to eight digits of fraction and an optional `Z`.
     #[inline(always)]
-    fn parse_usual(&mut self, text: &[u8]) -> Option<i64> {
+    pub(crate) fn parse_usual(&mut self, text: &[u8]) -> Option<i64> {
         let is_utc = text.last() == Some(&b'Z');
         let text = &text[..text.len() - usize::from(is_utc)];
         let (minute, &[b':', tens @ b'0'..=b'5', units @ b'0'..=b'9', ref fraction @ ..]) = text.split_first_chunk()?
@@ -97,7 +109,14 @@ pub fn local_to_utc(local: NaiveDateTime, zone: &Tz) -> i64 {
 
 /// Reads year-month-day, or a `strftime` `format`, as days since 1970. Only midnight may follow.
 pub fn parse_date(text: &[u8], format: Option<&str>) -> Option<i32> {
-    let (local, _) = fields(text, format)?;
+    fields(text, format).and_then(day_of)
+}
+
+pub(crate) fn cell_fields(text: &[u8], format: Option<&str>, habit: Habit) -> Option<Fields> {
+    if format.is_some() { fields(text, format) } else { habit.time(text) }
+}
+
+pub(crate) fn day_of((local, _): Fields) -> Option<i32> {
     (local.time() == NaiveTime::MIN).then(|| local.num_days_from_ce() - DAYS_TO_1970)
 }
 
@@ -106,8 +125,7 @@ pub fn is_time(text: &[u8], format: Option<&str>) -> bool {
     fields(text, format).is_some()
 }
 
-/// The wall-clock time in `text`, and its offset in seconds if it states one.
-fn fields(text: &[u8], format: Option<&str>) -> Option<(NaiveDateTime, Option<i32>)> {
+fn fields(text: &[u8], format: Option<&str>) -> Option<Fields> {
     let Some(format) = format else { return iso_fields(text) };
     let mut parsed = Parsed::new();
     chrono::format::parse(&mut parsed, str::from_utf8(text).ok()?, StrftimeItems::new(format)).ok()?;
@@ -129,7 +147,7 @@ fn fields(text: &[u8], format: Option<&str>) -> Option<(NaiveDateTime, Option<i3
     Some((parsed.to_naive_date().ok()?.and_time(parsed.to_naive_time().ok()?), parsed.offset()))
 }
 
-fn iso_fields(text: &[u8]) -> Option<(NaiveDateTime, Option<i32>)> {
+pub(crate) fn iso_fields(text: &[u8]) -> Option<Fields> {
     let mut text = Cursor(text);
     let year = text.number(4, 4)?;
     let separator = [text.take(b"-/")?];
@@ -140,7 +158,12 @@ fn iso_fields(text: &[u8]) -> Option<(NaiveDateTime, Option<i32>)> {
         return Some((date.into(), None));
     }
     text.take(b"Tt ")?;
-    let hour = text.number(1, 2)?;
+    clock(text, date, false)
+}
+
+/// Reads all of `text` as a time on `date`.
+pub(crate) fn clock(mut text: Cursor, date: NaiveDate, has_halves: bool) -> Option<Fields> {
+    let mut hour = text.number(1, 2)?;
     text.take(b":")?;
     let minute = text.number(2, 2)?;
     let second = if text.take(b":").is_some() { text.number(2, 2)? } else { 0 };
@@ -150,8 +173,13 @@ fn iso_fields(text: &[u8]) -> Option<(NaiveDateTime, Option<i32>)> {
         micros = text.number(1, 6)? * 10_u32.pow(6 - (before - text.0.len()) as u32);
         while text.take(b"0123456789").is_some() {}
     }
-    let local = date.and_hms_micro_opt(hour, minute, second, micros)?;
     text.take(b" ");
+    if has_halves && let Some(half) = text.take(b"AaPp") {
+        text.take(b"Mm").filter(|_| (1..=12).contains(&hour))?;
+        hour = hour % 12 + if b"Pp".contains(&half) { 12 } else { 0 };
+        text.take(b" ");
+    }
+    let local = date.and_hms_micro_opt(hour, minute, second, micros)?;
     if matches!(text.0, b"" | b"Z" | b"z" | b"UTC" | b"GMT") {
         return Some((local, (!text.0.is_empty()).then_some(0)));
     }
@@ -163,18 +191,28 @@ fn iso_fields(text: &[u8]) -> Option<(NaiveDateTime, Option<i32>)> {
         .then(|| (local, Some(sign * (hours * 3600 + minutes * 60) as i32)))
 }
 
-struct Cursor<'a>(&'a [u8]);
+pub(crate) struct Cursor<'a>(pub &'a [u8]);
 
-impl Cursor<'_> {
+impl<'a> Cursor<'a> {
+    pub fn skip(&mut self, text: &str) -> bool {
+        self.0.strip_prefix(text.as_bytes()).map(|rest| self.0 = rest).is_some()
+    }
+
+    pub fn run(&mut self, belongs: impl Fn(&u8) -> bool) -> &'a [u8] {
+        let (run, rest) = self.0.split_at(self.0.iter().take_while(|byte| belongs(byte)).count());
+        self.0 = rest;
+        run
+    }
+
     #[inline(always)]
-    fn take(&mut self, allowed: &[u8]) -> Option<u8> {
+    pub fn take(&mut self, allowed: &[u8]) -> Option<u8> {
         let (&first, rest) = self.0.split_first().filter(|(first, _)| allowed.iter().any(|byte| byte == *first))?;
         self.0 = rest;
         Some(first)
     }
 
     #[inline(always)]
-    fn number(&mut self, fewest: usize, most: usize) -> Option<u32> {
+    pub fn number(&mut self, fewest: usize, most: usize) -> Option<u32> {
         let count = self.0.iter().take(most).take_while(|byte| byte.is_ascii_digit()).count();
         let (digits, rest) = self.0.split_at(count);
         self.0 = rest;

@@ -1,13 +1,13 @@
 //! The `WITH` options of a table or stream.
 
-use weir_decode::{Notation, Syntax, Width};
+use weir_decode::{Convention, Notation, Syntax, Width};
 
-use crate::format::{Format, Kind};
-use crate::source::{Compression, Location};
+use crate::format::{Format, Kind, Remark};
+use crate::source::{Coding, Compression, Location};
 use crate::sql::java_to_strftime;
 use crate::{Error, Result};
 
-const NAMES: [&str; 16] = [
+const NAMES: [&str; 19] = [
     "location",
     "format",
     "header",
@@ -16,7 +16,10 @@ const NAMES: [&str; 16] = [
     "encoding",
     "date_format",
     "timestamp_format",
+    "decimal",
     "ragged",
+    "optional_columns",
+    "totals",
     "item_delimiter",
     "key_delimiter",
     "compression",
@@ -25,6 +28,8 @@ const NAMES: [&str; 16] = [
     "idle_timeout",
     "start",
 ];
+
+const DELIMITED_OPTIONS: [&str; 6] = ["delimiter", "header", "decimal", "ragged", "optional_columns", "totals"];
 
 /// Each format's name, its kind and its delimiter, and the extensions that stand for it.
 const FORMATS: [(&str, Kind, u8, &[&str]); 6] = [
@@ -52,8 +57,10 @@ pub struct TableOptions {
     /// Whether the columns were inferred from a part of the input only.
     pub is_sampled: bool,
     pub format: Format,
-    /// Whether an option, and not only a file's name, gave the delimiter.
-    pub has_delimiter: bool,
+    /// Whether neither an option nor an extension names the format, so that the content may.
+    pub is_format_open: bool,
+    /// What is worth knowing of its inferred columns, by their names.
+    pub remarks: Vec<(String, Remark)>,
     pub encoding: Option<&'static encoding_rs::Encoding>,
     /// How the files that are written into a directory are compressed.
     pub compression: Compression,
@@ -158,10 +165,14 @@ impl TableOptions {
                 .with_help("use CSV, JSON Lines or Parquet, plain or as .gz or .zst"));
         }
         let on_bad_row = written.choice("on_bad_row", &[("fail", OnBadRow::Fail), ("reject", OnBadRow::Reject)])?;
+        let names: Vec<_> = FORMATS.iter().enumerate().map(|(place, (name, ..))| (*name, place)).collect();
+        let named = written
+            .choice("format", &names)?
+            .or_else(|| format_of(text).or_else(|| format_of(&first_file(&location)?)));
         Ok(Self {
-            format: format(&written, || format_of(text).or_else(|| format_of(&first_file(&location)?)))?,
-            has_delimiter: written.text("delimiter").is_some()
-                || written.text("format").is_some_and(|it| it.eq_ignore_ascii_case("tsv")),
+            format: format(&written, named.unwrap_or(0))?,
+            is_format_open: named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none()),
+            remarks: Vec::new(),
             encoding: encoding.transpose()?.filter(|&encoding| encoding != encoding_rs::UTF_8),
             compression: written.choice("compression", &compressions)?.unwrap_or(Compression::of(text)),
             location,
@@ -186,13 +197,10 @@ fn format_of(path: &str) -> Option<usize> {
     FORMATS.iter().position(|(.., extensions)| extensions.contains(&&*extension))
 }
 
-fn format(written: &Written, by_extension: impl FnOnce() -> Option<usize>) -> Result<Format> {
-    let names: Vec<_> = FORMATS.iter().enumerate().map(|(place, (name, ..))| (*name, place)).collect();
-    let (name, kind, usual, _) = FORMATS[written.choice("format", &names)?.or_else(by_extension).unwrap_or(0)];
+fn format(written: &Written, place: usize) -> Result<Format> {
+    let (name, kind, usual, _) = FORMATS[place];
     let is_delimited = matches!(kind, Kind::Quoted | Kind::Hive);
-    if let Some(option) =
-        ["delimiter", "header", "ragged"].iter().find(|option| !is_delimited && written.text(option).is_some())
-    {
+    if let Some(option) = DELIMITED_OPTIONS.iter().find(|option| !is_delimited && written.text(option).is_some()) {
         return Err(Error::new(format!("`{option}` means nothing in the format `{name}`")).at_word(option));
     }
     let pattern =
@@ -200,18 +208,39 @@ fn format(written: &Written, by_extension: impl FnOnce() -> Option<usize>) -> Re
     Ok(Format {
         kind,
         syntax: Syntax { delimiter: written.byte("delimiter")?.unwrap_or(usual), quoted: kind == Kind::Quoted },
+        detects_delimiter: kind == Kind::Quoted
+            && written.text("delimiter").is_none()
+            && written.text("format").is_none_or(|_| name == "csv"),
+        has_optional_columns: written.flag("optional_columns")? == Some(true),
+        totals: written.flag("totals")?,
+        blank_columns: Vec::new(),
         header: if is_delimited { written.flag("header")? } else { Some(false) },
         width: if written.flag("ragged")? == Some(true) { Width::Ragged } else { Width::Exact },
         notation: Notation {
             null: written.text("null").map(str::to_owned),
             date_format: pattern("date_format")?,
             timestamp_format: pattern("timestamp_format")?,
+            decimal: written.choice("decimal", &[(".", Convention::American), (",", Convention::European)])?,
+            is_guessed: false,
         },
         separators: [written.byte("item_delimiter")?.unwrap_or(2), written.byte("key_delimiter")?.unwrap_or(3)],
     })
 }
 
 impl TableOptions {
+    pub fn coding(&self) -> Coding {
+        Coding { encoding: self.encoding, is_json: self.format.kind == Kind::Json }
+    }
+
+    pub fn format_name(&self) -> &'static str {
+        FORMATS.iter().find(|(_, kind, ..)| *kind == self.format.kind).map_or("csv", |(name, ..)| name)
+    }
+
+    /// Takes on the `kind` that the content of an input has shown.
+    pub fn set_kind(&mut self, kind: Kind) {
+        (self.format.kind, self.format.syntax, self.format.header) = (kind, Syntax::LINES, Some(false));
+    }
+
     /// The extension of the files that are written into a directory.
     pub fn extension(&self) -> String {
         let is_own = |&&(_, kind, delimiter, _): &&(&str, Kind, u8, &[&str])| {

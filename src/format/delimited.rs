@@ -1,145 +1,144 @@
-//! Delimited text: whether an input has a header, and so where its columns are.
+//! Delimited text: the layout that the start of each input sets, and its rows.
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Fields};
-use weir_decode::{Cells, CsvDecoder, Index, Layout, Notation, Quoting, Syntax, Width, count_lines};
+use datafusion::arrow::array::StringViewArray;
+use weir_decode::{Convention, Decoded, Habit, Layout, Width, count_lines};
 
-use super::fault::excerpt;
-use super::{Block, Format};
-use crate::{Error, Result};
+use super::convention::{Votes, number_leaning};
+use super::head::{Head, Judge};
+use super::record::{in_blocks, records, text_columns};
+use super::{Block, Decoder, Part, without_mark};
+use crate::Result;
 
-#[derive(Debug)]
-pub struct Delimited {
-    decoder: CsvDecoder,
-    format: Format,
-    stored: Fields,
-    wanted: Vec<usize>,
-}
+/// How much of an input's start shows how its numbers are written.
+const NUMBER_SAMPLE_BYTES: usize = 16 << 10;
 
-/// The first record of an input that is not blank.
-pub struct FirstRow {
-    pub cells: Vec<String>,
-    start: usize,
-    /// Where the next record starts.
-    pub end: usize,
-}
+const SURVEY_BYTES: usize = 128 << 10;
 
-/// The first row of `bytes`, once it is whole.
-pub fn first_row(bytes: &[u8], syntax: Syntax) -> Option<FirstRow> {
-    let (mut index, mut length) = (Index::default(), 4096);
-    loop {
-        let block = &bytes[..bytes.len().min(length)];
-        index.build(block, syntax);
-        let cells = Cells::new(block, &[], syntax.quoted.then(|| Quoting::doubled(true)));
-        let mut start = 0;
-        for (record, end) in index.record_ends().enumerate() {
-            if !block[start..end].iter().all(|&byte| byte == syntax.delimiter || byte.is_ascii_whitespace()) {
-                let text = |span| String::from_utf8_lossy(&cells.content(span)).trim().to_owned();
-                return Some(FirstRow { cells: index.cells(block, record).map(text).collect(), start, end });
-            }
-            start = end;
+impl Decoder {
+    pub(super) fn delimited(&self, bytes: &[u8], layout: Option<&Arc<Layout>>, part: Part) -> Result<Block> {
+        let (mut block, mut body) = (Block { layout: layout.cloned(), ..Block::default() }, 0);
+        if layout.is_none() {
+            let Some(head) = self.judge().head(bytes, part)? else {
+                // Nothing but blank lines may stay unjudged at the end.
+                let consumed = if part.is_last { bytes.len() } else { 0 };
+                block.decoded = self.csv.decode(&bytes[..consumed], &self.usual_layout(), part.is_last)?;
+                return Ok(block);
+            };
+            block.surprise = self.unknown_name(bytes, &head);
+            (block.layout, body) = (Some(Arc::new(self.layout(&head, &bytes[head.body..], part))), head.body);
+            block.notices = head.notices;
         }
-        if block.len() == bytes.len() {
-            return None;
-        }
-        length *= 8;
-    }
-}
-
-impl Delimited {
-    pub fn new(format: &Format, stored: &Fields, wanted: &[usize], live: bool) -> Self {
-        let types = wanted.iter().map(|&column| super::flat(stored[column].data_type())).collect();
-        let decoder = CsvDecoder::new(format.syntax, types, format.notation.clone(), live);
-        Self { decoder, format: format.clone(), stored: stored.clone(), wanted: wanted.to_vec() }
+        let Some(layout) = block.layout.clone() else { return Ok(block) };
+        block.decoded = self.by_convention(&layout.habits, |habits| match habits == layout.habits {
+            true => Ok(self.csv.decode(&bytes[body..], &layout, part.is_last)?),
+            false => Ok(self.csv.decode(
+                &bytes[body..],
+                &Layout { habits: habits.to_vec(), ..(*layout).clone() },
+                part.is_last,
+            )?),
+        })?;
+        block.decoded.shift(body, count_lines(&bytes[..body]));
+        self.mind_footer(bytes, &mut block, part)?;
+        Ok(block)
     }
 
-    pub fn decode(&self, bytes: &[u8], layout: Option<&Arc<Layout>>, last: bool, name: &str) -> Result<Block> {
-        if let Some(layout) = layout {
-            let decoded = self.decoder.decode(bytes, layout, last)?;
-            return Ok(Block { decoded, layout: Some(layout.clone()), notice: None });
-        }
-        let first = first_row(bytes, self.format.syntax);
-        if let Some(row) = &first
-            && let Some((layout, notice)) = self.header(row, bytes[row.start..row.end].trim_ascii(), name)?
-        {
-            let mut decoded = self.decoder.decode(&bytes[row.end..], &layout, last)?;
-            decoded.shift(row.end, count_lines(&bytes[..row.end]));
-            return Ok(Block { decoded, layout: Some(layout), notice });
-        }
-        let layout = self.by_position();
-        let decoded = self.decoder.decode(bytes, &layout, last)?;
-        let settled = first.is_some() || !decoded.bad.is_empty();
-        Ok(Block { decoded, layout: settled.then_some(layout), notice: None })
-    }
-
-    pub fn by_position(&self) -> Arc<Layout> {
+    fn judge(&self) -> Judge<'_> {
         let width = match self.format.width {
-            Width::AtLeast => self.wanted.iter().max().map_or(1, |last| last + 1),
+            Width::AtLeast => self.columns.iter().max().map_or(1, |last| last + 1),
             _ => self.stored.len(),
         };
-        Arc::new(Layout { width, rule: self.format.width, cells: self.wanted.iter().copied().map(Some).collect() })
+        Judge { format: &self.format, stored: &self.stored, width }
     }
 
-    /// If `row` is a header, the layout that it sets and what to say of it.
-    fn header(&self, row: &FirstRow, line: &[u8], name: &str) -> Result<Option<(Arc<Layout>, Option<String>)>> {
-        if self.format.header == Some(false) {
-            return Ok(None);
+    /// The layout of an input with no header.
+    pub fn usual_layout(&self) -> Arc<Layout> {
+        let head = Head { syntax: self.format.syntax, is_padded: false, body: 0, places: None, notices: Vec::new() };
+        Arc::new(self.layout(&head, b"", Part::start("")))
+    }
+
+    fn width(&self, head: &Head) -> usize {
+        head.places.as_ref().map_or(self.judge().width, |(_, width)| *width)
+    }
+
+    fn layout(&self, head: &Head, body: &[u8], part: Part) -> Layout {
+        let numbers = self.number_habits(head, &body[..body.len().min(NUMBER_SAMPLE_BYTES)], part);
+        Layout {
+            syntax: head.syntax,
+            is_padded: head.is_padded,
+            width: self.width(head),
+            rule: self.format.width,
+            cells: self.columns.iter().map(|&column| head.place(column)).collect(),
+            habits: self.columns.iter().map(|&column| numbers[column]).collect(),
         }
-        let names: Vec<String> = row.cells.iter().map(|cell| cell.to_lowercase()).collect();
-        let places: Vec<_> =
-            self.stored.iter().map(|field| names.iter().position(|name| name == field.name())).collect();
-        if places.iter().all(Option::is_some) {
-            let mut wanted = self.wanted.iter().map(|&column| self.stored[column].name());
-            if let Some(twice) = wanted.find(|wanted| names.iter().filter(|name| name == wanted).count() > 1) {
-                return Err(Error::in_data(format!("{name}: the header names `{twice}` twice: {}", excerpt(line)))
-                    .with_help("declare the columns in the file's order, under names that differ"));
+    }
+
+    /// For each stored column, how its numbers are written: as its first values show, or else those beside it.
+    fn number_habits(&self, head: &Head, sample: &[u8], part: Part) -> Vec<Habit> {
+        let (delimiter, is_numeric) =
+            (head.syntax.delimiter, |column: usize| self.stored[column].data_type().is_numeric());
+        let each = |habit: &dyn Fn(usize) -> Habit| {
+            (0..self.stored.len())
+                .map(|column| if is_numeric(column) { habit(column) } else { Habit::Presumed })
+                .collect()
+        };
+        // Those who separate cells by semicolons mostly do so because their numbers have commas.
+        let is_open = delimiter == b';' && head.syntax.quoted && !part.is_own;
+        let may_have_commas = head.syntax.quoted && sample.contains(if delimiter == b',' { &b'"' } else { &b',' });
+        match self.format.notation.decimal {
+            Some(convention) => return each(&|_| Habit::Known(convention)),
+            None if !is_open && !may_have_commas || !(0..self.stored.len()).any(is_numeric) => {
+                return each(&|_| Habit::Presumed);
             }
-            let cells = self.wanted.iter().map(|&column| places[column]).collect();
-            return Ok(Some((Arc::new(Layout { width: names.len(), rule: self.format.width, cells }), None)));
+            None => {}
         }
-        if self.format.header.is_none() && !self.has_words_for_values(&row.cells) {
-            return Ok(None);
-        }
-        let misplaced = places.iter().enumerate().find_map(|(column, place)| {
-            place.filter(|_| names.get(column) != Some(self.stored[column].name())).map(|place| (column, place))
-        });
-        if let Some((column, place)) = misplaced {
-            let missing = self.stored.iter().zip(&places).filter(|(_, place)| place.is_none());
-            let missing: Vec<_> = missing.map(|(field, _)| format!("`{}`", field.name())).collect();
-            return Err(Error::in_data(format!(
-                "{name}: `{}` is declared as column {}, but is column {} of the header: {}",
-                self.stored[column].name(),
-                column + 1,
-                place + 1,
-                excerpt(line)
-            ))
-            .with_help(format!(
-                "the header lacks {}: declare the header's own names, or declare the columns in its order",
-                missing.join(", ")
-            )));
-        }
-        let notice = self.format.header.is_none().then(|| {
-            format!("{name}: this line was taken for a header, and columns match by position: {}", excerpt(line))
-        });
-        Ok(Some((self.by_position(), notice)))
+        let (columns, _) = text_columns(sample, head.syntax, self.width(head), self.format.width, false);
+        let votes = |column: usize| {
+            let cells = head.place(column).and_then(|place| columns.get(place)).filter(|_| is_numeric(column));
+            cells.into_iter().flatten().flatten().map(number_leaning).collect::<Votes>()
+        };
+        let own: Vec<_> = (0..self.stored.len()).map(|column| votes(column).winner()).collect();
+        let (has_points, has_commas) =
+            (own.contains(&Some(Convention::American)), own.contains(&Some(Convention::European)));
+        each(&|column| match own[column] {
+            Some(Convention::European) => Habit::Known(Convention::European),
+            None if has_commas && !has_points && delimiter != b',' => Habit::Known(Convention::European),
+            None if has_commas || (is_open && !has_points) => Habit::Open,
+            _ => Habit::Presumed,
+        })
     }
 
-    /// Whether some column needs a number or date, and each such column has a word instead.
-    fn has_words_for_values(&self, cells: &[String]) -> bool {
-        let needs_value = |data_type: &DataType| data_type.is_numeric() || data_type.is_temporal();
-        let mut typed = self.stored.iter().enumerate().filter(|(_, field)| needs_value(field.data_type())).peekable();
-        typed.peek().is_some()
-            && typed.all(|(column, _)| cells.get(column).is_some_and(|cell| is_word(cell, &self.format.notation)))
+    /// A name in the header that the files which were sampled do not have.
+    fn unknown_name(&self, bytes: &[u8], head: &Head) -> Option<String> {
+        let (known, (places, width)) = (self.known.as_ref()?, head.places.as_ref()?);
+        let above = records(&bytes[..head.body], 0, head.syntax, usize::MAX);
+        let header = above.iter().rfind(|row| {
+            row.cells.len() == *width && row.cells.iter().any(|cell| known.contains(&cell.to_lowercase()))
+        })?;
+        let is_unknown = |(place, cell): &(usize, &String)| !cell.is_empty() && !places.contains(&Some(*place));
+        header.cells.iter().enumerate().find(is_unknown).map(|(_, name)| format!("it has a column `{name}`"))
     }
-}
 
-/// Whether a cell is no number, date or NULL.
-pub fn is_word(cell: &str, notation: &Notation) -> bool {
-    let formats = [None, notation.date_format.as_deref(), notation.timestamp_format.as_deref()];
-    cell.chars().any(char::is_alphabetic)
-        && notation.null.as_deref() != Some(cell)
-        && !weir_decode::is_null_number(cell.as_bytes())
-        && weir_decode::parse_float::<f64>(cell.as_bytes()).is_none()
-        && !formats.iter().any(|format| weir_decode::is_time(cell.as_bytes(), *format))
+    /// Reads the input `name` again from its start, as columns of text, for as long as `visit` says to go on.
+    pub(super) fn survey(
+        &self,
+        name: &str,
+        mut visit: impl FnMut(&Head, &[u8], &[StringViewArray], &Decoded) -> bool,
+    ) -> Option<bool> {
+        let (text, mut head) = (self.texts.as_ref()?.open(name).ok()?, None);
+        let take = |block: &[u8], is_last| {
+            let mut start = 0;
+            if head.is_none() {
+                let (mark, bytes) = without_mark(block);
+                head = self.judge().head(bytes, Part { is_last, ..Part::start(name) }).ok()?;
+                start = head.as_ref().map_or(0, |head| mark + head.body);
+            }
+            let Some(head) = &head else { return Some(0) };
+            let (columns, decoded) =
+                text_columns(&block[start..], head.syntax, self.width(head), Width::Ragged, is_last);
+            visit(head, &block[start..], &columns, &decoded).then_some(start + decoded.consumed)
+        };
+        in_blocks(text, SURVEY_BYTES, take).ok()
+    }
 }

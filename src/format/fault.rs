@@ -1,7 +1,9 @@
 //! Why a record is bad, in words.
 
-use datafusion::arrow::datatypes::DataType;
-use weir_decode::Fault;
+use std::borrow::Cow;
+
+use datafusion::arrow::datatypes::{DataType, Field};
+use weir_decode::{Fault, Leaning};
 
 use super::Decoder;
 use crate::types::sql_name;
@@ -19,39 +21,60 @@ pub fn excerpt(bytes: &[u8]) -> String {
 }
 
 impl Decoder {
-    /// The cause of a fault, and what would mend it.
-    pub fn explain(&self, fault: &Fault) -> (String, &'static str) {
-        match fault {
+    /// Adds the cause of a fault to `reason`, and gives what would mend it.
+    pub fn explain(&self, fault: &Fault, reason: &mut String) -> &'static str {
+        let (cause, way_out) = match fault {
             Fault::Width { found, expected } => {
-                let way_out = match found {
-                    1 => "set `delimiter` if the cells are not separated by it",
+                let (mut one, mut other) = (itoa::Buffer::new(), itoa::Buffer::new());
+                let cells = if *found == 1 { " cell, not " } else { " cells, not " };
+                reason.extend(["it has ", one.format(*found), cells, other.format(*expected)]);
+                return match found {
+                    1 => "remove the line if it is a note, or set `delimiter` if its cells have another",
                     _ if found < expected => "set `ragged = true` to read missing cells as NULL",
                     _ => "declare the other columns, or quote the cell that holds a delimiter",
                 };
-                (format!("it has {found} {}, not {expected}", if *found == 1 { "cell" } else { "cells" }), way_out)
             }
-            Fault::OpenQuote => ("a quote opens a cell and nothing closes it".into(), "close or remove the quote"),
-            Fault::AfterQuote => {
-                ("a cell goes on after its closing quote".into(), "write a quote inside quotes as \"\"")
+            Fault::Misfit { column, value } => return self.explain_misfit(&self.wanted[*column], value, reason),
+            Fault::OpenQuote => ("a quote opens a cell and nothing closes it", "close or remove the quote"),
+            Fault::AfterQuote => ("a cell goes on after its closing quote", "write a quote inside quotes as \"\""),
+            Fault::TooLong => ("it is longer than 16 MiB", "check that the input has line ends"),
+            Fault::Totals => (
+                "it looks like a row of totals, and is not the sum of the rows above",
+                "set `totals = true` to leave it out, or `totals = false` to read it",
+            ),
+            Fault::Malformed(cause) => (cause.as_str(), "mend the row"),
+        };
+        reason.push_str(cause);
+        way_out
+    }
+
+    fn explain_misfit(&self, field: &Field, value: &[u8], reason: &mut String) -> &'static str {
+        let (data_type, name) = (field.data_type(), field.name().as_str());
+        let Ok(text) = str::from_utf8(value) else {
+            reason.extend(["`", &excerpt(value), "` in column `", name, "` is not UTF-8"]);
+            return "name its encoding, such as with `encoding = 'windows-1252'`";
+        };
+        let shown = if text.len() <= SHOWN { Cow::Borrowed(text) } else { excerpt(value).into() };
+        let leaning = self.leaning(value, data_type);
+        let is_whole = || data_type.is_integer() && !text.contains(',');
+        let doubt = match leaning {
+            Leaning::Ambiguous if data_type.is_temporal() => Some("may have its day or its month first"),
+            Leaning::Ambiguous if !is_whole() => Some("may have a fraction or thousands"),
+            _ => None,
+        };
+        match doubt {
+            Some(doubt) => {
+                reason.extend(["`", &shown, "` in column `", name, "` ", doubt, ", and no other value tells"])
             }
-            Fault::TooLong => ("it is longer than 16 MiB".into(), "check that the input has line ends"),
-            Fault::Malformed(cause) => (cause.clone(), "mend the line"),
-            Fault::Misfit { column, value } => {
-                let field = &self.wanted[*column];
-                let (name, shown) = (field.name(), excerpt(value));
-                let way_out = match field.data_type() {
-                    _ if str::from_utf8(value).is_err() => {
-                        return (
-                            format!("`{shown}` in column `{name}` is not UTF-8"),
-                            "name its encoding, such as with `encoding = 'windows-1252'`",
-                        );
-                    }
-                    DataType::Date32 => "set `date_format` to the pattern of the dates, such as 'dd/MM/yyyy'",
-                    DataType::Timestamp(..) => "set `timestamp_format` to their pattern, such as 'dd/MM/yyyy HH:mm'",
-                    _ => "mend the value, or declare the column with a type that holds it",
-                };
-                (format!("`{shown}` does not fit column `{name}` ({})", sql_name(field.data_type())), way_out)
+            None => reason.extend(["`", &shown, "` does not fit column `", name, "` (", &sql_name(data_type), ")"]),
+        }
+        match data_type {
+            DataType::Date32 => "set `date_format` to the pattern of the dates, such as 'dd/MM/yyyy'",
+            DataType::Timestamp(..) => "set `timestamp_format` to their pattern, such as 'dd/MM/yyyy HH:mm'",
+            _ if leaning == Leaning::Ambiguous || (leaning.proof().is_some() && !is_whole()) => {
+                "set `decimal = ','` or `decimal = '.'` to the mark before a fraction"
             }
+            _ => "mend the value, or declare the column with a type that holds it",
         }
     }
 }

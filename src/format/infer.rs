@@ -1,285 +1,284 @@
 //! The columns of text that declares none, judged from its values.
 
-use std::collections::{BTreeMap, HashSet};
+use std::io::{self, Read};
 use std::sync::Arc;
 
+use datafusion::arrow::array::StringViewArray;
 use datafusion::arrow::datatypes::{DataType, Field};
 use serde_json::Value;
-use weir_decode::{Cells, Index, Notation, Quoting, Syntax, is_null_number, is_time, parse_date, parse_float};
+use weir_decode::{Convention, Syntax, Width};
 
-use super::delimited::is_word;
-use super::{BOM, Format, Kind, first_row};
-use crate::types::timestamp;
+use super::footer::{FOOTER_ROWS, Sign, row_of, sign};
+use super::record::{Record, in_blocks, text_columns};
+use super::tally::{Members, Tally, member};
+use super::words::{are_units, is_value, is_word, usable_names};
+use super::{Format, Kind, sniff, without_mark};
+use crate::{Error, Result};
 
-/// What a column's values have been so far. Each is wider than those that merge into it.
-#[derive(Clone, Debug, Default, PartialEq)]
-enum Shape {
-    #[default]
-    Unknown,
-    /// Only spellings such as `NA`, which are NULL if numbers follow.
-    Missing,
-    Boolean,
-    Integer,
-    Double,
-    Date,
-    Timestamp,
-    Text,
-    List(Box<Shape>),
-    Object(Vec<(String, Shape)>),
+const BLOCK_BYTES: usize = 256 << 10;
+
+/// Why a file cannot be read, and the way out.
+type Refusal = (&'static str, &'static str);
+
+/// What is worth knowing of an inferred column, beside its type.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Remark {
+    /// It is text only for the sake of a few values, such as this one.
+    Mixed(String),
+    /// It is text that reads as amounts or dates, as this value does.
+    Lookalike(String),
+    /// The order of day and month, if any value shows it.
+    DateOrder(Option<Convention>),
 }
 
-impl Shape {
-    fn of_text(text: &[u8], notation: &Notation) -> Self {
-        let text = text.trim_ascii();
-        let digits = text.strip_prefix(b"-").or(text.strip_prefix(b"+")).unwrap_or(text);
-        let is_whole = digits.iter().all(u8::is_ascii_digit);
-        match text {
-            b"" | b"\\N" => Self::Unknown,
-            _ if notation.null.as_deref().is_some_and(|null| null.as_bytes() == text) => Self::Unknown,
-            _ if is_null_number(text) => Self::Missing,
-            _ if text.eq_ignore_ascii_case(b"true") || text.eq_ignore_ascii_case(b"false") => Self::Boolean,
-            _ if notation.date_format.is_some() && parse_date(text, notation.date_format.as_deref()).is_some() => {
-                Self::Date
-            }
-            _ if notation.timestamp_format.is_some() && is_time(text, notation.timestamp_format.as_deref()) => {
-                Self::Timestamp
-            }
-            // A code such as 0042, or an identifier too long for a number, would not survive as one.
-            _ if matches!(digits, [b'0', b'0'..=b'9', ..]) && !text.contains(&b'-')
-                || (is_whole && digits.len() > 18) =>
-            {
-                Self::Text
-            }
-            _ if is_whole && !digits.is_empty() => Self::Integer,
-            _ if parse_float::<f64>(text).is_some() => Self::Double,
-            _ if is_time(text, None) => {
-                if text.len() <= 10 {
-                    Self::Date
-                } else {
-                    Self::Timestamp
-                }
-            }
-            _ => Self::Text,
-        }
-    }
-
-    fn add(&mut self, other: Self) {
-        use Shape::*;
-        *self = match (std::mem::take(self), other) {
-            (List(mut item), List(other)) => {
-                item.add(*other);
-                List(item)
-            }
-            (Object(mut members), Object(others)) => {
-                others.into_iter().for_each(|(key, shape)| member(&mut members, &key).add(shape));
-                Object(members)
-            }
-            (Unknown, shape) | (shape, Unknown) => shape,
-            (a, b) if a == b => a,
-            (Missing, shape) | (shape, Missing) if shape != Text => shape,
-            (Integer | Double, Integer | Double) => Double,
-            (Date | Timestamp, Date | Timestamp) => Timestamp,
-            _ => Text,
-        };
-    }
-
-    fn of_json(value: &Value) -> Self {
-        match value {
-            Value::Null => Self::Unknown,
-            Value::Bool(_) => Self::Boolean,
-            Value::Number(number) if number.is_i64() => Self::Integer,
-            Value::Number(number) if number.is_u64() => Self::Text,
-            Value::Number(_) => Self::Double,
-            Value::String(text) if is_time(text.as_bytes(), None) => {
-                Self::of_text(text.as_bytes(), &Notation::default())
-            }
-            Value::String(_) => Self::Text,
-            Value::Array(items) => Self::List(Box::new(items.iter().fold(Self::Unknown, |mut shape, item| {
-                shape.add(Self::of_json(item));
-                shape
-            }))),
-            Value::Object(object) => {
-                Self::Object(object.iter().map(|(key, value)| (key.clone(), Self::of_json(value))).collect())
-            }
-        }
-    }
-
-    fn data_type(&self, zone: &Arc<str>) -> DataType {
-        match self {
-            Self::Boolean => DataType::Boolean,
-            Self::Integer => DataType::Int64,
-            Self::Double => DataType::Float64,
-            Self::Date => DataType::Date32,
-            Self::Timestamp => timestamp(zone),
-            Self::List(item) => DataType::new_list(item.data_type(zone), true),
-            Self::Object(members) if !members.is_empty() => DataType::Struct(fields(members, zone).into()),
-            _ => DataType::Utf8View,
-        }
-    }
-
-    fn is_typed(&self) -> bool {
-        !matches!(self, Self::Unknown | Self::Missing | Self::Text)
-    }
+pub struct Inferred {
+    pub fields: Vec<Field>,
+    pub format: Format,
+    /// By the names of columns, in lower case.
+    pub remarks: Vec<(String, Remark)>,
 }
 
-fn member<'a>(members: &'a mut Vec<(String, Shape)>, name: &str) -> &'a mut Shape {
-    let place = members
-        .iter()
-        .position(|(known, _)| known.eq_ignore_ascii_case(name) || known.to_lowercase() == name.to_lowercase());
-    let place = place.unwrap_or_else(|| {
-        members.push((name.to_owned(), Shape::Unknown));
-        members.len() - 1
-    });
-    &mut members[place].1
-}
-
-fn fields(members: &[(String, Shape)], zone: &Arc<str>) -> Vec<Field> {
-    members.iter().map(|(name, shape)| Field::new(name, shape.data_type(zone), true)).collect()
-}
-
-/// Learns a table's columns from its files, each fed from its start.
+/// Learns a table's columns from its files.
 pub struct Inference {
     format: Format,
-    /// Whether the delimiter is yet to be chosen.
-    sniffing: bool,
     /// Columns by name, from JSON or from files with a header.
-    named: Vec<(String, Shape)>,
+    named: Members,
     /// Columns by position, from files with none.
-    unnamed: Vec<Shape>,
-    /// The current file's first row and the shapes below it.
-    file: Option<(Vec<String>, Vec<Shape>)>,
-    /// Whether a value of that first row stands below it too.
+    unnamed: Vec<Tally>,
+    /// The syntax of each file, and how many names its header has.
+    files: Vec<(Syntax, Option<usize>)>,
+}
+
+/// A delimited file, as far as it has been read.
+struct File {
+    syntax: Syntax,
+    first: Record,
+    /// The row below that, which may be one of units.
+    second: Option<Record>,
+    columns: Vec<Tally>,
+    /// Whether a value of the first row stands below it too.
     first_row_recurs: bool,
-    /// Whether some header's names cannot all be told apart.
-    odd_header: bool,
 }
 
 impl Inference {
-    pub fn new(format: Format, delimiter_is_given: bool) -> Self {
-        let sniffing = format.kind == Kind::Quoted && !delimiter_is_given;
-        Self {
-            format,
-            sniffing,
-            named: vec![],
-            unnamed: vec![],
-            file: None,
-            first_row_recurs: false,
-            odd_header: false,
+    pub fn new(format: Format) -> Self {
+        Self { format, named: vec![], unnamed: vec![], files: vec![] }
+    }
+
+    /// Reads about `most` bytes of the file `name`, and says whether those were all.
+    pub fn read(&mut self, name: &str, text: impl Read, most: usize) -> Result<bool> {
+        let (mut file, mut total, mut refusal) = (None, 0, None);
+        let take = |block: &[u8], last: bool| {
+            let (mark, bytes) = without_mark(block);
+            let used = match self.format.kind {
+                Kind::Json => self.read_json(bytes),
+                _ => self.read_delimited(&mut file, bytes, last).map_err(|error| refusal = Some(error)).ok()?,
+            };
+            total += used;
+            (total < most).then_some(mark + used)
+        };
+        // A file that breaks off is reported when the query reads it.
+        let is_whole = in_blocks(UntilError(text), BLOCK_BYTES.min(most.max(1 << 16)), take).unwrap_or(false);
+        if let Some((cause, help)) = refusal {
+            return Err(Error::in_data(format!("{name} {cause}")).with_help(help));
         }
+        file.into_iter().for_each(|file| self.end_file(file));
+        Ok(is_whole)
     }
 
-    /// Takes the whole records at the start of `bytes`, and says how many bytes those were.
-    pub fn feed(&mut self, all: &[u8]) -> usize {
-        let bytes = all.strip_prefix(BOM).unwrap_or(all);
-        let used = if self.format.kind == Kind::Json { self.feed_json(bytes) } else { self.feed_delimited(bytes) };
-        used + all.len() - bytes.len()
-    }
-
-    fn feed_json(&mut self, bytes: &[u8]) -> usize {
-        let whole = memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1);
-        for line in bytes[..whole].split(|&byte| byte == b'\n') {
+    fn read_json(&mut self, bytes: &[u8]) -> usize {
+        let whole = memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |end| end + 1);
+        for line in bytes[..whole].split(|byte| b"\r\n".contains(byte)) {
             if let Ok(Value::Object(object)) = serde_json::from_slice(line) {
-                object.iter().for_each(|(key, value)| member(&mut self.named, key).add(Shape::of_json(value)));
+                object
+                    .iter()
+                    .for_each(|(key, value)| member(&mut self.named, key).add_json(value, &self.format.notation));
             }
         }
         whole
     }
 
-    fn feed_delimited(&mut self, bytes: &[u8]) -> usize {
-        if std::mem::take(&mut self.sniffing) {
-            self.format.syntax.delimiter = sniff(&bytes[..bytes.len().min(64 << 10)], self.format.syntax.delimiter);
-        }
+    fn read_delimited(&self, file: &mut Option<File>, bytes: &[u8], last: bool) -> Result<usize, Refusal> {
         let mut start = 0;
-        if self.file.is_none() {
-            let Some(row) = first_row(bytes, self.format.syntax) else { return 0 };
-            start = row.end;
-            self.file = Some((row.cells.clone(), vec![Shape::Unknown; row.cells.len()]));
+        if file.is_none() {
+            let (syntax, mut found, header) = sniff::top(bytes, &self.format);
+            let mut rows = found.drain(header.min(found.len())..);
+            let Some(first) = rows.next() else { return Ok(0) };
+            check_is_text(bytes, &first)?;
+            let second = rows.next().filter(|row| row.cells.len() >= first.filled());
+            start = second.as_ref().unwrap_or(&first).end;
+            let columns = vec![Tally::default(); first.cells.len()];
+            *file = Some(File { syntax, first, second, columns, first_row_recurs: false });
         }
-        let (block, mut index) = (&bytes[start..], Index::default());
-        index.build(block, self.format.syntax);
-        let cells = Cells::new(block, &[], self.format.syntax.quoted.then(|| Quoting::doubled(true)));
-        let Some((first, shapes)) = &mut self.file else { return 0 };
-        for record in (0..index.record_ends().len()).filter(|&record| index.cells(block, record).len() >= first.len()) {
-            for ((span, shape), name) in index.cells(block, record).zip(shapes.iter_mut()).zip(first.iter()) {
-                let text = cells.content(span);
-                self.first_row_recurs |= !name.is_empty() && *text == *name.as_bytes();
-                if *shape != Shape::Text {
-                    shape.add(Shape::of_text(&text, &self.format.notation));
+        let Some(file) = file else { return Ok(0) };
+        let rule = if self.format.width == Width::Ragged { Width::Ragged } else { Width::AtLeast };
+        let (columns, decoded) = text_columns(&bytes[start..], file.syntax, file.columns.len(), rule, last);
+        let rows = if last && self.format.totals != Some(false) {
+            above_totals(&columns, decoded.rows.len())
+        } else {
+            decoded.rows.len()
+        };
+        for ((cells, tally), name) in columns.iter().zip(&mut file.columns).zip(&file.first.cells) {
+            for cell in cells.iter().take(rows).flatten() {
+                if tally.is_surely_text() && file.first_row_recurs {
+                    break;
+                }
+                file.first_row_recurs |= cell == name;
+                if !tally.is_surely_text() {
+                    tally.add_cell(cell, &self.format.notation);
                 }
             }
         }
-        start + index.record_ends().last().unwrap_or(0)
+        Ok(start + decoded.consumed)
     }
 
-    /// Ends the current file, and decides whether its first row was a header.
-    pub fn end_file(&mut self) {
-        let Some((first, mut shapes)) = self.file.take() else { return };
+    /// Decides whether the first row of `file` was a header, and the second one of units.
+    fn end_file(&mut self, File { syntax, first, second, mut columns, mut first_row_recurs }: File) {
         let notation = &self.format.notation;
-        let recurs = std::mem::take(&mut self.first_row_recurs);
+        let add = |columns: &mut [Tally], row: &Record| {
+            columns.iter_mut().zip(&row.cells).for_each(|(it, cell)| it.add_cell(cell, notation))
+        };
+        let is_units = |row: &Record| {
+            are_units(row.cells.iter().zip(&columns).filter(|it| it.1.is_typed()).map(|it| &**it.0), notation)
+        };
+        let units = second.as_ref().filter(|row| syntax.quoted && is_units(row));
+        if let Some(second) = second.as_ref().filter(|_| units.is_none()) {
+            first_row_recurs |=
+                first.cells.iter().zip(&second.cells).any(|(name, cell)| !name.is_empty() && name == cell);
+            add(&mut columns, second);
+        }
         let is_known = |name: &String| self.named.iter().any(|(known, _)| known.eq_ignore_ascii_case(name));
-        let is_header = self.format.header.unwrap_or_else(|| match shapes.iter().any(Shape::is_typed) {
-            true => first.iter().zip(&shapes).any(|(cell, shape)| {
-                shape.is_typed() && is_word(cell, notation) && Shape::of_text(cell.as_bytes(), notation) == Shape::Text
-            }),
-            false if !self.named.is_empty() => first.iter().any(is_known),
-            false => !recurs && first.iter().all(|cell| is_word(cell, notation)),
+        let typed = || first.cells.iter().zip(&columns).filter(|(_, tally)| tally.is_typed()).map(|(cell, _)| cell);
+        let is_name = |cell: &String| is_word(cell, notation) && !["true", "false"].contains(&&*cell.to_lowercase());
+        let is_header = self.format.header.unwrap_or_else(|| match typed().next() {
+            // One word among several values is a dirty cell.
+            Some(_)
+                if typed().any(is_name)
+                    && (typed().filter(|it| is_name(it)).count() > 1
+                        || typed().filter(|it| is_value(it, notation)).count() < 2) =>
+            {
+                true
+            }
+            Some(_) => are_periods(&first) && !first_row_recurs && !second.as_ref().is_some_and(are_periods),
+            None if !self.named.is_empty() => first.cells.iter().any(is_known),
+            None => {
+                !first_row_recurs
+                    && first
+                        .cells
+                        .iter()
+                        .zip(&columns)
+                        .all(|(cell, it)| is_word(cell, notation) || (cell.is_empty() && it.is_blank()))
+            }
         });
         if !is_header {
-            shapes
-                .iter_mut()
-                .zip(&first)
-                .for_each(|(shape, cell)| shape.add(Shape::of_text(cell.as_bytes(), notation)));
-            self.unnamed.resize(self.unnamed.len().max(shapes.len()), Shape::Unknown);
-            return self.unnamed.iter_mut().zip(shapes).for_each(|(known, shape)| known.add(shape));
+            [&first].into_iter().chain(units).for_each(|row| add(&mut columns, row));
         }
-        let mut taken = HashSet::new();
-        for (place, (name, shape)) in first.iter().zip(shapes).enumerate() {
-            let is_usable = !name.is_empty() && taken.insert(name.to_lowercase());
-            // A separator at the end of each line is no column.
-            if name.is_empty() && place + 1 == first.len() && shape == Shape::Unknown {
-                continue;
-            }
-            self.odd_header |= !is_usable;
-            let name = if is_usable {
-                name.clone()
-            } else if name.is_empty() {
-                format!("_c{place}")
-            } else {
-                format!("{name}{place}")
-            };
-            member(&mut self.named, &name).add(shape);
+        // A separator at the end of each line is no column.
+        while columns.len() > 1
+            && columns.last().is_some_and(|it| it.is_blank() && it.missing == 0)
+            && is_header
+            && first.cells[columns.len() - 1].is_empty()
+        {
+            columns.pop();
+        }
+        let mut conventions = columns.iter().filter(|it| it.is_typed()).filter_map(|it| it.number_votes.winner());
+        let convention = notation.decimal.or(conventions.next().filter(|&one| conventions.all(|other| other == one)));
+        columns.iter_mut().for_each(|tally| tally.settle(convention));
+        self.files.push((syntax, is_header.then_some(columns.len())));
+        if is_header {
+            usable_names(&first.cells)
+                .iter()
+                .zip(columns)
+                .for_each(|(name, tally)| member(&mut self.named, name).merge(tally));
+        } else {
+            self.unnamed.resize(self.unnamed.len().max(columns.len()), Tally::default());
+            self.unnamed.iter_mut().zip(columns).for_each(|(known, tally)| known.merge(tally));
         }
     }
 
-    /// The columns, and the format with what was decided about it.
-    pub fn finish(mut self, zone: &Arc<str>) -> (Vec<Field>, Format) {
-        if self.odd_header {
-            self.format.header = Some(true);
-        } else if self.named.is_empty() {
-            self.format.header = Some(false);
+    /// With `is_lenient`, a few words among numbers are left to be bad rows.
+    pub fn finish(mut self, zone: &Arc<str>, is_lenient: bool) -> Inferred {
+        let format = &mut self.format;
+        format.notation.is_guessed = true;
+        format.syntax = self.files.first().map_or(format.syntax, |(syntax, _)| *syntax);
+        format.has_optional_columns |=
+            self.files.iter().any(|(_, names)| names.is_some_and(|it| it < self.named.len()));
+        if self.named.is_empty() && format.kind != Kind::Json {
+            format.header = Some(false);
         }
-        for (place, shape) in self.unnamed.into_iter().enumerate() {
+        for (place, tally) in self.unnamed.into_iter().enumerate() {
             match self.named.get_mut(place) {
-                Some((_, known)) => known.add(shape),
-                None => self.named.push((format!("_c{place}"), shape)),
+                Some((_, known)) => known.merge(tally),
+                None => self.named.push((format!("_c{place}"), tally)),
             }
         }
-        (fields(&self.named, zone), self.format)
+        let types: Vec<_> = self.named.iter().map(|(_, tally)| tally.data_type(zone, is_lenient)).collect();
+        let columns = || self.named.iter().zip(&types).map(|((name, tally), data_type)| (name, tally, data_type));
+        let mut votes =
+            columns().filter(|(.., data_type)| data_type.is_numeric()).map(|(_, tally, _)| tally.number_votes);
+        if votes.clone().any(|it| it.winner().is_some())
+            && votes.all(|it| it.has_none_for(Convention::American))
+            && format.kind == Kind::Quoted
+        {
+            format.notation.decimal.get_or_insert(Convention::European);
+        }
+        format.blank_columns = (0..types.len()).filter(|&column| self.named[column].1.is_blank()).collect();
+        let remarks =
+            columns().filter_map(|(name, tally, data_type)| Some((name.to_lowercase(), remark(tally, data_type)?)));
+        let fields = columns().map(|(name, _, data_type)| Field::new(name, data_type.clone(), true)).collect();
+        Inferred { fields, remarks: remarks.collect(), format: self.format }
     }
 }
 
-/// The delimiter that cuts the most lines into the same number of cells. `usual` wins a tie.
-fn sniff(sample: &[u8], usual: u8) -> u8 {
-    let mut index = Index::default();
-    let score = |&delimiter: &u8| {
-        index.build(sample, Syntax { delimiter, quoted: true });
-        let mut widths = BTreeMap::<usize, usize>::new();
-        (0..index.record_ends().len())
-            .for_each(|record| *widths.entry(index.cells(sample, record).len()).or_default() += 1);
-        let lines: usize = widths.values().sum();
-        let best =
-            widths.into_iter().filter(|&(width, count)| width > 1 && 2 * count > lines).map(|(_, count)| count).max();
-        (best, delimiter == usual)
+fn remark(tally: &Tally, data_type: &DataType) -> Option<Remark> {
+    let order = tally.time_votes.winner();
+    match data_type {
+        DataType::Utf8View if tally.is_mixed() => tally.first_word.clone().map(Remark::Mixed),
+        DataType::Utf8View if tally.is_lookalike() => tally.first_word.clone().map(Remark::Lookalike),
+        _ if data_type.is_temporal() && (order.is_some() || tally.has_ambiguous_time) => Some(Remark::DateOrder(order)),
+        _ => None,
+    }
+}
+
+/// Whether a row is a name and then at least three years in a run.
+fn are_periods(row: &Record) -> bool {
+    let years: Vec<i32> = row.cells.iter().filter_map(|cell| cell.parse().ok()).collect();
+    let is_run = |step| years.windows(2).all(|pair| pair[1] == pair[0] + step);
+    years.len() >= 3 && years.iter().all(|year| (1800..2200).contains(year)) && (is_run(1) || is_run(-1))
+}
+
+/// How many of the last `rows` of a file stand above a row that is labelled as their total.
+fn above_totals(columns: &[StringViewArray], rows: usize) -> usize {
+    let is_footer = |&row: &usize| {
+        sign(row_of(columns, row)).is_some() || row_of(columns, row).filter(|it| !it.is_empty()).count() < 2
     };
-    [b'|', b';', b',', b'\t', usual].into_iter().max_by_key(score).unwrap_or(usual)
+    let footer = (rows.saturating_sub(FOOTER_ROWS)..rows).rev().take_while(is_footer);
+    footer
+        .filter(|&row| columns.len() > 1 && matches!(sign(row_of(columns, row)), Some(Sign::Label(_))))
+        .last()
+        .unwrap_or(rows)
+}
+
+fn check_is_text(bytes: &[u8], first: &Record) -> Result<(), Refusal> {
+    Err(match bytes {
+        [0x1f, 0x8b, ..] => ("is compressed with gzip", "give its name the ending .gz"),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => ("is compressed with zstd", "give its name the ending .zst"),
+        [b'P', b'K', 3, 4, ..] => ("is a workbook or a zip archive", "save or unpack it as CSV"),
+        _ if sniff::kind_by_content(bytes).is_some() => ("is JSON or Parquet, and not delimited text", "set `format`"),
+        _ if str::from_utf8(&bytes[first.start..first.end]).is_err()
+            || bytes[..first.end].iter().filter(|&&byte| byte == 0).count() > first.end / 3 =>
+        {
+            ("is not UTF-8", "name its encoding, such as with `encoding = 'windows-1252'` or 'utf-16le'")
+        }
+        _ => return Ok(()),
+    })
+}
+
+/// Ends where its reader fails.
+struct UntilError<R>(R);
+
+impl<R: Read> Read for UntilError<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).or(Ok(0))
+    }
 }

@@ -1,29 +1,36 @@
 //! Bytes to Arrow and back. Formats know nothing of where the bytes come from.
 
 mod adapt;
+mod convention;
 mod delimited;
 mod fault;
+mod footer;
+mod head;
 mod infer;
 mod nested;
 pub mod parquet;
 mod print;
+mod record;
+mod sniff;
+mod tally;
+mod words;
 mod write;
 
+use std::collections::HashSet;
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use adapt::from_text;
 use datafusion::arrow::datatypes::{DataType, Fields};
-pub use delimited::first_row;
-pub use infer::Inference;
+pub use infer::{Inference, Inferred, Remark};
 pub use nested::json_to_array;
-pub use print::cell_text;
-use weir_decode::{Cells, Decoded, Layout, Notation, Quoting, Syntax, Width, scan_json};
+pub use print::{cell_text, write_json_text};
+pub use sniff::{first_row_shape, kind_by_content};
+use weir_decode::{Cells, CsvDecoder, Decoded, Habit, Layout, Notation, Quoting, Syntax, Width, scan_json};
 pub use write::{TextFormat, TextWriter, row_text};
 
 use crate::Result;
-
-const BOM: &[u8] = b"\xEF\xBB\xBF";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -42,32 +49,73 @@ pub enum Kind {
 pub struct Format {
     pub kind: Kind,
     pub syntax: Syntax,
-    /// Whether each input starts with a header. `None` judges by its first row.
+    /// Whether each input may have another delimiter than that of `syntax`.
+    pub detects_delimiter: bool,
+    /// Whether each input starts with a header. `None` judges by its first rows.
     pub header: Option<bool>,
+    /// Whether a column that a header lacks is NULL.
+    pub has_optional_columns: bool,
+    /// Whether a last row that looks like totals is that. `None` adds the rows up to tell.
+    pub totals: Option<bool>,
     pub width: Width,
     pub notation: Notation,
     /// In Hive's text, what separates the items of a collection, and a map's keys from its values.
     pub separators: [u8; 2],
+    /// The stored columns that were inferred to be text for want of any value.
+    pub blank_columns: Vec<usize>,
+}
+
+/// The inputs of a table as text, for the questions that a block cannot answer alone.
+pub trait Texts: std::fmt::Debug + Send + Sync {
+    fn names(&self) -> Vec<Arc<str>>;
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Read>>;
+}
+
+/// What a block is a part of.
+#[derive(Clone, Copy, Debug)]
+pub struct Part<'a> {
+    pub input: &'a str,
+    /// Whether weir wrote the input, so that nothing in it is to be guessed at.
+    pub is_own: bool,
+    /// Whether no more of the input follows. The block then ends in a line end.
+    pub is_last: bool,
+}
+
+impl<'a> Part<'a> {
+    pub fn start(input: &'a str) -> Self {
+        Self { input, is_own: false, is_last: false }
+    }
 }
 
 /// Turns blocks of one table's bytes into the columns that a job reads.
 #[derive(Debug)]
 pub struct Decoder {
     format: Format,
-    delimited: delimited::Delimited,
+    csv: CsvDecoder,
+    stored: Fields,
+    /// The places of the wanted columns among those.
+    columns: Vec<usize>,
     wanted: Fields,
     /// For each wanted column, whether some record has had it.
     seen: Vec<AtomicBool>,
+    settled: Vec<convention::Settled>,
+    /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
+    known: Option<HashSet<String>>,
+    ordinary: footer::Ordinary,
+    texts: Option<Arc<dyn Texts>>,
 }
 
 /// The whole records at the start of a block.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Block {
     pub decoded: Decoded,
-    /// The layout of the input from here on. `None` until its first record is whole.
+    /// The layout of the input from here on. `None` until its start has shown it.
     pub layout: Option<Arc<Layout>>,
     /// What the user should be told, once the block is known to be right.
-    pub notice: Option<String>,
+    pub notices: Vec<String>,
+    /// What it has that the inferred columns do not provide for, though no row is bad for it.
+    pub surprise: Option<String>,
 }
 
 /// The type that the kernel decodes a column as. A nested one is text at first.
@@ -75,44 +123,78 @@ fn flat(data_type: &DataType) -> DataType {
     if data_type.is_nested() { DataType::Utf8View } else { data_type.clone() }
 }
 
+/// The length of the byte-order mark that `bytes` start with, and what follows it.
+fn without_mark(bytes: &[u8]) -> (usize, &[u8]) {
+    let rest = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    (bytes.len() - rest.len(), rest)
+}
+
 impl Decoder {
-    /// A decoder of the `wanted` ones among the `stored` columns. See [`weir_decode::CsvDecoder`] for `live`.
-    pub fn new(format: &Format, stored: &Fields, wanted: &[usize], live: bool) -> Self {
+    /// A decoder of the `columns` among those `stored`. See [`CsvDecoder`] for `live`.
+    pub fn new(format: &Format, stored: &Fields, columns: &[usize], live: bool, texts: Option<Arc<dyn Texts>>) -> Self {
+        let wanted: Fields = columns.iter().map(|&column| stored[column].clone()).collect();
+        let types = wanted.iter().map(|field| flat(field.data_type())).collect();
+        let wants_all = format.notation.is_guessed && columns.len() == stored.len();
         Self {
             format: format.clone(),
-            delimited: delimited::Delimited::new(format, stored, wanted, live),
-            wanted: wanted.iter().map(|&column| stored[column].clone()).collect(),
+            csv: CsvDecoder::new(types, format.notation.clone(), live),
+            stored: stored.clone(),
+            columns: columns.to_vec(),
             seen: wanted.iter().map(|_| AtomicBool::new(false)).collect(),
+            settled: wanted.iter().map(|_| Default::default()).collect(),
+            known: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
+            ordinary: Default::default(),
+            wanted,
+            texts,
         }
     }
 
-    /// Decodes `bytes`, which start at a record; with no `layout`, at the start of the input `name`.
-    pub fn decode(&self, bytes: &[u8], layout: Option<&Arc<Layout>>, last: bool, name: &str) -> Result<Block> {
-        let mark = if layout.is_none() && bytes.starts_with(BOM) { BOM.len() } else { 0 };
+    /// Decodes `bytes`, which start at a record; with no `layout`, at the start of the input.
+    pub fn decode(&self, bytes: &[u8], layout: Option<&Arc<Layout>>, part: Part) -> Result<Block> {
+        let (mark, bytes) = if layout.is_none() { without_mark(bytes) } else { (0, bytes) };
         let mut block = match self.format.kind {
-            Kind::Json => self.json(&bytes[mark..])?,
-            _ => self.delimited.decode(&bytes[mark..], layout, last, name)?,
+            Kind::Json => self.json(bytes, layout)?,
+            _ => self.delimited(bytes, layout, part)?,
         };
-        nested::parse_columns(&mut block.decoded, &self.wanted, &self.format)?;
-        block.decoded.shift(mark, 0);
+        let surprise = nested::parse_columns(&mut block.decoded, &self.wanted, &self.format)?;
+        block.surprise = block.surprise.or(surprise).or_else(|| self.first_value(&block.decoded));
+        block.decoded.shift(if block.layout.is_some() || part.is_last { mark } else { 0 }, 0);
         Ok(block)
     }
 
-    fn json(&self, bytes: &[u8]) -> Result<Block> {
-        let keys: Vec<String> = self.wanted.iter().map(|field| field.name().clone()).collect();
-        let weir_decode::JsonCells { mut decoded, cells, seen } = scan_json(bytes, &keys);
-        let quoting = Some(Quoting::json(bytes));
-        for (spans, field) in cells.iter().zip(&self.wanted) {
-            decoded.push_column(&Cells::new(bytes, spans, quoting), &flat(field.data_type()), &self.format.notation)?;
-        }
-        decoded.drop_bad_rows()?;
-        self.seen.iter().zip(seen).filter(|(_, seen)| *seen).for_each(|(flag, _)| flag.store(true, Relaxed));
-        Ok(Block { decoded, layout: Some(self.usual_layout()), notice: None })
+    /// The layout of the input `name`, as if `start` were all of it.
+    pub fn layout_of(&self, start: &[u8], name: &str) -> Result<Option<Arc<Layout>>> {
+        let lines = &start[..memchr::memrchr2(b'\n', b'\r', start).map_or(0, |end| end + 1)];
+        let quiet =
+            Self::new(&Format { totals: Some(false), ..self.format.clone() }, &self.stored, &self.columns, false, None);
+        Ok(quiet.decode(&[lines, b"\n"].concat(), None, Part { is_last: true, ..Part::start(name) })?.layout)
     }
 
-    /// The layout of an input with no header.
-    pub fn usual_layout(&self) -> Arc<Layout> {
-        self.delimited.by_position()
+    fn json(&self, bytes: &[u8], layout: Option<&Arc<Layout>>) -> Result<Block> {
+        let keys: Vec<String> = self.wanted.iter().map(|field| field.name().clone()).collect();
+        let (quoting, layout) = (Some(Quoting::json(bytes)), layout.cloned().unwrap_or_else(|| self.usual_layout()));
+        let mut surprise = None;
+        let decoded = self.by_convention(&vec![Habit::Presumed; keys.len()], |habits| {
+            let weir_decode::JsonCells { mut decoded, cells, seen, stranger } =
+                scan_json(bytes, &keys, self.known.as_ref());
+            for ((spans, field), &habit) in cells.iter().zip(&self.wanted).zip(habits) {
+                let mut cells = Cells::new(bytes, spans, quoting);
+                cells.habit = habit;
+                decoded.push_column(&cells, &flat(field.data_type()), &self.format.notation)?;
+            }
+            decoded.drop_bad_rows()?;
+            self.seen.iter().zip(seen).filter(|(_, seen)| *seen).for_each(|(flag, _)| flag.store(true, Relaxed));
+            surprise = stranger.map(|key| format!("it has a key `{key}`"));
+            Ok(decoded)
+        })?;
+        Ok(Block { decoded, layout: Some(layout), notices: Vec::new(), surprise })
+    }
+
+    fn first_value(&self, decoded: &Decoded) -> Option<String> {
+        let mut columns = self.columns.iter().zip(&decoded.columns);
+        let filled = columns
+            .find(|(column, values)| self.format.blank_columns.contains(column) && values.null_count() < values.len());
+        filled.map(|(&column, _)| format!("it has a value for `{}`", self.stored[column].name()))
     }
 
     /// Warns, once, of each wanted column that no record of `table` has had.

@@ -13,8 +13,9 @@ use super::{Format, Kind};
 use crate::Result;
 
 /// Turns the nested columns among `fields`, which were decoded as text, into their own types.
-pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &Format) -> Result<()> {
-    let bad_before = decoded.bad.len();
+/// Where those were guessed, tells of a key that they lack.
+pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &Format) -> Result<Option<String>> {
+    let (bad_before, mut stranger) = (decoded.bad.len(), None);
     for (column, field) in fields.iter().enumerate().filter(|(_, field)| field.data_type().is_nested()) {
         let texts = decoded.columns[column].as_string_view().clone();
         let parse = |text: &str| match format.kind {
@@ -22,6 +23,9 @@ pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &Format) ->
             _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
         };
         let values: Vec<Value> = texts.iter().map(|text| text.map_or(Value::Null, parse)).collect();
+        if format.notation.is_guessed && stranger.is_none() {
+            stranger = values.iter().find_map(|value| unknown_key(value, field.data_type())).cloned();
+        }
         let (array, misfits) = json_to_array(&values.iter().collect::<Vec<_>>(), field.data_type())?;
         decoded.columns[column] = array;
         decoded.bad.extend(misfits.into_iter().map(|row| BadRecord {
@@ -32,7 +36,18 @@ pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &Format) ->
     if decoded.bad.len() > bad_before {
         decoded.drop_bad_rows()?;
     }
-    Ok(())
+    Ok(stranger.map(|key| format!("it has a key `{key}`")))
+}
+
+fn unknown_key<'a>(value: &'a Value, data_type: &DataType) -> Option<&'a String> {
+    match (value, data_type) {
+        (Value::Array(items), DataType::List(item)) => items.iter().find_map(|it| unknown_key(it, item.data_type())),
+        (Value::Object(object), DataType::Struct(fields)) => object.iter().find_map(|(key, value)| {
+            let field = fields.iter().find(|field| field.name().eq_ignore_ascii_case(key));
+            field.map_or(Some(key), |field| unknown_key(value, field.data_type()))
+        }),
+        _ => None,
+    }
 }
 
 /// The separator for each level of nesting.

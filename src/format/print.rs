@@ -94,18 +94,22 @@ pub fn delimited(array: &dyn Array, delimiter: u8) -> Result<Printer<'_>> {
     }))
 }
 
-/// Empty text and `\N` are quoted too, so that they do not read back as NULL.
+/// Whether any byte of `text` is special. With no early exit, and in bytes, this compiles to a few wide comparisons.
+#[inline(always)]
+fn has_any(text: &[u8], is_special: impl Fn(u8) -> u8) -> bool {
+    let any_in = |bytes: &[u8; 16]| bytes.iter().fold(0, |any, &byte| any | is_special(byte)) != 0;
+    match text.last_chunk() {
+        Some(last) => any_in(last) || text.as_chunks().0.iter().any(any_in),
+        None => text.iter().any(|&byte| is_special(byte) != 0),
+    }
+}
+
+/// Empty text, `\N` and text with a space at an end are quoted too, so that they read back as they are.
 pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
-    // With no early exit, and in bytes, this compiles to a few wide comparisons.
     let is_special = |byte: u8| {
         u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
     };
-    let any_in = |bytes: &[u8; 16]| bytes.iter().fold(0, |any, &byte| any | is_special(byte)) != 0;
-    let special = match text.last_chunk() {
-        Some(last) => any_in(last) || text.as_chunks().0.iter().any(any_in),
-        None => text.iter().any(|&byte| is_special(byte) != 0),
-    };
-    if !special && !text.is_empty() && text != b"\\N" {
+    if !has_any(text, is_special) && !matches!(text, [] | b"\\N" | [b' ', ..] | [.., b' ']) {
         return out.extend_from_slice(text);
     }
     out.push(b'"');
@@ -116,9 +120,14 @@ pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
     out.push(b'"');
 }
 
-fn write_json_text(text: &str, out: &mut Vec<u8>) {
-    // Writing to memory cannot fail.
-    let _ = serde_json::to_writer(out, text);
+pub fn write_json_text(text: &str, out: &mut Vec<u8>) {
+    if has_any(text.as_bytes(), |byte| u8::from(byte < b' ') | u8::from(byte == b'"') | u8::from(byte == b'\\')) {
+        // Writing to memory cannot fail.
+        return drop(serde_json::to_writer(out, text));
+    }
+    out.push(b'"');
+    out.extend_from_slice(text.as_bytes());
+    out.push(b'"');
 }
 
 pub fn write_json_key(key: &str, out: &mut Vec<u8>) {

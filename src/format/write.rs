@@ -10,7 +10,7 @@ use super::print::{cell_text, delimited, json, plain, write_delimited, write_jso
 use super::{Format, Kind};
 use crate::{Error, Result};
 use std::sync::Arc;
-use weir_decode::Notation;
+use weir_decode::{Convention, Notation};
 
 /// A format of one row to a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl TextWriter {
     /// A column as the table spells it, where that is not the usual way.
     fn respell(&self, name: &str, array: &ArrayRef) -> Result<ArrayRef> {
         let Some(table) = &self.table else { return Ok(array.clone()) };
-        let Notation { date_format, timestamp_format, .. } = &table.notation;
+        let Notation { date_format, timestamp_format, decimal, .. } = &table.notation;
         let array = match array.data_type() {
             DataType::Date32 if date_format.is_some() => {
                 formatted(array, FormatOptions::new().with_date_format(date_format.as_deref()))?
@@ -71,6 +71,10 @@ impl TextWriter {
                         .with_timestamp_tz_format(pattern.as_deref())
                         .with_timestamp_format(pattern.as_deref()),
                 )?
+            }
+            number if number.is_numeric() && *decimal == Some(Convention::European) => {
+                let texts = cell_text(array)?.into_iter().map(|text| text.map(|text| text.replace('.', ",")));
+                Arc::new(texts.collect::<StringViewArray>())
             }
             binary if binary.is_binary() => {
                 return Err(Error::new(format!("`{name}` is BINARY, which text cannot hold"))

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
-pub use rejects::{Reject, RejectKind};
+pub use rejects::{Reject, RejectKind, RejectMaker};
 use serde::Serialize;
 
 use crate::Result;

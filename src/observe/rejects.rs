@@ -6,9 +6,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use bytes::{Bytes, BytesMut};
+use weir_decode::RECORD_LIMIT;
 
+use crate::format::write_json_text;
 use crate::{Error, Result};
+
+/// The most bytes of a record past the size limit that are kept with its reject.
+const OVERSIZED_EXCERPT: usize = 4096;
+
+const REASON: &[u8] = br#","reason":"#;
 
 /// How many rows of each kind get a warning of their own.
 const WARNED_SINGLY: u64 = 3;
@@ -31,22 +38,64 @@ pub struct Reject {
     pub source: Arc<str>,
     /// The line of the input, from 1. A result row has none.
     pub line: Option<u64>,
-    pub reason: String,
-    pub raw: Vec<u8>,
     /// For a late row, the watermark delay that would have kept it.
     pub delay_needed: Option<Duration>,
+    /// Its line in the file, before and after the number of its line, which is known last.
+    json: (Bytes, usize),
 }
 
-#[derive(Serialize)]
-struct Line<'a> {
-    kind: &'a str,
-    source: &'a str,
-    line: Option<u64>,
-    reason: &'a str,
-    raw: &'a str,
-    /// The exact bytes, where `raw` cannot hold them.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    raw_hex: Option<String>,
+impl Reject {
+    pub fn reason(&self) -> String {
+        let rest = self.json.0[self.json.1..].strip_prefix(REASON).unwrap_or_default();
+        serde_json::Deserializer::from_slice(rest).into_iter().flatten().next().unwrap_or_default()
+    }
+}
+
+/// Makes the rejects of one input. They share their memory, since a damaged file has millions.
+pub struct RejectMaker {
+    source: Arc<str>,
+    json: Vec<u8>,
+    shared: BytesMut,
+}
+
+impl RejectMaker {
+    pub fn new(source: &str) -> Self {
+        Self { source: source.into(), json: Vec::new(), shared: BytesMut::new() }
+    }
+
+    pub fn make(&mut self, kind: RejectKind, line: Option<u64>, reason: &str, raw: &[u8]) -> Reject {
+        let (json, raw) = (&mut self.json, if raw.len() > RECORD_LIMIT { &raw[..OVERSIZED_EXCERPT] } else { raw });
+        json.clear();
+        [r#"{"kind":""#, kind_name(kind), r#"","source":"#]
+            .iter()
+            .for_each(|part| json.extend_from_slice(part.as_bytes()));
+        write_json_text(&self.source, json);
+        json.extend_from_slice(br#","line":"#);
+        let gap = json.len();
+        json.extend_from_slice(REASON);
+        write_json_text(reason, json);
+        json.extend_from_slice(br#","raw":"#);
+        match str::from_utf8(raw) {
+            Ok(text) => write_json_text(text, json),
+            Err(_) => {
+                write_json_text(&String::from_utf8_lossy(raw), json);
+                json.extend_from_slice(br#","raw_hex":"#);
+                write_json_text(&raw.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), json);
+            }
+        }
+        json.extend_from_slice(b"}\n");
+        if self.shared.capacity() < json.len() {
+            self.shared = BytesMut::with_capacity(json.len().max(16 << 10));
+        }
+        self.shared.extend_from_slice(json);
+        Reject {
+            kind,
+            source: self.source.clone(),
+            line,
+            delay_needed: None,
+            json: (self.shared.split().freeze(), gap),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -107,9 +156,9 @@ impl RejectsFile {
             if *count > WARNED_SINGLY {
                 self.unreported = true;
             } else if let Some(line) = reject.line {
-                tracing::warn!("{} row at {}:{line}: {}", kind_name(reject.kind), reject.source, reject.reason);
+                tracing::warn!("{} row at {}:{line}: {}", kind_name(reject.kind), reject.source, reject.reason());
             } else {
-                tracing::warn!("bad row in the result of {}: {}", reject.source, reject.reason);
+                tracing::warn!("bad row in the result of {}: {}", reject.source, reject.reason());
             }
         }
         if first {
@@ -134,15 +183,12 @@ impl RejectsFile {
     }
 
     fn write(&mut self, rejects: &[Reject]) -> io::Result<()> {
-        let mut lines = Vec::new();
-        for Reject { kind, source, line, reason, raw, .. } in rejects {
-            let raw_hex = str::from_utf8(raw).is_err().then(|| raw.iter().map(|byte| format!("{byte:02x}")).collect());
-            let raw = &String::from_utf8_lossy(raw);
-            serde_json::to_writer(
-                &mut lines,
-                &Line { kind: kind_name(*kind), source, line: *line, reason, raw, raw_hex },
-            )?;
-            lines.push(b'\n');
+        let mut lines = Vec::with_capacity(rejects.iter().map(|reject| reject.json.0.len() + 10).sum());
+        for Reject { line, json: (json, gap), .. } in rejects {
+            lines.extend_from_slice(&json[..*gap]);
+            let mut number = itoa::Buffer::new();
+            lines.extend_from_slice(line.map_or("null", |line| number.format(line)).as_bytes());
+            lines.extend_from_slice(&json[*gap..]);
         }
         if let Some(held) = &mut self.held {
             held.append(&mut lines);

@@ -55,6 +55,7 @@ pub struct Feed {
     next_input: u64,
     has_caught_up: bool,
     is_durable: bool,
+    was_surprised: bool,
 }
 
 impl Feed {
@@ -87,7 +88,7 @@ impl Feed {
             shared.observer.expect_bytes(source::list(pattern)?.iter().map(|file| file.size).sum());
             live = source::is_pipe(pattern);
         }
-        let reader = Reader::new(ScanPlan::new(&table, &columns, &event_times, props)?, live);
+        let reader = Reader::new(ScanPlan::new(&table, &columns, &event_times, props)?, live, None);
         let placed = |branch: Branch| {
             let places = branch.columns.iter().map(place).collect();
             (branch, places)
@@ -129,6 +130,7 @@ impl Feed {
             next_input: next_input.unwrap_or(0),
             has_caught_up,
             is_durable: next_input.is_some(),
+            was_surprised: false,
             table,
         })
     }
@@ -209,6 +211,12 @@ impl Feed {
     fn absorb_rows(&mut self, mut rows: Rows<<Branches as Work>::Output>, shared: &Shared) -> Result<(Instant, usize)> {
         let (policy, observer) = (self.table.options.on_bad_row, &shared.observer);
         let mut rejects = rows.take_bad(policy, observer)?;
+        if let Some(surprise) = rows.surprise.as_ref().filter(|_| !std::mem::replace(&mut self.was_surprised, true)) {
+            tracing::warn!(
+                "{}: {surprise}, unlike the rows that its columns were inferred from; declare them",
+                rows.name
+            );
+        }
         let behind = match &mut self.clock {
             Some((clock, column)) => clock.observe(&rows.input, &times(&rows.batch, *column), types::now()),
             None => Vec::new(),

@@ -10,9 +10,6 @@ use crate::disk::Blob;
 use crate::format::Decoder;
 use crate::source::Position;
 
-/// How many lines a first record is looked for in.
-const HEADER_LINES: usize = 200;
-
 pub struct Input {
     pub name: Arc<str>,
     pub layout: Option<Arc<Layout>>,
@@ -71,11 +68,8 @@ impl Input {
         InputState { name, start, carry, skipping, line, position }: InputState,
         decoder: &Decoder,
     ) -> Result<Self> {
-        let layout = |Blob(start): &Blob| {
-            decoder
-                .decode(start, None, false, &name)
-                .map(|block| block.layout.unwrap_or_else(|| decoder.usual_layout()))
-        };
+        let layout =
+            |Blob(start): &Blob| decoder.layout_of(start, &name).map(|it| it.unwrap_or_else(|| decoder.usual_layout()));
         let layout = start.as_ref().map(layout).transpose()?;
         Ok(Self {
             started: layout.is_some(),
@@ -89,13 +83,14 @@ impl Input {
         })
     }
 
-    /// Keeps as few of the input's first `bytes` as tell its layout.
-    pub fn keep_start(&mut self, bytes: &[u8], decoder: &Decoder) {
-        let ends = memchr::memchr2_iter(b'\n', b'\r', bytes).flat_map(|at| [at + 1, bytes.len().min(at + 2)]);
+    /// Keeps about as few of the input's first `bytes` as tell its `layout`.
+    pub fn keep_start(&mut self, bytes: &[u8], layout: &Layout, decoder: &Decoder) {
+        let ends = std::iter::successors(line_at(bytes, 0), |&(_, next)| line_at(bytes, next)).map(|(_, next)| next);
+        let ends = (1_usize..).zip(ends).filter(|(lines, _)| lines.is_power_of_two()).map(|(_, end)| end);
         let tells =
-            |&end: &usize| decoder.decode(&bytes[..end], None, false, &self.name).is_ok_and(|it| it.layout.is_some());
-        self.start =
-            Some(Blob(bytes[..[0].into_iter().chain(ends.take(2 * HEADER_LINES)).find(tells).unwrap_or(0)].into()));
+            |&end: &usize| decoder.layout_of(&bytes[..end], &self.name).is_ok_and(|it| it.as_deref() == Some(layout));
+        let end = [0].into_iter().chain(ends).chain([bytes.len()]).find(tells);
+        self.start = Some(Blob(bytes[..end.unwrap_or(0)].into()));
     }
 
     /// The bytes to read next: the unfinished record, and then `bytes`.

@@ -1,19 +1,24 @@
 //! What a session remembers of its inputs from one statement to the next.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
+use weir_decode::Syntax;
 
 use crate::Result;
-use crate::catalog::TableOptions;
+use crate::catalog::{Table, TableOptions};
 use crate::format::parquet::{ParquetFile, Piece};
-use crate::format::{Kind, first_row};
+use crate::format::{Kind, Texts, first_row_shape};
 use crate::observe::Reject;
 use crate::sink;
-use crate::source::{self, Chunk, FileEntry, Location, Reading, Source, Spool};
+use crate::source::{self, Chunk, Coding, FileEntry, Location, Reading, Source, Spool};
+
+/// The syntax of a feed, and the width of its first row.
+type Shape = (Syntax, usize);
 
 /// How much of one input of a table has been counted.
 #[derive(Debug, Default)]
@@ -25,10 +30,12 @@ struct Counted {
 #[derive(Default)]
 pub struct Inputs {
     /// Sources that were opened early, to see their first row.
-    peeked: Mutex<HashMap<Location, (Source, usize)>>,
+    peeked: Mutex<HashMap<Location, (Source, Shape)>>,
     spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
     /// Where a value beyond the sample did not fit the columns inferred from it.
     outgrown: Mutex<HashSet<Location>>,
+    /// The tables that a scan has read to the end and found to fit their samples, in the current statement.
+    confirmed: Mutex<HashSet<String>>,
     counted: Mutex<HashMap<(String, Arc<str>), Counted>>,
 }
 
@@ -53,9 +60,39 @@ pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Re
         follow,
         from_end: options.from_end,
         cut: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
-        encoding: options.encoding,
+        coding: options.coding(),
         pieces: (options.format.kind == Kind::Parquet).then(|| Arc::new(pieces) as _),
         columns,
+    }
+}
+
+/// The files of a table, or for a stream those that its location has when it is asked.
+#[derive(Debug)]
+pub struct TableTexts {
+    pub files: Option<Vec<FileEntry>>,
+    pub location: Location,
+    pub coding: Coding,
+}
+
+impl TableTexts {
+    fn files(&self) -> Cow<'_, [FileEntry]> {
+        match (&self.files, &self.location) {
+            (Some(files), _) => files.into(),
+            (_, Location::Files(pattern)) if !source::is_pipe(pattern) => {
+                source::list_present(pattern).unwrap_or_default().into()
+            }
+            _ => Cow::default(),
+        }
+    }
+}
+
+impl Texts for TableTexts {
+    fn names(&self) -> Vec<Arc<str>> {
+        self.files().iter().map(|file| file.name.clone()).collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn io::Read>> {
+        self.files().iter().find(|file| *file.name == *name).ok_or(io::ErrorKind::NotFound)?.text(self.coding)
     }
 }
 
@@ -67,10 +104,10 @@ impl Inputs {
         }
     }
 
-    /// Waits for the first row of a feed, and gives the number of its cells.
-    pub async fn first_row_width(&self, options: &TableOptions, follow: bool) -> Result<usize> {
-        if let Some((_, width)) = self.peeked.lock().get(&options.location) {
-            return Ok(*width);
+    /// Waits for the first row of a feed, and gives its syntax and the number of its cells.
+    pub async fn first_row_shape(&self, options: &TableOptions, follow: bool) -> Result<Shape> {
+        if let Some((_, shape)) = self.peeked.lock().get(&options.location) {
+            return Ok(*shape);
         }
         let (mut source, mut start) = (self.open(options, reading(options, vec![], follow))?, Vec::new());
         let mut row = None;
@@ -79,12 +116,12 @@ impl Inputs {
             chunk
                 .with_bytes(|bytes| start.extend_from_slice(bytes))
                 .map_err(|error| crate::Error::io("read the feed", error))?;
-            row = first_row(&start, options.format.syntax);
+            row = first_row_shape(&start, &options.format);
         }
         start.push(b'\n');
-        let width = row.or_else(|| first_row(&start, options.format.syntax)).map_or(1, |row| row.cells.len());
-        self.peeked.lock().insert(options.location.clone(), (source, width));
-        Ok(width)
+        let shape = row.or_else(|| first_row_shape(&start, &options.format)).unwrap_or((options.format.syntax, 1));
+        self.peeked.lock().insert(options.location.clone(), (source, shape));
+        Ok(shape)
     }
 
     /// The files that hold a table. What can be read only once is first read to its end.
@@ -97,7 +134,7 @@ impl Inputs {
             }
             location => {
                 let spool = self.spools.lock().entry(location.clone()).or_default().clone();
-                let raw = Reading { pieces: None, encoding: None, ..reading(options, vec![], false) };
+                let raw = Reading { pieces: None, coding: Coding::default(), ..reading(options, vec![], false) };
                 let fill = || async { Spool::fill(self.open(options, raw)?).await };
                 Ok(spool.get_or_try_init(fill).await?.files.clone())
             }
@@ -111,6 +148,16 @@ impl Inputs {
     /// Has the columns at `location` inferred from all of its input from now on.
     pub fn outgrew_sample(&self, location: &Location) {
         self.outgrown.lock().insert(location.clone());
+    }
+
+    /// Whether the columns of `table` come from a sample, and the rest of it is yet to be seen.
+    pub fn is_in_doubt(&self, table: &Table) -> bool {
+        table.options.is_sampled && !self.confirmed.lock().contains(&table.name)
+    }
+
+    pub fn set_confirmed(&self, table: &Table, is_confirmed: bool) {
+        let mut confirmed = self.confirmed.lock();
+        let _ = if is_confirmed { confirmed.insert(table.name.clone()) } else { confirmed.remove(&table.name) };
     }
 
     /// How many locations have outgrown their samples.

@@ -14,9 +14,9 @@ use tokio_util::task::AbortOnDropHandle;
 use weir_decode::{Fault, Layout, RECORD_LIMIT};
 
 use super::input::{Input, InputState};
-use super::reading::{BadRow, Read, Reader, Setting, reject};
+use super::reading::{BadRow, Read, Reader, Setting};
 use super::rows::{Item, Rows};
-use crate::observe::RejectKind;
+use crate::observe::{RejectKind, RejectMaker};
 use crate::source::{Backlog, Chunk, Ending, Event, InputId, Marks, Position, Source};
 use crate::{Error, Result, types};
 
@@ -60,6 +60,8 @@ pub struct Intake<W: Work> {
     is_durable: bool,
     /// How many events have been delivered, in this run and those before.
     pub events: u64,
+    /// Whether notices are left to another reading of the same input.
+    pub is_quiet: bool,
 }
 
 impl<W: Work> Intake<W> {
@@ -78,6 +80,7 @@ impl<W: Work> Intake<W> {
             backlog: VecDeque::new(),
             is_durable: false,
             events: 0,
+            is_quiet: false,
         }
     }
 
@@ -173,7 +176,7 @@ impl<W: Work> Intake<W> {
 
     /// Warns of columns that no record has had, if at least `enough` rows have been read to tell.
     fn warn_of_missing_columns(&self, enough: u64) {
-        if self.rows >= enough {
+        if self.rows >= enough && !self.is_quiet {
             self.reader.decoder.warn_of_missing_columns(&self.reader.plan.table.name);
         }
     }
@@ -215,13 +218,12 @@ impl<W: Work> Intake<W> {
             }
             Event::Skipped(id, start, marks) => {
                 if let Some(input) = self.inputs.get_mut(&id) {
-                    let block = start.with_bytes(|bytes| {
-                        input.keep_start(bytes, &self.reader.decoder);
-                        self.reader.decoder.decode(bytes, None, false, &input.name)
+                    let layout = start.with_bytes(|bytes| {
+                        let layout = self.reader.decoder.layout_of(bytes, &input.name)?;
+                        layout.iter().for_each(|layout| input.keep_start(bytes, layout, &self.reader.decoder));
+                        Ok::<_, Error>(layout)
                     });
-                    input.layout =
-                        block.map_err(|error| Error::io(format_args!("read {}", input.name), error))??.layout;
-                    input.start.take_if(|_| input.layout.is_none());
+                    input.layout = layout.map_err(|error| Error::io(format_args!("read {}", input.name), error))??;
                     input.position.iter_mut().for_each(|position| position.marks = marks.clone());
                 }
                 Ok(Item::Behind(id))
@@ -245,8 +247,9 @@ impl<W: Work> Intake<W> {
                     if let (Item::Rows(rows), Some(input)) = (&mut item, self.inputs.get_mut(&id))
                         && !cut.trim_ascii().is_empty()
                     {
-                        let reason = "the input was cut off in the middle of it".to_owned();
-                        let reject = reject(RejectKind::Bad, &input.name, input.line, reason, &cut);
+                        let reason = "the input was cut off in the middle of it";
+                        let reject =
+                            RejectMaker::new(&input.name).make(RejectKind::Bad, Some(input.line), reason, &cut);
                         rows.bad.push(BadRow { reject, way_out: "send whole lines", is_misfit: false });
                     }
                     self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
@@ -287,31 +290,32 @@ impl<W: Work> Intake<W> {
             }
         };
         if read.rest.len() > RECORD_LIMIT {
-            let (reason, way_out) = self.reader.decoder.explain(&Fault::TooLong);
+            let mut reason = String::new();
+            let way_out = self.reader.decoder.explain(&Fault::TooLong, &mut reason);
             read.bad.push(BadRow {
-                reject: reject(RejectKind::Bad, &input.name, read.lines, reason, &read.rest),
+                reject: RejectMaker::new(&input.name).make(RejectKind::Bad, Some(read.lines), &reason, &read.rest),
                 way_out,
                 is_misfit: false,
             });
             (read.rest, input.skipping) = (Vec::new(), true);
             read.layout.get_or_insert_with(|| self.reader.decoder.usual_layout());
         }
-        if let Some(notice) = &read.notice {
+        for notice in read.notices.iter().filter(|_| !self.is_quiet) {
             tracing::info!("{notice}");
         }
         if let Some(layout) = &read.layout {
             self.last_layout = layout.clone();
         }
-        if self.is_durable && input.layout.is_none() && read.layout.is_some() {
+        if let Some(layout) = read.layout.as_ref().filter(|_| self.is_durable && input.layout.is_none()) {
             // Rows with types of their own have no bytes, and need none.
-            let _ = chunk.with_bytes(|bytes| input.keep_start(bytes, &self.reader.decoder));
+            let _ = chunk.with_bytes(|bytes| input.keep_start(bytes, layout, &self.reader.decoder));
         }
         let first_line = input.line;
         read.bad.iter_mut().for_each(|bad| bad.reject.line = bad.reject.line.map(|line| first_line + line));
         self.rows += read.spans.len() as u64;
         input.count += (read.spans.len() + read.bad.len()) as u64;
         (input.carry, input.layout, input.line) = (read.rest, read.layout, first_line + read.lines);
-        let Read { batch, spans, bad, .. } = read;
+        let Read { batch, spans, bad, surprise, .. } = read;
         let (name, count) = (setting.input, input.count);
         Ok(Item::Rows(Box::new(Rows {
             input: id,
@@ -319,6 +323,7 @@ impl<W: Work> Intake<W> {
             batch,
             output,
             bad,
+            surprise,
             bytes,
             count,
             received,

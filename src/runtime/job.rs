@@ -23,7 +23,7 @@ use super::tree::{Lap, is_done, open_rows, sizes, step};
 use super::{Bounded, Durable, explain_failure};
 use crate::catalog::Table;
 use crate::format::row_text;
-use crate::observe::{Reject, RejectKind};
+use crate::observe::{Reject, RejectKind, RejectMaker};
 use crate::operator::{Context, Time};
 use crate::plan::{Branch, Node, Pipeline, nullable};
 use crate::results::Outlet;
@@ -374,9 +374,8 @@ impl Job {
 }
 
 fn result_rejects(failed: Vec<(RecordBatch, String)>, label: &Arc<str>) -> Result<Vec<Reject>> {
-    let reject = |(row, reason): (RecordBatch, String)| {
-        let raw = row_text(&row, 0)?;
-        Ok(Reject { kind: RejectKind::Result, source: label.clone(), line: None, reason, raw, delay_needed: None })
-    };
+    let mut maker = RejectMaker::new(label);
+    let reject =
+        |(row, reason): (RecordBatch, String)| Ok(maker.make(RejectKind::Result, None, &reason, &row_text(&row, 0)?));
     failed.into_iter().map(reject).collect()
 }

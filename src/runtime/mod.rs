@@ -27,6 +27,7 @@ pub use job::{Job, Query};
 pub use physical::BySize;
 pub use pool::Pool;
 pub use rerun::function;
+pub use scan::check_sample;
 
 use crate::Options;
 use crate::observe::Observer;

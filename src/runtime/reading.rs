@@ -4,18 +4,16 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::common::ScalarValue;
-use weir_decode::{Fault, Layout, Span, count_lines};
+use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
+use super::inputs::TableTexts;
 use crate::catalog::{ColumnKind, Table, partition_value};
-use crate::format::{Block, Decoder, from_text, row_text};
-use crate::observe::{Reject, RejectKind};
+use crate::format::{Block, Decoder, Part, from_text, row_text};
+use crate::observe::{Reject, RejectKind, RejectMaker};
 use crate::operator::batch_of;
 use crate::plan::ScanPlan;
-use crate::source::Content;
+use crate::source::{Content, FileEntry, is_own_part};
 use crate::{Error, Result};
-
-/// The most bytes of a record past the size limit that are kept with its reject.
-const OVERSIZED_EXCERPT: usize = 4096;
 
 /// A bad record of a block.
 #[derive(Debug)]
@@ -38,7 +36,8 @@ pub struct Read {
     /// The unfinished record at the end.
     pub rest: Vec<u8>,
     pub layout: Option<Arc<Layout>>,
-    pub notice: Option<String>,
+    pub notices: Vec<String>,
+    pub surprise: Option<String>,
 }
 
 /// Reads blocks of one table.
@@ -59,14 +58,16 @@ pub struct Setting {
 }
 
 impl Reader {
-    pub fn new(plan: ScanPlan, live: bool) -> Self {
+    /// A reader of a table with these `files`, or of a stream.
+    pub fn new(plan: ScanPlan, live: bool, files: Option<Vec<FileEntry>>) -> Self {
         let table = &plan.table;
         let stored = |&column: &usize| match table.columns[column].kind {
             ColumnKind::Stored(place) => Some(place),
             _ => None,
         };
         let wanted: Vec<usize> = plan.sources.iter().filter_map(stored).collect();
-        Self { decoder: Decoder::new(&table.options.format, &table.stored, &wanted, live), plan }
+        let texts = TableTexts { files, location: table.options.location.clone(), coding: table.options.coding() };
+        Self { decoder: Decoder::new(&table.options.format, &table.stored, &wanted, live, Some(Arc::new(texts))), plan }
     }
 
     /// The names of the stored columns that are read.
@@ -81,37 +82,40 @@ impl Reader {
     pub fn read(&self, content: Content, setting: &Setting) -> Result<Read> {
         let (block, bytes) = match content {
             Content::Bytes(bytes) => {
-                (self.decoder.decode(bytes, setting.layout.as_ref(), setting.last, &setting.input)?, bytes)
+                let part = Part {
+                    input: &setting.input,
+                    is_own: is_own_part(setting.input.as_ref().as_ref()),
+                    is_last: setting.last,
+                };
+                (self.decoder.decode(bytes, setting.layout.as_ref(), part)?, bytes)
             }
             Content::Rows(batch) => {
                 let decoded = self
                     .decoder
                     .adapt(batch)
                     .map_err(|error| Error::io(format_args!("read {}", setting.input), error))?;
-                (Block { decoded, layout: Some(self.decoder.usual_layout()), notice: None }, &[][..])
+                (Block { decoded, layout: Some(self.decoder.usual_layout()), ..Block::default() }, &[][..])
             }
         };
         let mut decoded = block.decoded;
         let sources = self.with_constants(std::mem::take(&mut decoded.columns), decoded.rows.len(), setting)?;
         let (batch, failures) = self.plan.steps.apply(&sources)?;
 
-        let mut bad: Vec<_> = decoded
-            .bad
-            .iter()
-            .map(|bad| (bad.span, self.decoder.explain(&bad.fault), matches!(bad.fault, Fault::Misfit { .. })))
-            .collect();
-        let mut spans = decoded.rows;
+        let (mut spans, mut bad) = (decoded.rows, decoded.bad);
         if !failures.is_empty() {
             bad.extend(
-                failures.iter().map(|failure| (spans[failure.row], (failure.cause.clone(), "mend the row"), false)),
+                failures.iter().map(|it| BadRecord { span: spans[it.row], fault: Fault::Malformed(it.cause.clone()) }),
             );
-            bad.sort_by_key(|(span, ..)| span.start);
+            bad.sort_by_key(|bad| bad.span.start);
             let (mut failed, mut rows) = (failures.iter().map(|failure| failure.row).peekable(), 0..);
             spans.retain(|_| rows.next().is_some_and(|row| failed.next_if_eq(&row).is_none()));
         }
-        let mut locator = Locator::new(content, &setting.input, 0);
-        let bad_row = |(span, (reason, way_out), is_misfit)| {
-            Ok(BadRow { reject: locator.reject(span, RejectKind::Bad, reason)?, way_out, is_misfit })
+        let (mut locator, mut reason) = (Locator::new(content, &setting.input, 0), String::new());
+        let bad_row = |BadRecord { span, fault }| {
+            reason.clear();
+            let (way_out, is_misfit) =
+                (self.decoder.explain(&fault, &mut reason), matches!(fault, Fault::Misfit { .. }));
+            Ok(BadRow { reject: locator.reject(span, RejectKind::Bad, &reason)?, way_out, is_misfit })
         };
         Ok(Read {
             batch,
@@ -120,7 +124,8 @@ impl Reader {
             lines: decoded.lines as u64,
             rest: bytes.get(decoded.consumed..).unwrap_or_default().to_vec(),
             layout: block.layout,
-            notice: block.notice,
+            notices: block.notices,
+            surprise: block.surprise,
         })
     }
 
@@ -136,11 +141,6 @@ impl Reader {
         }
         batch_of(&self.plan.source_schema, columns, rows)
     }
-}
-
-pub fn reject(kind: RejectKind, input: &Arc<str>, line: u64, reason: String, raw: &[u8]) -> Reject {
-    let raw = if raw.len() > weir_decode::RECORD_LIMIT { &raw[..OVERSIZED_EXCERPT] } else { raw };
-    Reject { kind, source: input.clone(), line: Some(line), reason, raw: raw.to_vec(), delay_needed: None }
 }
 
 /// The value of a column that is the same for a whole block of `input`.
@@ -166,25 +166,25 @@ pub fn constant(table: &Table, column: usize, input: &str, arrived: i64) -> Resu
 /// Finds the line and the text of a block's records, when asked in input order.
 pub struct Locator<'a> {
     content: Content<'a>,
-    input: &'a Arc<str>,
+    maker: RejectMaker,
     counted: usize,
     line: u64,
 }
 
 impl<'a> Locator<'a> {
-    pub fn new(content: Content<'a>, input: &'a Arc<str>, first_line: u64) -> Self {
-        Self { content, input, counted: 0, line: first_line }
+    pub fn new(content: Content<'a>, input: &str, first_line: u64) -> Self {
+        Self { content, maker: RejectMaker::new(input), counted: 0, line: first_line }
     }
 
-    pub fn reject(&mut self, span: Span, kind: RejectKind, reason: String) -> Result<Reject> {
+    pub fn reject(&mut self, span: Span, kind: RejectKind, reason: &str) -> Result<Reject> {
         let start = span.start as usize;
         Ok(match self.content {
             Content::Bytes(bytes) => {
                 self.line += count_lines(&bytes[std::mem::replace(&mut self.counted, start)..start]) as u64;
-                reject(kind, self.input, self.line, reason, span.of(bytes))
+                self.maker.make(kind, Some(self.line), reason, span.of(bytes))
             }
             Content::Rows(batch) => {
-                reject(kind, self.input, self.line + start as u64, reason, &row_text(batch, start)?)
+                self.maker.make(kind, Some(self.line + start as u64), reason, &row_text(batch, start)?)
             }
         })
     }

@@ -27,6 +27,8 @@ pub struct Rows<T> {
     pub batch: RecordBatch,
     pub output: T,
     pub bad: Vec<BadRow>,
+    /// What it has that inferred columns do not provide for.
+    pub surprise: Option<String>,
     /// The size of the chunk.
     pub bytes: u64,
     /// The rows and bad records of the input so far, these included.
@@ -45,7 +47,7 @@ impl<T> Rows<T> {
         }
         let locate = |content: Content| {
             let mut locator = Locator::new(content, &self.name, self.first_line);
-            rows.into_iter().map(|(row, kind, reason)| locator.reject(self.spans[row], kind, reason)).collect()
+            rows.into_iter().map(|(row, kind, reason)| locator.reject(self.spans[row], kind, &reason)).collect()
         };
         self.chunk.with_content(locate).map_err(|error| Error::io(format_args!("read {}", self.name), error))?
     }
@@ -62,6 +64,6 @@ impl<T> Rows<T> {
 /// The error for a bad row that is not to be set aside.
 pub fn failure(reject: &Reject, way_out: &str, observer: &Observer) -> Error {
     observer.fatal_row();
-    Error::in_data(format!("bad row at {}:{}: {}", reject.source, reject.line.unwrap_or(0), reject.reason))
+    Error::in_data(format!("bad row at {}:{}: {}", reject.source, reject.line.unwrap_or(0), reject.reason()))
         .with_help(format!("{way_out}; or set `on_bad_row = 'reject'` to set such rows aside and go on"))
 }

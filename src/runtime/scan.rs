@@ -11,7 +11,7 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Column, Result, ScalarValue};
-use datafusion::execution::TaskContext;
+use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableSource, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExprRef};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
@@ -23,11 +23,10 @@ use super::Shared;
 use super::inputs::reading;
 use super::intake::Intake;
 use super::reading::{Reader, constant};
-use super::rows::Item;
+use super::rows::{Item, Rows};
 use crate::Error;
 use crate::catalog::{ColumnKind, Relation, Table};
 use crate::format::Kind;
-use crate::observe::Reject;
 use crate::plan::ScanPlan;
 use crate::source::{Compression, FileEntry, Location, Source};
 
@@ -79,7 +78,11 @@ impl TableProvider for Provider {
             files = self.prune(files, filter, session)?;
         }
         self.shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
-        let scan = Scan { reader: Arc::new(Reader::new(plan, false)), files, shared: self.shared.clone() };
+        let scan = Scan {
+            reader: Arc::new(Reader::new(plan, false, Some(files.clone()))),
+            files,
+            shared: self.shared.clone(),
+        };
         Ok(ScanExec::new(Arc::new(scan), 1))
     }
 }
@@ -142,15 +145,7 @@ impl Scan {
         let mut intake = intake.lock().await;
         while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
             let Item::Rows(mut rows) = item? else { continue };
-            if let Some(bad) = rows.bad.iter().find(|bad| bad.is_misfit && table.options.is_sampled) {
-                self.shared.inputs.outgrew_sample(&table.options.location);
-                let Reject { source, line, reason, .. } = &bad.reject;
-                return Err(Error::in_data(format!(
-                    "{source}:{}: {reason}, as inferred from the first rows",
-                    line.unwrap_or(0)
-                ))
-                .with_help("declare the table's columns"));
-            }
+            self.check_fit(&rows)?;
             let rejects = rows.take_bad(table.options.on_bad_row, observer);
             let mut rejects = rejects.inspect_err(|_| intake.close())?;
             observer.read(self.shared.inputs.count_once(&table.name, &rows.name, rows.count, &mut rejects), rows.bytes);
@@ -159,8 +154,45 @@ impl Scan {
                 return Ok(Some(rows.batch));
             }
         }
+        self.shared.inputs.set_confirmed(table, true);
         Ok(None)
     }
+
+    /// Fails if the table's columns were inferred from a sample, and `rows` show that it was too small.
+    fn check_fit(&self, rows: &Rows<()>) -> crate::Result<()> {
+        let options = &self.reader.plan.table.options;
+        let misfit = || {
+            let reject = &rows.bad.iter().find(|bad| bad.is_misfit)?.reject;
+            Some(format!("{}:{}: {}", rows.name, reject.line.unwrap_or(0), reject.reason()))
+        };
+        let surprise = || rows.surprise.as_ref().map(|surprise| format!("{}: {surprise}", rows.name));
+        let Some(cause) = options.is_sampled.then(|| misfit().or_else(surprise)).flatten() else { return Ok(()) };
+        self.shared.inputs.outgrew_sample(&options.location);
+        Err(Error::in_data(format!("{cause}, unlike the rows that its columns were inferred from"))
+            .with_help("declare the table's columns, as DESCRIBE gives them"))
+    }
+}
+
+/// Reads some `columns` of a `table` that was sampled, only to see that they fit.
+pub async fn check_sample(
+    table: &Arc<Table>,
+    columns: &[usize],
+    state: &SessionState,
+    shared: &Arc<Shared>,
+) -> crate::Result<()> {
+    let (plan, files) = (
+        ScanPlan::new(table, columns, &[], state.execution_props())?,
+        shared.inputs.files(&table.options, true).await?,
+    );
+    let scan = Scan { reader: Arc::new(Reader::new(plan, false, Some(files.clone()))), files, shared: shared.clone() };
+    let mut intake = scan.start()?;
+    intake.is_quiet = true;
+    while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
+        if let Item::Rows(rows) = item? {
+            scan.check_fit(&rows)?;
+        }
+    }
+    Ok(())
 }
 
 /// One partition gives the rows in input order. Several take turns at the same intake.

@@ -5,13 +5,13 @@ use std::io::Read;
 
 use datafusion::arrow::datatypes::{DataType, Field};
 use tokio::runtime::Handle;
-use weir_decode::{RECORD_LIMIT, Width};
+use weir_decode::Width;
 
 use super::resolve::Resolver;
-use crate::catalog::{TableOptions, partition_value, partitions_in};
+use crate::catalog::{OnBadRow, TableOptions, partition_value, partitions_in};
 use crate::format::parquet::{ParquetFile, column_type};
-use crate::format::{Inference, Kind};
-use crate::source::{FileEntry, Location, open_text, sqlite_columns};
+use crate::format::{Inference, Inferred, Kind, kind_by_content};
+use crate::source::{FileEntry, Location, START_BYTES, is_pipe, sqlite_columns};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 
@@ -40,8 +40,10 @@ impl Resolver<'_> {
                 if location.is_socket() || (*location == Location::Stdin && options.is_stream) =>
             {
                 let width = if self.mentions.contains("*") {
-                    Handle::current()
-                        .block_on(shared.inputs.first_row_width(options, shared.options.mode == Mode::Follow))?
+                    let follow = shared.options.mode == Mode::Follow;
+                    let (syntax, width) = Handle::current().block_on(shared.inputs.first_row_shape(options, follow))?;
+                    options.format.syntax = syntax;
+                    width
                 } else {
                     options.format.width = Width::AtLeast;
                     UNDECLARED_COLUMNS
@@ -53,15 +55,19 @@ impl Resolver<'_> {
                 return Err(Error::new("the columns of a feed of JSON must be declared")
                     .with_help("write CREATE STREAM s (name TYPE, …) WITH (…)"));
             }
-            (location, kind) => {
+            (location, _) => {
                 let (root, files) =
                     (location.clone(), Handle::current().block_on(shared.inputs.files(options, false))?);
-                let stored =
-                    if kind == Kind::Parquet { self.parquet_columns(&files)? } else { self.infer(options, &files)? };
+                recognise(options, &files);
+                let stored = if options.format.kind == Kind::Parquet {
+                    self.parquet_columns(&files)?
+                } else {
+                    self.infer(options, &files)?
+                };
                 if stored.is_empty() {
                     let name = if let Location::Files(path) = &root { path } else { "the input" };
                     return Err(Error::new(format!("{name} has no rows to tell its columns by"))
-                        .with_help("declare its columns, or check its format: JSON needs one object on each line"));
+                        .with_help("declare its columns, or check its format"));
                 }
                 let partitions = partition_columns(&root, &files).into_iter();
                 let partitions = partitions
@@ -106,38 +112,38 @@ impl Resolver<'_> {
         Ok(fields)
     }
 
+    /// Lets the content of the first file name the format, where nothing else has.
+    pub fn recognise(&self, options: &mut TableOptions) {
+        let is_at_hand = matches!(&options.location, Location::Files(path) if !is_pipe(path));
+        if options.is_format_open && is_at_hand {
+            let files = Handle::current().block_on(self.session.shared.inputs.files(options, true));
+            recognise(options, &files.unwrap_or_default());
+        }
+    }
+
     fn infer(&self, options: &mut TableOptions, files: &[FileEntry]) -> Result<Vec<Field>> {
-        let mut inference = Inference::new(options.format.clone(), options.has_delimiter);
+        let mut inference = Inference::new(options.format.clone());
         let in_full = self.session.shared.inputs.needs_full_inference(&options.location);
         let sampled = files.iter().step_by(if in_full { 1 } else { files.len().div_ceil(SAMPLE_FILES).max(1) });
-        let share = SAMPLE_BYTES / sampled.len().max(1);
+        let share = if in_full { usize::MAX } else { SAMPLE_BYTES / sampled.len().max(1) };
+        let mut is_whole = sampled.len() == files.len();
         for entry in sampled {
-            let mut text = File::open(&entry.path)
-                .and_then(|file| open_text(file, &entry.name, options.encoding))
-                .map_err(|error| entry.unreadable(error))?;
-            let (mut block, mut used) = (Vec::new(), 0);
-            while (in_full || used < share) && block.len() <= RECORD_LIMIT {
-                // A file that breaks off is reported when the query reads it.
-                let at_end = !text
-                    .by_ref()
-                    .take(share.max(block.len()) as u64)
-                    .read_to_end(&mut block)
-                    .is_ok_and(|count| count > 0);
-                block.extend(at_end.then_some(b'\n'));
-                let taken = inference.feed(&block);
-                block.drain(..taken);
-                used += taken;
-                if at_end {
-                    break;
-                }
-            }
-            inference.end_file();
+            let text = entry.text(options.coding()).map_err(|error| entry.unreadable(error))?;
+            is_whole &= inference.read(&entry.name, text, share)?;
         }
-        let (fields, format) = inference.finish(&self.zone());
-        options.format = format;
-        options.is_sampled = !in_full;
+        let Inferred { fields, format, remarks } =
+            inference.finish(&self.zone(), options.on_bad_row == OnBadRow::Reject);
+        (options.format, options.remarks, options.is_sampled) = (format, remarks, !in_full && !is_whole);
         Ok(fields)
     }
+}
+
+fn recognise(options: &mut TableOptions, files: &[FileEntry]) {
+    let mut start = Vec::new();
+    if let Some(first) = files.first().filter(|_| std::mem::take(&mut options.is_format_open)) {
+        let _ = first.text(options.coding()).and_then(|text| text.take(START_BYTES as u64).read_to_end(&mut start));
+    }
+    kind_by_content(&start).into_iter().for_each(|kind| options.set_kind(kind));
 }
 
 /// The columns that the `name=value` directories below `root` give every file.

@@ -1,6 +1,7 @@
 //! The library's front door: a catalog, and scripts that run in it.
 
 mod define;
+mod describe;
 mod discover;
 mod resolve;
 mod resume;
@@ -8,6 +9,7 @@ mod runner;
 mod show;
 mod state;
 mod waiting;
+mod widen;
 mod write;
 
 use std::sync::Arc;
@@ -20,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::resolve::Resolver;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Table};
 use crate::runtime::Shared;
 use crate::sink::Destination;
 use crate::sql::Origin;
@@ -38,6 +40,8 @@ pub struct Session {
     seen_columns: Arc<Mutex<std::collections::BTreeSet<String>>>,
     /// In the clone that runs a script, the directories of tables that are not to be emptied.
     spared: Arc<Mutex<Vec<Destination>>>,
+    /// In that clone, the tables of the current statement whose columns were inferred from a sample.
+    sampled: Arc<Mutex<Vec<Arc<Table>>>>,
     /// What the next [`stop`](Self::stop) cancels.
     running: Arc<Mutex<CancellationToken>>,
     /// In the clone that runs a script, what stops that script.
@@ -54,6 +58,7 @@ impl Session {
             catalog: Arc::new(Mutex::new(catalog)),
             seen_columns: Arc::default(),
             spared: Arc::default(),
+            sampled: Arc::default(),
             running: Arc::default(),
             stop: CancellationToken::new(),
         })
@@ -65,7 +70,7 @@ impl Session {
     pub fn run(&self, scripts: impl IntoIterator<Item = Script>) -> Run {
         let (sender, queries) = mpsc::channel(1);
         let task = tokio::spawn(runner::run(
-            Self { stop: self.running.lock().clone(), spared: Arc::default(), ..self.clone() },
+            Self { stop: self.running.lock().clone(), spared: Arc::default(), sampled: Arc::default(), ..self.clone() },
             scripts.into_iter().collect(),
             sender,
         ));

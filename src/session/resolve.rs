@@ -53,7 +53,10 @@ impl Tables for Resolver<'_> {
             !(column.is_hidden() || is_open_ended) || self.mentions.contains(column.field.name())
         };
         let columns = (0..table.columns.len()).filter(seen).collect();
-        Ok(Relation::new(Arc::new(table), columns).resolved())
+        let table = Arc::new(table);
+        self.session.shared.inputs.set_confirmed(&table, false);
+        self.session.sampled.lock().extend(table.options.is_sampled.then(|| table.clone()));
+        Ok(Relation::new(table, columns).resolved())
     }
 }
 
@@ -105,6 +108,7 @@ impl Resolver<'_> {
     pub fn table(&self, definition: &Definition) -> Result<Table> {
         let (create, planner) = (&definition.create, self.planner());
         let mut options = self.options(definition)?;
+        self.recognise(&mut options);
         let mut partitions: Vec<String> = create.partitioned_by.iter().map(|name| name.value.to_lowercase()).collect();
         let mut fields = Table::declared_columns(create, planner.zone())?;
         if let Some(DataType::Struct(of_query)) =

@@ -60,7 +60,12 @@ impl Runner {
         for (statement, origin) in statements {
             loop {
                 let (outgrown, announced) = (self.session.shared.inputs.outgrown_count(), self.announced);
-                match self.statement(statement.clone(), &origin).await {
+                self.session.sampled.lock().clear();
+                let done = self.statement(statement.clone(), &origin).await;
+                if done.as_ref().is_err_and(|error| error.message().starts_with("unknown column")) {
+                    self.session.look_for_columns().await;
+                }
+                match done {
                     // Inferred columns were too narrow, and nobody has seen a row yet.
                     Err(_) if self.session.shared.inputs.outgrown_count() > outgrown && self.announced == announced => {
                     }
@@ -142,6 +147,7 @@ impl Runner {
     }
 
     fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
+        plan::check_ordering(&plan)?;
         let plan = plan::mark_event_times(plan)?;
         let is_stream = |it: &Relation| it.table.options.is_stream && self.session.shared.options.mode != Mode::Batch;
         if !plan::relations(&plan)?.iter().any(is_stream) {
@@ -161,6 +167,9 @@ impl Runner {
         match self.compile(plan, emit, origin)? {
             compiled if self.session.shared.options.check_only => self.report(compiled, "print", origin).await,
             Compiled::Streaming(mut query) => {
+                if !self.resume.is_asked_for() {
+                    self.session.check_samples(&query.plan).await?;
+                }
                 query.names = names;
                 self.waiting.push(*query);
                 Ok(())
@@ -244,9 +253,10 @@ impl Runner {
         let (outlet, rows) = Outlet::new(plan.schema().as_arrow(), names, ResultKind::Bounded);
         let copy = async {
             let mut batches =
-                Bounded::plan(plan, &session.state(), &session.shared).await?.start()?.map_err(explain_failure);
+                Bounded::plan(plan.clone(), &session.state(), &session.shared).await?.start()?.map_err(explain_failure);
             // The result is announced with its first rows, so that until then the query can start again.
             let mut next = batches.try_next().await?;
+            session.check_samples(&plan).await?;
             self.announce(rows).await;
             session.shared.observer.batch(None);
             while let Some(batch) = next {

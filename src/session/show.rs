@@ -6,8 +6,10 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, StringViewArray};
 use tokio::runtime::Handle;
 
+use super::describe::declaration;
 use super::resolve::Resolver;
 use crate::catalog::{ColumnKind, partition_directory, partition_value};
+use crate::source::Location;
 use crate::sql::{Show, Subject, TableName, Tables, function_names};
 use crate::types::sql_name;
 use crate::{Error, Result};
@@ -77,6 +79,14 @@ impl Resolver<'_> {
         let (schema, names) = match subject {
             Subject::Query(query) => {
                 self.planner().query(query).map(|(plan, names)| (plan.schema().inner().clone(), names))?
+            }
+            Subject::Table(name) if let TableName::Location(text) = TableName::of(&name)? => {
+                let (location, everything) =
+                    (Location::parse(&text)?, Resolver { mentions: ["*".to_owned()].into(), ..self.clone() });
+                self.session.shared.inputs.outgrew_sample(&location);
+                let table =
+                    everything.anonymous(&vec![("location".into(), text.clone())], location.is_socket(), None)?;
+                return text_table(["statement"], [[declaration(&table, &text)]]);
             }
             Subject::Table(name) => {
                 let everything = Resolver { mentions: ["*".to_owned()].into(), ..self.clone() };

@@ -18,7 +18,7 @@ use crate::sql::{Emit, Origin};
 use crate::{Error, Mode, Result, ResultKind, Rows};
 
 pub struct Waiting {
-    plan: LogicalPlan,
+    pub plan: LogicalPlan,
     emit: Option<Emit>,
     state: Arc<SessionState>,
     pub names: Vec<String>,

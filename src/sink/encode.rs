@@ -19,7 +19,7 @@ use crate::source::Compression;
 const GROUP_ROWS: usize = 128 << 10;
 
 pub enum Encoder {
-    Text(TextWriter, Bytes, Vec<u8>),
+    Text(Box<TextWriter>, Bytes, Vec<u8>),
     Parquet(Box<ArrowWriter<File>>),
 }
 
@@ -53,7 +53,7 @@ impl Encoder {
         if is_new && format.header.unwrap_or(format.kind == Kind::Quoted) {
             writer.header(&mut buffer);
         }
-        Ok(Self::Text(writer, bytes, buffer))
+        Ok(Self::Text(Box::new(writer), bytes, buffer))
     }
 
     pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use datafusion::arrow::array::RecordBatch;
+use weir_decode::{Convention, Habit, Layout};
 
 use super::commit::{self, Journal, Staging};
 use super::encode::Encoder;
@@ -15,7 +16,7 @@ use super::{Replace, Sink, write_failure};
 use crate::catalog::Table;
 use crate::disk::{lock_directory, parent};
 use crate::format::{Decoder, Kind};
-use crate::source::{Compression, open_text};
+use crate::source::{Coding, Compression};
 use crate::{Error, Result};
 
 /// The rows of any more partitions than this wait in memory, so that each does not cost a file.
@@ -122,17 +123,17 @@ impl FileSink {
         if self.split.options.format.kind == Kind::Parquet {
             return refusal("a Parquet file cannot grow");
         }
-        let text = File::open(&self.path).and_then(|file| open_text(file, &name, None));
+        let text = File::open(&self.path).and_then(|file| Coding::default().open(file, &name));
         text.and_then(|text| text.take(1 << 20).read_to_end(&mut start)).map_err(self.failed())?;
-        start.push(b'\n');
-        let decoder = Decoder::new(
-            &self.split.options.format,
-            &table.stored,
-            &(0..table.stored.len()).collect::<Vec<_>>(),
-            false,
-        );
-        match decoder.decode(&start, None, false, &name)?.layout {
-            Some(layout) if layout != decoder.usual_layout() => {
+        let columns: Vec<_> = (0..table.stored.len()).collect();
+        let decoder = Decoder::new(&self.split.options.format, &table.stored, &columns, false, None);
+        let usual = decoder.usual_layout();
+        let has_commas = |layout: &Layout| layout.habits.contains(&Habit::Known(Convention::European));
+        match decoder.layout_of(&start, &name)? {
+            Some(layout) if layout.syntax != usual.syntax || has_commas(&layout) != has_commas(&usual) => {
+                refusal("it has another `delimiter` or `decimal` than the table")
+            }
+            Some(layout) if (layout.width, &layout.cells) != (usual.width, &usual.cells) => {
                 refusal("its header has other columns, or another order")
             }
             _ => Ok(()),

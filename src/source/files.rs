@@ -8,12 +8,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use encoding_rs::Encoding;
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
 use serde::{Deserialize, Serialize};
 
 use super::chunk::{self, CHUNK_BYTES};
+use super::text::{Coding, Compression, START_BYTES};
 use super::{Chunk, Ending, Event, InputId, Outlet, Reading};
 use crate::disk::unless_absent;
 use crate::{Error, Result};
@@ -90,56 +88,19 @@ impl FileEntry {
         Error::io(format_args!("read {}", self.name), cause)
     }
 
-    /// Whether `file`, which is this one, holds UTF-8 text that can be read in any order.
+    /// Its text from the start, if it is still there under its name.
+    pub fn text(&self, coding: Coding) -> io::Result<Box<dyn Read>> {
+        coding.open(File::open(&self.path)?, &self.name)
+    }
+
+    /// Whether `file`, which is this one, holds lines of UTF-8 that can be read in any order.
     pub fn is_plain(&self, file: &File, reading: &Reading) -> bool {
-        let mut start = [0; 2];
-        let is_utf16 = file.read_exact_at(&mut start, 0).is_ok() && matches!(start, [0xff, 0xfe] | [0xfe, 0xff]);
-        let is_coded = is_utf16 || reading.encoding.is_some() || Compression::of(&self.name) != Compression::None;
-        self.is_regular && !is_coded && reading.pieces.is_none()
+        let mut start = [0; START_BYTES];
+        self.is_regular
+            && reading.pieces.is_none()
+            && Compression::of(&self.name) == Compression::None
+            && file.read_at(&mut start, 0).is_ok_and(|count| reading.coding.is_plain(&start[..count]))
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Compression {
-    None,
-    Gzip,
-    Zstd,
-}
-
-impl Compression {
-    pub fn of(path: &str) -> Self {
-        [Self::Gzip, Self::Zstd]
-            .into_iter()
-            .find(|it| path.to_lowercase().ends_with(it.extension()))
-            .unwrap_or(Self::None)
-    }
-
-    pub fn extension(self) -> &'static str {
-        match self {
-            Self::None => "",
-            Self::Gzip => ".gz",
-            Self::Zstd => ".zst",
-        }
-    }
-}
-
-/// `bytes` as UTF-8: as a byte-order mark or else `encoding` says, and otherwise unchanged.
-pub fn as_utf8(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
-    DecodeReaderBytesBuilder::new().encoding(encoding).utf8_passthru(true).bom_override(true).build(bytes)
-}
-
-/// The text of `file`, which is called `name`.
-pub fn open_text<F: Read + 'static>(
-    file: F,
-    name: &str,
-    encoding: Option<&'static Encoding>,
-) -> io::Result<impl Read + use<F>> {
-    let bytes: Box<dyn Read> = match Compression::of(name) {
-        Compression::None => Box::new(file),
-        Compression::Gzip => Box::new(flate2::read::MultiGzDecoder::new(file)),
-        Compression::Zstd => Box::new(zstd::Decoder::new(file)?),
-    };
-    Ok(as_utf8(bytes, encoding))
 }
 
 pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
@@ -189,9 +150,10 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
         }
         is_regular.then(|| file.rewind()).transpose()?;
         let is_compressed = Compression::of(&name) != Compression::None;
-        let mut text = open_text(file, &name, reading.encoding)?;
-        let rest = io::copy(&mut text.by_ref().take(sent), &mut io::sink())
-            .and_then(|_| chunk::send_lines(text, reading.cut, send));
+        let rest = reading.coding.open(file, &name).and_then(|mut text| {
+            io::copy(&mut text.by_ref().take(sent), &mut io::sink())?;
+            chunk::send_lines(text, reading.cut, send)
+        });
         match rest {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => match may_grow {
                 true => Ok(()),

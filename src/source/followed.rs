@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use super::files::{Compression, Identity};
+use super::Compression;
+use super::files::Identity;
 use super::rotation::{earlier_names, is_rotation_of, original_name};
 use super::tailed::Tailed;
 use super::{FileEntry, Reading};

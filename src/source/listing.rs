@@ -44,7 +44,7 @@ pub fn list_present(pattern: &str) -> Result<Vec<FileEntry>> {
     Ok(files)
 }
 
-fn is_glob(pattern: &str) -> bool {
+pub fn is_glob(pattern: &str) -> bool {
     pattern.contains(['*', '?', '[']) && !Path::new(pattern).exists()
 }
 

@@ -14,6 +14,7 @@ mod sqlite;
 mod stdin;
 mod tail;
 mod tailed;
+mod text;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -23,13 +24,14 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 pub use chunk::{Chunk, Content, Cut};
-pub use files::{Compression, FileEntry, open_text};
+pub use files::FileEntry;
 pub use listing::{REPLACEABLE, is_own_part, list, list_present};
 pub use log::{Backlog, Log};
 pub use rotation::Marks;
 use serde::{Deserialize, Serialize};
 pub use spool::Spool;
 pub use sqlite::{sqlite_columns, sqlite_name};
+pub use text::{Coding, Compression, START_BYTES};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -87,6 +89,11 @@ impl Location {
     /// Whether it is a directory, or is to be one.
     pub fn is_directory(&self) -> bool {
         matches!(self, Self::Files(path) if path.ends_with('/') || Path::new(path).is_dir())
+    }
+
+    /// Whether it may stand for more files than one.
+    pub fn is_several(&self) -> bool {
+        self.is_directory() || matches!(self, Self::Files(path) if listing::is_glob(path))
     }
 
     pub fn is_socket(&self) -> bool {
@@ -161,8 +168,7 @@ pub struct Reading {
     /// Whether to skip what the files hold at the start.
     pub from_end: bool,
     pub cut: Cut,
-    /// What text is in, where that is not UTF-8 and no byte-order mark says so.
-    pub encoding: Option<&'static encoding_rs::Encoding>,
+    pub coding: Coding,
     /// For a format that is not text, cuts a whole file into chunks of rows.
     pub pieces: Option<Pieces>,
     /// The columns to ask a database for.

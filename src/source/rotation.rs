@@ -4,11 +4,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
-use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
-use super::FileEntry;
-use super::files::{Compression, open_text};
+use super::{Coding, Compression, FileEntry};
 use crate::disk::Blob;
 
 /// How many bytes are kept from each end of what was read.
@@ -60,9 +58,9 @@ impl Marks {
     }
 
     /// Whether the text of a file that is not plain starts with them. `None` if it breaks off before that shows.
-    pub fn fit_text(&self, entry: &FileEntry, encoding: Option<&'static Encoding>) -> Option<bool> {
+    pub fn fit_text(&self, entry: &FileEntry, coding: Coding) -> Option<bool> {
         let holds = |start: u64, Blob(mark): &Blob| {
-            let (mut text, mut found) = (open_text(File::open(&entry.path)?, &entry.name, encoding)?, Vec::new());
+            let (mut text, mut found) = (entry.text(coding)?, Vec::new());
             io::copy(&mut text.by_ref().take(start), &mut io::sink())?;
             text.take(mark.len() as u64).read_to_end(&mut found)?;
             io::Result::Ok(found == *mark)
@@ -83,8 +81,7 @@ impl FileEntry {
             let start = |entry: &Self| {
                 let mut text = Vec::new();
                 // A file that is still being written breaks off.
-                let _ = File::open(&entry.path)
-                    .and_then(|file| open_text(file, &entry.name, None)?.take(64 << 10).read_to_end(&mut text));
+                let _ = entry.text(Coding::default()).and_then(|it| it.take(64 << 10).read_to_end(&mut text));
                 text
             };
             return start(other).starts_with(&start(self));

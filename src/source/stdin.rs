@@ -3,7 +3,6 @@
 use std::io;
 
 use super::chunk::{pump, send_lines};
-use super::files::as_utf8;
 use super::{Chunk, Ending, Event, Outlet};
 use crate::Result;
 
@@ -14,7 +13,7 @@ pub async fn read(outlet: Outlet) -> Result<()> {
     outlet.send(Event::CaughtUp(input)).await?;
     let reading = outlet.reading.clone();
     let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
-        send_lines(as_utf8(io::stdin(), reading.encoding), reading.cut, send)?.map_or(Ok(()), send)
+        send_lines(reading.coding.open(io::stdin(), "")?, reading.cut, send)?.map_or(Ok(()), send)
     };
     pump(work, NAME, input, &outlet).await?;
     outlet.send(Event::Ended(input, Ending::Complete)).await

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::chunk::CHUNK_BYTES;
-use super::files::{self, Compression, Identity};
+use super::files::{self, Identity};
 use super::rotation::{MARK_BYTES, Marks};
-use super::{Chunk, Event, FileEntry, InputId, Outlet, Position, Reading};
+use super::{Chunk, Coding, Compression, Event, FileEntry, InputId, Outlet, Position, Reading};
 use crate::Result;
 
 /// How far a skipped file is searched for its header, and for the start of its last line.
@@ -104,7 +104,7 @@ impl Tailed {
         let is_recoded = Compression::of(&entry.name) != Compression::of(&self.entry.name);
         match self.marks_are_of_text || is_recoded {
             true if reading.pieces.is_some() => Some(self.sent == 0 || entry.size == self.entry.size),
-            true if self.sent > 0 && !entry.is_plain(&file, reading) => self.marks.fit_text(entry, reading.encoding),
+            true if self.sent > 0 && !entry.is_plain(&file, reading) => self.marks.fit_text(entry, reading.coding),
             _ => Some(self.marks.fit(&file)),
         }
     }
@@ -115,7 +115,7 @@ impl Tailed {
             return self.is_start_of(entry, reading);
         }
         let marks = self.file.as_ref().and_then(|file| Marks::of(file, file.metadata().ok()?.len()).ok());
-        marks.filter(|marks| marks.length > 0).map_or(Some(false), |marks| marks.fit_text(entry, None))
+        marks.filter(|marks| marks.length > 0).map_or(Some(false), |marks| marks.fit_text(entry, Coding::default()))
     }
 
     /// Whether `entry` is a copy of this file, which is still in use. `None` if this has gone or been truncated

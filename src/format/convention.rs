@@ -1,0 +1,153 @@
+//! Day or month first, and point or comma: settled by a column as a whole, once a value raises the question.
+
+use datafusion::arrow::datatypes::DataType;
+use parking_lot::Mutex;
+use weir_decode::{Cells, Convention, Decoded, Fault, Habit, Leaning, Quoting, scan_json};
+
+use super::head::needs_value;
+use super::record::in_blocks;
+use super::{Decoder, Kind, without_mark};
+use crate::Result;
+
+/// What has been learnt of one column.
+#[derive(Debug, Default)]
+pub struct Settled {
+    convention: Mutex<Option<Convention>>,
+    /// What the table's files show, once they have been looked through.
+    surveyed: std::sync::OnceLock<Option<Convention>>,
+}
+
+/// How many values prove each convention.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Votes([u64; 2]);
+
+impl Votes {
+    pub fn add(&mut self, leaning: Leaning) {
+        leaning.proof().into_iter().for_each(|convention| self.0[convention as usize] += 1);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.0 = [0, 1].map(|it| self.0[it] + other.0[it]);
+    }
+
+    pub fn has_none_for(self, convention: Convention) -> bool {
+        self.0[convention as usize] == 0
+    }
+
+    pub fn winner(self) -> Option<Convention> {
+        (self.0 != [0; 2]).then_some(if self.0[1] > self.0[0] { Convention::European } else { Convention::American })
+    }
+}
+
+impl FromIterator<Leaning> for Votes {
+    fn from_iter<I: IntoIterator<Item = Leaning>>(leanings: I) -> Self {
+        let mut votes = Self::default();
+        leanings.into_iter().for_each(|leaning| votes.add(leaning));
+        votes
+    }
+}
+
+/// [`Leaning::of_number`], for a cell that need not be looked at unless it has a mark.
+pub fn number_leaning(cell: &str) -> Leaning {
+    if cell.contains(['.', ',']) { Leaning::of_number(cell.trim().as_bytes()) } else { Leaning::Neither }
+}
+
+impl Decoder {
+    /// What `value` says of a column of `data_type`, unless an option has settled that.
+    pub(super) fn leaning(&self, value: &[u8], data_type: &DataType) -> Leaning {
+        let (notation, value) = (&self.format.notation, value.trim_ascii());
+        match data_type {
+            _ if !value.iter().any(|byte| b".,/-".contains(byte)) => Leaning::Neither,
+            DataType::Date32 if notation.date_format.is_none() => Leaning::of_time(value),
+            DataType::Timestamp(..) if notation.timestamp_format.is_none() => Leaning::of_time(value),
+            _ if data_type.is_numeric() && notation.decimal.is_none() => Leaning::of_number(value),
+            _ => Leaning::Neither,
+        }
+    }
+
+    /// Decodes with the `habits` of an input, and again for as long as a value that did not fit settles one.
+    pub(super) fn by_convention(
+        &self,
+        habits: &[Habit],
+        mut decode: impl FnMut(&[Habit]) -> Result<Decoded>,
+    ) -> Result<Decoded> {
+        let mut habits = self.with_settled(habits);
+        loop {
+            let decoded = decode(&habits)?;
+            for bad in &decoded.bad {
+                if let Fault::Misfit { column, value } = &bad.fault
+                    && !matches!(habits[*column], Habit::Known(_))
+                {
+                    self.settle(*column, self.leaning(value, self.wanted[*column].data_type()), habits[*column]);
+                }
+            }
+            let settled = if decoded.bad.is_empty() { return Ok(decoded) } else { self.with_settled(&habits) };
+            if std::mem::replace(&mut habits, settled) == habits {
+                return Ok(decoded);
+            }
+        }
+    }
+
+    /// A point that has been taken for a decimal point stays one, since rows have been given by it.
+    fn presumes_point(&self, column: usize, habit: Habit) -> bool {
+        habit == Habit::Presumed && self.wanted[column].data_type().is_numeric()
+    }
+
+    fn with_settled(&self, habits: &[Habit]) -> Vec<Habit> {
+        let habit = |(column, &habit): (usize, &Habit)| match (habit, *self.settled[column].convention.lock()) {
+            (_, Some(Convention::European)) if self.presumes_point(column, habit) => habit,
+            (Habit::Presumed | Habit::Open, Some(convention)) => Habit::Known(convention),
+            _ => habit,
+        };
+        habits.iter().enumerate().map(habit).collect()
+    }
+
+    fn settle(&self, column: usize, leaning: Leaning, habit: Habit) {
+        let (settled, presumes_point) = (&self.settled[column], self.presumes_point(column, habit));
+        if leaning == Leaning::Ambiguous || (leaning.proof().is_some() && !presumes_point) {
+            let surveyed = *settled.surveyed.get_or_init(|| self.survey_convention(self.columns[column]));
+            let is_count = presumes_point && self.wanted[column].data_type().is_integer();
+            let mut convention = settled.convention.lock();
+            *convention = convention.or(surveyed).or(leaning.proof()).or(is_count.then_some(Convention::American));
+        }
+    }
+
+    /// The first proof in a stored `column` of the table's files, or failing that in the columns of its kind.
+    fn survey_convention(&self, column: usize) -> Option<Convention> {
+        let type_of = |column: usize| self.stored[column].data_type();
+        let is_kin =
+            |&other: &usize| needs_value(type_of(other)) && type_of(other).is_numeric() == type_of(column).is_numeric();
+        let kin: Vec<usize> = (0..self.stored.len()).filter(is_kin).collect();
+        let mut proofs = vec![None; self.stored.len()];
+        for name in self.texts.as_ref()?.names() {
+            let mut note = |place: usize, values: &mut dyn Iterator<Item = Vec<u8>>| {
+                let mut leanings = values.map(|value| self.leaning(&value, type_of(place)));
+                proofs[place] = proofs[place].or_else(|| leanings.find_map(Leaning::proof));
+                proofs[column].is_none()
+            };
+            if self.format.kind == Kind::Json {
+                let keys: Vec<_> = kin.iter().map(|&place| self.stored[place].name().clone()).collect();
+                let _ = in_blocks(self.texts.as_ref()?.open(&name).ok()?, 128 << 10, |block, _| {
+                    let (mark, block) = without_mark(block);
+                    let (found, cells) =
+                        (scan_json(block, &keys, None), Cells::new(block, &[], Some(Quoting::json(block))));
+                    let mut columns = kin.iter().zip(&found.cells);
+                    let goes_on = columns
+                        .all(|(&place, spans)| note(place, &mut spans.iter().map(|&it| cells.content(it).into())));
+                    goes_on.then_some(mark + found.decoded.consumed)
+                });
+            } else {
+                self.survey(&name, |head, _, columns, _| {
+                    let cells =
+                        |place| head.place(place).and_then(|cell| columns.get(cell)).into_iter().flatten().flatten();
+                    kin.iter().all(|&place| note(place, &mut cells(place).map(Vec::from)))
+                });
+            }
+            if proofs[column].is_some() {
+                return proofs[column];
+            }
+        }
+        let mut others = proofs.into_iter().flatten();
+        others.next().filter(|&first| others.all(|other| other == first))
+    }
+}

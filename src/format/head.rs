@@ -1,0 +1,257 @@
+//! The start of a delimited input whose columns are known: its delimiter, notes, header and row of units.
+
+use datafusion::arrow::datatypes::{DataType, Fields};
+use weir_decode::{LIVE_LINE_LIMIT, Syntax, Width, count_lines};
+
+use super::record::{HEAD_RECORDS, Record, records, stated_delimiter};
+use super::words::{are_units, is_null, is_value, is_word, usable_names};
+use super::{Format, Part};
+use crate::{Error, Result};
+
+/// How many lines of notes may look like rows, if a blank line parts them from the header.
+const NOTES_LIKE_ROWS: usize = 10;
+
+pub struct Head {
+    pub syntax: Syntax,
+    pub is_padded: bool,
+    /// Where the rows start.
+    pub body: usize,
+    /// If columns match by name, the cell of each, and the header's width.
+    pub places: Option<(Vec<Option<usize>>, usize)>,
+    pub notices: Vec<String>,
+}
+
+/// What the first records are, under one delimiter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Finding {
+    /// The record at this place is a header that names the columns.
+    Names(usize),
+    /// It is a header with other names.
+    Words(usize),
+    Rows,
+    Nothing,
+}
+
+/// Judges the inputs of a table with these `stored` columns, of which a row must have `width`.
+pub struct Judge<'a> {
+    pub format: &'a Format,
+    pub stored: &'a Fields,
+    pub width: usize,
+}
+
+pub fn needs_value(data_type: &DataType) -> bool {
+    data_type.is_numeric() || data_type.is_temporal()
+}
+
+impl Judge<'_> {
+    /// `None` until `bytes`, the start of an input, are enough to tell. They are as soon as they hold a row.
+    pub fn head(&self, bytes: &[u8], part: Part) -> Result<Option<Head>> {
+        let stated = stated_delimiter(bytes).filter(|_| self.format.syntax.quoted);
+        let start = stated.map_or(0, |(_, next)| next);
+        let (syntax, found) = self.choose_syntax(bytes, start, stated.map(|(delimiter, _)| delimiter));
+        let is_overdue = part.is_last || count_lines(&bytes[..bytes.len().min(1 << 16)]) >= LIVE_LINE_LIMIT;
+        let is_padded = found.first().is_some_and(|row| row.is_padded(bytes, syntax.delimiter, false));
+        let mut head = Head { syntax, is_padded, body: start, places: None, notices: Vec::new() };
+        let (header, by_name) = match self.find(&found) {
+            Finding::Nothing if found.is_empty() && bytes.trim_ascii().is_empty() => return Ok(None),
+            Finding::Nothing if !is_overdue && found.len() < HEAD_RECORDS => return Ok(None),
+            Finding::Nothing | Finding::Rows => return Ok(Some(head)),
+            Finding::Names(header) => (header, true),
+            Finding::Words(header) => (header, false),
+        };
+        let (row, name) = (&found[header], part.input);
+        if header > 0 {
+            let lines = if header == 1 { "a line".to_owned() } else { format!("{header} lines") };
+            head.notices.push(format!("{name}: left out {lines} above the header: {}", found[0].shown(bytes)));
+        }
+        let places = self.places(row);
+        self.check(row, &places, by_name).map_err(|(cause, help)| {
+            Error::in_data(format!("{name}: {cause}: {}", row.shown(bytes))).with_help(help)
+        })?;
+        if by_name {
+            head.places = Some((places, row.cells.len()));
+        } else if self.format.header.is_none() {
+            let shown = row.shown(bytes);
+            head.notices
+                .push(format!("{name}: this line was taken for a header, and columns match by position: {shown}"));
+        }
+        (head.body, head.is_padded) = (row.end, row.is_padded(bytes, syntax.delimiter, true));
+        match found.get(header + 1) {
+            None if !is_overdue => return Ok(None),
+            Some(next)
+                if syntax.quoted && !part.is_own && are_units(self.typed_cells(next, &head), &self.format.notation) =>
+            {
+                head.notices.push(format!("{name}: left out a row of units: {}", next.shown(bytes)));
+                head.body = next.end;
+            }
+            _ => {}
+        }
+        Ok(Some(head))
+    }
+
+    /// The delimiter under which the first records make most sense, and those records.
+    fn choose_syntax(&self, bytes: &[u8], start: usize, stated: Option<u8>) -> (Syntax, Vec<Record>) {
+        let (usual, is_free) = (self.format.syntax, self.format.detects_delimiter);
+        let own = Syntax { delimiter: stated.filter(|_| is_free).unwrap_or(usual.delimiter), ..usual };
+        let first = records(bytes, start, own, 2);
+        let end = first.last().map_or(start, |last| last.end);
+        let has = |delimiter: &u8, end: usize| *delimiter != own.delimiter && bytes[start..end].contains(delimiter);
+        let is_alone = !is_free || stated.is_some() || !Syntax::DELIMITERS.iter().any(|it| has(it, end));
+        let starts_plainly = |row: &Record| self.is_names(row) || (is_alone && self.is_typed() && self.is_data(row));
+        if first.first().is_some_and(starts_plainly)
+            && !first.iter().any(|row| row.follows_blank)
+            && self.stored.len() > 1
+        {
+            return (own, first);
+        }
+        let end = bytes.len().min(start + (1 << 16));
+        let others = Syntax::DELIMITERS.into_iter().filter(|it| is_free && stated.is_none() && has(it, end));
+        let read = |delimiter| {
+            let syntax = Syntax { delimiter, ..usual };
+            (syntax, records(bytes, start, syntax, HEAD_RECORDS))
+        };
+        let score = |(syntax, found): &(Syntax, Vec<Record>)| {
+            let names = found.iter().find(|row| self.is_names(row)).map(|row| row.cells.len().min(2));
+            let rows = found.iter().filter(|row| self.is_data(row) && row.cells.len() >= self.width.min(2)).count();
+            // `Bonn;12,50` is a row under either, and what ends in a number is seldom meant to be cut at the comma.
+            (
+                names,
+                rows,
+                if rows > 0 && self.is_typed() && self.width > 1 { syntax.delimiter != b',' } else { *syntax == own },
+            )
+        };
+        others.chain([own.delimiter]).map(read).max_by_key(score).unwrap_or((own, first))
+    }
+
+    fn find(&self, found: &[Record]) -> Finding {
+        let first_data = found.iter().position(|row| self.is_data(row));
+        let is_above = |place: usize| match place {
+            _ if !self.format.syntax.quoted => place == 0,
+            _ => {
+                first_data.is_none_or(|data| place <= data) || (place <= NOTES_LIKE_ROWS && found[place].follows_blank)
+            }
+        };
+        let first = |is_it: &dyn Fn(&Record) -> bool| found.iter().position(is_it).filter(|&place| is_above(place));
+        let rows = if found.iter().any(|row| self.fits(row)) { Finding::Rows } else { Finding::Nothing };
+        match self.format.header {
+            _ if found.is_empty() => Finding::Nothing,
+            Some(false) => Finding::Rows,
+            _ if let Some(place) = first(&|row| self.is_names(row)) => Finding::Names(place),
+            _ if let Some(place) = first(&|row| self.has_words_for_values(row))
+                && (place == 0
+                    || first_data.is_none_or(|data| place < data)
+                        && !found[..place].iter().any(|row| self.is_like_row(row))) =>
+            {
+                Finding::Words(place)
+            }
+            Some(true) => {
+                Finding::Words(first(&|row| 2 * row.filled() > self.width).filter(|_| !self.is_typed()).unwrap_or(0))
+            }
+            None => rows,
+        }
+    }
+
+    fn places(&self, header: &Record) -> Vec<Option<usize>> {
+        let names: Vec<_> = usable_names(&header.cells).iter().map(|name| name.to_lowercase()).collect();
+        self.stored.iter().map(|field| names.iter().position(|name| name == field.name())).collect()
+    }
+
+    fn is_names(&self, row: &Record) -> bool {
+        if self.format.header == Some(false) {
+            return false;
+        }
+        let named = self.places(row).iter().flatten().filter(|&&place| !row.cells[place].is_empty()).count();
+        let is_all = || self.places(row).iter().all(Option::is_some);
+        named > 0 && (is_all() || self.format.has_optional_columns && 2 * named > row.filled())
+    }
+
+    /// The cause and the way out, if `header` contradicts the declared columns.
+    fn check(&self, header: &Record, places: &[Option<usize>], by_name: bool) -> Result<(), (String, String)> {
+        let names = self.stored.iter().map(|field| field.name());
+        if by_name {
+            let is_repeated = |(name, place): &(&String, &Option<usize>)| {
+                let later = header.cells.iter().enumerate().skip(place.map_or(usize::MAX, |place| place + 1));
+                later.filter(|(_, cell)| cell.to_lowercase() == **name).any(|(place, _)| !places.contains(&Some(place)))
+            };
+            return names.zip(places).find(is_repeated).map_or(Ok(()), |(name, _)| {
+                let help = "declare the columns in the file's order, under names that differ";
+                Err((format!("the header names `{name}` twice"), help.to_owned()))
+            });
+        }
+        let is_misplaced = |(column, place): &(usize, &Option<usize>)| {
+            place.is_some_and(|place| place != *column && !header.cells[place].is_empty())
+        };
+        let Some((column, Some(place))) = places.iter().enumerate().find(is_misplaced) else { return Ok(()) };
+        let missing: Vec<_> =
+            names.zip(places).filter(|(_, place)| place.is_none()).map(|(name, _)| format!("`{name}`")).collect();
+        Err((
+            format!(
+                "`{}` is declared as column {}, but is column {} of the header",
+                self.stored[column].name(),
+                column + 1,
+                place + 1
+            ),
+            format!(
+                "the header lacks {}: declare the header's own names, or declare the columns in its order",
+                missing.join(", ")
+            ),
+        ))
+    }
+
+    fn is_typed(&self) -> bool {
+        self.stored.iter().any(|field| needs_value(field.data_type()))
+    }
+
+    /// The cells of `row` where a number or date belongs, by position.
+    fn values<'r>(&self, row: &'r Record) -> impl Iterator<Item = &'r str> {
+        self.stored.iter().zip(&row.cells).filter(|(field, _)| needs_value(field.data_type())).map(|(_, cell)| &**cell)
+    }
+
+    fn typed_cells<'r>(&self, row: &'r Record, head: &Head) -> impl Iterator<Item = &'r str> {
+        let typed = self.stored.iter().enumerate().filter(|(_, field)| needs_value(field.data_type()));
+        typed.filter_map(|(column, _)| row.cells.get(head.place(column)?).map(String::as_str))
+    }
+
+    fn has_width(&self, row: &Record) -> bool {
+        let has_no_more = || row.cells.iter().skip(self.width).all(String::is_empty);
+        match self.format.width {
+            Width::Exact => row.cells.len() >= self.width && has_no_more(),
+            Width::Ragged => has_no_more(),
+            Width::AtLeast => row.cells.len() >= self.width,
+        }
+    }
+
+    /// Whether it could be a row. What a job does not read need not fit, so one value that does is enough.
+    fn fits(&self, row: &Record) -> bool {
+        let notation = &self.format.notation;
+        self.has_width(row) && (self.values(row).all(|cell| is_null(cell, notation)) || self.is_data(row))
+    }
+
+    /// Whether it is surely a row, and no title with separators after it.
+    fn is_data(&self, row: &Record) -> bool {
+        let has_content = match self.is_typed() {
+            true => self.values(row).any(|cell| is_value(cell, &self.format.notation)),
+            false => 2 * row.filled() > self.width,
+        };
+        has_content && self.has_width(row) && !row.is_labelled_note()
+    }
+
+    /// Whether it may be a row with NULLs for its values, which a header of other names must not make a note of.
+    fn is_like_row(&self, row: &Record) -> bool {
+        self.fits(row) && row.filled() > 1 && 2 * row.filled() > self.width
+    }
+
+    /// Whether some column needs a number or date, and each such column has a word instead.
+    fn has_words_for_values(&self, row: &Record) -> bool {
+        let needed = self.stored.iter().filter(|field| needs_value(field.data_type())).count();
+        let words = self.values(row).filter(|cell| is_word(cell, &self.format.notation)).count();
+        needed > 0 && words == needed && row.filled() >= self.width.min(2) && !row.is_labelled_note()
+    }
+}
+
+impl Head {
+    /// The cell that holds a stored column.
+    pub fn place(&self, column: usize) -> Option<usize> {
+        self.places.as_ref().map_or(Some(column), |(places, _)| places[column])
+    }
+}

@@ -1,0 +1,49 @@
+//! Makes sure of columns that were inferred from a sample, where a statement could not start again once they proved wrong.
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::logical_expr::LogicalPlan;
+
+use super::{Session, state};
+use crate::Result;
+use crate::catalog::Relation;
+use crate::format::Kind;
+use crate::plan::{self, Running, expand_windows};
+use crate::runtime::check_sample;
+
+impl Session {
+    /// Reads what `plan` needs of each sampled table. A value that does not fit fails, and has the statement start again.
+    pub(super) async fn check_samples(&self, plan: &LogicalPlan) -> Result<()> {
+        if !plan::relations(plan)?.iter().any(|it| self.shared.inputs.is_in_doubt(&it.table)) {
+            return Ok(());
+        }
+        let bounded = expand_windows(plan.clone(), Running { is_streaming: false, shares_panes: false })?;
+        let (optimized, mut scans) = (state::optimize_streaming(bounded, &self.state())?, Vec::new());
+        // A few rows off the top are right as they are, and must not wait for the rest.
+        if matches!(optimized, LogicalPlan::Limit(_))
+            || optimized.inputs().iter().any(|it| matches!(it, LogicalPlan::Limit(_)))
+        {
+            return Ok(());
+        }
+        optimized.apply_with_subqueries(|node| {
+            if let LogicalPlan::TableScan(scan) = node {
+                scans.extend(Relation::of(scan).map(|it| (it.table.clone(), it.project(scan.projection.as_ref()))));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        for (table, columns) in scans.into_iter().filter(|(table, _)| self.shared.inputs.is_in_doubt(table)) {
+            self.until_stopped(check_sample(&table, &columns, &self.state(), &self.shared)).await?;
+        }
+        Ok(())
+    }
+
+    /// Looks through the sampled tables of a statement for a column that it names and their samples lack.
+    pub(super) async fn look_for_columns(&self) {
+        let sampled = std::mem::take(&mut *self.sampled.lock());
+        for table in
+            sampled.iter().filter(|it| it.options.format.kind == Kind::Json || it.options.location.is_several())
+        {
+            let _ =
+                self.until_stopped(check_sample(table, &table.written_columns(), &self.state(), &self.shared)).await;
+        }
+    }
+}
