@@ -7,6 +7,8 @@ use std::sync::Arc;
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::{DataFusionError, SchemaError};
 
+use crate::secret::hide_secrets;
+
 /// A result whose error is weir's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -42,7 +44,7 @@ pub(crate) enum Pointer {
 pub struct Place {
     /// The script's name.
     pub script: Arc<str>,
-    /// The script's whole text.
+    /// The script's whole text, with stars for its passwords and keys.
     pub text: Arc<str>,
     /// The bytes of `text` that are at fault.
     pub range: Range<usize>,
@@ -60,12 +62,12 @@ impl Place {
 impl Error {
     /// An error with this cause.
     pub fn new(message: impl Into<String>) -> Self {
-        Self(Box::new(Details { message: message.into(), ..Details::default() }))
+        Self(Box::new(Details { message: hide_secrets(&message.into()).into(), ..Details::default() }))
     }
 
     /// Adds the way out.
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
-        self.0.help = Some(help.into());
+        self.0.help = Some(hide_secrets(&help.into()).into());
         self
     }
 

@@ -30,8 +30,10 @@ mod observe;
 mod operator;
 mod options;
 mod plan;
+mod remote;
 mod results;
 mod runtime;
+mod secret;
 mod session;
 mod sink;
 mod source;
@@ -43,6 +45,12 @@ pub use error::{Error, Place, Result};
 pub use format::{TextFormat, TextWriter, cell_text};
 pub use observe::{Latencies, Percentiles, Summary};
 pub use options::{Mode, Options};
+#[cfg(feature = "kafka")]
+pub use remote::kafka::Producer;
+pub use remote::missing_feature;
 pub use results::{ResultKind, Rows, Run, Update};
+#[cfg(feature = "cluster")]
+pub use runtime::{run_executor, run_scheduler};
+pub use secret::hide_secrets;
 pub use session::Session;
 pub use sql::Script;

@@ -41,6 +41,8 @@ pub struct Options {
     pub checkpoint_interval: Duration,
     /// The bytes that queries may hold. What can spill to disk does. By default, most of the machine's.
     pub memory_limit: Option<u64>,
+    /// The `host:port` of a scheduler, on whose executors files are read. It needs the feature `cluster`.
+    pub cluster: Option<String>,
     /// Whether statements are only planned. Each that would read or write gives a description of itself.
     pub check_only: bool,
     /// Whether updates also carry the rows that are not final yet.
@@ -60,6 +62,7 @@ impl Default for Options {
             trigger: None,
             variables: HashMap::new(),
             rejects: None,
+            cluster: None,
             check_only: false,
             warehouse: None,
             state: None,

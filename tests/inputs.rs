@@ -226,3 +226,34 @@ fn a_json_array_that_is_cut_off_is_an_error() {
         .job("SELECT sum(n) FROM 'in.json'", &[])
         .fails_with(&["cut off"]);
 }
+
+#[test]
+fn rows_are_not_mistaken_for_notes_units_or_totals_nor_those_for_rows() {
+    let cases = [
+        ("name,size\nshirt,M\nshoe,42\nboot,43\n", "count(*)", "3"),
+        ("item,stock,sold\nPen,10,0\nInk,20,1\nTotal Care,77,1\n", "count(*)", "3"),
+        ("item,n\na,1\nb,2\nAll,3\n", "sum(n)", "3"),
+        ("# made by a tool, version 2\nname,n\nAnn,1\nBob,2\n", "sum(n)", "3"),
+        ("Sales report,2025\nname,n\nAnn,1\nBob,2\n", "sum(n)", "3"),
+        ("country,2020,2021\nDE,1.5,2.5\nFR,3.5,4.5\n", "sum(`2020`)", "5.0"),
+        ("Ann,1\nBob,2\n\nCy,x\nDi,4\n", "count(_c1)", "4"),
+        ("weight,tags\n1.250,\"1,2\"\n2.500,\"3,4\"\n", "sum(weight), typeof(first(tags))", "3.75,string"),
+        ("price\n1,5\n2,75\n", "sum(price)", "4.25"),
+        ("2025-01-01;hello, world\n2025-01-02;bye, now\n", "max(_c0)", "2025-01-02"),
+    ];
+    for (content, values, answer) in cases {
+        let job = Folder::new().write("in.csv", content).job(&format!("SELECT {values} FROM 'in.csv'"), &[]).exits(0);
+        assert_eq!(job.rows(), [answer], "{content}");
+    }
+    let subtotal =
+        Folder::new().write("in.csv", "k,n\na,1\nSubtotal,1\nb,2\n").job("SELECT sum(n) FROM 'in.csv'", &[]).exits(0);
+    assert!(subtotal.stderr().contains("may be a total"));
+    for (content, value) in
+        [("k,n\na,9\nb,10\nc,-\nd,-\ne,-\n", "max(nullif(n, '-'))"), ("k,n\na,1.250\nb,1.500\nc,\"2,5\"\n", "max(n)")]
+    {
+        Folder::new()
+            .write("in.csv", content)
+            .job(&format!("SELECT {value} FROM 'in.csv'"), &[])
+            .fails_with(&["ordered as text"]);
+    }
+}

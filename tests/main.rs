@@ -1,12 +1,18 @@
 //! Every integration test, in one binary, since each would take long to link.
 
 mod checkpoints;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod commands;
 mod equivalence;
 mod event_time;
 #[cfg(target_os = "linux")]
 mod faults;
 mod inputs;
+#[cfg(feature = "kafka")]
+mod kafka;
+mod objects;
+mod postgres;
 mod replay;
 mod slt;
 mod sources;

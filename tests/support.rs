@@ -59,15 +59,19 @@ pub fn eventually<T>(mut check: impl FnMut() -> Option<T>, state: impl Fn() -> S
     }
 }
 
-pub struct Folder(TempDir);
+pub struct Folder {
+    directory: TempDir,
+    /// The environment of what runs in it, beside the tests' own.
+    pub variables: Vec<(&'static str, String)>,
+}
 
 impl Folder {
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        Self { directory: TempDir::new().unwrap(), variables: Vec::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.directory.path().join(name)
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> &Self {
@@ -83,7 +87,7 @@ impl Folder {
     }
 
     pub fn copy(&self) -> Self {
-        Self::copy_of(self.0.path())
+        Self::copy_of(self.directory.path())
     }
 
     pub fn append(&self, name: &str, content: &str) {
@@ -100,7 +104,7 @@ impl Folder {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
-        command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null());
+        command.args(arguments).current_dir(self.directory.path()).stdin(Stdio::null()).envs(self.variables.clone());
         command
     }
 
@@ -186,5 +190,51 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+/// The variable that `scripts/servers.py` sets for a server. Without it, the test says that it is skipped.
+pub fn server(variable: &str) -> Option<String> {
+    let value = std::env::var(variable).ok();
+    if value.is_none() {
+        // Straight to standard error, which the harness does not hide.
+        let _ = writeln!(
+            std::io::stderr(),
+            "skipped {}: {variable} is not set",
+            std::thread::current().name().unwrap_or_default()
+        );
+    }
+    value
+}
+
+/// A name that no other test or run uses.
+pub fn unique() -> String {
+    format!("t{:016x}", fastrand::u64(..))
+}
+
+/// Runs `sql` and kills it, after a seeded moment, `WEIR_TEST_KILLS` times. Before each run, `feed` gets its number.
+pub fn kill_repeatedly(folder: &Folder, sql: &str, mut feed: impl FnMut(u64)) -> u64 {
+    let (kills, mut moments) =
+        (std::env::var("WEIR_TEST_KILLS").map_or(6, |it| it.parse().unwrap()), fastrand::Rng::with_seed(1));
+    for round in 0..kills {
+        feed(round);
+        let mut job = folder.write("job.sql", sql).start(&["run", "job.sql"]);
+        std::thread::sleep(Duration::from_millis(if round % 3 == 2 {
+            moments.u64(1000..1300)
+        } else {
+            moments.u64(20..400)
+        }));
+        assert!(job.child.try_wait().unwrap().is_none(), "{}", job.stderr());
+    }
+    kills
+}
+
+/// Fails if any file under `path`, or any of `texts`, holds `secret`.
+#[track_caller]
+pub fn assert_hidden(secret: &str, path: &std::path::Path, texts: &[String]) {
+    let files =
+        glob::glob(&path.join("**/*").to_string_lossy()).unwrap().filter_map(|file| fs::read(file.unwrap()).ok());
+    for text in files.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).chain(texts.iter().cloned()) {
+        assert!(!text.contains(secret), "the secret is in: {text:.600}");
     }
 }

@@ -99,7 +99,11 @@ impl Scanner<'_> {
                 _ => broken(value),
             })?;
             if let Some(column) = member.column {
-                self.row[column] = if text[value] == b'n' { Span::default() } else { Span::new(value, at) };
+                let own = if text[value] == b'n' { Span::default() } else { Span::new(value, at) };
+                let before = std::mem::replace(&mut self.row[column], own);
+                if before.end > 0 && before.of(text) != own.of(text) {
+                    return Err(Fault::Malformed(format!("it has two values for the key `{}`", self.keys[column])));
+                }
             }
         }
         Ok(())

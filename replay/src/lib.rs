@@ -88,9 +88,17 @@ impl Replay {
                 File::options().append(true).create(true).open(target).and_then(|mut out| player::play(self, &mut out))
             }
             Some(("tcp", address)) => server::dial(address).and_then(|stream| server::serve(self, stream)),
-            Some(_) => Err(io::Error::other("the target must be tcp://host:port, a file or -")),
+            Some(_) => {
+                Err(io::Error::other("the target must be tcp://host:port, kafka://host:port/topic, a file or -"))
+            }
         };
         played.map_err(|error| context(format_args!("cannot play to {target}"), error))
+    }
+
+    /// Plays to `send`, a record at a time, with no line end.
+    pub fn send_each(&self, send: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.check()?;
+        player::play(self, &mut records::EachRecord { send, index: Default::default() })
     }
 
     fn reads(&self, path: &str) -> bool {

@@ -15,7 +15,6 @@ pub struct Records {
     ends: Vec<usize>,
     index: Index,
     at_end: bool,
-    /// JSON is plain lines. Otherwise the first line tells the delimiter.
     pub syntax: Syntax,
 }
 
@@ -25,12 +24,7 @@ impl Records {
         let mut records =
             Self { file, buffer: Vec::new(), ends: Vec::new(), index, at_end: false, syntax: Syntax::LINES };
         records.fill()?;
-        let first_line = records.buffer.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-        if !without_mark(first_line).starts_with(b"{") {
-            let uses = |delimiter: &u8| first_line.iter().filter(|byte| *byte == delimiter).count();
-            let delimiter = b"|;\t,".iter().copied().max_by_key(uses).unwrap_or(b',');
-            records.syntax = Syntax { delimiter, quoted: true };
-        }
+        records.syntax = syntax_of(&records.buffer);
         Ok(records)
     }
 
@@ -62,6 +56,39 @@ impl Records {
                 _ => self.fill()?,
             }
         }
+    }
+}
+
+/// JSON is plain lines. Otherwise the first line tells the delimiter.
+fn syntax_of(start: &[u8]) -> Syntax {
+    let first_line = start.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let uses = |delimiter: &u8| first_line.iter().filter(|byte| *byte == delimiter).count();
+    let delimiter = b"|;\t,".iter().copied().max_by_key(uses).unwrap_or(b',');
+    if without_mark(first_line).starts_with(b"{") { Syntax::LINES } else { Syntax { delimiter, quoted: true } }
+}
+
+/// Cuts what the player writes, which is always whole records, into those again.
+pub struct EachRecord<F> {
+    pub send: F,
+    pub index: Index,
+}
+
+impl<F: FnMut(&[u8]) -> io::Result<()>> io::Write for EachRecord<F> {
+    fn write(&mut self, block: &[u8]) -> io::Result<usize> {
+        self.index.build(block, syntax_of(block));
+        let mut start = 0;
+        for end in self.index.record_ends().chain([block.len()]) {
+            let record = without_mark(&block[std::mem::replace(&mut start, end)..end]);
+            let record = record.strip_suffix(b"\n").unwrap_or(record);
+            if !record.trim_ascii().is_empty() {
+                (self.send)(record.strip_suffix(b"\r").unwrap_or(record))?;
+            }
+        }
+        Ok(block.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -16,6 +16,7 @@ pub use table::{ColumnKind, Table};
 pub use warehouse::Entry;
 use warehouse::{Contents, Schema, Warehouse};
 
+use crate::secret::hide_secrets;
 use crate::sql::{Create, ObjectKind, Origin, Script, Statement, TableName};
 use crate::{Error, Result};
 
@@ -120,6 +121,13 @@ impl Catalog {
             self.temporary.insert(name.clone(), entry.clone());
             return prepare();
         }
+        if self.warehouse.is_stored() && hide_secrets(&entry.sql) != entry.sql {
+            return Err(Error::new(format!(
+                "the definition of `{name}` holds a password or key, which the warehouse would keep"
+            ))
+            .with_help("write ${env:NAME} in its place, or CREATE TEMPORARY")
+            .at_word(name));
+        }
         self.warehouse.update(|contents| {
             schema_in(contents, schema)?;
             let objects = &mut contents.schemas.entry(schema.clone()).or_default().objects;
@@ -143,8 +151,8 @@ impl Catalog {
     }
 
     pub fn create_schema(&mut self, name: &str, location: Option<String>, if_not_exists: bool) -> Result<()> {
-        let location =
-            location.map(std::path::absolute).transpose().map_err(|error| Error::io("find the location", error))?;
+        let absolute = |path: String| if path.contains("://") { Ok(path.into()) } else { std::path::absolute(path) };
+        let location = location.map(absolute).transpose().map_err(|error| Error::io("find the location", error))?;
         self.warehouse.update(|contents| {
             let stored = contents
                 .schemas

@@ -3,6 +3,8 @@
 use weir_decode::{Convention, Notation, Syntax, Width};
 
 use crate::format::{Format, Kind, Remark};
+use crate::remote::postgres::Database;
+use crate::secret::is_secret;
 use crate::source::{Coding, Compression, Location};
 use crate::sql::java_to_strftime;
 use crate::{Error, Result};
@@ -29,6 +31,9 @@ const NAMES: [&str; 19] = [
     "start",
 ];
 
+/// The prefixes of the options that are passed on to a server's library.
+const FAMILIES: [&str; 5] = ["s3", "gcs", "azure", "kafka", "postgres"];
+
 const DELIMITED_OPTIONS: [&str; 6] = ["delimiter", "header", "decimal", "ragged", "optional_columns", "totals"];
 
 /// Each format's name, its kind and its delimiter, and the extensions that stand for it.
@@ -53,6 +58,8 @@ pub enum OnBadRow {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableOptions {
     pub location: Location,
+    /// The options as they were written, but for the location and any secret.
+    pub written: Vec<(String, String)>,
     pub is_stream: bool,
     /// Whether the columns were inferred from a part of the input only.
     pub is_sampled: bool,
@@ -109,7 +116,11 @@ impl TableOptions {
         is_stream: bool,
         first_file: impl FnOnce(&Location) -> Option<String>,
     ) -> Result<Self> {
-        if let Some((name, _)) = options.iter().find(|(name, _)| !NAMES.contains(&name.as_str())) {
+        let is_passed_on = |name: &str| {
+            name.split_once('.').is_some_and(|(family, _)| FAMILIES.contains(&family)) || name == "instance_credentials"
+        };
+        if let Some((name, _)) = options.iter().find(|(name, _)| !NAMES.contains(&name.as_str()) && !is_passed_on(name))
+        {
             return Err(Error::unknown("option", name, NAMES));
         }
         let written = Written(options);
@@ -118,11 +129,13 @@ impl TableOptions {
         })?;
         let mut location = Location::parse(text)?;
         match (&mut location, written.text("table")) {
-            (Location::Sqlite { .. }, _) if is_stream => {
+            (database, _) if database.is_database() && is_stream => {
                 return Err(Error::new("a database cannot be a stream").with_help("write CREATE TABLE").at_word(text));
             }
-            (Location::Sqlite { table, .. }, Some(name)) => *table = name.to_owned(),
-            (Location::Sqlite { .. }, None) => {
+            (Location::Sqlite { table, .. } | Location::Postgres(Database { table, .. }), Some(name)) => {
+                *table = name.to_owned()
+            }
+            (database, None) if database.is_database() => {
                 return Err(Error::new("which table of the database?")
                     .with_help("add table = 'its name'")
                     .at_word(text));
@@ -130,9 +143,18 @@ impl TableOptions {
             (_, Some(_)) => return Err(Error::new("`table` is an option of databases").at_word("table")),
             _ => {}
         }
+        for (name, value) in options.iter().filter(|(name, _)| is_passed_on(name)) {
+            let is_store = matches!(&location, Location::Objects(address) if address.family() != "http");
+            match (location.address_mut(), name.split_once('.')) {
+                (Some(address), Some((family, setting))) if family == address.family() => address.set(setting, value),
+                (Some(address), None) if is_store => address.set(name, value),
+                _ => return Err(Error::new(format!("`{name}` is no option of {location}")).at_word(name)),
+            }
+        }
+        let (word, text) = (text, &location.to_string());
         let encoding = written.text("encoding").map(|name| match encoding_rs::Encoding::for_label(name.as_bytes()) {
-            Some(encoding) if encoding != encoding_rs::UTF_8 && location.is_socket() => {
-                Err(Error::new("a socket must carry UTF-8").at_word(name))
+            Some(encoding) if encoding != encoding_rs::UTF_8 && location.is_feed() => {
+                Err(Error::new("a feed must carry UTF-8").at_word(name))
             }
             Some(encoding) => Ok(encoding),
             None => Err(Error::unknown(
@@ -142,16 +164,19 @@ impl TableOptions {
             )),
         });
         let compressions = [("none", Compression::None), ("gzip", Compression::Gzip), ("zstd", Compression::Zstd)];
-        if location.is_socket() && !is_stream {
-            return Err(Error::new("a socket cannot be a table").with_help("write CREATE STREAM").at_word(text));
+        if matches!(location, Location::Connect(_) | Location::Listen(_)) && !is_stream {
+            return Err(Error::new("a socket cannot be a table").with_help("write CREATE STREAM").at_word(word));
         }
         if let Some(name) = ["idle_timeout", "start"].iter().find(|name| !is_stream && written.text(name).is_some()) {
             return Err(Error::new(format!("`{name}` is an option of streams"))
                 .with_help("write CREATE STREAM")
                 .at_word(name));
         }
-        if written.text("start").is_some() && !matches!(location, Location::Files(_)) {
-            return Err(Error::new("`start` is an option of files: a feed always starts where it is").at_word("start"));
+        if written.text("start").is_some()
+            && !matches!(location, Location::Files(_) | Location::Objects(_) | Location::Kafka(_))
+        {
+            return Err(Error::new("`start` is an option of files and topics: a socket always starts where it is")
+                .at_word("start"));
         }
         let idle_timeout = written.text("idle_timeout").map(|text| {
             humantime::parse_duration(text).map_err(|error| {
@@ -169,10 +194,17 @@ impl TableOptions {
         let named = written
             .choice("format", &names)?
             .or_else(|| format_of(text).or_else(|| format_of(&first_file(&location)?)));
+        let mut format = format(&written, named.filter(|_| !location.is_database()).unwrap_or(0))?;
+        if matches!(location, Location::Postgres(_)) {
+            // Its rows come as CSV that needs no judging.
+            (format.header, format.totals, format.detects_delimiter) = (Some(false), Some(false), false);
+            format.notation.decimal = Some(Convention::American);
+        }
         Ok(Self {
-            format: format(&written, named.unwrap_or(0))?,
+            format,
             is_format_open: named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none()),
             remarks: Vec::new(),
+            written: options.iter().filter(|(name, _)| name != "location" && !is_secret(name)).cloned().collect(),
             encoding: encoding.transpose()?.filter(|&encoding| encoding != encoding_rs::UTF_8),
             compression: written.choice("compression", &compressions)?.unwrap_or(Compression::of(text)),
             location,

@@ -26,6 +26,10 @@ pub struct Table {
     pub not_null: Vec<usize>,
     /// Whether weir chose its location, so that no files there means no rows.
     pub is_managed: bool,
+    /// Whether it is a topic that gets a changing result, with `_op`.
+    pub takes_changes: bool,
+    /// The `CREATE` that completed it, with stars for its secrets.
+    pub sql: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,6 +90,8 @@ impl Table {
             primary_key: vec![],
             not_null: vec![],
             is_managed: false,
+            takes_changes: false,
+            sql: None,
         };
         for (place, field) in
             fields.iter().filter(|field| !partitions.contains(&field.name().to_lowercase())).enumerate()
@@ -101,7 +107,7 @@ impl Table {
             let field = field.ok_or_else(|| Error::unknown("column", name, fields.iter().map(Field::name)))?;
             table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Partition))?;
         }
-        if !table.options.location.is_socket() && table.position("_file").is_none() {
+        if !table.options.location.is_feed() && table.position("_file").is_none() {
             table.add(Column::new("_file", DataType::Utf8View, ColumnKind::File))?;
         }
         if table.options.is_stream && table.position("_arrived").is_none() {

@@ -1,18 +1,22 @@
 //! Where the catalog is kept: in `catalog.json` of a warehouse directory, or in memory.
 //!
 //! A change locks the directory, reads the file afresh and replaces it in one step. So processes
-//! that share a warehouse never lose each other's changes, and a reader needs no lock.
+//! that share a warehouse never lose each other's changes, and a reader needs no lock. In an
+//! object store, a conditional write does the work of the lock.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use object_store::PutMode;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::DEFAULT_SCHEMA;
-use crate::disk::{lock_directory, replace_file};
+use crate::disk::{lock_directory, replace_file, unless_absent};
+use crate::remote::Store;
+use crate::source::Location;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
@@ -60,13 +64,36 @@ impl Warehouse {
         Ok(warehouse)
     }
 
+    pub fn is_stored(&self) -> bool {
+        self.directory.is_some()
+    }
+
+    fn store(&self) -> Result<Option<Store>> {
+        let location =
+            self.directory.as_ref().map(|directory| Location::parse(&directory.to_string_lossy())).transpose()?;
+        location
+            .and_then(|it| if let Location::Objects(address) = it { Some(address.store()) } else { None })
+            .transpose()
+    }
+
     pub fn read(&self) -> Result<Contents> {
+        self.read_version().map(|(contents, _)| contents)
+    }
+
+    /// Also gives how to write the object, if it is one, so that no change in between is lost.
+    fn read_version(&self) -> Result<(Contents, PutMode)> {
         let Some(path) = self.directory.as_ref().map(|directory| directory.join(FILE)) else {
-            return Ok(self.memory.clone());
+            return Ok((self.memory.clone(), PutMode::Create));
         };
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(self.memory.clone()),
-            bytes => bytes.map_err(|error| Error::io(format_args!("read {}", path.display()), error))?,
+        let found = match self.store()? {
+            Some(store) => {
+                store.get(FILE).map(|it| it.map(|(bytes, version)| (bytes.into(), PutMode::Update(version))))
+            }
+            None => unless_absent(fs::read(&path).map(|bytes| (bytes, PutMode::Create))),
+        };
+        let Some((bytes, mode)) = found.map_err(|error| Error::io(format_args!("read {}", path.display()), error))?
+        else {
+            return Ok((self.memory.clone(), PutMode::Create));
         };
         let damaged = |error| {
             Error::in_data(format!("{} is damaged: {error}", path.display())).with_help("restore it from a backup")
@@ -78,18 +105,27 @@ impl Warehouse {
                 path.display()
             ))
             .with_help("upgrade weir")),
-            _ => serde_json::from_value(json).map_err(damaged),
+            _ => Ok((serde_json::from_value(json).map_err(damaged)?, mode)),
         }
     }
 
     pub fn update(&mut self, change: impl FnOnce(&mut Contents) -> Result<()>) -> Result<()> {
         let Some(directory) = &self.directory else { return change(&mut self.memory) };
         let failed = |error| Error::io(format_args!("write the warehouse {}", directory.display()), error);
-        let _lock = fs::create_dir_all(directory).and_then(|()| lock_directory(directory)).map_err(failed)?;
-        let mut contents = self.read()?;
+        let (store, lock) = (self.store()?, || fs::create_dir_all(directory).and_then(|()| lock_directory(directory)));
+        let _lock = store.is_none().then(lock).transpose().map_err(failed)?;
+        let (mut contents, mode) = self.read_version()?;
         change(&mut contents)?;
         let json = serde_json::to_vec_pretty(&contents).map_err(|error| failed(error.into()))?;
-        replace_file(&directory.join(FILE), &json).map_err(failed)
+        match store
+            .map_or_else(|| replace_file(&directory.join(FILE), &json), |store| store.put(FILE, json.clone(), mode))
+        {
+            Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {
+                Err(Error::in_data("another process has just changed the warehouse")
+                    .with_help("run the statement again"))
+            }
+            written => written.map_err(failed),
+        }
     }
 
     /// The directory of the managed tables.

@@ -48,6 +48,32 @@ pub struct Draft {
     pub rejects: Rejects,
 }
 
+/// What the last commit had for one sink.
+struct LastWrite {
+    job: String,
+    sink: SinkRecord,
+    rows: Vec<u8>,
+}
+
+fn mark(job: &str, directory: &Path, writes: u64) -> Mark {
+    Mark { job: job.to_owned(), state: fs::canonicalize(directory).unwrap_or_default(), writes }
+}
+
+impl LastWrite {
+    /// Applies it, where a crash kept that from happening; or with `is_fresh`, takes back all that its job wrote.
+    fn settle(&self, destination: &Destination, directory: &Path, is_fresh: bool) -> Result<()> {
+        let Self { job, sink, rows } = self;
+        match (destination.mark(directory)?, &sink.staged) {
+            (Some(found), _) if found.job != *job => Ok(()),
+            (found, _) if is_fresh => found.map_or(Ok(()), |_| destination.take_back(job, directory)),
+            (found, Some(staged)) if found.as_ref().map_or(0, |it| it.writes) + 1 == sink.writes => {
+                destination.apply(staged, rows, &mark(job, directory, sink.writes))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// A job's directory, locked.
 pub struct Checkpoint {
     directory: PathBuf,
@@ -56,6 +82,7 @@ pub struct Checkpoint {
     is_fresh: bool,
     /// The sinks of the last commit, until they are claimed.
     stored_sinks: Vec<SinkRecord>,
+    unreached: Vec<LastWrite>,
     sinks: Vec<(SinkRecord, Table)>,
     logs: Vec<(String, Arc<Log>)>,
     _lock: File,
@@ -84,14 +111,23 @@ impl Checkpoint {
             Err(_) if is_fresh => (Store::new(directory.join(FILE)), Vec::new()),
             opened => opened?,
         };
-        if is_fresh {
-            if let Some(Record { manifest, .. }) = std::mem::take(&mut records).pop() {
-                for sink in &manifest.sinks {
-                    if sink.destination.mark()?.is_some_and(|mark| mark.job == manifest.job) {
-                        sink.destination.take_back(&manifest.job)?;
-                    }
+        let mut unreached = Vec::new();
+        if let Some(last @ Record { manifest, .. }) = records.last() {
+            let write = |(sink, rows): (&SinkRecord, &Vec<u8>)| LastWrite {
+                job: manifest.job.clone(),
+                sink: sink.clone(),
+                rows: rows.clone(),
+            };
+            for write in manifest.sinks.iter().zip(last.sink_rows()).map(write) {
+                match &write.sink.destination {
+                    Destination::Server(_) => unreached.push(write),
+                    destination => write.settle(destination, &directory, is_fresh)?,
                 }
             }
+            manifest.rejects.as_ref().filter(|_| !is_fresh).map(rejects::Addition::recover).transpose()?;
+        }
+        if is_fresh {
+            records.clear();
             unless_absent(fs::remove_dir_all(directory.join(LOGS))).map_err(failed)?;
             for name in [REJECTS, FILE] {
                 unless_absent(fs::remove_file(directory.join(name))).map_err(failed)?;
@@ -105,11 +141,11 @@ impl Checkpoint {
             directory,
             store,
             is_fresh,
+            unreached,
             sinks: Vec::new(),
             logs: Vec::new(),
             _lock: lock,
         };
-        last.map(|last| checkpoint.finish(last)).transpose()?;
         Ok((checkpoint, record::recover(records)))
     }
 
@@ -132,26 +168,19 @@ impl Checkpoint {
     }
 
     fn mark(&self, writes: u64) -> Mark {
-        Mark { job: self.job.clone(), state: fs::canonicalize(&self.directory).unwrap_or_default(), writes }
+        mark(&self.job, &self.directory, writes)
     }
 
-    /// Applies what `record` staged, where a crash kept that from happening.
-    fn finish(&self, record: &Record) -> Result<()> {
-        for (sink, rows) in record.manifest.sinks.iter().zip(record.sink_rows()) {
-            let mark = sink.destination.mark()?;
-            if let Some(staged) = &sink.staged
-                && mark.as_ref().is_none_or(|mark| mark.job == self.job)
-                && mark.map_or(0, |mark| mark.writes) + 1 == sink.writes
-            {
-                sink.destination.apply(staged, rows, &self.mark(sink.writes))?;
-            }
-        }
-        record.manifest.rejects.as_ref().map_or(Ok(()), rejects::Addition::recover)
+    /// Does for a table on a server what [`Self::open`] does for others, now that the job has said how to reach it.
+    pub fn reach(&mut self, destination: &Destination) -> Result<()> {
+        let mut writes = self.unreached.extract_if(.., |write| write.sink.destination == *destination);
+        writes.try_for_each(|write| write.settle(destination, &self.directory, self.is_fresh))
     }
 
     /// Takes `table` as a sink if it is as this checkpoint left it. Gives its number, and whether it is new to the job.
     pub fn claim(&mut self, table: &Table) -> Result<(usize, bool)> {
         let destination = Destination::of(table)?;
+        self.reach(&destination)?;
         if let Some(place) = self.sinks.iter().position(|(sink, _)| sink.destination == destination) {
             return match self.sinks[place].1 == *table {
                 true => Ok((place, false)),
@@ -162,7 +191,7 @@ impl Checkpoint {
         }
         let (stored, here) =
             (self.stored_sinks.iter().find(|sink| sink.destination == destination), self.directory.display());
-        let refusal = match (stored, destination.mark()?) {
+        let refusal = match (stored, destination.mark(&self.directory)?) {
             (None, None) => None,
             (None, Some(mark)) if mark.state != self.mark(0).state && Self::exists(&mark.state) => {
                 let error = Error::new(format!(
@@ -171,7 +200,7 @@ impl Checkpoint {
                 ));
                 return Err(error.with_help("write somewhere else, or name that directory with --state"));
             }
-            (None, Some(mark)) if self.is_fresh => destination.take_back(&mark.job).map(|()| None)?,
+            (None, Some(mark)) if self.is_fresh => destination.take_back(&mark.job, &self.directory).map(|()| None)?,
             (None, Some(_)) => Some(format!(
                 "{destination} has rows of a streaming job, which the checkpoint in {here} knows nothing of"
             )),
@@ -192,8 +221,8 @@ impl Checkpoint {
         refusal.map_or(Ok(()), |refusal| {
             Err(Error::new(refusal).with_help(format!("put back what was lost; or {START_OVER}")))
         })?;
-        let sink =
-            stored.cloned().unwrap_or(SinkRecord { destination, writes: 0, parts: Default::default(), staged: None });
+        let (writes, parts) = stored.map(|sink| (sink.writes, sink.parts.clone())).unwrap_or_default();
+        let sink = SinkRecord { destination, writes, parts, staged: None };
         self.sinks.push((sink, table.clone()));
         Ok((self.sinks.len() - 1, stored.is_none()))
     }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod cluster;
 mod demo;
 mod digest;
 mod print;
@@ -41,14 +42,17 @@ enum Command {
         /// Serve clients here; port 0 picks a free one
         #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7777")]
         listen: String,
-        /// Send to one receiver, append to a file, or print, in place of listening
-        #[arg(long, value_name = "tcp://HOST:PORT|FILE|-", conflicts_with = "listen")]
+        /// Send to one receiver or topic, append to a file, or print, in place of listening
+        #[arg(long, value_name = "tcp://HOST:PORT|kafka://HOST:PORT/TOPIC|FILE|-", conflicts_with = "listen")]
         to: Option<String>,
     },
     /// Watch a job run on a generated feed, over a loopback socket
     Demo(demo::Arguments),
     /// Measure throughput, memory and latency
     Bench(bench::Arguments),
+    /// Be a part of a cluster, on Apache Ballista
+    #[command(subcommand)]
+    Cluster(cluster::Role),
     /// Print generated rows in the layout of a sample job
     Sample {
         /// Which layout
@@ -68,8 +72,12 @@ pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::command(arguments),
         Command::Check(scripts) => check::command(&scripts).map(|()| ExitCode::SUCCESS),
+        Command::Cluster(role) => cluster::command(role).map(|()| ExitCode::SUCCESS),
         Command::Demo(arguments) => demo::command(arguments),
         Command::Bench(arguments) => bench::command(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Replay { replay, to: Some(topic), .. } if topic.starts_with("kafka://") => {
+            replay_to_kafka(&replay, &topic)
+        }
         Command::Replay { replay, listen, to } => finished(match to {
             Some(target) => replay.send_to(&target),
             None => replay.listen(&listen).and_then(|server| {
@@ -91,6 +99,18 @@ pub fn main() -> ExitCode {
         report::error(&error);
         ExitCode::FAILURE
     })
+}
+
+#[cfg(feature = "kafka")]
+fn replay_to_kafka(replay: &Replay, topic: &str) -> Result<ExitCode> {
+    let mut producer = weir::Producer::open(topic)?;
+    let played = replay.send_each(|record| producer.send(record).map_err(io::Error::other));
+    producer.flush().and(finished(played))
+}
+
+#[cfg(not(feature = "kafka"))]
+fn replay_to_kafka(_: &Replay, _: &str) -> Result<ExitCode> {
+    Err(weir::missing_feature("kafka"))
 }
 
 fn finished(result: io::Result<()>) -> Result<ExitCode> {

@@ -58,6 +58,6 @@ impl<S: Subscriber> Layer<S> for Notices {
             let _ = write!(message, "{value:?}");
         });
         let label = if *event.metadata().level() == Level::INFO { "" } else { "warning: " };
-        let _ = self.0.above(|| writeln!(io::stderr(), "{label}{}", printable(&message)));
+        let _ = self.0.above(|| writeln!(io::stderr(), "{label}{}", printable(&weir::hide_secrets(&message))));
     }
 }

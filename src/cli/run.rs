@@ -65,6 +65,9 @@ pub struct Arguments {
     /// Keep the checkpoint here [default: under .weir/ beside the job, if it inserts from a stream]
     #[arg(long, value_name = "DIR", conflicts_with = "batch")]
     state: Option<PathBuf>,
+    /// Read files on the executors of this scheduler
+    #[arg(long, value_name = "HOST:PORT")]
+    cluster: Option<String>,
     /// Take back what this job wrote, and start over
     #[arg(long, conflicts_with = "batch")]
     fresh: bool,
@@ -82,12 +85,18 @@ pub struct Engine {
     /// Replace ${NAME} in the SQL
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = assignment)]
     variables: Vec<(String, String)>,
+    /// Keep the catalog and the managed tables here, or in an object store [default: they last for the run]
+    #[arg(long, value_name = "DIR")]
+    warehouse: Option<PathBuf>,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct Resources {
     /// How many cores to use [default: all that the process may]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Keep the catalog and the managed tables here [default: they last for the run]
-    #[arg(long, value_name = "DIR")]
-    warehouse: Option<PathBuf>,
     /// The memory that queries may hold, such as 2GB; what can spill to disk does [default: most of the machine's]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<bytesize::ByteSize>,
@@ -95,11 +104,19 @@ pub struct Engine {
 
 impl Engine {
     pub fn options(&self) -> Options {
+        Options {
+            variables: self.variables.iter().cloned().collect(),
+            warehouse: self.warehouse.clone(),
+            ..self.resources.options()
+        }
+    }
+}
+
+impl Resources {
+    pub fn options(&self) -> Options {
         let defaults = Options::default();
         let threads = self.threads.and_then(|threads| NonZeroUsize::new(threads.into())).unwrap_or(defaults.threads);
-        let (variables, memory_limit) =
-            (self.variables.iter().cloned().collect(), self.memory_limit.map(|size| size.as_u64()));
-        Options { threads, variables, warehouse: self.warehouse.clone(), memory_limit, ..defaults }
+        Options { threads, memory_limit: self.memory_limit.map(|size| size.as_u64()), ..defaults }
     }
 }
 
@@ -130,8 +147,8 @@ pub fn runtime(options: &Options) -> Result<Runtime> {
 
 pub fn command(arguments: Arguments) -> Result<ExitCode> {
     let (mut scripts, options) = arguments.scripts.read()?;
-    let Arguments { trigger, rejects, state, fresh, .. } = arguments;
-    let options = Options { trigger, rejects, state, fresh, ..options };
+    let Arguments { trigger, rejects, state, fresh, cluster, .. } = arguments;
+    let options = Options { trigger, rejects, state, fresh, cluster, ..options };
     let console = Console::open(options, arguments.format)?;
     if scripts.is_empty() && io::IsTerminal::is_terminal(&io::stdin()) {
         super::shell::run(&console)?;

@@ -18,11 +18,7 @@ const KEYWORDS: &str = "SELECT FROM WHERE GROUP HAVING ORDER LIMIT JOIN UNION DI
     WATERMARK INSERT OVERWRITE VALUES COPY DROP SHOW DESCRIBE EXPLAIN EMIT CHANGES FINAL";
 
 pub fn run(console: &Console) -> Result<()> {
-    let config = Config::builder()
-        .completion_type(CompletionType::List)
-        .auto_add_history(true)
-        .history_ignore_space(true)
-        .build();
+    let config = Config::builder().completion_type(CompletionType::List).history_ignore_space(true).build();
     let mut editor = Editor::<Names, FileHistory>::with_config(config).map_err(failed_to("start the shell"))?;
     editor.set_helper(Some(Names(console.session.clone())));
     // The shell works without its history, so a home that cannot be written is no error.
@@ -33,6 +29,7 @@ pub fn run(console: &Console) -> Result<()> {
         match editor.readline("weir> ") {
             Ok(line) if is_farewell(&line) => return Ok(()),
             Ok(line) => {
+                let _ = editor.add_history_entry(weir::hide_secrets(&line));
                 history.iter().for_each(|path| drop(editor.append_history(path)));
                 if let (Err(error), _) = console.run(vec![Script::new("shell", &line)]) {
                     report::error(&error);

@@ -30,8 +30,13 @@ impl Votes {
         self.0 = [0, 1].map(|it| self.0[it] + other.0[it]);
     }
 
-    pub fn has_none_for(self, convention: Convention) -> bool {
-        self.0[convention as usize] == 0
+    pub fn of(self, convention: Convention) -> u64 {
+        self.0[convention as usize]
+    }
+
+    /// Takes the votes for `convention` out, and gives how many they were.
+    pub fn strike(&mut self, convention: Convention) -> u64 {
+        std::mem::take(&mut self.0[convention as usize])
     }
 
     pub fn winner(self) -> Option<Convention> {
@@ -47,9 +52,13 @@ impl FromIterator<Leaning> for Votes {
     }
 }
 
-/// [`Leaning::of_number`], for a cell that need not be looked at unless it has a mark.
-pub fn number_leaning(cell: &str) -> Leaning {
-    if cell.contains(['.', ',']) { Leaning::of_number(cell.trim().as_bytes()) } else { Leaning::Neither }
+/// What a cell of a file with this `delimiter` says of how its numbers are written.
+pub fn number_leaning(cell: &str, delimiter: u8) -> Leaning {
+    match cell.contains(['.', ',']).then(|| Leaning::of_number(cell.trim().as_bytes())) {
+        // Nobody who separates cells by commas marks thousands by points alone.
+        Some(Leaning::Ambiguous) if delimiter == b',' && !cell.contains(',') => Leaning::Only(Convention::American),
+        leaning => leaning.unwrap_or(Leaning::Neither),
+    }
 }
 
 impl Decoder {

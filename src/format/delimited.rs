@@ -30,6 +30,7 @@ impl Decoder {
             (block.layout, body) = (Some(Arc::new(self.layout(&head, &bytes[head.body..], part))), head.body);
             block.notices = head.notices;
         }
+        let is_start = layout.is_none();
         let Some(layout) = block.layout.clone() else { return Ok(block) };
         block.decoded = self.by_convention(&layout.habits, |habits| match habits == layout.habits {
             true => Ok(self.csv.decode(&bytes[body..], &layout, part.is_last)?),
@@ -41,6 +42,9 @@ impl Decoder {
         })?;
         block.decoded.shift(body, count_lines(&bytes[..body]));
         self.mind_footer(bytes, &mut block, part)?;
+        if is_start {
+            self.mind_subtotals(bytes, &block, part);
+        }
         Ok(block)
     }
 
@@ -96,7 +100,7 @@ impl Decoder {
         let (columns, _) = text_columns(sample, head.syntax, self.width(head), self.format.width, false);
         let votes = |column: usize| {
             let cells = head.place(column).and_then(|place| columns.get(place)).filter(|_| is_numeric(column));
-            cells.into_iter().flatten().flatten().map(number_leaning).collect::<Votes>()
+            cells.into_iter().flatten().flatten().map(|cell| number_leaning(cell, delimiter)).collect::<Votes>()
         };
         let own: Vec<_> = (0..self.stored.len()).map(|column| votes(column).winner()).collect();
         let (has_points, has_commas) =
@@ -104,7 +108,7 @@ impl Decoder {
         each(&|column| match own[column] {
             Some(Convention::European) => Habit::Known(Convention::European),
             None if has_commas && !has_points && delimiter != b',' => Habit::Known(Convention::European),
-            None if has_commas || (is_open && !has_points) => Habit::Open,
+            None if (has_commas && delimiter != b',') || (is_open && !has_points) => Habit::Open,
             _ => Habit::Presumed,
         })
     }

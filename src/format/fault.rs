@@ -55,6 +55,10 @@ impl Decoder {
             return "name its encoding, such as with `encoding = 'windows-1252'`";
         };
         let shown = if text.len() <= SHOWN { Cow::Borrowed(text) } else { excerpt(value).into() };
+        if text.eq_ignore_ascii_case(name) {
+            reason.push_str("it repeats the header");
+            return "remove the line, or keep the files apart and name their directory";
+        }
         let leaning = self.leaning(value, data_type);
         let is_whole = || data_type.is_integer() && !text.contains(',');
         let doubt = match leaning {
@@ -74,7 +78,7 @@ impl Decoder {
             _ if leaning == Leaning::Ambiguous || (leaning.proof().is_some() && !is_whole()) => {
                 "set `decimal = ','` or `decimal = '.'` to the mark before a fraction"
             }
-            _ => "mend the value, or declare the column with a type that holds it",
+            _ => "mend the value, name it as `null`, or declare the column with a type that holds it",
         }
     }
 }

@@ -11,7 +11,7 @@ use weir_decode::{BadRecord, Convention, Fault, Span, spelled_number};
 use super::fault::excerpt;
 use super::head::needs_value;
 use super::record::records;
-use super::words::{is_number, is_totals_label};
+use super::words::{is_number, totals_label};
 use super::{Block, Decoder, Part};
 use crate::Result;
 
@@ -29,6 +29,8 @@ pub type Ordinary = Mutex<HashSet<String>>;
 pub enum Sign {
     /// It starts with a word such as `Total`, in this cell.
     Label(usize),
+    /// It starts with more words, as `Total sales` does, and `Total Wine`.
+    Phrase,
     /// It starts with an empty cell, and has nothing but numbers.
     Gap,
 }
@@ -36,7 +38,11 @@ pub enum Sign {
 pub fn sign<'a>(cells: impl Iterator<Item = &'a str> + Clone) -> Option<Sign> {
     let (place, first) = cells.clone().enumerate().find(|(_, cell)| !cell.is_empty())?;
     match place {
-        _ if first.starts_with(char::is_alphabetic) && is_totals_label(first) => Some(Sign::Label(place)),
+        _ if first.starts_with(char::is_alphabetic)
+            && let Some(is_alone) = totals_label(first) =>
+        {
+            Some(if is_alone { Sign::Label(place) } else { Sign::Phrase })
+        }
         1.. if cells.into_iter().all(|cell| cell.is_empty() || is_number(cell)) => Some(Sign::Gap),
         _ => None,
     }
@@ -80,7 +86,12 @@ impl Decoder {
         }
         let Some((first, sign)) = suspect.filter(|_| !self.ordinary.lock().contains(part.input)) else { return Ok(()) };
 
-        let footer = self.footer(part.input);
+        // What cannot be read again is taken at the option's word.
+        let lines = || last[..=first].iter().map(|span| span.of(bytes).to_vec()).collect();
+        let is_stated = self.format.totals == Some(true) && matches!(sign, Sign::Label(_));
+        let footer = self.footer(part.input).or_else(|| {
+            is_stated.then(|| Footer { sign, lines: lines(), added: 0, is_all_sums: false, is_unlike_rows: false })
+        });
         let is_in = |footer: &Footer, span: &&Span| footer.lines.iter().any(|line| line == span.of(bytes));
         let spans: Vec<Span> = footer
             .iter()
@@ -91,10 +102,11 @@ impl Decoder {
         let is_totals = |footer: &Footer| match footer.sign {
             _ if self.format.totals == Some(true) => true,
             Sign::Label(_) => footer.added > 0,
-            Sign::Gap => footer.is_all_sums && footer.added >= CONVINCING_VALUES,
+            Sign::Phrase if footer.is_unlike_rows => footer.added > 0,
+            Sign::Phrase | Sign::Gap => footer.is_all_sums && footer.added >= CONVINCING_VALUES,
         };
         match footer.filter(|_| !spans.is_empty()) {
-            Some(footer) if is_totals(&footer) || (footer.is_unlike_rows && footer.sign != Sign::Gap) => {
+            Some(footer) if is_totals(&footer) || (footer.is_unlike_rows && matches!(footer.sign, Sign::Label(_))) => {
                 decoded.bad.retain(|bad| !spans.contains(&bad.span));
                 decoded.bad.extend(spans.iter().map(|&span| BadRecord { span, fault: Fault::Totals }));
                 decoded.drop_bad_rows()?;
@@ -104,15 +116,50 @@ impl Decoder {
                 }
             }
             footer => {
-                let is_doubtful = sign != Sign::Gap || footer.is_some_and(|footer| footer.is_all_sums);
-                if self.ordinary.lock().insert(name.to_owned()) && is_doubtful {
-                    tracing::warn!(
-                        "{name}: this row may be a total, and is read as data; set `totals` to settle that: {shown}"
-                    );
+                let is_doubtful = matches!(sign, Sign::Label(_)) || footer.is_some_and(|footer| footer.is_all_sums);
+                self.ordinary.lock().insert(name.to_owned());
+                if is_doubtful {
+                    self.warn_of_total(name, last[first].of(bytes));
                 }
             }
         }
         Ok(())
+    }
+
+    /// Warns of a row that is labelled as a total, and that other rows follow, at the start of an input.
+    pub(super) fn mind_subtotals(&self, bytes: &[u8], block: &Block, part: Part) {
+        let (Some(layout), rows) = (&block.layout, &block.decoded.rows) else { return };
+        if !layout.syntax.quoted || self.format.totals == Some(false) || part.is_own || self.stored.len() < 2 {
+            return;
+        }
+        let row_at = |at: usize| {
+            rows[..rows.len().saturating_sub(1)]
+                .get(rows.partition_point(|row| row.end as usize <= at))
+                .filter(|row| row.start as usize <= at)
+        };
+        let is_labelled = |row: &&Span| {
+            let cells = records(&[row.of(bytes), b"\n"].concat(), 0, layout.syntax, 1)
+                .pop()
+                .map(|it| it.cells)
+                .unwrap_or_default();
+            matches!(sign(cells.iter().map(String::as_str)), Some(Sign::Label(_)))
+                && cells.iter().any(|cell| is_number(cell))
+        };
+        let found = memchr::memmem::find_iter(bytes, "otal")
+            .chain(memchr::memmem::find_iter(bytes, "OTAL"))
+            .take(100)
+            .filter_map(row_at)
+            .find(is_labelled);
+        found.into_iter().for_each(|row| self.warn_of_total(part.input, row.of(bytes)));
+    }
+
+    fn warn_of_total(&self, name: &str, row: &[u8]) {
+        if self.doubted.set(()).is_ok() {
+            tracing::warn!(
+                "{name}: this row may be a total, and is read as data; filter it out, or set `totals`: {}",
+                excerpt(row)
+            );
+        }
     }
 
     /// `None` if the input cannot be read again, or has rows like totals among its others.

@@ -1,15 +1,12 @@
 //! The start of a delimited input whose columns are known: its delimiter, notes, header and row of units.
 
-use datafusion::arrow::datatypes::{DataType, Fields};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Fields};
 use weir_decode::{LIVE_LINE_LIMIT, Syntax, Width, count_lines};
 
-use super::record::{HEAD_RECORDS, Record, records, stated_delimiter};
+use super::record::{HEAD_RECORDS, NOTES_LIKE_ROWS, Record, records, stated_delimiter};
 use super::words::{are_units, is_null, is_value, is_word, usable_names};
 use super::{Format, Part};
 use crate::{Error, Result};
-
-/// How many lines of notes may look like rows, if a blank line parts them from the header.
-const NOTES_LIKE_ROWS: usize = 10;
 
 pub struct Head {
     pub syntax: Syntax,
@@ -97,7 +94,9 @@ impl Judge<'_> {
         let end = first.last().map_or(start, |last| last.end);
         let has = |delimiter: &u8, end: usize| *delimiter != own.delimiter && bytes[start..end].contains(delimiter);
         let is_alone = !is_free || stated.is_some() || !Syntax::DELIMITERS.iter().any(|it| has(it, end));
-        let starts_plainly = |row: &Record| self.is_names(row) || (is_alone && self.is_typed() && self.is_data(row));
+        let starts_plainly = |row: &Record| {
+            self.is_names(row) || (is_alone && self.is_typed() && !self.format.notation.is_guessed && self.is_data(row))
+        };
         if first.first().is_some_and(starts_plainly)
             && !first.iter().any(|row| row.follows_blank)
             && self.stored.len() > 1
@@ -128,7 +127,10 @@ impl Judge<'_> {
         let is_above = |place: usize| match place {
             _ if !self.format.syntax.quoted => place == 0,
             _ => {
-                first_data.is_none_or(|data| place <= data) || (place <= NOTES_LIKE_ROWS && found[place].follows_blank)
+                first_data.is_none_or(|data| place <= data)
+                    || (place <= NOTES_LIKE_ROWS
+                        && (found[place].follows_blank
+                            || (self.format.notation.is_guessed && self.is_names(&found[place]))))
             }
         };
         let first = |is_it: &dyn Fn(&Record) -> bool| found.iter().position(is_it).filter(|&place| is_above(place));
@@ -192,7 +194,7 @@ impl Judge<'_> {
                 place + 1
             ),
             format!(
-                "the header lacks {}: declare the header's own names, or declare the columns in its order",
+                "the header lacks {}: declare the header's own names, declare the columns in its order, or set `optional_columns = true`",
                 missing.join(", ")
             ),
         ))
@@ -207,9 +209,12 @@ impl Judge<'_> {
         self.stored.iter().zip(&row.cells).filter(|(field, _)| needs_value(field.data_type())).map(|(_, cell)| &**cell)
     }
 
-    fn typed_cells<'r>(&self, row: &'r Record, head: &Head) -> impl Iterator<Item = &'r str> {
-        let typed = self.stored.iter().enumerate().filter(|(_, field)| needs_value(field.data_type()));
-        typed.filter_map(|(column, _)| row.cells.get(head.place(column)?).map(String::as_str))
+    /// The cells of `row` that are of the table, each with whether a number or date belongs there.
+    fn typed_cells<'r>(&self, row: &'r Record, head: &Head) -> impl Iterator<Item = (&'r str, bool)> {
+        let cell = |(column, field): (usize, &FieldRef)| {
+            Some((row.cells.get(head.place(column)?)?.as_str(), needs_value(field.data_type())))
+        };
+        self.stored.iter().enumerate().filter_map(cell)
     }
 
     fn has_width(&self, row: &Record) -> bool {

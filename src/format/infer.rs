@@ -11,7 +11,7 @@ use weir_decode::{Convention, Syntax, Width};
 use super::footer::{FOOTER_ROWS, Sign, row_of, sign};
 use super::record::{Record, in_blocks, text_columns};
 use super::tally::{Members, Tally, member};
-use super::words::{are_units, is_value, is_word, usable_names};
+use super::words::{are_units, is_number, is_placeholder, is_value, is_word, usable_names};
 use super::{Format, Kind, sniff, without_mark};
 use crate::{Error, Result};
 
@@ -82,7 +82,7 @@ impl Inference {
         if let Some((cause, help)) = refusal {
             return Err(Error::in_data(format!("{name} {cause}")).with_help(help));
         }
-        file.into_iter().for_each(|file| self.end_file(file));
+        file.into_iter().for_each(|file| self.end_file(name, file));
         Ok(is_whole)
     }
 
@@ -107,7 +107,7 @@ impl Inference {
             check_is_text(bytes, &first)?;
             let second = rows.next().filter(|row| row.cells.len() >= first.filled());
             start = second.as_ref().unwrap_or(&first).end;
-            let columns = vec![Tally::default(); first.cells.len()];
+            let columns = vec![Tally::new(syntax.delimiter); first.cells.len()];
             *file = Some(File { syntax, first, second, columns, first_row_recurs: false });
         }
         let Some(file) = file else { return Ok(0) };
@@ -118,8 +118,21 @@ impl Inference {
         } else {
             decoded.rows.len()
         };
+        // A header that stands again further down, as after `cat`, is a bad row and no reason for text.
+        let is_repeat = |&row: &usize| {
+            columns.len() > 1
+                && row_of(&columns, row).eq(&file.first.cells)
+                && !file.first.cells.iter().any(|it| is_value(it, &self.format.notation))
+        };
+        let repeats: Vec<usize> = (0..rows).filter(is_repeat).take(1000).collect();
         for ((cells, tally), name) in columns.iter().zip(&mut file.columns).zip(&file.first.cells) {
-            for cell in cells.iter().take(rows).flatten() {
+            for cell in cells
+                .iter()
+                .take(rows)
+                .enumerate()
+                .filter(|(row, _)| !repeats.contains(row))
+                .filter_map(|(_, cell)| cell)
+            {
                 if tally.is_surely_text() && file.first_row_recurs {
                     break;
                 }
@@ -133,13 +146,13 @@ impl Inference {
     }
 
     /// Decides whether the first row of `file` was a header, and the second one of units.
-    fn end_file(&mut self, File { syntax, first, second, mut columns, mut first_row_recurs }: File) {
+    fn end_file(&mut self, name: &str, File { syntax, first, second, mut columns, mut first_row_recurs }: File) {
         let notation = &self.format.notation;
         let add = |columns: &mut [Tally], row: &Record| {
             columns.iter_mut().zip(&row.cells).for_each(|(it, cell)| it.add_cell(cell, notation))
         };
         let is_units = |row: &Record| {
-            are_units(row.cells.iter().zip(&columns).filter(|it| it.1.is_typed()).map(|it| &**it.0), notation)
+            are_units(row.cells.iter().zip(&columns).map(|(cell, it)| (&**cell, it.is_typed())), notation)
         };
         let units = second.as_ref().filter(|row| syntax.quoted && is_units(row));
         if let Some(second) = second.as_ref().filter(|_| units.is_none()) {
@@ -147,29 +160,10 @@ impl Inference {
                 first.cells.iter().zip(&second.cells).any(|(name, cell)| !name.is_empty() && name == cell);
             add(&mut columns, second);
         }
-        let is_known = |name: &String| self.named.iter().any(|(known, _)| known.eq_ignore_ascii_case(name));
-        let typed = || first.cells.iter().zip(&columns).filter(|(_, tally)| tally.is_typed()).map(|(cell, _)| cell);
-        let is_name = |cell: &String| is_word(cell, notation) && !["true", "false"].contains(&&*cell.to_lowercase());
-        let is_header = self.format.header.unwrap_or_else(|| match typed().next() {
-            // One word among several values is a dirty cell.
-            Some(_)
-                if typed().any(is_name)
-                    && (typed().filter(|it| is_name(it)).count() > 1
-                        || typed().filter(|it| is_value(it, notation)).count() < 2) =>
-            {
-                true
-            }
-            Some(_) => are_periods(&first) && !first_row_recurs && !second.as_ref().is_some_and(are_periods),
-            None if !self.named.is_empty() => first.cells.iter().any(is_known),
-            None => {
-                !first_row_recurs
-                    && first
-                        .cells
-                        .iter()
-                        .zip(&columns)
-                        .all(|(cell, it)| is_word(cell, notation) || (cell.is_empty() && it.is_blank()))
-            }
-        });
+        let is_header = self
+            .format
+            .header
+            .unwrap_or_else(|| self.is_header(name, (&first, second.as_ref()), &columns, first_row_recurs));
         if !is_header {
             [&first].into_iter().chain(units).for_each(|row| add(&mut columns, row));
         }
@@ -183,7 +177,10 @@ impl Inference {
         }
         let mut conventions = columns.iter().filter(|it| it.is_typed()).filter_map(|it| it.number_votes.winner());
         let convention = notation.decimal.or(conventions.next().filter(|&one| conventions.all(|other| other == one)));
-        columns.iter_mut().for_each(|tally| tally.settle(convention));
+        let has_points = syntax.delimiter == b','
+            && notation.decimal.is_none()
+            && columns.iter().any(|it| it.is_typed() && it.number_votes.winner() == Some(Convention::American));
+        columns.iter_mut().for_each(|tally| tally.settle(convention, has_points));
         self.files.push((syntax, is_header.then_some(columns.len())));
         if is_header {
             usable_names(&first.cells)
@@ -194,6 +191,49 @@ impl Inference {
             self.unnamed.resize(self.unnamed.len().max(columns.len()), Tally::default());
             self.unnamed.iter_mut().zip(columns).for_each(|(known, tally)| known.merge(tally));
         }
+    }
+
+    /// Judges the `first` row of a file by the `columns` below it.
+    fn is_header(
+        &self,
+        file: &str,
+        (first, second): (&Record, Option<&Record>),
+        columns: &[Tally],
+        recurs: bool,
+    ) -> bool {
+        let notation = &self.format.notation;
+        let typed: Vec<_> = first.cells.iter().zip(columns).filter(|(_, tally)| tally.is_typed()).collect();
+        let is_name = |(cell, tally): &&(&String, &Tally)| match is_word(cell, notation) {
+            true => !is_placeholder(cell) && !["true", "false"].contains(&&*cell.to_lowercase()),
+            false => tally.is_numbers() && is_value(cell, notation) && !is_number(cell),
+        };
+        let names = typed.iter().filter(is_name).count();
+        if !typed.is_empty() {
+            // One word among several values is a dirty cell.
+            let values = typed.iter().filter(|(cell, _)| is_value(cell, notation)).count();
+            return names > 1 || (names == 1 && values < 2) || (!recurs && are_periods(first, second));
+        }
+        if !self.named.is_empty() {
+            return first.cells.iter().any(|name| self.named.iter().any(|(known, _)| known.eq_ignore_ascii_case(name)));
+        }
+        let is_words = first
+            .cells
+            .iter()
+            .zip(columns)
+            .all(|(cell, it)| is_word(cell, notation) || (cell.is_empty() && it.is_blank()));
+        let style = |cell: &String| {
+            (cell.starts_with(char::is_uppercase), cell.contains(|it: char| it == '_' || it.is_numeric()))
+        };
+        let stands_out = second.is_none_or(|second| first.cells.iter().map(style).ne(second.cells.iter().map(style)));
+        let is_header = is_words && !recurs;
+        if is_words && (recurs || !stands_out) && self.files.is_empty() {
+            let taken = if is_header { "a header" } else { "data" };
+            tracing::info!(
+                "{file}: its first row, `{}`, was taken for {taken}; `header` settles that",
+                first.cells.join(", ")
+            );
+        }
+        is_header
     }
 
     /// With `is_lenient`, a few words among numbers are left to be bad rows.
@@ -217,8 +257,9 @@ impl Inference {
         let mut votes =
             columns().filter(|(.., data_type)| data_type.is_numeric()).map(|(_, tally, _)| tally.number_votes);
         if votes.clone().any(|it| it.winner().is_some())
-            && votes.all(|it| it.has_none_for(Convention::American))
+            && votes.all(|it| it.of(Convention::American) == 0)
             && format.kind == Kind::Quoted
+            && self.files.iter().all(|(syntax, _)| syntax.delimiter != b',')
         {
             format.notation.decimal.get_or_insert(Convention::European);
         }
@@ -234,17 +275,27 @@ fn remark(tally: &Tally, data_type: &DataType) -> Option<Remark> {
     let order = tally.time_votes.winner();
     match data_type {
         DataType::Utf8View if tally.is_mixed() => tally.first_word.clone().map(Remark::Mixed),
-        DataType::Utf8View if tally.is_lookalike() => tally.first_word.clone().map(Remark::Lookalike),
+        DataType::Utf8View => tally.lookalike().map(Remark::Lookalike),
         _ if data_type.is_temporal() && (order.is_some() || tally.has_ambiguous_time) => Some(Remark::DateOrder(order)),
         _ => None,
     }
 }
 
-/// Whether a row is a name and then at least three years in a run.
-fn are_periods(row: &Record) -> bool {
-    let years: Vec<i32> = row.cells.iter().filter_map(|cell| cell.parse().ok()).collect();
-    let is_run = |step| years.windows(2).all(|pair| pair[1] == pair[0] + step);
-    years.len() >= 3 && years.iter().all(|year| (1800..2200).contains(year)) && (is_run(1) || is_run(-1))
+/// Whether the `first` row has years in a run, as in `country,2024,2025`, and the `second` has other numbers.
+fn are_periods(first: &Record, second: Option<&Record>) -> bool {
+    let years = |row: &Record| {
+        row.cells
+            .iter()
+            .filter_map(|cell| cell.parse().ok())
+            .filter(|it| (1800..2200).contains(it))
+            .collect::<Vec<i32>>()
+    };
+    let (own, numbers) = (years(first), first.cells.iter().filter(|cell| is_number(cell)).count());
+    let is_run = |step| own.windows(2).all(|pair| pair[1] == pair[0] + step);
+    own.len() >= 2
+        && own.len() == numbers
+        && (is_run(1) || is_run(-1))
+        && second.is_some_and(|row| years(row).len() < own.len())
 }
 
 /// How many of the last `rows` of a file stand above a row that is labelled as their total.

@@ -32,7 +32,7 @@ pub use write::{TextFormat, TextWriter, row_text};
 
 use crate::Result;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Kind {
     /// CSV and TSV.
     Quoted,
@@ -103,6 +103,8 @@ pub struct Decoder {
     /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
     known: Option<HashSet<String>>,
     ordinary: footer::Ordinary,
+    /// Set once the user has been warned of a row that may be a total.
+    doubted: std::sync::OnceLock<()>,
     texts: Option<Arc<dyn Texts>>,
 }
 
@@ -144,6 +146,7 @@ impl Decoder {
             settled: wanted.iter().map(|_| Default::default()).collect(),
             known: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
             ordinary: Default::default(),
+            doubted: Default::default(),
             wanted,
             texts,
         }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -21,6 +22,9 @@ use crate::types::timestamp;
 /// The most rows that are decoded at once.
 const PIECE_ROWS: usize = 128 << 10;
 
+/// How much of a file's end is fetched in the hope that it holds the metadata.
+const TAIL_BYTES: u64 = 64 << 10;
+
 /// An open Parquet file. Any number of cores may read its pieces at once.
 #[derive(Clone)]
 pub struct ParquetFile {
@@ -37,9 +41,26 @@ pub struct Piece {
     pub bytes: usize,
 }
 
+/// Makes sure that some ranges of a file are there, where it is a sparse copy of a remote one.
+pub trait Fetch: Fn(&File, &[Range<u64>]) -> io::Result<()> {}
+
+impl<F: Fn(&File, &[Range<u64>]) -> io::Result<()>> Fetch for F {}
+
 impl ParquetFile {
-    pub fn open(file: File) -> Result<Self, ParquetError> {
+    pub fn open(file: File, fetch: &impl Fetch) -> Result<Self, ParquetError> {
         let file = Shared(Arc::new(file), 0);
+        let tail = file.len().saturating_sub(TAIL_BYTES)..file.len();
+        fetch(&file.0, std::slice::from_ref(&tail))?;
+        if let Ok(footer) = file.get_bytes(tail.end.saturating_sub(8), 8) {
+            let start =
+                (tail.end - 8).saturating_sub(u32::from_le_bytes([footer[0], footer[1], footer[2], footer[3]]).into());
+            fetch(
+                &file.0,
+                std::slice::from_ref(&(start..tail.start))
+                    .get(..usize::from(footer.ends_with(b"PAR1")))
+                    .unwrap_or_default(),
+            )?;
+        }
         let plain = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new().with_skip_arrow_metadata(true))?;
         let columns = plain.parquet_schema().root_schema().get_fields();
         let preferred = plain.schema().fields().iter().zip(columns).map(|(field, column)| match field.data_type() {
@@ -56,6 +77,23 @@ impl ParquetFile {
 
     pub fn schema(&self) -> &SchemaRef {
         self.metadata.schema()
+    }
+
+    /// Fetches the columns whose names, in lower case, are `wanted`.
+    pub fn fetch_columns(&self, wanted: &[String], fetch: &impl Fetch) -> io::Result<()> {
+        let columns = self.metadata.metadata().row_groups().iter().flat_map(|group| group.columns());
+        let columns = columns
+            .filter(|it| it.column_path().parts().first().is_some_and(|root| wanted.contains(&root.to_lowercase())));
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for column in columns {
+            let start = column.dictionary_page_offset().unwrap_or(column.data_page_offset()).max(0) as u64;
+            let end = start.saturating_add(column.compressed_size().max(0) as u64);
+            match ranges.last_mut().filter(|last| (last.start..last.end.saturating_add(TAIL_BYTES)).contains(&start)) {
+                Some(last) => last.end = last.end.max(end),
+                None => ranges.push(start..end),
+            }
+        }
+        fetch(&self.file.0, &ranges)
     }
 
     pub fn pieces(&self) -> Vec<Piece> {

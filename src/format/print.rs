@@ -104,12 +104,12 @@ fn has_any(text: &[u8], is_special: impl Fn(u8) -> u8) -> bool {
     }
 }
 
-/// Empty text, `\N` and text with a space at an end are quoted too, so that they read back as they are.
+/// Empty text, `\N`, PostgreSQL's `\.` and text with a space at an end are quoted too, so that they read back as they are.
 pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
     let is_special = |byte: u8| {
         u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
     };
-    if !has_any(text, is_special) && !matches!(text, [] | b"\\N" | [b' ', ..] | [.., b' ']) {
+    if !has_any(text, is_special) && !matches!(text, [] | b"\\N" | b"\\." | [b' ', ..] | [.., b' ']) {
         return out.extend_from_slice(text);
     }
     out.push(b'"');

@@ -11,6 +11,9 @@ use super::fault::excerpt;
 /// How many records at the start of an input may be titles, notes and header.
 pub const HEAD_RECORDS: usize = 50;
 
+/// How many lines of notes may look like rows.
+pub const NOTES_LIKE_ROWS: usize = 10;
+
 /// A record that is not blank.
 #[derive(Debug)]
 pub struct Record {

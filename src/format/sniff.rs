@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use weir_decode::{Notation, Syntax};
 
-use super::record::{HEAD_RECORDS, Record, records, stated_delimiter};
+use super::record::{HEAD_RECORDS, NOTES_LIKE_ROWS, Record, records, stated_delimiter};
 use super::words::{is_number, is_unit, is_value, is_word};
 use super::{Format, Kind, without_mark};
 
@@ -30,9 +30,21 @@ pub fn first_row_shape(bytes: &[u8], format: &Format) -> Option<(Syntax, usize)>
 fn sniff(bytes: &[u8], format: &Format, most: usize) -> (Syntax, Vec<Record>) {
     let (usual, stated) = (format.syntax, stated_delimiter(bytes).filter(|_| format.syntax.quoted));
     let start = stated.map_or(0, |(_, next)| next);
+    // One column of numbers with decimal commas, below its name.
+    let lines = records(bytes, start, Syntax::LINES, 5);
+    let is_one_column = lines.split_first().is_some_and(|(name, rest)| {
+        !name.cells[0].bytes().any(|byte| Syntax::DELIMITERS.contains(&byte))
+            && rest.iter().all(|it| is_number(&it.cells[0]))
+            && rest.iter().any(|it| it.cells[0].contains(','))
+    });
+    let usual = if is_one_column && format.detects_delimiter { Syntax { delimiter: b';', ..usual } } else { usual };
     let own = stated.filter(|_| format.detects_delimiter).map_or(usual.delimiter, |(delimiter, _)| delimiter);
     let is_candidate = |it: &u8| {
-        format.detects_delimiter && stated.is_none() && *it != own && bytes[..bytes.len().min(1 << 16)].contains(it)
+        format.detects_delimiter
+            && stated.is_none()
+            && !is_one_column
+            && *it != own
+            && bytes[..bytes.len().min(1 << 16)].contains(it)
     };
     let read = |delimiter| (Syntax { delimiter, ..usual }, records(bytes, start, Syntax { delimiter, ..usual }, most));
     let score = |(syntax, found): &(Syntax, Vec<Record>)| {
@@ -43,7 +55,9 @@ fn sniff(bytes: &[u8], format: &Format, most: usize) -> (Syntax, Vec<Record>) {
         // Cut at its comma, `Bonn;12,50` leaves a semicolon in a cell. Cut at that, it leaves only a number.
         let is_clean = |cell: &String| !cell.bytes().any(|byte| Syntax::DELIMITERS.contains(&byte)) || is_number(cell);
         let clean = rows.iter().filter(|row| row.cells.iter().all(is_clean)).count();
-        (is_table.then_some((rows.len(), clean)), syntax.delimiter == own)
+        let values =
+            rows.iter().take(2).flat_map(|row| &row.cells).filter(|cell| is_value(cell, &format.notation)).count();
+        (is_table.then_some((rows.len(), clean, values)), syntax.delimiter == own)
     };
     Syntax::DELIMITERS
         .into_iter()
@@ -89,10 +103,27 @@ fn header_below_notes(found: &[Record], notation: &Notation) -> Option<usize> {
     let is_above_values = |place: usize| is_names(&found[place]) && found[place + 1..].iter().take(2).any(has_value);
     let mut places = 0..found.len().min(HEAD_RECORDS);
 
-    let after_blank = places.clone().take(11).skip(1).find(|&place| found[place].follows_blank);
-    let parted =
-        after_blank.filter(|&place| distinct(&found[place]) >= width && is_above_values(place) && !is_above_values(0));
+    let after_blank = places.clone().take(NOTES_LIKE_ROWS + 1).skip(1).find(|&place| found[place].follows_blank);
+    let parted = after_blank.filter(|&place| {
+        distinct(&found[place]) >= width
+            && is_above_values(place)
+            && !is_above_values(0)
+            && !found[..place].iter().all(|row| is_wide(row) && has_value(row))
+    });
     let mut header = parted.or_else(|| places.find(|&place| is_wide(&found[place])))?;
+    // A title that holds the delimiter: a comment, or a name and a year above rows that have none.
+    let has_year =
+        |row: &Record| row.cells.iter().any(|cell| cell.parse().is_ok_and(|year: u32| (1900..2100).contains(&year)));
+    let is_title = |place: usize| {
+        found[place].cells[0].starts_with('#') || (has_year(&found[place]) && !found[place + 1..].iter().any(has_year))
+    };
+    let is_comment = |place: usize| found[place].cells[0].starts_with('#');
+    while header + 1 < found.len().min(NOTES_LIKE_ROWS)
+        && is_title(header)
+        && (is_comment(header + 1) || is_above_values(header + 1))
+    {
+        header += 1;
+    }
     // A row of group names has gaps or repeats, which the names below it have not.
     while header + 1 < found.len()
         && !has_value(&found[header])

@@ -6,8 +6,8 @@ use datafusion::arrow::datatypes::{DataType, Field};
 use serde_json::Value;
 use weir_decode::{Convention, EXACT_DIGITS, Leaning, Notation, is_code, is_time, parse_date, spelled_number};
 
-use super::convention::Votes;
-use super::words::is_null;
+use super::convention::{Votes, number_leaning};
+use super::words::{is_null, is_placeholder};
 use crate::types::timestamp;
 
 /// After this many words, and few values among them, a column is text whatever follows.
@@ -18,6 +18,13 @@ pub type Members = Vec<(String, Tally)>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
+    /// The delimiter of its file.
+    delimiter: u8,
+    /// A number that only a decimal comma explains.
+    comma_number: Option<String>,
+    /// The first of its codes and long integers, and a bit for each length that its whole numbers have.
+    first_code: Option<String>,
+    lengths: u64,
     /// Spellings such as `NA`, which are NULL among values.
     pub missing: u64,
     booleans: u64,
@@ -53,8 +60,12 @@ pub fn member<'a>(members: &'a mut Members, name: &str) -> &'a mut Tally {
 }
 
 impl Tally {
+    pub fn new(delimiter: u8) -> Self {
+        Self { delimiter, ..Self::default() }
+    }
+
     pub fn is_surely_text(&self) -> bool {
-        self.codes > 0 || (self.words - self.lookalikes >= SURELY_TEXT && self.words > 4 * self.values())
+        self.codes >= SURELY_TEXT || (self.words - self.lookalikes >= SURELY_TEXT && self.words > 4 * self.values())
     }
 
     fn values(&self) -> u64 {
@@ -68,6 +79,10 @@ impl Tally {
     /// Whether it is mostly numbers, dates or truth values.
     pub fn is_typed(&self) -> bool {
         self.values() > 0 && 2 * self.values() >= self.all()
+    }
+
+    pub fn is_numbers(&self) -> bool {
+        self.is_typed() && self.numbers == self.values()
     }
 
     pub fn is_blank(&self) -> bool {
@@ -87,8 +102,25 @@ impl Tally {
         self.is_mixed() && (10 * self.words <= self.all() || (self.words == 1 && self.values() > 1))
     }
 
-    pub fn is_lookalike(&self) -> bool {
-        self.codes == 0 && 2 * self.lookalikes > self.all()
+    /// A value that shows how text which reads as amounts would not be ordered as those.
+    pub fn lookalike(&self) -> Option<String> {
+        match self.words {
+            0 => self
+                .first_code
+                .clone()
+                .filter(|_| self.numbers > 0 && (self.lengths.count_ones() > 1 || self.has_fraction[0])),
+            _ => self.first_word.clone().filter(|_| self.codes == 0 && 2 * self.lookalikes > self.all()),
+        }
+    }
+
+    fn add_whole(&mut self, cell: &str, digits: usize) {
+        let is_code = is_code(cell.as_bytes()) || (digits > 18 && cell.parse::<i64>().is_err());
+        *if is_code { &mut self.codes } else { &mut self.numbers } += 1;
+        (self.lengths, self.has_long_integer) =
+            (self.lengths | 1 << digits.min(63), self.has_long_integer || digits > EXACT_DIGITS);
+        if is_code || digits > EXACT_DIGITS {
+            self.first_code.get_or_insert_with(|| cell.chars().take(100).collect());
+        }
     }
 
     pub fn add_cell(&mut self, cell: &str, notation: &Notation) {
@@ -101,11 +133,7 @@ impl Tally {
             _ if cell.is_empty() || notation.null.as_deref() == Some(cell) => {}
             _ if is_formatted(&notation.date_format) => self.times += 1,
             _ if is_formatted(&notation.timestamp_format) => (self.times, self.has_clock) = (self.times + 1, true),
-            [] if is_code(bytes) || (whole > 18 && cell.parse::<i64>().is_err()) => self.codes += 1,
-            [] if whole > 0 => {
-                (self.numbers, self.has_long_integer) =
-                    (self.numbers + 1, self.has_long_integer || whole > EXACT_DIGITS)
-            }
+            [] if whole > 0 => self.add_whole(cell, whole),
             // The usual number, told without parsing it.
             [b'.', fraction @ ..]
                 if whole > 0 && fraction.len() != 3 && !is_code(bytes) && fraction.iter().all(u8::is_ascii_digit) =>
@@ -116,7 +144,7 @@ impl Tally {
             _ if is_null(cell, notation) => self.missing += 1,
             _ if cell.eq_ignore_ascii_case("true") || cell.eq_ignore_ascii_case("false") => self.booleans += 1,
             _ if self.add_time(cell) || self.add_number(cell) => {}
-            _ => self.add_word(cell, is_lookalike(cell)),
+            _ => self.add_word(cell, is_lookalike(cell) || (is_placeholder(cell) && self.numbers + self.times > 0)),
         }
     }
 
@@ -151,7 +179,10 @@ impl Tally {
                 !is_whole && spelled_number(cell.as_bytes(), convention).is_some();
         }
         self.has_ambiguous_comma |= leaning == Leaning::Ambiguous && cell.contains(',');
-        self.number_votes.add(leaning);
+        self.number_votes.add(number_leaning(cell, self.delimiter));
+        if leaning == Leaning::Only(Convention::European) {
+            self.comma_number.get_or_insert_with(|| cell.to_owned());
+        }
         *if is_code(cell.as_bytes()) { &mut self.codes } else { &mut self.numbers } += 1;
         true
     }
@@ -179,7 +210,7 @@ impl Tally {
                 alone.add_cell(text, notation);
                 match alone.numbers + alone.booleans {
                     0 => self.merge(alone),
-                    _ if self.numbers > 0 && self.words == 0 => self.merge(alone),
+                    _ if self.numbers > 0 && self.words == 0 && !text.contains(',') => self.merge(alone),
                     _ => self.add_word(text, alone.numbers > 0),
                 }
             }
@@ -195,7 +226,13 @@ impl Tally {
     }
 
     /// Settles whether its numbers are whole, in the `convention` of their file.
-    pub fn settle(&mut self, convention: Option<Convention>) {
+    /// Where `has_points`, as a column does if most of its numbers do, one with a decimal comma is no number.
+    pub fn settle(&mut self, convention: Option<Convention>, has_points: bool) {
+        if has_points || self.number_votes.winner() == Some(Convention::American) {
+            let others = self.number_votes.strike(Convention::European).min(self.numbers);
+            (self.numbers, self.words) = (self.numbers - others, self.words + others);
+            self.first_word = self.first_word.take().or(self.comma_number.take());
+        }
         let has_fraction = match self.number_votes.winner().or(convention) {
             Some(convention) => self.has_fraction[convention as usize],
             None => self.has_fraction[0] || self.has_ambiguous_comma,
@@ -208,7 +245,8 @@ impl Tally {
         (self.missing, self.booleans) = (self.missing + other.missing, self.booleans + other.booleans);
         (self.numbers, self.times) = (self.numbers + other.numbers, self.times + other.times);
         (self.codes, self.words) = (self.codes + other.codes, self.words + other.words);
-        self.lookalikes += other.lookalikes;
+        (self.lookalikes, self.lengths) = (self.lookalikes + other.lookalikes, self.lengths | other.lengths);
+        self.first_code = self.first_code.take().or(other.first_code);
         self.has_fraction = [0, 1].map(|it| self.has_fraction[it] || other.has_fraction[it]);
         self.has_long_integer |= other.has_long_integer;
         self.has_clock |= other.has_clock;
@@ -239,7 +277,7 @@ impl Tally {
     }
 }
 
-/// Whether text that is no number or date has one in it, as `$12`, `(7.5)`, `12 kg` and `1/2/25` do.
+/// Whether text that is no number or date has one in it, as `$12`, `(7.5)`, `12 kg`, `9:30` and `1/2/25` do.
 fn is_lookalike(cell: &str) -> bool {
     let amount =
         cell.split_once(' ').filter(|(_, unit)| super::words::is_unit(unit)).map_or(cell, |(amount, _)| amount);
@@ -253,5 +291,6 @@ fn is_lookalike(cell: &str) -> bool {
         && amount.starts_with(char::is_numeric)
         && (amount.chars().all(|it| it.is_numeric() || ".,．".contains(it))
             && (amount.len() < cell.len() || !cell.is_ascii())
-            || is_short_date())
+            || is_short_date()
+            || matches!(cell.as_bytes(), [_, b':', b'0'..=b'5', b'0'..=b'9', ..]))
 }

@@ -7,7 +7,7 @@ use weir_decode::{Leaning, Notation, is_null_number, is_time};
 const UNITS: &str = "mg g kg t lb lbs oz mm cm m km mi ft in ml l ns us ms s sec min h hr hrs days years pcs units \
     count eur usd gbp chf jpy c f k v a w kw kwh wh mwh hz pa hpa kpa bar psi ppm mph rpm db b kb mb gb deg rad lux";
 
-const TOTALS: &str = "total,totals,grand total,subtotal,sum,average,mean,summe,gesamt,gesamtsumme,gesamtergebnis,\
+const TOTALS: &str = "all,total,totals,grand total,subtotal,sum,average,mean,summe,gesamt,gesamtsumme,gesamtergebnis,\
     insgesamt,mittelwert,totale,totaal,somme,suma,summa,razem,итого,всего,合计,总计,合計,總計,합계";
 
 pub fn is_null(cell: &str, notation: &Notation) -> bool {
@@ -32,24 +32,41 @@ pub fn is_word(cell: &str, notation: &Notation) -> bool {
 }
 
 pub fn is_unit(cell: &str) -> bool {
-    let is_bracketed = matches!(cell.as_bytes(), [b'[', .., b']'] | [b'(', .., b')']);
-    let has_symbol = cell.contains(['°', '%', '€', '$', '£', 'µ', '/', '²', '³']) && !cell.starts_with('#');
-    let is_plain =
-        cell.len() <= 16 && !cell.contains(|letter: char| letter.is_ascii_digit()) && !is_null_number(cell.as_bytes());
-    is_plain && (is_bracketed || has_symbol || UNITS.split_whitespace().any(|unit| unit.eq_ignore_ascii_case(cell)))
+    let bare = cell.trim_matches(['[', ']', '(', ')']);
+    let is_listed = |part: &str| UNITS.split_whitespace().any(|unit| unit.eq_ignore_ascii_case(part));
+    let has_symbol = bare.contains(['°', '%', '€', '$', '£', 'µ', '²', '³']) || cell.starts_with('[');
+    cell.len() <= 16
+        && !cell.contains(|letter: char| letter.is_ascii_digit())
+        && (has_symbol || bare.split('/').all(is_listed))
 }
 
-/// Whether the cells that a row has where numbers and dates belong are their units.
-pub fn are_units<'a>(cells: impl Iterator<Item = &'a str>, notation: &Notation) -> bool {
-    let cells: Vec<_> = cells.filter(|cell| !is_null(cell, notation)).collect();
-    !cells.iter().any(|cell| is_value(cell, notation)) && cells.iter().any(|cell| is_unit(cell))
+/// Whether a row is one of units, by its cells and whether a number or date belongs in each.
+pub fn are_units<'a>(cells: impl Iterator<Item = (&'a str, bool)>, notation: &Notation) -> bool {
+    let cells: Vec<_> = cells.filter(|(cell, _)| !is_null(cell, notation) && *cell != "-").collect();
+    let fits = |&(cell, is_typed): &(&str, bool)| {
+        is_unit(cell) || if is_typed { !is_value(cell, notation) } else { is_about_units(cell) }
+    };
+    cells.iter().all(fits) && cells.iter().any(|&(cell, is_typed)| is_typed && is_unit(cell))
 }
 
-pub fn is_totals_label(cell: &str) -> bool {
+fn is_about_units(cell: &str) -> bool {
+    cell.starts_with('(') || ["unit", "units", "text"].contains(&&*cell.to_lowercase())
+}
+
+/// Whether a cell only says that there is no value.
+pub fn is_placeholder(cell: &str) -> bool {
+    !cell.contains(char::is_alphanumeric)
+        || ["unknown", "none", "missing", "tbd"].iter().any(|it| it.eq_ignore_ascii_case(cell))
+}
+
+/// If a cell starts with a word such as `Total`, whether that is all of it.
+pub fn totals_label(cell: &str) -> Option<bool> {
     let cell = cell.trim().to_lowercase();
-    TOTALS
-        .split(',')
-        .any(|label| cell.strip_prefix(label).is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', ':'])))
+    let rests = TOTALS.split(',').filter_map(|label| cell.strip_prefix(label));
+    rests
+        .filter(|rest| rest.is_empty() || rest.starts_with([' ', ':']))
+        .map(|rest| !rest.trim_start().starts_with(char::is_alphabetic))
+        .max()
 }
 
 /// A name for each cell of a header. One that is empty or repeated gets its place.

@@ -28,12 +28,13 @@ pub struct TextWriter {
     schema: SchemaRef,
     /// The table that is being written, whose own spellings must be used so that it reads back.
     table: Option<Format>,
+    marks_nulls: bool,
 }
 
 impl TextWriter {
     /// A writer of batches with this `schema`.
     pub fn new(format: TextFormat, schema: SchemaRef) -> Self {
-        Self { format, schema, table: None }
+        Self { format, schema, table: None, marks_nulls: false }
     }
 
     pub(crate) fn for_table(table: &Format, schema: SchemaRef) -> Self {
@@ -42,11 +43,17 @@ impl TextWriter {
         } else {
             TextFormat::Delimited(table.syntax.delimiter)
         };
-        Self { format, schema, table: Some(table.clone()) }
+        Self { format, schema, table: Some(table.clone()), marks_nulls: false }
+    }
+
+    /// A writer of CSV in which NULL is `\N`.
+    pub(crate) fn with_marked_nulls(schema: SchemaRef) -> Self {
+        Self { marks_nulls: true, ..Self::new(TextFormat::Delimited(b','), schema) }
     }
 
     fn null(&self) -> &str {
         match &self.table {
+            _ if self.marks_nulls => "\\N",
             _ if self.format == TextFormat::JsonLines => "null",
             Some(table) => {
                 table.notation.null.as_deref().unwrap_or(if table.kind == Kind::Quoted { "" } else { "\\N" })
@@ -118,6 +125,17 @@ impl TextWriter {
 
     /// Appends a line for each row of `batch`.
     pub fn rows(&self, batch: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
+        self.write(batch, out, |_| {})
+    }
+
+    #[cfg(feature = "kafka")]
+    pub(crate) fn lines(&self, batch: &RecordBatch) -> Result<Lines> {
+        let (mut text, mut starts) = (Vec::new(), vec![0]);
+        self.write(batch, &mut text, |end| starts.push(end)).map(|()| Lines { text, starts })
+    }
+
+    /// Also tells where each line has ended.
+    fn write(&self, batch: &RecordBatch, out: &mut Vec<u8>, mut ended: impl FnMut(usize)) -> Result<()> {
         let arrays =
             self.schema.fields().iter().zip(batch.columns()).map(|(field, array)| self.respell(field.name(), array));
         let (arrays, mut columns) = (arrays.collect::<Result<Vec<_>>>()?, Vec::new());
@@ -157,8 +175,24 @@ impl TextWriter {
                 out.extend_from_slice(b"\\N");
             }
             out.push(b'\n');
+            ended(out.len());
         }
         Ok(())
+    }
+}
+
+/// The text of each row of a batch.
+#[cfg(feature = "kafka")]
+pub(crate) struct Lines {
+    text: Vec<u8>,
+    starts: Vec<usize>,
+}
+
+#[cfg(feature = "kafka")]
+impl Lines {
+    /// Without its line end.
+    pub fn get(&self, row: usize) -> &[u8] {
+        &self.text[self.starts[row]..self.starts[row + 1] - 1]
     }
 }
 

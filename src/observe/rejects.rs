@@ -45,6 +45,23 @@ pub struct Reject {
 }
 
 impl Reject {
+    /// From a line of the rejects file.
+    #[cfg(feature = "cluster")]
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let json: serde_json::Value = serde_json::from_slice(line).ok()?;
+        let rest = memchr::memmem::find(line, REASON)?;
+        let gap = memchr::memrchr(b':', &line[..rest])? + 1;
+        let (kind, source) =
+            (if json["kind"] == "late" { RejectKind::Late } else { RejectKind::Bad }, json["source"].as_str()?.into());
+        Some(Self {
+            kind,
+            source,
+            line: json["line"].as_u64(),
+            delay_needed: None,
+            json: ([&line[..gap], &line[rest..]].concat().into(), gap),
+        })
+    }
+
     pub fn reason(&self) -> String {
         let rest = self.json.0[self.json.1..].strip_prefix(REASON).unwrap_or_default();
         serde_json::Deserializer::from_slice(rest).into_iter().flatten().next().unwrap_or_default()

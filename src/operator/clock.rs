@@ -12,7 +12,7 @@ use crate::types::{DAY, HOUR, SECOND};
 const QUIET_LIMIT: i64 = 30 * SECOND;
 
 /// When a query can no longer use a row.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Lateness {
     /// Once the watermark has reached the end of the row's first window.
     Window(Window),
@@ -52,6 +52,15 @@ impl Default for InputClock {
 pub struct ClockState {
     watermark: i64,
     newest: Option<i64>,
+}
+
+#[cfg(feature = "cluster")]
+impl ClockState {
+    /// The state after one file of a backlog, of which others are unread and hold the watermark where it was `before`.
+    pub fn after_backlog(self, before: Option<Self>) -> Self {
+        let before = before.unwrap_or(Self { watermark: i64::MIN, newest: None });
+        Self { newest: self.newest.max(before.newest), ..before }
+    }
 }
 
 /// The event time of one stream, whose inputs are known by `K`.
@@ -173,7 +182,7 @@ impl<K: Eq + Hash> StreamClock<K> {
         }
     }
 
-    fn advance(&mut self, now: i64) {
+    pub fn advance(&mut self, now: i64) {
         if self.unread > 0 {
             return;
         }

@@ -34,7 +34,7 @@ pub struct Aggregation {
     pub keys: SchemaRef,
     pub partial: SchemaRef,
     pub output: SchemaRef,
-    calls: Vec<AggregateCall>,
+    pub calls: Vec<AggregateCall>,
     /// For each call, its columns in a partial.
     states: Vec<Range<usize>>,
 }
@@ -57,6 +57,11 @@ impl Aggregation {
 
     pub fn key_count(&self) -> usize {
         self.keys.fields().len()
+    }
+
+    #[cfg(feature = "cluster")]
+    pub fn combine(self: &Arc<Self>, partials: &[RecordBatch]) -> Result<RecordBatch> {
+        Groups::combine(self, partials)
     }
 
     /// The partial for the rows of `batch`.

@@ -7,18 +7,18 @@ use datafusion::arrow::array::timezone::Tz;
 
 use crate::types::{DAY, UTC};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Edge {
     Start,
     End,
 }
 
 /// Windows of `size` microseconds that start every `slide` from 1970. Whole days follow a time zone's calendar.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Window {
     pub slide: i64,
     pub size: i64,
-    calendar: Option<Arc<str>>,
+    calendar: Option<String>,
 }
 
 impl std::fmt::Display for Window {
@@ -31,7 +31,11 @@ impl std::fmt::Display for Window {
 
 impl Window {
     pub fn new(slide: i64, size: i64, zone: &Arc<str>) -> Self {
-        Self { slide, size, calendar: (slide % DAY == 0 && size % DAY == 0 && **zone != *UTC).then(|| zone.clone()) }
+        Self {
+            slide,
+            size,
+            calendar: (slide % DAY == 0 && size % DAY == 0 && **zone != *UTC).then(|| zone.to_string()),
+        }
     }
 
     /// The stretches that no edge of a window cuts, where the windows overlap and have a fixed length.

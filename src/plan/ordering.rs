@@ -12,6 +12,8 @@ use crate::{Error, Result};
 
 const ORDERING_FUNCTIONS: [&str; 4] = ["max", "min", "greatest", "least"];
 
+const TIDYING_FUNCTIONS: [&str; 6] = ["nullif", "coalesce", "btrim", "ltrim", "rtrim", "replace"];
+
 /// Fails if `plan` would compare the text of a column that is mostly numbers or dates. Warns if it only reads as those.
 pub fn check_ordering(plan: &LogicalPlan) -> Result<()> {
     // By the name that a column has at this point: its own name, its table's, and what is wrong with it.
@@ -49,7 +51,7 @@ pub fn check_ordering(plan: &LogicalPlan) -> Result<()> {
         }
         for expr in node.expressions() {
             if let Expr::Alias(alias) = &expr {
-                match alias.expr.try_as_col().and_then(|column| doubtful.get(&column.name)).cloned() {
+                match column_under(&alias.expr).and_then(|column| doubtful.get(column)).cloned() {
                     Some(origin) => doubtful.insert(alias.name.clone(), origin),
                     None => doubtful.remove(&alias.name),
                 };
@@ -82,5 +84,19 @@ fn ordered_columns(node: &LogicalPlan) -> Result<Vec<String>> {
         Ok(TreeNodeRecursion::Continue)
     };
     node.apply_expressions(|expr| expr.apply(&mut note))?;
-    Ok(ordered.into_iter().filter_map(|expr| Some(expr.unalias().try_as_col()?.name.clone())).collect())
+    Ok(ordered.into_iter().filter_map(|expr| column_under(&expr).cloned()).collect())
+}
+
+/// The column whose text `expr` is, but for spaces and NULLs.
+fn column_under(expr: &Expr) -> Option<&String> {
+    match expr {
+        Expr::Column(column) => Some(&column.name),
+        Expr::Alias(alias) => column_under(&alias.expr),
+        Expr::ScalarFunction(call) if TIDYING_FUNCTIONS.contains(&call.name()) => column_under(call.args.first()?),
+        Expr::Case(case) => {
+            case.else_expr.iter().chain(case.when_then_expr.iter().map(|it| &it.1)).find_map(|it| column_under(it))
+        }
+        Expr::Cast(cast) if cast.field.data_type().is_string() => column_under(&cast.expr),
+        _ => None,
+    }
 }

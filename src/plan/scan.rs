@@ -18,6 +18,11 @@ use crate::operator::{Step, Steps};
 #[derive(Debug)]
 pub struct ScanPlan {
     pub table: Arc<Table>,
+    /// The columns that it was asked for, and those that are event times.
+    #[cfg(feature = "cluster")]
+    pub columns: Vec<usize>,
+    #[cfg(feature = "cluster")]
+    pub event_times: Vec<usize>,
     /// The columns of the table that are read or filled in, in the table's order.
     pub sources: Vec<usize>,
     pub source_schema: SchemaRef,
@@ -63,6 +68,16 @@ impl ScanPlan {
             let kept: Vec<Expr> = schema.fields().iter().map(|field| ident(field.name())).collect();
             steps.push(project(&kept, &computed_schema.try_into()?, &schema, props)?);
         }
-        Ok(Self { table: table.clone(), sources, source_schema, steps: Steps(steps), schema: schema.into() })
+        Ok(Self {
+            table: table.clone(),
+            #[cfg(feature = "cluster")]
+            columns: columns.to_vec(),
+            #[cfg(feature = "cluster")]
+            event_times: event_times.to_vec(),
+            sources,
+            source_schema,
+            steps: Steps(steps),
+            schema: schema.into(),
+        })
     }
 }

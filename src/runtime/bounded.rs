@@ -20,6 +20,9 @@ use crate::{Error, Result};
 pub struct Bounded {
     physical: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,
+    /// The same plan for a cluster, if it is to run there.
+    #[cfg(feature = "cluster")]
+    distributed: Option<Arc<super::cluster::Distributed>>,
 }
 
 impl Bounded {
@@ -29,12 +32,18 @@ impl Bounded {
         let settings = state.config_mut().options_mut();
         let pinned = keep_sorts_under_aggregates(plan)?;
         let (is_sorted_for_aggregate, plan) = (pinned.transformed, pinned.data);
+        let sizes = table_sizes(&plan, shared).await?;
+        #[cfg(feature = "cluster")]
+        if shared.options.cluster.is_some() {
+            super::cluster::configure(settings, sizes.iter().sum());
+        }
         if is_sorted_for_aggregate || keeps_input_order(&plan)? {
             // The scan still decodes on every core.
             settings.execution.target_partitions = 1;
         }
         // A hash join cannot spill, and a sort-merge join can.
-        settings.optimizer.prefer_hash_join = build_side_bytes(&plan, shared).await? < shared.memory_limit / 8;
+        let build_sides = sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0);
+        settings.optimizer.prefer_hash_join = build_sides < shared.memory_limit / 8;
         let plan = guard_conditions(state.optimize(&bind(plan, shared)?)?)?;
         if has_lambda(&plan)? {
             // When DataFusion merges two projections, it loses track of a lambda's parameter.
@@ -44,27 +53,49 @@ impl Bounded {
                 .build();
         }
         let physical = state.query_planner().create_physical_plan(&plan, &state).await?;
-        Ok(Self { physical, context: state.task_ctx() })
+        #[cfg(feature = "cluster")]
+        let distributed = match shared.options.cluster.as_ref().filter(|_| !sizes.is_empty()) {
+            Some(scheduler) => {
+                super::cluster::Distributed::plan(&physical, scheduler, state.config(), shared).await?.map(Arc::new)
+            }
+            None => None,
+        };
+        Ok(Self {
+            physical,
+            context: state.task_ctx(),
+            #[cfg(feature = "cluster")]
+            distributed,
+        })
     }
 
     pub fn start(&self) -> Result<SendableRecordBatchStream> {
+        #[cfg(feature = "cluster")]
+        if let Some(distributed) = self.distributed.clone() {
+            return Ok(distributed.start());
+        }
         Ok(execute_stream(self.physical.clone(), self.context.clone())?)
     }
 
     /// The plan as a tree, with what each step has done so far if `with_figures`.
     pub fn describe(&self, with_figures: bool) -> String {
         let show = if with_figures { DisplayableExecutionPlan::with_metrics } else { DisplayableExecutionPlan::new };
+        #[cfg(feature = "cluster")]
+        if let Some(distributed) = &self.distributed {
+            return show(distributed.physical().as_ref()).indent(false).to_string();
+        }
         show(self.physical.as_ref()).indent(false).to_string()
     }
 }
 
-/// At most how large the tables are that the joins of `plan` would keep in memory: all but the largest.
-async fn build_side_bytes(plan: &LogicalPlan, shared: &Shared) -> Result<u64> {
+/// About how large each table of `plan` is as text, where a join or a cluster needs to know.
+async fn table_sizes(plan: &LogicalPlan, shared: &Shared) -> Result<Vec<u64>> {
     let (relations, mut sizes) = (relations(plan)?, Vec::new());
-    for Relation { table, .. } in if relations.len() > 1 { &relations[..] } else { &[] } {
+    for Relation { table, .. } in
+        if relations.len() > 1 || shared.options.cluster.is_some() { &relations[..] } else { &[] }
+    {
         sizes.push(text_size(table, &shared.inputs.files(&table.options, table.is_managed).await?));
     }
-    Ok(sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0))
+    Ok(sizes)
 }
 
 fn has_lambda(plan: &LogicalPlan) -> Result<bool> {

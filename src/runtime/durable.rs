@@ -69,7 +69,7 @@ impl Durable {
         for (place, query) in queries.iter_mut().enumerate() {
             let destination = query.sink.as_ref().map(|(_, destination)| destination.clone());
             let is_replaced_whole =
-                query.pipeline.is_changing && destination.as_ref().is_some_and(|it| !it.replaces_by_key());
+                query.pipeline.is_changing && destination.as_ref().is_some_and(|it| !it.takes_changes());
             let record = statement::record(&mut query.pipeline.root, &query.meaning, destination);
             match stored.iter().position(|(old, _)| *old == record) {
                 Some(old) => statement::restore(&mut query.pipeline.root, &stored.remove(old).1).map_err(|error| {

@@ -17,7 +17,7 @@ use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
 use crate::observe::RejectKind;
 use crate::operator::{Failure, StreamClock, take_rows, times, without_rows};
 use crate::plan::{Branch, ScanPlan};
-use crate::source::{self, InputId, Location, Reading, Source};
+use crate::source::{self, InputId, Known, Location, Reading, Source};
 use crate::types::{self, SECOND};
 use crate::{Error, Mode, Result};
 
@@ -58,13 +58,25 @@ pub struct Feed {
     was_surprised: bool,
 }
 
+/// Where a stream starts.
+pub enum Start<'a> {
+    Afresh,
+    /// Where it was at a checkpoint, or where a cluster left it.
+    After(StreamRecord, Option<&'a mut Checkpoint>),
+    /// At its end, which a cluster has read it to.
+    #[cfg(feature = "cluster")]
+    AtEnd,
+    /// On an executor, in one of these files, which is to have this ending.
+    #[cfg(feature = "cluster")]
+    Piece(StreamRecord, source::FileEntry, Vec<source::FileEntry>, Option<source::Ending>),
+}
+
 impl Feed {
-    /// Opens the stream, where it `was` if it has a checkpoint.
     pub fn start(
         table: Arc<Table>,
         branches: Vec<Branch>,
         props: &ExecutionProps,
-        was: Option<(StreamRecord, &mut Checkpoint)>,
+        start: Start,
         shared: &Shared,
     ) -> Result<Self> {
         let watermark = table.watermark.filter(|_| branches.iter().any(|branch| !branch.lateness.is_empty()));
@@ -79,60 +91,79 @@ impl Feed {
         let mut live = true;
         if let Location::Files(pattern) = &options.location
             && !follow
-            && was.is_none()
+            && matches!(start, Start::Afresh)
         {
             if options.from_end {
                 return Err(Error::new("with `start = 'latest'` there is nothing to drain")
                     .with_help("leave out that option, or --drain"));
             }
-            shared.observer.expect_bytes(source::list(pattern)?.iter().map(|file| file.size).sum());
+            shared.observer.expect_bytes(options.location.files()?.iter().map(|file| file.size).sum());
             live = source::is_pipe(pattern);
         }
-        let reader = Reader::new(ScanPlan::new(&table, &columns, &event_times, props)?, live, None);
+        let files = match &start {
+            #[cfg(feature = "cluster")]
+            Start::Piece(_, _, files, ending) => {
+                live = *ending != Some(source::Ending::Complete);
+                Some(files.clone())
+            }
+            _ => None,
+        };
+        let reader = Reader::new(ScanPlan::new(&table, &columns, &event_times, props)?, live, files);
         let placed = |branch: Branch| {
             let places = branch.columns.iter().map(place).collect();
             (branch, places)
         };
         let branches = Arc::new(Branches(branches.into_iter().map(placed).collect()));
         let reading = reading(options, reader.stored_names(), follow);
-        let intake =
-            |source| Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None);
-        let mut clock = watermark.map(|it| (StreamClock::new(it.delay, options.idle_timeout), place(&it.column)));
-        let (mut inputs, next_input) = (BTreeSet::new(), was.as_ref().map(|(stream, _)| stream.next_input));
-        let has_caught_up = was.as_ref().is_some_and(|(stream, _)| stream.has_caught_up);
-        let intake = match was {
-            None => intake(shared.inputs.open(options, reading)?),
-            Some((mut stream, checkpoint)) => {
+        let (source, backlog, was) = match start {
+            Start::Afresh => (shared.inputs.open(options, reading)?, Vec::new(), None),
+            Start::After(mut stream, checkpoint) => {
                 let (source, backlog) = resume(&table, &mut stream, checkpoint, reading, shared)?;
-                let known: Vec<_> = stream.inputs.into_iter().filter_map(|(id, input)| Some((id, input?))).collect();
-                inputs.extend(known.iter().map(|(id, _)| *id));
-                let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
-                clock.iter_mut().for_each(|(clock, _)| clock.restore(stream.clock, clocks.clone(), types::now()));
-                let mut intake = intake(source);
-                intake.restore(
-                    known.into_iter().map(|(id, it)| (id, it.state)).collect(),
-                    stream.events,
-                    stream.arrived,
-                    backlog,
-                )?;
-                intake
+                (source, backlog, Some(stream))
+            }
+            #[cfg(feature = "cluster")]
+            Start::AtEnd => (Source::files(Vec::new(), reading), Vec::new(), None),
+            #[cfg(feature = "cluster")]
+            Start::Piece(stream, entry, _, ending) => {
+                (Source::piece(entry.clone(), 0..entry.size, ending, reading), Vec::new(), Some(stream))
             }
         };
-        Ok(Self {
-            intake,
+        let mut feed = Self {
+            intake: Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None),
             ended: false,
             is_exhausted: false,
             outputs: vec![Vec::new(); branches.0.len()],
             branches,
-            clock,
-            inputs,
+            clock: watermark.map(|it| (StreamClock::new(it.delay, options.idle_timeout), place(&it.column))),
+            inputs: BTreeSet::new(),
             changed: BTreeSet::new(),
-            next_input: next_input.unwrap_or(0),
-            has_caught_up,
-            is_durable: next_input.is_some(),
+            next_input: 0,
+            has_caught_up: false,
+            is_durable: false,
             was_surprised: false,
             table,
-        })
+        };
+        was.map(|stream| feed.restore(stream, backlog)).transpose().map(|_| feed)
+    }
+
+    fn restore(&mut self, stream: StreamRecord, backlog: source::Backlog) -> Result<()> {
+        let known: Vec<_> = stream.inputs.into_iter().filter_map(|(id, input)| Some((id, input?))).collect();
+        self.inputs.extend(known.iter().map(|(id, _)| *id));
+        (self.next_input, self.has_caught_up, self.is_durable) = (stream.next_input, stream.has_caught_up, true);
+        let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
+        self.clock.iter_mut().for_each(|(clock, _)| clock.restore(stream.clock, clocks.clone(), types::now()));
+        self.intake.restore(
+            known.into_iter().map(|(id, it)| (id, it.state)).collect(),
+            stream.events,
+            stream.arrived,
+            backlog,
+        )
+    }
+
+    /// Takes what a cluster made of the files that it starts after.
+    pub fn adopt(&mut self, outputs: Vec<Vec<RecordBatch>>) {
+        (self.outputs, self.changed) = (outputs, self.inputs.clone());
+        self.clock.iter_mut().for_each(|(clock, _)| clock.advance(types::now()));
     }
 
     /// Where it stands: with every input if that is to be `whole`, else with those that changed.
@@ -291,27 +322,33 @@ impl Feed {
 fn resume(
     table: &Table,
     stream: &mut StreamRecord,
-    checkpoint: &mut Checkpoint,
+    checkpoint: Option<&mut Checkpoint>,
     reading: Reading,
     shared: &Shared,
 ) -> Result<(Source, source::Backlog)> {
     let position = |input: &Option<InputRecord>| input.as_ref()?.state.position.clone();
     match &table.options.location {
-        Location::Files(pattern) if !source::is_pipe(pattern) => {
-            stream.inputs.retain(|_, input| position(input).is_some());
-            let known: Vec<_> = stream.inputs.iter().filter_map(|(&id, input)| Some((id, position(input)?))).collect();
-            if !reading.follow && !stream.has_caught_up {
-                shared.observer.expect_bytes(
-                    if reading.from_end { source::list_present(pattern) } else { source::list(pattern) }?
-                        .iter()
-                        .map(|file| file.size)
-                        .sum(),
-                );
+        location if location.has_files() || matches!(location, Location::Kafka(_)) => {
+            stream.inputs.retain(|_, input| position(input).is_some() || (input.is_some() && location.is_feed()));
+            let known = Known {
+                files: stream.inputs.iter().filter_map(|(&id, input)| Some((id, position(input)?))).collect(),
+                partitions: stream
+                    .inputs
+                    .iter()
+                    .filter_map(|(&id, input)| Some((id, input.as_ref()?.state.offset)))
+                    .collect(),
+                next_input: stream.next_input,
+            };
+            if !reading.follow && !stream.has_caught_up && location.has_files() {
+                let files = if reading.from_end { location.present_files() } else { location.files() }?;
+                shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
             }
             let reading = Reading { from_end: reading.from_end && !stream.has_caught_up, ..reading };
-            Ok((Source::resume(pattern.clone(), known, stream.next_input, reading), Vec::new()))
+            Ok((Source::resume(location, known, reading), Vec::new()))
         }
         _ => {
+            let checkpoint =
+                checkpoint.ok_or_else(|| Error::in_data("internal error: a feed goes on only from a checkpoint"))?;
             let (log, backlog) = checkpoint.log(&stream.name, stream.events)?;
             let mut open: BTreeSet<_> =
                 stream.inputs.iter().filter_map(|(&id, input)| input.as_ref().map(|_| id)).collect();

@@ -22,6 +22,8 @@ pub struct Input {
     pub line: u64,
     pub count: u64,
     pub started: bool,
+    /// Of a Kafka partition, the offset to go on from.
+    pub offset: Option<i64>,
     pub position: Option<Position>,
 }
 
@@ -35,6 +37,16 @@ pub struct InputState {
     skipping: bool,
     line: u64,
     pub position: Option<Position>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offset: Option<i64>,
+}
+
+#[cfg(feature = "cluster")]
+impl InputState {
+    /// How many lines have been read. `None` in the middle of a record.
+    pub fn whole_lines(&self) -> Option<u64> {
+        (self.carry.0.is_empty() && !self.skipping).then_some(self.line - 1)
+    }
 }
 
 impl Input {
@@ -48,6 +60,7 @@ impl Input {
             line: 1,
             count: 0,
             started: false,
+            offset: None,
             position: None,
         }
     }
@@ -61,11 +74,12 @@ impl Input {
             skipping: *skipping,
             line: *line,
             position: position.clone(),
+            offset: self.offset,
         }
     }
 
     pub fn restored(
-        InputState { name, start, carry, skipping, line, position }: InputState,
+        InputState { name, start, carry, skipping, line, position, offset }: InputState,
         decoder: &Decoder,
     ) -> Result<Self> {
         let layout =
@@ -79,6 +93,7 @@ impl Input {
             skipping,
             line,
             position,
+            offset,
             ..Self::new(name.into())
         })
     }

@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use weir_decode::Syntax;
 
-use crate::Result;
 use crate::catalog::{Table, TableOptions};
 use crate::format::parquet::{ParquetFile, Piece};
 use crate::format::{Kind, Texts, first_row_shape};
 use crate::observe::Reject;
 use crate::sink;
-use crate::source::{self, Chunk, Coding, FileEntry, Location, Reading, Source, Spool};
+use crate::source::{Chunk, Coding, FileEntry, Location, Reading, Source, Spool};
+use crate::{Error, Result};
 
 /// The syntax of a feed, and the width of its first row.
 type Shape = (Syntax, usize);
@@ -32,6 +32,8 @@ pub struct Inputs {
     /// Sources that were opened early, to see their first row.
     peeked: Mutex<HashMap<Location, (Source, Shape)>>,
     spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
+    /// Files on web servers, which may have had to be downloaded whole.
+    downloads: Mutex<HashMap<Location, Vec<FileEntry>>>,
     /// Where a value beyond the sample did not fit the columns inferred from it.
     outgrown: Mutex<HashSet<Location>>,
     /// The tables that a scan has read to the end and found to fit their samples, in the current statement.
@@ -48,8 +50,10 @@ impl std::fmt::Debug for Inputs {
 /// How to read the `columns` of a table with these `options`.
 pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {
     let (syntax, wanted) = (options.format.syntax, Arc::new(columns.clone()));
-    let pieces = move |file| {
-        let file = ParquetFile::open(file).map_err(io::Error::other)?;
+    let pieces = move |entry: &FileEntry| {
+        let (file, fetch) = (entry.open_in_parts()?, |file: &_, ranges: &_| entry.fetch(file, ranges));
+        let file = ParquetFile::open(file, &fetch).map_err(io::Error::other)?;
+        file.fetch_columns(&wanted, &fetch)?;
         let chunk = |piece: Piece| {
             let (file, wanted) = (file.clone(), wanted.clone());
             Chunk::Rows(Arc::new(move || file.read(piece, &wanted).map_err(io::Error::other)), piece.bytes.max(1))
@@ -78,9 +82,7 @@ impl TableTexts {
     fn files(&self) -> Cow<'_, [FileEntry]> {
         match (&self.files, &self.location) {
             (Some(files), _) => files.into(),
-            (_, Location::Files(pattern)) if !source::is_pipe(pattern) => {
-                source::list_present(pattern).unwrap_or_default().into()
-            }
+            (_, location) if location.has_files() => location.present_files().unwrap_or_default().into(),
             _ => Cow::default(),
         }
     }
@@ -115,7 +117,7 @@ impl Inputs {
             let Some(chunk) = source.peek().await? else { break };
             chunk
                 .with_bytes(|bytes| start.extend_from_slice(bytes))
-                .map_err(|error| crate::Error::io("read the feed", error))?;
+                .map_err(|error| Error::io("read the feed", error))?;
             row = first_row_shape(&start, &options.format);
         }
         start.push(b'\n');
@@ -127,14 +129,29 @@ impl Inputs {
     /// The files that hold a table. What can be read only once is first read to its end.
     pub async fn files(&self, options: &TableOptions, may_be_absent: bool) -> Result<Vec<FileEntry>> {
         match &options.location {
-            Location::Sqlite { .. } => Ok(Vec::new()),
-            Location::Files(pattern) if !source::is_pipe(pattern) => {
-                let _settled = sink::settle(pattern.as_ref())?;
-                if may_be_absent { source::list_present(pattern) } else { source::list(pattern) }
+            database if database.is_database() => Ok(Vec::new()),
+            Location::Kafka(_) if !options.is_stream => {
+                Err(Error::new("a topic can be written as a table, and read only as a stream")
+                    .with_help("write CREATE STREAM"))
+            }
+            location if let Some(files) = self.downloads.lock().get(location) => Ok(files.clone()),
+            location if location.has_files() => {
+                let own = location.clone();
+                let list = move || {
+                    let _settled = sink::settle(&own)?;
+                    if may_be_absent { own.present_files() } else { own.files() }
+                };
+                let Location::Objects(address) = location else { return list() };
+                let files = tokio::task::spawn_blocking(list).await??;
+                if address.family() == "http" && !files.is_empty() {
+                    self.downloads.lock().insert(location.clone(), files.clone());
+                }
+                Ok(files)
             }
             location => {
                 let spool = self.spools.lock().entry(location.clone()).or_default().clone();
-                let raw = Reading { pieces: None, coding: Coding::default(), ..reading(options, vec![], false) };
+                let coding = if location.is_feed() { options.coding() } else { Coding::default() };
+                let raw = Reading { pieces: None, coding, ..reading(options, vec![], false) };
                 let fill = || async { Spool::fill(self.open(options, raw)?).await };
                 Ok(spool.get_or_try_init(fill).await?.files.clone())
             }

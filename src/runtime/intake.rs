@@ -278,6 +278,9 @@ impl<W: Work> Intake<W> {
         if let Some(position) = input.position.as_mut().filter(|_| !setting.last) {
             position.marks.extend(chunk.marks().map_err(|error| position.entry.unreadable(error))?);
         }
+        if let Chunk::Records(_, next) = chunk {
+            input.offset = Some(next);
+        }
         let (mut read, output) = match guess {
             Some(guess) if matches!(chunk, Chunk::Rows(..)) => guess?,
             Some(guess) if input.carry.is_empty() && !input.skipping && setting.layout == input.layout => guess?,

@@ -16,12 +16,13 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Shared;
-use super::feed::{Branches, Feed};
+use super::feed::{Branches, Feed, Start};
 use super::intake::Work;
 use super::rows::Item;
 use super::tree::{Lap, is_done, open_rows, sizes, step};
 use super::{Bounded, Durable, explain_failure};
 use crate::catalog::Table;
+use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::format::row_text;
 use crate::observe::{Reject, RejectKind, RejectMaker};
 use crate::operator::{Context, Time};
@@ -118,7 +119,10 @@ impl Job {
         let mut feeds = Vec::new();
         for (table, branches) in streams {
             let was = durable.as_mut().and_then(|durable| durable.stream(&table.name));
-            feeds.push(Feed::start(table, branches, props, was, shared)?);
+            let (start, outputs) = start_of(&table, &branches, was, state, shared).await?;
+            let mut feed = Feed::start(table, branches, props, start, shared)?;
+            outputs.into_iter().for_each(|outputs| feed.adopt(outputs));
+            feeds.push(feed);
         }
         Ok(Self {
             feeds,
@@ -152,6 +156,10 @@ impl Job {
         let mut stopping = false;
         let stopped = stop.cancelled();
         tokio::pin!(stopped);
+        if self.feeds.iter().flat_map(|feed| &feed.outputs).any(|rows| !rows.is_empty()) {
+            self.oldest = Some(std::time::Instant::now());
+            self.micro_batch(false).await?;
+        }
         // A new job and its tables are tied to each other before any row is written.
         if self.durable.as_ref().is_some_and(|durable| durable.is_due(&self.shared)) {
             self.commit().await?;
@@ -371,6 +379,29 @@ impl Job {
         self.next_batch = self.next_batch.zip(self.shared.options.trigger).map(after);
         self.check_memory()
     }
+}
+
+/// Where a stream starts, given where it `was`, and what a cluster has made of its files before that.
+#[cfg_attr(not(feature = "cluster"), expect(unused))]
+async fn start_of<'a>(
+    table: &Table,
+    branches: &[Branch],
+    mut was: Option<(StreamRecord, &'a mut Checkpoint)>,
+    state: &SessionState,
+    shared: &Shared,
+) -> Result<(Start<'a>, Option<Vec<Vec<RecordBatch>>>)> {
+    let mut outputs = None;
+    #[cfg(feature = "cluster")]
+    {
+        let (is_final, mut unsaved) =
+            (was.is_none() && shared.options.mode == crate::Mode::Drain, StreamRecord::default());
+        let stream = was.as_mut().map_or(&mut unsaved, |(stream, _)| stream);
+        outputs = outputs.or(super::cluster::read_backlog(table, branches, stream, is_final, state, shared).await?);
+        if outputs.is_some() && was.is_none() {
+            return Ok((if is_final { Start::AtEnd } else { Start::After(unsaved, None) }, outputs));
+        }
+    }
+    Ok((was.map_or(Start::Afresh, |(stream, checkpoint)| Start::After(stream, Some(checkpoint))), outputs))
 }
 
 fn result_rejects(failed: Vec<(RecordBatch, String)>, label: &Arc<str>) -> Result<Vec<Reject>> {

@@ -1,6 +1,8 @@
 //! Runs plans: the micro-batch loop for streams, and the scans of bounded queries.
 
 mod bounded;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod durable;
 mod feed;
 mod input;
@@ -20,6 +22,8 @@ mod tree;
 use std::sync::Arc;
 
 pub use bounded::{Bounded, explain_failure};
+#[cfg(feature = "cluster")]
+pub use cluster::{run_executor, run_scheduler};
 pub use durable::Durable;
 pub use input::InputState;
 pub use inputs::Inputs;

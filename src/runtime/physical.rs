@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{JoinType, Result};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
@@ -21,6 +21,8 @@ const SHARED_BUILD_BYTES: u64 = 128 << 20;
 #[derive(Debug)]
 pub struct BySize {
     pub memory_limit: u64,
+    /// Whether partitions may run on different machines, and so share nothing.
+    pub is_distributed: bool,
 }
 
 /// A guess at how many bytes of input the rows of `plan` come to.
@@ -51,6 +53,9 @@ impl PhysicalOptimizerRule for BySize {
             let is_left_larger = weights.len() == 2 && weights[0] > weights[1];
             let is_shared =
                 weights.iter().any(|&weight| weight <= SHARED_BUILD_BYTES) || config.execution.target_partitions == 1;
+            // Apart, no partition can know which rows of a shared side found no match in the others.
+            let is_inner = node.downcast_ref::<HashJoinExec>().is_some_and(|join| *join.join_type() == JoinType::Inner);
+            let is_shared = is_shared && (is_inner || !self.is_distributed || config.execution.target_partitions == 1);
             let mode = if is_shared { PartitionMode::CollectLeft } else { PartitionMode::Partitioned };
             Ok(Transformed::yes(match () {
                 () if let Some(join) = node.downcast_ref::<HashJoinExec>() => {
@@ -69,7 +74,8 @@ impl PhysicalOptimizerRule for BySize {
                 {
                     join.swap_inputs()?
                 }
-                () if most_weight(&node).is_some_and(|bytes| bytes < self.memory_limit / 8)
+                () if !self.is_distributed
+                    && most_weight(&node).is_some_and(|bytes| bytes < self.memory_limit / 8)
                     && let Some(ranks) = RankExec::replacing(&node) =>
                 {
                     ranks

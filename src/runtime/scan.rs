@@ -27,8 +27,11 @@ use super::rows::{Item, Rows};
 use crate::Error;
 use crate::catalog::{ColumnKind, Relation, Table};
 use crate::format::Kind;
-use crate::plan::ScanPlan;
+use crate::plan::{ScanPlan, copy_statement};
 use crate::source::{Compression, FileEntry, Location, Source};
+
+/// What a table on a server is taken to weigh, when a join chooses the side to keep in memory.
+const ASSUMED_DATABASE_BYTES: u64 = 32 << 20;
 
 #[derive(Debug)]
 pub struct Provider {
@@ -46,7 +49,7 @@ impl TableProvider for Provider {
         TableType::Base
     }
 
-    /// A condition on partitions or on `_file` alone decides which files are read at all.
+    /// A condition on partitions or on `_file` alone decides which files are read at all. PostgreSQL is told of any.
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
         let table = &self.relation.table;
         let is_per_file = |column: &&Column| {
@@ -54,8 +57,9 @@ impl TableProvider for Provider {
                 .position(&column.name)
                 .is_some_and(|it| matches!(table.columns[it].kind, ColumnKind::Partition | ColumnKind::File))
         };
+        let is_postgres = matches!(table.options.location, Location::Postgres(_));
         let support = |filter: &&Expr| match filter.any_column_refs()
-            && filter.column_refs().iter().all(is_per_file)
+            && (is_postgres || filter.column_refs().iter().all(is_per_file))
             && !filter.is_volatile()
         {
             true => TableProviderFilterPushDown::Inexact,
@@ -78,11 +82,12 @@ impl TableProvider for Provider {
             files = self.prune(files, filter, session)?;
         }
         self.shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
-        let scan = Scan {
-            reader: Arc::new(Reader::new(plan, false, Some(files.clone()))),
-            files,
-            shared: self.shared.clone(),
-        };
+        let mut scan = Scan::new(plan, files, &self.shared);
+        if let Location::Postgres(database) = &table.options.location {
+            let own = database.clone();
+            let actual = tokio::task::spawn_blocking(move || own.stored_columns()).await.map_err(Error::from)??;
+            scan.copy = Some(copy_statement(table, database, &actual, &scan.reader.stored_names(), filters)?);
+        }
         Ok(ScanExec::new(Arc::new(scan), 1))
     }
 }
@@ -117,27 +122,56 @@ impl Provider {
 }
 
 #[derive(Debug)]
-struct Scan {
-    reader: Arc<Reader>,
-    files: Vec<FileEntry>,
+pub(super) struct Scan {
+    pub reader: Arc<Reader>,
+    pub files: Vec<FileEntry>,
+    /// For a table of PostgreSQL, the statement that gives its rows.
+    copy: Option<String>,
     shared: Arc<Shared>,
 }
 
 impl Scan {
+    pub fn new(plan: ScanPlan, files: Vec<FileEntry>, shared: &Arc<Shared>) -> Self {
+        Self {
+            reader: Arc::new(Reader::new(plan, false, Some(files.clone()))),
+            files,
+            copy: None,
+            shared: shared.clone(),
+        }
+    }
+
     fn start(&self) -> crate::Result<Intake<()>> {
         let options = &self.reader.plan.table.options;
         let reading = reading(options, self.reader.stored_names(), false);
         let source = match &options.location {
             database @ Location::Sqlite { .. } => Source::open(database, reading)?,
+            Location::Postgres(database) if let Some(copy) = self.copy.clone() => {
+                Source::postgres(database.clone(), copy, reading)
+            }
             _ => Source::files(self.files.clone(), reading),
         };
-        Ok(Intake::new(
+        Ok(self.intake(source))
+    }
+
+    #[cfg(feature = "cluster")]
+    pub fn start_piece(
+        &self,
+        entry: &FileEntry,
+        range: std::ops::Range<u64>,
+        ending: Option<crate::source::Ending>,
+    ) -> Intake<()> {
+        let reading = reading(&self.reader.plan.table.options, self.reader.stored_names(), false);
+        self.intake(Source::piece(entry.clone(), range, ending, reading))
+    }
+
+    fn intake(&self, source: Source) -> Intake<()> {
+        Intake::new(
             source,
             self.reader.clone(),
             Arc::new(()),
             self.shared.options.threads.get(),
             Some(self.shared.started),
-        ))
+        )
     }
 
     async fn next_batch(&self, intake: &Mutex<Intake<()>>) -> crate::Result<Option<RecordBatch>> {
@@ -159,7 +193,7 @@ impl Scan {
     }
 
     /// Fails if the table's columns were inferred from a sample, and `rows` show that it was too small.
-    fn check_fit(&self, rows: &Rows<()>) -> crate::Result<()> {
+    pub fn check_fit(&self, rows: &Rows<()>) -> crate::Result<()> {
         let options = &self.reader.plan.table.options;
         let misfit = || {
             let reject = &rows.bad.iter().find(|bad| bad.is_misfit)?.reject;
@@ -184,7 +218,7 @@ pub async fn check_sample(
         ScanPlan::new(table, columns, &[], state.execution_props())?,
         shared.inputs.files(&table.options, true).await?,
     );
-    let scan = Scan { reader: Arc::new(Reader::new(plan, false, Some(files.clone()))), files, shared: shared.clone() };
+    let scan = Scan::new(plan, files, shared);
     let mut intake = scan.start()?;
     intake.is_quiet = true;
     while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
@@ -197,7 +231,7 @@ pub async fn check_sample(
 
 /// One partition gives the rows in input order. Several take turns at the same intake.
 pub struct ScanExec {
-    scan: Arc<Scan>,
+    pub(super) scan: Arc<Scan>,
     intake: OnceLock<crate::Result<Arc<Mutex<Intake<()>>>>>,
     properties: Arc<PlanProperties>,
 }
@@ -225,6 +259,7 @@ pub fn text_size(table: &Table, files: &[FileEntry]) -> u64 {
         table.options.format.kind == Kind::Parquet || Compression::of(&file.name) != Compression::None
     };
     match &table.options.location {
+        Location::Postgres(_) => ASSUMED_DATABASE_BYTES,
         Location::Sqlite { path, .. } => std::fs::metadata(path).map_or(0, |it| it.len()),
         _ => files.iter().map(|file| if is_packed(file) { 8 * file.size } else { file.size }).sum(),
     }
@@ -240,7 +275,16 @@ impl DisplayAs for ScanExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         let plan = &self.scan.reader.plan;
         let columns: Vec<_> = plan.schema.fields().iter().map(|field| field.name().as_str()).collect();
-        write!(f, "Scan: {}, files={}, columns=[{}]", plan.table.name, self.scan.files.len(), columns.join(", "))
+        match &self.scan.copy {
+            Some(copy) => write!(f, "Scan: {}, {copy}", plan.table.name),
+            None => write!(
+                f,
+                "Scan: {}, files={}, columns=[{}]",
+                plan.table.name,
+                self.scan.files.len(),
+                columns.join(", ")
+            ),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! `CREATE` and `DROP`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use datafusion::arrow::datatypes::{DataType, Field, Fields};
 use datafusion::sql::sqlparser::ast::ObjectName;
@@ -93,7 +93,7 @@ impl Resolver<'_> {
         let has_rows = definition.is_managed() && definition.create.query.is_some();
         let emptied = replaces.iter().chain([&definition]).filter(|_| !has_rows).map(|it| self.own_directory(it));
         let emptied = emptied.collect::<Result<Vec<_>>>()?;
-        let empty = || emptied.iter().flatten().try_for_each(|directory| sink::remove_own_files(directory));
+        let empty = || emptied.iter().flatten().try_for_each(|directory| sink::remove_table(directory));
         self.session.catalog.lock().put(&definition, replaces.as_ref(), empty)
     }
 
@@ -102,7 +102,7 @@ impl Resolver<'_> {
         self.session.shared.inputs.forget(&definition.name);
         let is_removed = definition.is_managed() && !self.session.shared.options.check_only;
         let directory = is_removed.then(|| self.session.catalog.lock().managed_directory(definition)).transpose()?;
-        Ok(directory.filter(|it| !self.session.spared.lock().contains(&sink::Destination::Directory(it.clone()))))
+        Ok(directory.filter(|it| !self.session.spared.lock().iter().any(|spared| Path::new(&spared.to_string()) == it)))
     }
 
     pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_view: bool) -> Result<()> {
@@ -119,7 +119,7 @@ impl Resolver<'_> {
 
     fn remove(&self, definition: &Definition) -> Result<()> {
         self.session.catalog.lock().remove(&definition.schema, &definition.name)?;
-        self.own_directory(definition)?.map_or(Ok(()), |directory| sink::remove_own_files(&directory))
+        self.own_directory(definition)?.map_or(Ok(()), |directory| sink::remove_table(&directory))
     }
 
     pub fn drop_schema(&self, schema: &str, if_exists: bool, cascade: bool) -> Result<()> {

@@ -1,6 +1,5 @@
 //! The columns of an input that declares none.
 
-use std::fs::File;
 use std::io::Read;
 
 use datafusion::arrow::datatypes::{DataType, Field};
@@ -11,7 +10,8 @@ use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions, partition_value, partitions_in};
 use crate::format::parquet::{ParquetFile, column_type};
 use crate::format::{Inference, Inferred, Kind, kind_by_content};
-use crate::source::{FileEntry, Location, START_BYTES, is_pipe, sqlite_columns};
+use crate::plan::postgres_type;
+use crate::source::{FileEntry, Location, START_BYTES, sqlite_columns};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 
@@ -35,9 +35,14 @@ impl Resolver<'_> {
                 .into_iter()
                 .map(|(name, declared)| Field::new(name, self.sqlite_type(&declared), true))
                 .collect(),
+            (Location::Postgres(database), _) => database
+                .stored_columns()?
+                .into_iter()
+                .map(|(name, kind)| Field::new(name, postgres_type(&kind, &self.zone()).0, true))
+                .collect(),
             (_, Kind::Text) => vec![text_column("value")],
             (location, Kind::Quoted | Kind::Hive)
-                if location.is_socket() || (*location == Location::Stdin && options.is_stream) =>
+                if location.is_feed() || (*location == Location::Stdin && options.is_stream) =>
             {
                 let width = if self.mentions.contains("*") {
                     let follow = shared.options.mode == Mode::Follow;
@@ -51,7 +56,7 @@ impl Resolver<'_> {
                 options.format.header.get_or_insert(false);
                 (0..width).map(|column| text_column(format!("_c{column}"))).collect()
             }
-            (location, _) if options.is_stream && !matches!(location, Location::Files(_)) => {
+            (location, _) if options.is_stream && !matches!(location, Location::Files(_) | Location::Objects(_)) => {
                 return Err(Error::new("the columns of a feed of JSON must be declared")
                     .with_help("write CREATE STREAM s (name TYPE, …) WITH (…)"));
             }
@@ -65,8 +70,7 @@ impl Resolver<'_> {
                     self.infer(options, &files)?
                 };
                 if stored.is_empty() {
-                    let name = if let Location::Files(path) = &root { path } else { "the input" };
-                    return Err(Error::new(format!("{name} has no rows to tell its columns by"))
+                    return Err(Error::new(format!("{root} has no rows to tell its columns by"))
                         .with_help("declare its columns, or check its format"));
                 }
                 let partitions = partition_columns(&root, &files).into_iter();
@@ -96,8 +100,9 @@ impl Resolver<'_> {
     fn parquet_columns(&self, files: &[FileEntry]) -> Result<Vec<Field>> {
         let (mut fields, zone): (Vec<Field>, _) = (Vec::new(), self.zone());
         for entry in files {
-            let file = File::open(&entry.path)
-                .and_then(|file| Ok(ParquetFile::open(file)?))
+            let file = entry
+                .open_in_parts()
+                .and_then(|file| Ok(ParquetFile::open(file, &|file: &_, ranges: &_| entry.fetch(file, ranges))?))
                 .map_err(|error| entry.unreadable(error))?;
             for field in file.schema().fields() {
                 let own = column_type(field.data_type(), &zone);
@@ -114,8 +119,7 @@ impl Resolver<'_> {
 
     /// Lets the content of the first file name the format, where nothing else has.
     pub fn recognise(&self, options: &mut TableOptions) {
-        let is_at_hand = matches!(&options.location, Location::Files(path) if !is_pipe(path));
-        if options.is_format_open && is_at_hand {
+        if options.is_format_open && options.location.has_files() {
             let files = Handle::current().block_on(self.session.shared.inputs.files(options, true));
             recognise(options, &files.unwrap_or_default());
         }
@@ -148,7 +152,7 @@ fn recognise(options: &mut TableOptions, files: &[FileEntry]) {
 
 /// The columns that the `name=value` directories below `root` give every file.
 fn partition_columns(root: &Location, files: &[FileEntry]) -> Vec<Field> {
-    let (Location::Files(root), Some(first)) = (root, files.first()) else { return Vec::new() };
+    let (root, Some(first)) = (root.to_string(), files.first()) else { return Vec::new() };
     let fixed = root.split(['*', '?']).next().unwrap_or_default();
     let below =
         first.name.strip_prefix(fixed.rsplit_once('/').filter(|_| fixed.len() < root.len()).map_or(fixed, |it| it.0));

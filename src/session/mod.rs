@@ -51,6 +51,9 @@ pub struct Session {
 impl Session {
     /// Opens a session.
     pub fn new(options: Options) -> Result<Self> {
+        if options.cluster.is_some() && !cfg!(feature = "cluster") {
+            return Err(crate::missing_feature("cluster"));
+        }
         let (catalog, shared) = (Catalog::open(options.warehouse.clone(), options.check_only)?, Shared::new(options));
         Ok(Self {
             state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),

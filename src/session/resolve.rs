@@ -12,7 +12,8 @@ use weir_decode::Width;
 
 use super::Session;
 use crate::catalog::{Catalog, Definition, Relation, Table, TableOptions};
-use crate::source::{Location, list_present};
+use crate::secret::hide_secrets;
+use crate::source::Location;
 use crate::sql::{ColumnDefinition, Mentions, ObjectKind, Planner, Resolved, TableName, Tables, Written, parse_schema};
 use crate::{Error, Result};
 
@@ -31,7 +32,7 @@ impl Tables for Resolver<'_> {
     fn resolve(&self, name: &TableName) -> Result<Resolved> {
         let table = match name {
             TableName::Location(location) => {
-                let is_stream = Location::parse(location)?.is_socket();
+                let is_stream = Location::parse(location)?.is_feed();
                 self.anonymous(&vec![("location".into(), location.clone())], is_stream, None)?
             }
             _ => match self.definition(name)? {
@@ -130,6 +131,8 @@ impl Resolver<'_> {
         }
         let mut table = Table::new(&definition.name, options, &fields, &partitions, planner.zone())?;
         table.is_managed = definition.is_managed();
+        table.sql =
+            self.session.shared.options.cluster.as_ref().map(|_| hide_secrets(definition.origin.expanded()).into());
         table.complete(create, &planner)
     }
 
@@ -165,13 +168,12 @@ impl Resolver<'_> {
         let (stored, partitions) =
             fields.map_or_else(|| self.discover(&mut options), |fields| Ok((fields.to_vec(), vec![])))?;
         let names: Vec<_> = partitions.iter().map(|field| field.name().to_lowercase()).collect();
-        Table::new(&written[0].1, options, &[stored, partitions].concat(), &names, &self.zone())
+        Table::new(&hide_secrets(&written[0].1), options, &[stored, partitions].concat(), &names, &self.zone())
     }
 }
 
 fn first_file(location: &Location) -> Option<String> {
-    let Location::Files(pattern) = location else { return None };
-    list_present(pattern).ok()?.first().map(|file| file.name.to_string())
+    location.is_several().then(|| location.present_files().ok())??.first().map(|file| file.name.to_string())
 }
 
 /// `location` as it is reached from here, when it was written in `directory`.

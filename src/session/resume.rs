@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::write::Write;
+use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, Recovered, START_OVER};
 use crate::runtime::{Durable, Query, Shared};
 use crate::sink::{self, Destination, Replace};
@@ -32,7 +33,7 @@ impl Resume {
                 Target::Location(options) => options
                     .iter()
                     .filter(|(name, _)| name == "location")
-                    .map(|(_, path)| path.as_str())
+                    .map(|(_, path)| crate::hide_secrets(path))
                     .collect::<String>(),
             }),
             Statement::Create(create) if create.kind == ObjectKind::Table && create.query.is_some() => {
@@ -71,15 +72,17 @@ impl Resume {
         Ok(self.opened.as_ref().map(|(checkpoint, _)| checkpoint.destinations()).unwrap_or_default())
     }
 
-    /// Whether a statement that would empty or fill `destination` is to be skipped, since the job goes on there.
-    pub fn spares(&mut self, destination: &Destination) -> bool {
+    /// Whether a statement that would empty or fill `table` is to be skipped, since the job goes on there.
+    pub fn spares(&mut self, table: &Table) -> Result<bool> {
+        let destination = &Destination::of(table)?;
+        self.opened.as_mut().map(|(checkpoint, _)| checkpoint.reach(destination)).transpose()?;
         let is_spared =
             self.opened.as_ref().is_some_and(|(checkpoint, _)| checkpoint.destinations().contains(destination));
         if is_spared {
             tracing::info!("the job goes on from its checkpoint, so {destination} is left as it is");
         }
         self.has_skipped |= is_spared;
-        is_spared
+        Ok(is_spared)
     }
 
     /// Gives `queries` their state and their sinks. `None` if they only print, and no checkpoint was asked for.

@@ -17,7 +17,7 @@ use crate::operator::Changes;
 use crate::plan::{self, Outline, Running, expand_windows};
 use crate::results::Outlet;
 use crate::runtime::{Bounded, Job, explain_failure};
-use crate::sink::Destination;
+use crate::secret::hide_secrets;
 use crate::sql::{Emit, Origin, Statement};
 use crate::{Error, Mode, Result, ResultKind, Rows, Script};
 
@@ -103,7 +103,7 @@ impl Runner {
                     Compiled::Streaming(query) => query.pipeline(self.resume.is_asked_for())?.0.outline.render(),
                     Compiled::Bounded(plan) => session.until_stopped(explain(*plan, analyze, &session)).await?,
                 };
-                self.answer(text_table(["plan"], text.lines().map(|line| [line.to_owned()]))?).await
+                self.answer(text_table(["plan"], text.lines().map(|line| [hide_secrets(line).into()]))?).await
             }
             Statement::Create(create) => {
                 let own = origin.clone();
@@ -200,11 +200,7 @@ impl Runner {
             Compiled::Bounded(plan) => {
                 self.wait_for_streams(&plan).await?;
                 write.plan = *plan;
-                if self.resume.spares(&Destination::of(&write.table)?) {
-                    Ok(())
-                } else {
-                    self.session.run_write(write).await
-                }
+                if self.resume.spares(&write.table)? { Ok(()) } else { self.session.run_write(write).await }
             }
         }
     }
@@ -232,7 +228,7 @@ impl Runner {
                 outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()
             }
         };
-        self.answer(text_table(["plan"], text.lines().map(|line| [line.to_owned()]))?).await
+        self.answer(text_table(["plan"], text.lines().map(|line| [hide_secrets(line).into()]))?).await
     }
 
     async fn announce(&mut self, rows: Rows) {
@@ -299,7 +295,11 @@ impl Runner {
         let (mut queries, mut results, mut writes) = (Vec::new(), Vec::new(), Vec::new());
         for waiting in waiting {
             let (query, rows) = waiting.query(is_durable).map_err(|error| waiting.origin.locate(error))?;
-            writes.push(waiting.write);
+            let mut write = waiting.write;
+            for Write { table, .. } in write.iter_mut().filter(|it| it.table.options.location.is_feed()) {
+                table.takes_changes = query.pipeline.is_changing;
+            }
+            writes.push(write);
             queries.push(query);
             results.extend(rows);
         }

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 use super::describe::declaration;
 use super::resolve::Resolver;
 use crate::catalog::{ColumnKind, partition_directory, partition_value};
+use crate::secret::hide_secrets;
 use crate::source::Location;
 use crate::sql::{Show, Subject, TableName, Tables, function_names};
 use crate::types::sql_name;
@@ -52,7 +53,9 @@ impl Resolver<'_> {
                     objects.map(|it| [it.schema, it.name, format!("{:?}", it.create.kind).to_lowercase()]),
                 )
             }
-            Show::Create(name) => text_table(["statement"], [[self.definition(&TableName::of(&name)?)?.entry.sql]]),
+            Show::Create(name) => {
+                text_table(["statement"], [[hide_secrets(&self.definition(&TableName::of(&name)?)?.entry.sql).into()]])
+            }
             Show::Partitions(name) => {
                 let table = self.table(&self.definition(&TableName::of(&name)?)?)?;
                 let columns: Vec<_> =
@@ -84,9 +87,8 @@ impl Resolver<'_> {
                 let (location, everything) =
                     (Location::parse(&text)?, Resolver { mentions: ["*".to_owned()].into(), ..self.clone() });
                 self.session.shared.inputs.outgrew_sample(&location);
-                let table =
-                    everything.anonymous(&vec![("location".into(), text.clone())], location.is_socket(), None)?;
-                return text_table(["statement"], [[declaration(&table, &text)]]);
+                let table = everything.anonymous(&vec![("location".into(), text.clone())], location.is_feed(), None)?;
+                return text_table(["statement"], [[declaration(&table, &hide_secrets(&text))]]);
             }
             Subject::Table(name) => {
                 let everything = Resolver { mentions: ["*".to_owned()].into(), ..self.clone() };

@@ -28,7 +28,8 @@ pub fn build(shared: &Shared) -> Result<SessionState> {
     settings.sql_parser.default_null_ordering = "nulls_min".to_owned();
     let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(Pool::new(pool))).build_arc()?;
     let mut rules = PhysicalOptimizer::new().rules;
-    let by_size = Arc::new(BySize { memory_limit: shared.memory_limit });
+    let by_size =
+        Arc::new(BySize { memory_limit: shared.memory_limit, is_distributed: shared.options.cluster.is_some() });
     rules.iter_mut().filter(|rule| rule.name() == "join_selection").for_each(|rule| *rule = by_size.clone());
     let mut state = SessionStateBuilder::new()
         .with_physical_optimizer_rules(rules)

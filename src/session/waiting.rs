@@ -67,7 +67,7 @@ impl Waiting {
         }
         let destination = Destination::of(table)?;
         destination.check(table, pipeline.is_changing)?;
-        if pipeline.is_changing && !destination.replaces_by_key() {
+        if pipeline.is_changing && !destination.takes_changes() {
             let (operator, name) = (Box::new(Held::new(&nullable(plan.schema().as_arrow()))?), "the whole result");
             pipeline.root = Node::Operator { operator, inputs: vec![pipeline.root], name: name.to_owned() };
             pipeline.outline =

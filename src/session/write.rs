@@ -145,6 +145,10 @@ impl Resolver<'_> {
             )));
         }
         self.check_no_stream_reads(&table)?;
+        if table.options.location.is_feed() && replace != Replace::Nothing {
+            return Err(Error::new("the records of a topic cannot be replaced")
+                .with_help("declare its columns, and write INSERT INTO"));
+        }
         let builder = Builder::new(plan.schema(), &zone);
         let values: Vec<_> = targets.iter().copied().zip(given.into_iter().map(Expr::Column)).chain(fixed).collect();
         let convert = |column: usize| {
@@ -168,7 +172,7 @@ impl Resolver<'_> {
     }
 
     fn check_no_stream_reads(&self, table: &Table) -> Result<()> {
-        let Location::Files(target) = &table.options.location else { return Ok(()) };
+        let target = &table.options.location.to_string();
         let absolute = |path: &str| std::path::absolute(path).unwrap_or_else(|_| PathBuf::from(path));
         let (mut target, mut definitions) = (absolute(target), Vec::new());
         if table.options.location.is_directory() {
@@ -179,9 +183,11 @@ impl Resolver<'_> {
             definitions.extend(self.session.catalog.lock().definitions(&schema)?);
         }
         for stream in definitions.iter().filter(|it| it.create.kind == ObjectKind::Stream) {
-            let Location::Files(pattern) = self.options(stream)?.location else { continue };
-            let (pattern, options) =
-                (absolute(&pattern), glob::MatchOptions { require_literal_separator: true, ..Default::default() });
+            let location = self.options(stream)?.location;
+            let (pattern, options) = (
+                absolute(&location.to_string()),
+                glob::MatchOptions { require_literal_separator: true, ..Default::default() },
+            );
             let matches = |path: &Path| {
                 glob::Pattern::new(&pattern.to_string_lossy()).is_ok_and(|it| it.matches_path_with(path, options))
             };

@@ -58,17 +58,22 @@ pub struct Journal {
 impl Journal {
     /// Commits. The caller holds the lock on `root`, and keeps the staged files if this fails.
     pub fn commit(mut self, root: &Path) -> io::Result<()> {
+        if self.simplify() {
+            return self.carry_out(root);
+        }
+        replace_file(&root.join(JOURNAL), &serde_json::to_vec(&self)?)?;
+        Self::recover(root)
+    }
+
+    /// Says whether it comes to one step, which needs no journal.
+    pub fn simplify(&mut self) -> bool {
         // One file that takes the name of the one that it replaces is atomic for any reader.
         if let ([(_, new)], [old]) = (&mut self.renames[..], &self.removals[..])
             && (new.parent(), new.extension()) == (old.parent(), old.extension())
         {
             *new = self.removals.remove(0);
         }
-        if self.renames.len() + self.removals.len() <= 1 {
-            return self.carry_out(root);
-        }
-        replace_file(&root.join(JOURNAL), &serde_json::to_vec(&self)?)?;
-        Self::recover(root)
+        self.renames.len() + self.removals.len() <= 1
     }
 
     /// Carries out the journal of `root`, if it has one. The caller holds the lock.
@@ -78,11 +83,19 @@ impl Journal {
         fs::remove_file(root.join(JOURNAL))
     }
 
-    pub fn carry_out(&self, root: &Path) -> io::Result<()> {
-        let paths = self.renames.iter().map(|(_, to)| to).chain(&self.removals);
-        if !paths.clone().all(|path| is_own_part(path) && path.iter().all(|part| part != ".." && part != "/")) {
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.renames.iter().map(|(_, to)| to).chain(&self.removals)
+    }
+
+    pub fn check(&self) -> io::Result<()> {
+        if !self.paths().all(|path| is_own_part(path) && path.iter().all(|part| part != ".." && part != "/")) {
             return Err(io::Error::other(format!("{JOURNAL} names a file that is not weir's")));
         }
+        Ok(())
+    }
+
+    pub fn carry_out(&self, root: &Path) -> io::Result<()> {
+        self.check()?;
         for (from, to) in &self.renames {
             fs::create_dir_all(parent(&root.join(to)))?;
             unless_absent(fs::rename(root.join(from), root.join(to)))?;
@@ -95,7 +108,8 @@ impl Journal {
                 .filter(|it| it.parent().is_some())
                 .try_for_each(|it| fs::remove_dir(root.join(it)));
         }
-        let directories: std::collections::BTreeSet<_> = paths.flat_map(|path| path.ancestors().skip(1)).collect();
+        let directories: std::collections::BTreeSet<_> =
+            self.paths().flat_map(|path| path.ancestors().skip(1)).collect();
         directories.into_iter().try_for_each(|directory| unless_absent(sync_directory(&root.join(directory))).map(drop))
     }
 }

@@ -3,18 +3,25 @@
 mod commit;
 mod encode;
 mod files;
+#[cfg(feature = "kafka")]
+mod kafka;
+mod objects;
 mod parts;
+mod postgres;
+mod server;
+mod shape;
 mod split;
 mod sqlite;
 mod streamed;
 mod upserts;
 
-pub use commit::{new_stem, remove_own_files, settle};
+pub use commit::new_stem;
 use datafusion::arrow::array::RecordBatch;
 pub use parts::Parts;
 pub use streamed::{Destination, Mark, Output, Staged};
 
 use crate::catalog::Table;
+use crate::format::Kind;
 use crate::source::Location;
 use crate::{Error, Result};
 
@@ -41,23 +48,46 @@ fn write_failure(place: impl std::fmt::Display, error: std::io::Error) -> Error 
     error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {place}"), error))
 }
 
+fn not_own_table(place: impl std::fmt::Display) -> Error {
+    Error::new(format!("the rows of {place} would be replaced, and weir did not make that table"))
+        .with_help("empty it yourself, or write INSERT INTO with a PRIMARY KEY")
+}
+
+fn has_others_rows(place: impl std::fmt::Display) -> Error {
+    Error::in_data(format!("{place} holds rows that this job did not write, among its own"))
+        .with_help("delete the job's rows yourself, then the table's row in _weir_jobs, and run with --fresh again")
+}
+
 fn check_writable(table: &Table) -> Result<()> {
-    match &table.options.location {
-        Location::Files(_) if !table.primary_key.is_empty() => {
-            Err(Error::new("rows in files cannot be replaced by their PRIMARY KEY")
-                .with_help("drop the key, or write to a sqlite:// location"))
+    let (location, is_partitioned) = (&table.options.location, table.written_columns().len() > table.stored.len());
+    let refusal = match location {
+        Location::Sqlite { .. } | Location::Postgres(_) => return Ok(()),
+        Location::Kafka(_) if is_partitioned || table.options.format.kind == Kind::Parquet => {
+            Error::new("a topic takes text, with no partition columns").with_help("set `format` to csv or json")
         }
-        Location::Files(path) if !path.contains(['*', '?']) => Ok(()),
-        Location::Sqlite { .. } => Ok(()),
-        _ => Err(Error::new(format!("`{}` cannot be written to", table.name))
-            .with_help("write to a file, a directory or sqlite://")),
-    }
+        Location::Kafka(_) => return Ok(()),
+        Location::Files(_) | Location::Objects(_) if !table.primary_key.is_empty() => {
+            Error::new("rows in files cannot be replaced by their PRIMARY KEY")
+                .with_help("drop the key, or write to a database")
+        }
+        Location::Files(path) if !path.contains(['*', '?']) => return Ok(()),
+        Location::Objects(address) if address.family() != "http" && !address.to_string().contains(['*', '?']) => {
+            return Ok(());
+        }
+        _ => Error::new(format!("`{}` cannot be written to", table.name))
+            .with_help("write to a file, a directory, a database or a topic"),
+    };
+    Err(refusal)
 }
 
 pub fn open(table: &Table, replace: Replace) -> Result<Box<dyn Sink>> {
     check_writable(table)?;
     Ok(match &table.options.location {
         Location::Sqlite { path, table: name } => Box::new(sqlite::SqliteSink::open(path, name, table, &replace)?),
+        Location::Postgres(database) => Box::new(postgres::PostgresSink::open(database, table, &replace)),
+        Location::Objects(address) => Box::new(objects::ObjectSink::open(address, table, replace)?),
+        #[cfg(feature = "kafka")]
+        Location::Kafka(address) => Box::new(kafka::KafkaSink::open(address, table, None)?),
         location => Box::new(files::FileSink::open(&location.to_string(), table, replace)?),
     })
 }
@@ -70,5 +100,22 @@ pub fn empty(table: &Table, replace: Replace) -> Result<()> {
             .map(drop)
             .map_err(|error| Error::io(format_args!("replace {}", path.display()), error)),
         _ => sink.commit(),
+    }
+}
+
+/// If `location` is a directory, finishes the commit there that a crash cut short. What it gives holds others off.
+pub fn settle(location: &Location) -> Result<Option<std::fs::File>> {
+    match location {
+        Location::Files(path) => commit::settle(path.as_ref()),
+        Location::Objects(address) if location.is_directory() => objects::settle(address).map(|()| None),
+        _ => Ok(None),
+    }
+}
+
+/// Removes weir's files from the `directory` of a managed table.
+pub fn remove_table(directory: &std::path::Path) -> Result<()> {
+    match Location::parse(&directory.to_string_lossy())? {
+        Location::Objects(address) => objects::remove_own_files(&address),
+        _ => commit::remove_own_files(directory),
     }
 }

@@ -40,8 +40,8 @@ pub struct Parts {
 /// How staged files take their places.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Swap {
-    removals: Vec<PathBuf>,
-    renames: Vec<(PathBuf, PathBuf)>,
+    pub(super) removals: Vec<PathBuf>,
+    pub(super) renames: Vec<(PathBuf, PathBuf)>,
     /// For one large file, where the staged bytes replace the rest of it.
     append_at: Option<u64>,
 }
@@ -53,7 +53,7 @@ fn directories(destination: &Destination) -> (&Path, PathBuf) {
             (parent(path), format!("_weir-job-{}", path.file_name().unwrap_or_default().display()).into())
         }
         Destination::Directory(path) => (path, "_weir-job".into()),
-        Destination::Sqlite { path, .. } => (parent(path.as_ref()), PathBuf::new()),
+        Destination::Sqlite { .. } | Destination::Server(_) => (Path::new(""), PathBuf::new()),
     }
 }
 
@@ -121,12 +121,22 @@ impl Parts {
         }
         let swap = match destination {
             Destination::File(path) => self.stage_file(path, &root.join(&own), split, output)?,
-            _ => self.stage_parts(root, &own, split, job, output)?,
+            _ => {
+                self.stage_parts(root, &own, (split, job), output, &|name| unless_absent(File::open(root.join(name))))?
+            }
         };
         sync_directory(&root.join(own)).map(|()| swap)
     }
 
-    fn stage_parts(&mut self, root: &Path, own: &Path, split: &Split, job: &str, output: Output) -> io::Result<Swap> {
+    /// Stages files in `own` under `root`. `old` opens one that the table has.
+    pub(super) fn stage_parts(
+        &mut self,
+        root: &Path,
+        own: &Path,
+        (split, job): (&Split, &str),
+        output: Output,
+        old: &dyn Fn(&Path) -> io::Result<Option<File>>,
+    ) -> io::Result<Swap> {
         let (mut swap, now, extension) = (Swap::default(), types::now(), split.options.extension());
         let mut put = |name: &PathBuf, old, batches| {
             let staged = own.join(swap.renames.len().to_string());
@@ -145,12 +155,7 @@ impl Parts {
         // A longer Parquet file does not start with the shorter one, so a stream could not go on in it.
         let unfinished = if split.options.format.kind == Kind::Parquet { REPLACEABLE } else { "" };
         for (partition, batches) in by_partition(split, &output.changes.inserted)? {
-            let old = self
-                .growing
-                .get(&partition)
-                .map(|(name, _)| unless_absent(File::open(root.join(name))))
-                .transpose()?
-                .flatten();
+            let old = self.growing.get(&partition).map(|(name, _)| old(name)).transpose()?.flatten();
             if old.is_none() {
                 self.count += 1;
                 let name = Path::new(&partition).join(format!("{job}-{:08}{unfinished}.{extension}", self.count));
@@ -196,12 +201,16 @@ impl Parts {
         Ok(Swap { append_at: (!is_small).then_some(settled), ..Swap::default() })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0 && self.open.is_empty()
+    }
+
     pub fn is_intact(&self, destination: &Destination, job: &str) -> io::Result<bool> {
         let (root, _) = directories(destination);
         Ok(match destination {
             Destination::File(path) => path.metadata().map_or(0, |it| it.len()) == self.sizes.1,
             // Old files may have been archived, which takes nothing from the job.
-            _ => self.count == 0 && self.open.is_empty() || !files_of(root, job)?.is_empty(),
+            _ => self.is_empty() || !files_of(root, job)?.is_empty(),
         })
     }
 }

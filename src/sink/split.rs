@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use crate::catalog::{Table, TableOptions, partition_directory};
 use crate::format::{Kind, cell_text};
 use crate::operator::{batch_of, take_rows};
-use crate::source::{Compression, Location};
+use crate::source::Compression;
 use crate::{Error, Result};
 
 pub struct Split {
@@ -30,11 +30,8 @@ impl Split {
         if options.encoding.is_some() {
             return Err(Error::new("weir writes UTF-8 only").with_help("write to a table with no `encoding`"));
         }
-        if let Location::Files(path) = &options.location
-            && !is_directory
-            && options.format.kind != Kind::Parquet
-        {
-            options.compression = Compression::of(path);
+        if options.location.has_files() && !is_directory && options.format.kind != Kind::Parquet {
+            options.compression = Compression::of(&options.location.to_string());
         }
         Ok(Self {
             schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),

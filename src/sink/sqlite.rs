@@ -8,8 +8,7 @@ use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
 use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, params_from_iter};
 
-use serde::{Deserialize, Serialize};
-
+use super::shape::Shape;
 use super::{Replace, Sink};
 use crate::catalog::Table;
 use crate::disk::{make_directory, parent};
@@ -23,23 +22,8 @@ const OWN_MARK: &str = "/* made by weir */";
 /// How long to wait for another writer.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The columns that are written, each with its SQLite type, and the places of the key's among them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Shape {
-    pub columns: Vec<(String, String)>,
-    pub key: Vec<usize>,
-}
-
+/// The statements for a table of this shape.
 impl Shape {
-    pub fn of(table: &Table) -> Self {
-        let written = table.written_columns();
-        let column = |&it: &usize| {
-            (table.columns[it].spelling.clone(), column_type(table.columns[it].field.data_type()).to_owned())
-        };
-        let key = table.primary_key.iter().filter_map(|key| written.iter().position(|column| column == key)).collect();
-        Self { columns: written.iter().map(column).collect(), key }
-    }
-
     pub fn names(&self) -> Vec<String> {
         self.columns.iter().map(|(name, _)| sqlite_name(name)).collect()
     }
@@ -109,16 +93,13 @@ pub struct SqliteSink {
 
 impl SqliteSink {
     pub fn open(path: &str, name: &str, table: &Table, replace: &Replace) -> Result<Self> {
-        let (place, target, shape) = (format!("{path}:{name}"), sqlite_name(name), Shape::of(table));
+        let (place, target, shape) = (format!("{path}:{name}"), sqlite_name(name), Shape::of(table, column_type));
         let (database, failed) = (begin(path, name)?, |error| Error::io(format_args!("write {place}"), error));
         database.execute(&shape.create(&target), []).map_err(failed)?;
         if *replace != Replace::Nothing {
             let find = "SELECT 1 FROM sqlite_schema WHERE name = ? COLLATE NOCASE AND instr(sql, ?)";
             if database.query_row(find, [name, OWN_MARK], |_| Ok(())).optional().map_err(failed)?.is_none() {
-                return Err(Error::new(format!(
-                    "the rows of {place} would be replaced, and weir did not make that table"
-                ))
-                .with_help("empty it yourself, or write INSERT INTO with a PRIMARY KEY"));
+                return Err(super::not_own_table(place));
             }
             database.execute(&format!("DELETE FROM {target}"), []).map_err(failed)?;
         }
@@ -128,7 +109,7 @@ impl SqliteSink {
     }
 }
 
-fn column_type(data_type: &DataType) -> &'static str {
+pub fn column_type(data_type: &DataType) -> &'static str {
     match data_type {
         DataType::Boolean => "BOOLEAN",
         DataType::Date32 => "DATE",

@@ -4,14 +4,15 @@
 //! table bears a mark that says whose it is and which write it had last.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::parts::{self, Parts, Swap};
+use super::server::Server;
+use super::shape::Shape;
 use super::split::Split;
-use super::sqlite::Shape;
-use super::{check_writable, upserts, write_failure};
+use super::{check_writable, sqlite, upserts, write_failure};
 use crate::catalog::Table;
 use crate::format::Kind;
 use crate::operator::{Changes, Saving};
@@ -25,6 +26,7 @@ pub enum Destination {
     Directory(PathBuf),
     File(PathBuf),
     Sqlite { path: String, table: String },
+    Server(Server),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,6 +45,14 @@ pub struct Output {
     pub open: Option<Changes>,
 }
 
+impl Output {
+    pub(super) fn save(self, rows: &mut Saving) -> Result<()> {
+        rows.changes(&self.changes.consolidated()?);
+        rows.changes(&self.open.unwrap_or_default());
+        Ok(())
+    }
+}
+
 /// A staged write.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -57,6 +67,7 @@ impl fmt::Display for Destination {
         match self {
             Self::Directory(path) | Self::File(path) => write!(f, "{}", path.display()),
             Self::Sqlite { path, table } => write!(f, "{path}:{table}"),
+            Self::Server(server) => write!(f, "{}", server.name),
         }
     }
 }
@@ -66,6 +77,7 @@ impl Destination {
         check_writable(table)?;
         Ok(match table.options.location.clone() {
             Location::Sqlite { path, table } => Self::Sqlite { path, table: table.to_lowercase() },
+            Location::Objects(_) | Location::Postgres(_) | Location::Kafka(_) => Self::Server(Server::of(table)),
             location if Split::new(table)?.is_directory => Self::Directory(location.to_string().into()),
             location => Self::File(location.to_string().into()),
         })
@@ -74,11 +86,17 @@ impl Destination {
     /// Refuses a query that the table cannot hold the result of.
     pub fn check(&self, table: &Table, is_changing: bool) -> Result<()> {
         match self {
-            Self::Sqlite { .. } if is_changing && table.primary_key.is_empty() => Err(Error::new(format!(
-                "the rows of this query change, and `{}` has no key to replace them by",
-                table.name
-            ))
-            .with_help("declare its PRIMARY KEY, or group by a window that closes")),
+            Self::Server(_) if table.options.location.has_files() && !Split::new(table)?.is_directory => {
+                Err(Error::new("an object cannot grow with a stream")
+                    .with_help("end the location with /, or run with --batch"))
+            }
+            _ if table.options.location.is_database() && is_changing && table.primary_key.is_empty() => {
+                Err(Error::new(format!(
+                    "the rows of this query change, and `{}` has no key to replace them by",
+                    table.name
+                ))
+                .with_help("declare its PRIMARY KEY, or group by a window that closes"))
+            }
             Self::File(_) if table.options.format.kind == Kind::Parquet => {
                 Err(Error::new("a Parquet file cannot grow with a stream")
                     .with_help("make the location a directory, or run with --batch"))
@@ -87,16 +105,19 @@ impl Destination {
         }
     }
 
-    pub fn replaces_by_key(&self) -> bool {
-        matches!(self, Self::Sqlite { .. })
+    /// Whether it gets the changes of a result, and not the whole of it each time.
+    pub fn takes_changes(&self) -> bool {
+        matches!(self, Self::Sqlite { .. }) || matches!(self, Self::Server(server) if server.takes_changes())
     }
 
     pub(super) fn failed(&self) -> impl Fn(std::io::Error) -> Error {
         move |error| write_failure(self, error)
     }
 
-    pub fn mark(&self) -> Result<Option<Mark>> {
+    /// `state` is the directory of the checkpoint that asks.
+    pub fn mark(&self, state: &Path) -> Result<Option<Mark>> {
         match self {
+            Self::Server(server) => server.mark(state),
             Self::Sqlite { path, table } => upserts::mark(path, table),
             _ => parts::mark(self).map_err(self.failed()),
         }
@@ -111,16 +132,16 @@ impl Destination {
         output: Output,
         rows: &mut Saving,
     ) -> Result<Staged> {
-        if !self.replaces_by_key() {
-            return parts.stage(self, &Split::new(table)?, job, output).map(Staged::Files).map_err(self.failed());
+        match self {
+            Self::Server(server) => server.stage(job, parts, output, rows),
+            Self::Sqlite { .. } => output.save(rows).map(|()| Staged::Rows(Shape::of(table, sqlite::column_type))),
+            _ => parts.stage(self, &Split::new(table)?, job, output).map(Staged::Files).map_err(self.failed()),
         }
-        rows.changes(&output.changes.consolidated()?);
-        rows.changes(&output.open.unwrap_or_default());
-        Ok(Staged::Rows(Shape::of(table)))
     }
 
     pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<()> {
         match (self, staged) {
+            (Self::Server(server), _) => server.apply(staged, rows, mark),
             (Self::Sqlite { path, table }, Staged::Rows(shape)) => upserts::apply(path, table, shape, rows, mark),
             (_, Staged::Files(swap)) => swap.apply(self, mark).map_err(self.failed()),
             _ => Err(Error::in_data(format!("the checkpoint has rows of another kind for {self}"))),
@@ -130,14 +151,16 @@ impl Destination {
     /// Whether it still holds what `job` wrote, as far as can be told cheaply.
     pub fn is_intact(&self, job: &str, parts: &Parts) -> Result<bool> {
         match self {
+            Self::Server(server) => server.is_intact(job, parts),
             Self::Sqlite { path, table } => upserts::is_intact(path, table),
             _ => parts.is_intact(self, job).map_err(self.failed()),
         }
     }
 
     /// Removes the rows that `job` wrote, and its mark.
-    pub fn take_back(&self, job: &str) -> Result<()> {
+    pub fn take_back(&self, job: &str, state: &Path) -> Result<()> {
         match self {
+            Self::Server(server) => server.take_back(job, state),
             Self::Sqlite { path, table } => upserts::take_back(path, table),
             _ => parts::take_back(self, job).map_err(self.failed()),
         }

@@ -4,7 +4,8 @@ use datafusion::arrow::array::RecordBatch;
 use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, params_from_iter};
 
-use super::sqlite::{Shape, begin, for_each_row};
+use super::shape::Shape;
+use super::sqlite::{begin, for_each_row};
 use super::streamed::Mark;
 use crate::operator::{Changes, Saved};
 use crate::source::sqlite_name;
@@ -174,10 +175,7 @@ pub fn take_back(path: &str, table: &str) -> Result<()> {
     let Some((_, own_rows, had_rows)) = target.job()? else { return Ok(()) };
     let rows = target.number(&format!("SELECT count(*) FROM {}", target.name))?;
     if rows > 0 && (had_rows || rows > own_rows) {
-        return Err(Error::in_data(format!("{path}:{table} holds rows that this job did not write, among its own"))
-            .with_help(
-                "delete the job's rows yourself, then the table's row in _weir_jobs, and run with --fresh again",
-            ));
+        return Err(super::has_others_rows(format_args!("{path}:{table}")));
     }
     target.run(&format!("DELETE FROM {}", target.name))?;
     target.run(&format!("DROP TABLE IF EXISTS {}", target.undo))?;

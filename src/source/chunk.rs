@@ -25,6 +25,9 @@ pub type Cut = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
 pub enum Chunk {
     Bytes(Bytes),
     File(Arc<File>, Range<u64>),
+    /// Records of a Kafka partition as lines, and the offset of the next.
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
+    Records(Bytes, i64),
     /// Rows with types of their own, how to get them, and their size as stored.
     Rows(Arc<dyn Fn() -> io::Result<RecordBatch> + Send + Sync>, usize),
 }
@@ -40,7 +43,7 @@ thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::default());
 impl Chunk {
     pub fn len(&self) -> usize {
         match self {
-            Self::Bytes(bytes) => bytes.len(),
+            Self::Bytes(bytes) | Self::Records(bytes, _) => bytes.len(),
             Self::Rows(_, size) => *size,
             Self::File(_, range) => (range.end - range.start) as usize,
         }
@@ -48,7 +51,7 @@ impl Chunk {
 
     pub fn marks(&self) -> io::Result<Marks> {
         match self {
-            Self::Bytes(bytes) => Ok(Marks::of_bytes(bytes, bytes.len())),
+            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(Marks::of_bytes(bytes, bytes.len())),
             Self::File(file, range) => Marks::of_range(file, range.clone()),
             Self::Rows(_, size) => Ok(Marks::of_bytes(&[], *size)),
         }
@@ -63,7 +66,7 @@ impl Chunk {
 
     pub fn with_content<T>(&self, using: impl FnOnce(Content) -> T) -> io::Result<T> {
         match self {
-            Self::Bytes(bytes) => Ok(using(Content::Bytes(bytes))),
+            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(using(Content::Bytes(bytes))),
             Self::Rows(load, _) => Ok(using(Content::Rows(&load()?))),
             Self::File(file, range) => BUFFER.with_borrow_mut(|buffer| {
                 buffer.resize(buffer.len().max(self.len()), 0);

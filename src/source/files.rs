@@ -1,5 +1,6 @@
 //! Files, read to where they end now.
 
+use std::collections::VecDeque;
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek};
 use std::ops::Range;
@@ -12,8 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use super::chunk::{self, CHUNK_BYTES};
 use super::text::{Coding, Compression, START_BYTES};
-use super::{Chunk, Ending, Event, InputId, Outlet, Reading};
+use super::{Chunk, Cut, Ending, Event, InputId, Outlet, Reading, objects};
 use crate::disk::unless_absent;
+use crate::remote::{Download, Object};
 use crate::{Error, Result};
 
 /// How many bytes before a chunk's end are searched for the end of a record.
@@ -46,6 +48,8 @@ pub struct FileEntry {
     pub modified: Option<SystemTime>,
     pub identity: Identity,
     is_regular: bool,
+    /// Where it is on a server, if it is.
+    pub object: Option<Arc<Object>>,
 }
 
 /// The name, the identity, the size, and when it was last changed.
@@ -62,7 +66,7 @@ impl From<FileEntry> for StoredEntry {
 impl From<StoredEntry> for FileEntry {
     fn from(StoredEntry(name, identity, size, modified): StoredEntry) -> Self {
         let modified = modified.map(|nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos));
-        Self { path: name.clone().into(), name: name.into(), size, modified, identity, is_regular: true }
+        Self { path: name.clone().into(), name: name.into(), size, modified, identity, is_regular: true, object: None }
     }
 }
 
@@ -75,7 +79,27 @@ impl FileEntry {
             modified: metadata.modified().ok(),
             identity: Identity::of(metadata),
             is_regular: metadata.is_file(),
+            object: None,
         }
+    }
+
+    /// An object is known by its name, so its identity stands for its version.
+    pub fn of_object(object: Object) -> Self {
+        let identity = Identity(u64::MAX - 1, crc32fast::hash(object.version.as_bytes()).into(), object.size);
+        let (path, name) = (object.name.clone().into(), object.name.as_str().into());
+        Self { path, name, size: object.size, modified: None, identity, is_regular: true, object: Some(object.into()) }
+    }
+
+    /// The file; or for an object, one of its size that has only the ranges that are then [fetched](Self::fetch).
+    pub fn open_in_parts(&self) -> io::Result<File> {
+        match &self.object {
+            Some(_) => tempfile::tempfile().and_then(|file| file.set_len(self.size).map(|()| file)),
+            None => File::open(&self.path),
+        }
+    }
+
+    pub fn fetch(&self, file: &File, ranges: &[Range<u64>]) -> io::Result<()> {
+        self.object.as_ref().map_or(Ok(()), |object| object.fill(file, ranges))
     }
 
     /// `None` if its name has gone, or gone to another file.
@@ -90,7 +114,10 @@ impl FileEntry {
 
     /// Its text from the start, if it is still there under its name.
     pub fn text(&self, coding: Coding) -> io::Result<Box<dyn Read>> {
-        coding.open(File::open(&self.path)?, &self.name)
+        match self.object.clone() {
+            Some(object) => coding.open(Download::start(object), &self.name),
+            None => coding.open(File::open(&self.path)?, &self.name),
+        }
     }
 
     /// Whether `file`, which is this one, holds lines of UTF-8 that can be read in any order.
@@ -109,19 +136,70 @@ pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
     for entry in &files {
         inputs.push(outlet.open(&entry.name).await?);
     }
-    for (entry, input) in files.iter().zip(inputs) {
-        let replaced = || {
-            entry.unreadable(io::Error::other("it was replaced after the query began")).with_help("run the query again")
-        };
-        let file = Arc::new(entry.open().map_err(|error| entry.unreadable(error))?.ok_or_else(replaced)?);
-        if entry.is_plain(&file, &outlet.reading) {
-            send_range(&file, entry, 0..entry.size, input, &outlet).await?;
-        } else {
-            send_decoded(&file, entry, 0, input, &outlet).await?;
-        }
+    for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &outlet.reading, true)) {
+        send_piece(entry, 0..entry.size, download, input, &outlet).await?;
         outlet.send(Event::Ended(input, Ending::Complete)).await?;
     }
     Ok(())
+}
+
+/// Sends `range` of a file, which is all of it unless the file is plain.
+pub async fn send_piece(
+    entry: &FileEntry,
+    range: Range<u64>,
+    download: Option<Download>,
+    input: InputId,
+    outlet: &Outlet,
+) -> Result<()> {
+    if entry.object.is_some() {
+        return objects::read(entry, download, input, outlet).await;
+    }
+    let replaced =
+        || entry.unreadable(io::Error::other("it was replaced after the query began")).with_help("run the query again");
+    let file = Arc::new(entry.open().map_err(|error| entry.unreadable(error))?.ok_or_else(replaced)?);
+    if !entry.is_plain(&file, &outlet.reading) {
+        return send_decoded(&file, entry, 0, input, outlet).await.map(drop);
+    }
+    if range.start > 0 {
+        let start = Chunk::File(file.clone(), 0..range.start.min(CHUNK_BYTES as u64));
+        outlet.send(Event::Skipped(input, start, Default::default())).await?;
+    }
+    send_range(&file, entry, range, input, outlet).await
+}
+
+/// For each of `files`, its download if it has one and that `is_wanted`. They begin some files ahead.
+pub fn downloads<'a>(
+    files: &'a [FileEntry],
+    reading: &'a Reading,
+    is_wanted: bool,
+) -> impl Iterator<Item = Option<Download>> + 'a {
+    let (mut later, mut begun) = (files.iter(), VecDeque::new());
+    std::iter::from_fn(move || {
+        begun.extend(
+            later
+                .by_ref()
+                .take(objects::AHEAD - begun.len())
+                .map(|it| is_wanted.then(|| objects::begin(it, reading))?),
+        );
+        begun.pop_front()
+    })
+}
+
+/// The `pieces` of a file after those of its first `sent` bytes.
+pub fn after(pieces: Vec<Chunk>, sent: u64) -> impl Iterator<Item = Chunk> {
+    let mut passed = 0;
+    pieces.into_iter().filter(move |piece| {
+        passed += piece.len() as u64;
+        passed > sent
+    })
+}
+
+pub fn explain_cut(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        io::Error::other("it is cut off; download or copy it again")
+    } else {
+        error
+    }
 }
 
 /// Sends a file that is not plain, less the `sent` bytes that it gave before. Gives how many it adds.
@@ -130,22 +208,15 @@ pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
 pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: InputId, outlet: &Outlet) -> Result<u64> {
     let mut file = file.try_clone().map_err(|error| entry.unreadable(error))?;
     let (name, reading, is_regular) = (entry.name.clone(), outlet.reading.clone(), entry.is_regular);
-    let may_grow = reading.follow && is_regular;
+    let (may_grow, own) = (reading.follow && is_regular, entry.clone());
     let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
         if let Some(pieces) = &reading.pieces {
-            return match pieces(file) {
+            return match pieces(&own) {
                 Err(error) if may_grow => {
                     tracing::info!("waiting for the rest of {name}: {error}");
                     Ok(())
                 }
-                pieces => {
-                    let mut passed = 0;
-                    let is_new = |piece: &Chunk| {
-                        passed += piece.len() as u64;
-                        passed > sent
-                    };
-                    pieces?.into_iter().filter(is_new).try_for_each(send)
-                }
+                pieces => after(pieces?, sent).try_for_each(send),
             };
         }
         is_regular.then(|| file.rewind()).transpose()?;
@@ -155,14 +226,18 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
             chunk::send_lines(text, reading.cut, send)
         });
         match rest {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => match may_grow {
-                true => Ok(()),
-                false => Err(io::Error::other("it is cut off; download or copy it again")),
-            },
-            rest => rest?.filter(|_| is_compressed || !may_grow).map_or(Ok(()), send),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && may_grow => Ok(()),
+            rest => rest.map_err(explain_cut)?.filter(|_| is_compressed || !may_grow).map_or(Ok(()), send),
         }
     };
     chunk::pump(work, &entry.name, input, outlet).await
+}
+
+/// Where, by the look of it, the last record before `end` ends.
+pub fn record_end_before(file: &File, end: u64, cut: &Cut) -> io::Result<Option<u64>> {
+    let (mut window, from) = ([0; CUT_WINDOW], end.saturating_sub(CUT_WINDOW as u64));
+    let window = &mut window[..(end - from) as usize];
+    file.read_exact_at(window, from).map(|()| cut(window).map(|at| from + at as u64))
 }
 
 /// Sends `range` of a file as chunks that each, by the look of it, end with a record.
@@ -173,7 +248,6 @@ pub async fn send_range(
     input: InputId,
     outlet: &Outlet,
 ) -> Result<()> {
-    let mut window = vec![0; CUT_WINDOW];
     while !range.is_empty() {
         let mut end = range.start;
         // Long lines stretch a chunk, up to a point.
@@ -182,10 +256,10 @@ pub async fn send_range(
             if end == range.end {
                 break;
             }
-            let from = end - CUT_WINDOW as u64;
-            file.read_exact_at(&mut window, from).map_err(|error| entry.unreadable(error))?;
-            if let Some(cut) = (outlet.reading.cut)(&window) {
-                end = from + cut as u64;
+            if let Some(cut) =
+                record_end_before(file, end, &outlet.reading.cut).map_err(|error| entry.unreadable(error))?
+            {
+                end = cut;
                 break;
             }
         }

@@ -7,20 +7,6 @@ use super::FileEntry;
 use crate::disk::unless_absent;
 use crate::{Error, Result};
 
-/// The files of `pattern`, by name. A missing path, or a glob with no match, is an error.
-pub fn list(pattern: &str) -> Result<Vec<FileEntry>> {
-    let files = list_present(pattern)?;
-    if files.is_empty() && !Path::new(pattern).is_dir() {
-        let here = std::env::current_dir().unwrap_or_default();
-        let error = Error::new(format!("no file matches `{pattern}`")).at_word(pattern);
-        return Err(match Path::new(pattern).is_relative() {
-            true => error.with_help(format!("relative paths start at {}", here.display())),
-            false => error,
-        });
-    }
-    Ok(files)
-}
-
 /// The files of `pattern` that exist now, by name.
 pub fn list_present(pattern: &str) -> Result<Vec<FileEntry>> {
     let mut files = Vec::new();

@@ -5,8 +5,13 @@
 mod chunk;
 mod files;
 mod followed;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod listing;
+mod location;
 mod log;
+mod objects;
+mod postgres;
 mod rotation;
 mod socket;
 mod spool;
@@ -16,8 +21,7 @@ mod tail;
 mod tailed;
 mod text;
 
-use std::collections::VecDeque;
-use std::path::Path;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
@@ -25,7 +29,8 @@ use std::time::Instant;
 
 pub use chunk::{Chunk, Content, Cut};
 pub use files::FileEntry;
-pub use listing::{REPLACEABLE, is_own_part, list, list_present};
+pub use listing::{REPLACEABLE, is_left_out, is_own_part, list_present};
+pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};
 pub use rotation::Marks;
 use serde::{Deserialize, Serialize};
@@ -34,72 +39,11 @@ pub use sqlite::{sqlite_columns, sqlite_name};
 pub use text::{Coding, Compression, START_BYTES};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
+#[cfg(feature = "cluster")]
+pub use {files::record_end_before, listing::is_replaceable_part};
 
+use crate::remote::postgres::Database;
 use crate::{Error, Result};
-
-/// Where a table or stream is.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Location {
-    /// A file, a directory or a glob.
-    Files(String),
-    Stdin,
-    /// `host:port` to connect to.
-    Connect(String),
-    /// `host:port` to accept senders on.
-    Listen(String),
-    Sqlite {
-        path: String,
-        table: String,
-    },
-}
-
-impl std::fmt::Display for Location {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Files(path) => write!(f, "{path}"),
-            Self::Stdin => write!(f, "standard input"),
-            Self::Connect(address) => write!(f, "tcp://{address}"),
-            Self::Listen(address) => write!(f, "tcp-listen://{address}"),
-            Self::Sqlite { path, table } => write!(f, "sqlite://{path}, table {table}"),
-        }
-    }
-}
-
-impl Location {
-    pub fn parse(text: &str) -> Result<Self> {
-        let address = |address: &str| match address.trim_end_matches('/').rsplit_once(':') {
-            Some(("", port)) if port.parse::<u16>().is_ok() => Ok(format!("127.0.0.1:{port}")),
-            Some((host, port)) if port.parse::<u16>().is_ok() => Ok(format!("{host}:{port}")),
-            _ => Err(Error::new(format!("`{text}` has no port")).with_help("write it like tcp://localhost:7777")),
-        };
-        let location = match text.split_once("://") {
-            None if text == "-" => Ok(Self::Stdin),
-            None if text.is_empty() => Err(Error::new("the location is empty")),
-            None => Ok(Self::Files(text.to_owned())),
-            Some(("file", path)) => Ok(Self::Files(path.to_owned())),
-            Some(("sqlite", path)) => Ok(Self::Sqlite { path: path.to_owned(), table: String::new() }),
-            Some(("tcp", rest)) => address(rest).map(Self::Connect),
-            Some(("tcp-listen", rest)) => address(rest).map(Self::Listen),
-            Some((scheme, _)) => Err(Error::new(format!("weir cannot reach `{scheme}://` locations"))
-                .with_help("use a path, `-`, tcp://, tcp-listen:// or sqlite://")),
-        };
-        location.map_err(|error| error.at_word(text))
-    }
-
-    /// Whether it is a directory, or is to be one.
-    pub fn is_directory(&self) -> bool {
-        matches!(self, Self::Files(path) if path.ends_with('/') || Path::new(path).is_dir())
-    }
-
-    /// Whether it may stand for more files than one.
-    pub fn is_several(&self) -> bool {
-        self.is_directory() || matches!(self, Self::Files(path) if listing::is_glob(path))
-    }
-
-    pub fn is_socket(&self) -> bool {
-        matches!(self, Self::Connect(_) | Self::Listen(_))
-    }
-}
 
 /// One file or connection of a source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -118,6 +62,17 @@ pub struct Position {
     pub is_read: bool,
     /// Of the text that it has given.
     pub marks: Marks,
+}
+
+/// Where the inputs of a stream were.
+#[derive(Default)]
+pub struct Known {
+    pub files: Vec<(InputId, Position)>,
+    /// For each partition of a topic, the offset to go on from.
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
+    pub partitions: BTreeMap<InputId, Option<i64>>,
+    /// The number for the next new file.
+    pub next_input: u64,
 }
 
 /// How an input came to its end.
@@ -158,7 +113,7 @@ impl Event {
     }
 }
 
-pub type Pieces = Arc<dyn Fn(std::fs::File) -> std::io::Result<Vec<Chunk>> + Send + Sync>;
+pub type Pieces = Arc<dyn Fn(&FileEntry) -> std::io::Result<Vec<Chunk>> + Send + Sync>;
 
 /// How a source is read.
 #[derive(Clone)]
@@ -185,11 +140,11 @@ pub struct Source {
 impl Source {
     pub fn open(location: &Location, reading: Reading) -> Result<Self> {
         Ok(match location.clone() {
-            Location::Files(pattern) if reading.follow && !is_pipe(&pattern) => {
-                Self::spawn(reading, |outlet| tail::follow(pattern, Vec::new(), false, outlet))
-            }
-            Location::Files(pattern) => Self::files(list(&pattern)?, reading),
+            _ if location.has_files() && reading.follow => Self::resume(location, Known::default(), reading),
+            Location::Files(_) | Location::Objects(_) => Self::files(location.files()?, reading),
+            Location::Kafka(_) => Self::resume(location, Known::default(), reading),
             Location::Sqlite { path, table } => Self::spawn(reading, |outlet| sqlite::read(path, table, outlet)),
+            Location::Postgres(_) => return Err(Error::new("a database cannot be a stream")),
             Location::Stdin => Self::spawn(reading, stdin::read),
             Location::Connect(address) => Self::spawn(reading, |outlet| socket::connect(address, outlet)),
             Location::Listen(address) => Self::spawn(reading, |outlet| socket::listen(address, outlet)),
@@ -201,13 +156,37 @@ impl Source {
         Self::spawn(reading, |outlet| files::read_all(files, outlet))
     }
 
-    /// Goes on with the files of `pattern` from where they are `known` to be, and leaves them open. New ones are
-    /// numbered from `first_input`. Unless it is to `follow` them, it stops where they end now.
-    pub fn resume(pattern: String, known: Vec<(InputId, Position)>, first_input: u64, reading: Reading) -> Self {
-        let once = !reading.follow;
-        Self::spawn(Reading { follow: true, ..reading }, |outlet| {
-            outlet.inputs.store(first_input, Ordering::Relaxed);
-            tail::follow(pattern, known, once, outlet)
+    /// Reads `range` of one file, and gives it that `ending` or leaves it open.
+    #[cfg(feature = "cluster")]
+    pub fn piece(entry: FileEntry, range: std::ops::Range<u64>, ending: Option<Ending>, reading: Reading) -> Self {
+        Self::spawn(reading, async move |outlet| {
+            let input = outlet.open(&entry.name).await?;
+            outlet.send(Event::Behind(input, Box::new(entry.clone()))).await?;
+            files::send_piece(&entry, range, objects::begin(&entry, &outlet.reading), input, &outlet).await?;
+            outlet.send(ending.map_or(Event::CaughtUp(input), |ending| Event::Ended(input, ending))).await
+        })
+    }
+
+    /// Reads what a `copy` statement gives.
+    pub fn postgres(database: Database, copy: String, reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| postgres::read(database, copy, outlet))
+    }
+
+    /// Goes on with the files or partitions of `location` from where they are `known` to be, and leaves them open.
+    /// Unless it is to `follow` them, it stops where they end now.
+    pub fn resume(location: &Location, known: Known, reading: Reading) -> Self {
+        let (once, location) = (!reading.follow, location.clone());
+        Self::spawn(reading, async move |mut outlet| {
+            outlet.inputs.store(known.next_input, Ordering::Relaxed);
+            match location {
+                Location::Objects(address) => objects::watch(address, known.files, once, outlet).await,
+                #[cfg(feature = "kafka")]
+                Location::Kafka(address) => kafka::read(address, known.partitions, outlet).await,
+                _ => {
+                    outlet.reading.follow = true;
+                    tail::follow(location.to_string(), known.files, once, outlet).await
+                }
+            }
         })
     }
 
@@ -247,11 +226,6 @@ impl Source {
         }
         Ok(None)
     }
-}
-
-/// Whether `path` is a named pipe or a device, which can be read only once.
-pub fn is_pipe(path: impl AsRef<Path>) -> bool {
-    path.as_ref().metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
 }
 
 /// The sending half of a source.

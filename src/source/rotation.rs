@@ -59,6 +59,14 @@ impl Marks {
 
     /// Whether the text of a file that is not plain starts with them. `None` if it breaks off before that shows.
     pub fn fit_text(&self, entry: &FileEntry, coding: Coding) -> Option<bool> {
+        match self.are_start_of(entry, coding) {
+            _ if entry.size == 0 => None,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
+            same => Some(same.unwrap_or(false)),
+        }
+    }
+
+    pub fn are_start_of(&self, entry: &FileEntry, coding: Coding) -> io::Result<bool> {
         let holds = |start: u64, Blob(mark): &Blob| {
             let (mut text, mut found) = (entry.text(coding)?, Vec::new());
             io::copy(&mut text.by_ref().take(start), &mut io::sink())?;
@@ -66,11 +74,7 @@ impl Marks {
             io::Result::Ok(found == *mark)
         };
         let last_start = self.length - self.last.0.len() as u64;
-        match holds(0, &self.first).and_then(|same| Ok(same && holds(last_start, &self.last)?)) {
-            _ if entry.size == 0 => None,
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
-            same => Some(same.unwrap_or(false)),
-        }
+        Ok(holds(0, &self.first)? && holds(last_start, &self.last)?)
     }
 }
 

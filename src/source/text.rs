@@ -124,7 +124,12 @@ impl<R: BufRead> Lines<R> {
             }
             _ if !self.is_begun && (byte.is_ascii_whitespace() || !byte.is_ascii()) => return,
             b'"' => self.is_in_string = true,
-            b'[' | b'{' => self.depth += 1,
+            b'[' | b'{' => {
+                if self.depth == 0 {
+                    self.end_line(out);
+                }
+                self.depth += 1;
+            }
             b']' | b'}' => self.depth = self.depth.saturating_sub(1),
             _ => {}
         }

@@ -14,8 +14,11 @@ fn pair(name: &str, value: impl Into<String>) -> (String, String) {
 
 /// The `location` option for a path that is a directory whether it exists or not.
 pub fn directory(path: String) -> (String, String) {
-    let is_file =
-        path.ends_with('/') || path.contains(['*', '?']) || path.contains("://") && !path.starts_with("file:");
+    let has_directories =
+        |scheme: &str| ["file", "s3", "gs", "az", "abfs", "wasb"].iter().any(|it| scheme.starts_with(it));
+    let is_file = path.ends_with('/')
+        || path.contains(['*', '?'])
+        || path.split_once("://").is_some_and(|it| !has_directories(it.0));
     pair("location", if is_file { path } else { path + "/" })
 }
 

@@ -19,6 +19,8 @@ mod typed;
 mod types;
 mod window;
 
+#[cfg(feature = "cluster")]
+pub use function::Portable;
 pub use function::{Builder, common_type, java_to_strftime, may_fail};
 pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};

@@ -9,6 +9,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whit
 use super::tokens::{mend, raw_tokens, tokenize};
 use super::{Statement, parse};
 use crate::error::{Place, Pointer};
+use crate::secret::hide_secrets;
 use crate::{Error, Result};
 
 /// SQL statements separated by `;`, and a name for errors to call them by.
@@ -174,7 +175,7 @@ impl Expanded {
         };
         let start = written(range.start, false);
         let range = start..written(range.end, true).max(start);
-        Pointer::Placed(Place { script: self.script.name.clone(), text: self.script.text.clone(), range })
+        Pointer::Placed(Place { script: self.script.name.clone(), text: hide_secrets(&self.script.text).into(), range })
     }
 }
 
@@ -210,11 +211,19 @@ impl Origin {
         }
     }
 
+    fn range(&self) -> Range<usize> {
+        let ends = self.tokens.first().zip(self.tokens.last());
+        ends.map_or(0..0, |(first, last)| self.expanded.range(first).start..self.expanded.range(last).end)
+    }
+
+    /// The statement's text, with the values of all its variables.
+    pub fn expanded(&self) -> &str {
+        &self.expanded.text[self.range()]
+    }
+
     /// The statement's text, with the values of its variables, but not of those from the environment.
     pub fn text(&self) -> String {
-        let (Some(first), Some(last)) = (self.tokens.first(), self.tokens.last()) else { return String::new() };
-        let range = self.expanded.range(first).start..self.expanded.range(last).end;
-        let mut text = self.expanded.text[range.clone()].to_owned();
+        let (range, mut text) = (self.range(), self.expanded().to_owned());
         for (value, name) in self
             .expanded
             .replaced

@@ -25,7 +25,7 @@ const MOST_OVERLAP: i64 = 1_000_000;
 const MOST_EXPANDED: i64 = 200_000_000;
 
 /// Windows that a row is not simply in one of.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Grouped {
     Hop(Window),
     /// With this gap.
@@ -33,7 +33,7 @@ pub enum Grouped {
 }
 
 /// A function from a time to its windows. Streaming plans recognise it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum WindowFunction {
     Tumble(Window, Edge),
     /// Stands for an edge that only an aggregate can give. Until then it is the row's pane, or its time.

@@ -17,6 +17,8 @@ mod kernel;
 mod operator;
 mod over;
 mod pattern;
+#[cfg(feature = "cluster")]
+mod portable;
 mod rules;
 mod signature;
 mod sliding;
@@ -32,6 +34,8 @@ pub use kernel::may_fail;
 pub use operator::number;
 pub use over::Clauses;
 pub use pattern::java_to_strftime;
+#[cfg(feature = "cluster")]
+pub use portable::Portable;
 pub use signature::{Family, family, function_names};
 
 use crate::Result;

@@ -14,7 +14,8 @@ use super::template::faulty;
 use super::{Builder, may_fail};
 use crate::{Error, Result};
 
-static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> = LazyLock::new(SessionStateDefaults::default_aggregate_functions);
+pub(super) static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> =
+    LazyLock::new(SessionStateDefaults::default_aggregate_functions);
 static WINDOWS: LazyLock<Vec<Arc<WindowUDF>>> = LazyLock::new(SessionStateDefaults::default_window_functions);
 
 /// What a call of an aggregate or window function has beside its arguments.

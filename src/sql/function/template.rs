@@ -18,8 +18,8 @@ use crate::{Error, Result};
 
 type Library = LazyLock<HashMap<String, Arc<ScalarUDF>>>;
 
-static DATAFUSION: Library = LazyLock::new(|| by_name(SessionStateDefaults::default_scalar_functions()));
-static SPARK: Library = LazyLock::new(|| by_name(datafusion_spark::all_default_scalar_functions()));
+pub(super) static DATAFUSION: Library = LazyLock::new(|| by_name(SessionStateDefaults::default_scalar_functions()));
+pub(super) static SPARK: Library = LazyLock::new(|| by_name(datafusion_spark::all_default_scalar_functions()));
 
 fn by_name(functions: Vec<Arc<ScalarUDF>>) -> HashMap<String, Arc<ScalarUDF>> {
     functions.into_iter().map(|function| (function.name().to_owned(), function)).collect()

@@ -5,6 +5,8 @@ mod args;
 pub mod arithmetic;
 pub mod convert;
 pub mod json;
+#[cfg(feature = "cluster")]
+mod parts;
 mod regexp;
 pub mod statistics;
 mod text;
@@ -22,6 +24,8 @@ use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
 };
+#[cfg(feature = "cluster")]
+pub use parts::Parts;
 
 use super::Builder;
 use super::template::faulty;
@@ -50,6 +54,12 @@ pub enum Returns {
 }
 
 type Entry = (&'static str, Returns, Body);
+
+fn listed(name: &str) -> Option<&'static Entry> {
+    let lists =
+        [arithmetic::KERNELS, json::KERNELS, regexp::KERNELS, statistics::KERNELS, text::KERNELS, time::KERNELS];
+    lists.into_iter().flatten().find(|entry| entry.0 == name)
+}
 
 #[derive(Debug)]
 pub struct Kernel {
@@ -128,10 +138,7 @@ impl Builder<'_> {
     }
 
     pub(in crate::sql::function) fn kernel(&self, name: &str, arguments: Vec<Expr>) -> Result<Expr> {
-        let lists =
-            [arithmetic::KERNELS, json::KERNELS, regexp::KERNELS, statistics::KERNELS, text::KERNELS, time::KERNELS];
-        let &(_, returns, body) =
-            lists.iter().flat_map(|list| *list).find(|entry| entry.0 == name).ok_or_else(|| faulty(name))?;
+        let &(_, returns, body) = listed(name).ok_or_else(|| faulty(name))?;
         let returns = match returns {
             Returns::Text => DataType::Utf8View,
             Returns::Texts => DataType::new_list(DataType::Utf8View, true),

@@ -1,0 +1,150 @@
+//! A remote file, read in ranges that are fetched side by side.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use futures::future::RemoteHandle;
+use futures::{StreamExt, TryStreamExt};
+use object_store::path::Path;
+use object_store::{GetOptions, ObjectMeta, ObjectStore};
+
+use super::{Address, http, spawn, store, wait};
+
+/// The first range is all that a sample takes, so no other is asked for until that has been read.
+const FIRST_RANGE_BYTES: u64 = 3 << 20;
+const RANGE_BYTES: u64 = 8 << 20;
+const RANGES_AT_ONCE: usize = 6;
+
+/// One version of a remote file.
+#[derive(Clone, Debug)]
+pub struct Object {
+    pub name: String,
+    pub size: u64,
+    pub version: String,
+    pub(super) origin: Origin,
+}
+
+#[derive(Clone)]
+pub(super) enum Origin {
+    Store(Arc<dyn ObjectStore>, Path),
+    Http(Address),
+    Copy(Arc<File>),
+}
+
+impl std::fmt::Debug for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Origin").finish_non_exhaustive()
+    }
+}
+
+impl PartialEq for Object {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.version) == (&other.name, &other.version)
+    }
+}
+
+/// Whether `error` says that an object has been replaced or removed since it was listed.
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
+}
+
+impl Object {
+    pub(super) fn in_store(name: String, client: Arc<dyn ObjectStore>, meta: ObjectMeta) -> Self {
+        let version = meta.e_tag.unwrap_or_default().trim_matches('"').to_owned();
+        Self { name, size: meta.size, version, origin: Origin::Store(client, meta.location) }
+    }
+
+    async fn range(self: Arc<Self>, range: Range<u64>) -> io::Result<Vec<Bytes>> {
+        match &self.origin {
+            Origin::Store(client, path) => {
+                let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
+                let found = client.get_opts(path, options).await.map_err(store::failure)?;
+                if found.meta.size != self.size
+                    || found.meta.e_tag.as_ref().is_some_and(|it| it.trim_matches('"') != self.version)
+                {
+                    return Err(io::Error::new(
+                        io::ErrorKind::StaleNetworkFileHandle,
+                        "it was replaced after it was listed; try again",
+                    ));
+                }
+                found.into_stream().try_collect().await.map_err(store::failure)
+            }
+            Origin::Http(address) => http::range(address, &self, range).await,
+            Origin::Copy(file) => {
+                let mut bytes = vec![0; (range.end - range.start) as usize];
+                file.read_exact_at(&mut bytes, range.start).map(|()| vec![bytes.into()])
+            }
+        }
+    }
+
+    /// Fetches `ranges` into the same places of `file`.
+    pub fn fill(self: &Arc<Self>, file: &File, ranges: &[Range<u64>]) -> io::Result<()> {
+        let pieces = |range: &Range<u64>| {
+            let end = range.end.min(self.size);
+            (range.start..end).step_by(RANGE_BYTES as usize).map(move |start| start..end.min(start + RANGE_BYTES))
+        };
+        let (ranges, object, file): (Vec<_>, _, _) =
+            (ranges.iter().flat_map(pieces).collect(), self.clone(), Arc::new(file.try_clone()?));
+        let fetch = move |range: Range<u64>| {
+            let (object, file) = (object.clone(), file.clone());
+            async move {
+                let write = |at: u64, bytes: &Bytes| file.write_all_at(bytes, at).map(|()| at + bytes.len() as u64);
+                object.range(range.clone()).await?.iter().try_fold(range.start, write).map(drop)
+            }
+        };
+        wait(futures::stream::iter(ranges).map(fetch).buffer_unordered(RANGES_AT_ONCE).try_collect())
+    }
+}
+
+/// The bytes of an object, in order. Its first range is on the way from the start.
+pub struct Download {
+    object: Arc<Object>,
+    asked: u64,
+    coming: VecDeque<RemoteHandle<io::Result<Vec<Bytes>>>>,
+    here: VecDeque<Bytes>,
+    given: u64,
+}
+
+impl Download {
+    pub fn start(object: Arc<Object>) -> Self {
+        let mut download = Self { object, asked: 0, coming: VecDeque::new(), here: VecDeque::new(), given: 0 };
+        download.ask(1, FIRST_RANGE_BYTES);
+        download
+    }
+
+    fn ask(&mut self, at_once: usize, bytes: u64) {
+        while self.coming.len() < at_once && self.asked < self.object.size {
+            let range = self.asked..self.object.size.min(self.asked + bytes);
+            self.asked = range.end;
+            self.coming.push_back(spawn(self.object.clone().range(range)));
+        }
+    }
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.here.is_empty() {
+            if self.given > 0 {
+                self.ask(RANGES_AT_ONCE, RANGE_BYTES);
+            }
+            let Some(next) = self.coming.pop_front() else {
+                return if self.given == self.object.size { Ok(0) } else { Err(io::ErrorKind::UnexpectedEof.into()) };
+            };
+            self.here.extend(futures::executor::block_on(next)?.into_iter().filter(|piece| !piece.is_empty()));
+        }
+        let mut count = 0;
+        while let Some(piece) = self.here.front_mut().filter(|_| count < buffer.len()) {
+            let length = piece.len().min(buffer.len() - count);
+            piece.copy_to_slice(&mut buffer[count..count + length]);
+            count += length;
+            self.here.pop_front_if(|piece| piece.is_empty());
+        }
+        self.given += count as u64;
+        Ok(count)
+    }
+}

@@ -1,0 +1,282 @@
+//! Connections to PostgreSQL, with TLS as libpq's `sslmode` means it, and patience for a server that restarts.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio_postgres::config::SslMode;
+use tokio_postgres::{Client, Config};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::{Address, wait, with_causes};
+use crate::{Error, Result};
+
+/// How long a statement waits for a server that is down.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+
+/// For each server, a connection that is in no transaction.
+static IDLE: LazyLock<Mutex<HashMap<Address, Client>>> = LazyLock::new(Mutex::default);
+
+/// One table of a database.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Database {
+    pub address: Address,
+    /// With its schema and a point before it, if it has one.
+    pub table: String,
+}
+
+pub enum Failure {
+    Server(tokio_postgres::Error),
+    Own(Error),
+}
+
+impl From<tokio_postgres::Error> for Failure {
+    fn from(error: tokio_postgres::Error) -> Self {
+        Self::Server(error)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Own(error)
+    }
+}
+
+impl Failure {
+    /// Whether the server is away, starting or stopping, or gave up on a deadlock.
+    fn is_passing(&self) -> bool {
+        let Self::Server(error) = self else { return false };
+        let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
+        match error.code() {
+            Some(state) => ["08", "40", "57P"].iter().any(|class| state.code().starts_with(class)),
+            None => error.is_closed() || cause.is_some_and(|cause| cause.kind() != std::io::ErrorKind::InvalidData),
+        }
+    }
+
+    pub fn into_error(self, action: &str, database: &Database) -> Error {
+        match self {
+            Self::Own(error) => error,
+            Self::Server(error) => {
+                let place =
+                    error.as_db_error().and_then(|it| it.where_()).map(|it| format!(" ({it})")).unwrap_or_default();
+                let cause = error.as_db_error().map_or_else(|| with_causes(&error), |it| it.message().to_owned());
+                Error::io(format_args!("{action} {database}"), format_args!("{cause}{place}"))
+            }
+        }
+    }
+}
+
+impl std::fmt::Display for Database {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}, table {}", self.address, self.table)
+    }
+}
+
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+impl Database {
+    /// The table's name in SQL; or with a `prefix`, that of one beside it.
+    pub fn name(&self, prefix: &str) -> String {
+        let (schema, table) =
+            self.table.split_once('.').map_or((None, &*self.table), |(schema, table)| (Some(schema), table));
+        self.beside(schema, &format!("{prefix}{table}"))
+    }
+
+    pub fn sibling(&self, table: &str) -> String {
+        self.beside(self.table.split_once('.').map(|(schema, _)| schema), table)
+    }
+
+    fn beside(&self, schema: Option<&str>, table: &str) -> String {
+        schema.into_iter().chain([table]).map(quoted).collect::<Vec<_>>().join(".")
+    }
+
+    /// The name and the type of each column. There are none if there is no such table.
+    pub async fn columns(&self, client: &Client) -> Result<Vec<(String, String)>, Failure> {
+        let list = "SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
+            WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum";
+        Ok(client.query(list, &[&self.name("")]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    pub fn stored_columns(&self) -> Result<Vec<(String, String)>> {
+        let columns = self.run("read", PATIENCE, |database, client| Box::pin(database.columns(client)))?;
+        Some(columns)
+            .filter(|it| !it.is_empty())
+            .ok_or_else(|| Error::in_data(format!("{} has no table `{}`", self.address, self.table)))
+    }
+
+    /// Blocks until `work` is done. While the server is away, it is tried again from its start, for up to `patience`.
+    pub fn run<T: Send + 'static>(
+        &self,
+        action: &'static str,
+        patience: Duration,
+        work: impl for<'a> Fn(&'a Self, &'a Client) -> futures::future::BoxFuture<'a, Result<T, Failure>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<T> {
+        let database = self.clone();
+        wait(async move {
+            let attempt = || async {
+                let idle = IDLE.lock().remove(&database.address).filter(|client| !client.is_closed());
+                let client = if let Some(client) = idle { client } else { connect(&database.address).await? };
+                let done = work(&database, &client).await?;
+                IDLE.lock().insert(database.address.clone(), client);
+                Ok(done)
+            };
+            database.persist(action, patience, attempt).await
+        })
+    }
+
+    /// A connection of its own.
+    pub async fn connect(&self, action: &str) -> Result<Client> {
+        self.persist(action, PATIENCE, || connect(&self.address)).await
+    }
+
+    async fn persist<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        action: &str,
+        patience: Duration,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        let (mut first_failure, mut pause) = (None, Duration::from_millis(25));
+        loop {
+            match attempt().await {
+                Err(failure)
+                    if failure.is_passing() && first_failure.is_none_or(|at: Instant| at.elapsed() < patience) =>
+                {
+                    if first_failure.replace(first_failure.unwrap_or_else(Instant::now)).is_none() {
+                        tracing::warn!("{}; trying again", failure.into_error(action, self).message());
+                    }
+                }
+                done => return done.map_err(|failure| failure.into_error(action, self)),
+            }
+            tokio::time::sleep(pause).await;
+            pause = (2 * pause).min(Duration::from_secs(1));
+        }
+    }
+}
+
+async fn connect(address: &Address) -> Result<Client, Failure> {
+    let mut url = address.parsed()?;
+    let mut settings: HashMap<String, String> = ["sslmode", "sslrootcert", "password", "user"]
+        .iter()
+        .filter_map(|name| Some((name.to_string(), std::env::var(format!("PG{}", name.to_uppercase())).ok()?)))
+        .filter(|(name, _)| {
+            (name != "password" || url.password().is_none()) && (name != "user" || url.username().is_empty())
+        })
+        .chain(url.query_pairs().into_owned())
+        .chain(address.settings.clone())
+        .collect();
+    let (mode, roots) = (settings.remove("sslmode").unwrap_or("prefer".into()), settings.remove("sslrootcert"));
+    let encode =
+        |text: &str| percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string();
+    let query: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={}", encode(value))).collect();
+    url.set_query(Some(&query.join("&")));
+    let mut config: Config = url.as_str().parse()?;
+    config.application_name("weir").connect_timeout(PATIENCE).keepalives_idle(Duration::from_secs(30));
+    config.ssl_mode(match &*mode {
+        "disable" => SslMode::Disable,
+        "allow" | "prefer" => SslMode::Prefer,
+        "require" | "verify-ca" | "verify-full" => SslMode::Require,
+        _ => {
+            return Err(Error::unknown(
+                "`sslmode`",
+                &mode,
+                ["disable", "prefer", "require", "verify-ca", "verify-full"],
+            )
+            .into());
+        }
+    });
+    let (client, connection) = config.connect(MakeRustlsConnect::new(tls(&mode, roots.as_deref())?)).await?;
+    tokio::spawn(connection);
+    client.batch_execute("SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET extra_float_digits = 1; SET standard_conforming_strings = on; SET client_min_messages = error").await?;
+    Ok(client)
+}
+
+fn tls(mode: &str, roots: Option<&str>) -> Result<ClientConfig> {
+    let failed = |error: &dyn std::fmt::Display| Error::io("set up TLS", error);
+    let (provider, mut trusted) = (super::cryptography(), RootCertStore::empty());
+    match roots.filter(|&path| path != "system") {
+        Some(path) => {
+            let certificates =
+                CertificateDer::pem_file_iter(path).map_err(|error| Error::io(format_args!("read {path}"), error))?;
+            trusted.add_parsable_certificates(certificates.flatten());
+        }
+        None if mode.starts_with("verify") => {
+            _ = trusted.add_parsable_certificates(rustls_native_certs::load_native_certs().certs)
+        }
+        None => {}
+    }
+    let is_checked = mode.starts_with("verify") || (mode == "require" && roots.is_some());
+    let chain =
+        is_checked.then(|| WebPkiServerVerifier::builder_with_provider(trusted.into(), provider.clone()).build());
+    let verifier = Verifier {
+        chain: chain.transpose().map_err(|error| failed(&error))?,
+        checks_name: mode == "verify-full",
+        provider: provider.clone(),
+    };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| failed(&error))?;
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+}
+
+/// Checks as much of a server's certificate as the `sslmode` asks for.
+#[derive(Debug)]
+struct Verifier {
+    chain: Option<Arc<WebPkiServerVerifier>>,
+    checks_name: bool,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer,
+        others: &[CertificateDer],
+        name: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        use CertificateError::{NotValidForName, NotValidForNameContext};
+        match self.chain.as_ref().map(|chain| chain.verify_server_cert(own, others, name, ocsp, now)) {
+            Some(Err(rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })))
+                if !self.checks_name =>
+            {
+                Ok(ServerCertVerified::assertion())
+            }
+            verdict => verdict.unwrap_or(Ok(ServerCertVerified::assertion())),
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, own, signed, &self.provider.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, own, signed, &self.provider.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,156 @@
+//! Kafka, on librdkafka's mock cluster.
+
+use std::time::Duration;
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::message::Headers;
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+
+use crate::postgres::Database;
+use crate::support::*;
+
+struct Brokers {
+    cluster: MockCluster<'static, DefaultProducerContext>,
+    producer: BaseProducer,
+    /// With a topic's name after it.
+    url: String,
+}
+
+impl Brokers {
+    /// With the topic `in`, of two partitions, and `out`, of one.
+    fn new() -> Self {
+        let cluster = MockCluster::new(1).unwrap();
+        cluster.create_topic("in", 2, 1).unwrap();
+        cluster.create_topic("out", 1, 1).unwrap();
+        let producer = ClientConfig::new().set("bootstrap.servers", cluster.bootstrap_servers()).create().unwrap();
+        Self { url: format!("kafka://{}/", cluster.bootstrap_servers()), cluster, producer }
+    }
+
+    /// An empty value goes as a tombstone.
+    fn send(&self, partition: i32, values: impl IntoIterator<Item = impl AsRef<str>>) {
+        for value in values {
+            let record = BaseRecord::<str, str>::to("in").partition(partition).key("k");
+            self.producer
+                .send(if value.as_ref().is_empty() { record } else { record.payload(value.as_ref()) })
+                .unwrap();
+        }
+        self.producer.flush(Duration::from_secs(30)).unwrap();
+    }
+
+    /// The key, the value and the first header of each record of `out`.
+    fn received(&self) -> Vec<[String; 3]> {
+        let mut config = ClientConfig::new();
+        let config = config.set("bootstrap.servers", self.cluster.bootstrap_servers()).set("group.id", "test");
+        let (consumer, mut start): (BaseConsumer, _) =
+            (config.set("enable.partition.eof", "true").create().unwrap(), TopicPartitionList::new());
+        start.add_partition_offset("out", 0, Offset::Beginning).unwrap();
+        consumer.assign(&start).unwrap();
+        let text = |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
+        consumer
+            .iter()
+            .map_while(Result::ok)
+            .map(|it| [it.key(), it.payload(), it.headers().and_then(|all| all.get(0).value)].map(text))
+            .collect()
+    }
+
+    fn stream(&self, columns: &str, options: &str) -> String {
+        format!("CREATE STREAM s ({columns}) WITH (location = '{}in'{options});", self.url)
+    }
+}
+
+#[test]
+fn a_topic_is_read_once_across_runs_whatever_its_records_look_like() {
+    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let sql = brokers.stream("n INT", ", format = 'json'")
+        + "CREATE TABLE t (n INT) WITH (location = 'out/'); INSERT INTO t SELECT n FROM s; SELECT n FROM t";
+    brokers.send(0, ["{\n\"n\": 1\n}\n", "", "broken", r#"{"n":2}"#]);
+    assert_eq!(folder.job(&sql, &["--drain"]).exits(0).rows(), ["1", "2"]);
+    brokers.send(1, [r#"{"n":3}"#, ""]);
+    assert_eq!(folder.job(&sql, &["--drain"]).exits(0).rows(), ["1", "2", "3"]);
+    let count = brokers.stream("n INT", ", format = 'json', on_bad_row = 'reject'") + "SELECT sum(n) FROM s";
+    assert_eq!(folder.job(&count, &["--batch"]).exits(0).rows(), ["6"]);
+}
+
+#[test]
+fn each_partition_has_a_watermark_of_its_own() {
+    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let time = |minute: u32| format!("2025-05-01 08:{minute:02}:00");
+    brokers.send(0, [0, 30, 31].map(time));
+    brokers.send(1, [1, 2].map(time));
+    let sql = brokers.stream("at TIMESTAMP, WATERMARK FOR at AS at", "")
+        + "SELECT minute(window_start), count(*) FROM TUMBLE(s, at, INTERVAL '10' MINUTE) GROUP BY window_start";
+    let job = folder.job(&sql, &[]);
+    brokers.send(1, [3, 10].map(time));
+    job.await_rows(&["0,4"]);
+    assert!(!job.stderr().contains("late"), "{}", job.stderr());
+}
+
+#[test]
+fn a_job_may_start_at_the_end_of_a_topic() {
+    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let sql = brokers.stream("n INT", ", start = 'latest'") + "SELECT n FROM s";
+    brokers.send(0, ["1"]);
+    assert!(folder.job(&sql, &["--drain", "--state", "state"]).exits(0).rows().is_empty());
+    brokers.send(0, ["2"]);
+    assert_eq!(folder.job(&sql, &["--drain", "--state", "state"]).exits(0).rows(), ["2"]);
+}
+
+#[test]
+fn an_offset_that_retention_has_removed_stops_the_job() {
+    let (brokers, folder, state) = (Brokers::new(), Folder::new(), ["--drain", "--state", "state"]);
+    let sql = |options| brokers.stream("text STRING", options) + "SELECT length(text) FROM s";
+    brokers.send(0, ["a"]);
+    folder.job(&sql(""), &state).exits(0);
+    // The mock keeps 5 MiB of a partition.
+    (0..16).for_each(|_| brokers.send(0, ["x".repeat(500_000)]));
+    folder.job(&sql(""), &state).fails_with(&["offset 1 of partition 0", "kafka.auto.offset.reset"]);
+    assert!(!folder.job(&sql(", 'kafka.auto.offset.reset' = 'earliest'"), &state).exits(0).rows().is_empty());
+    folder.job(&sql(", 'kafka.no.such' = 'x'"), &state).fails_with(&["kafka.no.such"]);
+}
+
+#[test]
+fn changes_go_to_a_topic_with_a_key_and_a_sequence_that_a_repeat_keeps() {
+    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let sql = format!(
+        "CREATE STREAM s (k STRING, n INT) WITH (location = 'in.csv');
+         CREATE TABLE t (k STRING PRIMARY KEY, n INT) WITH (location = '{}out'); INSERT INTO t SELECT k, sum(n) FROM s GROUP BY k",
+        brokers.url
+    );
+    folder.write("in.csv", "oak,1\n").job(&sql, &["--drain", "--state", "state"]).exits(0);
+    let marks: Vec<_> = glob::glob(&folder.path("state/topic-*").to_string_lossy()).unwrap().flatten().collect();
+    let mut mark: serde_json::Value = serde_json::from_slice(&std::fs::read(&marks[0]).unwrap()).unwrap();
+    folder.append("in.csv", "oak,2\n");
+    folder.job(&sql, &["--drain", "--state", "state"]).exits(0);
+    let records = brokers.received();
+    let shown: Vec<_> = records.iter().map(|[key, value, _]| format!("{key} {value}")).collect();
+    assert_eq!(shown, ["oak insert,oak,1", "oak delete,oak,1", "oak insert,oak,3"]);
+
+    // As if it had been killed between sending its last write and noting that.
+    mark["writes"] = (records[2][2].split('/').nth(1).unwrap().parse::<u64>().unwrap() - 1).into();
+    std::fs::write(&marks[0], mark.to_string()).unwrap();
+    folder.job(&sql, &["--drain", "--state", "state"]).exits(0);
+    assert_eq!(brokers.received()[3..], records[1..]);
+}
+
+#[test]
+fn replay_sends_each_record_as_one_message() {
+    let (brokers, folder) = (Brokers::new(), Folder::new());
+    folder
+        .write("in.csv", "a,\"two\nlines\"\r\n\nb,2")
+        .start(&["replay", "in.csv", "--rate", "max", "--to", &(brokers.url.clone() + "out")])
+        .exits(0);
+    assert_eq!(brokers.received().iter().map(|[_, value, _]| value).collect::<Vec<_>>(), ["a,\"two\nlines\"", "b,2"]);
+}
+
+#[test]
+fn a_job_that_is_killed_takes_each_record_into_postgres_once() {
+    let Some(database) = Database::new() else { return };
+    let brokers = Brokers::new();
+    let sql = brokers.stream("n BIGINT", "") + &database.declare("(n BIGINT)") + "INSERT INTO t SELECT n FROM s";
+    let feed = |round: u64| brokers.send(round as i32 % 2, (0..2000).map(|n| (2000 * round + n).to_string()));
+    let rows = 2000 * kill_repeatedly(&database.folder, &sql, feed);
+    database.folder.start(&["run", "job.sql", "--drain"]).exits(0);
+    assert_eq!(database.psql("SELECT count(*), count(DISTINCT n) FROM @"), format!("{rows}|{rows}"));
+}

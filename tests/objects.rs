@@ -1,0 +1,201 @@
+//! Object stores and web servers.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+use crate::support::*;
+
+/// A fresh prefix on the test server, and a folder whose jobs have the keys to it in their environment.
+struct Bucket {
+    folder: Folder,
+    url: String,
+}
+
+impl Bucket {
+    fn on_s3(bucket: &str) -> Option<Self> {
+        let mut folder = Folder::new();
+        folder.variables.push(("AWS_ENDPOINT_URL", server("WEIR_TEST_S3")?));
+        if bucket == "private" {
+            folder.variables.push(("AWS_ACCESS_KEY_ID", server("WEIR_TEST_S3_KEY")?));
+            folder.variables.push(("AWS_SECRET_ACCESS_KEY", server("WEIR_TEST_S3_SECRET")?));
+        }
+        Some(Self { folder, url: format!("s3://{bucket}/{}", unique()) })
+    }
+
+    fn on_azure(root: &str) -> Option<Self> {
+        let mut folder = Folder::new();
+        folder.variables.push(("AZURE_STORAGE_CONNECTION_STRING", server("WEIR_TEST_AZURE")?));
+        Some(Self { folder, url: format!("{root}/{}", unique()) })
+    }
+
+    fn job(&self, sql: &str, arguments: &[&str]) -> Process {
+        self.folder.job(&sql.replace('@', &self.url), arguments)
+    }
+
+    #[track_caller]
+    fn rows(&self, sql: &str) -> Vec<String> {
+        self.job(sql, &[]).exits(0).rows()
+    }
+
+    /// Writes an object of the public bucket as another program would.
+    fn put(&self, key: &str, content: &str) {
+        let url = format!("{}/{}/{key}", self.folder.variables[0].1, &self.url["s3://".len()..]);
+        let request = reqwest::Client::new().put(url).body(content.to_owned());
+        tokio::runtime::Runtime::new()
+            .unwrap()
+            .block_on(async { request.send().await.unwrap().error_for_status().unwrap() });
+    }
+}
+
+#[test]
+fn what_is_written_to_a_store_reads_back() {
+    let azure =
+        ["az://private", "abfss://private@weir.dfs.core.windows.net", "wasb://private@weir.blob.core.windows.net"];
+    for bucket in azure.map(Bucket::on_azure).into_iter().chain([Bucket::on_s3("private")]).flatten() {
+        for name in ["a.csv", "a.json.gz", "a.parquet"] {
+            let copy = format!("COPY (SELECT id, repeat('x', 9) AS pad FROM range(1000)) TO '@/{name}';");
+            assert_eq!(
+                bucket.rows(&format!("{copy} {copy} SELECT count(*), sum(id) FROM '@/{name}'")),
+                ["1000,499500"]
+            );
+        }
+        let table = "CREATE TABLE t (n INT) PARTITIONED BY (k STRING) WITH (location = '@/t/');";
+        bucket.rows(&format!(
+            "{table} INSERT INTO t VALUES (1, 'oak'), (2, 'a b/c'); INSERT OVERWRITE t VALUES (3, 'oak'), (4, 'yew')"
+        ));
+        assert_eq!(bucket.rows("SELECT k, n FROM '@/t'"), ["a b/c,2", "oak,3", "yew,4"]);
+        assert_eq!(bucket.rows("SELECT n FROM '@/t/k=o*/*.csv'"), ["3"]);
+        bucket.job("SELECT * FROM '@/absent.csv'", &[]).fails_with(&["no file matches", "absent.csv"]);
+    }
+}
+
+#[test]
+fn a_large_object_goes_up_in_parts_and_comes_down_in_ranges() {
+    let Some(bucket) = Bucket::on_s3("private") else { return };
+    let copy = "COPY (SELECT id, repeat('x\\n', 200) AS pad FROM range(60000)) TO '@/large.csv';";
+    assert_eq!(
+        bucket.rows(&format!("{copy} SELECT sum(id), sum(length(pad)) FROM '@/large.csv'")),
+        ["1799970000,24000000"]
+    );
+}
+
+#[test]
+fn objects_of_others_are_read_anonymously_and_never_replaced() {
+    let Some(bucket) = Bucket::on_s3("public") else { return };
+    bucket.put("in/a.csv", "n\n1\n");
+    bucket.put("in/_hidden.csv", "n\n5\n");
+    bucket.job("COPY (SELECT 2 AS n) TO '@/in/a.csv'", &[]).fails_with(&["weir did not write it"]);
+    bucket.job("COPY (SELECT 2 AS n) TO '@/in/'", &[]).fails_with(&["a.csv", "weir did not write it"]);
+    assert_eq!(bucket.rows("SELECT n FROM '@/in/'"), ["1"]);
+    bucket.job("SELECT * FROM 's3://private/ready'", &[]).fails_with(&["credentials"]);
+
+    // Google's store speaks the same protocol to anonymous readers.
+    let (url, endpoint) = (bucket.url.replace("s3:", "gs:"), &bucket.folder.variables[0].1);
+    let google =
+        format!("CREATE TABLE t WITH (location = '{url}/in/', 'gcs.base_url' = '{endpoint}'); SELECT n FROM t");
+    assert_eq!(bucket.rows(&google), ["1"]);
+}
+
+#[test]
+fn a_prefix_is_watched_for_new_and_longer_objects() {
+    let Some(bucket) = Bucket::on_s3("public") else { return };
+    bucket.put("in/a.csv", "n\n1\n");
+    let (sql, state) =
+        ("CREATE STREAM s (n INT) WITH (location = '@/in/'); SELECT sum(n) FROM s", ["--state", "state"]);
+    let job = bucket.job(sql, &state);
+    job.await_rows(&["1"]);
+    bucket.put("in/a.csv", "n\n1\n2\n");
+    bucket.put("in/b.csv", "n\n4");
+    job.await_rows(&["7"]);
+    job.signal(nix::sys::signal::Signal::SIGTERM).exits(0);
+    bucket.put("in/c.csv", "n\n8\n");
+    assert!(bucket.job(sql, &["--state", "state", "--drain"]).exits(0).stdout().ends_with("delete,7\ninsert,15\n"));
+}
+
+#[test]
+fn a_warehouse_in_a_store_keeps_its_tables_and_no_secret() {
+    let Some(bucket) = Bucket::on_s3("private") else { return };
+    let job = |sql| bucket.job(sql, &["--warehouse", &bucket.url]);
+    job("CREATE TABLE t AS SELECT 1 AS n; INSERT INTO t VALUES (2)").exits(0);
+    assert_eq!(job("SELECT sum(n) FROM t").exits(0).rows(), ["3"]);
+    assert_eq!(job("DROP TABLE t; CREATE TABLE t (n INT); SELECT count(*) FROM t").exits(0).rows(), ["0"]);
+    let refusal = job("CREATE TABLE u (n INT) WITH (location = '@/u.csv', 's3.secret_access_key' = 'open-sesame')")
+        .exits(1)
+        .stderr();
+    assert!(refusal.contains("${env:NAME}") && !refusal.contains("open-sesame"), "{refusal}");
+}
+
+#[test]
+fn a_job_that_is_killed_writes_each_row_to_a_store_once() {
+    let Some(Bucket { mut folder, url }) = Bucket::on_s3("private") else { return };
+    let options: Vec<_> =
+        ["endpoint", "access_key_id", "secret_access_key"].iter().zip(std::mem::take(&mut folder.variables)).collect();
+    let access: String = options.iter().map(|(name, (_, value))| format!(", 's3.{name}' = '{value}'")).collect();
+    let tables = format!(
+        "CREATE TABLE rows (n BIGINT) WITH (location = '{url}/rows/'{access});
+         CREATE TABLE totals (k BIGINT, n BIGINT) WITH (location = '{url}/totals/', format = 'parquet'{access});"
+    );
+    let sql = format!(
+        "CREATE STREAM s (n BIGINT) WITH (location = 'in/'); {tables}
+         INSERT INTO rows SELECT n FROM s; INSERT INTO totals SELECT n % 3, count(*) FROM s GROUP BY 1"
+    );
+    let feed = |round: u64| {
+        _ = folder
+            .write(&format!("in/{round}.csv"), (0..3000).map(|n| format!("{}\n", 3000 * round + n)).collect::<String>())
+    };
+    let rows = 3000 * kill_repeatedly(&folder, &sql, feed);
+    let check = format!("{tables} SELECT count(*), count(DISTINCT n), (SELECT sum(n) FROM totals) FROM rows");
+    for arguments in [&["run", "job.sql", "--drain"][..], &["run", "job.sql", "--drain", "--fresh"]] {
+        let said = folder.start(arguments).exits(0).stderr();
+        assert_eq!(folder.job(&check, &[]).exits(0).rows(), [format!("{rows},{rows},{rows}")]);
+        let plan = folder.start(&["check", "job.sql"]).exits(0).stdout();
+        options[1..]
+            .iter()
+            .for_each(|(_, (_, key))| assert_hidden(key, &folder.path(".weir"), &[said.clone(), plan.clone()]));
+    }
+}
+
+/// Serves `content` at any path but `/absent`, in ranges or only whole and with no length.
+fn serve(content: Vec<u8>, has_ranges: bool) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let request: Vec<_> =
+                BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let range = request
+                .iter()
+                .find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'))
+                .filter(|_| has_ranges);
+            let (head, body) = match range.map(|(first, last)| (first.parse().unwrap(), last.parse::<usize>().unwrap()))
+            {
+                _ if request[0].contains("/absent") => ("404 Not Found".to_owned(), &[][..]),
+                Some((first, last)) => (
+                    format!("206 Partial Content\r\ncontent-range: bytes {first}-{last}/{}", content.len()),
+                    &content[first..=last],
+                ),
+                None => ("200 OK".to_owned(), &content[..]),
+            };
+            let _ =
+                client.write_all(&[format!("HTTP/1.1 {head}\r\nconnection: close\r\n\r\n").as_bytes(), body].concat());
+        }
+    });
+    format!("http://{address}")
+}
+
+#[test]
+fn a_file_on_a_web_server_is_read_with_ranges_or_without() {
+    let folder = Folder::new();
+    for name in ["a.csv", "a.parquet"] {
+        folder.job(&format!("COPY (SELECT id, md5(string(id)) AS pad FROM range(100000)) TO '{name}'"), &[]).exits(0);
+        for has_ranges in [true, false] {
+            let url = serve(std::fs::read(folder.path(name)).unwrap(), has_ranges);
+            assert_eq!(
+                folder.job(&format!("SELECT sum(id) FROM '{url}/{name}?sig=abc'"), &[]).exits(0).rows(),
+                ["4999950000"]
+            );
+            let error = folder.job(&format!("SELECT * FROM '{url}/absent.csv?sig=open-sesame'"), &[]).exits(1).stderr();
+            assert!(error.contains("no file matches") && !error.contains("open-sesame"), "{error}");
+        }
+    }
+}
