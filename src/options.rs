@@ -52,6 +52,8 @@ pub struct Options {
     /// A location that every declared stream is read from in place of its own. A statement that inserts
     /// from a stream then gives its rows, and leaves its table alone.
     pub stream_location: Option<String>,
+    /// Where queries show their latest results and figures.
+    pub board: Option<crate::Board>,
 }
 
 impl Default for Options {
@@ -72,6 +74,7 @@ impl Default for Options {
             show_open_rows: false,
             prefer_changes: false,
             stream_location: None,
+            board: None,
         }
     }
 }

@@ -2,16 +2,20 @@
 
 mod options;
 mod partition;
+mod password;
 mod relation;
+mod roles;
 mod table;
 mod warehouse;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-pub use options::{OnBadRow, TableOptions};
+pub use options::{Document, OnBadRow, TableOptions};
 pub use partition::{escape, partition_directory, partition_value, partitions_in};
+pub use password::Verifier;
 pub use relation::Relation;
+pub use roles::{ADMIN, Role};
 pub use table::{ColumnKind, Table};
 pub use warehouse::Entry;
 use warehouse::{Contents, Schema, Warehouse};
@@ -145,6 +149,8 @@ impl Catalog {
             Some(_) => Ok(()),
             None => self.warehouse.update(|contents| {
                 contents.schemas.get_mut(schema).map(|schema| schema.objects.remove(name));
+                let object = (schema.to_owned(), name.to_owned());
+                contents.roles.values_mut().for_each(|role| role.grants.retain(|granted| *granted != object));
                 Ok(())
             }),
         }

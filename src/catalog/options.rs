@@ -47,7 +47,16 @@ const FORMATS: [(&str, Kind, u8, &[&str]); 6] = [
 ];
 
 /// Extensions of files that must not be taken for CSV.
-const OTHER_FORMATS: [&str; 9] = ["xlsx", "xls", "ods", "orc", "avro", "zip", "bz2", "xz", "lz4"];
+const OTHER_FORMATS: [&str; 8] = ["xls", "ods", "orc", "avro", "zip", "bz2", "xz", "lz4"];
+
+/// A file for people, which weir writes whole and does not read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Document {
+    Workbook,
+    Page,
+}
+
+const DOCUMENTS: [(&str, Document); 2] = [("xlsx", Document::Workbook), ("html", Document::Page)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnBadRow {
@@ -64,6 +73,7 @@ pub struct TableOptions {
     /// Whether the columns were inferred from a part of the input only.
     pub is_sampled: bool,
     pub format: Format,
+    pub document: Option<Document>,
     /// Whether neither an option nor an extension names the format, so that the content may.
     pub is_format_open: bool,
     /// What is worth knowing of its inferred columns, by their names.
@@ -190,7 +200,10 @@ impl TableOptions {
                 .with_help("use CSV, JSON Lines or Parquet, plain or as .gz or .zst"));
         }
         let on_bad_row = written.choice("on_bad_row", &[("fail", OnBadRow::Fail), ("reject", OnBadRow::Reject)])?;
-        let names: Vec<_> = FORMATS.iter().enumerate().map(|(place, (name, ..))| (*name, place)).collect();
+        let said = written.text("format").map(str::to_lowercase).or_else(|| extension_of(text));
+        let document = DOCUMENTS.iter().find(|(name, _)| said.as_deref() == Some(name)).map(|(_, document)| *document);
+        let names = FORMATS.iter().enumerate().map(|(place, (name, ..))| (*name, place));
+        let names: Vec<_> = names.chain(DOCUMENTS.map(|(name, _)| (name, 0))).collect();
         let named = written
             .choice("format", &names)?
             .or_else(|| format_of(text).or_else(|| format_of(&first_file(&location)?)));
@@ -202,6 +215,7 @@ impl TableOptions {
         }
         Ok(Self {
             format,
+            document,
             is_format_open: named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none()),
             remarks: Vec::new(),
             written: options.iter().filter(|(name, _)| name != "location" && !is_secret(name)).cloned().collect(),
@@ -260,6 +274,15 @@ fn format(written: &Written, place: usize) -> Result<Format> {
 }
 
 impl TableOptions {
+    pub fn check_readable(&self) -> Result<()> {
+        let way_out = match self.document {
+            None => return Ok(()),
+            Some(Document::Workbook) => "save the sheet as CSV",
+            Some(Document::Page) => "to read its lines, declare a table WITH (format = 'text')",
+        };
+        Err(Error::new(format!("weir can write {}, but not read it", self.location)).with_help(way_out))
+    }
+
     pub fn coding(&self) -> Coding {
         Coding { encoding: self.encoding, is_json: self.format.kind == Kind::Json }
     }

@@ -26,6 +26,8 @@ pub struct Table {
     pub not_null: Vec<usize>,
     /// Whether weir chose its location, so that no files there means no rows.
     pub is_managed: bool,
+    /// The schema of the catalog that has it, if one does.
+    pub schema_name: Option<String>,
     /// Whether it is a topic that gets a changing result, with `_op`.
     pub takes_changes: bool,
     /// The `CREATE` that completed it, with stars for its secrets.
@@ -90,6 +92,7 @@ impl Table {
             primary_key: vec![],
             not_null: vec![],
             is_managed: false,
+            schema_name: None,
             takes_changes: false,
             sql: None,
         };

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::DEFAULT_SCHEMA;
+use super::roles::Role;
 use crate::disk::{lock_directory, replace_file, unless_absent};
 use crate::remote::Store;
 use crate::source::Location;
@@ -26,6 +27,8 @@ const FILE: &str = "catalog.json";
 pub struct Contents {
     version: u32,
     pub schemas: BTreeMap<String, Schema>,
+    #[serde(default)]
+    pub roles: BTreeMap<String, Role>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -57,7 +60,8 @@ pub struct Warehouse {
 
 impl Warehouse {
     pub fn open(directory: Option<PathBuf>, trial: bool) -> Result<Self> {
-        let memory = Contents { version: VERSION, schemas: [(DEFAULT_SCHEMA.to_owned(), Schema::default())].into() };
+        let schemas = [(DEFAULT_SCHEMA.to_owned(), Schema::default())].into();
+        let memory = Contents { version: VERSION, schemas, roles: BTreeMap::new() };
         let mut warehouse = Self { directory, memory, scratch: None };
         warehouse.memory = warehouse.read()?;
         warehouse.directory.take_if(|_| trial);

@@ -5,9 +5,8 @@ use std::process::ExitCode;
 use weir::{Mode, Options, Result, Script};
 use weir_replay::{Rate, Replay};
 
+use super::console::{Console, Output};
 use super::failed_to;
-use super::print::Format;
-use super::run::Console;
 use super::sample::Kind;
 
 const SECONDS: f64 = 10.0;
@@ -26,23 +25,24 @@ pub struct Arguments {
     /// Rows a second, or `max`
     #[arg(long, value_name = "N|max", default_value = "200")]
     rate: Rate,
-    /// Of standard output [default: table on a terminal, else csv]
-    #[arg(long)]
-    format: Option<Format>,
+    #[command(flatten)]
+    output: Output,
 }
 
-pub fn command(Arguments { kind, rate, format }: Arguments) -> Result<ExitCode> {
+pub fn command(Arguments { kind, rate, output }: Arguments) -> Result<ExitCode> {
     let rows = match rate {
         Rate::PerSecond(rate) => ((rate * SECONDS) as u64).clamp(1, MOST_ROWS),
         Rate::Max => MOST_ROWS,
     };
+    // Ten seconds are too few to open a browser in.
+    let is_endless = output.ui.is_some() && std::io::IsTerminal::is_terminal(&std::io::stderr());
     let sample = kind.temporary_file(rows.min(LAP_ROWS)).map_err(failed_to("write the sample"))?;
     let replay = Replay {
         files: vec![sample.path().into()],
         rate: Some(rate),
         time_column: (kind == Kind::Sensors).then(|| "1".to_owned()),
         repeat: true,
-        limit: Some(rows),
+        limit: (!is_endless).then_some(rows),
         ..Replay::default()
     };
     let server = replay.listen("127.0.0.1:0").map_err(failed_to("start the feed"))?;
@@ -50,7 +50,9 @@ pub fn command(Arguments { kind, rate, format }: Arguments) -> Result<ExitCode> 
     std::thread::spawn(move || server.run(|| {}));
 
     let query = kind.job().rsplit("\n\n").next().unwrap_or_default();
-    eprintln!("Playing {rows} generated rows on {location}, and running:\n\n{query}");
-    let options = Options { mode: Mode::Drain, stream_location: Some(location), ..Options::default() };
-    Console::open(options, format)?.run_to_exit(vec![Script::new("demo", kind.job())], None)
+    let amount = if is_endless { "generated rows until Ctrl-C".to_owned() } else { format!("{rows} generated rows") };
+    eprintln!("Playing {amount} on {location}, and running:\n\n{query}");
+    let mode = if is_endless { Mode::Follow } else { Mode::Drain };
+    let options = Options { mode, stream_location: Some(location), ..Options::default() };
+    Console::open(options, &output, false)?.run_to_exit(vec![Script::new("demo", kind.job())], None)
 }

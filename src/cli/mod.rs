@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod cluster;
+mod console;
 mod demo;
 mod digest;
 mod print;
@@ -10,6 +11,7 @@ mod report;
 mod run;
 mod sample;
 mod screen;
+mod serve;
 mod shell;
 mod table;
 
@@ -26,12 +28,17 @@ use weir_replay::Replay;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Of notices and errors, on standard error
+    #[arg(long, global = true, default_value = "text", display_order = 100)]
+    log_format: report::LogFormat,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Run SQL statements in order; with none, open a SQL shell
     Run(run::Arguments),
+    /// Keep a warehouse and its streaming jobs up, behind a PostgreSQL port and the dashboard
+    Serve(serve::Arguments),
     /// Plan a job without running it: its sources, its sinks, what it keeps and what frees that
     #[command(group = clap::ArgGroup::new("sql").args(["jobs", "execute"]).required(true).multiple(true))]
     Check(run::Scripts),
@@ -69,7 +76,10 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let Cli { command, log_format } = Cli::parse_from(serve::arguments());
+    let _ = report::LOG_FORMAT.set(log_format);
+    let outcome = match command {
+        Command::Serve(arguments) => serve::command(arguments),
         Command::Run(arguments) => run::command(arguments),
         Command::Check(scripts) => check::command(&scripts).map(|()| ExitCode::SUCCESS),
         Command::Cluster(role) => cluster::command(role).map(|()| ExitCode::SUCCESS),

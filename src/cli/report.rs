@@ -2,13 +2,30 @@
 
 use std::fmt::{self, Write as _};
 use std::io::{self, IsTerminal, Write as _};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource, Report};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::screen::Screen;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    /// One object to a line
+    Json,
+}
+
+pub static LOG_FORMAT: OnceLock<LogFormat> = OnceLock::new();
+
+/// The line to log, if logs are to be JSON.
+fn as_json(level: Level, target: &str, message: &str) -> Option<String> {
+    let timestamp = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Micros, true);
+    let line =
+        serde_json::json!({ "timestamp": timestamp, "level": level.as_str(), "target": target, "message": message });
+    (LOG_FORMAT.get() == Some(&LogFormat::Json)).then(|| line.to_string())
+}
 
 /// `text` with control characters spelled out, so that data cannot steer a terminal.
 pub fn printable(text: &str) -> String {
@@ -24,6 +41,9 @@ pub fn printable(text: &str) -> String {
 }
 
 pub fn error(error: &weir::Error) {
+    if let Some(line) = as_json(Level::ERROR, "weir", &error.to_string()) {
+        return drop(writeln!(io::stderr(), "{line}"));
+    }
     let mut diagnostic = MietteDiagnostic::new(printable(error.message()));
     diagnostic.help = error.help().map(printable);
     let report = match error.place() {
@@ -57,7 +77,10 @@ impl<S: Subscriber> Layer<S> for Notices {
         event.record(&mut |_: &_, value: &dyn fmt::Debug| {
             let _ = write!(message, "{value:?}");
         });
-        let label = if *event.metadata().level() == Level::INFO { "" } else { "warning: " };
-        let _ = self.0.above(|| writeln!(io::stderr(), "{label}{}", printable(&weir::hide_secrets(&message))));
+        let (level, message) = (*event.metadata().level(), weir::hide_secrets(&message));
+        let label = if level == Level::INFO { "" } else { "warning: " };
+        let line =
+            as_json(level, event.metadata().target(), &message).unwrap_or(label.to_owned() + &printable(&message));
+        let _ = self.0.above(|| writeln!(io::stderr(), "{line}"));
     }
 }

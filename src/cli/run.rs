@@ -4,21 +4,13 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures::StreamExt;
-use tokio::runtime::{Builder, Handle, Runtime};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
-use weir::{Error, Mode, Options, Result, ResultKind, Script, Session};
+use tokio::runtime::{Builder, Runtime};
+use weir::{Mode, Options, Result, Script};
 
-use super::print::{Format, Printer, Stop};
-use super::screen::{FRAME, Screen};
-use super::{failed_to, report};
-
-/// How long a job may take to wind down after a signal, when its output is stuck.
-const GRACE: Duration = Duration::from_secs(10);
+use super::console::{Console, Output};
+use super::failed_to;
 
 /// What to run, and how its streams are read.
 #[derive(clap::Args)]
@@ -56,9 +48,8 @@ impl Scripts {
 pub struct Arguments {
     #[command(flatten)]
     scripts: Scripts,
-    /// Of standard output [default: table on a terminal, else csv]
-    #[arg(long)]
-    format: Option<Format>,
+    #[command(flatten)]
+    pub output: Output,
     /// A fixed time between micro-batches, such as 1s [default: as soon as there are rows]
     #[arg(long, value_name = "TIME", value_parser = cadence)]
     trigger: Option<Duration>,
@@ -76,7 +67,15 @@ pub struct Arguments {
     rejects: Option<PathBuf>,
     /// At exit, write this run's row counts here, as JSON
     #[arg(long, value_name = "FILE")]
-    summary: Option<PathBuf>,
+    pub summary: Option<PathBuf>,
+}
+
+impl Arguments {
+    pub fn read(&self) -> Result<(Vec<Script>, Options)> {
+        let (scripts, options) = self.scripts.read()?;
+        let (rejects, state, cluster) = (self.rejects.clone(), self.state.clone(), self.cluster.clone());
+        Ok((scripts, Options { trigger: self.trigger, rejects, state, fresh: self.fresh, cluster, ..options }))
+    }
 }
 
 /// The options of every command that runs SQL.
@@ -146,10 +145,8 @@ pub fn runtime(options: &Options) -> Result<Runtime> {
 }
 
 pub fn command(arguments: Arguments) -> Result<ExitCode> {
-    let (mut scripts, options) = arguments.scripts.read()?;
-    let Arguments { trigger, rejects, state, fresh, cluster, .. } = arguments;
-    let options = Options { trigger, rejects, state, fresh, cluster, ..options };
-    let console = Console::open(options, arguments.format)?;
+    let (mut scripts, options) = arguments.read()?;
+    let console = Console::open(options, &arguments.output, false)?;
     if scripts.is_empty() && io::IsTerminal::is_terminal(&io::stdin()) {
         super::shell::run(&console)?;
     } else if scripts.is_empty() {
@@ -159,117 +156,4 @@ pub fn command(arguments: Arguments) -> Result<ExitCode> {
         ));
     }
     console.run_to_exit(scripts, arguments.summary.as_deref())
-}
-
-/// A session whose results go to standard output.
-pub struct Console {
-    runtime: Runtime,
-    pub session: Session,
-    screen: Arc<Screen>,
-    format: Format,
-}
-
-impl Console {
-    pub fn open(mut options: Options, format: Option<Format>) -> Result<Self> {
-        let screen = Arc::new(Screen::new());
-        report::show_notices(screen.clone());
-        let format =
-            format.unwrap_or(if io::IsTerminal::is_terminal(&io::stdout()) { Format::Table } else { Format::Csv });
-        options.show_open_rows = format == Format::Table && screen.is_live();
-        Ok(Self { runtime: runtime(&options)?, session: Session::new(options)?, screen, format })
-    }
-
-    /// Runs `scripts`, and also gives the signal that stopped them.
-    pub fn run(&self, scripts: Vec<Script>) -> (Result<()>, Option<u8>) {
-        let outcome = self.runtime.block_on(self.supervise(scripts));
-        self.screen.clear();
-        outcome
-    }
-
-    pub fn run_to_exit(self, scripts: Vec<Script>, summary: Option<&Path>) -> Result<ExitCode> {
-        let (result, signal) = self.run(scripts);
-        // Threads that are stuck on a pipe must not hold the exit up.
-        self.runtime.shutdown_timeout(Duration::from_millis(200));
-        if let Some(path) = summary {
-            let json = serde_json::to_string_pretty(&self.session.summary()).map_err(failed_to("write the summary"))?;
-            let written = std::fs::write(path, json + "\n").map_err(failed_to(format!("write {}", path.display())));
-            result.clone().or_else(|error| if error.is_interrupted() { Ok(()) } else { Err(error) }).and(written)?;
-        }
-        match (result, signal) {
-            (Err(_), Some(signal)) => Ok(ExitCode::from(128 + signal)),
-            (result, _) => result.map(|()| ExitCode::SUCCESS),
-        }
-    }
-
-    /// Runs `scripts` while it draws the status and watches for signals. Gives the signal that came.
-    async fn supervise(&self, scripts: Vec<Script>) -> (Result<()>, Option<u8>) {
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate()];
-        let [Ok(mut interrupt), Ok(mut terminate)] = kinds.map(signal) else {
-            return (Err(Error::new("cannot watch for signals")), None);
-        };
-        let (started, mut received) = (Instant::now(), None);
-        let (work, mut frames) = (self.print_all(scripts), tokio::time::interval(FRAME));
-        let give_up = tokio::time::sleep(Duration::MAX);
-        tokio::pin!(work, give_up);
-        loop {
-            let kind = tokio::select! {
-                result = &mut work => return (result, received),
-                _ = frames.tick(), if self.screen.is_drawn() => {
-                    self.screen.show_status(&self.session.summary(), started);
-                    continue;
-                }
-                _ = interrupt.recv() => kinds[0],
-                _ = terminate.recv() => kinds[1],
-                () = &mut give_up => kinds[0],
-            };
-            if received.is_some() {
-                return (Err(Error::new("stopped before the output was written")), received);
-            }
-            received = Some(kind.as_raw_value() as u8);
-            give_up.as_mut().reset((Instant::now() + GRACE).into());
-            self.session.stop();
-        }
-    }
-
-    async fn print_all(&self, scripts: Vec<Script>) -> Result<()> {
-        let (mut run, mut printers) = (self.session.run(scripts), JoinSet::new());
-        let (mut outcome, mut number, mut streaming) = (Ok(()), 0, false);
-        loop {
-            let next = tokio::select! {
-                next = run.next() => next,
-                Some(printed) = printers.join_next() => {
-                    printed_well(printed?)?;
-                    continue;
-                }
-            };
-            // Only queries that stream together print together.
-            let is_streaming = matches!(&next, Some(Ok(rows)) if rows.kind() != ResultKind::Bounded);
-            while !(streaming && is_streaming)
-                && let Some(printed) = printers.join_next().await
-            {
-                printed_well(printed?)?;
-            }
-            match next {
-                Some(Ok(rows)) => {
-                    let (screen, format, runtime) = (self.screen.clone(), self.format, Handle::current());
-                    printers.spawn_blocking(move || {
-                        Printer { rows, screen: &screen, runtime: &runtime, number }.print(format)
-                    });
-                    (number, streaming) = (number + 1, is_streaming);
-                }
-                Some(Err(error)) => outcome = Err(error),
-                None => return outcome,
-            }
-        }
-    }
-}
-
-/// A closed pipe has quietly ended its query. Any other failure to print fails the run.
-fn printed_well(printed: Result<(), Stop>) -> Result<()> {
-    match printed {
-        Err(Stop::Output(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(failed_to("print the result")(error))
-        }
-        _ => Ok(()),
-    }
 }

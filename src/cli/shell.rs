@@ -11,7 +11,7 @@ use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{CompletionType, Config, Context, Editor, Helper};
 use weir::{Result, Script, Session};
 
-use super::run::Console;
+use super::console::Console;
 use super::{failed_to, report};
 
 const KEYWORDS: &str = "SELECT FROM WHERE GROUP HAVING ORDER LIMIT JOIN UNION DISTINCT INTERVAL CREATE TABLE STREAM VIEW \

@@ -1,11 +1,13 @@
 //! Counters, latencies, and the rows that were set aside. How they are shown is not decided here.
 
+mod board;
 mod rejects;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+pub use board::{Board, JobFigures, ShownQuery, StreamFigures};
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 pub use rejects::{Reject, RejectKind, RejectMaker};
@@ -178,6 +180,11 @@ impl Observer {
     /// The file of rejects, and the lines that have waited for it.
     pub fn take_held_rejects(&self) -> (PathBuf, Vec<u8>) {
         self.rejects.lock().take_held()
+    }
+
+    /// The newest rejects, as their file has them, with long text cut short.
+    pub fn latest_rejects(&self) -> Vec<serde_json::Value> {
+        self.rejects.lock().latest.iter().rev().map(Reject::excerpt).collect()
     }
 
     /// Counts the bad row on which a table failed.

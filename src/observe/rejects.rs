@@ -1,5 +1,6 @@
 //! The file of late and bad rows, and the warnings about them.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -19,6 +20,9 @@ const REASON: &[u8] = br#","reason":"#;
 
 /// How many rows of each kind get a warning of their own.
 const WARNED_SINGLY: u64 = 3;
+
+/// How many of the newest are kept at hand.
+const LATEST: usize = 20;
 
 /// How often the others are summed up.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -59,6 +63,15 @@ impl Reject {
             line: json["line"].as_u64(),
             delay_needed: None,
             json: ([&line[..gap], &line[rest..]].concat().into(), gap),
+        })
+    }
+
+    pub fn excerpt(&self) -> serde_json::Value {
+        let (before, after) = self.json.0.split_at(self.json.1);
+        let json: serde_json::Value = serde_json::from_slice(&[before, b"0", after].concat()).unwrap_or_default();
+        let short = |key: &str| format!("{:.200}", json[key].as_str().unwrap_or_default());
+        serde_json::json!({
+            "kind": json["kind"], "source": self.source, "line": self.line, "reason": short("reason"), "raw": short("raw"),
         })
     }
 
@@ -122,6 +135,7 @@ pub struct RejectsFile {
     is_named: bool,
     /// Lines that wait for a checkpoint, while a job has one.
     pub held: Option<Vec<u8>>,
+    pub latest: VecDeque<Reject>,
     /// Late rows, then all others.
     counts: [u64; 2],
     unreported: bool,
@@ -137,6 +151,7 @@ impl RejectsFile {
             held: None,
             path: path.unwrap_or_else(|| format!(".weir/rejects-{started}-{}.jsonl", std::process::id()).into()),
             file: None,
+            latest: VecDeque::new(),
             counts: [0; 2],
             unreported: false,
             delay_needed: Duration::ZERO,
@@ -166,6 +181,8 @@ impl RejectsFile {
             Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
                 .with_help("name a file that can be written with --rejects")
         })?;
+        self.latest.extend(rejects[rejects.len().saturating_sub(LATEST)..].iter().cloned());
+        self.latest.drain(..self.latest.len().saturating_sub(LATEST));
         for reject in rejects {
             let count = &mut self.counts[usize::from(reject.kind != RejectKind::Late)];
             *count += 1;

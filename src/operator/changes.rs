@@ -5,7 +5,6 @@ use hashbrown::HashMap;
 
 use super::batch::keep_rows;
 use super::codec::RowCodec;
-use super::{Context, Operator};
 use crate::Result;
 
 /// Rows that go and rows that come. The deletes apply first.
@@ -68,14 +67,5 @@ impl Changes {
             changes.push(false, keep_rows(batch, rows.iter().map(&mut take_one))?);
         }
         Ok(changes)
-    }
-}
-
-/// Drops the changes that a projection has made into none.
-pub struct Consolidate;
-
-impl Operator for Consolidate {
-    fn step(&mut self, inputs: Vec<Changes>, _: &mut Context) -> Result<Changes> {
-        Changes::merged(inputs).consolidated()
     }
 }

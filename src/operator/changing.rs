@@ -117,6 +117,14 @@ impl Operator for ChangingAggregate {
         self.windows.values().flatten().map(|(key, stored)| key.len() + stored.bytes.len() + 2 * OVERHEAD).sum()
     }
 
+    fn whole_result(&self, wanted: bool) -> Result<Option<Vec<RecordBatch>>> {
+        if self.closing.is_some() {
+            return Ok(None);
+        }
+        let groups = self.windows.values().filter(|_| wanted).flat_map(HashMap::values);
+        Ok(Some(self.placeholder.iter().cloned().chain([self.results.decode(groups.map(Stored::result))?]).collect()))
+    }
+
     fn state_name(&self) -> Option<&'static str> {
         Some("changing aggregate")
     }

@@ -182,13 +182,17 @@ impl<K: Eq + Hash> StreamClock<K> {
         }
     }
 
-    pub fn advance(&mut self, now: i64) {
-        if self.unread > 0 {
-            return;
-        }
+    /// The input that holds the watermark back, and its time.
+    pub fn slowest(&self, now: i64) -> Option<(&K, i64)> {
         let limit = self.idle_timeout.map_or(QUIET_LIMIT, |timeout| timeout.min(QUIET_LIMIT));
-        let moving = self.inputs.values().filter(|clock| clock.quiet_since.is_none_or(|since| now - since < limit));
-        if let Some(oldest) = moving.map(|clock| clock.newest).min() {
+        let moving = self.inputs.iter().filter(|(_, clock)| clock.quiet_since.is_none_or(|since| now - since < limit));
+        moving.map(|(input, clock)| (input, clock.newest)).min_by_key(|(_, newest)| *newest)
+    }
+
+    pub fn advance(&mut self, now: i64) {
+        if self.unread == 0
+            && let Some((_, oldest)) = self.slowest(now)
+        {
             self.watermark = self.watermark.max(oldest.saturating_sub(self.delay));
         }
     }

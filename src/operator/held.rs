@@ -48,8 +48,8 @@ impl Operator for Held {
         self.copies.keys().map(|row| row.len() + OVERHEAD).sum()
     }
 
-    fn open_rows(&mut self, _: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        Ok(vec![self.rows()?])
+    fn whole_result(&self, wanted: bool) -> Result<Option<Vec<RecordBatch>>> {
+        Ok(Some(wanted.then(|| self.rows()).transpose()?.into_iter().collect()))
     }
 
     fn state_name(&self) -> Option<&'static str> {

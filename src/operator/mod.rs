@@ -17,6 +17,7 @@ mod lookup;
 mod numbering;
 mod over;
 mod pending;
+mod recent;
 mod recompute;
 mod running;
 mod saved;
@@ -29,7 +30,7 @@ mod window;
 pub use aggregate::FinalAggregate;
 pub use batch::{batch_of, take_rows, times, without_rows};
 pub use bound::{Bound, Closing, Time};
-pub use changes::{Changes, Consolidate};
+pub use changes::Changes;
 pub use changing::ChangingAggregate;
 pub use clock::{ClockState, InputClock, Lateness, StreamClock};
 use datafusion::arrow::array::RecordBatch;
@@ -40,11 +41,12 @@ pub use hop::HopAggregate;
 pub use join::{Alone, Join, JoinShape, Side};
 pub use lookup::{Loaded, Lookup};
 pub use over::{Over, OverCall, Reach};
+pub use recent::Recent;
 pub use recompute::{Deferred, Function, Recompute};
 pub use running::Running;
 pub use saved::{Saved, Saving};
 pub use session::SessionAggregate;
-pub use steps::{Failure, Step, Steps};
+pub use steps::{Applied, Failure, Meter, Step, Steps};
 pub use top::{Ranking, Top, TopShape};
 pub use window::{Edge, Window};
 
@@ -70,6 +72,11 @@ pub trait Operator: Send {
     /// The rows that are not final yet, as they stand, given those of the input.
     fn open_rows(&mut self, _input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         Ok(Vec::new())
+    }
+
+    /// All the rows that it has given and not taken back, if it holds them. Unless they are `wanted`, none are made.
+    fn whole_result(&self, _wanted: bool) -> Result<Option<Vec<RecordBatch>>> {
+        Ok(None)
     }
 
     /// Whether it will give nothing more.

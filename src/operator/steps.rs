@@ -1,6 +1,7 @@
 //! Steps that keep no state, so that any core may apply them to any chunk.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use datafusion::arrow::array::{Array, ArrayRef, ListArray, RecordBatch, UInt32Array};
 use datafusion::arrow::compute::{filter_record_batch, take};
@@ -11,8 +12,29 @@ use datafusion::physical_expr::PhysicalExprRef;
 use super::{Aggregation, Changes, Context, Lookup, Operator, batch_of, without_rows};
 use crate::{Error, Result};
 
+/// What a step of a pipeline has given, and what it holds. Clones count together.
+#[derive(Clone, Debug, Default)]
+pub struct Meter(Arc<[AtomicUsize; 2]>);
+
+impl Meter {
+    pub fn add_rows(&self, rows: usize) {
+        self.0[0].fetch_add(rows, Relaxed);
+    }
+
+    pub fn set_bytes(&self, bytes: usize) {
+        self.0[1].store(bytes, Relaxed);
+    }
+
+    /// The rows and the bytes.
+    pub fn read(&self) -> (usize, usize) {
+        (self.0[0].load(Relaxed), self.0[1].load(Relaxed))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Step {
+    /// Only notes how many rows pass.
+    Count(Meter),
     Filter(PhysicalExprRef),
     Project(Vec<PhysicalExprRef>, SchemaRef),
     /// Fails, with this cause, on a row that has NULL in this column.
@@ -52,7 +74,7 @@ impl Step {
                 unnest(&batch, lists, *keeps_nulls, schema).map(|result| traced(result, origins))
             }
             Self::PreAggregate(aggregation) if origins.is_none() => aggregation.pre_aggregate(&batch),
-            Self::Require(..) | Self::PreAggregate(_) => Ok(batch),
+            Self::Require(..) | Self::PreAggregate(_) | Self::Count(_) => Ok(batch),
         }
     }
 }
@@ -106,19 +128,35 @@ pub struct Failure {
     pub cause: String,
 }
 
+/// What steps made of a batch.
+pub struct Applied {
+    /// The result for the rows on which nothing failed.
+    pub rows: RecordBatch,
+    /// The other rows, in order.
+    pub failures: Vec<Failure>,
+    counts: Vec<(Meter, usize)>,
+}
+
+impl Applied {
+    /// The rows, once they are sure to be used. Only then do they count.
+    pub fn counted(self) -> RecordBatch {
+        self.counts.iter().for_each(|(meter, rows)| meter.add_rows(*rows));
+        self.rows
+    }
+}
+
 /// Steps in a row. A row on which one fails costs that row alone.
 #[derive(Clone, Debug, Default)]
 pub struct Steps(pub Vec<Step>);
 
 impl Steps {
-    /// The result for the rows on which nothing fails, and the other rows in order.
-    pub fn apply(&self, batch: &RecordBatch) -> Result<(RecordBatch, Vec<Failure>)> {
-        let mut failures = Vec::new();
-        let result = self.run(batch.clone()).or_else(|error| {
+    pub fn apply(&self, batch: &RecordBatch) -> Result<Applied> {
+        self.run(batch.clone()).or_else(|error| {
+            let mut failures = Vec::new();
             self.find_failures(batch, 0, error, &mut failures);
-            self.run(without_rows(batch, failures.iter().map(|failure| failure.row))?)
-        })?;
-        Ok((result, failures))
+            let applied = self.run(without_rows(batch, failures.iter().map(|failure| failure.row))?)?;
+            Ok(Applied { failures, ..applied })
+        })
     }
 
     /// As [`Self::apply`], but before any pre-aggregation, and with the row of `batch` that each result came from.
@@ -137,8 +175,15 @@ impl Steps {
         Ok((result, origins, failures))
     }
 
-    fn run(&self, batch: RecordBatch) -> Result<RecordBatch> {
-        self.0.iter().try_fold(batch, |batch, step| step.apply(batch, None))
+    fn run(&self, mut rows: RecordBatch) -> Result<Applied> {
+        let mut counts = Vec::new();
+        for step in &self.0 {
+            match step {
+                Step::Count(meter) => counts.push((meter.clone(), rows.num_rows())),
+                step => rows = step.apply(rows, None)?,
+            }
+        }
+        Ok(Applied { rows, failures: Vec::new(), counts })
     }
 
     /// Halves a batch that failed with `error` until single rows are to blame.
@@ -163,15 +208,17 @@ impl Operator for Steps {
             // A row that fails here failed when it was inserted too, so there is nothing to take back.
             changes.deleted.extend(self.open_rows(input.deleted)?);
             for batch in input.inserted {
-                let (result, failures) = self.apply(&batch)?;
-                context.failed.extend(failures.into_iter().map(|failure| (batch.slice(failure.row, 1), failure.cause)));
-                changes.inserted.push(result);
+                let mut applied = self.apply(&batch)?;
+                context
+                    .failed
+                    .extend(applied.failures.drain(..).map(|failure| (batch.slice(failure.row, 1), failure.cause)));
+                changes.inserted.push(applied.counted());
             }
         }
         Ok(changes)
     }
 
     fn open_rows(&mut self, input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        input.iter().map(|batch| Ok(self.apply(batch)?.0)).collect()
+        input.iter().map(|batch| Ok(self.apply(batch)?.rows)).collect()
     }
 }

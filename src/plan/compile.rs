@@ -13,7 +13,7 @@ use super::rerun::Slot;
 use super::{Branch, Node, Pipeline, relations};
 use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
-use crate::operator::{Bound, Consolidate, Function, Lateness, Loaded, Operator, Step, Steps};
+use crate::operator::{Bound, Function, Lateness, Loaded, Operator, Step, Steps};
 use crate::sql::Emit;
 
 pub struct Settings<'a> {
@@ -34,8 +34,8 @@ pub fn compile(plan: &LogicalPlan, settings: &Settings) -> Result<Pipeline> {
             .with_help(way_out)
             .at_word("emit"));
     }
-    if is_changing && matches!(node, Node::Steps(..)) {
-        node = Node::Operator { operator: Box::new(Consolidate), inputs: vec![node], name: String::new() };
+    if is_changing && matches!(&node, Node::Steps(steps, _) if steps.0.iter().any(|it| !matches!(it, Step::Count(_)))) {
+        node = Node::Consolidate(Box::new(node));
     }
     let Compiler { branches, tables, follows_clock, .. } = compiler;
     Ok(Pipeline { branches, tables, root: node, is_changing, order, follows_clock, outline })
@@ -62,13 +62,8 @@ impl Flow {
     ) -> Self {
         let (inputs, outlines) = inputs.into_iter().map(|input| (input.node, input.outline)).unzip();
         let outline = outline(outlines);
-        let node = Node::Operator { operator: Box::new(operator), inputs, name: outline.what().to_owned() };
+        let node = outline.operator(operator, inputs);
         Self { node, is_changing, timings, order: Vec::new(), outline }
-    }
-
-    pub fn described(mut self, what: String) -> Self {
-        self.outline = Outline::new(what, vec![self.outline]);
-        self
     }
 }
 
@@ -122,13 +117,8 @@ impl Compiler<'_> {
                 let timings = (0..plan.schema().fields().len()).map(|column| least(column).into()).collect();
                 let is_changing = inputs.iter().any(|input| input.is_changing);
                 let (nodes, outlines) = inputs.into_iter().map(|input| (input.node, input.outline)).unzip();
-                Ok(Flow {
-                    node: Node::Union(nodes),
-                    is_changing,
-                    timings,
-                    order: Vec::new(),
-                    outline: Outline::new("union all", outlines),
-                })
+                let outline = Outline::new("union all", outlines);
+                Ok(self.counted(Flow { node: Node::Union(nodes), is_changing, timings, order: Vec::new(), outline }))
             }
             LogicalPlan::Unnest(unnest) if is_of_plain_lists(unnest) => {
                 let lists = unnest.list_type_columns.iter().map(|(column, _)| *column).collect();
@@ -138,7 +128,7 @@ impl Compiler<'_> {
                     schema: nullable(unnest.schema.as_arrow()),
                 };
                 let input = self.flow(&unnest.input)?;
-                Ok(self.then(input, &step).described("a row for each item".into()))
+                Ok(self.described(input, &step, "a row for each item".into()))
             }
             LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate),
             LogicalPlan::Join(join) => self.join(plan, join),
@@ -155,10 +145,7 @@ impl Compiler<'_> {
         let what = if names.is_empty() { "constant rows".to_owned() } else { format!("table {}", names.join(", ")) };
         let loaded = Loaded::default();
         self.tables.push((plan, loaded.clone()));
-        Ok((
-            loaded,
-            Outline::new(what, Vec::new()).keeping("its rows", Some("they are read once, when the job starts")),
-        ))
+        Ok((loaded.clone(), Outline::of_table(what, loaded)))
     }
 
     fn scan(&mut self, scan: &TableScan, relation: &Relation) -> Flow {
@@ -182,18 +169,13 @@ impl Compiler<'_> {
         );
         let event_times = relation.event_times.clone();
         self.branches.push(Branch { table, columns, event_times, steps: Steps::default(), lateness: Vec::new() });
-        Flow {
-            node: Node::Branch(branch),
-            is_changing: false,
-            timings,
-            order: Vec::new(),
-            outline: Outline::new(what, Vec::new()),
-        }
+        let outline = Outline::new(what, Vec::new());
+        self.counted(Flow { node: Node::Branch(branch), is_changing: false, timings, order: Vec::new(), outline })
     }
 
     pub fn filter(&mut self, input: Flow, predicate: &Expr, schema: &DFSchema) -> Result<Flow> {
         let step = Step::Filter(physical(predicate, schema, self.settings.props)?);
-        Ok(self.then(input, &step).described(format!("filter {}", listed([predicate]))))
+        Ok(self.described(input, &step, format!("filter {}", listed([predicate]))))
     }
 
     pub fn project(&mut self, input: Flow, exprs: &[Expr], schema: &DFSchema, output: &Schema) -> Result<Flow> {
@@ -243,6 +225,18 @@ impl Compiler<'_> {
     /// Adds `step` after `flow`, in its branches where nothing stands between.
     pub fn then(&mut self, flow: Flow, step: &Step) -> Flow {
         Flow { node: self.add_step(flow.node, step), ..flow }
+    }
+
+    /// As [`Self::then`], with a line in the outline.
+    fn described(&mut self, flow: Flow, step: &Step, what: String) -> Flow {
+        let flow = self.then(flow, step);
+        self.counted(Flow { outline: Outline::new(what, vec![flow.outline]), ..flow })
+    }
+
+    /// Has the rows of `flow` counted for the first line of its outline.
+    pub fn counted(&mut self, flow: Flow) -> Flow {
+        let count = Step::Count(flow.outline.meter());
+        self.then(flow, &count)
     }
 
     fn add_step(&mut self, node: Node, step: &Step) -> Node {

@@ -147,7 +147,12 @@ impl Compiler<'_> {
         let (shape, (loaded, outline)) = (self.shape(join, sides)?, self.load(keyed)?);
         let timings = output_timings(&shape, timings);
         let flow = self.then(input, &Step::Lookup(Arc::new(Lookup::new(shape, side, join.null_aware, loaded)?)));
-        Ok(Flow { timings, order: Vec::new(), outline: Outline::new(what, vec![flow.outline, outline]), ..flow })
+        Ok(self.counted(Flow {
+            timings,
+            order: Vec::new(),
+            outline: Outline::new(what, vec![flow.outline, outline]),
+            ..flow
+        }))
     }
 
     fn shape(&self, join: &logical_expr::Join, sides: [Side; 2]) -> Result<JoinShape> {

@@ -1,6 +1,7 @@
 //! Logical plans to streaming pipelines, or to a refusal. Nothing here does I/O.
 
 mod aggregate;
+mod barrier;
 mod columns;
 mod compile;
 mod expression;
@@ -18,13 +19,14 @@ mod windows;
 
 use std::sync::Arc;
 
+pub use barrier::{behind_barrier, settle_barriers};
 pub use compile::{Settings, compile};
 use datafusion::arrow::compute::SortOptions;
 use datafusion::logical_expr::LogicalPlan;
 pub use expression::nullable;
 pub use meaning::meaning;
 pub use ordering::check_ordering;
-pub use outline::Outline;
+pub use outline::{Outline, StepFigures};
 pub use prepare::{guard_conditions, keep_sorts_under_aggregates, mark_event_times, relations};
 pub use pushdown::{copy_statement, postgres_type};
 pub use rerun::Slot;
@@ -32,7 +34,7 @@ pub use scan::ScanPlan;
 pub use windows::{Running, expand_windows};
 
 use crate::catalog::Table;
-use crate::operator::{Lateness, Loaded, Operator, Steps};
+use crate::operator::{Lateness, Loaded, Meter, Operator, Steps};
 
 /// The part of a query that runs on each chunk of one stream, on any core.
 #[derive(Clone, Debug)]
@@ -55,11 +57,14 @@ pub enum Node {
     Table(Option<Loaded>),
     Union(Vec<Node>),
     Steps(Steps, Box<Node>),
+    /// Drops the changes that a projection has made into none.
+    Consolidate(Box<Node>),
     Operator {
         operator: Box<dyn Operator>,
         inputs: Vec<Node>,
         /// What messages call its state.
         name: String,
+        meter: Meter,
     },
 }
 

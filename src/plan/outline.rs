@@ -6,7 +6,10 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, ident};
 
+use super::Node;
 use crate::format::cell_text;
+use crate::operator::{Loaded, Meter, Operator};
+use crate::secret::hide_secrets;
 
 #[derive(Clone, Debug, Default)]
 pub struct Outline {
@@ -14,6 +17,17 @@ pub struct Outline {
     /// What it keeps, and when that is freed. `None` for that is never.
     state: Option<(String, Option<String>)>,
     inputs: Vec<Outline>,
+    meter: Meter,
+    table: Option<Loaded>,
+}
+
+/// What a step of a running pipeline has done.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct StepFigures {
+    what: String,
+    rows: usize,
+    state_bytes: Option<usize>,
+    inputs: Vec<StepFigures>,
 }
 
 /// Expressions as a list for people.
@@ -43,7 +57,12 @@ pub fn duration(micros: i64) -> String {
 
 impl Outline {
     pub fn new(what: impl Into<String>, inputs: Vec<Self>) -> Self {
-        Self { what: what.into(), state: None, inputs }
+        Self { what: what.into(), inputs, ..Self::default() }
+    }
+
+    pub fn of_table(what: String, table: Loaded) -> Self {
+        let outline = Self { table: Some(table), ..Self::new(what, Vec::new()) };
+        outline.keeping("its rows", Some("they are read once, when the job starts"))
     }
 
     pub fn keeping(mut self, state: &str, freed: Option<&str>) -> Self {
@@ -51,8 +70,20 @@ impl Outline {
         self
     }
 
-    pub fn what(&self) -> &str {
-        &self.what
+    pub fn meter(&self) -> Meter {
+        self.meter.clone()
+    }
+
+    /// The node that this is the outline of.
+    pub fn operator(&self, operator: impl Operator + 'static, inputs: Vec<Node>) -> Node {
+        Node::Operator { operator: Box::new(operator), inputs, name: self.what.clone(), meter: self.meter() }
+    }
+
+    pub fn figures(&self) -> StepFigures {
+        let table = self.table.as_ref().and_then(|table| table.get());
+        let (rows, bytes) = table.map_or(self.meter.read(), |it| (it.num_rows(), it.get_array_memory_size()));
+        let (what, inputs) = (hide_secrets(&self.what).into(), self.inputs.iter().map(Self::figures).collect());
+        StepFigures { what, rows, state_bytes: self.state.as_ref().map(|_| bytes), inputs }
     }
 
     /// The steps whose state nothing frees, each with what that is.

@@ -13,7 +13,7 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use super::Shared;
 use super::scan::{Provider, text_size};
 use crate::catalog::Relation;
-use crate::plan::{guard_conditions, keep_sorts_under_aggregates, relations};
+use crate::plan::{guard_conditions, keep_sorts_under_aggregates, relations, settle_barriers};
 use crate::{Error, Result};
 
 /// A bounded query that is ready to run. It reads every table and stream in it to its end.
@@ -44,7 +44,7 @@ impl Bounded {
         // A hash join cannot spill, and a sort-merge join can.
         let build_sides = sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0);
         settings.optimizer.prefer_hash_join = build_sides < shared.memory_limit / 8;
-        let plan = guard_conditions(state.optimize(&bind(plan, shared)?)?)?;
+        let plan = guard_conditions(settle_barriers(state.optimize(&bind(plan, shared)?)?)?)?;
         if has_lambda(&plan)? {
             // When DataFusion merges two projections, it loses track of a lambda's parameter.
             let rules = state.physical_optimizers().iter().filter(|rule| rule.name() != "ProjectionPushdown");

@@ -9,10 +9,9 @@ use super::Shared;
 use super::feed::Feed;
 use super::job::{Query, Running};
 use super::statement;
-use super::tree::Lap;
+use super::tree::{Lap, whole_result};
 use crate::checkpoint::{Checkpoint, Draft, Recovered, Rejects, START_OVER, StatementRecord, StreamRecord};
 use crate::operator::Changes;
-use crate::plan::Node;
 use crate::sink::{Destination, Output};
 use crate::{Error, Result};
 
@@ -57,6 +56,8 @@ pub struct Durable {
     held_bytes: usize,
     has_news: bool,
     not_before: Instant,
+    /// When the last commit was done, on the wall clock.
+    pub(super) committed_at: Option<i64>,
 }
 
 impl Durable {
@@ -114,6 +115,7 @@ impl Durable {
             held_bytes: 0,
             has_news: !is_as_stored,
             not_before: Instant::now(),
+            committed_at: None,
         })
     }
 
@@ -164,7 +166,7 @@ impl Durable {
     pub(super) async fn settle(&mut self) -> Result<()> {
         if let Some(commit) = &mut self.commit {
             let done = commit.await;
-            self.commit = None;
+            (self.commit, self.committed_at) = (None, Some(crate::types::now()));
             let checkpoint = self.checkpoint.insert(done??);
             // What has been noted since it began was counted against no room.
             self.room =
@@ -220,9 +222,7 @@ impl Durable {
         for (_, running) in
             self.statements.iter().zip(queries).filter(|(it, _)| it.sink == Some(sink) && it.is_replaced_whole)
         {
-            if let Node::Operator { operator, .. } = &mut running.query.pipeline.root {
-                rows.extend(operator.open_rows(Vec::new())?);
-            }
+            rows.extend(whole_result(&mut running.query.pipeline.root, true)?.unwrap_or_default());
         }
         Ok(Changes::inserts(rows))
     }

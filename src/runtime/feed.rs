@@ -14,8 +14,8 @@ use super::reading::Reader;
 use super::rows::{Item, Rows, failure};
 use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
-use crate::observe::RejectKind;
-use crate::operator::{Failure, StreamClock, take_rows, times, without_rows};
+use crate::observe::{RejectKind, StreamFigures};
+use crate::operator::{Applied, Failure, StreamClock, take_rows, times, without_rows};
 use crate::plan::{Branch, ScanPlan};
 use crate::source::{self, InputId, Known, Location, Reading, Source};
 use crate::types::{self, SECOND};
@@ -25,7 +25,7 @@ use crate::{Error, Mode, Result};
 pub struct Branches(Vec<(Branch, Vec<usize>)>);
 
 impl Work for Branches {
-    type Output = Vec<(RecordBatch, Vec<Failure>)>;
+    type Output = Vec<Applied>;
 
     fn apply(&self, batch: &RecordBatch) -> Result<Self::Output> {
         self.0.iter().map(|(branch, columns)| branch.steps.apply(&batch.project(columns)?)).collect()
@@ -191,6 +191,15 @@ impl Feed {
         self.clock.as_ref().map(|(clock, _)| clock.watermark())
     }
 
+    pub fn figures(&self, now: i64) -> StreamFigures {
+        let slowest = self.clock.as_ref().and_then(|(clock, _)| clock.slowest(now));
+        StreamFigures {
+            name: self.table.name.clone(),
+            watermark: self.progress().filter(|&watermark| watermark > i64::MIN),
+            slowest_input: slowest.and_then(|(&input, _)| self.intake.name_of(input)),
+        }
+    }
+
     /// The watermark as of `now` on the wall clock.
     pub fn watermark(&mut self, now: i64) -> i64 {
         let Some((clock, _)) = &mut self.clock else { return i64::MIN };
@@ -255,17 +264,19 @@ impl Feed {
         // A row counts once, whichever branches set it aside. Bad outranks late.
         let mut aside: BTreeMap<usize, Result<Duration, String>> = BTreeMap::new();
         let mut size = 0;
-        for (place, (mut output, failures)) in std::mem::take(&mut rows.output).into_iter().enumerate() {
+        for (place, mut applied) in std::mem::take(&mut rows.output).into_iter().enumerate() {
             let (branch, columns) = &self.branches.0[place];
+            let failures = std::mem::take(&mut applied.failures);
             let late = self.late_rows(place, &rows.batch, &behind, &failures)?;
             if !late.is_empty() {
                 let on_time = without_rows(&rows.batch.project(columns)?, late.iter().map(|late| late.row))?;
-                output = branch.steps.apply(&on_time)?.0;
+                applied = branch.steps.apply(&on_time)?;
             }
             for Late { row, delay_needed } in late {
                 aside.entry(row).or_insert(Ok(delay_needed));
             }
             aside.extend(failures.into_iter().map(|failure| (failure.row, Err(failure.cause))));
+            let output = applied.counted();
             size += output.get_array_memory_size();
             self.outputs[place].push(output);
         }

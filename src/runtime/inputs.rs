@@ -14,7 +14,7 @@ use crate::format::parquet::{ParquetFile, Piece};
 use crate::format::{Kind, Texts, first_row_shape};
 use crate::observe::Reject;
 use crate::sink;
-use crate::source::{Chunk, Coding, FileEntry, Location, Reading, Source, Spool};
+use crate::source::{Chunk, Coding, FileEntry, Location, Reading, Source, Spool, pin_newest};
 use crate::{Error, Result};
 
 /// The syntax of a feed, and the width of its first row.
@@ -139,7 +139,11 @@ impl Inputs {
                 let own = location.clone();
                 let list = move || {
                     let _settled = sink::settle(&own)?;
-                    if may_be_absent { own.present_files() } else { own.files() }
+                    let mut files = if may_be_absent { own.present_files() } else { own.files() }?;
+                    if matches!(own, Location::Files(_)) {
+                        pin_newest(&mut files);
+                    }
+                    Ok(files)
                 };
                 let Location::Objects(address) = location else { return list() };
                 let files = tokio::task::spawn_blocking(list).await??;

@@ -99,6 +99,10 @@ impl<W: Work> Intake<W> {
         Ok(())
     }
 
+    pub fn name_of(&self, id: InputId) -> Option<Arc<str>> {
+        self.inputs.get(&id).map(|input| input.name.clone())
+    }
+
     pub fn input(&self, id: InputId) -> Option<InputState> {
         self.inputs.get(&id).map(Input::state)
     }

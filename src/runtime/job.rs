@@ -20,11 +20,12 @@ use super::feed::{Branches, Feed, Start};
 use super::intake::Work;
 use super::rows::Item;
 use super::tree::{Lap, is_done, open_rows, sizes, step};
+use super::watch::Watch;
 use super::{Bounded, Durable, explain_failure};
 use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::format::row_text;
-use crate::observe::{Reject, RejectKind, RejectMaker};
+use crate::observe::{Reject, RejectKind, RejectMaker, ShownQuery};
 use crate::operator::{Context, Time};
 use crate::plan::{Branch, Node, Pipeline, nullable};
 use crate::results::Outlet;
@@ -56,6 +57,7 @@ pub struct Query {
     pub meaning: Vec<String>,
     /// What rejects call it.
     pub label: Arc<str>,
+    pub shown: ShownQuery,
 }
 
 pub(super) struct Running {
@@ -75,6 +77,7 @@ pub struct Job {
     queries: Vec<Running>,
     shared: Arc<Shared>,
     durable: Option<Durable>,
+    watch: Option<Watch>,
     /// When the oldest row that waits for a micro-batch was received.
     oldest: Option<std::time::Instant>,
     held_bytes: usize,
@@ -115,7 +118,7 @@ impl Job {
         };
         let running =
             |query: Query| Running { branches: query.pipeline.branches.iter().map(&mut place).collect(), query };
-        let queries: Vec<Running> = queries.into_iter().map(running).collect();
+        let mut queries: Vec<Running> = queries.into_iter().map(running).collect();
         let mut feeds = Vec::new();
         for (table, branches) in streams {
             let was = durable.as_mut().and_then(|durable| durable.stream(&table.name));
@@ -125,6 +128,7 @@ impl Job {
             feeds.push(feed);
         }
         Ok(Self {
+            watch: shared.options.board.clone().map(|board| Watch::new(board, &mut queries)).transpose()?,
             feeds,
             durable,
             queries,
@@ -145,6 +149,10 @@ impl Job {
         if let Some(durable) = &mut self.durable {
             result = result.and(durable.settle().await);
             self.shared.observer.stop_holding_rejects();
+        }
+        if let Some(mut watch) = self.watch.take() {
+            watch.show_figures(&self.queries, &self.feeds, self.durable.as_ref(), &self.shared);
+            result = result.and_then(|()| watch.show_rows(&mut self.queries, true));
         }
         for outlet in self.queries.into_iter().filter_map(|running| running.query.outlet) {
             outlet.finish(result.clone()).await;
@@ -167,6 +175,7 @@ impl Job {
         while self.queries.iter().any(Running::is_wanted) && !self.feeds.iter().all(|feed| feed.ended) {
             let (deadline, has_room) = (self.deadline(), self.held_bytes < HELD_BYTES || stopping);
             let ahead: Vec<bool> = (0..self.feeds.len()).map(|feed| self.is_ahead(feed)).collect();
+            let next_look = self.watch.as_ref().map(|watch| watch.next);
             let Self { feeds, queries, next_feed, durable, .. } = self;
             let unread: Vec<_> = queries.iter().filter_map(|it| it.query.outlet.as_ref().map(Outlet::closed)).collect();
             let (only_prints, is_committing) = (
@@ -202,7 +211,12 @@ impl Job {
                     }
                 },
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {}
+                () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {}
                 _ = futures::future::join_all(unread), if only_prints => return Ok(()),
+            }
+            if let Some(watch) = self.watch.as_mut().filter(|watch| watch.next <= Instant::now()) {
+                watch.show_figures(&self.queries, &self.feeds, self.durable.as_ref(), &self.shared);
+                watch.show_rows(&mut self.queries, false)?;
             }
             let is_full = self.held_bytes >= HELD_BYTES && self.shared.options.trigger.is_none();
             let is_due = is_full || deadline.is_some_and(|at| at <= Instant::now());
@@ -352,6 +366,7 @@ impl Job {
             if let Some((durable, lap)) = self.durable.as_mut().zip(lap) {
                 durable.note(number, lap, &changes);
             }
+            self.watch.iter_mut().try_for_each(|watch| watch.note(number, &changes, self.oldest.is_some()))?;
             let gave_rows = changes.inserted.iter().any(|batch| batch.num_rows() > 0);
             let show = query.outlet.is_some() && (previewing || (self.shared.options.show_open_rows && gave_rows));
             let open = show.then(|| open_rows(root)).transpose()?;
@@ -361,7 +376,7 @@ impl Job {
             {
                 query.outlet = None;
                 // A checkpoint needs the state of every statement.
-                if self.durable.is_none() {
+                if self.durable.is_none() && self.watch.is_none() {
                     *root = Node::Table(None);
                 }
             }

@@ -18,6 +18,7 @@ mod rows;
 mod scan;
 mod statement;
 mod tree;
+mod watch;
 
 use std::sync::Arc;
 

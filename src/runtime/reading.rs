@@ -99,7 +99,7 @@ impl Reader {
         };
         let mut decoded = block.decoded;
         let sources = self.with_constants(std::mem::take(&mut decoded.columns), decoded.rows.len(), setting)?;
-        let (batch, failures) = self.plan.steps.apply(&sources)?;
+        let crate::operator::Applied { rows: batch, failures, .. } = self.plan.steps.apply(&sources)?;
 
         let (mut spans, mut bad) = (decoded.rows, decoded.bad);
         if !failures.is_empty() {

@@ -32,14 +32,16 @@ pub fn step(
         }
         Node::Union(inputs) => step_all(inputs, context).map(Changes::merged),
         Node::Steps(steps, input) => steps.step(step_all(std::slice::from_mut(input), context)?, context),
-        Node::Operator { operator, inputs, .. } => {
+        Node::Consolidate(input) => Changes::merged(step_all(std::slice::from_mut(input), context)?).consolidated(),
+        Node::Operator { operator, inputs, meter, .. } => {
             let inputs = step_all(inputs, context)?;
-            let Some(lap) = lap.as_mut().filter(|_| operator.state_name().is_some()) else {
-                return operator.step(inputs, context);
-            };
-            let changes = operator.step(inputs.clone(), context)?;
-            lap.is_eventful |= !inputs.iter().chain([&changes]).all(Changes::is_empty);
-            lap.inputs.push(inputs);
+            let noted = lap.as_mut().filter(|_| operator.state_name().is_some()).map(|lap| (lap, inputs.clone()));
+            let changes = operator.step(inputs, context)?;
+            meter.add_rows(changes.inserted.iter().map(RecordBatch::num_rows).sum());
+            if let Some((lap, inputs)) = noted {
+                lap.is_eventful |= !inputs.iter().chain([&changes]).all(Changes::is_empty);
+                lap.inputs.push(inputs);
+            }
             Ok(changes)
         }
         Node::Branch(branch) => Ok(Changes::inserts(std::mem::take(&mut branches[*branch]))),
@@ -51,7 +53,7 @@ pub fn operators(node: &mut Node) -> Vec<&mut Box<dyn Operator>> {
     match node {
         Node::Branch(_) | Node::Table(_) => Vec::new(),
         Node::Union(inputs) => inputs.iter_mut().flat_map(operators).collect(),
-        Node::Steps(_, input) => operators(input),
+        Node::Steps(_, input) | Node::Consolidate(input) => operators(input),
         Node::Operator { operator, inputs, .. } => {
             inputs.iter_mut().flat_map(operators).chain(operator.state_name().map(|_| operator)).collect()
         }
@@ -63,7 +65,7 @@ pub fn tables(node: &mut Node) -> Vec<&mut Option<Loaded>> {
     match node {
         Node::Branch(_) => Vec::new(),
         Node::Table(rows) => vec![rows],
-        Node::Steps(_, input) => tables(input),
+        Node::Steps(_, input) | Node::Consolidate(input) => tables(input),
         Node::Union(inputs) | Node::Operator { inputs, .. } => inputs.iter_mut().flat_map(tables).collect(),
     }
 }
@@ -75,8 +77,19 @@ pub fn open_rows(node: &mut Node) -> Result<Vec<RecordBatch>> {
     match node {
         Node::Branch(_) | Node::Table(_) => Ok(Vec::new()),
         Node::Union(inputs) => of_all(inputs),
+        Node::Consolidate(input) => open_rows(input),
         Node::Steps(steps, input) => steps.open_rows(open_rows(input)?),
         Node::Operator { operator, inputs, .. } => operator.open_rows(of_all(inputs)?),
+    }
+}
+
+/// See [`Operator::whole_result`].
+pub fn whole_result(node: &mut Node, wanted: bool) -> Result<Option<Vec<RecordBatch>>> {
+    match node {
+        Node::Branch(_) | Node::Table(_) | Node::Union(_) => Ok(None),
+        Node::Consolidate(input) => whole_result(input, wanted),
+        Node::Steps(steps, input) => whole_result(input, wanted)?.map(|rows| steps.open_rows(rows)).transpose(),
+        Node::Operator { operator, .. } => operator.whole_result(wanted),
     }
 }
 
@@ -86,19 +99,21 @@ pub fn is_done(node: &Node) -> bool {
         Node::Branch(_) => false,
         Node::Table(rows) => rows.is_none(),
         Node::Union(inputs) => inputs.iter().all(is_done),
-        Node::Steps(_, input) => is_done(input),
+        Node::Steps(_, input) | Node::Consolidate(input) => is_done(input),
         Node::Operator { operator, .. } => operator.is_done(),
     }
 }
 
-/// The size of each operator's state, and what it is called.
+/// The size of each operator's state, and what it is called. The meters get the sizes too.
 pub fn sizes(node: &Node) -> Vec<(usize, &str)> {
     match node {
         Node::Branch(_) | Node::Table(_) => Vec::new(),
         Node::Union(inputs) => inputs.iter().flat_map(sizes).collect(),
-        Node::Steps(_, input) => sizes(input),
-        Node::Operator { operator, inputs, name } => {
-            inputs.iter().flat_map(sizes).chain([(operator.size(), name.as_str())]).collect()
+        Node::Steps(_, input) | Node::Consolidate(input) => sizes(input),
+        Node::Operator { operator, inputs, name, meter } => {
+            let size = operator.size();
+            meter.set_bytes(size);
+            inputs.iter().flat_map(sizes).chain([(size, name.as_str())]).collect()
         }
     }
 }

@@ -53,6 +53,14 @@ impl Resolver<'_> {
             (_, None) => drop(self.table(&definition)?),
             (_, Some(query)) => {
                 let (plan, names) = self.planner().query(query)?;
+                if definition.create.materialized
+                    && !crate::plan::relations(&plan)?.iter().any(|it| it.table.options.is_stream)
+                {
+                    return Err(Error::new("a materialized view follows a stream, and this query reads none")
+                        .with_help(
+                            "write CREATE VIEW for rows that are always current, or CREATE TABLE AS for a copy",
+                        ));
+                }
                 let is_partition = |column: &ColumnDefinition| definition.create.partitioned_by.contains(column.name());
                 if !definition.create.columns.iter().all(is_partition) {
                     return Err(Error::new("CREATE TABLE AS takes its columns from the query")
@@ -110,7 +118,7 @@ impl Resolver<'_> {
         let found = self.session.catalog.lock().get(&schema, &name);
         match found {
             Err(_) if if_exists => Ok(()),
-            Ok(it) if is_view && it.is_managed() => {
+            Ok(it) if is_view && it.is_managed() && !it.create.materialized => {
                 Err(Error::new(format!("`{name}` is a table")).with_help("write DROP TABLE").at_word(&name))
             }
             found => self.remove(&found?),

@@ -29,6 +29,7 @@ fn text_column(name: impl Into<String>) -> Field {
 impl Resolver<'_> {
     /// The stored columns, and those that partition directories add. What is learnt of the format goes into `options`.
     pub fn discover(&self, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
+        options.check_readable()?;
         let shared = &self.session.shared;
         let stored = match (&options.location, options.format.kind) {
             (Location::Sqlite { path, table }, _) => sqlite_columns(path, table)?

@@ -1,5 +1,7 @@
 //! The library's front door: a catalog, and scripts that run in it.
 
+mod access;
+mod client;
 mod define;
 mod describe;
 mod discover;
@@ -21,7 +23,9 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+pub(crate) use self::access::{Access, DENIED};
 use self::resolve::Resolver;
+pub(crate) use self::show::text_table;
 use crate::catalog::{Catalog, Table};
 use crate::runtime::Shared;
 use crate::sink::Destination;
@@ -46,6 +50,8 @@ pub struct Session {
     running: Arc<Mutex<CancellationToken>>,
     /// In the clone that runs a script, what stops that script.
     stop: CancellationToken,
+    started: CancellationToken,
+    access: Access,
 }
 
 impl Session {
@@ -64,6 +70,8 @@ impl Session {
             sampled: Arc::default(),
             running: Arc::default(),
             stop: CancellationToken::new(),
+            started: CancellationToken::new(),
+            access: Access::Owner,
         })
     }
 

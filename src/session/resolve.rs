@@ -12,6 +12,7 @@ use weir_decode::Width;
 
 use super::Session;
 use crate::catalog::{Catalog, Definition, Relation, Table, TableOptions};
+use crate::error::Pointer;
 use crate::secret::hide_secrets;
 use crate::source::Location;
 use crate::sql::{ColumnDefinition, Mentions, ObjectKind, Planner, Resolved, TableName, Tables, Written, parse_schema};
@@ -30,6 +31,14 @@ pub struct Resolver<'a> {
 
 impl Tables for Resolver<'_> {
     fn resolve(&self, name: &TableName) -> Result<Resolved> {
+        self.check_readable(name)?;
+        // What is wrong with a definition is not for a role to hear.
+        self.find(name).map_err(|error| if self.is_restricted() { error.pointing(Pointer::Data) } else { error })
+    }
+}
+
+impl Resolver<'_> {
+    fn find(&self, name: &TableName) -> Result<Resolved> {
         let table = match name {
             TableName::Location(location) => {
                 let is_stream = Location::parse(location)?.is_feed();
@@ -38,6 +47,7 @@ impl Tables for Resolver<'_> {
             _ => match self.definition(name)? {
                 view if view.create.kind == ObjectKind::View => {
                     let (plan, spellings) = self.view(&view).map_err(|error| view.origin.locate(error))?;
+                    let plan = if self.is_restricted() { crate::plan::behind_barrier(plan) } else { plan };
                     return Ok(Resolved {
                         source: provider_as_source(Arc::new(ViewTable::new(plan, None))),
                         hidden: vec![],
@@ -47,11 +57,13 @@ impl Tables for Resolver<'_> {
                 definition => self.table(&definition).map_err(|error| definition.origin.locate(error))?,
             },
         };
+        table.options.check_readable()?;
         self.session.seen_columns.lock().extend(table.columns.iter().take(100).map(|column| column.spelling.clone()));
         let is_open_ended = table.options.format.width == Width::AtLeast;
         let seen = |&column: &usize| {
             let column = &table.columns[column];
-            !(column.is_hidden() || is_open_ended) || self.mentions.contains(column.field.name())
+            !(column.is_hidden() || is_open_ended)
+                || (self.mentions.contains(column.field.name()) && !self.is_restricted())
         };
         let columns = (0..table.columns.len()).filter(seen).collect();
         let table = Arc::new(table);
@@ -59,9 +71,7 @@ impl Tables for Resolver<'_> {
         self.session.sampled.lock().extend(table.options.is_sampled.then(|| table.clone()));
         Ok(Relation::new(table, columns).resolved())
     }
-}
 
-impl Resolver<'_> {
     pub fn planner(&self) -> Planner<'_> {
         Planner::new(self.state, self)
     }
@@ -131,6 +141,7 @@ impl Resolver<'_> {
         }
         let mut table = Table::new(&definition.name, options, &fields, &partitions, planner.zone())?;
         table.is_managed = definition.is_managed();
+        table.schema_name = (!create.temporary).then(|| definition.schema.clone());
         table.sql =
             self.session.shared.options.cluster.as_ref().map(|_| hide_secrets(definition.origin.expanded()).into());
         table.complete(create, &planner)

@@ -11,9 +11,11 @@ use super::resume::Resume;
 use super::show::text_table;
 use super::waiting::Waiting;
 use super::write::Write;
-use super::{Session, state};
+use super::{Access, Session, state};
 use crate::catalog::Relation;
-use crate::operator::Changes;
+use crate::observe::ShownQuery;
+use crate::operator::{Changes, Recent};
+use crate::page::Sheet;
 use crate::plan::{self, Outline, Running, expand_windows};
 use crate::results::Outlet;
 use crate::runtime::{Bounded, Job, explain_failure};
@@ -27,8 +29,9 @@ pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<R
         tokio_util::task::AbortOnDropHandle::new(tokio::spawn(Runner::run(session.clone(), scripts, queries.clone())));
     let result = task.await.map_err(Error::from).flatten();
     session.shared.observer.warn_of_the_rest();
-    if let Err(error) = result {
-        let _ = queries.send(Err(error)).await;
+    match result {
+        Ok(()) => session.started.cancel(),
+        Err(error) => drop(queries.send(Err(session.discreet(error))).await),
     }
 }
 
@@ -87,7 +90,9 @@ impl Runner {
 
     async fn statement(&mut self, statement: Statement, origin: &Origin) -> Result<()> {
         let (session, lower) = (self.session.clone(), |name: Ident| name.value.to_lowercase());
+        session.check_allowed(&statement)?;
         match statement {
+            Statement::Role(change) => session.planning(origin, |resolver| resolver.change_role(change)).await,
             Statement::Query(query, emit) => {
                 let (plan, names) = session.planning(origin, |resolver| resolver.planner().query(query)).await?;
                 self.query(plan, names, emit, origin).await
@@ -149,6 +154,10 @@ impl Runner {
     fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
         plan::check_ordering(&plan)?;
         let plan = plan::mark_event_times(plan)?;
+        if self.session.access != Access::Owner && plan::relations(&plan)?.iter().any(|it| it.table.options.is_stream) {
+            return Err(Error::new("a query of a stream never ends")
+                .with_help("write CREATE MATERIALIZED VIEW v AS that query, and select from v"));
+        }
         let is_stream = |it: &Relation| it.table.options.is_stream && self.session.shared.options.mode != Mode::Batch;
         if !plan::relations(&plan)?.iter().any(is_stream) {
             let running = Running { is_streaming: false, shares_panes: false };
@@ -189,6 +198,8 @@ impl Runner {
         let sink = format!("write {} to {}", write.table.name, write.table.options.location);
         match self.compile(write.plan.clone(), write.emit, origin)? {
             Compiled::Streaming(mut query) => {
+                let spelling = |column: usize| write.table.columns[column].spelling.clone();
+                query.names = write.table.written_columns().into_iter().map(spelling).collect();
                 query.write = Some(write);
                 if self.session.shared.options.check_only {
                     return self.report(Compiled::Streaming(query), &sink, origin).await;
@@ -255,9 +266,17 @@ impl Runner {
             session.check_samples(&plan).await?;
             self.announce(rows).await;
             session.shared.observer.batch(None);
+            let (board, mut recent) = (session.shared.options.board.as_ref(), Recent::default());
             while let Some(batch) = next {
+                board.iter().try_for_each(|_| recent.append(std::slice::from_ref(&batch)))?;
                 outlet.send(Changes::inserts(vec![batch]), None, session.shared.observer.rows_read()).await?;
                 next = tokio::select! { next = batches.try_next() => next?, () = outlet.closed() => None };
+            }
+            if let Some(board) = board {
+                let mut shown =
+                    ShownQuery::new(origin, None, Sheet::new(plan.schema().as_arrow(), names, ResultKind::Bounded));
+                shown.set_rows(recent.rows()?, Vec::new(), recent.is_partial);
+                board.add_query(ShownQuery { is_running: false, ..shown });
             }
             Ok(())
         };
@@ -312,6 +331,7 @@ impl Runner {
         for rows in results {
             self.announce(rows).await;
         }
+        session.started.cancel();
         job.run(has_end, &session.stop).await?;
         written.iter().for_each(|table| session.shared.inputs.forget(table));
         self.open_checkpoint()

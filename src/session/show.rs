@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 
 use super::describe::declaration;
 use super::resolve::Resolver;
-use crate::catalog::{ColumnKind, partition_directory, partition_value};
+use crate::catalog::{ColumnKind, Role, partition_directory, partition_value};
 use crate::secret::hide_secrets;
 use crate::source::Location;
 use crate::sql::{Show, Subject, TableName, Tables, function_names};
@@ -35,9 +35,30 @@ fn matches(pattern: &Option<String>, name: &str) -> bool {
 
 impl Resolver<'_> {
     pub fn show(&self, show: Show) -> Result<RecordBatch> {
-        let catalog = || self.session.catalog.lock();
+        let (catalog, grants) = (|| self.session.catalog.lock(), self.session.grants()?);
+        let may_see = |schema: &str, name: Option<&str>| {
+            grants
+                .as_ref()
+                .is_none_or(|all| all.iter().any(|it| it.0 == schema && name.is_none_or(|name| it.1 == name)))
+        };
         match show {
-            Show::Schemas => text_table(["namespace"], catalog().schemas()?.into_iter().map(|name| [name])),
+            Show::Schemas => text_table(
+                ["namespace"],
+                catalog().schemas()?.into_iter().filter(|it| may_see(it, None)).map(|name| [name]),
+            ),
+            Show::Grants => {
+                let row = |(name, role): (String, Role)| {
+                    [
+                        name,
+                        role.grants
+                            .iter()
+                            .map(|(schema, name)| format!("{schema}.{name}"))
+                            .collect::<Vec<_>>()
+                            .join(", "),
+                    ]
+                };
+                text_table(["role", "may_select"], catalog().roles()?.into_iter().map(row))
+            }
             Show::Functions(pattern) => text_table(
                 ["function"],
                 function_names().into_iter().filter(|name| matches(&pattern, name)).map(|name| [name.into()]),
@@ -47,7 +68,8 @@ impl Resolver<'_> {
                 let objects = catalog()
                     .definitions(&schema)?
                     .into_iter()
-                    .filter(|it| kinds.contains(&it.create.kind) && matches(&pattern, &it.name));
+                    .filter(|it| kinds.contains(&it.create.kind) && matches(&pattern, &it.name))
+                    .filter(|it| may_see(&it.schema, Some(&it.name)));
                 text_table(
                     ["namespace", "name", "kind"],
                     objects.map(|it| [it.schema, it.name, format!("{:?}", it.create.kind).to_lowercase()]),

@@ -8,8 +8,10 @@ use datafusion::logical_expr::LogicalPlan;
 use super::write::Write;
 use super::{Session, state};
 use crate::catalog::Relation;
+use crate::observe::ShownQuery;
 use crate::operator::Held;
-use crate::plan::{self, Node, Pipeline, Running, Settings, expand_windows, nullable};
+use crate::page::Sheet;
+use crate::plan::{self, Pipeline, Running, Settings, expand_windows, nullable};
 use crate::results::Outlet;
 use crate::runtime::{self, Query};
 use crate::sink::{Destination, Replace};
@@ -68,10 +70,10 @@ impl Waiting {
         let destination = Destination::of(table)?;
         destination.check(table, pipeline.is_changing)?;
         if pipeline.is_changing && !destination.takes_changes() {
-            let (operator, name) = (Box::new(Held::new(&nullable(plan.schema().as_arrow()))?), "the whole result");
-            pipeline.root = Node::Operator { operator, inputs: vec![pipeline.root], name: name.to_owned() };
-            pipeline.outline =
-                plan::Outline::new(name, vec![pipeline.outline]).keeping("its rows, to write them again", None);
+            pipeline.outline = plan::Outline::new("the whole result", vec![pipeline.outline])
+                .keeping("its rows, to write them again", None);
+            let held = Held::new(&nullable(plan.schema().as_arrow()))?;
+            pipeline.root = pipeline.outline.operator(held, vec![pipeline.root]);
         }
         Ok((pipeline, plan))
     }
@@ -84,6 +86,8 @@ impl Waiting {
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
         rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
         let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
-        Ok((Query { pipeline, outlet, sink: None, meaning, label: self.origin.label().into() }, rows))
+        let sheet = Sheet { order: pipeline.order.clone(), ..Sheet::new(plan.schema().as_arrow(), &self.names, kind) };
+        let shown = ShownQuery::new(&self.origin, self.write.as_ref().map(|write| &write.table), sheet);
+        Ok((Query { pipeline, outlet, sink: None, meaning, label: self.origin.label().into(), shown }, rows))
     }
 }

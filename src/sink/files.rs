@@ -123,6 +123,9 @@ impl FileSink {
         if self.split.options.format.kind == Kind::Parquet {
             return refusal("a Parquet file cannot grow");
         }
+        if self.split.options.document.is_some() {
+            return Err(Error::new(format!("rows cannot be added to {name}")).with_help("write INSERT OVERWRITE"));
+        }
         let text = File::open(&self.path).and_then(|file| Coding::default().open(file, &name));
         text.and_then(|text| text.take(1 << 20).read_to_end(&mut start)).map_err(self.failed())?;
         let columns: Vec<_> = (0..table.stored.len()).collect();

@@ -14,6 +14,7 @@ mod split;
 mod sqlite;
 mod streamed;
 mod upserts;
+mod workbook;
 
 pub use commit::new_stem;
 use datafusion::arrow::array::RecordBatch;
@@ -61,6 +62,11 @@ fn has_others_rows(place: impl std::fmt::Display) -> Error {
 fn check_writable(table: &Table) -> Result<()> {
     let (location, is_partitioned) = (&table.options.location, table.written_columns().len() > table.stored.len());
     let refusal = match location {
+        _ if table.options.document.is_some()
+            && (!location.has_files() || location.is_directory() || is_partitioned) =>
+        {
+            Error::new("a workbook or a page is one file").with_help("give the name of a file, and no partitions")
+        }
         Location::Sqlite { .. } | Location::Postgres(_) => return Ok(()),
         Location::Kafka(_) if is_partitioned || table.options.format.kind == Kind::Parquet => {
             Error::new("a topic takes text, with no partition columns").with_help("set `format` to csv or json")

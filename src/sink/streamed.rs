@@ -86,6 +86,8 @@ impl Destination {
     /// Refuses a query that the table cannot hold the result of.
     pub fn check(&self, table: &Table, is_changing: bool) -> Result<()> {
         match self {
+            _ if table.options.document.is_some() => Err(Error::new("a workbook or a page cannot grow with a stream")
+                .with_help("run with --batch, or watch the stream with --ui")),
             Self::Server(_) if table.options.location.has_files() && !Split::new(table)?.is_directory => {
                 Err(Error::new("an object cannot grow with a stream")
                     .with_help("end the location with /, or run with --batch"))

@@ -21,6 +21,8 @@ use crate::{Error, Result};
 /// How many bytes before a chunk's end are searched for the end of a record.
 const CUT_WINDOW: usize = 4 << 10;
 
+const PINNED_FILES: usize = 100;
+
 /// What a rename keeps of a file: its device and inode, and when it was made, since inodes are used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity(u64, u64, u64);
@@ -50,6 +52,28 @@ pub struct FileEntry {
     is_regular: bool,
     /// Where it is on a server, if it is.
     pub object: Option<Arc<Object>>,
+    pinned: Pinned,
+}
+
+/// A file that is kept open, so that it can be read whatever becomes of its name.
+#[derive(Clone, Debug, Default)]
+struct Pinned(Option<Arc<File>>);
+
+impl PartialEq for Pinned {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// Opens those of `files` that a running job may replace at any moment: the newest.
+pub fn pin_newest(files: &mut [FileEntry]) {
+    let is_alone = files.len() == 1;
+    let mut own: Vec<_> =
+        files.iter_mut().filter(|it| it.is_regular && (is_alone || super::is_own_part(&it.path))).collect();
+    own.sort_by_key(|file| std::cmp::Reverse(file.modified));
+    for file in own.into_iter().take(PINNED_FILES) {
+        file.pinned = Pinned(file.open().ok().flatten().map(Arc::new));
+    }
 }
 
 /// The name, the identity, the size, and when it was last changed.
@@ -66,7 +90,16 @@ impl From<FileEntry> for StoredEntry {
 impl From<StoredEntry> for FileEntry {
     fn from(StoredEntry(name, identity, size, modified): StoredEntry) -> Self {
         let modified = modified.map(|nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos));
-        Self { path: name.clone().into(), name: name.into(), size, modified, identity, is_regular: true, object: None }
+        Self {
+            path: name.clone().into(),
+            name: name.into(),
+            size,
+            modified,
+            identity,
+            is_regular: true,
+            object: None,
+            pinned: Pinned(None),
+        }
     }
 }
 
@@ -80,6 +113,7 @@ impl FileEntry {
             identity: Identity::of(metadata),
             is_regular: metadata.is_file(),
             object: None,
+            pinned: Pinned(None),
         }
     }
 
@@ -87,15 +121,28 @@ impl FileEntry {
     pub fn of_object(object: Object) -> Self {
         let identity = Identity(u64::MAX - 1, crc32fast::hash(object.version.as_bytes()).into(), object.size);
         let (path, name) = (object.name.clone().into(), object.name.as_str().into());
-        Self { path, name, size: object.size, modified: None, identity, is_regular: true, object: Some(object.into()) }
+        Self {
+            path,
+            name,
+            size: object.size,
+            modified: None,
+            identity,
+            is_regular: true,
+            object: Some(object.into()),
+            pinned: Pinned(None),
+        }
     }
 
     /// The file; or for an object, one of its size that has only the ranges that are then [fetched](Self::fetch).
     pub fn open_in_parts(&self) -> io::Result<File> {
         match &self.object {
             Some(_) => tempfile::tempfile().and_then(|file| file.set_len(self.size).map(|()| file)),
-            None => File::open(&self.path),
+            None => self.open_by_name(),
         }
+    }
+
+    fn open_by_name(&self) -> io::Result<File> {
+        self.pinned.0.as_ref().map_or_else(|| File::open(&self.path), |file| file.try_clone())
     }
 
     pub fn fetch(&self, file: &File, ranges: &[Range<u64>]) -> io::Result<()> {
@@ -104,7 +151,7 @@ impl FileEntry {
 
     /// `None` if its name has gone, or gone to another file.
     pub fn open(&self) -> io::Result<Option<File>> {
-        let Some(file) = unless_absent(File::open(&self.path))? else { return Ok(None) };
+        let Some(file) = unless_absent(self.open_by_name())? else { return Ok(None) };
         Ok((Identity::of(&file.metadata()?) == self.identity).then_some(file))
     }
 

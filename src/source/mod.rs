@@ -28,7 +28,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 pub use chunk::{Chunk, Content, Cut};
-pub use files::FileEntry;
+pub use files::{FileEntry, pin_newest};
 pub use listing::{REPLACEABLE, is_left_out, is_own_part, list_present};
 pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};

@@ -14,12 +14,14 @@ pub fn create(parser: &mut Parser) -> Result<Statement> {
     let or_replace = take_words(parser, "or replace");
     let temporary = take_any(parser, &["temporary", "temp"]).is_some();
     take_words(parser, "external");
-    let kind = expect_any(parser, &["table", "stream", "view", "schema", "database"])?;
+    let kind = expect_any(parser, &["table", "stream", "view", "materialized view", "schema", "database", "role"])?;
+    let materialized = kind == "materialized view";
     let if_not_exists = take_words(parser, "if not exists");
     let kind = match kind {
-        "table" => ObjectKind::Table,
+        "table" | "materialized view" => ObjectKind::Table,
         "stream" => ObjectKind::Stream,
         "view" => ObjectKind::View,
+        "role" => return Err(Error::new("a role is created with CREATE ROLE alone").with_help("or write ALTER ROLE")),
         _ => return schema(parser, if_not_exists),
     };
     let mut create = Create {
@@ -28,6 +30,7 @@ pub fn create(parser: &mut Parser) -> Result<Statement> {
         or_replace,
         if_not_exists,
         temporary,
+        materialized,
         columns: vec![],
         watermark: None,
         primary_key: vec![],
@@ -45,6 +48,8 @@ pub fn create(parser: &mut Parser) -> Result<Statement> {
     }
     // Spark's temporary view of a file is a table here.
     match (kind, &create.query, create.options.is_empty()) {
+        (_, None, _) if materialized => parser.expected_ref("AS and a query", parser.peek_token_ref())?,
+        _ if materialized && temporary => return Err(Error::new("a materialized view cannot be temporary")),
         (ObjectKind::View, None, true) => parser.expected_ref("AS and a query", parser.peek_token_ref())?,
         (ObjectKind::View, None, false) => create.kind = ObjectKind::Table,
         _ => {}

@@ -1,12 +1,18 @@
 //! Spark's grammar, with the mends that `sqlparser`'s own Spark dialect needs.
 
 use std::any::TypeId;
+use std::cell::Cell;
 
 use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr};
 use datafusion::sql::sqlparser::dialect::{Dialect, Precedence, SparkSqlDialect};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+
+thread_local! {
+    /// How many more operands the parser may try. It backtracks, so a mistake deep in nested calls could take hours.
+    static ATTEMPTS: Cell<usize> = const { Cell::new(usize::MAX) };
+}
 
 #[derive(Debug)]
 pub struct Weir;
@@ -56,6 +62,11 @@ impl Dialect for Weir {
         (parser.peek_token_ref().token == Token::StringConcat).then(|| Ok(self.prec_value(Precedence::PlusMinus)))
     }
 
+    fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        let left = ATTEMPTS.replace(ATTEMPTS.get().saturating_sub(1));
+        (left == 0).then_some(Err(ParserError::RecursionLimitExceeded))
+    }
+
     /// The parser's own forms of these take all that follows for their right side.
     fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
         use Keyword::{DISTINCT, DIV, FROM, IS, NOT};
@@ -72,5 +83,6 @@ impl Dialect for Weir {
 }
 
 pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    ATTEMPTS.set(20_000 + 50 * tokens.len());
     Parser::new(&Weir).with_recursion_limit(200).with_tokens_with_locations(tokens)
 }

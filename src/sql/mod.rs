@@ -11,6 +11,7 @@ mod parse;
 mod planner;
 mod relation;
 mod rewrite;
+mod roles;
 mod scope;
 mod script;
 mod statement;

@@ -7,13 +7,13 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::statement::*;
 use super::tokens::{is_word, tokenize};
-use super::{ddl, dialect, hive};
+use super::{ddl, dialect, hive, roles};
 use crate::error::Pointer;
 use crate::{Error, Result};
 
-const FIRST_WORDS: [&str; 14] = [
+const FIRST_WORDS: [&str; 16] = [
     "select", "with", "values", "create", "drop", "insert", "copy", "use", "show", "describe", "explain", "set",
-    "load", "truncate",
+    "load", "truncate", "grant", "revoke",
 ];
 
 pub fn parse(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
@@ -54,6 +54,9 @@ fn statement(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
         return Ok(Statement::Query(parser.parse_query()?, emit));
     }
     parser.advance_token();
+    if let Some(statement) = roles::statement(&first, parser)? {
+        return Ok(statement);
+    }
     Ok(match first.as_str() {
         "create" => ddl::create(parser)?,
         "drop" => drop(parser)?,
@@ -112,7 +115,7 @@ pub fn last_name(parser: &mut Parser) -> Result<Ident> {
 }
 
 fn drop(parser: &mut Parser) -> Result<Statement> {
-    let kind = expect_any(parser, &["table", "stream", "view", "schema", "database"])?;
+    let kind = expect_any(parser, &["table", "stream", "view", "materialized view", "schema", "database", "role"])?;
     let if_exists = take_words(parser, "if exists");
     if kind == "schema" || kind == "database" {
         let name = last_name(parser)?;
@@ -174,7 +177,19 @@ fn show(parser: &mut Parser) -> Result<Statement> {
     use ObjectKind::*;
     let what = expect_any(
         parser,
-        &["tables", "streams", "views", "schemas", "databases", "functions", "columns", "partitions", "create"],
+        &[
+            "tables",
+            "streams",
+            "views",
+            "schemas",
+            "databases",
+            "functions",
+            "columns",
+            "partitions",
+            "create",
+            "grants",
+            "roles",
+        ],
     )?;
     let pattern = |parser: &mut Parser| {
         take_words(parser, "like");
@@ -182,6 +197,7 @@ fn show(parser: &mut Parser) -> Result<Statement> {
     };
     Ok(Statement::Show(match what {
         "schemas" | "databases" => Show::Schemas,
+        "grants" | "roles" => Show::Grants,
         "functions" => Show::Functions(pattern(parser)?),
         "columns" => {
             expect_any(parser, &["from", "in"])?;
@@ -189,7 +205,7 @@ fn show(parser: &mut Parser) -> Result<Statement> {
         }
         "partitions" => Show::Partitions(parser.parse_object_name(false)?),
         "create" => {
-            expect_any(parser, &["table", "stream", "view"])?;
+            expect_any(parser, &["table", "stream", "view", "materialized view"])?;
             Show::Create(parser.parse_object_name(false)?)
         }
         _ => {
@@ -283,7 +299,8 @@ pub fn text(parser: &mut Parser) -> Result<String> {
 impl From<ParserError> for Error {
     fn from(error: ParserError) -> Self {
         let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
-            return Self::new("the statement is nested too deeply").with_help("split it up with views");
+            return Self::new("the statement is nested too deeply")
+                .with_help("check its parentheses, or split it up with views");
         };
         // The parser gives the place only inside its message. It gives none at the end of the text.
         let (message, place) = message.split_once(" at Line: ").unwrap_or((&message, ""));

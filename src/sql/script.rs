@@ -17,12 +17,18 @@ use crate::{Error, Result};
 pub struct Script {
     name: Arc<str>,
     text: Arc<str>,
+    has_variables: bool,
 }
 
 impl Script {
     /// A script with this `name`, which is usually the path of its file.
     pub fn new(name: &str, text: &str) -> Self {
-        Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() }
+        Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into(), has_variables: true }
+    }
+
+    /// The script with `${…}` as plain text, for one whose author may not read the environment.
+    pub(crate) fn without_variables(self) -> Self {
+        Self { has_variables: false, ..self }
     }
 
     /// What errors call it.
@@ -120,7 +126,7 @@ impl Expanded {
     /// Also gives the variables that have no value, and where they are in the expanded text.
     fn new(script: &Script, variables: &HashMap<String, String>) -> (Self, Vec<(String, Range<usize>)>) {
         let (mut text, mut replaced, mut unset, mut done) = (String::new(), Vec::new(), Vec::new(), 0);
-        for (start, _) in script.text.match_indices("${") {
+        for (start, _) in script.text.match_indices("${").filter(|_| script.has_variables) {
             let rest = &script.text[start + 2..];
             let name = &rest[..rest.find(|c: char| !c.is_alphanumeric() && !"_:.-".contains(c)).unwrap_or(rest.len())];
             if name.is_empty() || !rest[name.len()..].starts_with('}') {

@@ -35,8 +35,40 @@ pub enum Statement {
         analyze: bool,
     },
     SetTimeZone(String),
+    Role(RoleChange),
     /// One that a Hadoop cluster needs and weir does not, such as `MSCK REPAIR TABLE`.
     Needless,
+}
+
+impl Statement {
+    /// Whether it changes what other sessions see.
+    pub fn has_effects(&self) -> bool {
+        use Statement::*;
+        matches!(self, Create(_) | CreateSchema { .. } | Drop { .. } | DropSchema { .. } | Insert(_) | Role(_))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RoleChange {
+    Create {
+        name: String,
+        password: String,
+        if_not_exists: bool,
+    },
+    Password {
+        name: String,
+        password: String,
+    },
+    Drop {
+        name: String,
+        if_exists: bool,
+    },
+    /// `GRANT SELECT`, or `REVOKE SELECT`.
+    Grant {
+        objects: Vec<ObjectName>,
+        roles: Vec<String>,
+        is_granted: bool,
+    },
 }
 
 /// When a streaming query gives its rows.
@@ -63,6 +95,8 @@ pub struct Create {
     pub or_replace: bool,
     pub if_not_exists: bool,
     pub temporary: bool,
+    /// Whether it is a `MATERIALIZED VIEW`: a table that its query keeps filled from a stream.
+    pub materialized: bool,
     pub columns: Vec<ColumnDefinition>,
     /// The event-time column, and the interval by which the watermark trails it.
     pub watermark: Option<(Ident, Option<Expr>)>,
@@ -119,6 +153,7 @@ pub enum InsertRows {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Show {
     Schemas,
+    Grants,
     /// Of the kinds, in the schema, whose names match the pattern.
     Objects(Vec<ObjectKind>, Option<Ident>, Option<String>),
     Functions(Option<String>),

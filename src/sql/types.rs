@@ -40,11 +40,11 @@ pub fn arrow_type(sql: &Sql, zone: &Arc<str>) -> Result<DataType> {
         }
         Sql::Boolean | Sql::Bool => DataType::Boolean,
         Sql::TinyInt(_) => DataType::Int8,
-        Sql::SmallInt(_) => DataType::Int16,
-        Sql::Int(_) | Sql::Integer(_) => DataType::Int32,
-        Sql::BigInt(_) => DataType::Int64,
-        Sql::Float(_) | Sql::Real => DataType::Float32,
-        Sql::Double(_) | Sql::DoublePrecision => DataType::Float64,
+        Sql::SmallInt(_) | Sql::Int2(_) => DataType::Int16,
+        Sql::Int(_) | Sql::Integer(_) | Sql::Int4(_) => DataType::Int32,
+        Sql::BigInt(_) | Sql::Int8(_) => DataType::Int64,
+        Sql::Float(_) | Sql::Real | Sql::Float4 => DataType::Float32,
+        Sql::Double(_) | Sql::DoublePrecision | Sql::Float8 => DataType::Float64,
         Sql::Decimal(digits) | Sql::Numeric(digits) | Sql::Dec(digits) => match *digits {
             ExactNumberInfo::None => DataType::Decimal128(10, 0),
             ExactNumberInfo::Precision(precision @ 1..=38) => DataType::Decimal128(precision as u8, 0),

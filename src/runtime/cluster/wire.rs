@@ -228,6 +228,7 @@ impl SentBranch {
         let (mut schema, mut steps) = (Arc::new(branch.table.schema(&branch.columns)), Vec::new());
         for step in &branch.steps.0 {
             steps.push(match step {
+                Step::Count(_) => continue,
                 Step::Filter(condition) => {
                     SentStep::Filter(send_expressions(std::slice::from_ref(condition), &schema)?)
                 }

@@ -1,0 +1,66 @@
+//! `weir serve`, and the dashboard of `--ui`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use weir::{Logins, Result, Server, Session};
+
+use super::console::Console;
+use super::run;
+
+pub const DASHBOARD: &str = "127.0.0.1:4040";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    run: run::Arguments,
+    /// Where PostgreSQL clients connect; port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433", value_parser = address)]
+    postgres: String,
+    /// Have those clients use TLS, with this chain of certificates, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The private key of that certificate, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
+/// `HOST:PORT`, or a port of loopback.
+pub fn address(text: &str) -> Result<String, &'static str> {
+    let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+    let port: u16 = port.parse().map_err(|_| "write it as HOST:PORT")?;
+    Ok(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
+}
+
+/// The process's arguments, with an address after `--ui` joined to it. Anything else there is not its value.
+pub fn arguments() -> Vec<OsString> {
+    let mut arguments = Vec::<OsString>::new();
+    for argument in std::env::args_os() {
+        match arguments.last_mut().filter(|last| *last == "--ui") {
+            Some(last) if argument.to_str().is_some_and(|text| address(text).is_ok()) => {
+                last.extend(["=".into(), argument])
+            }
+            _ => arguments.push(argument),
+        }
+    }
+    arguments
+}
+
+pub fn logins(session: &Session) -> Result<Logins> {
+    Logins::new(session, std::env::var("WEIR_ADMIN_PASSWORD").ok().as_deref())
+}
+
+pub fn command(Arguments { run, postgres, tls_cert, tls_key }: Arguments) -> Result<ExitCode> {
+    let (scripts, mut options) = run.read()?;
+    options.warehouse.get_or_insert(".weir/warehouse".into());
+    let mut output = run.output.clone();
+    output.ui.get_or_insert(DASHBOARD.to_owned());
+    let mut console = Console::open(options, &output, true)?;
+    if std::env::var("WEIR_ADMIN_PASSWORD").unwrap_or_default().is_empty() {
+        tracing::info!("admin cannot log in, since WEIR_ADMIN_PASSWORD is not set");
+    }
+    let (logins, tls) = (logins(&console.session)?, tls_cert.as_deref().zip(tls_key.as_deref()));
+    console.server = Some(console.runtime.block_on(async { Server::bind(&postgres, logins, tls) })?);
+    console.run_to_exit(scripts, run.summary.as_deref())
+}

@@ -1,0 +1,130 @@
+//! What running queries show of themselves. They put copies here, so that no reader can hold them back.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use datafusion::arrow::array::RecordBatch;
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::Summary;
+use crate::catalog::Table;
+use crate::page::Sheet;
+use crate::plan::StepFigures;
+use crate::secret::hide_secrets;
+use crate::sql::Origin;
+
+/// How long after the last look the rows on the board are still kept fresh.
+const ATTENTION: Duration = Duration::from_secs(3);
+
+/// How many queries that have ended stay on the board.
+const ENDED_QUERIES: usize = 12;
+
+/// Where sessions put their latest results and figures, for a [`Dashboard`](crate::Dashboard). Clones share it.
+#[derive(Clone, Debug, Default)]
+pub struct Board(Arc<Mutex<Contents>>);
+
+#[derive(Debug, Default)]
+struct Contents {
+    queries: BTreeMap<u64, ShownQuery>,
+    jobs: BTreeMap<u64, JobFigures>,
+    last_id: u64,
+    looked_at: Option<Instant>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ShownQuery {
+    pub title: String,
+    pub sql: String,
+    /// The schema and the name of the table that it fills.
+    #[serde(skip)]
+    pub table: Option<(String, String)>,
+    #[serde(skip)]
+    pub sheet: Sheet,
+    /// Counts the changes of `sheet`.
+    pub version: u64,
+    pub is_running: bool,
+    pub pipeline: Option<StepFigures>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct JobFigures {
+    pub name: String,
+    /// When these were taken, in microseconds since 1970, as are the other times.
+    pub at: i64,
+    pub summary: Summary,
+    pub streams: Vec<StreamFigures>,
+    pub state_bytes: usize,
+    pub checkpoint_at: Option<i64>,
+    pub rejects: Vec<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct StreamFigures {
+    pub name: String,
+    pub watermark: Option<i64>,
+    /// The input that holds the watermark back.
+    pub slowest_input: Option<Arc<str>>,
+}
+
+impl Board {
+    /// A number for a query or a job.
+    pub(crate) fn new_id(&self) -> u64 {
+        let mut contents = self.0.lock();
+        contents.last_id += 1;
+        contents.last_id
+    }
+
+    pub(crate) fn add_query(&self, query: ShownQuery) -> u64 {
+        let (id, queries) = (self.new_id(), &mut self.0.lock().queries);
+        let ended: Vec<u64> = queries.iter().filter(|(_, it)| !it.is_running).map(|(id, _)| *id).collect();
+        ended.iter().rev().skip(ENDED_QUERIES).for_each(|id| drop(queries.remove(id)));
+        queries.retain(|_, it| it.is_running || it.table.is_none() || it.table != query.table);
+        queries.insert(id, query);
+        id
+    }
+
+    pub(crate) fn update_query(&self, id: u64, change: impl FnOnce(&mut ShownQuery)) {
+        self.0.lock().queries.get_mut(&id).map(change);
+    }
+
+    pub(crate) fn forget_table(&self, table: &(String, String)) {
+        self.0.lock().queries.retain(|_, query| query.table.as_ref() != Some(table));
+    }
+
+    pub(crate) fn set_job(&self, id: u64, figures: Option<JobFigures>) {
+        let jobs = &mut self.0.lock().jobs;
+        drop(if let Some(figures) = figures { jobs.insert(id, figures) } else { jobs.remove(&id) });
+    }
+
+    pub(crate) fn is_looked_at(&self) -> bool {
+        self.0.lock().looked_at.is_some_and(|at| at.elapsed() < ATTENTION)
+    }
+
+    pub(crate) fn look(&self) -> (BTreeMap<u64, ShownQuery>, BTreeMap<u64, JobFigures>) {
+        let mut contents = self.0.lock();
+        contents.looked_at = Some(Instant::now());
+        (contents.queries.clone(), contents.jobs.clone())
+    }
+}
+
+impl ShownQuery {
+    /// The query at `origin`, which fills `table` or else prints.
+    pub fn new(origin: &Origin, table: Option<&Table>, sheet: Sheet) -> Self {
+        Self {
+            title: table.map_or_else(|| origin.label(), |table| table.name.clone()),
+            sql: hide_secrets(&origin.text()).into(),
+            table: table.and_then(|table| Some((table.schema_name.clone()?, table.name.clone()))),
+            sheet,
+            version: 0,
+            is_running: true,
+            pipeline: None,
+        }
+    }
+
+    pub fn set_rows(&mut self, rows: Vec<RecordBatch>, open: Vec<RecordBatch>, is_partial: bool) {
+        (self.sheet.rows, self.sheet.open, self.sheet.is_partial) = (rows, open, is_partial);
+        self.version += 1;
+    }
+}

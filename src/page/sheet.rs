@@ -1,0 +1,131 @@
+//! The rows of a result that a page shows, chosen and put in order.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{BooleanArray, RecordBatch, StringViewArray};
+use datafusion::arrow::compute::kernels::comparison::ilike;
+use datafusion::arrow::compute::{SortColumn, SortOptions, cast, concat_batches, filter_record_batch};
+use datafusion::arrow::compute::{lexsort_to_indices, or_kleene};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use serde::Serialize;
+
+use super::chart::{Chart, Roles};
+use crate::format::cell_text;
+use crate::operator::{batch_of, take_rows};
+use crate::{Result, ResultKind};
+
+pub const DESCENDING: SortOptions = SortOptions { descending: true, nulls_first: false };
+
+/// A result as it stands.
+#[derive(Clone, Debug)]
+pub struct Sheet {
+    pub schema: SchemaRef,
+    pub kind: ResultKind,
+    /// The columns that the query orders changing rows by.
+    pub order: Vec<(usize, SortOptions)>,
+    pub rows: Vec<RecordBatch>,
+    /// Rows of windows that have not closed.
+    pub open: Vec<RecordBatch>,
+    /// Whether the result has more rows than these.
+    pub is_partial: bool,
+}
+
+/// What the page's script draws.
+#[derive(Serialize)]
+pub struct View {
+    columns: Vec<Column>,
+    /// The cells of the table, by column, and which of its rows are open.
+    cells: Vec<Vec<Option<String>>>,
+    open: Vec<bool>,
+    /// How many rows match the filter.
+    total: usize,
+    is_partial: bool,
+    charts: Vec<Chart>,
+}
+
+#[derive(Serialize)]
+struct Column {
+    name: String,
+    is_number: bool,
+}
+
+/// Rows in one batch, of which those from `first_open` on are open.
+pub struct Selection {
+    pub batch: RecordBatch,
+    pub first_open: usize,
+}
+
+impl Selection {
+    /// Up to `most` rows, the first by `order`.
+    pub fn first_by(&self, order: &[(usize, SortOptions)], most: usize) -> Result<Vec<u32>> {
+        let column = |&(column, options): &(usize, SortOptions)| SortColumn {
+            values: self.batch.column(column).clone(),
+            options: Some(options),
+        };
+        let columns: Vec<_> = order.iter().map(column).filter(|it| !it.values.data_type().is_nested()).collect();
+        Ok(match columns.is_empty() {
+            true => (0..self.batch.num_rows().min(most) as u32).collect(),
+            false => lexsort_to_indices(&columns, Some(most.min(self.batch.num_rows())))?.values().to_vec(),
+        })
+    }
+
+    pub fn are_open(&self, rows: &[u32]) -> Vec<bool> {
+        rows.iter().map(|&row| row as usize >= self.first_open).collect()
+    }
+}
+
+impl Sheet {
+    /// An empty one, with the columns of `schema` under these `names`.
+    pub fn new(schema: &Schema, names: &[String], kind: ResultKind) -> Self {
+        let fields = schema.fields().iter().zip(names).map(|(it, name)| Field::new(name, it.data_type().clone(), true));
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        Self { schema, kind, order: Vec::new(), rows: Vec::new(), open: Vec::new(), is_partial: false }
+    }
+
+    /// The rows that have `text` in a key, in any case.
+    pub fn select(&self, text: &str) -> Result<Selection> {
+        let named = |batch: &RecordBatch| batch_of(&self.schema, batch.columns().to_vec(), batch.num_rows());
+        let batches = self.rows.iter().chain(&self.open).map(named).collect::<Result<Vec<_>>>()?;
+        let (batch, first_open) =
+            (concat_batches(&self.schema, &batches)?, self.rows.iter().map(|it| it.num_rows()).sum());
+        if text.is_empty() {
+            return Ok(Selection { batch, first_open });
+        }
+        let escaped = text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
+        let pattern = StringViewArray::new_scalar(format!("%{escaped}%"));
+        let (keys, mut keep) = (Roles::of(&self.schema).keys, BooleanArray::from(vec![false; batch.num_rows()]));
+        for (place, column) in batch.columns().iter().enumerate() {
+            if (keys.is_empty() || keys.contains(&place)) && !column.data_type().is_nested() {
+                keep = or_kleene(&keep, &ilike(&cast(column, &DataType::Utf8View)?, &pattern)?)?;
+            }
+        }
+        let first_open = keep.slice(0, first_open).true_count();
+        Ok(Selection { batch: filter_record_batch(&batch, &keep)?, first_open })
+    }
+
+    /// The rows that match `text`, with the first `most` of them in the table.
+    pub fn view(&self, text: &str, most: usize) -> Result<View> {
+        let (selection, roles) = (self.select(text)?, Roles::of(&self.schema));
+        let total = selection.batch.num_rows();
+        let by_keys = roles.keys.iter().map(|&key| (key, SortOptions::default()));
+        let rows = match (self.kind, roles.time, roles.measures.first()) {
+            (ResultKind::Bounded, ..) => selection.first_by(&[], most)?,
+            _ if !self.order.is_empty() => selection.first_by(&self.order, most)?,
+            (_, Some(first), _) | (ResultKind::Changing, _, Some(&first)) => {
+                selection.first_by(&[(first, DESCENDING)].into_iter().chain(by_keys).collect::<Vec<_>>(), most)?
+            }
+            _ => (0..total as u32).rev().take(most).collect(),
+        };
+        let column =
+            |field: &Arc<Field>| Column { name: field.name().clone(), is_number: field.data_type().is_numeric() };
+        let shown = take_rows(&selection.batch, rows.clone())?;
+        Ok(View {
+            columns: self.schema.fields().iter().map(column).collect(),
+            cells: shown.columns().iter().map(|column| cell_text(column)).collect::<Result<_>>()?,
+            open: selection.are_open(&rows),
+            total,
+            is_partial: self.is_partial,
+            charts: roles.charts(&selection)?,
+        })
+    }
+}

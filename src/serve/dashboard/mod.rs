@@ -1,0 +1,179 @@
+//! The dashboard, `/metrics` and `/healthz`, over HTTP.
+
+mod guard;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Json, Router};
+use guard::{Grants, Guard};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use super::{Listening, Logins};
+use crate::observe::ShownQuery;
+use crate::page::{CHART_SCRIPT, RESULT_SCRIPT, STYLE};
+use crate::{Board, Error, Result, TextFormat, TextWriter, types};
+
+const TABLE_ROWS: usize = 100;
+
+const LATENCY_BUCKETS: [f64; 10] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10.0];
+
+/// The chart library sets styles of its own, and nothing may come from anywhere else.
+const POLICY: &str =
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data: blob:; frame-ancestors 'none'";
+
+static METRICS: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
+
+/// A web page of what is on a [`Board`]. It is served until this is dropped.
+#[derive(Debug)]
+pub struct Dashboard(Listening);
+
+#[derive(Deserialize)]
+struct Filter {
+    #[serde(default)]
+    key: String,
+}
+
+impl Dashboard {
+    /// Has `/metrics` show the sessions that are opened after this, unless the process has another recorder.
+    pub fn record_metrics() {
+        METRICS.get_or_init(|| PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS).ok()?.install_recorder().ok());
+    }
+
+    /// Serves `board` at `address`. The `logins` are asked for `always`, or else on any address but loopback.
+    pub fn start(address: &str, board: Board, logins: Logins, always: bool) -> Result<Self> {
+        let (listening, socket) = Listening::on(address, "--ui", 1)?;
+        let is_guarded = always || !listening.address.ip().is_loopback();
+        if is_guarded && !always && logins.admin.is_none() && logins.session.catalog().roles()?.is_empty() {
+            return Err(Error::new(format!("on {address} the dashboard needs a login, and there is none"))
+                .with_help("set WEIR_ADMIN_PASSWORD, and log in as admin"));
+        }
+        let given = address.rsplit_once(':').map(|(name, _)| name.to_owned());
+        let names = ["localhost".to_owned()].into_iter().chain(given).chain(sysinfo::System::host_name()).collect();
+        let file = |kind: &'static str, content: fn() -> &'static str| {
+            get(async move || ([(header::CONTENT_TYPE, format!("text/{kind}; charset=utf-8"))], content()))
+        };
+        let routes = Router::new()
+            .route("/", file("html", || include_str!("index.html")))
+            .route("/page.css", file("css", || STYLE))
+            .route("/charts.js", file("javascript", || &CHART_SCRIPT))
+            .route("/result.js", file("javascript", || RESULT_SCRIPT))
+            .route("/dashboard.js", file("javascript", || include_str!("dashboard.js")))
+            .route("/status", get(status))
+            .route("/queries/{id}", get(view))
+            .route("/queries/{id}/rows.csv", get(download))
+            .route("/metrics", get(metrics))
+            .layer(from_fn_with_state(Arc::new(Guard { names, logins: is_guarded.then_some(logins) }), admit))
+            .route("/healthz", get("ok\n"))
+            .with_state(board);
+        listening.spawn(axum::serve(socket, routes).into_future());
+        listening.spawn(async {
+            // Until it is asked to, the recorder keeps every latency.
+            while let Some(Some(metrics)) = METRICS.get() {
+                metrics.run_upkeep();
+                tokio::time::sleep(Duration::from_secs(5)).await;
+            }
+        });
+        Ok(Self(listening))
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.0.address
+    }
+}
+
+async fn admit(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
+    if let Some(refusal) = guard.foreign(request.headers()) {
+        return refusal;
+    }
+    let headers = request.headers().clone();
+    let Ok(Some(grants)) = spawn_blocking(move || guard.grants(&headers)).await else {
+        let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="weir", charset="UTF-8""#)];
+        return (StatusCode::UNAUTHORIZED, challenge, "log in as admin, or as a role\n").into_response();
+    };
+    request.extensions_mut().insert(grants);
+    let mut response = next.run(request).await;
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+/// `query` as it may be seen. Its SQL and its pipeline name other tables, so a role gets only its rows.
+fn permitted(query: ShownQuery, grants: &Grants) -> Option<ShownQuery> {
+    match grants {
+        None => Some(query),
+        Some(grants) => {
+            grants.contains(query.table.as_ref()?).then(|| ShownQuery { sql: String::new(), pipeline: None, ..query })
+        }
+    }
+}
+
+async fn status(State(board): State<Board>, Extension(grants): Extension<Grants>) -> Json<serde_json::Value> {
+    let (queries, mut jobs) = board.look();
+    let queries: Vec<_> =
+        queries.into_iter().filter_map(|(id, query)| Some((id, permitted(query, &grants)?))).collect();
+    jobs.retain(|_, _| grants.is_none());
+    Json(json!({ "now": types::now(), "queries": queries, "jobs": jobs.into_iter().collect::<Vec<_>>() }))
+}
+
+/// Does `work` on a query's rows, away from the thread that answers requests.
+async fn with_query(
+    board: Board,
+    id: u64,
+    grants: Grants,
+    work: impl FnOnce(ShownQuery) -> Result<Response> + Send + 'static,
+) -> Response {
+    let Some(query) = board.look().0.remove(&id).and_then(|query| permitted(query, &grants)) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
+    let done = spawn_blocking(move || work(query)).await.map_err(Error::from).flatten();
+    done.unwrap_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response())
+}
+
+async fn view(
+    State(board): State<Board>,
+    Extension(grants): Extension<Grants>,
+    Path(id): Path<u64>,
+    Query(filter): Query<Filter>,
+) -> Response {
+    with_query(board, id, grants, move |query| Ok(Json(query.sheet.view(&filter.key, TABLE_ROWS)?).into_response()))
+        .await
+}
+
+async fn download(
+    State(board): State<Board>,
+    Extension(grants): Extension<Grants>,
+    Path(id): Path<u64>,
+    Query(filter): Query<Filter>,
+) -> Response {
+    let work = move |query: ShownQuery| {
+        let (writer, mut text) = (TextWriter::new(TextFormat::Delimited(b','), query.sheet.schema.clone()), Vec::new());
+        writer.header(&mut text);
+        writer.rows(&query.sheet.select(&filter.key)?.batch, &mut text)?;
+        let headers = [(header::CONTENT_TYPE, "text/csv; charset=utf-8"), (header::CONTENT_DISPOSITION, "attachment")];
+        Ok((headers, text).into_response())
+    };
+    with_query(board, id, grants, work).await
+}
+
+async fn metrics(Extension(grants): Extension<Grants>) -> Response {
+    match METRICS.get().and_then(Option::as_ref) {
+        _ if grants.is_some() => (StatusCode::FORBIDDEN, "the metrics are for admin\n").into_response(),
+        Some(metrics) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render()).into_response(),
+        None => StatusCode::NOT_FOUND.into_response(),
+    }
+}

@@ -1,0 +1,100 @@
+//! The PostgreSQL protocol, over a warehouse.
+
+mod catalog;
+mod connection;
+mod login;
+mod protocol;
+mod request;
+mod rows;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use connection::Connection;
+use parking_lot::Mutex;
+use pgwire::tokio::{TlsAcceptor, process_socket};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+
+use super::views::Views;
+use super::{Listening, Logins};
+use crate::{Error, Result};
+
+/// How long the port stays shut while a job sets up its tables and roles.
+const SETTING_UP: Duration = Duration::from_secs(5);
+
+/// A PostgreSQL port. Dropping it ends its connections.
+pub struct Server {
+    listening: Listening,
+    socket: Mutex<Option<TcpListener>>,
+    port: Arc<Port>,
+}
+
+/// What the connections share.
+struct Port {
+    logins: Logins,
+    views: Views,
+    tls: Option<TlsAcceptor>,
+    /// By the key with which another connection may cancel its query.
+    connections: Mutex<HashMap<(i32, i32), Weak<Connection>>>,
+}
+
+fn acceptor((certificate, key): (&Path, &Path)) -> Result<TlsAcceptor> {
+    let failed = |path: &Path, error| Error::io(format_args!("read {} as PEM", path.display()), error);
+    let chain =
+        CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect).map_err(|it| failed(certificate, it))?;
+    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| failed(key, error))?;
+    let settings = rustls::ServerConfig::builder_with_provider(crate::remote::cryptography())
+        .with_safe_default_protocol_versions()
+        .and_then(|it| it.with_no_client_auth().with_single_cert(chain, key));
+    Ok(Arc::new(settings.map_err(|error| Error::io("set up TLS", error))?).into())
+}
+
+impl Server {
+    /// Takes `address` for the session of `logins`, which needs a warehouse. With a certificate and its key, in PEM
+    /// files, every client must use TLS. Materialized views run on the tokio runtime that this is called from.
+    pub fn bind(address: &str, logins: Logins, tls: Option<(&Path, &Path)>) -> Result<Self> {
+        let (session, tls) = (logins.session.clone(), tls.map(acceptor).transpose()?);
+        if session.options().warehouse.is_none() {
+            return Err(Error::new("a server needs a warehouse"));
+        }
+        let (listening, socket) = Listening::on(address, "--postgres", session.options().threads.get())?;
+        let port = Port { logins, views: Views::new(session, Handle::current()), tls, connections: Mutex::default() };
+        Ok(Self { listening, socket: Mutex::new(Some(socket)), port: Arc::new(port) })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.listening.address
+    }
+
+    /// Starts the stored views and lets clients in, once the session's script has started its streams or has ended.
+    pub async fn open(&self) -> Result<()> {
+        let _ = tokio::time::timeout(SETTING_UP, self.port.logins.session.started().cancelled()).await;
+        let (Some(socket), port) = (self.socket.lock().take(), self.port.clone()) else { return Ok(()) };
+        port.views.resume().await?;
+        self.listening.spawn(async move {
+            loop {
+                match socket.accept().await {
+                    Ok((client, _)) => {
+                        let handlers = protocol::Handlers(Connection::new(port.clone()));
+                        tokio::spawn(process_socket(client, port.tls.clone(), handlers));
+                    }
+                    // Out of files, most likely, until some client leaves.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Stops the materialized views, each at a checkpoint.
+    pub async fn stop(&self) {
+        self.port.views.stop().await;
+    }
+}

@@ -1,0 +1,100 @@
+//! Batches and errors, as the protocol has them.
+
+use std::sync::Arc;
+
+use arrow_pg::datatypes::{arrow_schema_to_pg_fields, encode_recordbatch};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, StringViewArray};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::ScalarValue;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use pgwire::api::Type;
+use pgwire::api::portal::Format;
+use pgwire::api::results::{FieldInfo, QueryResponse};
+use pgwire::error::{ErrorInfo, PgWireError, PgWireResult};
+use tokio_util::sync::CancellationToken;
+
+use crate::format::cell_text;
+use crate::operator::batch_of;
+use crate::session::DENIED;
+use crate::{Error, Result};
+
+pub struct Table {
+    pub schema: SchemaRef,
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl From<Error> for PgWireError {
+    fn from(error: Error) -> Self {
+        let code = match error.message() {
+            _ if error.is_interrupted() => return Self::QueryCanceled,
+            message if message.starts_with(DENIED) => "42501",
+            message if message.starts_with("unknown table") => "42P01",
+            message if message.starts_with("unknown column") => "42703",
+            _ if error.place().is_some() => "42000",
+            _ => "58000",
+        };
+        let mut info = ErrorInfo::new("ERROR".into(), code.into(), error.message().into());
+        info.hint = error.help().map(str::to_owned);
+        Self::UserError(info.into())
+    }
+}
+
+/// `schema` as clients get it: arrays, maps and structs are text, in JSON.
+pub fn plain(schema: &Schema) -> SchemaRef {
+    let field = |field: &Arc<Field>| {
+        let is_text = field.data_type().is_nested() || field.data_type().is_null();
+        Field::new(field.name(), if is_text { DataType::Utf8View } else { field.data_type().clone() }, true)
+    };
+    Arc::new(Schema::new(schema.fields().iter().map(field).collect::<Vec<_>>()))
+}
+
+pub fn fields(schema: &Schema, format: &Format) -> PgWireResult<Vec<FieldInfo>> {
+    if matches!(format, Format::Individual(codes) if codes.len() != schema.fields().len()) {
+        return Err(Error::new("the result has another number of columns than formats were asked for").into());
+    }
+    arrow_schema_to_pg_fields(schema, format, None)
+}
+
+impl Table {
+    pub fn respond(self, format: &Format, cancel: CancellationToken) -> PgWireResult<QueryResponse> {
+        let Self { schema, batches } = self;
+        let fields = Arc::new(fields(&schema, format)?);
+        let own = fields.clone();
+        let encode = move |batch: RecordBatch| {
+            let column = |(column, field): (&ArrayRef, &Arc<Field>)| match column.data_type() {
+                given if given == field.data_type() => Ok(column.clone()),
+                _ if *field.data_type() == DataType::Utf8View => {
+                    Ok(Arc::new(StringViewArray::from(cell_text(column)?)) as _)
+                }
+                _ => Ok(datafusion::arrow::compute::cast(column, field.data_type())?),
+            };
+            let columns = batch.columns().iter().zip(schema.fields()).map(column).collect::<Result<_>>()?;
+            Ok(stream::iter(encode_recordbatch(own.clone(), batch_of(&schema, columns, batch.num_rows())?)))
+        };
+        let cancelled = stream::once(async { Err(Error::interrupted()) }).filter({
+            let cancel = cancel.clone();
+            move |_| std::future::ready(cancel.is_cancelled())
+        });
+        let batches = batches.take_until(cancel.cancelled_owned()).chain(cancelled);
+        Ok(QueryResponse::new(
+            fields,
+            batches.map(move |batch| encode(batch?)).map_err(|it: Error| PgWireError::from(it)).try_flatten(),
+        ))
+    }
+}
+
+/// A value of a parameter's type, to plan a statement with before it has its own.
+pub fn example(of: &Type) -> ScalarValue {
+    match *of {
+        Type::BOOL => false.into(),
+        Type::INT2 | Type::INT4 => 1.into(),
+        Type::INT8 => 1_i64.into(),
+        Type::FLOAT4 => 1_f32.into(),
+        Type::FLOAT8 => 1_f64.into(),
+        Type::NUMERIC => ScalarValue::Decimal128(Some(1), 38, 10),
+        Type::DATE => ScalarValue::Date32(Some(0)),
+        Type::TIMESTAMP => ScalarValue::TimestampMicrosecond(Some(0), None),
+        Type::TIMESTAMPTZ => ScalarValue::TimestampMicrosecond(Some(0), Some(crate::types::UTC.into())),
+        _ => ScalarValue::Utf8(None),
+    }
+}

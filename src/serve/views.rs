@@ -1,0 +1,135 @@
+//! The materialized views that clients create. Each is a job of its own, and goes on when the server is restarted.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+
+use crate::catalog::{Catalog, escape};
+use crate::disk::unless_absent;
+use crate::session::Access;
+use crate::sql::{Create, TableName};
+use crate::{Error, Options, Result, Script, Session};
+
+/// A schema, and a name in it.
+type Name = (String, String);
+
+struct Job {
+    session: Session,
+    task: JoinHandle<Result<()>>,
+}
+
+pub struct Views {
+    owner: Session,
+    /// The threads of the streams.
+    runtime: Handle,
+    jobs: Mutex<HashMap<Name, Job>>,
+}
+
+impl Job {
+    async fn stop(self) {
+        self.session.stop();
+        let _ = self.task.await;
+    }
+}
+
+impl Views {
+    pub fn new(owner: Session, runtime: Handle) -> Self {
+        Self { owner, runtime, jobs: Mutex::default() }
+    }
+
+    fn state(&self, (schema, name): &Name) -> PathBuf {
+        let local = self.owner.options().warehouse.clone().filter(|it| !it.to_string_lossy().contains("://"));
+        local.unwrap_or(".weir".into()).join("_views").join(escape(schema)).join(escape(name))
+    }
+
+    fn session(&self, name: &Name, schema: &str, fresh: bool, check_only: bool) -> Result<Session> {
+        let options =
+            Options { state: Some(self.state(name)), rejects: None, fresh, check_only, ..self.owner.options().clone() };
+        let session = self.owner.sibling(options, Access::Owner)?;
+        session.catalog().use_schema(schema)?;
+        Ok(session)
+    }
+
+    fn start(&self, name: &Name, script: Script, schema: &str, fresh: bool) -> Result<Job> {
+        let (session, name) = (self.session(name, schema, fresh, false)?, name.1.clone());
+        let own = session.clone();
+        let task = self.runtime.spawn(async move {
+            own.execute(script).await.inspect_err(|error| tracing::warn!("the view {name} has stopped: {error}"))
+        });
+        Ok(Job { session, task })
+    }
+
+    /// Starts those that have a checkpoint here. Any other belongs to a job file.
+    pub async fn resume(&self) -> Result<()> {
+        for view in self.owner.visible()?.into_iter().filter(|it| it.create.materialized) {
+            let (name, script) = ((view.schema, view.name.clone()), Script::new(&view.name, &view.entry.sql));
+            if self.state(&name).exists() {
+                let job = self.start(&name, script, &view.entry.schema, self.owner.options().fresh)?;
+                self.jobs.lock().await.insert(name, job);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `name` is a materialized view. It is an error if it is one of a job file that is running.
+    pub fn has(&self, name: &Name) -> Result<bool> {
+        let found = self.owner.catalog().find(&name.0, &name.1).ok().flatten().filter(|it| it.create.materialized);
+        let (queries, _) = self.owner.options().board.as_ref().map(|board| board.look()).unwrap_or_default();
+        match queries.values().any(|it| it.is_running && it.table.as_ref() == Some(name)) && !self.state(name).exists()
+        {
+            true => Err(Error::new(format!("`{}` is being filled by the server's job", name.1))
+                .with_help("change the job's file, and restart the server")),
+            false => Ok(found.is_some()),
+        }
+    }
+
+    /// Returns once the view's streams have started. `schema` is the one that the client uses.
+    pub async fn create(&self, create: &Create, script: Script, schema: &str) -> Result<()> {
+        let (name, mut jobs) = (Catalog::qualify(&TableName::of(&create.name)?, schema)?, self.jobs.lock().await);
+        // A mistake must not cost the view that it would replace.
+        self.session(&name, schema, false, true)?.execute(script.clone()).await?;
+        let exists = self.owner.catalog().find(&name.0, &name.1)?.is_some();
+        if exists && !create.or_replace {
+            return Ok(());
+        }
+        if self.has(&name)?
+            && let Some(old) = jobs.remove(&name)
+        {
+            old.stop().await;
+        }
+        let mut job = self.start(&name, script, schema, true)?;
+        let started = job.session.started();
+        match started.run_until_cancelled(&mut job.task).await.transpose()? {
+            Some(Err(error)) => {
+                self.owner.catalog().remove(&name.0, &name.1)?;
+                self.forget(&name).and(Err(error))
+            }
+            Some(Ok(())) => Ok(()),
+            None => {
+                jobs.insert(name, job);
+                Ok(())
+            }
+        }
+    }
+
+    /// Stops a view for good, so that it can be dropped.
+    pub async fn end(&self, name: &Name) -> Result<()> {
+        if let Some(job) = self.jobs.lock().await.remove(name) {
+            job.stop().await;
+        }
+        self.forget(name)
+    }
+
+    fn forget(&self, name: &Name) -> Result<()> {
+        self.owner.options().board.iter().for_each(|board| board.forget_table(name));
+        let removed = unless_absent(std::fs::remove_dir_all(self.state(name)));
+        removed.map(drop).map_err(|error| Error::io("remove the view's checkpoint", error))
+    }
+
+    pub async fn stop(&self) {
+        futures::future::join_all(self.jobs.lock().await.drain().map(|(_, job)| job.stop())).await;
+    }
+}
