@@ -45,7 +45,10 @@ def patiently(attempt: Callable[[], object]) -> None:
 
 @contextlib.contextmanager
 def running(command: list[str], log: Path, variables: Variables | None = None) -> Iterator[None]:
-    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, env=os.environ | (variables or {})) as server:
+    with (
+        log.open("w") as out,
+        subprocess.Popen(command, stdout=out, stderr=out, env=os.environ | (variables or {})) as server,
+    ):
         try:
             yield
         finally:
@@ -67,7 +70,14 @@ def s3(cache: Path, folder: Path) -> Iterator[Variables]:
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     (folder / "s3").mkdir()
     ports = dict(zip([f"{part}.port{kind}" for part in parts for kind in ["", ".grpc"]], free_ports(8), strict=True))
-    command = [str(cache / "seaweedfs/bin/weed"), "server", "-s3", f"-ip={HOST}", f"-ip.bind={HOST}", f"-dir={folder}/s3"]
+    command = [
+        str(cache / "seaweedfs/bin/weed"),
+        "server",
+        "-s3",
+        f"-ip={HOST}",
+        f"-ip.bind={HOST}",
+        f"-dir={folder}/s3",
+    ]
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-volume.max=100", "-master.volumeSizeLimitMB=1024"]
     command += [f"-s3.config={folder}/s3.json", *(f"-{name}={port}" for name, port in ports.items())]
     with running(command, folder / "s3.log"):
@@ -92,7 +102,9 @@ def azure(cache: Path, folder: Path) -> Iterator[Variables]:
         signature = base64.b64encode(hmac.digest(key, signed, "sha256")).decode()
         headers |= {"Authorization": f"SharedKey weir:{signature}", "Content-Type": "text/plain"}
         patiently(lambda: put(f"http://{HOST}:{port}/weir/private?restype=container", headers=headers))
-        settings = f"AccountName=weir;AccountKey={base64.b64encode(key).decode()};BlobEndpoint=http://{HOST}:{port}/weir"
+        settings = (
+            f"AccountName=weir;AccountKey={base64.b64encode(key).decode()};BlobEndpoint=http://{HOST}:{port}/weir"
+        )
         yield {"WEIR_TEST_AZURE": settings}
 
 

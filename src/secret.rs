@@ -14,9 +14,14 @@ const DISTINCTIVE_BYTES: usize = 12;
 
 static PLACES: LazyLock<Regex> = LazyLock::new(|| {
     let places = [
-        r#"://[^\s:/@'"]*:(?:\$\{env:[^}]*\}|([^\s/'"]+))@"#.to_owned(),
-        format!(r#"[?&][\w.-]*?{NAMES}=([^\s&'"]+)"#),
-        format!(r#"(?:\bpassword|\.[\w.]*?{NAMES}|\bsig)['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)'|"([^"]+)")"#),
+        // A password may hold anything, so it is all up to the last `@` of its string. A port and a path are none.
+        r#"://[^\s:/@'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?,]|\s|'|$)|((?:[^'"\n]|'')+)@)"#.to_owned(),
+        r#"\bhttps?://([^\s:/@'"]+)@"#.to_owned(),
+        format!(r#"[?&][\w.-]*?(?:{NAMES}|key|auth)=([^\s&'"`]+)"#),
+        format!(
+            r#"(?:\bpassword|\bsecret_access_key|\.[\w.]*?{NAMES}|\bsig)['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#
+        ),
+        r#"(?:[.\s]password=|\.password['"`]?\s*=\s*)([^\s'",)]+)"#.to_owned(),
     ];
     Regex::new(&format!("(?i){}", places.join("|"))).expect("the pattern is valid")
 });
@@ -65,4 +70,28 @@ pub fn random_bytes<const N: usize>() -> crate::Result<[u8; N]> {
     ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes)
         .map(|()| bytes)
         .map_err(|error| crate::Error::io("get random numbers", error))
+}
+
+#[test]
+fn secrets_are_hidden_wherever_they_stand() {
+    for text in [
+        "'postgres://u:ZZ/ZZ@host/db'",
+        "'postgres://u:ZZ Z''Z@host:5432/db'",
+        "'https://ZZZ@host/a.csv'",
+        "'https://host/a.csv?apikey=ZZ&key=ZZ&sig=ZZ'",
+        "secret_access_key = 'ZZ', 's3.session_token' 'ZZ'",
+        "location = 'host=h password=ZZ'",
+        "kafka.sasl.password = ZZ, x = 1",
+        "CREATE ROLE r PASSWORD 'ZZ",
+    ] {
+        assert!(!hide_secrets(text).contains('Z'), "{}", hide_secrets(text));
+    }
+    for text in [
+        "'http://host:8080/a@b.csv'",
+        "tcp://h:1 and a@b",
+        "'postgres://u:${env:P}@h/d'",
+        "SELECT password, key FROM t",
+    ] {
+        assert_eq!(hide_secrets(text), text);
+    }
 }

@@ -1,5 +1,7 @@
 //! A scheduler and two executors, whose answers must be the local ones.
 
+use weir::{Mode, Options};
+
 use crate::support::*;
 
 struct Cluster {
@@ -47,6 +49,39 @@ impl Cluster {
             "{sql}"
         );
     }
+}
+
+#[test]
+fn the_sql_tests_pass_on_a_cluster() {
+    let cluster = Cluster::new();
+    let options =
+        Options { cluster: Some(cluster.address.clone()), threads: 3.try_into().unwrap(), ..Options::default() };
+    crate::slt::run_all("streams", Options { mode: Mode::Batch, ..options });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn random_queries_give_the_local_answers() {
+    let cluster = Cluster::new();
+    crate::equivalence::assert_equal_in_batch(Options { cluster: Some(cluster.address.clone()), ..Options::default() })
+        .await;
+}
+
+#[test]
+fn small_joins_unions_and_subqueries_give_the_local_answers() {
+    let cluster = Cluster::new();
+    cluster
+        .folder
+        .write("u.csv", "id,name\n1,a\n2,b\n3,c\n4,d\n5,e\n6,f\n7,g\n")
+        .write("f.csv", "k\n1\n2\n3\n4\n5\n6\n7\n");
+    for sql in [
+        "SELECT count(*) FROM 'u.csv' JOIN 'f.csv' ON id = k",
+        "SELECT id FROM 'u.csv' JOIN 'f.csv' ON id = k ORDER BY id LIMIT 5",
+        "SELECT id FROM 'u.csv' UNION ALL SELECT * FROM VALUES (1), (2)",
+    ] {
+        cluster.agrees(sql, &[]);
+    }
+    assert_eq!(cluster.job("SELECT id FROM 'u.csv' UNION ALL SELECT 1", &[]).exits(0).rows().len(), 8);
+    cluster.job("SELECT id, (SELECT k FROM 'f.csv') FROM 'u.csv'", &[]).fails_with(&["more than one row"]);
 }
 
 const COLUMNS: &str = "(id INT, k STRING, n DECIMAL(9,2), at AS timestamp_seconds(id)";

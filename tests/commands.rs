@@ -10,6 +10,12 @@ fn project(path: &str) -> String {
 }
 
 #[test]
+fn a_mistake_deep_in_nested_calls_is_found_at_once() {
+    let sql = format!("SELECT {}x,", "CAST(".repeat(60));
+    Folder::new().job(&sql, &[]).fails_with(&["expected AS"]);
+}
+
+#[test]
 fn each_format_keeps_text_as_text() {
     let sql = r#"SELECT 'a,"b"\n\u001b[2J' AS Odd, '' e, NULL n, 1.50 d, double('NaN') f, TIMESTAMP '2025-05-01 08:00:00.25' t"#;
     let printed = |format| Folder::new().job(sql, &["--format", format]).exits(0).stdout();

@@ -165,6 +165,27 @@ fn seeds() -> std::ops::Range<usize> {
 
 const PLACES: &str = "ash,north,5\nbirch,south,30\nbirch,east,45\nfir,west,30\n";
 
+/// Holds the batch answers of sessions with these `options` against those of a plain one.
+#[cfg(feature = "cluster")]
+pub async fn assert_equal_in_batch(options: Options) {
+    for seed in seeds().take(seeds().len() / 2) {
+        let (mut rng, folder) = (Rng::with_seed(seed as u64), Folder::new());
+        let query = fill(QUERIES[seed % QUERIES.len()], &mut rng);
+        for name in ["a/1.csv", "a/2.csv", "b/1.csv"].iter().skip(rng.usize(..2)) {
+            folder.write(name, rows(&mut rng).concat());
+        }
+        folder.write("places.csv", PLACES);
+        // Files repeat their ids, which break the ties of many queries.
+        let declared = declarations(&folder, ["a", "b"].map(|name| folder.path(name).display().to_string()));
+        let declared = declared.replacen("id INT", "own INT, id AS own + 1000 * int(right(_file, 5) = '2.csv')", 1);
+        let (sql, case) = (declared + &query, format!("seed {seed}: {query}"));
+        let threads = NonZeroUsize::new(rng.usize(1..5)).unwrap();
+        let [plain, other] = [Options::default(), Options { threads, ..options.clone() }]
+            .map(|options| Session::new(Options { mode: Mode::Batch, ..options }).unwrap());
+        assert_eq!(sorted(&other, &sql, &case).await, sorted(&plain, &sql, &case).await, "{case}");
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn streamed_equals_batch() {
     for seed in seeds() {

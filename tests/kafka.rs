@@ -154,3 +154,13 @@ fn a_job_that_is_killed_takes_each_record_into_postgres_once() {
     database.folder.start(&["run", "job.sql", "--drain"]).exits(0);
     assert_eq!(database.psql("SELECT count(*), count(DISTINCT n) FROM @"), format!("{rows}|{rows}"));
 }
+
+#[test]
+fn a_damaged_record_costs_itself_alone() {
+    let (brokers, folder) = (Brokers::new(), Folder::new());
+    brokers.send(0, ["oops,a", "1,\"open", "2,b", "3,5\" disk", "4,\"two\nlines\""]);
+    let sql =
+        format!("CREATE STREAM s (n INT, v STRING) WITH (location = '{}in'); SELECT n, length(v) FROM s", brokers.url);
+    assert_eq!(folder.job(&sql, &["--drain", "--rejects", "bad"]).exits(0).rows(), ["2,1", "3,7", "4,9"]);
+    assert_eq!(folder.json("bad").len(), 2);
+}

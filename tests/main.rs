@@ -4,6 +4,7 @@ mod checkpoints;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod commands;
+mod dashboard;
 mod equivalence;
 mod event_time;
 #[cfg(target_os = "linux")]
@@ -14,6 +15,7 @@ mod kafka;
 mod objects;
 mod postgres;
 mod replay;
+mod serve;
 mod slt;
 mod sources;
 mod storage;

@@ -199,3 +199,21 @@ fn a_file_on_a_web_server_is_read_with_ranges_or_without() {
         }
     }
 }
+
+#[test]
+fn writers_of_one_object_never_lose_each_others_rows() {
+    let Some(Bucket { folder, url }) = Bucket::on_s3("private") else { return };
+    let table = format!("CREATE TABLE t (n INT) WITH (location = '{url}/t.csv');");
+    let mut jobs: Vec<_> = (0..6).map(|n| folder.job(&format!("{table} INSERT INTO t VALUES ({n})"), &[])).collect();
+    let added = jobs.iter_mut().map(|job| job.child.wait().unwrap()).filter(|status| status.success()).count();
+    assert_eq!(folder.job(&format!("{table} SELECT count(*) FROM t"), &[]).exits(0).rows(), [added.to_string()]);
+}
+
+#[test]
+fn a_table_with_no_rows_can_be_read() {
+    let Some(Bucket { folder, url }) = Bucket::on_s3("private") else { return };
+    let sql = format!(
+        "CREATE TABLE t (n INT) WITH (location = '{url}/t/'); INSERT INTO t SELECT 1 WHERE false; SELECT count(*) FROM t"
+    );
+    assert_eq!(folder.job(&sql, &[]).exits(0).rows(), ["0"]);
+}

@@ -21,7 +21,7 @@ impl DB for Weir {
     }
 }
 
-fn run_all(group: &str, options: Options) {
+pub fn run_all(group: &str, options: Options) {
     let pattern = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sql").join(group).join("*.slt");
     let files: Vec<_> = glob::glob(&pattern.to_string_lossy()).unwrap().map(Result::unwrap).collect();
     assert!(!files.is_empty());

@@ -111,6 +111,17 @@ impl Catalog {
         Ok(self.warehouse.read()?.schemas.into_keys().collect())
     }
 
+    pub fn check_storable(&self, Definition { name, entry, create, .. }: &Definition) -> Result<()> {
+        if self.warehouse.is_stored() && !create.temporary && hide_secrets(&entry.sql) != entry.sql {
+            return Err(Error::new(format!(
+                "the definition of `{name}` holds a password or key, which the warehouse would keep"
+            ))
+            .with_help("write ${env:NAME} in its place, or CREATE TEMPORARY")
+            .at_word(name));
+        }
+        Ok(())
+    }
+
     /// Stores `definition`, unless another process has changed what was `expected` under its name.
     ///
     /// `prepare` runs first, while no other can, and not at all if another has just stored the same.
@@ -124,13 +135,6 @@ impl Catalog {
         if definition.create.temporary {
             self.temporary.insert(name.clone(), entry.clone());
             return prepare();
-        }
-        if self.warehouse.is_stored() && hide_secrets(&entry.sql) != entry.sql {
-            return Err(Error::new(format!(
-                "the definition of `{name}` holds a password or key, which the warehouse would keep"
-            ))
-            .with_help("write ${env:NAME} in its place, or CREATE TEMPORARY")
-            .at_word(name));
         }
         self.warehouse.update(|contents| {
             schema_in(contents, schema)?;

@@ -213,6 +213,9 @@ impl TableOptions {
             (format.header, format.totals, format.detects_delimiter) = (Some(false), Some(false), false);
             format.notation.decimal = Some(Convention::American);
         }
+        if matches!(location, Location::Kafka(_)) {
+            (format.is_of_messages, format.totals) = (true, Some(false));
+        }
         Ok(Self {
             format,
             document,
@@ -259,6 +262,7 @@ fn format(written: &Written, place: usize) -> Result<Format> {
             && written.text("format").is_none_or(|_| name == "csv"),
         has_optional_columns: written.flag("optional_columns")? == Some(true),
         totals: written.flag("totals")?,
+        is_of_messages: false,
         blank_columns: Vec::new(),
         header: if is_delimited { written.flag("header")? } else { Some(false) },
         width: if written.flag("ragged")? == Some(true) { Width::Ragged } else { Width::Exact },

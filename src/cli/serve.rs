@@ -12,6 +12,7 @@ use super::run;
 pub const DASHBOARD: &str = "127.0.0.1:4040";
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Arguments {
     #[command(flatten)]
     run: run::Arguments,

@@ -138,6 +138,7 @@ impl Judge<'_> {
         match self.format.header {
             _ if found.is_empty() => Finding::Nothing,
             Some(false) => Finding::Rows,
+            None if self.format.is_of_messages && !self.is_names(&found[0]) => Finding::Rows,
             _ if let Some(place) = first(&|row| self.is_names(row)) => Finding::Names(place),
             _ if let Some(place) = first(&|row| self.has_words_for_values(row))
                 && (place == 0

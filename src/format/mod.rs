@@ -53,6 +53,8 @@ pub struct Format {
     pub detects_delimiter: bool,
     /// Whether each input starts with a header. `None` judges by its first rows.
     pub header: Option<bool>,
+    /// Whether each record is a message, so that only the columns' own names make one a header.
+    pub is_of_messages: bool,
     /// Whether a column that a header lacks is NULL.
     pub has_optional_columns: bool,
     /// Whether a last row that looks like totals is that. `None` adds the rows up to tell.

@@ -50,7 +50,8 @@ fn has_word(field: &Field, words: &[&str]) -> bool {
 }
 
 impl Roles {
-    pub fn of(schema: &Schema) -> Self {
+    /// With nothing known to be `grouped`, names and types tell the keys.
+    pub fn of(schema: &Schema, grouped: &[usize]) -> Self {
         let (fields, all) = (schema.fields(), 0..schema.fields().len());
         let is_time = |&at: &usize| matches!(fields[at].data_type(), DataType::Timestamp(..) | DataType::Date32);
         let is_number = |at: usize| fields[at].data_type().is_numeric();
@@ -58,6 +59,9 @@ impl Roles {
         let place = named(&["lon", "lng", "long", "longitude"]).zip(named(&["lat", "latitude"]));
         let rest: Vec<usize> = all.clone().filter(|at| !is_time(at) && !fields[*at].data_type().is_nested()).collect();
         let is_key = |&at: &usize| {
+            if !grouped.is_empty() {
+                return grouped.contains(&at) || !is_number(at);
+            }
             // In `SELECT vendor, count(*)` the first column is the key, even if it is a number.
             let leads = Some(&at) == rest.first() && rest.len() > 1 && !all.clone().any(|at| is_time(&at));
             !is_number(at) || (fields[at].data_type().is_integer() && (leads || has_word(&fields[at], &KEY_WORDS)))

@@ -78,6 +78,7 @@ class ResultPanel {
     this.note = element("p", "note");
     const body = element("div", "result", this.chart, element("div", "rows", this.table));
     this.root = element("section", "card", element("header", "", this.heading, this.tools), body, this.note);
+    new ResizeObserver(() => this.draw()).observe(this.chart);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
   }
 
@@ -102,6 +103,7 @@ class ResultPanel {
 
   draw() {
     const { view } = this;
+    if (!view) return;
     const chart = view.charts[this.measure.selectedIndex];
     const shown = view.open.length < view.total ? `${count(view.open.length)} of ` : "";
     const notes = [`${shown}${view.is_partial ? "the latest " : ""}${count(view.total)} ${view.total === 1 ? "row" : "rows"}`];
@@ -117,6 +119,6 @@ class ResultPanel {
       if (!this.colours.has(key)) this.colours.set(key, this.colours.size % 10);
       return token(`--series-${this.colours.get(key)}`);
     };
-    Plotly.react(this.chart, traces(chart, colour), layout(chart), { displayModeBar: false, responsive: true });
+    Plotly.react(this.chart, traces(chart, colour), { ...layout(chart), width: this.chart.clientWidth, height: this.chart.clientHeight }, { displayModeBar: false });
   }
 }

@@ -23,6 +23,8 @@ pub struct Sheet {
     pub kind: ResultKind,
     /// The columns that the query orders changing rows by.
     pub order: Vec<(usize, SortOptions)>,
+    /// The columns that the query groups by, if that is known.
+    pub keys: Vec<usize>,
     pub rows: Vec<RecordBatch>,
     /// Rows of windows that have not closed.
     pub open: Vec<RecordBatch>,
@@ -79,7 +81,15 @@ impl Sheet {
     pub fn new(schema: &Schema, names: &[String], kind: ResultKind) -> Self {
         let fields = schema.fields().iter().zip(names).map(|(it, name)| Field::new(name, it.data_type().clone(), true));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-        Self { schema, kind, order: Vec::new(), rows: Vec::new(), open: Vec::new(), is_partial: false }
+        Self {
+            schema,
+            kind,
+            order: Vec::new(),
+            keys: Vec::new(),
+            rows: Vec::new(),
+            open: Vec::new(),
+            is_partial: false,
+        }
     }
 
     /// The rows that have `text` in a key, in any case.
@@ -93,7 +103,8 @@ impl Sheet {
         }
         let escaped = text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
         let pattern = StringViewArray::new_scalar(format!("%{escaped}%"));
-        let (keys, mut keep) = (Roles::of(&self.schema).keys, BooleanArray::from(vec![false; batch.num_rows()]));
+        let (keys, mut keep) =
+            (Roles::of(&self.schema, &self.keys).keys, BooleanArray::from(vec![false; batch.num_rows()]));
         for (place, column) in batch.columns().iter().enumerate() {
             if (keys.is_empty() || keys.contains(&place)) && !column.data_type().is_nested() {
                 keep = or_kleene(&keep, &ilike(&cast(column, &DataType::Utf8View)?, &pattern)?)?;
@@ -105,7 +116,7 @@ impl Sheet {
 
     /// The rows that match `text`, with the first `most` of them in the table.
     pub fn view(&self, text: &str, most: usize) -> Result<View> {
-        let (selection, roles) = (self.select(text)?, Roles::of(&self.schema));
+        let (selection, roles) = (self.select(text)?, Roles::of(&self.schema, &self.keys));
         let total = selection.batch.num_rows();
         let by_keys = roles.keys.iter().map(|&key| (key, SortOptions::default()));
         let rows = match (self.kind, roles.time, roles.measures.first()) {

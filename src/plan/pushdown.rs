@@ -30,7 +30,7 @@ pub fn postgres_type(name: &str, zone: &Arc<str>) -> (DataType, bool) {
         "numeric" if let Some((precision @ 1..=38, scale @ 0..=38)) = digits => {
             (DataType::Decimal128(precision, scale), true)
         }
-        "numeric" => (DataType::Float64, false),
+        "numeric" => (DataType::Decimal128(38, 18), false),
         "date" => (DataType::Date32, true),
         _ if base.starts_with("timestamp") => (timestamp(zone), name.ends_with("with time zone") || **zone == *UTC),
         _ => (DataType::Utf8View, matches!(base, "text" | "character varying")),

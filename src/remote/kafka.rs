@@ -1,7 +1,7 @@
 //! Kafka clients, and a producer that knows when all it sent has arrived.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
@@ -140,7 +140,12 @@ impl Producer {
 
     /// Waits until the brokers have every record.
     pub fn flush(&self) -> Result<()> {
+        let mut warn_at = Some(Instant::now() + PATIENCE / 2);
         while self.client.context().answered.load(Relaxed) < self.sent {
+            if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
+                let cause = self.client.context().last_error.lock().clone().unwrap_or("it does not answer".into());
+                tracing::warn!("still trying to write {}: {cause}", self.address);
+            }
             std::thread::sleep(Duration::from_millis(1));
         }
         self.check()

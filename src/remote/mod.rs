@@ -98,6 +98,9 @@ impl Address {
     fn parsed_publicly(&self) -> Option<url::Url> {
         let mut url = url::Url::parse(&self.url).ok()?;
         let _ = url.set_password(None);
+        if self.family() == "http" {
+            let _ = url.set_username("");
+        }
         url.set_query(None);
         Some(url)
     }

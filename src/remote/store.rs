@@ -100,9 +100,25 @@ impl Address {
                     false => vec![(name, value, is_option)],
                 }
             });
-        let all: Vec<(String, String, bool)> = all.collect();
+        let mut all: Vec<(String, String, bool)> = all.collect();
+        // The library has several names for it, and would let a variable's win.
+        let has_endpoint = all.iter().any(|(name, _, is_option)| *is_option && name.contains("endpoint"));
+        all.retain(|(name, _, is_option)| *is_option || !has_endpoint || !name.contains("endpoint"));
         all.iter().filter(|(name, ..)| is_secret(name)).for_each(|(_, value, _)| remember(value));
         all
+    }
+
+    /// The options by which another process finds the same store, whatever its own variables say.
+    #[cfg(feature = "cluster")]
+    pub fn whereabouts(&self) -> Vec<(String, String)> {
+        let family = self.family();
+        let variables = [("s3", "AWS_"), ("gcs", "GOOGLE_"), ("azure", "AZURE_")].into_iter().find(|it| it.0 == family);
+        let is_place =
+            |name: &str| ["endpoint", "region", "account_name", "base_url"].iter().any(|it| name.contains(it));
+        let all = variables.into_iter().flat_map(|(_, variables)| self.configuration(variables));
+        all.filter(|(name, ..)| is_place(name) && !name.contains("_url_") || name.ends_with("url_s3"))
+            .map(|(name, value, _)| (format!("{family}.{name}"), value))
+            .collect()
     }
 
     /// With no credentials, access is anonymous. Only an option has the machine's own asked for.
@@ -118,6 +134,12 @@ impl Address {
             ($builder:ident, $variables:literal, $url:expr) => {{
                 let mut builder = $builder::new().with_url($url).with_retry(retry).with_client_options(client);
                 for (name, value, is_option) in self.configuration($variables) {
+                    if name.contains("endpoint")
+                        && !url::Url::parse(&value).is_ok_and(|url| url.scheme().starts_with("http"))
+                    {
+                        return Err(Error::new(format!("the endpoint `{value}` is no URL"))
+                            .with_help("write it like http://localhost:9000"));
+                    }
                     match name.parse() {
                         Ok(key) => builder = builder.with_config(key, value),
                         Err(_) if is_option => {
@@ -200,6 +222,12 @@ impl Store {
         object.name[self.bucket.len() + 1 + self.key.len()..].trim_start_matches('/')
     }
 
+    /// How to write an object only if it is still as it is now.
+    pub fn unless_changed(&self, key: &str) -> io::Result<PutMode> {
+        let found = unless_absent(self.run(key, |client, path| async move { client.head(&path).await }))?;
+        Ok(found.map_or(PutMode::Create, |it| PutMode::Update(UpdateVersion { e_tag: it.e_tag, version: it.version })))
+    }
+
     pub fn find(&self, key: &str) -> io::Result<Option<Object>> {
         if self.key.is_empty() && key.is_empty() {
             return Ok(None);
@@ -244,7 +272,7 @@ impl Store {
     }
 
     /// Uploads `file`, which appears whole or not at all; as weir's own if `is_own`.
-    pub fn upload(&self, key: &str, mut file: File, is_own: bool) -> io::Result<()> {
+    pub fn upload(&self, key: &str, mut file: File, is_own: bool, mode: PutMode) -> io::Result<()> {
         let attributes: Attributes =
             is_own.then_some((Attribute::Metadata(OWN_MARK.into()), "written")).into_iter().collect();
         let mut next_part = move || {
@@ -253,7 +281,11 @@ impl Store {
         };
         let mut part = next_part()?;
         if part.len() < PART_BYTES {
-            return self.put_marked(key, part.into(), PutOptions { attributes, ..PutOptions::default() });
+            return self.put_marked(key, part.into(), PutOptions { attributes, mode, ..PutOptions::default() });
+        }
+        // An upload in parts cannot be conditional.
+        if mode != PutMode::Overwrite && mode != self.unless_changed(key)? {
+            return Err(io::ErrorKind::StaleNetworkFileHandle.into());
         }
         self.run(key, |client, path| async move {
             let options = PutMultipartOptions { attributes, ..PutMultipartOptions::default() };

@@ -11,6 +11,7 @@ use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 
 use super::Shared;
+use super::physical::interruptible;
 use super::scan::{Provider, text_size};
 use crate::catalog::Relation;
 use crate::plan::{guard_conditions, keep_sorts_under_aggregates, relations, settle_barriers};
@@ -35,7 +36,7 @@ impl Bounded {
         let sizes = table_sizes(&plan, shared).await?;
         #[cfg(feature = "cluster")]
         if shared.options.cluster.is_some() {
-            super::cluster::configure(settings, sizes.iter().sum());
+            super::cluster::configure(settings, &plan, sizes.iter().sum());
         }
         if is_sorted_for_aggregate || keeps_input_order(&plan)? {
             // The scan still decodes on every core.
@@ -73,7 +74,7 @@ impl Bounded {
         if let Some(distributed) = self.distributed.clone() {
             return Ok(distributed.start());
         }
-        Ok(execute_stream(self.physical.clone(), self.context.clone())?)
+        Ok(execute_stream(interruptible(self.physical.clone())?, self.context.clone())?)
     }
 
     /// The plan as a tree, with what each step has done so far if `with_figures`.

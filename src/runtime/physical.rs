@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{JoinType, Result};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode};
 
@@ -51,11 +52,9 @@ impl PhysicalOptimizerRule for BySize {
         let choose = |node: Arc<dyn ExecutionPlan>| {
             let weights: Vec<u64> = node.children().into_iter().map(weight).collect();
             let is_left_larger = weights.len() == 2 && weights[0] > weights[1];
-            let is_shared =
-                weights.iter().any(|&weight| weight <= SHARED_BUILD_BYTES) || config.execution.target_partitions == 1;
-            // Apart, no partition can know which rows of a shared side found no match in the others.
-            let is_inner = node.downcast_ref::<HashJoinExec>().is_some_and(|join| *join.join_type() == JoinType::Inner);
-            let is_shared = is_shared && (is_inner || !self.is_distributed || config.execution.target_partitions == 1);
+            // Ballista would divide a shared side after all, under steps that expect one partition.
+            let is_small = weights.iter().any(|&weight| weight <= SHARED_BUILD_BYTES) && !self.is_distributed;
+            let is_shared = is_small || config.execution.target_partitions == 1;
             let mode = if is_shared { PartitionMode::CollectLeft } else { PartitionMode::Partitioned };
             Ok(Transformed::yes(match () {
                 () if let Some(join) = node.downcast_ref::<HashJoinExec>() => {
@@ -93,4 +92,15 @@ impl PhysicalOptimizerRule for BySize {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+/// Has the steps that can make rows without end yield now and then, so that a query can always be stopped.
+pub fn interruptible(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
+    let wrap = |node: Arc<dyn ExecutionPlan>| {
+        Ok(match node.name().contains("Join") || node.name() == "UnnestExec" {
+            true => Transformed::yes(Arc::new(CooperativeExec::new(node)) as _),
+            false => Transformed::no(node),
+        })
+    };
+    Ok(plan.transform_up(wrap)?.data)
 }

@@ -8,7 +8,7 @@ use std::net::{SocketAddr, TcpListener};
 
 pub use dashboard::Dashboard;
 pub use postgres::Server;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::catalog::{ADMIN, Verifier};
 use crate::secret::random_bytes;
@@ -41,37 +41,33 @@ impl Logins {
     }
 }
 
-/// A socket that listens, and the threads that serve it until this is dropped.
+/// Threads that work until this is dropped.
 #[derive(Debug)]
-struct Listening {
-    address: SocketAddr,
-    runtime: Option<Runtime>,
-}
+struct Threads(Handle, Option<Runtime>);
 
-impl Listening {
-    /// `option` is the one that chooses the address.
-    fn on(address: &str, option: &str, threads: usize) -> Result<(Self, tokio::net::TcpListener)> {
-        let failed = |error| {
+impl Threads {
+    fn new(count: usize) -> Result<Self> {
+        let mut builder = Builder::new_multi_thread();
+        let runtime = builder.worker_threads(count).event_interval(1).thread_stack_size(16 << 20).enable_all().build();
+        runtime.map(|it| Self(it.handle().clone(), Some(it))).map_err(|error| Error::io("start threads", error))
+    }
+
+    /// A socket for these threads. `option` is the one that chooses its address.
+    fn listen(&self, address: &str, option: &str) -> Result<(SocketAddr, tokio::net::TcpListener)> {
+        let _entered = self.0.enter();
+        let listening = TcpListener::bind(address).and_then(|socket| {
+            socket.set_nonblocking(true)?;
+            Ok((socket.local_addr()?, socket.try_into()?))
+        });
+        listening.map_err(|error| {
             Error::io(format_args!("listen on {address}"), error)
                 .with_help(format!("choose another HOST:PORT with {option}"))
-        };
-        let socket = TcpListener::bind(address).map_err(failed)?;
-        let runtime =
-            Builder::new_multi_thread().worker_threads(threads).thread_stack_size(16 << 20).enable_all().build();
-        let listening = Self { address: socket.local_addr().map_err(failed)?, runtime: Some(runtime.map_err(failed)?) };
-        let entered = listening.runtime.as_ref().map(Runtime::enter);
-        let socket = socket.set_nonblocking(true).and_then(|()| socket.try_into()).map_err(failed);
-        drop(entered);
-        Ok((listening, socket?))
-    }
-
-    fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
-        self.runtime.as_ref().map(|runtime| runtime.spawn(work));
+        })
     }
 }
 
-impl Drop for Listening {
+impl Drop for Threads {
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        self.1.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }

@@ -47,6 +47,7 @@ impl Resolver<'_> {
             }
         }
         let mut definition = Definition { schema, name, create, origin: origin.clone(), entry };
+        self.session.catalog.lock().check_storable(&definition)?;
         let mut write = None;
         match (definition.create.kind, definition.create.query.clone()) {
             (ObjectKind::View, _) => drop(self.view(&definition)?),

@@ -60,6 +60,9 @@ impl Session {
         if options.cluster.is_some() && !cfg!(feature = "cluster") {
             return Err(crate::missing_feature("cluster"));
         }
+        if options.state.as_ref().is_some_and(|state| state.to_string_lossy().contains("://")) {
+            return Err(Error::new("a checkpoint is kept on a disk").with_help("give --state a directory"));
+        }
         let (catalog, shared) = (Catalog::open(options.warehouse.clone(), options.check_only)?, Shared::new(options));
         Ok(Self {
             state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),

@@ -86,7 +86,15 @@ impl Waiting {
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
         rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
         let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
-        let sheet = Sheet { order: pipeline.order.clone(), ..Sheet::new(plan.schema().as_arrow(), &self.names, kind) };
+        let keys = self
+            .plan
+            .schema()
+            .functional_dependencies()
+            .first()
+            .map(|it| it.source_indices.clone())
+            .unwrap_or_default();
+        let sheet =
+            Sheet { order: pipeline.order.clone(), keys, ..Sheet::new(plan.schema().as_arrow(), &self.names, kind) };
         let shown = ShownQuery::new(&self.origin, self.write.as_ref().map(|write| &write.table), sheet);
         Ok((Query { pipeline, outlet, sink: None, meaning, label: self.origin.label().into(), shown }, rows))
     }

@@ -231,11 +231,7 @@ impl Sink for FileSink {
                 if self.replace == Replace::Nothing
                     && self.path.metadata().map_or(0, |it| it.len()) != copied.unwrap_or(0) =>
             {
-                return Err(Error::in_data(format!(
-                    "{} changed while rows were being added to it",
-                    self.path.display()
-                ))
-                .with_help("run the statement again; several writers need a directory"));
+                return Err(super::changed_meanwhile(self.path.display()));
             }
             _ => commit::commit_file(&self.staged[0].0, &self.path, is_own).map_err(failed)?,
         }

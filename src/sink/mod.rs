@@ -49,6 +49,11 @@ fn write_failure(place: impl std::fmt::Display, error: std::io::Error) -> Error 
     error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {place}"), error))
 }
 
+fn changed_meanwhile(place: impl std::fmt::Display) -> Error {
+    Error::in_data(format!("{place} changed while rows were being added to it"))
+        .with_help("run the statement again; several writers need a directory")
+}
+
 fn not_own_table(place: impl std::fmt::Display) -> Error {
     Error::new(format!("the rows of {place} would be replaced, and weir did not make that table"))
         .with_help("empty it yourself, or write INSERT INTO with a PRIMARY KEY")

@@ -90,8 +90,8 @@ pub struct ObjectSink {
     address: Address,
     store: Store,
     replace: Replace,
-    /// For one object, the path of its file, and whether it will be weir's own.
-    single: Option<(PathBuf, bool)>,
+    /// For one object, the path of its file, whether it will be weir's own, and on what condition it is written.
+    single: Option<(PathBuf, bool, PutMode)>,
 }
 
 impl ObjectSink {
@@ -102,18 +102,27 @@ impl ObjectSink {
         if !Split::new(table)?.is_directory {
             path.push(store.key.rsplit('/').next().unwrap_or_default());
             let is_own = store.may_replace("").map_err(failed)?;
+            let mut mode = PutMode::Overwrite;
             match replace {
                 Replace::Nothing => {
+                    mode = store.unless_changed("").map_err(failed)?;
                     _ = File::create(&path).and_then(|mut file| fetch(&store, "", &mut file)).map_err(failed)?
                 }
                 _ if !is_own => return Err(not_own(address.to_string().as_ref())),
                 _ => {}
             }
-            single = Some((path.clone(), is_own));
+            single = Some((path.clone(), is_own, mode));
         }
         let mut local = table.clone();
         local.options.location = Location::Files(key(&path));
-        let local = Box::new(FileSink::open(&key(&path), &local, Replace::Nothing)?);
+        // A store has no empty directories, so a table with no rows needs a file with none.
+        let needs_file =
+            single.is_none() && (replace != Replace::Nothing || visible(&store).map_err(failed)?.is_empty());
+        let local = Box::new(FileSink::open(
+            &key(&path),
+            &local,
+            if needs_file { Replace::Under(String::new()) } else { Replace::Nothing },
+        )?);
         let sink = Self { local, directory, address: address.clone(), store, replace, single };
         replaced(
             &sink.address,
@@ -150,8 +159,11 @@ impl Sink for ObjectSink {
         local.commit()?;
         let files = list_present(&key(directory.path()))?;
         let publish = || {
-            if let Some((path, is_own)) = single {
-                return store.upload("", File::open(path)?, is_own);
+            if let Some((path, is_own, mode)) = single {
+                return store.upload("", File::open(path)?, is_own, mode).map_err(|error| match error.kind() {
+                    io::ErrorKind::StaleNetworkFileHandle => io::Error::other(super::changed_meanwhile(&address)),
+                    _ => error,
+                });
             }
             let written: Vec<_> =
                 files.iter().filter_map(|it| it.path.strip_prefix(directory.path()).ok()).map(Path::to_owned).collect();
@@ -160,7 +172,12 @@ impl Sink for ObjectSink {
             let mut journal = Journal { renames: written.into_iter().enumerate().map(staged).collect(), removals };
             let is_one_step = journal.simplify();
             for (file, (staged, to)) in files.iter().zip(&journal.renames) {
-                store.upload(&key(if is_one_step { to } else { staged }), File::open(&file.path)?, false)?;
+                store.upload(
+                    &key(if is_one_step { to } else { staged }),
+                    File::open(&file.path)?,
+                    false,
+                    PutMode::Overwrite,
+                )?;
             }
             if is_one_step {
                 return store.remove(journal.removals.iter().map(|path| key(path)));
@@ -191,7 +208,7 @@ pub fn stage(store: &Store, parts: &mut Parts, split: &Split, job: &str, output:
     };
     let swap = parts.stage_parts(directory.path(), &own, (split, job), output, &old)?;
     for (staged, _) in swap.renames.iter().filter(|(from, _)| from.starts_with(&own)) {
-        store.upload(&key(staged), File::open(directory.path().join(staged))?, false)?;
+        store.upload(&key(staged), File::open(directory.path().join(staged))?, false, PutMode::Overwrite)?;
     }
     Ok(swap)
 }

@@ -38,6 +38,8 @@ struct Partition {
     /// Where it ends, for a read that does not follow it.
     end: Option<i64>,
     is_done: bool,
+    /// Whether its last record may have left a quote open, which must not swallow the next.
+    is_unbalanced: bool,
 }
 
 struct Topic {
@@ -135,11 +137,15 @@ impl Topic {
                 }
                 partition.lines.extend(value.last().filter(|&&last| last != b'\n').map(|_| b'\n'));
                 partition.next = Some(record.offset() + 1);
+                partition.is_unbalanced = !self.outlet.reading.coding.is_json && may_leave_quote_open(value);
             }
             partition.is_done |= partition.end.is_some_and(|end| record.offset() + 1 >= end);
             count += 1;
             let started = *started.get_or_insert_with(Instant::now);
-            if partition.lines.len() >= CHUNK_BYTES || (count % 256 == 0 && started.elapsed() >= GATHERING) {
+            if partition.is_unbalanced
+                || partition.lines.len() >= CHUNK_BYTES
+                || (count % 256 == 0 && started.elapsed() >= GATHERING)
+            {
                 break;
             }
         }
@@ -148,12 +154,16 @@ impl Topic {
 
     /// Passes on what has been gathered, and says whether there was anything.
     fn flush(&mut self) -> Result<bool> {
-        let take =
-            |(&number, it): (&i32, &mut Partition)| Some((number, it.next.take()?, std::mem::take(&mut it.lines)));
+        let take = |(&number, it): (&i32, &mut Partition)| {
+            Some((number, it.next.take()?, std::mem::take(&mut it.lines), std::mem::take(&mut it.is_unbalanced)))
+        };
         let moved: Vec<_> = self.partitions.iter_mut().filter_map(take).collect();
         let has_moved = !moved.is_empty();
-        for (number, next, lines) in moved {
+        for (number, next, lines, is_unbalanced) in moved {
             self.send(Event::Data(InputId(number as u64), Chunk::Records(lines.into(), next), Instant::now()))?;
+            if is_unbalanced {
+                self.send(Event::Ended(InputId(number as u64), Ending::ForNow))?;
+            }
         }
         Ok(has_moved)
     }
@@ -188,7 +198,10 @@ impl Topic {
                 .add_partition_offset(&self.name, number, Offset::Offset(start))
                 .map_err(|error| self.failure(error))?;
             let end = (!self.outlet.reading.follow).then_some(end);
-            found.push((number, Partition { lines: Vec::new(), next: Some(start), end, is_done: end == Some(start) }));
+            found.push((
+                number,
+                Partition { next: Some(start), end, is_done: end == Some(start), ..Partition::default() },
+            ));
         }
         if !found.is_empty() {
             self.consumer.incremental_assign(&assigned).map_err(|error| self.failure(error))?;
@@ -206,6 +219,10 @@ impl Topic {
             "set `'kafka.auto.offset.reset' = 'earliest'` to go on without them, or run with --fresh to start over",
         )
     }
+}
+
+fn may_leave_quote_open(record: &[u8]) -> bool {
+    memchr::memchr_iter(b'"', record).count() % 2 == 1
 }
 
 fn is_passing(error: &KafkaError) -> bool {

@@ -10,22 +10,23 @@ use ballista_core::execution_plans::execute_physical_plan;
 use ballista_core::extension::SessionConfigExt;
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::arrow::ipc::writer::StreamWriter;
+use datafusion::common::DataFusionError;
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DataFusionError, JoinType};
-use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, SendableRecordBatchStream};
 use datafusion::prelude::SessionConfig;
 use datafusion_proto::bytes::physical_plan_to_bytes_with_extension_codec;
 use datafusion_proto::protobuf::PhysicalPlanNode;
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::MESSAGE_BYTES;
 use super::codec::Codec;
+use super::obstacle::obstacle;
 use super::shard::{Account, Piece, Report, ShardExec, Task, Work};
 use super::wire::{Batches, SentTable, from_json};
 use crate::catalog::Table;
@@ -43,6 +44,9 @@ pub const MOST_SHARDS: u64 = 256;
 /// How often a job is submitted, if executors keep going away between its end and the fetching of its result.
 const ATTEMPTS: usize = 3;
 
+/// After this long with no word from any executor, the user is told.
+const SILENCE: std::time::Duration = std::time::Duration::from_secs(10);
+
 /// This machine's address on the way to the `scheduler`, and that one's.
 pub async fn route_to(scheduler: &str) -> Result<(IpAddr, SocketAddr)> {
     let route = TcpStream::connect(scheduler).await.and_then(|it| Ok((it.local_addr()?.ip(), it.peer_addr()?)));
@@ -53,11 +57,20 @@ pub async fn route_to(scheduler: &str) -> Result<(IpAddr, SocketAddr)> {
 }
 
 /// Has a plan made that keeps its meaning when its partitions run apart, for about this many bytes of text.
-pub fn configure(settings: &mut ConfigOptions, bytes: u64) {
+pub fn configure(settings: &mut ConfigOptions, plan: &LogicalPlan, bytes: u64) {
+    // As a join, a subquery of several rows would multiply the result, where it must fail.
+    let mut may_fail = false;
+    let _ = plan.apply_with_subqueries(|node| {
+        let may_be_several = |it: &Expr| {
+            Ok(matches!(it, Expr::ScalarSubquery(query) if query.subquery.max_rows().is_none_or(|rows| rows > 1)))
+        };
+        may_fail |= node.expressions().iter().any(|expr| expr.exists(may_be_several).unwrap_or(true));
+        Ok(TreeNodeRecursion::Continue)
+    });
     settings.execution.target_partitions =
         settings.execution.target_partitions.max((bytes / SHARD_BYTES).min(MOST_SHARDS) as usize);
     settings.optimizer.enable_round_robin_repartition = false;
-    settings.optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+    settings.optimizer.enable_physical_uncorrelated_scalar_subquery = may_fail;
     let _ = settings.set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false");
 }
 
@@ -112,7 +125,12 @@ impl Link {
     pub async fn open(scheduler: &str, config: &SessionConfig) -> Result<Self> {
         let (own, scheduler) = route_to(scheduler).await?;
         let listener = TcpListener::bind((own, 0)).await.map_err(|error| Error::io("listen for executors", error))?;
-        let config = config.clone().with_ballista_grpc_client_max_message_size(MESSAGE_BYTES as usize);
+        let mut config = config.clone().with_ballista_grpc_client_max_message_size(MESSAGE_BYTES as usize);
+        // The plan is finished: Ballista's own planners would give its steps other partitions than they expect.
+        for (name, value) in [("planner.adaptive.enabled", "false"), ("optimizer.broadcast_join_threshold_bytes", "0")]
+        {
+            config.options_mut().set(&format!("ballista.{name}"), value)?;
+        }
         Ok(Self { scheduler, listener, token: u128::from_le_bytes(crate::secret::random_bytes()?), config })
     }
 
@@ -126,8 +144,12 @@ impl Link {
     pub async fn run(&self, round: u128, plan: &Arc<dyn ExecutionPlan>) -> Result<(File, Accounts), Failure> {
         let (mut accounts, mut readers, mut attempts) = (Accounts::new(), JoinSet::new(), 1);
         let mut job = Box::pin(self.submit(plan));
+        let mut silence = Box::pin(tokio::time::sleep(SILENCE).fuse());
         loop {
             tokio::select! {
+                () = &mut silence, if accounts.is_empty() => {
+                    tracing::info!("no executor has finished a task yet; is one running for {}?", self.scheduler);
+                }
                 Ok((mut executor, _)) = self.listener.accept() => drop(readers.spawn(async move {
                     let mut json = Vec::new();
                     (&mut executor).take(1 << 30).read_to_end(&mut json).await.ok()?;
@@ -177,6 +199,10 @@ impl Link {
 
 /// Ballista wraps an executor's error in a dump of each layer.
 fn explain(error: Error) -> Error {
+    if ["h2 protocol error", "transport error"].iter().any(|sign| error.message().contains(sign)) {
+        return Error::in_data("the connection to the cluster was lost")
+            .with_help("see that its scheduler runs, and try again");
+    }
     let cause = error
         .message()
         .rsplit_once("message: \"")
@@ -233,12 +259,8 @@ impl Distributed {
         let mut with_shards = |round: u128, divides: bool| {
             scans.clear();
             let replace = |node: Arc<dyn ExecutionPlan>| {
-                let needs_all_rows = node.downcast_ref::<HashJoinExec>().is_some_and(|join| join.null_aware)
-                    || node
-                        .downcast_ref::<NestedLoopJoinExec>()
-                        .is_some_and(|join| !matches!(join.join_type(), JoinType::Inner | JoinType::Right));
-                if needs_all_rows {
-                    return Err(Error::new("one of its joins has no key to divide the rows by").into());
+                if let Some(cause) = obstacle(&node) {
+                    return Err(Error::new(cause).into());
                 }
                 let Some(scan) = node.downcast_ref::<ScanExec>().map(|it| &it.scan) else {
                     return Ok(Transformed::no(node));

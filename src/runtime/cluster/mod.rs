@@ -3,6 +3,7 @@
 mod backlog;
 mod client;
 mod codec;
+mod obstacle;
 mod shard;
 mod wire;
 

@@ -110,12 +110,15 @@ impl SentTable {
         let fields: Vec<_> =
             written.iter().map(|it| Field::new(&it.spelling, it.field.data_type().clone(), true)).collect();
         let file = |it: &FileEntry| (it.name.to_string(), std::path::absolute(&it.path).unwrap_or_default(), it.size);
+        let whereabouts =
+            if let Location::Objects(address) = &options.location { address.whereabouts() } else { Vec::new() };
         Ok(Self {
             name: table.name.clone(),
             options: options
                 .written
                 .iter()
                 .cloned()
+                .chain(whereabouts)
                 .chain([("location".into(), options.location.to_string())])
                 .collect(),
             is_stream: options.is_stream,
@@ -149,7 +152,11 @@ impl SentTable {
             (inferred.is_guessed, inferred.blank_columns.clone(), inferred.is_sampled);
         format.notation.decimal =
             inferred.has_decimal_commas.then_some(Convention::European).or(format.notation.decimal);
-        let files = self.find_files(&options.location)?;
+        let files = self.find_files(&options.location).map_err(|error| match &options.location {
+            Location::Objects(_) => Error::in_data(format!("on an executor: {}", error.message()))
+                .with_help("no key is sent to executors: give each its own, in its variables"),
+            _ => error,
+        })?;
 
         let (planner, fields): (_, Vec<_>) =
             (Planner::new(state, &NoTables), self.columns.0.fields().iter().map(|it| (**it).clone()).collect());

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::{Listening, Logins};
+use super::{Logins, Threads};
 use crate::observe::ShownQuery;
 use crate::page::{CHART_SCRIPT, RESULT_SCRIPT, STYLE};
 use crate::{Board, Error, Result, TextFormat, TextWriter, types};
@@ -35,7 +35,10 @@ static METRICS: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
 
 /// A web page of what is on a [`Board`]. It is served until this is dropped.
 #[derive(Debug)]
-pub struct Dashboard(Listening);
+pub struct Dashboard {
+    address: SocketAddr,
+    _threads: Threads,
+}
 
 #[derive(Deserialize)]
 struct Filter {
@@ -51,8 +54,9 @@ impl Dashboard {
 
     /// Serves `board` at `address`. The `logins` are asked for `always`, or else on any address but loopback.
     pub fn start(address: &str, board: Board, logins: Logins, always: bool) -> Result<Self> {
-        let (listening, socket) = Listening::on(address, "--ui", 1)?;
-        let is_guarded = always || !listening.address.ip().is_loopback();
+        let threads = Threads::new(1)?;
+        let (bound, socket) = threads.listen(address, "--ui")?;
+        let is_guarded = always || !bound.ip().is_loopback();
         if is_guarded && !always && logins.admin.is_none() && logins.session.catalog().roles()?.is_empty() {
             return Err(Error::new(format!("on {address} the dashboard needs a login, and there is none"))
                 .with_help("set WEIR_ADMIN_PASSWORD, and log in as admin"));
@@ -75,20 +79,20 @@ impl Dashboard {
             .layer(from_fn_with_state(Arc::new(Guard { names, logins: is_guarded.then_some(logins) }), admit))
             .route("/healthz", get("ok\n"))
             .with_state(board);
-        listening.spawn(axum::serve(socket, routes).into_future());
-        listening.spawn(async {
+        threads.0.spawn(axum::serve(socket, routes).into_future());
+        threads.0.spawn(async {
             // Until it is asked to, the recorder keeps every latency.
             while let Some(Some(metrics)) = METRICS.get() {
                 metrics.run_upkeep();
                 tokio::time::sleep(Duration::from_secs(5)).await;
             }
         });
-        Ok(Self(listening))
+        Ok(Self { address: bound, _threads: threads })
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
-        self.0.address
+        self.address
     }
 }
 

@@ -5,11 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::ScalarValue;
+use datafusion::physical_plan::stream::RecordBatchReceiverStream;
 use datafusion::prelude::DataFrame;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pgwire::api::Type;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Port;
 use super::catalog::PgCatalog;
@@ -67,6 +69,12 @@ impl Connection {
         self.running.lock().clone()
     }
 
+    /// Does `work` on the threads of the queries, unless it is cancelled.
+    pub async fn apart<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        let task = AbortOnDropHandle::new(self.port.queries.0.spawn(work));
+        self.cancellation().run_until_cancelled(task).await.ok_or_else(Error::interrupted)??
+    }
+
     pub fn cancel(&self) {
         std::mem::take(&mut *self.running.lock()).cancel();
     }
@@ -95,7 +103,16 @@ impl Connection {
             Kind::Catalog => {
                 let plan = client.plan_of_catalog(request, values).await?;
                 let schema = plan.schema().inner().clone();
-                Some(Table { schema, batches: plan.execute_stream().await?.err_into().boxed() })
+                let (mut batches, mut relay) =
+                    (plan.execute_stream().await?, RecordBatchReceiverStream::builder(schema.clone(), 1));
+                let sender = relay.tx();
+                relay.spawn(async move {
+                    while let Some(batch) = batches.next().await
+                        && sender.send(batch).await.is_ok()
+                    {}
+                    Ok(())
+                });
+                Some(Table { schema, batches: relay.build().err_into().boxed() })
             }
             Kind::Setting(name, value) => {
                 let batch = text_table([name], [[value.to_owned()]])?;

@@ -22,7 +22,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 
 use super::views::Views;
-use super::{Listening, Logins};
+use super::{Logins, Threads};
 use crate::{Error, Result};
 
 /// How long the port stays shut while a job sets up its tables and roles.
@@ -30,7 +30,8 @@ const SETTING_UP: Duration = Duration::from_secs(5);
 
 /// A PostgreSQL port. Dropping it ends its connections.
 pub struct Server {
-    listening: Listening,
+    address: SocketAddr,
+    threads: Threads,
     socket: Mutex<Option<TcpListener>>,
     port: Arc<Port>,
 }
@@ -39,6 +40,8 @@ pub struct Server {
 struct Port {
     logins: Logins,
     views: Views,
+    /// Apart from those of the sockets, so that a cancel request is heard however busy these are.
+    queries: Threads,
     tls: Option<TlsAcceptor>,
     /// By the key with which another connection may cancel its query.
     connections: Mutex<HashMap<(i32, i32), Weak<Connection>>>,
@@ -63,14 +66,18 @@ impl Server {
         if session.options().warehouse.is_none() {
             return Err(Error::new("a server needs a warehouse"));
         }
-        let (listening, socket) = Listening::on(address, "--postgres", session.options().threads.get())?;
-        let port = Port { logins, views: Views::new(session, Handle::current()), tls, connections: Mutex::default() };
-        Ok(Self { listening, socket: Mutex::new(Some(socket)), port: Arc::new(port) })
+        let cores = session.options().threads.get();
+        // With threads to spare, a light query need not wait for a turn of a heavy one.
+        let (threads, queries) = (Threads::new(cores)?, Threads::new(2 * cores + 2)?);
+        let (address, socket) = threads.listen(address, "--postgres")?;
+        let port =
+            Port { logins, views: Views::new(session, Handle::current()), queries, tls, connections: Mutex::default() };
+        Ok(Self { address, threads, socket: Mutex::new(Some(socket)), port: Arc::new(port) })
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
-        self.listening.address
+        self.address
     }
 
     /// Starts the stored views and lets clients in, once the session's script has started its streams or has ended.
@@ -78,7 +85,7 @@ impl Server {
         let _ = tokio::time::timeout(SETTING_UP, self.port.logins.session.started().cancelled()).await;
         let (Some(socket), port) = (self.socket.lock().take(), self.port.clone()) else { return Ok(()) };
         port.views.resume().await?;
-        self.listening.spawn(async move {
+        self.threads.0.spawn(async move {
             loop {
                 match socket.accept().await {
                     Ok((client, _)) => {

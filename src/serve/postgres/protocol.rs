@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use arrow_pg::datatypes::df::deserialize_parameters;
+use arrow_pg::datatypes::df::deserialize_parameters_with_server_types;
 use async_trait::async_trait;
 use datafusion::common::{ParamValues, ScalarValue};
 use futures::{Sink, SinkExt};
@@ -66,10 +66,13 @@ fn values(portal: &Portal<String>) -> PgWireResult<Vec<ScalarValue>> {
     if matches!(&portal.parameter_format, Format::Individual(codes) if codes.len() != portal.parameter_len()) {
         return Err(Error::new("there are not as many formats as parameters").into());
     }
-    Ok(match deserialize_parameters(portal, &[])? {
-        ParamValues::List(values) => values.into_iter().map(|value| value.value).collect(),
-        ParamValues::Map(_) => Vec::new(),
-    })
+    // Of a parameter with no type, the library would drop a NULL and make an array of `{…}`.
+    match deserialize_parameters_with_server_types(portal, &[], &vec![Some(&Type::TEXT); portal.parameter_len()])? {
+        ParamValues::List(all) if all.len() == portal.parameter_len() => {
+            Ok(all.into_iter().map(|it| it.value).collect())
+        }
+        _ => Err(Error::new("a parameter is of a type that weir does not know").into()),
+    }
 }
 
 impl Handlers {
@@ -81,8 +84,9 @@ impl Handlers {
         status: TransactionStatus,
     ) -> PgWireResult<Response> {
         let (cancel, tag) = (self.0.cancellation(), Tag::new(&request.tag()));
-        let done = cancel.run_until_cancelled(self.0.run(request, values, status != TransactionStatus::Idle)).await;
-        Ok(match (done.ok_or(PgWireError::QueryCanceled)??, &request.kind) {
+        let (connection, own, values) = (self.0.clone(), request.clone(), values.to_vec());
+        let done = self.0.apart(async move { connection.run(&own, &values, status != TransactionStatus::Idle).await });
+        Ok(match (done.await?, &request.kind) {
             (Some(table), _) => Response::Query(table.respond(format, cancel)?),
             (_, Kind::Begin) => Response::TransactionStart(tag),
             (_, Kind::End) => Response::TransactionEnd(tag),
@@ -92,8 +96,9 @@ impl Handlers {
 
     async fn columns(&self, sql: &str, values: &[ScalarValue], format: &Format) -> PgWireResult<Vec<FieldInfo>> {
         let Some(request) = only_request(sql)? else { return Ok(Vec::new()) };
-        let described = self.0.cancellation().run_until_cancelled_owned(self.0.describe(&request, values)).await;
-        let columns = described.ok_or(PgWireError::QueryCanceled)??.map_or(Ok(Vec::new()), |it| fields(&it, format))?;
+        let (connection, values) = (self.0.clone(), values.to_vec());
+        let described = self.0.apart(async move { connection.describe(&request, &values).await }).await?;
+        let columns = described.map_or(Ok(Vec::new()), |schema| fields(&schema, format))?;
         let mut told = self.0.told.lock();
         if told.len() >= REMEMBERED_STATEMENTS {
             told.clear();

@@ -3,18 +3,17 @@
 use std::sync::Arc;
 
 use arrow_pg::datatypes::{arrow_schema_to_pg_fields, encode_recordbatch};
-use datafusion::arrow::array::{ArrayRef, RecordBatch, StringViewArray};
+use datafusion::arrow::array::{ArrayRef, BinaryArray, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use pgwire::api::Type;
 use pgwire::api::portal::Format;
-use pgwire::api::results::{FieldInfo, QueryResponse};
+use pgwire::api::results::{FieldFormat, FieldInfo, QueryResponse};
 use pgwire::error::{ErrorInfo, PgWireError, PgWireResult};
 use tokio_util::sync::CancellationToken;
 
 use crate::format::cell_text;
-use crate::operator::batch_of;
 use crate::session::DENIED;
 use crate::{Error, Result};
 
@@ -55,21 +54,47 @@ pub fn fields(schema: &Schema, format: &Format) -> PgWireResult<Vec<FieldInfo>> 
     arrow_schema_to_pg_fields(schema, format, None)
 }
 
+/// `column` for the library to encode as `wanted`. That holds only 28 digits, so a decimal is encoded here.
+fn prepared(column: &ArrayRef, wanted: &DataType, format: FieldFormat) -> Result<ArrayRef> {
+    let encode = |text: String| if format == FieldFormat::Binary { binary_numeric(&text) } else { text.into_bytes() };
+    Ok(match wanted {
+        DataType::Decimal128(..) => {
+            Arc::new(cell_text(column)?.into_iter().map(|it| it.map(encode)).collect::<BinaryArray>())
+        }
+        _ if wanted == column.data_type() => column.clone(),
+        DataType::Utf8View => Arc::new(StringViewArray::from(cell_text(column)?)),
+        _ => datafusion::arrow::compute::cast(column, wanted)?,
+    })
+}
+
+/// The count of its digits in base 10,000, the weight of the first, the sign and the scale, and then those digits.
+fn binary_numeric(text: &str) -> Vec<u8> {
+    let unsigned = text.trim_start_matches('-');
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let (before, after) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));
+    let padded = format!("{whole:0>before$}{fraction:0<after$}");
+    let digits =
+        padded.as_bytes().chunks(4).map(|four| four.iter().fold(0, |sum, digit| sum * 10 + usize::from(digit - b'0')));
+    let head = [padded.len() / 4, before / 4 - 1, if text.starts_with('-') { 0x4000 } else { 0 }, fraction.len()];
+    head.into_iter().chain(digits).flat_map(|word| (word as u16).to_be_bytes()).collect()
+}
+
 impl Table {
     pub fn respond(self, format: &Format, cancel: CancellationToken) -> PgWireResult<QueryResponse> {
         let Self { schema, batches } = self;
         let fields = Arc::new(fields(&schema, format)?);
-        let own = fields.clone();
+        let as_bytes = |(field, info): (&Arc<Field>, &FieldInfo)| match field.data_type() {
+            DataType::Decimal128(..) => FieldInfo::new(String::new(), None, None, Type::BYTEA, FieldFormat::Binary),
+            _ => info.clone(),
+        };
+        let (told, encoded) =
+            (fields.clone(), Arc::new(schema.fields().iter().zip(&*fields).map(as_bytes).collect::<Vec<_>>()));
         let encode = move |batch: RecordBatch| {
-            let column = |(column, field): (&ArrayRef, &Arc<Field>)| match column.data_type() {
-                given if given == field.data_type() => Ok(column.clone()),
-                _ if *field.data_type() == DataType::Utf8View => {
-                    Ok(Arc::new(StringViewArray::from(cell_text(column)?)) as _)
-                }
-                _ => Ok(datafusion::arrow::compute::cast(column, field.data_type())?),
-            };
-            let columns = batch.columns().iter().zip(schema.fields()).map(column).collect::<Result<_>>()?;
-            Ok(stream::iter(encode_recordbatch(own.clone(), batch_of(&schema, columns, batch.num_rows())?)))
+            let columns = batch.columns().iter().zip(schema.fields()).zip(&*told);
+            let columns = columns
+                .map(|((column, field), info)| Ok((info.name(), prepared(column, field.data_type(), info.format())?)));
+            let batch = RecordBatch::try_from_iter(columns.collect::<Result<Vec<_>>>()?)?;
+            Ok(stream::iter(encode_recordbatch(encoded.clone(), batch)))
         };
         let cancelled = stream::once(async { Err(Error::interrupted()) }).filter({
             let cancel = cancel.clone();

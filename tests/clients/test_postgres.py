@@ -1,0 +1,78 @@
+import datetime
+import os
+import subprocess
+from decimal import Decimal
+from pathlib import Path
+
+import psycopg
+import pytest
+from conftest import program
+
+JOB = """
+CREATE TABLE sales AS SELECT 7 AS id, 'tea' AS item, CAST(2.50 AS DECIMAL(9,2)) AS price, DATE '2024-02-29' AS day,
+  TIMESTAMP '2024-02-29 10:00:00.25' AS at, 0.5D AS share, true AS paid, X'00ff' AS raw;
+CREATE VIEW items AS SELECT item FROM sales;
+CREATE TABLE staff AS SELECT 'hidden' AS name;
+CREATE ROLE analyst PASSWORD 'analyst-word';
+GRANT SELECT ON sales, items TO analyst;
+"""
+AT = datetime.datetime(2024, 2, 29, 10, 0, 0, 250000, datetime.UTC)
+SALE = (7, "tea", Decimal("2.50"), AT.date(), AT, 0.5, True, b"\x00\xff")
+
+
+def serve(weir, *arguments):
+    weir.start("serve", "--postgres", "0", "--ui", "0", "-e", JOB, *arguments)
+    return weir.notice("can connect to (.*)")
+
+
+def psql(address, command, options="", user="analyst"):
+    url = f"postgres://{user}:{user}-word@{address}/weir{options}"
+    done = subprocess.run([program("psql"), "-XAt", url, "-c", command], capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def test_psql_lists_and_describes(weir):
+    address = serve(weir)
+    assert [line.split("|")[:3] for line in psql(address, r"\dt").splitlines()] == [["public", "sales", "table"]]
+    assert "staff" in psql(address, r"\dt", user="admin")
+    assert "items" in psql(address, r"\d")
+    columns = [line.split("|")[:2] for line in psql(address, r"\d sales").splitlines()]
+    assert columns[:2] == [["id", "integer"], ["item", "text"]] and len(columns) == 8
+    assert "Did not find" in psql(address, r"\d staff")
+    assert "permission denied" in psql(address, "SELECT * FROM staff")
+    assert "PostgreSQL 16" in psql(address, "SELECT version()")
+
+
+def test_tls_is_required_once_it_is_set_up(weir):
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "key", "-out", "cert"]
+    subprocess.run([*make, *subject], cwd=weir.folder, check=True, capture_output=True)
+    address = serve(weir, "--tls-cert", "cert", "--tls-key", "key")
+    assert psql(address, "SELECT id FROM sales", f"?sslmode=verify-full&sslrootcert={weir.folder}/cert") == "7\n"
+    assert "needs TLS" in psql(address, "SELECT id FROM sales", "?sslmode=disable")
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_psycopg_sends_parameters_and_gets_types(weir, binary):
+    with psycopg.connect(f"postgres://analyst:analyst-word@{serve(weir)}/weir") as connection:
+        names = ["id", "item", "price", "day", "at", "share", "paid", "raw"]
+        sql = f"SELECT * FROM sales WHERE {' AND '.join(f'{name} = %s' for name in names)} LIMIT %s"
+        # psycopg prepares a statement once it has run five times.
+        for _ in range(7):
+            assert connection.execute(sql, (*SALE, 3_000_000_000), binary=binary).fetchall() == [SALE]
+        long = Decimal("-12345678901234567890123456789012345.678")
+        assert connection.execute(f"SELECT {long}BD, %s", (None,), binary=binary).fetchone() == (long, None)
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            connection.execute("SELECT * FROM staff WHERE name = %s", ("hidden",))
+        connection.rollback()
+        assert connection.execute("SELECT %s", ("' OR 1=1",)).fetchone() == ("' OR 1=1",)
+
+
+def test_jdbc_lists_tables_and_fetches_rows(weir):
+    driver = "/usr/share/java/postgresql.jar"
+    if not os.path.exists(driver):
+        pytest.skip("the JDBC driver is not installed")
+    command = [program("java"), "-cp", driver, Path(__file__).with_name("Listing.java"), serve(weir)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    want = ["public.sales TABLE", "public.items VIEW", "item text", *["tea 2.50 2024-02-29T10:00:00.250Z"] * 7, "25"]
+    assert done.stdout.splitlines() == want, done.stderr

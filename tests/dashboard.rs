@@ -1,0 +1,123 @@
+//! The dashboard's answers over HTTP. `tests/clients/` looks at the page in a browser.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use base64::Engine;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+struct Site(String);
+
+impl Site {
+    fn of(process: &Process) -> Self {
+        Self(process.await_notice("the dashboard is at http://").trim_end_matches('/').replace("0.0.0.0", "127.0.0.1"))
+    }
+
+    fn get(&self, path: &str, headers: &str) -> (u16, String) {
+        let (mut socket, mut answer) = (TcpStream::connect(&self.0).unwrap(), String::new());
+        let host = if headers.contains("Host") { String::new() } else { format!("Host: {}\r\n", self.0) };
+        write!(socket, "GET {path} HTTP/1.0\r\n{host}{headers}\r\n\r\n").unwrap();
+        socket.read_to_string(&mut answer).unwrap();
+        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    #[track_caller]
+    fn await_json(&self, path: &str, pointer: &str, want: Value) -> Value {
+        let ask = || serde_json::from_str::<Value>(&self.get(path, "").1).unwrap_or_default();
+        eventually(
+            || Some(ask()).filter(|it| it.pointer(pointer) == Some(&want)),
+            || format!("for {want} in {}", ask()),
+        )
+    }
+}
+
+fn login(user: &str, password: &str) -> String {
+    format!("Authorization: Basic {}", base64::prelude::BASE64_STANDARD.encode(format!("{user}:{password}")))
+}
+
+const STREAM: &str =
+    "CREATE STREAM s (t BIGINT, k STRING, n INT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in/');";
+
+#[test]
+fn it_shows_results_steps_time_and_rejects() {
+    let folder = Folder::new();
+    folder.write("in/a.csv", "1,oak,1\n2,yew,2\n3,elm,-1\n61,oak,4\n5,oak,8\n62,oak,x\n");
+    let sql = "SELECT window_start, k, sum(n) AS n FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) WHERE n > 0 GROUP BY 1, 2;
+               SELECT k, count(*) AS trees FROM s GROUP BY k";
+    let job = folder.write("job.sql", format!("{STREAM}{sql}")).start(&["run", "--ui", "0", "job.sql"]);
+    let site = Site::of(&job);
+    let windows = site.await_json("/queries/1", "/open", json!([true, false, false]));
+    assert_eq!((&windows["cells"][2], &windows["charts"][0]["kind"]), (&json!(["4", "1", "2"]), &json!("lines")));
+    site.await_json("/queries/2", "/charts/0/series/0/y", json!([3.0, 1.0, 1.0]));
+    site.await_json("/queries/2?key=YE", "/cells/0", json!(["yew"]));
+    assert_eq!(site.get("/queries/2/rows.csv?key=oak", "").1, "k,trees\noak,3\n");
+
+    let status = site.await_json(
+        "/status",
+        "/jobs/0/1/streams/0",
+        json!({"name": "s", "watermark": 61_000_000, "slowest_input": "in/a.csv"}),
+    );
+    let kinds: Vec<_> = status["jobs"][0][1]["rejects"].as_array().unwrap().iter().map(|it| &it["kind"]).collect();
+    assert_eq!(kinds, ["bad", "late"]);
+    let steps = std::iter::successors(Some(&status["queries"][0][1]["pipeline"]), |step| step["inputs"].get(0));
+    assert_eq!(steps.map(|step| &step["rows"]).collect::<Vec<_>>(), [2, 3, 4]);
+
+    let metrics = site.get("/metrics", "").1;
+    for line in
+        ["weir_rows_read_total 6", "weir_rows_late_total 1", "weir_batch_latency_seconds_bucket{", "stream=\"s\"} 61\n"]
+    {
+        assert!(metrics.contains(line), "{line} in {metrics}");
+    }
+}
+
+#[test]
+fn it_answers_no_other_site() {
+    let folder = Folder::new();
+    let job = folder.write("in/a.csv", "").job(&format!("{STREAM} SELECT * FROM s"), &["--ui", "0"]);
+    let site = Site::of(&job);
+    for (headers, code) in [
+        ("Host: localhost:1", 200),
+        ("Host: rebound.example", 403),
+        ("Origin: http://other.example", 403),
+        ("Origin: null", 403),
+    ] {
+        assert_eq!(site.get("/status", headers).0, code, "{headers}");
+    }
+    folder.job("SELECT 1", &["--ui", "0.0.0.0:0"]).fails_with(&["needs a login", "WEIR_ADMIN_PASSWORD"]);
+}
+
+#[test]
+fn under_serve_it_needs_a_login_and_a_role_sees_only_its_tables() {
+    let folder = crate::serve::folder();
+    let server = crate::serve::Server::start(&folder, &["job.sql", "-e", "CREATE TABLE copy AS SELECT * FROM trips"]);
+    let (site, admin, analyst) =
+        (Site::of(&server.process), login("admin", "admin-word"), login("analyst", "analyst-word"));
+    for (path, headers, code) in [
+        ("/healthz", "", 200),
+        ("/", "", 401),
+        ("/metrics", "", 401),
+        ("/queries/1", &login("analyst", "wrong"), 401),
+        ("/queries/1", &analyst, 200),
+        ("/queries/2", &analyst, 404),
+        ("/queries/2/rows.csv", &analyst, 404),
+        ("/metrics", &analyst, 403),
+        ("/queries/2", &admin, 200),
+        ("/metrics", &admin, 200),
+    ] {
+        assert_eq!(site.get(path, headers).0, code, "{path} {headers}");
+    }
+    let status = site.get("/status", &analyst).1;
+    assert!(status.contains("summary") && !status.contains("trips") && !status.contains("copy"), "{status}");
+}
+
+#[test]
+fn logs_are_json_on_request() {
+    let folder = Folder::new();
+    let job = folder
+        .write("in/a.csv", "1,a,1\n2,b,x\n")
+        .job(&format!("{STREAM} SELECT n FROM s; SELECT absent"), &["--batch", "--log-format", "json"]);
+    let lines: Vec<Value> = job.exits(1).stderr().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!((&lines[0]["level"], &lines[lines.len() - 1]["level"]), (&json!("WARN"), &json!("ERROR")));
+}
