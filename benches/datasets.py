@@ -6,9 +6,11 @@
 Every value is a function of its row's number, so a file is the same whatever the thread count.
 """
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 MACROS = """
@@ -22,6 +24,7 @@ CREATE MACRO ticker(n) AS letter(n // 17576) || letter(n // 676) || letter(n // 
 GENRES = "['Action', 'Comedy', 'Drama', 'Documentary', 'Horror', 'Romance', 'Thriller', 'Western']"
 STATES = "['Ohio', 'Oregon', 'Texas', 'Utah', 'Vermont', 'Ontario', 'Quebec', 'Bavaria']"
 TRADING_DAYS = 5000
+SHARDS = 5000
 
 
 def readings(rows: int) -> str:
@@ -109,6 +112,38 @@ def edges(rows: int) -> str:
     FROM range({rows}) t(i)"""
 
 
+def visits(rows: int) -> str:
+    """Two rows to a visitor, in no order. Some visitors get none, so 7 million rows have 3 million keys."""
+    return f"""
+    SELECT 'visitor-' || lpad(hex(hash(pick(i, 0, {rows // 2}))), 16, '0') AS visitor, pick(i, 1, 1000) AS page,
+           pick(i, 2, 100000) AS ms
+    FROM range({rows}) t(i)"""
+
+
+def reviews(rows: int) -> str:
+    """Texts of 100 to 900 bytes, with commas, quotes, line breaks and characters of every UTF-8 length."""
+    phrases = """['It arrived late, dented, and without a manual. ', 'The label says "waterproof"; it is not. ',
+        'Größe und Qualität sind in Ordnung, würde es wieder kaufen. ', '配送が早くて、品質も良かったです。',
+        'Très bien, mais un peu cher à mon goût.' || chr(10), 'Работает как надо, спасибо. ',
+        'Five stars 🌟, would order again.' || chr(10), 'My brother asked for a refund, and got it in a week. ']"""
+    return f"""
+    SELECT i AS id, one_of(i, 0, ['Zürich', 'São Paulo', '東京', 'Portland, Oregon', 'Kraków']) AS city,
+           repeat({" || ".join(f"one_of(i, {salt}, {phrases})" for salt in (1, 2, 3))}, 1 + pick(i, 4, 5)) AS body,
+           1 + pick(i, 5, 5) AS stars
+    FROM range({rows}) t(i)"""
+
+
+def orders(rows: int) -> str:
+    return f"""
+    SELECT i AS id,
+           {{'name': 'Customer ' || pick(i, 0, 100000),
+             'address': {{'state': one_of(i, 1, {STATES}), 'zip': (10000 + pick(i, 2, 90000))::VARCHAR}}}} AS customer,
+           {{'method': one_of(i, 3, ['card', 'cash', 'invoice']), 'total': round(500 * unit(i, 4), 2)}} AS payment,
+           [{{'sku': ticker(pick(i, 5 + n, 9000)), 'quantity': 1 + pick(i, 10 + n, 9)}}
+            FOR n IN range(1 + pick(i, 15, 4))] AS items
+    FROM range({rows}) t(i)"""
+
+
 # Each benchmark file's rows at scale 1, and its query. Those with none come from `weir sample`.
 FILES: dict[str, tuple[int, Callable[[int], str] | None]] = {
     "taxi.csv": (4_000_000, None),
@@ -121,6 +156,13 @@ FILES: dict[str, tuple[int, Callable[[int], str] | None]] = {
     "hospitals.json": (8_000, hospitals),
     "points.csv": (1_000_000, points),
     "edges.csv": (10_000_000, edges),
+    "visits.csv": (7_000_000, visits),
+    "reviews.csv": (550_000, reviews),
+    "orders.json": (1_100_000, orders),
+    "quotes.csv": (4_400_000, prices),
+    "packed.csv.gz": (4_400_000, prices),
+    "shards": (4_400_000, prices),
+    "history.parquet": (10_000_000, prices),
 }
 SAMPLES = {
     "smart_home/readings.csv": readings(400),
@@ -137,9 +179,22 @@ SAMPLES = {
 def write(query: str, path: Path, suffix: str, header: bool = True) -> None:
     import duckdb  # Not at the top: feed.py needs only `weir sample`, and runs without the peers.
 
-    layout = "FORMAT json" if suffix == ".json" else f"FORMAT csv, HEADER {header}"
+    csv = f"FORMAT csv, HEADER {header}"
+    layout = {".json": "FORMAT json", ".parquet": "FORMAT parquet", ".gz": f"{csv}, COMPRESSION gzip"}.get(suffix, csv)
     target = str(path).replace("'", "''")
     duckdb.connect().execute(f"{MACROS} COPY ({query}) TO '{target}' ({layout})")
+
+
+def split(file: Path, directory: Path, rows: int, parts: int, header: bool) -> None:
+    """Cuts a file of one row a line into a new directory of `parts` files, each with the header if there is one."""
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir()
+    with file.open("rb") as lines:
+        first = lines.readline() if header else b""
+        for part in range(parts):
+            with (directory / f"{part:05}.csv").open("wb") as target:
+                target.write(first)
+                target.writelines(islice(lines, rows * (part + 1) // parts - rows * part // parts))
 
 
 def benchmark_file(path: Path, scale: float, weir: str) -> None:
@@ -152,6 +207,10 @@ def benchmark_file(path: Path, scale: float, weir: str) -> None:
             subprocess.run([weir, "sample", path.stem, "--rows", str(rows)], stdout=file, check=True)
     else:
         write(query(rows), partial, path.suffix)
+    if path.name == "shards":
+        whole = partial.replace(path.with_suffix(".whole"))
+        split(whole, partial, rows, max(round(SHARDS * scale), 2), header=True)
+        whole.unlink()
     partial.replace(path)
 
 

@@ -54,10 +54,20 @@ def dataset(args: argparse.Namespace, name: str) -> Path:
         note(f"generating {path}")
         subprocess.run([sys.executable, HERE / "datasets.py", path, str(args.scale), args.weir], check=True)
     buffer = bytearray(1 << 20)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(buffer):
-            pass
+    for member in members(path):
+        with member.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
     return path
+
+
+def members(path: Path) -> list[Path]:
+    """The files of a dataset, which is one file or a directory of them."""
+    return sorted(path.iterdir()) if path.is_dir() else [path]
+
+
+def megabytes(path: Path) -> float:
+    return sum(member.stat().st_size for member in members(path)) / 1e6
 
 
 def run(command: Sequence[str], output: Path) -> Cost:

@@ -21,7 +21,10 @@ COLUMNS = {
     "hospitals.json": "hospital STRING, state STRING, beds INT, icu_beds INT",
     "points.csv": "planted INT, x DOUBLE, y DOUBLE",
     "edges.csv": "source BIGINT, target BIGINT",
+    "visits.csv": "visitor STRING, page INT, ms BIGINT",
+    "reviews.csv": "id BIGINT, city STRING, body STRING, stars INT",
 }
+COLUMNS |= dict.fromkeys(["quotes.csv", "packed.csv.gz", "shards", "history.parquet"], COLUMNS["prices.csv"])
 POLARS_TYPES = {
     "STRING": "pl.String",
     "INT": "pl.Int32",
@@ -52,12 +55,17 @@ def duckdb_view(file: str, **retyped: str) -> str:
     columns = pairs(COLUMNS[file]) | retyped
     if file.endswith(".json"):
         scan = f"read_json(@{file}, format = 'newline_delimited', columns = {columns})"
+    elif file.endswith(".parquet"):
+        scan = f"read_parquet(@{file})"
     else:
-        scan = f"read_csv(@{file}, auto_detect = false, header = {has_header(file)}, columns = {columns})"
+        files = f"@{file}" if "." in file else f"@{file} || '/*.csv'"
+        scan = f"read_csv({files}, auto_detect = false, header = {has_header(file)}, columns = {columns})"
     return f"CREATE VIEW {stem(file)} AS FROM {scan};\n"
 
 
 def polars_scan(file: str, only: str = "", **retyped: str) -> str:
+    if file.endswith(".parquet"):
+        return f"{stem(file)} = pl.scan_parquet(@{file})\n"
     columns = {name: kind for name, kind in pairs(COLUMNS[file]).items() if not only or name in only.split()}
     schema = ", ".join(f"{name!r}: {POLARS_TYPES[kind]}" for name, kind in (columns | retyped).items())
     if file.endswith(".json"):
@@ -82,16 +90,30 @@ class Job:
     modes: tuple[str, ...] = ("",)
     ordered: bool = False
     spills: bool = False
+    # For a job with peers, the table of the report that it is in.
+    group: str = "design"
+    # The extension of the file that the job writes its result to, as OUTPUT. With none, weir prints CSV.
+    writes: str = ""
 
 
-def duckdb_program(sql: str) -> str:
+# How DuckDB and Polars write each format. All three engines compress Parquet with Snappy.
+WRITERS = {
+    "csv": ("FORMAT csv, HEADER", "sink_csv('OUTPUT', engine=ENGINE)"),
+    "jsonl": ("FORMAT json", "sink_ndjson('OUTPUT', engine=ENGINE)"),
+    "parquet": ("FORMAT parquet, COMPRESSION snappy", "sink_parquet('OUTPUT', compression='snappy', engine=ENGINE)"),
+}
+
+
+def duckdb_program(sql: str, writes: str = "") -> str:
     setup, _, query = sql.rpartition(";")
-    script = f"{setup}; COPY ({query}) TO 'OUTPUT' (FORMAT csv, HEADER)"
+    layout = WRITERS[writes or "csv"][0]
+    script = f"SET autoinstall_known_extensions = false; {setup}; COPY ({query}) TO 'OUTPUT' ({layout})"
     return f'import duckdb\nduckdb.execute("""{script}""")'
 
 
-def polars_program(code: str, engine: str) -> str:
-    return f"import polars as pl\nENGINE = {engine!r}\n{code}\nresult.collect(engine=ENGINE).write_csv('OUTPUT')"
+def polars_program(code: str, engine: str, writes: str = "") -> str:
+    finish = WRITERS[writes][1] if writes else "collect(engine=ENGINE).write_csv('OUTPUT')"
+    return f"import polars as pl\nENGINE = {engine!r}\n{code}\nresult.{finish}"
 
 
 def portable(name: str, title: str, result: str, files: list[str], sql: str, polars: str) -> Job:
