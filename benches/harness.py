@@ -27,12 +27,13 @@ class Cost:
     peak_mb: float
 
 
-def options(description: str | None) -> argparse.ArgumentParser:
+def options(description: str | None, sized: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("weir", type=lambda path: str(Path(path).resolve()), help="the path of the binary")
-    parser.add_argument("--scale", type=float, default=1.0, help="1 is about 1 GB a workload (default: 1)")
     parser.add_argument("--data", type=Path, default=CACHE / "data", help="keeps the data (default: %(default)s)")
-    parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (default: 3)")
+    if sized:
+        parser.add_argument("--scale", type=float, default=1.0, help="1 is about 1 GB a workload (default: 1)")
+        parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (default: 3)")
     return parser
 
 
