@@ -111,7 +111,7 @@ def azure(cache: Path, folder: Path) -> Iterator[Variables]:
 @contextlib.contextmanager
 def postgres(folder: Path) -> Iterator[Variables]:
     """It offers TLS, with a certificate for `localhost`."""
-    programs, data, [port] = sorted(glob.glob("/usr/lib/postgresql/*/bin"))[-1], folder / "postgres", free_ports(1)
+    programs, data, [port] = max(glob.glob("/usr/lib/postgresql/*/bin")), folder / "postgres", free_ports(1)
     password, is_root = secrets.token_hex(12), os.geteuid() == 0
     owner = ["runuser", "-u", "postgres", "--"] if is_root else []
     data.mkdir()

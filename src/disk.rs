@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
+use std::thread::JoinHandle;
 
 use serde::{Deserialize, Serialize};
 
@@ -71,4 +72,44 @@ pub fn append_at(path: &Path, at: u64, bytes: &mut impl io::Read) -> io::Result<
     io::Seek::seek(&mut file, io::SeekFrom::Start(at))?;
     io::copy(bytes, &mut file)?;
     file.sync_data()
+}
+
+/// A file that is to be synced. What has been written goes to the disk meanwhile, so that little is left for the end.
+pub struct Settling {
+    file: File,
+    unsynced: usize,
+    syncing: Option<JoinHandle<io::Result<()>>>,
+}
+
+impl Settling {
+    const STEP_BYTES: usize = 16 << 20;
+
+    pub fn new(file: File) -> Self {
+        Self { file, unsynced: 0, syncing: None }
+    }
+
+    /// An error is reported to one sync only, so none may be dropped.
+    fn wait(&mut self) -> io::Result<()> {
+        self.syncing
+            .take()
+            .map_or(Ok(()), |thread| thread.join().unwrap_or_else(|_| Err(io::Error::other("internal error"))))
+    }
+
+    pub fn finish(mut self) -> io::Result<File> {
+        self.wait().map(|()| self.file)
+    }
+}
+
+impl io::Write for Settling {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unsynced >= Self::STEP_BYTES && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+            let file = self.wait().and_then(|()| self.file.try_clone())?;
+            (self.syncing, self.unsynced) = (Some(std::thread::spawn(move || file.sync_data())), 0);
+        }
+        self.file.write(bytes).inspect(|count| self.unsynced += count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -411,3 +411,14 @@ fn a_full_file_of_rejects_is_rotated() {
     }
     assert_eq!(glob::glob(job.folder.path("rejects.2*").to_str().unwrap()).unwrap().count(), 1);
 }
+
+#[test]
+fn starting_over_does_not_seed_a_table_twice() {
+    let folder = Folder::new();
+    folder.write("in/data.csv", "1\n2\n").write("in/data-2.csv", "1\n");
+    let sql = "CREATE STREAM s (n INT) WITH (location = 'in/'); CREATE TABLE t (n INT) WITH (location = 'out/');
+               INSERT INTO t VALUES (7); INSERT INTO t VALUES (8); INSERT INTO t SELECT n FROM s; SELECT n FROM t";
+    for arguments in [&["--drain"][..], &["--drain", "--fresh"], &["--drain"]] {
+        assert_eq!(folder.job(sql, arguments).exits(0).rows(), ["1", "1", "2", "7", "8"]);
+    }
+}

@@ -132,3 +132,30 @@ fn many_interleaved_partitions_get_few_files() {
         INSERT INTO t SELECT id, id % 300 FROM range(60000); SELECT count(*), sum(n), count(DISTINCT _file) FROM t";
     assert_eq!(folder.job(sql, &[]).exits(0).rows(), ["60000,1799970000,300"]);
 }
+
+#[test]
+fn long_rows_all_reach_one_parquet_file() {
+    let folder = Folder::new();
+    let rows = "SELECT n, concat(n, repeat('x', 40000)) AS text FROM (SELECT explode(sequence(1, 1500)) AS n)";
+    let sql = format!(
+        "COPY ({rows} UNION ALL {rows} UNION ALL {rows}) TO 'a.parquet'; SELECT count(*), sum(n) FROM 'a.parquet'"
+    );
+    assert_eq!(folder.job(&sql, &[]).exits(0).rows(), ["4500,3377250"]);
+}
+
+#[test]
+fn a_large_sort_equals_a_plain_one() {
+    let (folder, mut rng) = (Folder::new(), fastrand::Rng::with_seed(3));
+    let text =
+        |n: u32| ["", "a", "a long start that all of these share "][n as usize % 3].to_owned() + &(n / 3).to_string();
+    let mut rows: Vec<_> =
+        (0..90_000).map(|id| (text(rng.u32(..300)), std::cmp::Reverse(rng.i32(-40..40)), id)).collect();
+    let lines = |rows: &[(String, std::cmp::Reverse<i32>, i32)]| {
+        rows.iter().map(|(k, n, id)| format!("{k},{},{id}\n", n.0)).collect::<String>()
+    };
+    folder.write("in.csv", lines(&rows));
+    rows.sort();
+    let sql = "CREATE TABLE t (k STRING, n INT, id INT) WITH (location = 'in.csv');
+               COPY (SELECT * FROM t ORDER BY k, n DESC, id) TO 'out.csv.gz'; SELECT * FROM 'out.csv.gz'";
+    assert!(folder.job(sql, &["--threads", "3"]).exits(0).stdout() == format!("k,n,id\n{}", lines(&rows)));
+}

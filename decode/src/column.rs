@@ -104,7 +104,9 @@ impl<'a> Cells<'a> {
     pub fn content(&self, span: Span) -> Cow<'a, [u8]> {
         let Some(inner) = self.inside_quotes(span) else { return Cow::Borrowed(span.of(self.block)) };
         match self.quoting {
-            Some(Quoting { escape: Some(escape), unescape }) if inner.of(self.block).contains(&escape) => {
+            Some(Quoting { escape: Some(escape), unescape })
+                if memchr::memchr(escape, inner.of(self.block)).is_some() =>
+            {
                 unescape(span.of(self.block))
             }
             _ => Cow::Borrowed(inner.of(self.block)),

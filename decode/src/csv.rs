@@ -63,7 +63,7 @@ thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 impl CsvDecoder {
     /// A decoder of columns with these `types`. A `live` one limits how long a quote stays open.
     pub fn new(types: Vec<DataType>, notation: Notation, live: bool) -> Self {
-        Self { types, notation, live, level: Level::new() }
+        Self { types, notation, live, level: *crate::index::LEVEL }
     }
 
     /// Decodes the whole records of `block`, which starts at one.
@@ -260,12 +260,13 @@ impl Quoting {
     /// CSV's quoting, in which `""` stands for a quote. `present` says whether the block has any.
     pub fn doubled(present: bool) -> Self {
         fn halve(quoted: &[u8]) -> Cow<'_, [u8]> {
-            let mut second = true;
-            let kept = quoted[1..quoted.len() - 1].iter().filter(|&&byte| {
-                second ^= byte == b'"';
-                byte != b'"' || second
-            });
-            Cow::Owned(kept.copied().collect())
+            let (mut rest, mut text) = (&quoted[1..quoted.len() - 1], Vec::with_capacity(quoted.len()));
+            while let Some(quote) = memchr::memchr(b'"', rest) {
+                text.extend_from_slice(&rest[..=quote]);
+                rest = rest.get(quote + 2..).unwrap_or_default();
+            }
+            text.extend_from_slice(rest);
+            Cow::Owned(text)
         }
         Self { escape: present.then_some(b'"'), unescape: halve }
     }

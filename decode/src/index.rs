@@ -3,9 +3,20 @@
 //! Each step compares 64 bytes into bit masks. A prefix XOR of the quote mask tells which bytes
 //! are inside quotes, and the separators that remain are stored as positions.
 
+use std::sync::LazyLock;
+
 use fearless_simd::{Level, dispatch, prelude::*, u8x64};
 
 use crate::Span;
+
+/// The widest instructions of this machine; or with `WEIR_SIMD=avx2`, none wider than those.
+pub(crate) static LEVEL: LazyLock<Level> = LazyLock::new(|| match Level::new() {
+    #[cfg(target_arch = "x86_64")]
+    widest if std::env::var_os("WEIR_SIMD").is_some_and(|it| it == "avx2") => {
+        widest.as_avx2().map_or(widest, Level::Avx2)
+    }
+    widest => widest,
+});
 
 /// The bytes that give delimited text its structure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +85,7 @@ pub struct Index {
 impl Index {
     /// Indexes `block`, which starts at a record, with the widest instructions of this machine.
     pub fn build(&mut self, block: &[u8], syntax: Syntax) {
-        self.build_with(Level::new(), block, syntax);
+        self.build_with(*LEVEL, block, syntax);
     }
 
     pub(crate) fn build_with(&mut self, level: Level, block: &[u8], syntax: Syntax) {

@@ -92,7 +92,7 @@ impl Scanner<'_> {
             }
             let member = &self.members[place];
             let value = skip_space(text, at + member.lead.len());
-            at = value_end(text, value).ok_or_else(|| match text.get(value) {
+            at = value_end(text, value, DEPTH_LIMIT - 1).ok_or_else(|| match text.get(value) {
                 Some(b'[' | b'{') if depth(&text[value..]) >= DEPTH_LIMIT => {
                     Fault::Malformed(format!("its JSON is nested more than {DEPTH_LIMIT} deep"))
                 }
@@ -143,14 +143,14 @@ impl Scanner<'_> {
 
 #[inline(always)]
 fn skip_space(text: &[u8], mut at: usize) -> usize {
-    while let Some(b' ' | b'\t' | b'\r') = text.get(at) {
+    while let Some(b' ' | b'\t' | b'\r' | b'\n') = text.get(at) {
         at += 1;
     }
     at
 }
 
 #[inline(always)]
-fn value_end(text: &[u8], start: usize) -> Option<usize> {
+fn value_end(text: &[u8], start: usize, levels: usize) -> Option<usize> {
     let word = |word: &[u8]| text[start..].starts_with(word).then_some(start + word.len());
     match *text.get(start)? {
         b'"' => string_end(text, start),
@@ -158,16 +158,53 @@ fn value_end(text: &[u8], start: usize) -> Option<usize> {
         b'n' => word(b"null"),
         b't' => word(b"true"),
         b'f' => word(b"false"),
-        _ => other_value_end(text, start),
+        _ => other_value_end(text, start, levels),
     }
 }
 
 #[inline(never)]
-fn other_value_end(text: &[u8], start: usize) -> Option<usize> {
-    let mut parser = Jiter::new(&text[start..]).with_allow_inf_nan();
-    parser.next_skip().ok()?;
-    let value = &text[start..start + parser.current_index()];
-    (value.len() < 2 * DEPTH_LIMIT || depth(value) < DEPTH_LIMIT).then_some(start + value.len())
+fn other_value_end(text: &[u8], start: usize, levels: usize) -> Option<usize> {
+    let word = |word: &[u8]| text[start..].starts_with(word).then_some(start + word.len());
+    match text[start] {
+        b'[' | b'{' => each_member(text, start, levels.checked_sub(1)?, |_, _| {}),
+        _ => word(b"NaN").or_else(|| word(b"Infinity")),
+    }
+}
+
+/// Tells of the key and the value of each member of the object or array at `start`, and gives its end.
+/// Its values may nest this many `levels`.
+#[inline(always)]
+fn each_member(text: &[u8], start: usize, levels: usize, mut tell: impl FnMut(Span, Span)) -> Option<usize> {
+    let closer = if text[start] == b'{' { b'}' } else { b']' };
+    let mut at = skip_space(text, start + 1);
+    if *text.get(at)? == closer {
+        return Some(at + 1);
+    }
+    loop {
+        let mut key = Span::default();
+        if closer == b'}' {
+            key = Span::new(at, (*text.get(at)? == b'"').then(|| string_end(text, at))??);
+            at = skip_space(text, key.end as usize);
+            at = skip_space(text, (*text.get(at)? == b':').then_some(at + 1)?);
+        }
+        let end = value_end(text, at, levels)?;
+        tell(key, Span::new(at, end));
+        at = skip_space(text, end);
+        match *text.get(at)? {
+            b',' => at = skip_space(text, at + 1),
+            other => return (other == closer).then_some(at + 1),
+        }
+    }
+}
+
+/// Adds the key and the value of each member of the object at `span`, or each item of the array, to `parts`.
+///
+/// A `null` is an empty span, as is an item's key. `None` unless the span holds just that, from its `opener` on.
+pub(crate) fn members(block: &[u8], span: Span, opener: u8, parts: &mut Vec<(Span, Span)>) -> Option<()> {
+    let (text, start) = (&block[..span.end as usize], span.start as usize);
+    let add =
+        |key, value: Span| parts.push((key, if text[value.start as usize] == b'n' { Span::default() } else { value }));
+    (text[start] == opener && each_member(text, start, DEPTH_LIMIT, add)? == text.len()).then_some(())
 }
 
 fn depth(text: &[u8]) -> usize {

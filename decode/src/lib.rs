@@ -8,6 +8,7 @@ mod csv;
 mod index;
 mod json;
 mod lines;
+mod nested;
 mod number;
 mod spelling;
 #[cfg(test)]
@@ -20,6 +21,7 @@ pub use csv::{CsvDecoder, Layout, Width};
 pub use index::{Index, Syntax};
 pub use json::{JsonCells, scan_json};
 pub use lines::{count_lines, line_at};
+pub use nested::{Nested, convert_json};
 pub use number::{parse_float, parse_scaled};
 pub use spelling::{Convention, Habit, Leaning, is_code, spelled_number};
 pub use time::{TimeParser, is_time, local_to_utc, parse_date};

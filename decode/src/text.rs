@@ -23,12 +23,19 @@ const TEXT_BITS: [u128; INLINE + 1] = {
 #[allow(unsafe_code)]
 pub(crate) fn convert(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps) -> StringViewArray {
     let mut long_text = Vec::new();
-    let plain = null.is_none() && cells.quoting.is_none_or(|quoting| quoting.escape.is_none());
+    let escape = cells.quoting.and_then(|quoting| quoting.escape);
     let view = |(row, &span): (usize, &crate::Span)| {
         let inner = cells.inside_quotes(span).unwrap_or(span);
         let text = inner.of(cells.block);
         let valid = cells.utf8 || text.is_ascii();
-        if !plain || !valid || text.is_empty() || text[0] == b'\\' || text[0].min(text[text.len() - 1]) <= b' ' {
+        let is_escaped = escape.is_some_and(|escape| inner != span && memchr::memchr(escape, text).is_some());
+        if null.is_some()
+            || is_escaped
+            || !valid
+            || text.is_empty()
+            || text[0] == b'\\'
+            || text[0].min(text[text.len() - 1]) <= b' '
+        {
             return careful(cells, null, gaps, row, &mut long_text);
         }
         // One wide load and a mask, where a copy of varying length would mispredict.

@@ -83,6 +83,8 @@ pub struct Checkpoint {
     /// The sinks of the last commit, until they are claimed.
     stored_sinks: Vec<SinkRecord>,
     unreached: Vec<LastWrite>,
+    /// With `is_fresh`, what the job wrote to before.
+    pub former: Vec<Destination>,
     sinks: Vec<(SinkRecord, Table)>,
     logs: Vec<(String, Arc<Log>)>,
     _lock: File,
@@ -126,6 +128,8 @@ impl Checkpoint {
             }
             manifest.rejects.as_ref().filter(|_| !is_fresh).map(rejects::Addition::recover).transpose()?;
         }
+        let sinks = records.last().filter(|_| is_fresh).into_iter().flat_map(|last| &last.manifest.sinks);
+        let former = sinks.map(|sink| sink.destination.clone()).collect();
         if is_fresh {
             records.clear();
             unless_absent(fs::remove_dir_all(directory.join(LOGS))).map_err(failed)?;
@@ -142,6 +146,7 @@ impl Checkpoint {
             store,
             is_fresh,
             unreached,
+            former,
             sinks: Vec::new(),
             logs: Vec::new(),
             _lock: lock,

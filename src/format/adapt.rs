@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_null_array};
 use datafusion::arrow::compute::{cast, kernels::cmp::distinct};
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
-use weir_decode::{BadRecord, Cells, Decoded, Fault, Notation, Quoting, Span};
+use weir_decode::{BadRecord, Cells, Decoded, Fault, Notation, Quoting, Span, convert_json};
 
-use super::{Decoder, cell_text, flat, nested};
+use super::{Decoder, cell_text, flat};
 use crate::Result;
 
 /// Reads `texts` as cells of `data_type`, and gives the rows that do not fit.
@@ -61,11 +61,7 @@ impl Decoder {
             if flat(to) == *to {
                 return from_text(texts.as_string_view().iter(), to, &self.format.notation);
             }
-            let parse =
-                |text: Option<&str>| text.map(|text| serde_json::from_str(text).unwrap_or_else(|_| text.into()));
-            let parsed: Vec<serde_json::Value> =
-                texts.as_string_view().iter().map(|text| parse(text).unwrap_or_default()).collect();
-            return nested::json_to_array(&parsed.iter().collect::<Vec<_>>(), to);
+            return Ok(convert_json(texts.as_string_view().iter(), to).map(|it| (it.array, it.misfits))?);
         }
         let converted = match (from, to) {
             // A stored time with no zone is an instant, as Spark and Hive write it.

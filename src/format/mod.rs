@@ -24,7 +24,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub use adapt::from_text;
 use datafusion::arrow::datatypes::{DataType, Fields};
 pub use infer::{Inference, Inferred, Remark};
-pub use nested::json_to_array;
 pub use print::{cell_text, write_json_text};
 pub use sniff::{first_row_shape, kind_by_content};
 use weir_decode::{Cells, CsvDecoder, Decoded, Habit, Layout, Notation, Quoting, Syntax, Width, scan_json};

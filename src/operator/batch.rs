@@ -53,3 +53,14 @@ pub fn time_column(times: impl IntoIterator<Item = i64>, data_type: &DataType) -
 pub fn size_of_batches<'a>(batches: impl IntoIterator<Item = &'a RecordBatch>) -> usize {
     batches.into_iter().map(RecordBatch::get_array_memory_size).sum()
 }
+
+/// `batch`, with its own copy of any text that is a small part of the buffers that it keeps in memory.
+pub fn without_slack(batch: &RecordBatch) -> Result<RecordBatch> {
+    let own = |column: &ArrayRef| match column.as_string_view_opt() {
+        Some(text) if 4 * text.total_buffer_bytes_used() < text.data_buffers().iter().map(|it| it.len()).sum() => {
+            Arc::new(text.gc())
+        }
+        _ => column.clone(),
+    };
+    batch_of(batch.schema_ref(), batch.columns().iter().map(own).collect(), batch.num_rows())
+}

@@ -28,7 +28,7 @@ mod top;
 mod window;
 
 pub use aggregate::FinalAggregate;
-pub use batch::{batch_of, take_rows, times, without_rows};
+pub use batch::{batch_of, take_rows, times, without_rows, without_slack};
 pub use bound::{Bound, Closing, Time};
 pub use changes::Changes;
 pub use changing::ChangingAggregate;

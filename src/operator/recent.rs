@@ -1,14 +1,13 @@
 //! A bounded copy of a result, for people to look at.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 
 use super::codec::RowCodec;
 use super::keyed::Bytes;
-use super::{Changes, batch_of};
+use super::{Changes, without_slack};
 use crate::Result;
 
 /// How many rows are kept.
@@ -69,9 +68,7 @@ impl Recent {
 
     fn compact(&mut self) -> Result<()> {
         let Some(schema) = self.batches.front().map(RecordBatch::schema) else { return Ok(()) };
-        let all = concat_batches(&schema, &self.batches)?;
-        let own = |column: &ArrayRef| column.as_string_view_opt().map_or(column.clone(), |text| Arc::new(text.gc()));
-        self.batches = [batch_of(&schema, all.columns().iter().map(own).collect(), all.num_rows())?].into();
+        self.batches = [without_slack(&concat_batches(&schema, &self.batches)?)?].into();
         Ok(())
     }
 

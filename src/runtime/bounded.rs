@@ -11,7 +11,7 @@ use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 
 use super::Shared;
-use super::physical::interruptible;
+use super::physical::{interruptible, sort_in_memory};
 use super::scan::{Provider, text_size};
 use crate::catalog::Relation;
 use crate::plan::{guard_conditions, keep_sorts_under_aggregates, relations, settle_barriers};
@@ -62,7 +62,7 @@ impl Bounded {
             None => None,
         };
         Ok(Self {
-            physical,
+            physical: sort_in_memory(physical, shared.memory_limit)?,
             context: state.task_ctx(),
             #[cfg(feature = "cluster")]
             distributed,

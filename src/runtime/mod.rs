@@ -16,6 +16,8 @@ mod reading;
 mod rerun;
 mod rows;
 mod scan;
+mod sort;
+mod sort_keys;
 mod statement;
 mod tree;
 mod watch;

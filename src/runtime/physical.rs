@@ -14,6 +14,7 @@ use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJo
 
 use super::rank::RankExec;
 use super::scan::ScanExec;
+use super::sort::MemorySortExec;
 
 /// A build side of at most this many bytes of input is built once, and shared by every core.
 const SHARED_BUILD_BYTES: u64 = 128 << 20;
@@ -47,6 +48,10 @@ fn most_weight(plan: &Arc<dyn ExecutionPlan>) -> Option<u64> {
     }
 }
 
+fn fits_in_memory(plan: &Arc<dyn ExecutionPlan>, memory_limit: u64) -> bool {
+    most_weight(plan).is_some_and(|bytes| bytes < memory_limit / 8)
+}
+
 impl PhysicalOptimizerRule for BySize {
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
         let choose = |node: Arc<dyn ExecutionPlan>| {
@@ -74,7 +79,7 @@ impl PhysicalOptimizerRule for BySize {
                     join.swap_inputs()?
                 }
                 () if !self.is_distributed
-                    && most_weight(&node).is_some_and(|bytes| bytes < self.memory_limit / 8)
+                    && fits_in_memory(&node, self.memory_limit)
                     && let Some(ranks) = RankExec::replacing(&node) =>
                 {
                     ranks
@@ -92,6 +97,15 @@ impl PhysicalOptimizerRule for BySize {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+/// Has the sorts of a finished plan that are sure to fit in memory done there.
+pub fn sort_in_memory(plan: Arc<dyn ExecutionPlan>, memory_limit: u64) -> Result<Arc<dyn ExecutionPlan>> {
+    let replace = |node: Arc<dyn ExecutionPlan>| {
+        let sort = MemorySortExec::replacing(&node).filter(|_| fits_in_memory(&node, memory_limit));
+        Ok(sort.map_or(Transformed::no(node), Transformed::yes))
+    };
+    Ok(plan.transform_down(replace)?.data)
 }
 
 /// Has the steps that can make rows without end yield now and then, so that a query can always be stopped.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, UInt64Array};
 use datafusion::arrow::datatypes::{Field, Schema};
-use datafusion::arrow::row::{RowConverter, Rows, SortField};
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::TaskContext;
@@ -18,6 +17,7 @@ use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::*;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::sort_keys::{KeyMaker, LongKeys, Place, places};
 use crate::operator::Ranking;
 
 #[derive(Debug)]
@@ -55,61 +55,35 @@ impl RankExec {
     }
 }
 
-/// A row's place in the order: the first bytes of its sort key, which mostly decide, and its number.
-#[derive(Clone, Copy, Default)]
-#[repr(C, packed(4))]
-struct Place {
-    prefix: u128,
-    row: u32,
-}
-
-fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Result<Vec<u64>> {
+/// The rank of each row of each batch.
+fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Result<Vec<Vec<u64>>> {
     let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(Vec::new()) };
     let key_field = |key: &PhysicalExprRef| Ok(Field::new("", key.data_type(&schema)?, true));
     let key_schema = Schema::new(call.partition_by().iter().map(key_field).collect::<Result<Vec<_>>>()?);
-    let sort_fields =
-        call.order_by().iter().map(|by| Ok(SortField::new_with_options(by.expr.data_type(&schema)?, by.options)));
-    let (mut table, converter) = (
-        new_group_values(key_schema.into(), &GroupOrdering::None)?,
-        RowConverter::new(sort_fields.collect::<Result<_>>()?)?,
-    );
+    let (mut table, maker) =
+        (new_group_values(key_schema.into(), &GroupOrdering::None)?, KeyMaker::new(call.order_by(), &schema)?);
 
-    // Only keys that are longer than a prefix are kept whole, by the number of their batch's first row.
-    let (mut partitions, mut long_keys, mut groups, mut count) =
-        (Vec::<Vec<Place>>::new(), Vec::<(u32, Rows)>::new(), Vec::new(), 0);
-    for batch in batches {
+    let (mut partitions, mut long_keys, mut groups) = (Vec::<Vec<Place>>::new(), LongKeys::default(), Vec::new());
+    for (number, batch) in batches.iter().enumerate() {
         let evaluate = |expr: &PhysicalExprRef| expr.evaluate(batch)?.into_array(batch.num_rows());
         table.intern(&call.partition_by().iter().map(evaluate).collect::<Result<Vec<_>>>()?, &mut groups)?;
         partitions.resize_with(table.len(), Vec::new);
-        let keys = converter
-            .convert_columns(&call.order_by().iter().map(|by| evaluate(&by.expr)).collect::<Result<Vec<_>>>()?)?;
-        let (first, mut longest) = (count, 0);
-        for (key, &group) in keys.iter().zip(&groups) {
-            let (key, mut prefix) = (key.data(), [0; 16]);
-            prefix[..key.len().min(16)].copy_from_slice(&key[..key.len().min(16)]);
-            partitions[group].push(Place { prefix: u128::from_be_bytes(prefix), row: count });
-            (count, longest) = (count + 1, longest.max(key.len()));
-        }
-        long_keys.extend((longest > 16).then_some((first, keys)));
+        let keys = maker.keys(batch)?;
+        places(&keys, number).zip(&groups).for_each(|(place, &group)| partitions[group].push(place));
+        long_keys.push(keys);
     }
-    let rest = |place: &Place| {
-        let (first, keys) =
-            long_keys.get(long_keys.partition_point(|(first, _)| *first <= place.row).checked_sub(1)?)?;
-        let row = Some((place.row - first) as usize).filter(|&row| row < keys.num_rows())?;
-        keys.row(row).data().get(16..).filter(|rest| !rest.is_empty())
-    };
-    let compare = |a: &Place, b: &Place| { a.prefix }.cmp(&{ b.prefix }).then_with(|| rest(a).cmp(&rest(b)));
 
-    let mut ranks = vec![0; count as usize];
+    let mut ranks: Vec<_> = batches.iter().map(|batch| vec![0; batch.num_rows()]).collect();
     for mut places in partitions {
-        match long_keys.is_empty() {
-            true => places.sort_unstable_by_key(|place| place.prefix),
-            false => places.sort_unstable_by(compare),
-        }
+        long_keys.sort(&mut places);
         let mut rank = 0;
         for (number, place) in places.iter().enumerate() {
-            rank = ranking.next(rank, number as u64 + 1, number > 0 && compare(&places[number - 1], place).is_eq());
-            ranks[place.row as usize] = rank;
+            rank = ranking.next(
+                rank,
+                number as u64 + 1,
+                number > 0 && long_keys.compare(&places[number - 1], place).is_eq(),
+            );
+            ranks[place.batch as usize][place.row as usize] = rank;
         }
     }
     Ok(ranks)
@@ -160,15 +134,12 @@ impl ExecutionPlan for RankExec {
         let ranked = async move {
             let batches: Vec<RecordBatch> = input.try_collect().await?;
             let work = tokio::task::spawn_blocking(move || {
-                ranks(call.as_ref(), ranking, &batches).map(|ranks| (UInt64Array::from(ranks), batches))
+                ranks(call.as_ref(), ranking, &batches).map(|ranks| batches.into_iter().zip(ranks))
             });
-            let ((ranks, batches), mut start) = (work.await.map_err(crate::Error::from)??, 0);
-            Result::<_>::Ok(stream::iter(batches).map(move |batch| {
-                let own = ranks.slice(start, batch.num_rows());
-                start += batch.num_rows();
+            Result::<_>::Ok(stream::iter(work.await.map_err(crate::Error::from)??).map(move |(batch, ranks)| {
                 Ok(RecordBatch::try_new(
                     schema.clone(),
-                    batch.columns().iter().cloned().chain([Arc::new(own) as _]).collect(),
+                    batch.columns().iter().cloned().chain([Arc::new(UInt64Array::from(ranks)) as _]).collect(),
                 )?)
             }))
         };

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::write::Write;
-use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, Recovered, START_OVER};
 use crate::runtime::{Durable, Query, Shared};
 use crate::sink::{self, Destination, Replace};
@@ -73,9 +72,17 @@ impl Resume {
     }
 
     /// Whether a statement that would empty or fill `table` is to be skipped, since the job goes on there.
-    pub fn spares(&mut self, table: &Table) -> Result<bool> {
+    pub fn spares(&mut self, Write { table, replace, .. }: &Write) -> Result<bool> {
         let destination = &Destination::of(table)?;
         self.opened.as_mut().map(|(checkpoint, _)| checkpoint.reach(destination)).transpose()?;
+        // Starting over takes back only streamed rows, so those that an `INSERT INTO` added before them are still there.
+        if let Some((checkpoint, _)) = self.opened.as_mut().filter(|(it, _)| it.former.contains(destination)) {
+            if *replace == Replace::Nothing && !table.options.location.present_files()?.is_empty() {
+                tracing::info!("{destination} still has the rows that it was seeded with, so they are not added again");
+                return Ok(true);
+            }
+            checkpoint.former.retain(|former| former != destination);
+        }
         let is_spared =
             self.opened.as_ref().is_some_and(|(checkpoint, _)| checkpoint.destinations().contains(destination));
         if is_spared {

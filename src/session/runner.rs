@@ -211,7 +211,7 @@ impl Runner {
             Compiled::Bounded(plan) => {
                 self.wait_for_streams(&plan).await?;
                 write.plan = *plan;
-                if self.resume.spares(&write.table)? { Ok(()) } else { self.session.run_write(write).await }
+                if self.resume.spares(&write)? { Ok(()) } else { self.session.run_write(write).await }
             }
         }
     }

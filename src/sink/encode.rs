@@ -1,140 +1,218 @@
-//! Rows to one file, in a table's format.
+//! Rows to one file, in a table's format. Pieces of it are encoded on every core, and written in order.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::parquet::arrow::ArrowWriter;
-use datafusion::parquet::arrow::arrow_writer::ArrowWriterOptions;
+use datafusion::parquet::arrow::arrow_writer::{
+    ArrowColumnChunk, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
+};
 use datafusion::parquet::basic::{self, ZstdLevel};
 use datafusion::parquet::file::properties::WriterProperties;
+use datafusion::parquet::file::writer::SerializedFileWriter;
 use flate2::write::GzEncoder;
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::workbook::WorkbookWriter;
-use crate::catalog::{Document, TableOptions};
+use super::document::DocumentWriter;
+use crate::catalog::TableOptions;
+use crate::disk::Settling;
 use crate::format::{Kind, TextWriter};
-use crate::page::{self, Sheet};
+use crate::operator::without_slack;
 use crate::source::Compression;
-use crate::{Error, ResultKind};
 
 /// Row groups are this small so that a reader can give one to each core.
 const GROUP_ROWS: usize = 128 << 10;
+/// A column with more distinct values than fit in this gains little from a dictionary, and is slow to make one.
+const DICTIONARY_BYTES: usize = 128 << 10;
+const TEXT_ROWS: usize = 8 << 10;
 
-/// A browser is slow to open a table that is longer.
-const PAGE_ROWS: usize = 20_000;
+/// A piece of long rows ends at about this size.
+const PIECE_BYTES: usize = 48 << 20;
 
-pub enum Encoder {
-    Text(Box<TextWriter>, Bytes, Vec<u8>),
-    Parquet(Box<ArrowWriter<File>>),
-    Workbook(Box<WorkbookWriter>),
-    /// With its title.
-    Page(File, String, Sheet),
+/// What turns rows into a piece, on any core.
+enum Recipe {
+    Text(TextWriter, Compression),
+    Parquet(ArrowRowGroupWriterFactory, SchemaRef),
 }
 
-pub enum Bytes {
-    Plain(File),
-    Gzip(Box<GzEncoder<File>>),
-    Zstd(zstd::Encoder<'static, File>),
+enum Piece {
+    Text(Vec<u8>),
+    Parquet(Vec<ArrowColumnChunk>),
+}
+
+enum Target {
+    Text(Settling),
+    Parquet(Box<SerializedFileWriter<Settling>>),
+    Document(DocumentWriter),
+}
+
+pub struct Encoder {
+    target: Target,
+    recipe: Arc<Recipe>,
+    /// The rows of the next piece, how many they are, and about how much memory they take.
+    waiting: (Vec<RecordBatch>, usize, usize),
+    /// The pieces that are being encoded.
+    begun: VecDeque<AbortOnDropHandle<io::Result<Piece>>>,
+}
+
+/// Pieces that are compressed apart make one valid file together.
+fn compressed(text: Vec<u8>, compression: Compression) -> io::Result<Vec<u8>> {
+    match compression {
+        Compression::None => Ok(text),
+        Compression::Zstd => zstd::bulk::compress(&text, 0),
+        Compression::Gzip => {
+            let mut encoder = GzEncoder::new(Vec::with_capacity(text.len() / 3), flate2::Compression::new(3));
+            encoder.write_all(&text).and_then(|()| encoder.finish())
+        }
+    }
+}
+
+impl Recipe {
+    fn encode(&self, batches: &[RecordBatch]) -> io::Result<Piece> {
+        match self {
+            Self::Text(writer, compression) => {
+                let cells: usize = batches.iter().map(|batch| batch.num_rows() * batch.num_columns()).sum();
+                let mut text = Vec::with_capacity(16 * cells);
+                batches.iter().try_for_each(|batch| writer.rows(batch, &mut text)).map_err(io::Error::other)?;
+                compressed(text, *compression).map(Piece::Text)
+            }
+            Self::Parquet(factory, schema) => {
+                let mut writers = factory.create_column_writers(0)?;
+                for batch in batches {
+                    let leaves =
+                        schema.fields().iter().zip(batch.columns()).map(|(field, it)| compute_leaves(field, it));
+                    let leaves = leaves.collect::<Result<Vec<_>, _>>()?;
+                    writers
+                        .iter_mut()
+                        .zip(leaves.iter().flatten())
+                        .try_for_each(|(writer, leaf)| writer.write(leaf))?;
+                }
+                Ok(Piece::Parquet(writers.into_iter().map(|writer| writer.close()).collect::<Result<_, _>>()?))
+            }
+        }
+    }
 }
 
 impl Encoder {
     /// Writes to `file`. Text starts with a header if the format has one, and the file `is_new`.
     pub fn new(file: File, options: &TableOptions, schema: &SchemaRef, is_new: bool) -> io::Result<Self> {
-        match options.document {
-            Some(Document::Workbook) => {
-                return Ok(Self::Workbook(WorkbookWriter::new(file, schema).map_err(io::Error::other)?.into()));
+        let (format, writer) = (&options.format, TextWriter::for_table(&options.format, schema.clone()));
+        let (target, recipe) = match format.kind {
+            _ if let Some(document) = options.document => {
+                let document =
+                    DocumentWriter::new(document, file, &options.location, schema).map_err(io::Error::other)?;
+                (Target::Document(document), Recipe::Text(writer, Compression::None))
             }
-            Some(Document::Page) => {
-                let names: Vec<_> = schema.fields().iter().map(|field| field.name().clone()).collect();
-                let title =
-                    Path::new(&options.location.to_string()).file_stem().unwrap_or_default().display().to_string();
-                return Ok(Self::Page(file, title, Sheet::new(schema, &names, ResultKind::Bounded)));
-            }
-            None => {}
-        }
-        let format = &options.format;
-        if format.kind == Kind::Parquet {
-            let compression = match options.compression {
-                Compression::None => basic::Compression::SNAPPY,
-                Compression::Gzip => basic::Compression::GZIP(Default::default()),
-                Compression::Zstd => basic::Compression::ZSTD(ZstdLevel::default()),
-            };
-            let properties =
-                WriterProperties::builder().set_compression(compression).set_max_row_group_row_count(Some(GROUP_ROWS));
-            let settings = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-            return Ok(Self::Parquet(Box::new(ArrowWriter::try_new_with_options(file, schema.clone(), settings)?)));
-        }
-        let bytes = match options.compression {
-            Compression::None => Bytes::Plain(file),
-            Compression::Gzip => Bytes::Gzip(Box::new(GzEncoder::new(file, flate2::Compression::new(3)))),
-            Compression::Zstd => Bytes::Zstd(zstd::Encoder::new(file, 0)?),
-        };
-        let (writer, mut buffer) = (TextWriter::for_table(format, schema.clone()), Vec::new());
-        if is_new && format.header.unwrap_or(format.kind == Kind::Quoted) {
-            writer.header(&mut buffer);
-        }
-        Ok(Self::Text(Box::new(writer), bytes, buffer))
-    }
-
-    pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
-        match self {
-            Self::Parquet(writer) => Ok(writer.write(batch)?),
-            Self::Workbook(writer) => writer.write(batch).map_err(io::Error::other),
-            Self::Page(.., sheet) => {
-                sheet.rows.push(batch.clone());
-                let refusal = || {
-                    Error::new(format!("a page holds {PAGE_ROWS} rows, and the result has more"))
-                        .with_help("filter or sum up the rows, or write .xlsx or CSV")
+            Kind::Parquet => {
+                let compression = match options.compression {
+                    Compression::None => basic::Compression::SNAPPY,
+                    Compression::Gzip => basic::Compression::GZIP(Default::default()),
+                    Compression::Zstd => basic::Compression::ZSTD(ZstdLevel::default()),
                 };
-                let fits = sheet.rows.iter().map(RecordBatch::num_rows).sum::<usize>() <= PAGE_ROWS;
-                if fits { Ok(()) } else { Err(io::Error::other(refusal())) }
+                let properties = WriterProperties::builder()
+                    .set_compression(compression)
+                    .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+                    .build();
+                let settings = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+                let writer = ArrowWriter::try_new_with_options(Settling::new(file), schema.clone(), settings)?;
+                let (writer, factory) = writer.into_serialized_writer()?;
+                (Target::Parquet(writer.into()), Recipe::Parquet(factory, schema.clone()))
             }
-            Self::Text(writer, bytes, buffer) => {
-                writer.rows(batch, buffer).map_err(io::Error::other)?;
-                if buffer.len() >= 64 << 10 { bytes.drain(buffer) } else { Ok(()) }
-            }
-        }
-    }
-
-    /// How much it holds that is not in the file yet.
-    pub fn held_bytes(&self) -> usize {
-        match self {
-            Self::Parquet(writer) => writer.memory_size(),
-            Self::Text(.., buffer) => buffer.capacity(),
-            Self::Workbook(_) | Self::Page(..) => 0,
-        }
-    }
-
-    pub fn finish(self) -> io::Result<File> {
-        match self {
-            Self::Parquet(writer) => Ok(writer.into_inner()?),
-            Self::Workbook(writer) => writer.finish(),
-            Self::Page(mut file, title, sheet) => {
-                file.write_all(page::standalone(&title, &sheet).map_err(io::Error::other)?.as_bytes()).map(|()| file)
-            }
-            Self::Text(_, mut bytes, mut buffer) => {
-                bytes.drain(&mut buffer)?;
-                match bytes {
-                    Bytes::Plain(file) => Ok(file),
-                    Bytes::Gzip(encoder) => encoder.finish(),
-                    Bytes::Zstd(encoder) => encoder.finish(),
+            kind => {
+                let (mut file, mut header) = (Settling::new(file), Vec::new());
+                if is_new && format.header.unwrap_or(kind == Kind::Quoted) {
+                    writer.header(&mut header);
                 }
+                is_new.then(|| file.write_all(&compressed(header, options.compression)?)).transpose()?;
+                (Target::Text(file), Recipe::Text(writer, options.compression))
             }
+        };
+        Ok(Self { target, recipe: recipe.into(), waiting: Default::default(), begun: VecDeque::new() })
+    }
+
+    /// This blocks, on work that it gives to the runtime's own threads.
+    pub fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
+        let most_rows = match &mut self.target {
+            Target::Document(document) => return document.write(batch).map_err(io::Error::other),
+            Target::Parquet(_) => GROUP_ROWS,
+            Target::Text(_) => TEXT_ROWS,
+        };
+        let (batch, mut start) = (&without_slack(batch).map_err(io::Error::other)?, 0);
+        let row_bytes = bytes_of(batch) / batch.num_rows().max(1);
+        while start < batch.num_rows() {
+            let (batches, rows, bytes) = &mut self.waiting;
+            let count = (batch.num_rows() - start).min(most_rows - *rows);
+            batches.push(batch.slice(start, count));
+            (start, *rows, *bytes) = (start + count, *rows + count, *bytes + count * row_bytes);
+            if *rows == most_rows || *bytes >= PIECE_BYTES {
+                self.begin_piece()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_piece(&mut self) -> io::Result<()> {
+        let Ok(runtime) = Handle::try_current() else { return self.flush() };
+        let ((batches, ..), recipe) = (std::mem::take(&mut self.waiting), self.recipe.clone());
+        self.begun.push_back(AbortOnDropHandle::new(runtime.spawn(async move { recipe.encode(&batches) })));
+        self.settle(2 * runtime.metrics().num_workers())
+    }
+
+    /// Writes the pieces that are done, and waits until no more than `most` are not.
+    fn settle(&mut self, most: usize) -> io::Result<()> {
+        while let count = self.begun.len()
+            && let Some(piece) = self.begun.pop_front_if(|piece| count > most || piece.is_finished())
+        {
+            self.put(futures::executor::block_on(piece)??)?;
+        }
+        Ok(())
+    }
+
+    fn put(&mut self, piece: Piece) -> io::Result<()> {
+        match (&mut self.target, piece) {
+            (Target::Text(file), Piece::Text(bytes)) => file.write_all(&bytes),
+            (Target::Parquet(writer), Piece::Parquet(columns)) => {
+                let mut group = writer.next_row_group()?;
+                columns.into_iter().try_for_each(|column| column.append_to_row_group(&mut group))?;
+                Ok(group.close().map(drop)?)
+            }
+            _ => Err(io::Error::other("internal error: a piece of another format")),
+        }
+    }
+
+    /// How much it holds that is not in the file yet, and is not on its way there.
+    pub fn held_bytes(&self) -> usize {
+        self.waiting.2
+    }
+
+    /// Writes all that it holds.
+    pub fn flush(&mut self) -> io::Result<()> {
+        let (batches, rows, _) = std::mem::take(&mut self.waiting);
+        let last = (rows > 0).then(|| self.recipe.encode(&batches)).transpose()?;
+        self.settle(0)?;
+        last.map_or(Ok(()), |piece| self.put(piece))
+    }
+
+    pub fn finish(mut self) -> io::Result<File> {
+        self.flush()?;
+        match self.target {
+            Target::Text(file) => file.finish(),
+            Target::Parquet(writer) => writer.into_inner()?.finish(),
+            Target::Document(document) => document.finish(),
         }
     }
 }
 
-impl Bytes {
-    fn drain(&mut self, buffer: &mut Vec<u8>) -> io::Result<()> {
-        let out: &mut dyn Write = match self {
-            Self::Plain(file) => file,
-            Self::Gzip(encoder) => encoder,
-            Self::Zstd(encoder) => encoder,
-        };
-        out.write_all(buffer)?;
-        buffer.clear();
-        Ok(())
-    }
+/// About how much memory `batch` keeps. Text may lie in buffers that many batches share, so only its own counts.
+fn bytes_of(batch: &RecordBatch) -> usize {
+    let size = |column: &ArrayRef| match column.as_string_view_opt() {
+        Some(text) => 16 * text.len() + text.total_buffer_bytes_used(),
+        None => column.to_data().get_slice_memory_size().unwrap_or(0),
+    };
+    batch.columns().iter().map(size).sum::<usize>() + 200 * batch.num_columns()
 }

@@ -22,7 +22,7 @@ use crate::{Error, Result};
 /// The rows of any more partitions than this wait in memory, so that each does not cost a file.
 const OPEN_FILES: usize = 200;
 
-/// Past this, the open files are finished or the waiting rows written, and later rows start new files.
+/// Past this, the rows that wait in memory are written, however few each file gets.
 const HELD_BYTES: usize = 96 << 20;
 
 pub struct FileSink {
@@ -209,7 +209,7 @@ impl Sink for FileSink {
             self.write_waiting().map_err(&failed)?;
         }
         match self.open.values().map(Encoder::held_bytes).sum::<usize>() > HELD_BYTES {
-            true => self.finish_files().map_err(failed),
+            true => self.open.values_mut().try_for_each(Encoder::flush).map_err(failed),
             false => Ok(()),
         }
     }

@@ -1,6 +1,7 @@
 //! Output that is first staged, and then committed in one step. Sinks know nothing of operators.
 
 mod commit;
+mod document;
 mod encode;
 mod files;
 #[cfg(feature = "kafka")]

@@ -45,6 +45,15 @@ impl Neighbours {
     }
 }
 
+/// The files that a newcomer may be a copy of.
+struct Known<'a> {
+    /// By each name that they have, or had at the last look.
+    by_name: HashMap<&'a str, Vec<Identity>>,
+    lost: Vec<Identity>,
+    /// The newcomers themselves.
+    fresh: HashMap<Arc<str>, FileEntry>,
+}
+
 /// How a file stood at the last look.
 struct Before {
     name: Arc<str>,
@@ -150,61 +159,52 @@ impl Followed {
         }
         let fresh: HashMap<Arc<str>, FileEntry> =
             newcomers.iter().map(|new| (new.entry.name.clone(), new.entry.clone())).collect();
-        newcomers.retain_mut(|new| {
-            let entry = new.entry.clone();
-            let names: Vec<String> = earlier_names(&entry.name).collect();
-            let is_compressed = Compression::of(&entry.name) != Compression::None;
-            let new_originals = || names.iter().filter_map(|name| fresh.get(name.as_str()));
-            for original in new_originals() {
-                let is_being_compressed = is_compressed && entry.is_start_of(original);
-                if is_being_compressed || !original.path.exists() {
-                    return false;
-                }
-            }
-            let is_recoded = is_compressed || !new.is_listed;
-            let named = names.iter().filter_map(|name| by_name.get(name.as_str())).flatten();
-            let replaced = by_name
-                .get(&*entry.name)
-                .into_iter()
-                .flatten()
-                .filter(|identity| self.files.get(identity).is_some_and(Tailed::may_be_replaced));
-            let mut originals: Vec<_> =
-                named.chain(replaced).chain(lost.iter().take_while(|_| is_recoded)).copied().collect();
-            originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
-            for identity in originals {
-                let Some(file) = self.files.get_mut(&identity) else {
-                    continue;
-                };
-                if !file.is_lost {
-                    match file.is_copied_by(&entry, &self.reading) {
-                        Some(true) => return new.settle_as_copy(),
-                        Some(false) => continue,
-                        None => return false,
-                    }
-                }
-                match file.goes_on_in(&entry, &self.reading) {
-                    Some(true) => {
-                        self.move_file(identity, entry, new.is_listed);
-                        return false;
-                    }
-                    // The file grew between its copying and its truncation.
-                    Some(false) if file.copy == Some(entry.identity) => {
-                        new.is_spent = true;
-                        return true;
-                    }
-                    Some(false) => {}
-                    None => {
-                        file.is_awaited = true;
-                        return false;
-                    }
-                }
-            }
-            match new_originals().any(|original| entry.is_start_of(original)) {
-                true => new.settle_as_copy(),
-                false => !new.is_spent,
-            }
-        });
+        let known = Known { by_name, lost, fresh };
+        newcomers.retain_mut(|new| self.is_to_be_taken_on(new, &known));
         newcomers
+    }
+
+    fn is_to_be_taken_on(&mut self, new: &mut Newcomer, known: &Known) -> bool {
+        let entry = new.entry.clone();
+        let names: Vec<String> = earlier_names(&entry.name).collect();
+        let is_compressed = Compression::of(&entry.name) != Compression::None;
+        let new_originals = || names.iter().filter_map(|name| known.fresh.get(name.as_str()));
+        // It is being compressed, or its original has just gone.
+        if new_originals().any(|original| (is_compressed && entry.is_start_of(original)) || !original.path.exists()) {
+            return false;
+        }
+        let named = names.iter().filter_map(|name| known.by_name.get(name.as_str())).flatten();
+        let replaced = known.by_name.get(&*entry.name).into_iter().flatten();
+        let replaced = replaced.filter(|identity| self.files.get(identity).is_some_and(Tailed::may_be_replaced));
+        let lost = known.lost.iter().take_while(|_| is_compressed || !new.is_listed);
+        let mut originals: Vec<_> = named.chain(replaced).chain(lost).copied().collect();
+        originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
+        match originals.into_iter().find_map(|identity| self.settle_by(identity, new)) {
+            Some(is_taken_on) => is_taken_on,
+            None if new_originals().any(|original| entry.is_start_of(original)) => new.settle_as_copy(),
+            None => !new.is_spent,
+        }
+    }
+
+    /// Whether to take `new` on, if it is or may be a copy of the file with this `identity`.
+    fn settle_by(&mut self, identity: Identity, new: &mut Newcomer) -> Option<bool> {
+        let file = self.files.get_mut(&identity)?;
+        if !file.is_lost {
+            return file
+                .is_copied_by(&new.entry, &self.reading)
+                .map_or(Some(false), |is| is.then(|| new.settle_as_copy()));
+        }
+        match file.goes_on_in(&new.entry, &self.reading) {
+            Some(true) => self.move_file(identity, new.entry.clone(), new.is_listed),
+            // The file grew between its copying and its truncation.
+            Some(false) if file.copy == Some(new.entry.identity) => {
+                new.is_spent = true;
+                return Some(true);
+            }
+            Some(false) => return None,
+            None => file.is_awaited = true,
+        }
+        Some(false)
     }
 
     fn move_file(&mut self, from: Identity, to: FileEntry, is_listed: bool) {
@@ -219,6 +219,10 @@ impl Newcomer {
     /// Whether to take a copy on, as spent. One that may still grow, or take its original's place, is left for later.
     fn settle_as_copy(&mut self) -> bool {
         self.is_spent = true;
-        Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet()
+        let is_settled = Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet();
+        if is_settled && self.is_listed {
+            tracing::info!("{} is left unread, since by its name and its rows it is a copy", self.entry.name);
+        }
+        is_settled
     }
 }

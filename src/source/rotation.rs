@@ -12,6 +12,9 @@ use crate::disk::Blob;
 /// How many bytes are kept from each end of what was read.
 pub const MARK_BYTES: usize = 256;
 
+/// A number of this many digits in a name is taken for a date.
+const DATE_DIGITS: usize = 8;
+
 /// The first and last bytes of the first `length` of a file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Marks {
@@ -110,11 +113,13 @@ fn without_numbers(name: &str) -> impl Iterator<Item = &str> {
     name[stem..].match_indices(['.', '-', '_']).map(move |(at, _)| &name[..stem + at])
 }
 
-/// The names that `name` may be a copy of: `a.log` for `a.log.1`, `a.log.gz` and `a.1.log`.
+/// The names that `name` may be a copy of: `a.log` for `a.log.1`, `a.log.gz`, `a.1.log` and `a-20240131.log`.
+/// `a-2.log` is a file of its own.
 pub fn earlier_names(name: &str) -> impl Iterator<Item = String> {
     let plain = uncompressed(name);
     let (stem, extension) = plain.rsplit_once('.').unwrap_or_default();
-    let numbered_within = without_numbers(stem).map(move |stem| format!("{stem}.{extension}"));
+    let is_rotated = move |own: &&str| stem[own.len()..].starts_with('.') || stem.len() - own.len() > DATE_DIGITS;
+    let numbered_within = without_numbers(stem).filter(is_rotated).map(move |stem| format!("{stem}.{extension}"));
     without_numbers(plain).chain((plain != name).then_some(plain)).map(str::to_owned).chain(numbered_within)
 }
 

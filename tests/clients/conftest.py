@@ -34,7 +34,7 @@ class Weir:
         self.folder, self.processes = folder, []
 
     def run(self, sql):
-        return subprocess.run([WEIR, "run", "-e", sql], cwd=self.folder, capture_output=True, text=True)
+        return subprocess.run([WEIR, "run", "-e", sql], cwd=self.folder, check=False, capture_output=True, text=True)
 
     def start(self, *arguments):
         environment = {**os.environ, "WEIR_ADMIN_PASSWORD": "admin-word"}

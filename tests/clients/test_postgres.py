@@ -27,7 +27,7 @@ def serve(weir, *arguments):
 
 def psql(address, command, options="", user="analyst"):
     url = f"postgres://{user}:{user}-word@{address}/weir{options}"
-    done = subprocess.run([program("psql"), "-XAt", url, "-c", command], capture_output=True, text=True)
+    done = subprocess.run([program("psql"), "-XAt", url, "-c", command], check=False, capture_output=True, text=True)
     return done.stdout + done.stderr
 
 
@@ -73,6 +73,6 @@ def test_jdbc_lists_tables_and_fetches_rows(weir):
     if not os.path.exists(driver):
         pytest.skip("the JDBC driver is not installed")
     command = [program("java"), "-cp", driver, Path(__file__).with_name("Listing.java"), serve(weir)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, check=False, capture_output=True, text=True)
     want = ["public.sales TABLE", "public.items VIEW", "item text", *["tea 2.50 2024-02-29T10:00:00.250Z"] * 7, "25"]
     assert done.stdout.splitlines() == want, done.stderr

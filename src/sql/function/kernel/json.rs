@@ -3,10 +3,11 @@
 use datafusion::arrow::array::{ArrayRef, AsArray};
 use datafusion::arrow::datatypes::DataType;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::{Args, Entry, Returns};
 use crate::Result;
-use crate::format::{cell_text, json_to_array};
+use crate::format::cell_text;
 
 pub const KERNELS: &[Entry] = &[
     ("get_json_object", Returns::Text, |args| {
@@ -49,15 +50,14 @@ fn parse(text: &str) -> Option<Value> {
 
 /// As in Spark, text that is no JSON, and a value that does not fit its field, give NULL.
 pub fn from_json(args: &Args) -> Result<ArrayRef> {
-    let broken =
-        || if matches!(args.returns, DataType::Struct(_)) { Value::Object(Default::default()) } else { Value::Null };
-    let texts = args.array(0).0.as_string_view().iter();
-    let values: Vec<_> = texts
-        .map(|text| {
-            text.filter(|it| !it.trim().is_empty()).map_or(Value::Null, |text| parse(text).unwrap_or_else(broken))
-        })
-        .collect();
-    Ok(json_to_array(&values.iter().collect::<Vec<_>>(), args.returns)?.0)
+    let broken = if matches!(args.returns, DataType::Struct(_)) { "{}" } else { "null" };
+    let first = |text| {
+        serde_json::Deserializer::from_str(text)
+            .into_iter::<&RawValue>()
+            .next()
+            .map(|it| it.map_or(broken, RawValue::get))
+    };
+    Ok(weir_decode::convert_json(args.array(0).0.as_string_view().iter().map(|text| first(text?)), args.returns)?.array)
 }
 
 fn drop_null_fields(value: &mut Value, data_type: &DataType) {
