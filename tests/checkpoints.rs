@@ -422,3 +422,14 @@ fn starting_over_does_not_seed_a_table_twice() {
         assert_eq!(folder.job(sql, arguments).exits(0).rows(), ["1", "1", "2", "7", "8"]);
     }
 }
+
+#[test]
+fn starting_over_with_a_mistake_takes_nothing_back() {
+    let folder = Folder::new();
+    let tables = "CREATE STREAM s (n INT) WITH (location = 'in.csv'); CREATE TABLE t (n INT) WITH (location = 'out/');";
+    folder.write("in.csv", "1\n").job(&format!("{tables} INSERT INTO t SELECT n FROM s"), &["--drain"]).exits(0);
+    folder
+        .job(&format!("{tables} INSERT INTO t SELECT m FROM s"), &["--drain", "--fresh"])
+        .fails_with(&["unknown column"]);
+    assert_eq!(folder.job(&format!("{tables} SELECT n FROM t"), &[]).exits(0).rows(), ["1"]);
+}

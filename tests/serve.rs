@@ -172,6 +172,9 @@ async fn a_view_that_a_client_creates_follows_its_stream_through_a_restart() {
     let admin = server.client("admin").await;
     assert!(refusal(&admin, "SELECT * FROM trips").await.contains("MATERIALIZED VIEW"));
     assert!(refusal(&admin, "DROP MATERIALIZED VIEW summary").await.contains("server's job"));
+    for sql in ["TRUNCATE summary", "COPY summary TO STDOUT", "SET statement_timeout = 5"] {
+        refusal(&admin, sql).await;
+    }
     rows(&admin, "CREATE MATERIALIZED VIEW total AS SELECT sum(riders) AS n FROM trips").await;
     await_rows(&admin, "SELECT * FROM total", &["6"]);
     server.process.signal(Signal::SIGTERM).exits(0);
@@ -212,7 +215,7 @@ async fn a_parameter_is_a_value_and_a_transaction_only_reads() {
     let admin = server.client("admin").await;
     let odd = "it's \\ ${env:ANALYST} $1; --";
     assert_eq!(admin.query_one("SELECT $1", &[&odd]).await.unwrap().get::<_, &str>(0), odd);
-    assert_eq!(rows(&admin, "SELECT 'a\\b', array(1, 2), NULL; SELECT 2").await, ["a\\b,[1,2],NULL", "2"]);
+    assert_eq!(rows(&admin, "SELECT r'a\\b', array(1, 2), NULL; SELECT 2").await, ["a\\b,[1,2],NULL", "2"]);
     assert!(refusal(&admin, "BEGIN; DROP VIEW known").await.contains("autocommit"));
     assert_eq!(rows(&admin, "ROLLBACK; SELECT * FROM known").await, ["open"]);
 }

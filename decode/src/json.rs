@@ -150,7 +150,7 @@ fn skip_space(text: &[u8], mut at: usize) -> usize {
 }
 
 #[inline(always)]
-fn value_end(text: &[u8], start: usize, levels: usize) -> Option<usize> {
+pub(crate) fn value_end(text: &[u8], start: usize, levels: usize) -> Option<usize> {
     let word = |word: &[u8]| text[start..].starts_with(word).then_some(start + word.len());
     match *text.get(start)? {
         b'"' => string_end(text, start),
@@ -166,15 +166,18 @@ fn value_end(text: &[u8], start: usize, levels: usize) -> Option<usize> {
 fn other_value_end(text: &[u8], start: usize, levels: usize) -> Option<usize> {
     let word = |word: &[u8]| text[start..].starts_with(word).then_some(start + word.len());
     match text[start] {
-        b'[' | b'{' => each_member(text, start, levels.checked_sub(1)?, |_, _| {}),
+        b'[' | b'{' if levels > 0 => each_member(text, start, |_, at| value_end(text, at, levels - 1)),
         _ => word(b"NaN").or_else(|| word(b"Infinity")),
     }
 }
 
-/// Tells of the key and the value of each member of the object or array at `start`, and gives its end.
-/// Its values may nest this many `levels`.
+/// The end of the object or array at `start`. `read` is given the key and the start of each value, and gives its end.
 #[inline(always)]
-fn each_member(text: &[u8], start: usize, levels: usize, mut tell: impl FnMut(Span, Span)) -> Option<usize> {
+pub(crate) fn each_member(
+    text: &[u8],
+    start: usize,
+    mut read: impl FnMut(Span, usize) -> Option<usize>,
+) -> Option<usize> {
     let closer = if text[start] == b'{' { b'}' } else { b']' };
     let mut at = skip_space(text, start + 1);
     if *text.get(at)? == closer {
@@ -187,24 +190,12 @@ fn each_member(text: &[u8], start: usize, levels: usize, mut tell: impl FnMut(Sp
             at = skip_space(text, key.end as usize);
             at = skip_space(text, (*text.get(at)? == b':').then_some(at + 1)?);
         }
-        let end = value_end(text, at, levels)?;
-        tell(key, Span::new(at, end));
-        at = skip_space(text, end);
+        at = skip_space(text, read(key, at)?);
         match *text.get(at)? {
             b',' => at = skip_space(text, at + 1),
             other => return (other == closer).then_some(at + 1),
         }
     }
-}
-
-/// Adds the key and the value of each member of the object at `span`, or each item of the array, to `parts`.
-///
-/// A `null` is an empty span, as is an item's key. `None` unless the span holds just that, from its `opener` on.
-pub(crate) fn members(block: &[u8], span: Span, opener: u8, parts: &mut Vec<(Span, Span)>) -> Option<()> {
-    let (text, start) = (&block[..span.end as usize], span.start as usize);
-    let add =
-        |key, value: Span| parts.push((key, if text[value.start as usize] == b'n' { Span::default() } else { value }));
-    (text[start] == opener && each_member(text, start, DEPTH_LIMIT, add)? == text.len()).then_some(())
 }
 
 fn depth(text: &[u8]) -> usize {

@@ -1,13 +1,13 @@
-//! JSON to arrays, structs and maps. Each level is cut into the spans of the next, and no value is built.
+//! JSON to arrays, structs and maps. One pass notes where the plain values are, and those are converted by column.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray, ListArray, MapArray, StructArray};
 use arrow_buffer::{NullBuffer, OffsetBuffer};
-use arrow_schema::{ArrowError, DataType, Fields};
+use arrow_schema::{ArrowError, DataType};
 
-use crate::json::members;
+use crate::json::{DEPTH_LIMIT, each_member, value_end};
 use crate::{Cells, Notation, Quoting, Span};
 
 /// A column of JSON values.
@@ -26,124 +26,183 @@ pub fn convert_json<'a>(
     texts: impl Iterator<Item = Option<&'a str>>,
     data_type: &DataType,
 ) -> Result<Nested, ArrowError> {
-    let mut block = Vec::new();
+    let mut block = Vec::with_capacity(32 * texts.size_hint().0);
     let span = |text: Option<&str>| {
         let start = block.len();
-        block
-            .extend_from_slice(text.map(str::trim_ascii).filter(|text| *text != "null").unwrap_or_default().as_bytes());
+        block.extend_from_slice(text.map_or("null", str::trim_ascii).as_bytes());
         Span::new(start, block.len())
     };
     let spans: Vec<Span> = texts.map(span).collect();
-    let mut converter = Converter { cells: Cells::new(&block, &[], Some(Quoting::json(&block))), stranger: None };
-    converter.cells.utf8 = true;
-    let (array, mut misfits) = converter.convert(&spans, data_type)?;
+    let cells = Cells { utf8: true, ..Cells::new(&block, &[], Some(Quoting::json(&block))) };
+    let (mut reader, mut root) = (Reader { cells, stranger: None }, Node::of(data_type));
+    for (row, span) in spans.into_iter().enumerate() {
+        let text = &block[..span.end as usize];
+        if reader.read(&mut root, text, span.start as usize) != Some(text.len()) {
+            root.truncate(row);
+            root.push_misfit();
+        }
+    }
+    let (array, mut misfits) = root.finish(cells)?;
     misfits.sort_unstable();
     misfits.dedup();
-    Ok(Nested { array, misfits, stranger: converter.stranger })
+    Ok(Nested { array, misfits, stranger: reader.stranger })
 }
 
-struct Converter<'a> {
-    cells: Cells<'a>,
-    stranger: Option<String>,
-}
-
-/// The containers of one level.
-struct Level {
-    /// The key and the value of each member of each, and how many each has.
-    parts: Vec<(Span, Span)>,
-    offsets: OffsetBuffer<i32>,
-    nulls: Option<NullBuffer>,
+/// The values at one place in a type.
+struct Node<'a> {
+    data_type: &'a DataType,
+    /// Where each is. NULL is an empty span.
+    spans: Vec<Span>,
+    /// Of a list or a map, how many items there are up to the end of each.
+    ends: Vec<i32>,
+    /// A struct's fields, a list's items, or a map's keys and values.
+    children: Vec<Node<'a>>,
     misfits: Vec<usize>,
 }
 
-type Converted = Result<(ArrayRef, Vec<usize>), ArrowError>;
+impl<'a> Node<'a> {
+    fn of(data_type: &'a DataType) -> Self {
+        let children = match data_type {
+            DataType::Struct(fields) => fields.iter().map(|field| Self::of(field.data_type())).collect(),
+            DataType::List(item) => vec![Self::of(item.data_type())],
+            DataType::Map(entry, _) => Self::of(entry.data_type()).children,
+            _ => Vec::new(),
+        };
+        Self { data_type, spans: Vec::new(), ends: Vec::new(), children, misfits: Vec::new() }
+    }
 
-impl Converter<'_> {
-    fn convert(&mut self, spans: &[Span], data_type: &DataType) -> Converted {
+    /// Ends a value, whose parts have been read. The fields that it lacks are NULL.
+    #[inline]
+    fn push(&mut self, span: Span) {
+        self.spans.push(span);
+        match (self.data_type, &mut self.children[..]) {
+            (_, []) => {}
+            (DataType::Struct(_), fields) => {
+                let lacking = fields.iter_mut().filter(|field| field.spans.len() < self.spans.len());
+                lacking.for_each(|field| field.push(Span::default()));
+            }
+            (_, [items, ..]) => self.ends.push(items.spans.len() as i32),
+        }
+    }
+
+    fn push_misfit(&mut self) {
+        self.misfits.push(self.spans.len());
+        self.push(Span::default());
+    }
+
+    /// Drops all but the first `count` values, and whatever has been read of a next.
+    fn truncate(&mut self, count: usize) {
+        self.spans.truncate(count);
+        self.ends.truncate(count);
+        while self.misfits.pop_if(|misfit| *misfit >= count).is_some() {}
+        let is_struct = matches!(self.data_type, DataType::Struct(_));
+        let kept = if is_struct { count } else { self.ends.last().map_or(0, |&end| end as usize) };
+        self.children.iter_mut().for_each(|child| child.truncate(kept));
+    }
+
+    fn finish(self, cells: Cells) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
+        let Self { data_type, spans, ends, children, mut misfits } = self;
         if !data_type.is_nested() {
-            let (array, misfits) = Cells { spans, ..self.cells }.convert(data_type, &Notation::default())?;
-            if misfits.is_empty() {
+            let (array, unfit) = Cells { spans: &spans, ..cells }.convert(data_type, &Notation::default())?;
+            if unfit.is_empty() {
                 return Ok((array, misfits));
             }
-            let mut is_misfit = vec![false; spans.len()];
-            misfits.iter().for_each(|&row| is_misfit[row] = true);
-            return Ok((arrow_select::nullif::nullif(&array, &BooleanArray::from(is_misfit))?, misfits));
+            let mut is_unfit = vec![false; spans.len()];
+            unfit.iter().for_each(|&row| is_unfit[row] = true);
+            return Ok((
+                arrow_select::nullif::nullif(&array, &BooleanArray::from(is_unfit))?,
+                [misfits, unfit].concat(),
+            ));
         }
-        let Level { parts, offsets, nulls, mut misfits } = self.cut(spans, data_type);
-        let owner = |part: usize| offsets.partition_point(|&start| start as usize <= part) - 1;
-        let values = || parts.iter().map(|(_, value)| *value).collect::<Vec<_>>();
+        let (is_struct, mut columns) = (matches!(data_type, DataType::Struct(_)), Vec::new());
+        for (place, child) in children.into_iter().enumerate() {
+            // A key cannot be NULL, even where it does not fit.
+            let (column, inner) = match data_type {
+                DataType::Map(..) if place == 0 => {
+                    Cells { spans: &child.spans, ..cells }.convert(child.data_type, &Notation::default())?
+                }
+                _ => child.finish(cells)?,
+            };
+            let owner = |part: usize| if is_struct { part } else { ends.partition_point(|&end| end as usize <= part) };
+            misfits.extend(inner.into_iter().map(owner));
+            columns.push(column);
+        }
+        let nulls =
+            Some(spans.iter().map(|span| span.end > 0).collect::<NullBuffer>()).filter(|it| it.null_count() > 0);
+        let offsets = OffsetBuffer::new([0].into_iter().chain(ends).collect());
         let array: ArrayRef = match data_type {
             DataType::Struct(fields) => {
-                let mut columns = Vec::new();
-                for (spans, field) in self.by_field(&parts, &offsets, fields).iter().zip(fields) {
-                    let (column, inner) = self.convert(spans, field.data_type())?;
-                    columns.push(column);
-                    misfits.extend(inner);
-                }
                 Arc::new(StructArray::try_new_with_length(fields.clone(), columns, nulls, spans.len())?)
             }
-            DataType::List(item) => {
-                let (items, inner) = self.convert(&values(), item.data_type())?;
-                misfits.extend(inner.into_iter().map(owner));
-                Arc::new(ListArray::try_new(item.clone(), offsets, items, nulls)?)
-            }
+            DataType::List(item) => Arc::new(ListArray::try_new(item.clone(), offsets, columns.remove(0), nulls)?),
             DataType::Map(entry, sorted) if let DataType::Struct(pair) = entry.data_type() => {
-                let keys: Vec<_> = parts.iter().map(|(key, _)| *key).collect();
-                let (keys, bad_keys) =
-                    Cells { spans: &keys, ..self.cells }.convert(pair[0].data_type(), &Notation::default())?;
-                let (items, bad_items) = self.convert(&values(), pair[1].data_type())?;
-                misfits.extend(bad_keys.into_iter().chain(bad_items).map(owner));
-                let entries = StructArray::try_new(pair.clone(), vec![keys, items], None)?;
+                let entries = StructArray::try_new(pair.clone(), columns, None)?;
                 Arc::new(MapArray::try_new(entry.clone(), offsets, entries, nulls, *sorted)?)
             }
             other => return Err(ArrowError::ParseError(format!("JSON cannot be read as {other}"))),
         };
         Ok((array, misfits))
     }
+}
 
-    fn cut(&self, spans: &[Span], data_type: &DataType) -> Level {
-        let opener = if matches!(data_type, DataType::List(_)) { b'[' } else { b'{' };
-        let (mut parts, mut offsets, mut misfits) = (Vec::with_capacity(4 * spans.len()), vec![0], Vec::new());
-        let cut = |(row, &span): (usize, &Span)| {
-            let (start, is_null) = (parts.len(), span.start == span.end);
-            let fits = !is_null && members(self.cells.block, span, opener, &mut parts).is_some();
-            if !fits && !is_null {
-                parts.truncate(start);
-                misfits.push(row);
-            } else if matches!(data_type, DataType::Map(..)) && parts.len() > start + 1 {
-                self.drop_repeated_keys(&mut parts, start);
-            }
-            offsets.push(parts.len() as i32);
-            fits
-        };
-        let nulls = Some(spans.iter().enumerate().map(cut).collect::<NullBuffer>()).filter(|it| it.null_count() > 0);
-        Level { parts, offsets: OffsetBuffer::new(offsets.into()), nulls, misfits }
-    }
+struct Reader<'a> {
+    cells: Cells<'a>,
+    stranger: Option<String>,
+}
 
-    /// Among the `parts` from `start` on, a key keeps its first place and its last value.
-    fn drop_repeated_keys(&self, parts: &mut Vec<(Span, Span)>, start: usize) {
-        let mut places = HashMap::new();
-        for (key, value) in parts.split_off(start) {
-            match *places.entry(self.cells.content(key)).or_insert(parts.len()) {
-                place if place == parts.len() => parts.push((key, value)),
-                place => parts[place].1 = value,
-            }
+impl Reader<'_> {
+    /// Adds the value at `start` to `node`, and gives its end. `None` if it is no JSON.
+    #[inline(always)]
+    fn read(&mut self, node: &mut Node, text: &[u8], start: usize) -> Option<usize> {
+        let first = *text.get(start)?;
+        if let (b'[', DataType::List(_)) | (b'{', DataType::Struct(_) | DataType::Map(..)) = (first, node.data_type) {
+            return self.read_parts(node, text, start).inspect(|&end| node.push(Span::new(start, end)));
         }
+        let end = value_end(text, start, DEPTH_LIMIT)?;
+        match first {
+            b'n' => node.push(Span::default()),
+            _ if node.children.is_empty() => node.spans.push(Span::new(start, end)),
+            _ => node.push_misfit(),
+        }
+        Some(end)
     }
 
-    /// For each of the `fields`, its value in each object.
-    fn by_field(&mut self, parts: &[(Span, Span)], offsets: &[i32], fields: &Fields) -> Vec<Vec<Span>> {
-        let mut columns = vec![vec![Span::default(); offsets.len() - 1]; fields.len()];
-        for (row, ends) in offsets.windows(2).enumerate() {
-            for (usual, &(key, value)) in parts[ends[0] as usize..ends[1] as usize].iter().enumerate() {
-                let key = self.cells.content(key);
-                let is_it = |place: &usize| fields[*place].name().as_bytes().eq_ignore_ascii_case(&key);
-                match (usual..fields.len()).chain(0..usual.min(fields.len())).find(is_it) {
-                    Some(place) => columns[place][row] = value,
-                    None => _ = self.stranger.get_or_insert_with(|| String::from_utf8_lossy(&key).into_owned()),
+    #[inline(never)]
+    fn read_parts(&mut self, node: &mut Node, text: &[u8], start: usize) -> Option<usize> {
+        let (row, children) = (node.spans.len(), &mut node.children);
+        match node.data_type {
+            DataType::Struct(fields) => each_member(text, start, |key, at| {
+                let name = match self.cells.quoting {
+                    Some(Quoting { escape: None, .. }) => text[key.start as usize + 1..key.end as usize - 1].into(),
+                    _ => self.cells.content(key),
+                };
+                let Some(place) = fields.iter().position(|field| field.name().as_bytes().eq_ignore_ascii_case(&name))
+                else {
+                    self.stranger.get_or_insert_with(|| String::from_utf8_lossy(&name).into_owned());
+                    return value_end(text, at, DEPTH_LIMIT);
+                };
+                if children[place].spans.len() > row {
+                    children[place].truncate(row);
                 }
+                self.read(&mut children[place], text, at)
+            }),
+            DataType::List(_) => each_member(text, start, |_, at| self.read(&mut children[0], text, at)),
+            _ => {
+                // A key that is repeated keeps its first place, and its last value.
+                let (mut entries, mut places) = (Vec::new(), HashMap::new());
+                let end = each_member(text, start, |key, at| {
+                    match *places.entry(self.cells.content(key)).or_insert(entries.len()) {
+                        place if place == entries.len() => entries.push((key, at)),
+                        place => entries[place].1 = at,
+                    }
+                    value_end(text, at, DEPTH_LIMIT)
+                })?;
+                for (key, at) in entries {
+                    children[0].push(key);
+                    self.read(&mut children[1], text, at)?;
+                }
+                Some(end)
             }
         }
-        columns
     }
 }

@@ -216,3 +216,18 @@ fn a_spelling_shows_its_convention_or_is_ambiguous() {
     ];
     times.iter().for_each(|(text, want)| assert_eq!(Leaning::of_time(text.as_bytes()), *want, "{text}"));
 }
+
+#[test]
+fn broken_nested_json_costs_its_own_row() {
+    use arrow_schema::Field;
+    let item = DataType::Struct(vec![Field::new("n", DataType::Int32, true)].into());
+    let list = DataType::new_list(item, true);
+    let texts =
+        [r#"[{"n":1},{}]"#, r#"[{"n":2},{"n":3"#, "null", r#"[{"N":4,"n":5,"x":[]}, 7]"#, r#"[{"n":"a"}] "#, "[]x"];
+    let found = convert_json(texts.into_iter().map(Some), &list).unwrap();
+    let lists = found.array.as_list::<i32>();
+    let numbers = lists.values().as_struct().column(0).as_primitive::<arrow_array::types::Int32Type>();
+    assert_eq!(numbers.iter().collect::<Vec<_>>(), [Some(1), None, Some(5), None, None]);
+    assert_eq!((&lists.offsets()[..], found.misfits), (&[0, 2, 2, 2, 4, 5, 5][..], vec![1, 3, 4, 5]));
+    assert_eq!(found.stranger.as_deref(), Some("x"));
+}

@@ -49,7 +49,7 @@ impl Catalog {
             match if_not_exists || *stored == new.verifier || stored.accepts(password) {
                 true => Ok(()),
                 false => Err(Error::new(format!("the role `{name}` exists already, with another password"))
-                    .with_help("change that with ALTER ROLE")
+                    .with_help("first change that with ALTER ROLE, from a client or with `weir run --warehouse`")
                     .at_word(name)),
             }
         })

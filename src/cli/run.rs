@@ -84,7 +84,7 @@ pub struct Engine {
     /// Replace ${NAME} in the SQL
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = assignment)]
     variables: Vec<(String, String)>,
-    /// Keep the catalog and the managed tables here, or in an object store [default: they last for the run]
+    /// Keep the catalog and the managed tables here, or in an object store [default: they last for the run; under serve, .weir/warehouse]
     #[arg(long, value_name = "DIR")]
     warehouse: Option<PathBuf>,
     #[command(flatten)]

@@ -171,8 +171,18 @@ impl<K: Eq + Hash> StreamClock<K> {
         behind
     }
 
-    /// With an idle timeout, lets time run on with the wall clock once every input is quiet.
+    /// Whether an input that is quiet may yet stop holding the others back, with no further row.
+    pub fn awaits_quiet(&self, now: i64) -> bool {
+        self.inputs.len() > 1
+            && self.last_row.is_some_and(|(newest, at)| self.watermark < newest && now - at < QUIET_LIMIT)
+    }
+
+    /// Lets go of the inputs that have long been quiet. With an idle timeout, lets time run on with the wall clock once
+    /// every input is.
     pub fn tick(&mut self, now: i64) {
+        if self.awaits_quiet(now) {
+            self.advance(now);
+        }
         if let (Some(timeout), Some((newest, at))) = (self.idle_timeout, self.last_row)
             && now - at >= timeout
             && newest > i64::MIN
@@ -202,4 +212,18 @@ impl InputClock {
     fn is_unread(&self) -> bool {
         self.newest == i64::MIN && self.quiet_since.is_none()
     }
+}
+
+#[test]
+fn a_quiet_input_lets_go_without_another_row() {
+    let mut clock = StreamClock::new(0, None);
+    ["rotated", "current"].into_iter().for_each(|input| clock.open(input));
+    for (input, time, now) in [("rotated", 1, 0), ("current", 9, 8 * SECOND)] {
+        clock.observe(&input, &[time - 1, time], now);
+        clock.caught_up(&input, now);
+    }
+    clock.tick(QUIET_LIMIT - 1);
+    assert_eq!(clock.watermark(), 1);
+    clock.tick(QUIET_LIMIT);
+    assert_eq!((clock.watermark(), clock.awaits_quiet(QUIET_LIMIT)), (9, false));
 }

@@ -191,6 +191,12 @@ impl Feed {
         self.clock.as_ref().map(|(clock, _)| clock.watermark())
     }
 
+    /// Whether the wall clock alone may move its watermark on.
+    pub fn follows_clock(&self) -> bool {
+        self.table.options.idle_timeout.is_some()
+            || self.clock.as_ref().is_some_and(|(clock, _)| clock.awaits_quiet(types::now()))
+    }
+
     pub fn figures(&self, now: i64) -> StreamFigures {
         let slowest = self.clock.as_ref().and_then(|(clock, _)| clock.slowest(now));
         StreamFigures {

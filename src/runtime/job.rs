@@ -329,7 +329,7 @@ impl Job {
             return self.next_batch;
         }
         let follows_clock = self.queries.iter().any(|running| running.query.pipeline.follows_clock)
-            || self.feeds.iter().any(|feed| feed.table.options.idle_timeout.is_some());
+            || self.feeds.iter().any(Feed::follows_clock);
         let tick = || Instant::now() + Duration::from_micros((CLOCK_TICK - types::now().rem_euclid(CLOCK_TICK)) as u64);
         [
             self.next_batch,

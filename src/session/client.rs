@@ -26,7 +26,9 @@ impl Session {
     /// This session, remembering nothing of the inputs that it has read.
     pub(crate) fn afresh(&self) -> Self {
         let options = Options { memory_limit: Some(self.shared.memory_limit), ..self.options().clone() };
-        Self { shared: Shared::new(options), ..self.clone() }
+        // The process's metrics are of its jobs.
+        let shared = metrics::with_local_recorder(&metrics::NoopRecorder, || Shared::new(options));
+        Self { shared, ..self.clone() }
     }
 
     pub(crate) fn options(&self) -> &Options {

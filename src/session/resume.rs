@@ -18,6 +18,7 @@ pub struct Resume {
     /// How many groups of streaming statements have run. Each has a checkpoint of its own.
     stage: usize,
     opened: Option<(Checkpoint, Recovered)>,
+    is_put_off: bool,
     has_skipped: bool,
     /// The checkpoint of a job whose tables last only for the session.
     scratch: Option<TempDir>,
@@ -51,7 +52,7 @@ impl Resume {
             .clone()
             .or(by_default)
             .filter(|_| (options.mode != Mode::Batch || options.stream_location.is_some()) && !options.check_only);
-        Self { directory, stage: 0, opened: None, has_skipped: false, scratch: None, shared }
+        Self { directory, stage: 0, opened: None, is_put_off: false, has_skipped: false, scratch: None, shared }
     }
 
     pub fn is_asked_for(&self) -> bool {
@@ -65,7 +66,17 @@ impl Resume {
 
     /// Opens the checkpoint of the streams that come next, if they have one already, and gives its sinks.
     pub fn open(&mut self) -> Result<Vec<Destination>> {
-        self.opened = None;
+        (self.opened, self.is_put_off) = (None, self.shared.options.fresh);
+        if self.is_put_off { Ok(Vec::new()) } else { self.open_now() }
+    }
+
+    /// With `--fresh`, takes back what the job wrote. That waits until rows are to be read or written, so that a mistake
+    /// in the statements before costs nothing.
+    pub fn start_over(&mut self) -> Result<()> {
+        std::mem::take(&mut self.is_put_off).then(|| self.open_now()).transpose().map(drop)
+    }
+
+    fn open_now(&mut self) -> Result<Vec<Destination>> {
         let existing = self.stage_directory().filter(|directory| Checkpoint::exists(directory));
         self.opened = existing.map(|directory| Checkpoint::open(directory, self.shared.options.fresh)).transpose()?;
         Ok(self.opened.as_ref().map(|(checkpoint, _)| checkpoint.destinations()).unwrap_or_default())
@@ -73,6 +84,7 @@ impl Resume {
 
     /// Whether a statement that would empty or fill `table` is to be skipped, since the job goes on there.
     pub fn spares(&mut self, Write { table, replace, .. }: &Write) -> Result<bool> {
+        self.start_over()?;
         let destination = &Destination::of(table)?;
         self.opened.as_mut().map(|(checkpoint, _)| checkpoint.reach(destination)).transpose()?;
         // Starting over takes back only streamed rows, so those that an `INSERT INTO` added before them are still there.
@@ -99,6 +111,7 @@ impl Resume {
         writes: Vec<Option<Write>>,
         scratch: Option<&Path>,
     ) -> Result<Option<Durable>> {
+        self.start_over()?;
         let is_passing = |write: &&Write| {
             scratch.is_some_and(|it| Path::new(&write.table.options.location.to_string()).starts_with(it))
         };

@@ -77,6 +77,7 @@ impl Runner {
             }
         }
         self.run_streams().await?;
+        self.resume.start_over()?;
         self.resume.finish()?;
         let after = self.session.summary();
         match after.rows_read - before.rows_read {
@@ -287,7 +288,11 @@ impl Runner {
 
     /// Runs the streaming queries so far to their end, if `plan` reads data and so must come after them.
     async fn wait_for_streams(&mut self, plan: &LogicalPlan) -> Result<()> {
-        if self.check_reachable(plan)? { self.run_streams().await } else { Ok(()) }
+        if self.check_reachable(plan)? {
+            self.run_streams().await?;
+            self.resume.start_over()?;
+        }
+        Ok(())
     }
 
     /// Whether `plan` reads data. It is an error if it does, after a query that never ends.

@@ -44,7 +44,9 @@ impl Resolver<'_> {
                 )?
             }
             (Target::Table(name), _) => match self.definition(&TableName::of(name)?)? {
-                definition if definition.create.kind == ObjectKind::Table => self.table(&definition)?,
+                definition if definition.create.kind == ObjectKind::Table && !definition.create.materialized => {
+                    self.table(&definition)?
+                }
                 other => {
                     return Err(Error::new(format!("`{}` is no table, so it cannot be written to", other.name))
                         .at_word(&other.name));

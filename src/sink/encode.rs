@@ -116,9 +116,14 @@ impl Encoder {
                 };
                 let properties = WriterProperties::builder()
                     .set_compression(compression)
-                    .set_dictionary_page_size_limit(DICTIONARY_BYTES)
-                    .build();
-                let settings = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+                    .set_dictionary_page_size_limit(DICTIONARY_BYTES);
+                // Measurements seldom repeat.
+                let floats = schema.fields().iter().filter(|field| field.data_type().is_floating());
+                let properties = floats.fold(properties, |it, field| {
+                    it.set_column_dictionary_enabled(field.name().as_str().into(), false)
+                });
+                let settings =
+                    ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
                 let writer = ArrowWriter::try_new_with_options(Settling::new(file), schema.clone(), settings)?;
                 let (writer, factory) = writer.into_serialized_writer()?;
                 (Target::Parquet(writer.into()), Recipe::Parquet(factory, schema.clone()))

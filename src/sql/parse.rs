@@ -156,6 +156,11 @@ fn copy(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
         false => select_all(parser)?,
     };
     expect_any(parser, &["to"])?;
+    if take_words(parser, "stdout") {
+        return Err(Error::new("COPY writes to a location")
+            .with_help("run the query itself; psql has --csv")
+            .at_word("stdout"));
+    }
     let mut options = vec![("location".to_owned(), text(parser)?)];
     if take_any(parser, &["with", "options"]).is_some() || parser.peek_token_ref().token == Token::LParen {
         options.extend(parenthesised(parser, option)?);

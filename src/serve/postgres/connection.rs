@@ -20,7 +20,7 @@ use super::request::{Kind, PUBLIC, Request};
 use super::rows::{Table, plain};
 use crate::catalog::Catalog;
 use crate::session::{Access, text_table};
-use crate::sql::{Statement, TableName};
+use crate::sql::{Statement, TableName, Target};
 use crate::{Error, Mode, Options, Result, Script, Session};
 
 pub struct Connection {
@@ -140,6 +140,9 @@ impl Connection {
                 return views.create(create, script, &schema).await.map(|()| None);
             }
             Statement::Create(create) if create.or_replace => vec![qualified(&create.name)?],
+            Statement::Insert(insert) if let Target::Table(name) = &insert.target => {
+                views.has(&qualified(name)?).map(|_| Vec::new())?
+            }
             Statement::Drop { names, .. } => names.iter().map(qualified).collect::<Result<_>>()?,
             Statement::DropSchema { name, cascade: true, .. } => {
                 let objects = session.visible()?.into_iter().map(|it| (it.schema, it.name));

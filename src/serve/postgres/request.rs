@@ -93,7 +93,17 @@ impl Request {
             ["set", "timezone", ..] | ["set", _, "timezone", ..] => restate("SET TIME ZONE "),
             ["set", "search_path", ..] | ["set", _, "search_path", ..] => restate("USE "),
             ["set", "time", "zone", ..] => Kind::Weir,
+            ["set", ..]
+                if words.contains(&"statement_timeout")
+                    && !["0", "'0'"].contains(&&*value.iter().map(Token::to_string).collect::<String>()) =>
+            {
+                return Err(Error::new("weir has no statement_timeout").with_help("have the client cancel the query"));
+            }
             ["set", ..] if !tokens.contains(&Token::Period) => Kind::Needless,
+            ["show", "timezone"] | ["show", "time", "zone"] => {
+                tokens = vec![Token::make_word("SELECT current_timezone() AS TimeZone", None)];
+                Kind::Weir
+            }
             ["show", name, ..] if let Some((name, value)) = SETTINGS.iter().find(|(known, _)| *known == name) => {
                 Kind::Setting(name, value)
             }
@@ -115,7 +125,7 @@ impl Request {
             .join(" ")
             .to_uppercase()
             .replace("INSERT", "INSERT 0 0")
-            .replace("MATERIALIZED", "VIEW")
+            .replace("MATERIALIZED", "MATERIALIZED VIEW")
     }
 
     pub fn parameter_count(&self) -> usize {
@@ -136,6 +146,14 @@ impl Request {
                     Some(value) => literal(value, &string)?,
                     None => return Err(Error::new(format!("there is no value for ${number}"))),
                 },
+                // Every string is raw here, and an `r` before one would make its escapes so too.
+                Token::Word(word)
+                    if is_own
+                        && word.value.eq_ignore_ascii_case("r")
+                        && matches!(self.tokens.get(place + 1), Some(Token::SingleQuotedString(_))) =>
+                {
+                    String::new()
+                }
                 Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => string(text),
                 Token::DollarQuotedString(text) => string(&text.value),
                 Token::Word(word)
