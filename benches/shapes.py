@@ -40,6 +40,9 @@ FROM reviews WHERE body LIKE '%refund%' GROUP BY city""",
     .agg(pl.col('body').str.len_chars().cast(pl.Int64).sum(), pl.col('stars').mean()))""",
 )
 
+# DuckDB's parallel reader may give up on quoted line breaks.
+TEXT.duckdb["one reader"] = TEXT.duckdb[""].replace("auto_detect = false", "auto_detect = false, parallel = false")
+
 EVERY_COLUMN = portable(
     "columns",
     "every column read",

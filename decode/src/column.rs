@@ -9,7 +9,7 @@ use arrow_buffer::{NullBuffer, NullBufferBuilder};
 use arrow_schema::{ArrowError, DataType, TimeUnit};
 
 use crate::number::{Float, short_float, short_integer};
-use crate::time::{cell_fields, day_of};
+use crate::time::{cell_fields, day_of, usual_date};
 use crate::{Convention, Habit, Span, TimeParser, is_code, parse_float, parse_scaled};
 
 /// How many digits a double holds exactly.
@@ -134,7 +134,8 @@ impl<'a> Cells<'a> {
             }
             DataType::Date32 => {
                 let parse = |text: &[u8]| cell_fields(text, notation.date_format.as_deref(), habit).and_then(day_of);
-                column.parsed::<Date32Type>(data_type, parse, parse)
+                let quick = |text: &[u8]| usual_date(text).filter(|_| notation.date_format.is_none());
+                column.parsed::<Date32Type>(data_type, quick, parse)
             }
             DataType::Timestamp(TimeUnit::Microsecond, zone) => {
                 let zone = zone.as_deref().unwrap_or("+00:00").parse()?;

@@ -30,7 +30,19 @@ pub struct JsonCells {
 #[derive(Default)]
 struct Member {
     lead: Vec<u8>,
+    /// The first 16 bytes of that, and a mask of those that it has.
+    start: (u128, u128),
     column: Option<usize>,
+}
+
+impl Member {
+    #[inline(always)]
+    fn leads(&self, text: &[u8]) -> bool {
+        match text.first_chunk() {
+            Some(first) if self.lead.len() <= 16 => u128::from_le_bytes(*first) & self.start.1 == self.start.0,
+            _ => text.starts_with(&self.lead),
+        }
+    }
 }
 
 struct Scanner<'a> {
@@ -82,7 +94,7 @@ impl Scanner<'_> {
         self.row.fill(Span::default());
         let mut at = start;
         for place in 0.. {
-            if !self.members.get(place).is_some_and(|member| text[at..].starts_with(&member.lead)) {
+            if !self.members.get(place).is_some_and(|member| member.leads(&text[at..])) {
                 let next = skip_space(text, at);
                 match &text[next..] {
                     b"}" if place > 0 => break,
@@ -136,6 +148,8 @@ impl Scanner<'_> {
         let member = &mut self.members[place];
         member.lead.clear();
         member.lead.extend_from_slice(&text[..=colon]);
+        let start = member.lead.iter().take(16).rev();
+        member.start = start.fold((0, 0), |(bytes, mask), &byte| (bytes << 8 | u128::from(byte), mask << 8 | 0xff));
         member.column = column;
         Some(())
     }

@@ -231,3 +231,14 @@ fn broken_nested_json_costs_its_own_row() {
     assert_eq!((&lists.offsets()[..], found.misfits), (&[0, 2, 2, 2, 4, 5, 5][..], vec![1, 3, 4, 5]));
     assert_eq!(found.stranger.as_deref(), Some("x"));
 }
+
+#[test]
+fn usual_dates_equal_the_general_reading() {
+    for year in [0, 1, 1600, 1900, 1969, 1970, 2000, 2024, 2100, 9999] {
+        for (month, day) in (0..14).flat_map(|month| (0..33).map(move |day| (month, day))) {
+            let text = format!("{year:04}-{month:02}-{day:02}");
+            let want = parse_date(text.as_bytes(), None).filter(|_| (month, day) != (2, 29));
+            assert_eq!(crate::time::usual_date(text.as_bytes()), want, "{text}");
+        }
+    }
+}

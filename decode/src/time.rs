@@ -112,6 +112,23 @@ pub fn parse_date(text: &[u8], format: Option<&str>) -> Option<i32> {
     fields(text, format).and_then(day_of)
 }
 
+/// `2025-05-01` as days since 1970. A leap day is left to the general reader.
+#[inline(always)]
+pub(crate) fn usual_date(text: &[u8]) -> Option<i32> {
+    const LENGTHS: [u32; 12] = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
+    const FROM_MARCH: [u32; 12] = [306, 337, 0, 31, 61, 92, 122, 153, 184, 214, 245, 275];
+    const DAYS_FROM_YEAR_MINUS_400: i32 = 719_469 + 146_097;
+    let &[a, b, c, d, b'-', e, f, b'-', g, h] = text else { return None };
+    let digits = leading_digits(u64::from_le_bytes([a, b, c, d, e, f, g, h]), 8)?;
+    let (month, day) = ((digits / 100 % 100).wrapping_sub(1) as usize, digits % 100);
+    if day.wrapping_sub(1) >= *LENGTHS.get(month)? {
+        return None;
+    }
+    // Years start in March here, so that a leap day is the last of its year.
+    let year = digits / 10_000 + 400 - u32::from(month < 2);
+    Some((365 * year + year / 4 - year / 100 + year / 400 + FROM_MARCH[month] + day) as i32 - DAYS_FROM_YEAR_MINUS_400)
+}
+
 pub(crate) fn cell_fields(text: &[u8], format: Option<&str>, habit: Habit) -> Option<Fields> {
     if format.is_some() { fields(text, format) } else { habit.time(text) }
 }

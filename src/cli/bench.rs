@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
 use indicatif::HumanCount;
 use nix::sys::resource::{UsageWho, getrusage};
 use serde::Serialize;
@@ -193,7 +194,8 @@ impl Bench<'_> {
         let started = Instant::now();
         let session =
             Session::new(Options { mode, stream_location: Some(location), prefer_changes, ..self.options.clone() })?;
-        let (mut rows, mut digest) = (session.query(self.script.clone()).await?, Digest::default());
+        let (mut run, mut digest) = (session.run([self.script.clone()]), Digest::default());
+        let mut rows = run.next().await.ok_or_else(|| Error::new("the job has no query"))??;
         if mode == Mode::Drain && rows.kind() == ResultKind::Bounded {
             return Err(
                 Error::new("the job's first query reads no stream").with_help("declare its input with CREATE STREAM")
@@ -203,7 +205,11 @@ impl Bench<'_> {
             update.batches.iter().try_for_each(|batch| digest.add(batch, rows.kind() == ResultKind::Changing))?;
             on_result.iter_mut().for_each(|on_result| on_result(update.rows_read));
         }
-        Ok(Pass { digest, summary: session.summary(), time: started.elapsed() })
+        let pass = Pass { digest, summary: session.summary(), time: started.elapsed() };
+        // The next pass needs the lock on the job's checkpoint.
+        session.stop();
+        while run.next().await.is_some() {}
+        Ok(pass)
     }
 }
 

@@ -63,13 +63,20 @@ fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Re
     let (mut table, maker) =
         (new_group_values(key_schema.into(), &GroupOrdering::None)?, KeyMaker::new(call.order_by(), &schema)?);
 
-    let (mut partitions, mut long_keys, mut groups) = (Vec::<Vec<Place>>::new(), LongKeys::default(), Vec::new());
-    for (number, batch) in batches.iter().enumerate() {
+    // The partitions are counted first, since growing them would take fresh memory twice over.
+    let (mut sizes, mut members, mut groups) = (Vec::new(), Vec::new(), Vec::new());
+    for batch in batches {
         let evaluate = |expr: &PhysicalExprRef| expr.evaluate(batch)?.into_array(batch.num_rows());
         table.intern(&call.partition_by().iter().map(evaluate).collect::<Result<Vec<_>>>()?, &mut groups)?;
-        partitions.resize_with(table.len(), Vec::new);
+        sizes.resize(table.len(), 0);
+        groups.iter().for_each(|&group| sizes[group] += 1);
+        members.push(groups.iter().map(|&group| group as u32).collect::<Vec<_>>());
+    }
+    let mut partitions: Vec<Vec<Place>> = sizes.into_iter().map(Vec::with_capacity).collect();
+    let mut long_keys = LongKeys::default();
+    for (number, (batch, groups)) in batches.iter().zip(members).enumerate() {
         let keys = maker.keys(batch)?;
-        places(&keys, number).zip(&groups).for_each(|(place, &group)| partitions[group].push(place));
+        places(&keys, number).zip(groups).for_each(|(place, group)| partitions[group as usize].push(place));
         long_keys.push(keys);
     }
 

@@ -1,5 +1,7 @@
 //! Spark's special forms of expression, as plain calls that [`Typed`](super::typed) resolves.
 
+use std::ops::ControlFlow;
+
 use datafusion::sql::sqlparser::ast::*;
 
 use super::function::{Family, family, function_names};
@@ -99,11 +101,7 @@ pub fn plain(expr: Expr) -> Result<Expr> {
                 .iter()
                 .take_while(|it| matches!((&*root, it), (Expr::Identifier(_), AccessExpr::Dot(_))))
                 .count();
-            for access in &mut access_chain[path..] {
-                if let AccessExpr::Dot(Expr::Identifier(name)) = access {
-                    *access = AccessExpr::Dot(string(&name.value));
-                }
-            }
+            names_as_fields(&mut access_chain[path..]);
             Expr::CompoundFieldAccess { root, access_chain }
         }
         Expr::Like { negated, any: true, expr, pattern, escape_char } => {
@@ -119,11 +117,48 @@ pub fn plain(expr: Expr) -> Result<Expr> {
                 patterns.into_iter().map(like).reduce(|a, b| binary(a, BinaryOperator::Or, b)).unwrap_or(string("")),
             ))
         }
+        Expr::AtTimeZone { .. } => {
+            return Err(Error::new("weir has no AT TIME ZONE")
+                .with_help("write from_utc_timestamp(time, zone), or SET TIME ZONE")
+                .at_word("zone"));
+        }
+        Expr::Lambda(mut lambda) => {
+            let parameters: Vec<_> = lambda.params.iter().map(|it| it.name.value.to_lowercase()).collect();
+            let _ = visit_expressions_mut(&mut lambda.body, |expr| {
+                fields_of_parameter(expr, &parameters);
+                ControlFlow::<()>::Continue(())
+            });
+            Expr::Lambda(lambda)
+        }
         Expr::Array(array) => call("array", array.elem),
         Expr::Tuple(values) | Expr::Struct { values, .. } => structure(values),
         Expr::Function(function) => plain_call(function)?,
         other => other,
     })
+}
+
+/// Makes `x.name` a field of a lambda's parameter, where the planner would take `x` for a table.
+fn fields_of_parameter(expr: &mut Expr, parameters: &[String]) {
+    let is_parameter = |name: &Ident| parameters.contains(&name.value.to_lowercase());
+    match expr {
+        Expr::CompoundIdentifier(parts) if is_parameter(&parts[0]) => {
+            let access_chain = parts[1..].iter().map(|name| AccessExpr::Dot(string(&name.value))).collect();
+            *expr = Expr::CompoundFieldAccess { root: Box::new(Expr::Identifier(parts[0].clone())), access_chain };
+        }
+        Expr::CompoundFieldAccess { root, access_chain } if matches!(&**root, Expr::Identifier(it) if is_parameter(it)) =>
+        {
+            names_as_fields(access_chain);
+        }
+        _ => {}
+    }
+}
+
+fn names_as_fields(accesses: &mut [AccessExpr]) {
+    for access in accesses {
+        if let AccessExpr::Dot(Expr::Identifier(name)) = access {
+            *access = AccessExpr::Dot(string(&name.value));
+        }
+    }
 }
 
 fn structure(values: Vec<Expr>) -> Expr {
@@ -205,6 +240,9 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
                 matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some());
             match family(&name) {
                 None if name == "explode" => {}
+                None if name == "to_char" => {
+                    return refuse("is not in weir: write date_format(time, 'yyyy-MM-dd HH:mm')");
+                }
                 None => {
                     return Err(Error::unknown("function", &name, function_names().chain(WITH_LAMBDA.map(|it| it.0))));
                 }

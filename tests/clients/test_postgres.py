@@ -62,6 +62,9 @@ def test_psycopg_sends_parameters_and_gets_types(weir, binary):
             assert connection.execute(sql, (*SALE, 3_000_000_000), binary=binary).fetchall() == [SALE]
         long = Decimal("-12345678901234567890123456789012345.678")
         assert connection.execute(f"SELECT {long}BD, %s", (None,), binary=binary).fetchone() == (long, None)
+        later = connection.execute("SELECT at + %s FROM sales", (datetime.timedelta(2, 3661),), binary=binary)
+        assert later.fetchone() == (AT + datetime.timedelta(2, 3661),)
+        assert connection.execute("SELECT round(2.567::numeric, 2)").fetchone() == (Decimal("2.57"),)
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             connection.execute("SELECT * FROM staff WHERE name = %s", ("hidden",))
         connection.rollback()

@@ -132,6 +132,20 @@ impl Request {
         self.tokens.iter().filter_map(parameter).max().unwrap_or(0)
     }
 
+    /// weir's name for the type that a cast has at `place`, where the same name would lose digits.
+    fn type_at(&self, place: usize) -> Option<&'static str> {
+        let is_solid = |token: &&Token| !matches!(token, Token::Whitespace(_));
+        let name = self.tokens[place].to_string().to_lowercase();
+        let own = [("numeric", "DECIMAL(38,18)"), ("decimal", "DECIMAL(38,18)"), ("float", "DOUBLE")]
+            .into_iter()
+            .find(|it| it.0 == name)?
+            .1;
+        let (before, after) =
+            (self.tokens[..place].iter().rfind(is_solid)?, self.tokens[place + 1..].iter().find(is_solid));
+        let ends_cast = before.to_string().eq_ignore_ascii_case("as") && after == Some(&Token::RParen);
+        (ends_cast || (*before == Token::DoubleColon && after != Some(&Token::LParen))).then_some(own)
+    }
+
     /// Its text, with the `values` in the places of its parameters. With `has_public`, a real schema has that name.
     pub fn text(&self, values: &[ScalarValue], has_public: bool) -> Result<String> {
         let is_own = self.kind == Kind::Weir;
@@ -164,6 +178,7 @@ impl Request {
                 {
                     "default".to_owned()
                 }
+                Token::Word(_) if is_own && let Some(own) = self.type_at(place) => own.to_owned(),
                 Token::Word(word) if is_own && word.quote_style.is_some() => {
                     format!("`{}`", word.value.replace('`', "``"))
                 }
@@ -184,6 +199,7 @@ fn literal(value: &ScalarValue, string: &dyn Fn(&str) -> String) -> Result<Strin
     let Some(text) = cell_text(&value.to_array()?)?.pop().flatten() else { return Ok("NULL".to_owned()) };
     Ok(match value.data_type() {
         DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8 => string(&text),
+        DataType::Interval(_) => format!("INTERVAL {}", string(&text)),
         DataType::Binary => format!("X'{text}'"),
         plain if plain.is_integer() || plain == DataType::Boolean => format!("({text})"),
         nested if nested.is_nested() => {

@@ -13,6 +13,7 @@ use pgwire::api::results::{FieldFormat, FieldInfo, QueryResponse};
 use pgwire::error::{ErrorInfo, PgWireError, PgWireResult};
 use tokio_util::sync::CancellationToken;
 
+use crate::error::Pointer;
 use crate::format::cell_text;
 use crate::session::DENIED;
 use crate::{Error, Result};
@@ -29,8 +30,8 @@ impl From<Error> for PgWireError {
             message if message.starts_with(DENIED) => "42501",
             message if message.starts_with("unknown table") => "42P01",
             message if message.starts_with("unknown column") => "42703",
-            _ if error.place().is_some() => "42000",
-            _ => "58000",
+            _ if matches!(error.pointer(), Pointer::Data) => "58000",
+            _ => "42000",
         };
         let mut info = ErrorInfo::new("ERROR".into(), code.into(), error.message().into());
         info.hint = error.help().map(str::to_owned);
