@@ -24,7 +24,7 @@ from http.client import HTTPConnection, HTTPException
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from harness import Cost, Failed, dataset, measure, median, options, run, table
+from harness import HERE, Cost, Failed, dataset, measure, median, options, run, table
 from jobs import MINUTES, VENDORS, Job
 
 PATIENCE = 30
@@ -32,10 +32,6 @@ LATENCY_RATE = 10_000
 LATENCY_SECONDS = 4
 IDLE_SECONDS = 3
 ROW = b"temperature,2025-05-01T08:00:00.2320145Z,temperature1,%d,24.72\n"
-# A row that the latency job parses and leaves out.
-FILLER = b"humidity,2025-05-01T08:00:00.2320145Z,humidity1,1,54.72\n"
-# At millions of rows a second, this script can write and read the numbers of only one row in so many.
-STRIDE = 1000
 POLL_SECONDS = 0.5
 HEADLINES = ((VENDORS, "taxi.csv"), (MINUTES, "sensors.csv"))
 
@@ -169,13 +165,9 @@ def converting(port: int) -> str:
         SELECT number, ts, reading * 1.8 + 32 AS fahrenheit FROM feed WHERE type = 'temperature'"""
 
 
-def latencies(weir: str, scratch: Path, *flags: str, rate: float = LATENCY_RATE, stride: int = 1) -> list[float]:
-    """Milliseconds from when each row was due to when it was printed, sorted. A stall in the sender counts too.
-
-    Of `rate` rows a second, the last of every `stride` passes the job's filter and is timed.
-    """
-    filler, pace = FILLER * (stride - 1), rate / stride
-    total = math.ceil(pace * LATENCY_SECONDS)
+def latencies(weir: str, scratch: Path, *flags: str, rate: float = LATENCY_RATE) -> list[float]:
+    """Milliseconds from when each row was due to when it was printed, sorted. A stall in the sender counts too."""
+    total = math.ceil(rate * LATENCY_SECONDS)
     with listener() as server:
         sql = converting(server.getsockname()[1])
         with running([weir, "run", *flags, "-e", sql], scratch) as child, server.accept()[0] as feed:
@@ -196,11 +188,11 @@ def latencies(weir: str, scratch: Path, *flags: str, rate: float = LATENCY_RATE,
                 elapsed = time.perf_counter() - start
                 if elapsed > LATENCY_SECONDS + PATIENCE:
                     raise Failed(f"only {len(delays)} rows of {total} were printed")
-                room = max((1 << 22) - len(unsent), 0) // (len(filler) + len(ROW))
-                due = min(int(elapsed * pace) + 1, total, queued + room)
-                unsent += b"".join(filler + ROW % number for number in range(queued, due))
+                room = max((1 << 22) - len(unsent), 0) // len(ROW)
+                due = min(int(elapsed * rate) + 1, total, queued + room)
+                unsent += b"".join(ROW % number for number in range(queued, due))
                 queued = due
-                wait = max(queued / pace - elapsed, 0) if queued < total and room else 1
+                wait = max(queued / rate - elapsed, 0) if queued < total and room else 1
                 readable, writable, _ = select.select([pipe], [feed] if unsent else [], [], wait)
                 if writable:
                     del unsent[: feed.send(unsent)]
@@ -210,7 +202,7 @@ def latencies(weir: str, scratch: Path, *flags: str, rate: float = LATENCY_RATE,
                     numbers = [int(line.partition(b",")[0]) for line in lines]
                     if numbers != list(range(len(delays), len(delays) + len(lines))):
                         raise Failed(f"rows were lost or out of order after row {len(delays)}")
-                    delays += (1000 * (elapsed - number / pace) for number in numbers)
+                    delays += (1000 * (elapsed - number / rate) for number in numbers)
             child.kill()  # Before the feed closes, or it reports a lost connection.
     return sorted(delays)
 
@@ -301,24 +293,27 @@ def report_pace(args: argparse.Namespace, _: Path) -> None:
 
 
 def report_load(args: argparse.Namespace, scratch: Path) -> None:
-    file, output, blocks = scratch / "blocks.csv", scratch / "out.csv", math.ceil(20e6 * args.scale / STRIDE)
-    file.write_bytes((FILLER * (STRIDE - 1) + ROW % 1) * 100)
-    costs = []
-    for _ in range(args.runs):
-        with replay(args.weir, file, "--rate", "max", "--loop", "--limit", str(blocks * STRIDE)) as port:
-            costs.append(drain(args.weir, converting(port), output)[0])
-        if output.read_bytes().count(b"\n") != 1 + blocks:
-            raise Failed("the filter printed too few rows, or too many")
-    highest = blocks * STRIDE / median(costs).seconds
-    loads = {
-        "100,000, all printed": (100_000.0, 1),
-        f"{highest / 2:,.0f}, half of the highest rate; one in {STRIDE:,} printed": (highest / 2, STRIDE),
-    }
-    rows = [
-        [name, quantiles(latencies(args.weir, scratch, rate=rate, stride=stride))]
-        for name, (rate, stride) in loads.items()
-    ]
-    table(["Rows/s", "Row due to result printed: p50 / p99 / max"], rows)
+    """Half of the highest rate is more than Python can send on time, so `weir bench` plays and times those feeds."""
+    rows = [["A filter, every row printed", "100,000", quantiles(latencies(args.weir, scratch, rate=100_000))]]
+    for name in ("taxi", "sensors"):
+        job, file, output = (
+            HERE.parent / "configs" / f"{name}.sql",
+            dataset(args, f"{name}.csv"),
+            scratch / "bench.json",
+        )
+        command = [args.weir, "bench", str(job), "--input", str(file), "--json", "--rate"]
+        run([*command, "max"], output)
+        half = round(json.loads(output.read_text())[0]["socket"]["rows_per_second"] / 2)
+        run([*command, str(half)], output)
+        ms = json.loads(output.read_text())[0]["latency"]["ms"]
+        rows.append(
+            [
+                f"{job.name}, at half of its highest rate",
+                f"{half:,}",
+                "{p50:.2f} / {p99:.2f} / {max:.2f} ms".format(**ms),
+            ]
+        )
+    table(["Job", "Rows/s", "Row due to result: p50 / p99 / max"], rows)
 
 
 def by_turns(runs: int, *ways: Callable[[], float]) -> list[float]:
