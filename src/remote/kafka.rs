@@ -99,7 +99,10 @@ impl Producer {
     }
 
     pub(crate) fn to(address: &Address) -> Result<Self> {
-        let (topic, config) = address.kafka(&[("enable.idempotence", "true"), ("partitioner", "murmur2_random")])?;
+        // With no connection at hand, an idempotent producer waits half a second before it asks for its id.
+        let defaults =
+            [("enable.idempotence", "true"), ("enable.sparse.connections", "false"), ("partitioner", "murmur2_random")];
+        let (topic, config) = address.kafka(&defaults)?;
         let client: ThreadedProducer<Reports> = config
             .create_with_context(Reports::default())
             .map_err(|error| address.kafka_failure("write", error, None))?;

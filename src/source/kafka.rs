@@ -179,9 +179,8 @@ impl Topic {
         }
         numbers.retain(|number| !self.partitions.contains_key(number));
         let (mut assigned, mut found) = (TopicPartitionList::new(), Vec::new());
-        for number in numbers {
-            let (first, end) =
-                self.consumer.fetch_watermarks(&self.name, number, PATIENCE).map_err(|error| self.failure(error))?;
+        let ask = |which| self.offsets(&numbers, which).map_err(|error| self.failure(error));
+        for ((&number, first), end) in numbers.iter().zip(ask(Offset::Beginning)?).zip(ask(Offset::End)?) {
             let (input, known) = (InputId(number as u64), self.known.get(&InputId(number as u64)).copied());
             let start = match known.flatten() {
                 Some(next) if !(first..=end).contains(&next) && !self.skips_lost => {
@@ -208,6 +207,23 @@ impl Topic {
         }
         self.partitions.extend(found);
         self.flush().map(|_| !self.partitions.is_empty())
+    }
+
+    /// Where each of the partitions with these `numbers` begins or ends, in one request.
+    fn offsets(&self, numbers: &[i32], which: Offset) -> Result<Vec<i64>, KafkaError> {
+        if numbers.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut asked = TopicPartitionList::new();
+        numbers.iter().try_for_each(|&number| asked.add_partition_offset(&self.name, number, which))?;
+        let told = self.consumer.offsets_for_times(asked, PATIENCE)?;
+        let offset =
+            |&number: &i32| match told.find_partition(&self.name, number).map(|it| it.error().map(|()| it.offset())) {
+                Some(Ok(Offset::Offset(offset))) => Ok(offset),
+                Some(Err(error)) => Err(error),
+                _ => Err(KafkaError::OffsetFetch(RDKafkaErrorCode::OffsetNotAvailable)),
+            };
+        numbers.iter().map(offset).collect()
     }
 
     fn lost(&self, what: &str) -> Error {

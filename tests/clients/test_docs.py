@@ -98,7 +98,7 @@ def check_cargo(words):
         elif option == "--path":
             assert (ROOT / next(rest) / "Cargo.toml").exists()
         else:
-            assert option in {"--bins", "--examples", "--locked", "--release"}
+            assert option in {"--all-features", "--bins", "--examples", "--locked", "--release"}
 
 
 class Reader:
