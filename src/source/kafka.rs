@@ -27,6 +27,9 @@ const DEFAULTS: [(&str, &str); 7] = [
 /// How often the topic is asked for new partitions.
 const LOOK: Duration = Duration::from_secs(5);
 
+/// Some brokers understate where a partition ends, so a read goes on to its true end, unless that keeps moving.
+const PAST_THE_END: Duration = Duration::from_secs(1);
+
 /// How long records are gathered while more keep coming.
 const GATHERING: Duration = Duration::from_millis(2);
 
@@ -37,6 +40,7 @@ struct Partition {
     next: Option<i64>,
     /// Where it ends, for a read that does not follow it.
     end: Option<i64>,
+    passed_end: Option<Instant>,
     is_done: bool,
     /// Whether its last record may have left a quote open, which must not swallow the next.
     is_unbalanced: bool,
@@ -120,7 +124,7 @@ impl Topic {
         let (mut wait, mut started, mut count) = (Duration::from_millis(100), None, 0_u32);
         while let Some(record) = self.consumer.poll(std::mem::take(&mut wait)).transpose()? {
             let partition = self.partitions.entry(record.partition()).or_default();
-            if partition.end.is_none_or(|end| record.offset() < end) {
+            if !partition.is_done {
                 // A tombstone has no value, and is no row.
                 let (value, start) = (record.payload().unwrap_or_default().trim_ascii_end(), partition.lines.len());
                 let value = if self.outlet.reading.coding.is_json || value.is_empty() {
@@ -139,7 +143,9 @@ impl Topic {
                 partition.next = Some(record.offset() + 1);
                 partition.is_unbalanced = !self.outlet.reading.coding.is_json && may_leave_quote_open(value);
             }
-            partition.is_done |= partition.end.is_some_and(|end| record.offset() + 1 >= end);
+            if partition.end.is_some_and(|end| record.offset() + 1 >= end) {
+                partition.is_done |= partition.passed_end.get_or_insert_with(Instant::now).elapsed() >= PAST_THE_END;
+            }
             count += 1;
             let started = *started.get_or_insert_with(Instant::now);
             if partition.is_unbalanced
@@ -183,7 +189,7 @@ impl Topic {
         for ((&number, first), end) in numbers.iter().zip(ask(Offset::Beginning)?).zip(ask(Offset::End)?) {
             let (input, known) = (InputId(number as u64), self.known.get(&InputId(number as u64)).copied());
             let start = match known.flatten() {
-                Some(next) if !(first..=end).contains(&next) && !self.skips_lost => {
+                Some(next) if next < first && !self.skips_lost => {
                     return Err(
                         self.lost(&format!("offset {next} of partition {number}, which holds {first} to {end},"))
                     );
