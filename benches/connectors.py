@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
 """Measures each connector beside its server's plain client, and what a cluster on one machine costs.
 
-Run it under scripts/servers.py. Needs curl and psql, and kcat with --kafka. The report goes to standard output as
-Markdown.
+Run it under scripts/servers.py. Needs curl, psql and kcat. The report goes to standard output as Markdown.
 """
 
 import argparse
 import csv
+import ctypes
 import filecmp
 import os
 import re
@@ -35,7 +35,7 @@ CURL = ["curl", "--silent", "--show-error", "--fail", "--noproxy", "*"]
 SMALL_ROWS = 1000
 
 # librdkafka's mock broker keeps only the last 5 MB of a partition.
-KAFKA_ROWS = 50_000
+PARTITION_ROWS = 25_000
 
 # Does one run, checks what came of it, and gives its seconds.
 Attempt = Callable[[], float]
@@ -237,38 +237,70 @@ def postgres_write(bench: Bench) -> Rows:
         yield from bench.compare(f"PostgreSQL write, {title}", sample.rows, partial(write, kind), others)
 
 
-def kcat(bench: Bench, topic: str, produced: Path | None = None) -> list[str]:
-    """Produces the lines of a file, or else consumes the topic. It waits for a fetch as briefly as weir does."""
-    consume = ["-C", "-e", "-q", "-X", "fetch.wait.max.ms=100"]
-    return ["kcat", "-b", bench.args.kafka, "-t", topic, *(["-P", "-l", str(produced)] if produced else consume)]
+class Topic:
+    """A topic on a mock broker of its own, from the librdkafka that kcat uses."""
+
+    def __init__(self, rows: int) -> None:
+        self.library = library = ctypes.CDLL("librdkafka.so.1")
+        library.rd_kafka_new.restype = library.rd_kafka_mock_cluster_new.restype = ctypes.c_void_p
+        library.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
+        library.rd_kafka_conf_new.restype = ctypes.c_void_p
+        settings, error = ctypes.c_void_p(library.rd_kafka_conf_new()), ctypes.create_string_buffer(512)
+        library.rd_kafka_conf_set(settings, b"log_level", b"3", error, 512)
+        self.client = ctypes.c_void_p(library.rd_kafka_new(0, settings, error, 512))
+        self.cluster = ctypes.c_void_p(library.rd_kafka_mock_cluster_new(self.client, 1))
+        library.rd_kafka_mock_topic_create(self.cluster, b"t", rows // PARTITION_ROWS + 1, 1)
+        # In later versions of the request ListOffsets, older mocks garble all partitions but the first.
+        library.rd_kafka_mock_set_apiversion(self.cluster, 2, 0, 3)
+        broker = library.rd_kafka_mock_cluster_bootstraps(self.cluster).decode()
+        self.url, kcat = f"kafka://{broker}/t", ["kcat", "-b", broker, "-t", "t"]
+        # kcat gets weir's settings, which suit it better than its own.
+        self.consume = [*kcat, "-C", "-e", "-q", "-X", "fetch.wait.max.ms=100", "-X", "queued.min.messages=10000000"]
+        self.produce = [*kcat, "-P", "-X", "sticky.partitioning.linger.ms=0", "-l"]
+
+    def __enter__(self) -> "Topic":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.library.rd_kafka_mock_cluster_destroy(self.cluster)
+        self.library.rd_kafka_destroy(self.client)
 
 
 def kafka_read(bench: Bench) -> Rows:
-    sample, topic = bench.sample("sensors", bench.args.kafka_rows), next(bench.names)
-    bench.seconds(kcat(bench, topic, sample.file))
-
-    def plain() -> float:
-        seconds = bench.seconds(kcat(bench, topic))
+    sample = bench.sample("sensors", bench.args.rows)
+    with Topic(sample.rows) as topic:
+        bench.seconds([*topic.produce, str(sample.file)])
+        bench.seconds(topic.consume)
         expect("the records read", totals(bench.out, 0, 3), sample.answer)
-        return seconds
-
-    own = partial(bench.aggregate, sample, f"kafka://{bench.args.kafka}/{topic}", "--drain", kind="STREAM")
-    yield from bench.compare("Kafka read", sample.rows, own, {"`kcat -C -e`": plain})
+        own = partial(bench.aggregate, sample, topic.url, "--drain", kind="STREAM")
+        others: dict[str, Attempt] = {"`kcat -C -e`": partial(bench.discarding, topic.consume)}
+        yield from bench.compare("Kafka read", sample.rows, own, others)
 
 
 def kafka_write(bench: Bench) -> Rows:
-    sample = bench.sample("sensors", bench.args.kafka_rows)
+    """weir gives each record a key and a header, so kcat is timed with those and without."""
+    sample, keyed = bench.sample("sensors", bench.args.rows), bench.scratch / "keyed.tsv"
 
-    def write(is_weir: bool) -> float:
-        topic = next(bench.names)
-        declared = f"CREATE TABLE topic ({SENSORS}) WITH (location = 'kafka://{bench.args.kafka}/{topic}');"
-        own = bench.weir(f"{sample.declare(sample.file)} {declared} INSERT INTO topic SELECT * FROM t")
-        seconds = bench.seconds(own if is_weir else kcat(bench, topic, sample.file))
-        bench.seconds(kcat(bench, topic))
-        expect("the records written", totals(bench.out, 0, 3), sample.answer)
+    def write(command: Callable[[Topic], list[str]]) -> float:
+        with Topic(sample.rows) as topic:
+            seconds = bench.seconds(command(topic))
+            bench.seconds(topic.consume)
+            expect("the records written", totals(bench.out, 0, 3), sample.answer)
         return seconds
 
-    yield from bench.compare("Kafka write", sample.rows, partial(write, True), {"`kcat -P`": partial(write, False)})
+    def own(topic: Topic) -> list[str]:
+        declared = f"CREATE TABLE topic ({SENSORS}) WITH (location = '{topic.url}');"
+        return bench.weir(f"{sample.declare(sample.file)} {declared} INSERT INTO topic SELECT * FROM t")
+
+    with Topic(sample.rows) as first:
+        bench.seconds(own(first))
+        run([*first.consume, "-K", "\t"], keyed)
+        [header] = bench.lines([*first.consume, "-c", "1", "-f", "%h"])
+    others: dict[str, Attempt] = {
+        "`kcat -P`, the same records": partial(write, lambda it: [*it.produce, "-K", "\t", "-H", header, str(keyed)]),
+        "`kcat -P`, values alone": partial(write, lambda it: [*it.produce, str(sample.file)]),
+    }
+    yield from bench.compare("Kafka write", sample.rows, partial(write, own), others)
 
 
 def cluster(bench: Bench) -> Rows:
@@ -306,14 +338,8 @@ def main() -> None:
     parser.add_argument("weir", type=lambda path: str(Path(path).resolve()), help="the path of the binary")
     parser.add_argument("--rows", type=int, default=1_000_000, help="rows a workload (default: %(default)s)")
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (default: 3)")
-    parser.add_argument("--kafka", metavar="HOST:PORT", help="a broker that makes topics on demand")
-    parser.add_argument("--kafka-rows", type=int, help=f"rows a topic (default: --rows, up to {KAFKA_ROWS})")
     parser.add_argument("--only", nargs="+", choices=MEASURES, metavar="NAME", help=", ".join(MEASURES))
     args = parser.parse_args()
-    args.kafka_rows = args.kafka_rows or min(args.rows, KAFKA_ROWS)
-    names = args.only or [name for name in MEASURES if args.kafka or not name.startswith("kafka")]
-    if not args.kafka and any(name.startswith("kafka") for name in names):
-        parser.error("name a broker with --kafka")
     if "WEIR_TEST_S3" not in os.environ:
         parser.error("run this under scripts/servers.py")
 
@@ -325,7 +351,7 @@ def main() -> None:
         os.environ["TMPDIR"] = scratch
         bench = Bench(args, Path(scratch))
         try:
-            rows = [row for name in names for row in MEASURES[name](bench)]
+            rows = [row for name in args.only or MEASURES for row in MEASURES[name](bench)]
         except Failed as error:
             sys.exit(f"FAILED: {error}")
     table(["Connector", "Rows", "weir, rows/s", "Beside", "Its rows/s", "Ratio"], rows)

@@ -113,3 +113,25 @@ impl io::Write for Settling {
         Ok(())
     }
 }
+
+/// `path` in full, with no links or `..` in as much of it as exists.
+pub fn real_path(path: &Path) -> std::path::PathBuf {
+    let full = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let real = |known: &Path| {
+        Some(known.canonicalize().ok()?.components().chain(full.strip_prefix(known).ok()?.components()).collect())
+    };
+    full.ancestors().find_map(real).unwrap_or_else(|| full.clone())
+}
+
+/// Renames `staged` to `path`, with the permissions of any file that it replaces there.
+pub fn take_place(staged: &Path, path: &Path) -> io::Result<()> {
+    if let Ok(old) = path.metadata() {
+        std::fs::set_permissions(staged, old.permissions())?;
+    }
+    std::fs::rename(staged, path)
+}
+
+/// The file that `path` is a link to, so that it is that which is replaced. Else `path` itself.
+pub fn through_link(path: &Path) -> std::path::PathBuf {
+    path.canonicalize().ok().filter(|_| path.is_symlink()).unwrap_or_else(|| path.into())
+}

@@ -193,6 +193,8 @@ impl Error {
                 .with_help("write a LEFT JOIN, or (SELECT count(*) …) > 0"),
             "OuterReferenceColumn" => Self::new("this subquery cannot use a column of the query around it")
                 .with_help("write a join, or LATERAL VIEW"),
+            "ScalarSubquery" => Self::new("on a stream, a subquery can be tied to the query around it only by `=`")
+                .with_help("write a join"),
             "Lambda" => Self::new("this function takes no lambda").at_word("->"),
             node => Self::new(format!("weir has no {}", node.to_uppercase())).at_word(node),
         }
@@ -225,6 +227,15 @@ impl From<DataFusionError> for Error {
                 ArrowError::CastError(cause) | ArrowError::ParseError(cause) => cause.clone(),
                 other => other.to_string(),
             }),
+            DataFusionError::Plan(cause)
+                if let Some((_, rest)) = cause.split_once("must be in GROUP BY or an aggregate function")
+                    && let Some(column) = rest.split('"').nth(1) =>
+            {
+                let name = column.rsplit('.').next().unwrap_or(column);
+                Self::new(format!("`{name}` is neither in GROUP BY nor in an aggregate"))
+                    .with_help(format!("group by it too, or write any_value({name})"))
+                    .at_word(name)
+            }
             other => Self::new(other.message()),
         };
         match first.diagnostic().and_then(|diagnostic| diagnostic.span) {

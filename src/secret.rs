@@ -14,6 +14,7 @@ const DISTINCTIVE_BYTES: usize = 12;
 
 static PLACES: LazyLock<Regex> = LazyLock::new(|| {
     let places = [
+        r#"\bpostgres(?:ql)?://[^\s:/'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?]|\s|'|$)|((?:[^'\n]|'')+)@)"#.to_owned(),
         // A password may hold anything, so it is all up to the last `@` of its string. A port and a path are none.
         r#"://[^\s:/@'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?,]|\s|'|$)|((?:[^'"\n]|'')+)@)"#.to_owned(),
         r#"\bhttps?://([^\s:/@'"]+)@"#.to_owned(),
@@ -77,6 +78,7 @@ fn secrets_are_hidden_wherever_they_stand() {
     for text in [
         "'postgres://u:ZZ/ZZ@host/db'",
         "'postgres://u:ZZ Z''Z@host:5432/db'",
+        "'postgres://me@corp:ZZ@host/db' 'postgres://u:Z\"Z@host' 'postgres://u:123,ZZ@host'",
         "'https://ZZZ@host/a.csv'",
         "'https://host/a.csv?apikey=ZZ&key=ZZ&sig=ZZ'",
         "secret_access_key = 'ZZ', 's3.session_token' 'ZZ'",

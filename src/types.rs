@@ -11,6 +11,9 @@ pub const SECOND: i64 = 1_000_000;
 pub const HOUR: i64 = 3600 * SECOND;
 pub const DAY: i64 = 24 * HOUR;
 
+/// The times that can be written down in any zone: about 262,000 years either way.
+pub const INSTANTS: std::ops::RangeInclusive<i64> = -95_000_000 * DAY..=95_000_000 * DAY;
+
 /// An instant in microseconds, shown and taken apart in `zone`.
 pub fn timestamp(zone: &Arc<str>) -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some(zone.clone()))

@@ -81,6 +81,11 @@ fn small_joins_unions_and_subqueries_give_the_local_answers() {
         cluster.agrees(sql, &[]);
     }
     assert_eq!(cluster.job("SELECT id FROM 'u.csv' UNION ALL SELECT 1", &[]).exits(0).rows().len(), 8);
+    cluster.folder.write("sums.csv", "k,n\na,1\nb,2\nTotal,3\n");
+    assert!(cluster.job("SELECT sum(n) FROM 'sums.csv'", &[]).exits(0).stderr().contains("left out the totals"));
+    cluster
+        .job("SELECT date_format(now(), id || 'b') FROM 'u.csv'", &[])
+        .fails_with(&["pattern", "help: patterns are"]);
     cluster.job("SELECT id, (SELECT k FROM 'f.csv') FROM 'u.csv'", &[]).fails_with(&["more than one row"]);
 }
 

@@ -15,6 +15,7 @@ mod kafka;
 mod objects;
 mod postgres;
 mod replay;
+mod resuming;
 mod serve;
 mod slt;
 mod sources;

@@ -159,3 +159,46 @@ fn a_large_sort_equals_a_plain_one() {
                COPY (SELECT * FROM t ORDER BY k, n DESC, id) TO 'out.csv.gz'; SELECT * FROM 'out.csv.gz'";
     assert!(folder.job(sql, &["--threads", "3"]).exits(0).stdout() == format!("k,n,id\n{}", lines(&rows)));
 }
+
+#[test]
+fn rows_are_added_only_to_a_file_that_then_reads_back() {
+    let folder = Folder::new();
+    let add = |name: &str| {
+        let table = format!("CREATE TABLE t (k STRING, n INT) WITH (location = '{name}', null = 'NA');");
+        folder.job(&(table + "INSERT INTO t VALUES ('NA', 2), (NULL, 3); SELECT nvl(k, '-'), n FROM t"), &[])
+    };
+    folder.write("a.csv.zst", zstd::bulk::compress(b"k,n\na,1", 0).unwrap());
+    assert_eq!(add("a.csv.zst").exits(0).rows(), ["-,3", "NA,2", "a,1"]);
+    folder
+        .write("wide.csv", b"\xff\xfea\0,\x001\0")
+        .write("a.json", r#"[{"n":1}]"#)
+        .write("sums.csv", "k,n\na,1\nTotal,1\n");
+    for (name, cause) in [("wide.csv", "not UTF-8"), ("a.json", "an object to a line"), ("sums.csv", "ends in totals")]
+    {
+        add(name).fails_with(&[cause]);
+    }
+    let own = "COPY (SELECT * FROM VALUES ('a', 1), ('b', 2), ('Total', 3) t(k, n)) TO 'own.csv'; SELECT sum(n) FROM 'own.csv'";
+    assert_eq!(folder.job(own, &[]).exits(0).rows(), ["6"]);
+}
+
+#[test]
+fn a_warehouse_outlives_a_missing_variable_and_shows_no_password() {
+    let (mut folder, stored) = (Folder::new(), ["--warehouse", "w"]);
+    folder.variables.push(("SECRET", "ab'hunter2'".into()));
+    for sql in [
+        "CREATE ROLE r IDENTIFIED BY 'hunter2'",
+        "CREATE ROLE r PASSWORD '${env:SECRET}'",
+        "CREATE SCHEMA s LOCATION 's3://u:hunter2@b/x'",
+    ] {
+        assert!(!folder.job(sql, &stored).exits(1).stderr().contains("hunter2"), "{sql}");
+    }
+    folder.variables = vec![("PLACE", "s.csv".into())];
+    folder
+        .job("CREATE STREAM s (n INT) WITH (location = '${env:PLACE}'); CREATE TABLE t AS SELECT 1 AS n", &stored)
+        .exits(0);
+    folder.variables.clear();
+    folder.job("SELECT * FROM s", &stored).fails_with(&["PLACE"]);
+    let adopt = "CREATE OR REPLACE TABLE t (n INT) WITH (location = 'w/default.db/t/')";
+    let sql = format!("INSERT INTO t VALUES (2); DROP STREAM s; {adopt}; SELECT sum(n) FROM t");
+    assert_eq!(folder.job(&sql, &stored).exits(0).rows(), ["3"]);
+}

@@ -134,37 +134,38 @@ impl CsvDecoder {
     /// Sorts the indexed records into rows, bad records and blank lines.
     fn shape(&self, block: &[u8], layout: &Layout, scratch: &mut Scratch) -> Decoded {
         let Scratch { index, firsts, .. } = scratch;
-        let records = index.ends().len();
-        let consumed = index.record_ends().last().unwrap_or(0);
-        let mut part = Decoded { consumed, lines: records, ..Decoded::default() };
-        part.rows.reserve(records);
+        let (ends, stops) = (index.ends(), &index.stops[..]);
+        let consumed = ends.last().map_or(0, |&end| stops[end as usize] as usize + 1);
+        let mut part = Decoded { consumed, lines: ends.len(), ..Decoded::default() };
         firsts.clear();
+        firsts.push(0);
+        firsts.extend_from_slice(ends);
+        firsts.pop();
         let suspect = !index.after_quote.is_empty()
             || block.len() > RECORD_LIMIT
             || (self.live && index.quoted_breaks >= LIVE_LINE_LIMIT);
-        let width = layout.width as u32;
-        let mut first = 0;
-        for record in 0..records {
-            let end = index.ends()[record];
-            let span = between(block, index.stops[first as usize], index.stops[end as usize]);
+        let (width, delimiter) = (if suspect { 0 } else { layout.width as u32 }, layout.syntax.delimiter);
+        let mut irregular = Vec::new();
+        part.rows.extend(firsts.iter().zip(ends).enumerate().map(|(record, (&first, &end))| {
+            let span = between(block, stops[first as usize], stops[end as usize]);
             // A blank record has nothing but spaces and separators, at its ends too.
-            let is_text =
-                |at: u32| block.get(at as usize).is_some_and(|&it| it > b' ' && it != layout.syntax.delimiter);
-            let is_filled = is_text(span.start) || (span.start < span.end && is_text(span.end - 1));
-            let row = if end - first == width && is_filled && !suspect {
-                Ok(Some(first))
-            } else {
-                self.examine(block, layout, index, record, first, span)
-            };
-            match row {
-                Ok(Some(first)) => {
-                    firsts.push(first);
-                    part.rows.push(span);
-                }
-                Ok(None) => {}
-                Err(fault) => part.bad.push(BadRecord { span, fault }),
+            let is_text = |at: u32| block.get(at as usize).is_some_and(|&it| it > b' ' && it != delimiter);
+            if end - first != width || !(is_text(span.start) || (span.start < span.end && is_text(span.end - 1))) {
+                irregular.push(record);
             }
-            first = end;
+            span
+        }));
+        const NO_ROW: u32 = u32::MAX;
+        for &record in &irregular {
+            let span = part.rows[record];
+            let row = self.examine(block, layout, index, record, firsts[record], span);
+            firsts[record] =
+                row.map_err(|fault| part.bad.push(BadRecord { span, fault })).ok().flatten().unwrap_or(NO_ROW);
+        }
+        if irregular.iter().any(|&record| firsts[record] == NO_ROW) {
+            let mut kept = firsts.iter();
+            part.rows.retain(|_| kept.next() != Some(&NO_ROW));
+            firsts.retain(|&first| first != NO_ROW);
         }
         part
     }

@@ -1,6 +1,6 @@
 //! The structural index: where the cells and records of a block end.
 //!
-//! Each step compares 64 bytes into bit masks. A prefix XOR of the quote mask tells which bytes
+//! Each step compares 512 bytes into bit masks. A prefix XOR of the quote mask tells which bytes
 //! are inside quotes, and the separators that remain are stored as positions.
 
 use std::sync::LazyLock;
@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use fearless_simd::{Level, dispatch, prelude::*, u8x64};
 
 use crate::Span;
+use crate::bits::{self, Bits, STEP};
 
 /// The widest instructions of this machine; or with `WEIR_SIMD=avx2`, none wider than those.
 pub(crate) static LEVEL: LazyLock<Level> = LazyLock::new(|| match Level::new() {
@@ -112,54 +113,64 @@ impl Index {
     #[inline(always)]
     fn scan<S: Simd>(&mut self, simd: S, block: &[u8], syntax: Syntax) {
         self.after_quote.clear();
-        let mut quotes = Quotes::default();
+        let mut quotes = Quotes::new(simd);
         let mut high_bits = u8x64::splat(simd, 0);
-        let (mut stop_count, mut record_count) = (1, 0);
-        let (whole, rest) = block.as_chunks::<64>();
-        let mut padded = [0; 64];
+        let (mut stop_count, mut record_count, mut last_stops) = (1, 0, Bits::splat(simd, u64::MAX));
+        // A CR that ends the block may yet be followed by LF, so it ends nothing.
+        let (whole, rest) = block.strip_suffix(b"\r").unwrap_or(block).as_chunks::<STEP>();
+        let mut padded = [if syntax.delimiter == b'a' { b'b' } else { b'a' }; STEP];
         padded[..rest.len()].copy_from_slice(rest);
 
-        for step in 0..=whole.len() {
-            let base = step * 64;
-            let (bytes, valid) = match whole.get(step) {
-                Some(bytes) => (bytes, u64::MAX),
-                None => (&padded, (1 << rest.len()) - 1),
-            };
-            let bytes = u8x64::from_slice(simd, bytes);
-            high_bits |= bytes;
-            let mut breaks = bytes.simd_eq(b'\n').to_bitmask();
-            let returns = bytes.simd_eq(b'\r').to_bitmask();
-            if returns != 0 {
-                // A CR that ends the block may yet be followed by LF, so it ends nothing.
-                let feed_next = block.get(base + 64).is_none_or(|&next| next == b'\n');
-                breaks |= returns & !((breaks | !valid) >> 1 | u64::from(feed_next) << 63);
+        let mut masks = [[[0; 8]; 4]; 2];
+        for next in 0..=whole.len() + 1 {
+            // Masks are made a step ahead: a wide load of narrow stores would have to wait for them.
+            for (lane, bytes) in whole.get(next).unwrap_or(&padded).as_chunks().0.iter().enumerate() {
+                let bytes = u8x64::load_array_ref(simd, bytes);
+                high_bits |= bytes;
+                for (mask, byte) in masks[next % 2].iter_mut().zip([b'\n', b'\r', b'"', syntax.delimiter]) {
+                    mask[lane] = bytes.simd_eq(byte).to_bitmask();
+                }
             }
-            let mut stops = (bytes.simd_eq(syntax.delimiter).to_bitmask() & valid) | breaks;
-            let marks = if syntax.quoted { bytes.simd_eq(b'"').to_bitmask() } else { 0 };
+            let Some(step) = next.checked_sub(1) else { continue };
+            let (base, [feeds, returns, marks, delimiters]) =
+                (step * STEP, masks[step % 2].map(|mask| Bits::load_array(simd, mask)));
+            let next_feed = Bits::splat(simd, (block.get(base + STEP) == Some(&b'\n')).into());
+            let mut breaks = feeds | returns & !bits::before(feeds, next_feed);
+            let mut stops = delimiters | breaks;
             // Sticky, so that the branch is predictable in files with quotes and in files without.
-            quotes.seen |= marks;
-            if quotes.seen != 0 {
-                let (inside, after_closing) = quotes.step(marks, stops, |at| follows_padding(block, base + at, syntax));
-                let junk = after_closing & !(stops | returns | marks) & valid;
-                if junk != 0 {
-                    quotes.padded |= note_junk(&mut self.after_quote, junk, (block, base), syntax);
+            quotes.seen |= syntax.quoted && bits::any(marks);
+            if quotes.seen {
+                let may_open = bits::after(last_stops, stops);
+                let (inside, after_closing) =
+                    quotes.step(marks, may_open, |at| follows_padding(block, base + at, syntax));
+                let junk = after_closing & !(stops | returns | marks);
+                if bits::any(junk | breaks & inside) {
+                    quotes.padded |= note_junk(&mut self.after_quote, junk.to_array(), (block, base), syntax);
+                    quotes.breaks += (breaks & inside).count_ones().reduce_sum() as usize;
                 }
                 quotes.doubled |= after_closing & marks;
-                quotes.breaks += (breaks & inside).count_ones() as usize;
                 stops &= !inside;
                 breaks &= !inside;
             }
-            quotes.may_open = stops >> 63 | quotes.closed;
+            last_stops = stops;
 
-            store_ends(room(&mut self.ends, record_count), breaks, stops, stop_count as u32);
-            store_stops(simd, room(&mut self.stops, stop_count), stops, base as u32);
-            record_count += breaks.count_ones() as usize;
-            stop_count += stops.count_ones() as usize;
+            let (stop_slots, end_slots) = (room(&mut self.stops, stop_count), room(&mut self.ends, record_count));
+            let (mut new_stops, mut new_ends) = (0, 0);
+            for (lane, (stops, breaks)) in stops.to_array().into_iter().zip(breaks.to_array()).enumerate() {
+                bits::store(
+                    simd,
+                    (lane_slots(stop_slots, new_stops), stops, (base + 64 * lane) as u32),
+                    (lane_slots(end_slots, new_ends), breaks, (stop_count + new_stops) as u32),
+                );
+                new_stops += stops.count_ones() as usize;
+                new_ends += breaks.count_ones() as usize;
+            }
+            (stop_count, record_count) = (stop_count + new_stops, record_count + new_ends);
         }
         self.stops[0] = u32::MAX;
         (self.stop_count, self.record_count) = (stop_count, record_count);
         self.quoted_breaks = quotes.breaks;
-        (self.doubled_quotes, self.padded_quotes) = (quotes.doubled != 0, quotes.padded);
+        (self.doubled_quotes, self.padded_quotes) = (bits::any(quotes.doubled), quotes.padded);
         self.ascii = high_bits.simd_gt(127).to_bitmask() == 0;
     }
 }
@@ -173,48 +184,46 @@ pub(crate) fn between(block: &[u8], before: u32, end: u32) -> Span {
 }
 
 /// What one step tells the next about quotes.
-struct Quotes {
-    seen: u64,
+struct Quotes<S: Simd> {
+    seen: bool,
     /// All ones inside a quoted cell.
     inside: u64,
-    /// 1 if a quote in the next byte would open a cell, or be the second of a pair.
-    may_open: u64,
-    /// 1 if the last byte was a closing quote.
-    closed: u64,
-    doubled: u64,
+    closing: Bits<S>,
+    doubled: Bits<S>,
     padded: bool,
     breaks: usize,
 }
 
-impl Default for Quotes {
-    fn default() -> Self {
-        Self { seen: 0, inside: 0, may_open: 1, closed: 0, doubled: 0, padded: false, breaks: 0 }
+impl<S: Simd> Quotes<S> {
+    #[inline(always)]
+    fn new(simd: S) -> Self {
+        let none = Bits::splat(simd, 0);
+        Self { seen: false, inside: 0, closing: none, doubled: none, padded: false, breaks: 0 }
     }
-}
 
-impl Quotes {
     /// The masks of the bytes inside quotes, and of those just after a closing quote.
     #[inline(always)]
-    fn step(&mut self, mut marks: u64, stops: u64, follows_padding: impl Fn(usize) -> bool) -> (u64, u64) {
-        let mut may_open = self.may_open;
-        let mut inside = [1, 2, 4, 8, 16, 32].iter().fold(marks, |bits, by| bits ^ bits << by) ^ self.inside;
+    fn step(
+        &mut self,
+        mut marks: Bits<S>,
+        mut may_open: Bits<S>,
+        follows_padding: impl Fn(usize) -> bool,
+    ) -> (Bits<S>, Bits<S>) {
         loop {
+            let inside = bits::prefix_xor(marks) ^ self.inside;
             let closing = marks & !inside;
-            let in_mid_cell = marks & inside & !((stops | closing) << 1 | may_open);
-            if in_mid_cell == 0 {
-                let after_closing = closing << 1 | self.closed;
-                self.closed = closing >> 63;
-                self.inside = ((inside as i64) >> 63) as u64;
-                return (inside, after_closing);
+            let after_closing = bits::after(self.closing, closing);
+            match bits::first(marks & inside & !(after_closing | may_open)) {
+                None => {
+                    (self.closing, self.inside) = (closing, (inside[7] >> 63).wrapping_neg());
+                    return (inside, after_closing);
+                }
+                Some(at) if follows_padding(at) => {
+                    (may_open, self.padded) = (may_open | bits::only(marks.simd, at), true)
+                }
+                // A quote in the middle of a cell is plain text.
+                Some(at) => marks ^= bits::only(marks.simd, at),
             }
-            let first = in_mid_cell & in_mid_cell.wrapping_neg();
-            if follows_padding(first.trailing_zeros() as usize) {
-                (may_open, self.padded) = (may_open | first, true);
-                continue;
-            }
-            // Such a quote is plain text, so undo what it did to the bytes that follow.
-            marks ^= first;
-            inside ^= first.wrapping_neg();
         }
     }
 }
@@ -231,71 +240,33 @@ fn follows_padding(block: &[u8], at: usize, syntax: Syntax) -> bool {
 
 /// Notes the bytes after closing quotes, and says whether any was only padding.
 #[cold]
-fn note_junk(positions: &mut Vec<u32>, mut bits: u64, (block, base): (&[u8], usize), syntax: Syntax) -> bool {
+fn note_junk(positions: &mut Vec<u32>, junk: [u64; 8], (block, base): (&[u8], usize), syntax: Syntax) -> bool {
     let mut is_padded = false;
-    while bits != 0 {
-        let at = base + bits.trailing_zeros() as usize;
-        match is_padding(block[at..].iter(), syntax) {
-            true => is_padded = true,
-            false => positions.push(at as u32),
+    for (lane, mut bits) in junk.into_iter().enumerate() {
+        while let at = base + 64 * lane + bits.trailing_zeros() as usize
+            && bits != 0
+            && block.get(at).is_some_and(|&byte| byte != b'\r')
+        {
+            match is_padding(block[at..].iter(), syntax) {
+                true => is_padded = true,
+                false => positions.push(at as u32),
+            }
+            bits &= bits - 1;
         }
-        bits &= bits - 1;
     }
     is_padded
 }
 
-/// The 64 slots from `at`. Writing past the real count is cheaper than a branch on it.
+/// The slots from `at` that one step may write to.
 #[inline(always)]
 fn room(slots: &mut Vec<u32>, at: usize) -> &mut [u32] {
-    if slots.len() < at + 64 {
-        slots.resize(2 * (at + 64), 0);
+    if slots.len() < at + STEP {
+        slots.resize(2 * (at + STEP), 0);
     }
-    &mut slots[at..at + 64]
+    &mut slots[at..at + STEP]
 }
 
 #[inline(always)]
-fn store_ends(slots: &mut [u32], mut breaks: u64, stops: u64, stops_before: u32) {
-    for pair in slots.as_chunks_mut::<2>().0 {
-        for slot in pair {
-            let below = breaks.wrapping_sub(1) & !breaks;
-            *slot = stops_before + (stops & below).count_ones();
-            breaks &= breaks.wrapping_sub(1);
-        }
-        if breaks == 0 {
-            return;
-        }
-    }
+fn lane_slots(room: &mut [u32], at: usize) -> &mut [u32; 64] {
+    room[at..].first_chunk_mut().expect("a lane has no more stops than bytes")
 }
-
-#[inline(always)]
-fn store_stops<S: Simd>(simd: S, slots: &mut [u32], mut stops: u64, base: u32) {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(avx512) = simd.level().as_avx512()
-        && stops.count_ones() <= 16
-    {
-        return compress_stops(avx512, &mut slots[..16], stops, base);
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = simd;
-    for group in slots.as_chunks_mut::<8>().0 {
-        for slot in group {
-            *slot = base + stops.trailing_zeros();
-            stops &= stops.wrapping_sub(1);
-        }
-        if stops == 0 {
-            return;
-        }
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-fearless_simd::kernel!(
-    #[inline(always)]
-    fn compress_stops(avx512: Avx512, slots: &mut [u32], stops: u64, base: u32) {
-        use core::arch::x86_64::{_mm512_castsi512_si128, _mm512_cvtepu8_epi32, _mm512_maskz_compress_epi8};
-        let lanes = u8x64::from_fn(avx512, |lane| lane as u8);
-        let packed = _mm512_castsi512_si128(_mm512_maskz_compress_epi8(stops, lanes.into()));
-        let offsets: fearless_simd::u32x16<_> = _mm512_cvtepu8_epi32(packed).simd_into(avx512);
-        (offsets + base).store_slice(slots);
-    }
-);

@@ -1,14 +1,14 @@
-//! weir's decoding kernel: delimited text in, Arrow columns out. It does no I/O.
+//! weir's decoding kernel: delimited text and JSON in, Arrow columns out. It does no I/O.
 //!
 //! [`Index`] finds the structure of a block with SIMD. [`CsvDecoder`] checks each record's shape
 //! and hands the wanted cells to [`Cells::convert`], a column at a time.
 
+mod bits;
 mod column;
 mod csv;
 mod index;
 mod json;
 mod lines;
-mod nested;
 mod number;
 mod spelling;
 #[cfg(test)]
@@ -19,9 +19,8 @@ mod time;
 pub use column::{Cells, EXACT_DIGITS, Notation, Quoting, is_null_number, parse_bool};
 pub use csv::{CsvDecoder, Layout, Width};
 pub use index::{Index, Syntax};
-pub use json::{JsonCells, scan_json};
+pub use json::{JsonCells, Nested, convert_json, scan_json};
 pub use lines::{count_lines, line_at};
-pub use nested::{Nested, convert_json};
 pub use number::{parse_float, parse_scaled};
 pub use spelling::{Convention, Habit, Leaning, is_code, spelled_number};
 pub use time::{TimeParser, is_time, local_to_utc, parse_date};

@@ -242,3 +242,42 @@ fn usual_dates_equal_the_general_reading() {
         }
     }
 }
+
+#[test]
+fn nested_values_read_in_their_line_equal_those_read_apart() {
+    use arrow_schema::{Field, Fields};
+    let item = DataType::Struct(
+        vec![Field::new("n", DataType::Int32, true), Field::new("s", DataType::Utf8View, true)].into(),
+    );
+    let fields: Fields =
+        vec![Field::new("a", DataType::new_list(item.clone(), true), true), Field::new("b", item, true)].into();
+    let items =
+        [r#"{"n":1,"s":"x"}"#, r#"{ "s" : "\u00e9\"" , "N":2 }"#, "{}", "null", r#"{"o":[{}],"n":3,"\u006e":4}"#];
+    let (mut random, mut whole) = (fastrand::Rng::with_seed(7), 0);
+    for _ in 0..2000 {
+        let mut text = String::new();
+        for _ in 0..5 {
+            let [one, other, third] = [(); 3].map(|()| items[random.usize(..items.len())]);
+            let lines = [
+                format!(r#"{{"a":[{one}, {other}],"b":{third}}}"#),
+                format!(r#"{{"b":{one},"c":{other},"b":{one}}}"#),
+                format!(r#"{{"a":null,"a":[{one}]}}"#),
+            ];
+            let mut line = lines[random.usize(..3)].clone();
+            if random.u8(..4) == 0 {
+                line.remove(random.usize(..line.len()));
+            }
+            text += &(line + "\n");
+        }
+        let as_text = fields.iter().map(|field| Field::new(field.name(), DataType::Utf8View, true)).collect();
+        let (found, apart) = (scan_json(text.as_bytes(), &fields, None), scan_json(text.as_bytes(), &as_text, None));
+        assert_eq!((&found.decoded.bad, &found.cells), (&apart.decoded.bad, &apart.cells), "{text}");
+        for ((nested, spans), field) in found.nested.iter().zip(&apart.cells).zip(&fields) {
+            let texts = spans.iter().map(|span| (span.end > 0).then(|| &text[span.start as usize..span.end as usize]));
+            let want = convert_json(texts, field.data_type()).unwrap();
+            assert_eq!(nested.as_ref().map(|it| &it.array), want.misfits.is_empty().then_some(&want.array), "{text}");
+            whole += usize::from(nested.is_some());
+        }
+    }
+    assert!(whole > 3000);
+}

@@ -11,7 +11,7 @@ use std::io;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-pub use server::Server;
+pub use server::{Server, full_address};
 
 /// How fast rows are sent.
 #[derive(Clone, Copy, Debug, PartialEq)]

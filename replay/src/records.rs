@@ -24,6 +24,9 @@ impl Records {
         let mut records =
             Self { file, buffer: Vec::new(), ends: Vec::new(), index, at_end: false, syntax: Syntax::LINES };
         records.fill()?;
+        if let [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] = records.buffer[..] {
+            return Err(io::Error::other("it is compressed; unpack it first"));
+        }
         records.syntax = syntax_of(&records.buffer);
         Ok(records)
     }

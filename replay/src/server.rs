@@ -21,11 +21,18 @@ enum Event {
     Served(io::Result<()>),
 }
 
+/// `text` as `HOST:PORT`. A port alone is one of loopback.
+pub fn full_address(text: &str) -> io::Result<String> {
+    let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+    let port: u16 = port.parse().map_err(|_| io::Error::other("write it as HOST:PORT"))?;
+    Ok(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
+}
+
 impl Server {
     pub(crate) fn bind(replay: Replay, address: &str) -> io::Result<Self> {
-        let full = if address.starts_with(':') { format!("127.0.0.1{address}") } else { address.to_owned() };
-        let listener =
-            TcpListener::bind(full).map_err(|error| context(format_args!("cannot listen on {address}"), error))?;
+        let listener = full_address(address)
+            .and_then(TcpListener::bind)
+            .map_err(|error| context(format_args!("cannot listen on {address}"), error))?;
         Ok(Self { replay: Arc::new(replay), address: listener.local_addr()?, listener })
     }
 
@@ -77,7 +84,7 @@ fn is_hang_up(error: &io::Error) -> bool {
 pub fn dial(address: &str) -> io::Result<TcpStream> {
     let deadline = Instant::now() + Duration::from_secs(10);
     loop {
-        match TcpStream::connect(address) {
+        match TcpStream::connect(full_address(address)?) {
             Err(error) if error.kind() == ErrorKind::ConnectionRefused && Instant::now() < deadline => {
                 thread::sleep(Duration::from_millis(50));
             }

@@ -111,7 +111,8 @@ impl Stamp {
             write!(out, "{}", billionths.div_euclid(1_000_000_000))?;
             fraction(billionths.rem_euclid(1_000_000_000), out)?;
         } else {
-            let zone = old.get(19 + digits + usize::from(digits > 0)..).unwrap_or_default();
+            let clock = old.iter().skip(11).take_while(|byte| byte.is_ascii_digit() || b":.".contains(byte)).count();
+            let zone = old.get(11 + clock..).unwrap_or_default();
             let mut parser = TimeParser::new("+00:00".parse().map_err(io::Error::other)?, None);
             let wall = old.get(..old.len() - zone.len()).and_then(|wall| parser.parse(wall));
             let local =

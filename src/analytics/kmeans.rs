@@ -29,9 +29,14 @@ pub fn kmeans(columns: &[&[f64]], count: usize) -> Vec<Cluster> {
         most if sorted.len() <= most => points.clone(),
         most => (0..most).flat_map(|_| sorted[rng.usize(..sorted.len())]).copied().collect(),
     };
-    let tries = (0..STARTS).map(|_| refine(&sample, width, start(&sample, width, count, &mut rng)));
+    let tries = (0..STARTS).map(|_| refine(&sample, width, start(&sample, width, count, Vec::new(), &mut rng)));
     let best = tries.min_by(|a, b| total_cost(a).total_cmp(&total_cost(b))).unwrap_or_default();
-    let mut clusters = refine(&points, width, best.into_iter().flat_map(|cluster| cluster.centre).collect());
+    let mut centres: Vec<f64> = best.into_iter().flat_map(|cluster| cluster.centre).collect();
+    if centres.len() < count * width {
+        // The sample may have missed the few points that differ.
+        centres = start(&points, width, count, centres, &mut rng);
+    }
+    let mut clusters = refine(&points, width, centres);
     clusters.sort_by(|a, b| a.centre.partial_cmp(&b.centre).unwrap_or(std::cmp::Ordering::Equal));
     clusters
 }
@@ -45,17 +50,20 @@ fn distance(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum()
 }
 
-/// Picks centres one by one, each point with odds in step with its squared distance from the nearest so far.
-fn start(points: &[f64], width: usize, count: usize, rng: &mut Rng) -> Vec<f64> {
-    let (mut centres, mut nearest) = (Vec::new(), vec![f64::MAX / 2.0 / points.len() as f64; points.len() / width]);
-    for _ in 0..count {
-        let mut left = rng.f64() * nearest.iter().sum::<f64>();
-        let picked = nearest.iter().position(|&odds| {
-            left -= odds;
-            left < 0.0
-        });
-        let Some(centre) = picked.map(|row| &points[row * width..][..width]) else { break };
-        centres.extend_from_slice(centre);
+/// Adds to the `centres` one by one, each point with odds in step with its squared distance from the nearest so far.
+fn start(points: &[f64], width: usize, count: usize, mut centres: Vec<f64>, rng: &mut Rng) -> Vec<f64> {
+    let mut nearest = vec![f64::MAX / 2.0 / points.len() as f64; points.len() / width];
+    for number in 0..count {
+        if centres.len() == number * width {
+            let mut left = rng.f64() * nearest.iter().sum::<f64>();
+            let picked = nearest.iter().position(|&odds| {
+                left -= odds;
+                left < 0.0
+            });
+            let Some(row) = picked else { break };
+            centres.extend_from_slice(&points[row * width..][..width]);
+        }
+        let centre = &centres[number * width..][..width];
         nearest
             .iter_mut()
             .zip(points.chunks(width))

@@ -34,14 +34,26 @@ pub struct Definition {
     pub create: Create,
     pub origin: Origin,
     pub entry: Entry,
+    /// Why it cannot be used, though it can be listed and dropped: a variable in it has no value.
+    pub lack: Option<Error>,
 }
 
 impl Definition {
     fn parse(schema: &str, name: &str, entry: &Entry) -> Result<Self> {
-        match Script::new(name, &entry.sql).parse(&HashMap::new())?.pop() {
-            Some((Statement::Create(create), origin)) => {
-                Ok(Self { schema: schema.into(), name: name.into(), create: *create, origin, entry: entry.clone() })
-            }
+        let (script, none) = (Script::new(name, &entry.sql), HashMap::new());
+        let (mut statements, lack) = match script.parse(&none) {
+            Ok(statements) => (statements, None),
+            Err(error) => (script.without_variables().parse(&none).map_err(|_| error.clone())?, Some(error)),
+        };
+        match statements.pop() {
+            Some((Statement::Create(create), origin)) => Ok(Self {
+                schema: schema.into(),
+                name: name.into(),
+                create: *create,
+                origin,
+                entry: entry.clone(),
+                lack,
+            }),
             _ => Err(Error::in_data(format!("the stored definition of `{name}` is damaged"))
                 .with_help("drop it, and create it again")),
         }
@@ -56,7 +68,7 @@ impl Definition {
 #[derive(Debug)]
 pub struct Catalog {
     warehouse: Warehouse,
-    /// These last for the session, and hide others of their name.
+    /// These last for the session, and hide others of their name unless that is given with its schema.
     temporary: BTreeMap<String, Entry>,
     current: String,
 }
@@ -85,15 +97,26 @@ impl Catalog {
         }
     }
 
-    pub fn find(&self, schema: &str, name: &str) -> Result<Option<Definition>> {
+    /// What is stored under a name, or with `or_temporary`, first what lasts for the session.
+    pub fn find(&self, schema: &str, name: &str, or_temporary: bool) -> Result<Option<Definition>> {
         let contents = self.warehouse.read()?;
-        let entry = self.temporary.get(name).or(schema_in(&contents, schema)?.objects.get(name));
+        let entry =
+            self.temporary.get(name).filter(|_| or_temporary).or(schema_in(&contents, schema)?.objects.get(name));
         entry.map(|entry| Definition::parse(schema, name, entry)).transpose()
     }
 
-    pub fn get(&self, schema: &str, name: &str) -> Result<Definition> {
-        let unknown = || Err(Error::unknown("table, stream or view", name, self.names(schema)?));
-        self.find(schema, name)?.map_or_else(unknown, Ok)
+    /// What `name` stands for, where `current` is the schema in use.
+    pub fn get(&self, name: &TableName, current: &str) -> Result<Definition> {
+        let (is_bare, (schema, name)) = (matches!(name, TableName::Named(None, _)), Self::qualify(name, current)?);
+        match self.find(&schema, &name, is_bare)? {
+            Some(found) => Ok(found),
+            None if self.temporary.contains_key(&name) => {
+                Err(Error::new(format!("`{name}` is temporary, so it is in no schema"))
+                    .with_help("write its name alone")
+                    .at_word(&name))
+            }
+            None => Err(Error::unknown("table, stream or view", &name, self.names(&schema)?)),
+        }
     }
 
     pub fn names(&self, schema: &str) -> Result<Vec<String>> {
@@ -105,6 +128,10 @@ impl Catalog {
         let contents = self.warehouse.read()?;
         let entries = schema_in(&contents, schema)?.objects.iter().chain(&self.temporary);
         entries.map(|(name, entry)| Definition::parse(schema, name, entry)).collect()
+    }
+
+    pub fn all_definitions(&self) -> Result<Vec<Definition>> {
+        Ok(self.schemas()?.iter().map(|schema| self.definitions(schema)).collect::<Result<Vec<_>>>()?.concat())
     }
 
     pub fn schemas(&self) -> Result<Vec<String>> {
@@ -148,19 +175,26 @@ impl Catalog {
         })
     }
 
-    pub fn remove(&mut self, schema: &str, name: &str) -> Result<()> {
-        match self.temporary.remove(name) {
-            Some(_) => Ok(()),
-            None => self.warehouse.update(|contents| {
-                contents.schemas.get_mut(schema).map(|schema| schema.objects.remove(name));
-                let object = (schema.to_owned(), name.to_owned());
-                contents.roles.values_mut().for_each(|role| role.grants.retain(|granted| *granted != object));
-                Ok(())
-            }),
+    pub fn remove(&mut self, Definition { schema, name, create, .. }: &Definition) -> Result<()> {
+        if create.temporary {
+            self.temporary.remove(name);
+            return Ok(());
         }
+        self.warehouse.update(|contents| {
+            contents.schemas.get_mut(schema).map(|schema| schema.objects.remove(name));
+            let object = (schema.clone(), name.clone());
+            contents.roles.values_mut().for_each(|role| role.grants.retain(|granted| *granted != object));
+            Ok(())
+        })
     }
 
     pub fn create_schema(&mut self, name: &str, location: Option<String>, if_not_exists: bool) -> Result<()> {
+        if self.warehouse.is_stored() && location.as_ref().is_some_and(|it| hide_secrets(it) != *it) {
+            return Err(Error::new(format!(
+                "the location of `{name}` holds a password or key, which the warehouse would keep"
+            ))
+            .with_help("give credentials in the store's own variables"));
+        }
         let absolute = |path: String| if path.contains("://") { Ok(path.into()) } else { std::path::absolute(path) };
         let location = location.map(absolute).transpose().map_err(|error| Error::io("find the location", error))?;
         self.warehouse.update(|contents| {

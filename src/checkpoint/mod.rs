@@ -258,7 +258,7 @@ impl Checkpoint {
             statements,
             streams: draft.streams,
             sinks,
-            rejects: draft.rejects.stage(),
+            rejects: draft.rejects.stage()?,
         };
         let record = Record { manifest, blobs };
         self.store.write(&record, draft.is_snapshot)?;

@@ -1,4 +1,4 @@
-//! What one commit says. A change to any of these types is a new format.
+//! What one commit says. Any change to these types but a field with a default is a new format.
 
 use std::collections::BTreeMap;
 
@@ -35,6 +35,15 @@ pub struct StatementRecord {
     pub meaning: Vec<u32>,
     /// The kind of each operator that has state.
     pub operators: Vec<String>,
+    /// A checksum of its text, which tells apart statements that are otherwise alike.
+    #[serde(default)]
+    pub wording: Option<u32>,
+}
+
+impl StatementRecord {
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.destination, &self.meaning, &self.operators) == (&other.destination, &other.meaning, &other.operators)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -31,18 +31,19 @@ pub struct Addition {
 }
 
 impl Rejects {
-    pub(super) fn stage(self) -> Option<Addition> {
+    /// Makes the file if there is none, so that a path that cannot be written is never committed to.
+    pub(super) fn stage(self) -> Result<Option<Addition>> {
         let Self { path, lines, open } = self;
-        let size = (!lines.is_empty() || !open.is_empty()).then(|| path.metadata().map_or(0, |it| it.len()))?;
+        if lines.is_empty() && open.is_empty() {
+            return Ok(None);
+        }
+        let size = path.metadata().map_or(0, |it| it.len());
         let rotate_to = (size >= ROTATION_BYTES)
             .then(|| path.with_added_extension(chrono::Utc::now().format("%Y%m%dT%H%M%S%6f").to_string()));
-        Some(Addition {
-            at: if rotate_to.is_some() { 0 } else { size },
-            path,
-            rotate_to,
-            lines: Blob(lines),
-            open: Blob(open),
-        })
+        let at = if rotate_to.is_some() { 0 } else { size };
+        let addition = Addition { at, path, rotate_to, lines: Blob(lines), open: Blob(open) };
+        (size == 0).then(|| addition.with_file(|_| Ok(()))).transpose()?;
+        Ok(Some(addition))
     }
 }
 
@@ -53,6 +54,9 @@ impl Addition {
 
     /// Adds the lines that a crash kept out, and takes the open ones back.
     pub fn recover(&self) -> Result<()> {
+        if self.rotate_to.is_none() && !self.path.exists() {
+            return Ok(());
+        }
         self.with_file(|file| {
             let (size, lines, mut found) = (file.metadata()?.len(), &self.lines.0[..], Vec::new());
             // Someone has moved the file away, or it is no file at all.
@@ -85,7 +89,7 @@ impl Addition {
         };
         attempt().map_err(|error: io::Error| {
             Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
-                .with_help("make room for that file, and run the job again")
+                .with_help("make room for that file, or name another with --rejects")
         })
     }
 }

@@ -29,7 +29,7 @@ pub struct Output {
     format: Option<Format>,
     /// Serve the dashboard, /metrics and /healthz [default: 127.0.0.1:4040]
     #[arg(long, value_name = "HOST:PORT", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = serve::DASHBOARD, value_parser = serve::address)]
+    #[arg(default_missing_value = serve::DASHBOARD, value_parser = weir_replay::full_address)]
     pub ui: Option<String>,
 }
 

@@ -10,6 +10,7 @@ use super::console::Console;
 use super::run;
 
 pub const DASHBOARD: &str = "127.0.0.1:4040";
+use weir_replay::full_address;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -17,7 +18,7 @@ pub struct Arguments {
     #[command(flatten)]
     run: run::Arguments,
     /// Where PostgreSQL clients connect; port 0 picks a free one
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433", value_parser = address)]
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433", value_parser = full_address)]
     postgres: String,
     /// Have those clients use TLS, with this chain of certificates, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -27,19 +28,12 @@ pub struct Arguments {
     tls_key: Option<PathBuf>,
 }
 
-/// `HOST:PORT`, or a port of loopback.
-pub fn address(text: &str) -> Result<String, &'static str> {
-    let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
-    let port: u16 = port.parse().map_err(|_| "write it as HOST:PORT")?;
-    Ok(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
-}
-
 /// The process's arguments, with an address after `--ui` joined to it. Anything else there is not its value.
 pub fn arguments() -> Vec<OsString> {
     let mut arguments = Vec::<OsString>::new();
     for argument in std::env::args_os() {
         match arguments.last_mut().filter(|last| *last == "--ui") {
-            Some(last) if argument.to_str().is_some_and(|text| address(text).is_ok()) => {
+            Some(last) if argument.to_str().is_some_and(|text| full_address(text).is_ok()) => {
                 last.extend(["=".into(), argument])
             }
             _ => arguments.push(argument),

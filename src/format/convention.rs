@@ -135,7 +135,7 @@ impl Decoder {
                 proofs[column].is_none()
             };
             if self.format.kind == Kind::Json {
-                let keys: Vec<_> = kin.iter().map(|&place| self.stored[place].name().clone()).collect();
+                let keys = kin.iter().map(|&place| self.stored[place].clone()).collect();
                 let _ = in_blocks(self.texts.as_ref()?.open(&name).ok()?, 128 << 10, |block, _| {
                     let (mark, block) = without_mark(block);
                     let (found, cells) =

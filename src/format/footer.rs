@@ -48,6 +48,11 @@ pub fn sign<'a>(cells: impl Iterator<Item = &'a str> + Clone) -> Option<Sign> {
     }
 }
 
+fn is_labelled_total(line: &[u8], syntax: weir_decode::Syntax) -> bool {
+    let cells = records(&[line, b"\n"].concat(), 0, syntax, 1).pop().map(|it| it.cells).unwrap_or_default();
+    matches!(sign(cells.iter().map(String::as_str)), Some(Sign::Label(_))) && cells.iter().any(|cell| is_number(cell))
+}
+
 pub fn row_of(columns: &[StringViewArray], row: usize) -> impl Iterator<Item = &str> + Clone {
     columns.iter().map(move |column| column.value(row))
 }
@@ -86,6 +91,10 @@ impl Decoder {
         }
         let Some((first, sign)) = suspect.filter(|_| !self.ordinary.lock().contains(part.input)) else { return Ok(()) };
 
+        if self.is_own(part) {
+            self.ordinary.lock().insert(part.input.to_owned());
+            return Ok(());
+        }
         // What cannot be read again is taken at the option's word.
         let lines = || last[..=first].iter().map(|span| span.of(bytes).to_vec()).collect();
         let is_stated = self.format.totals == Some(true) && matches!(sign, Sign::Label(_));
@@ -137,29 +146,33 @@ impl Decoder {
                 .get(rows.partition_point(|row| row.end as usize <= at))
                 .filter(|row| row.start as usize <= at)
         };
-        let is_labelled = |row: &&Span| {
-            let cells = records(&[row.of(bytes), b"\n"].concat(), 0, layout.syntax, 1)
-                .pop()
-                .map(|it| it.cells)
-                .unwrap_or_default();
-            matches!(sign(cells.iter().map(String::as_str)), Some(Sign::Label(_)))
-                && cells.iter().any(|cell| is_number(cell))
-        };
         let found = memchr::memmem::find_iter(bytes, "otal")
             .chain(memchr::memmem::find_iter(bytes, "OTAL"))
             .take(100)
             .filter_map(row_at)
-            .find(is_labelled);
+            .find(|row| is_labelled_total(row.of(bytes), layout.syntax))
+            .filter(|_| !self.is_own(part));
         found.into_iter().for_each(|row| self.warn_of_total(part.input, row.of(bytes)));
     }
 
+    fn is_own(&self, part: Part) -> bool {
+        self.format.totals.is_none() && self.texts.as_ref().is_some_and(|texts| texts.is_own(part.input))
+    }
+
+    /// Whether `line`, the last of a file, is labelled as its totals.
+    pub fn is_totals_line(&self, line: &[u8]) -> bool {
+        self.format.syntax.quoted && self.format.totals != Some(false) && is_labelled_total(line, self.format.syntax)
+    }
+
     fn warn_of_total(&self, name: &str, row: &[u8]) {
-        if self.doubted.set(()).is_ok() {
-            tracing::warn!(
+        self.doubted.get_or_init(|| {
+            let warning = format!(
                 "{name}: this row may be a total, and is read as data; filter it out, or set `totals`: {}",
                 excerpt(row)
             );
-        }
+            tracing::warn!("{warning}");
+            warning
+        });
     }
 
     /// `None` if the input cannot be read again, or has rows like totals among its others.

@@ -77,8 +77,12 @@ impl Inference {
             total += used;
             (total < most).then_some(mark + used)
         };
-        // A file that breaks off is reported when the query reads it.
-        let is_whole = in_blocks(UntilError(text), BLOCK_BYTES.min(most.max(1 << 16)), take).unwrap_or(false);
+        let mut text = UntilError(text, None);
+        let is_whole = in_blocks(&mut text, BLOCK_BYTES.min(most.max(1 << 16)), take).unwrap_or(false);
+        // A file that breaks off later is reported when the query reads it.
+        if let Some(error) = text.1.filter(|error| total <= 1 && error.kind() != io::ErrorKind::UnexpectedEof) {
+            return Err(Error::io(format_args!("read {name}"), error));
+        }
         if let Some((cause, help)) = refusal {
             return Err(Error::in_data(format!("{name} {cause}")).with_help(help));
         }
@@ -326,10 +330,10 @@ fn check_is_text(bytes: &[u8], first: &Record) -> Result<(), Refusal> {
 }
 
 /// Ends where its reader fails.
-struct UntilError<R>(R);
+struct UntilError<R>(R, Option<io::Error>);
 
 impl<R: Read> Read for UntilError<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).or(Ok(0))
+        Ok(self.0.read(buffer).map_err(|error| self.1 = Some(error)).unwrap_or(0))
     }
 }

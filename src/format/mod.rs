@@ -24,7 +24,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub use adapt::from_text;
 use datafusion::arrow::datatypes::{DataType, Fields};
 pub use infer::{Inference, Inferred, Remark};
-pub use print::{cell_text, write_json_text};
+pub use print::{cell_text, check_times, write_json_text};
 pub use sniff::{first_row_shape, kind_by_content};
 use weir_decode::{Cells, CsvDecoder, Decoded, Habit, Layout, Notation, Quoting, Syntax, Width, scan_json};
 pub use write::{TextFormat, TextWriter, row_text};
@@ -70,6 +70,11 @@ pub struct Format {
 pub trait Texts: std::fmt::Debug + Send + Sync {
     fn names(&self) -> Vec<Arc<str>>;
 
+    /// Whether weir wrote the input as it is now.
+    fn is_own(&self, _name: &str) -> bool {
+        false
+    }
+
     fn open(&self, name: &str) -> io::Result<Box<dyn Read>>;
 }
 
@@ -104,8 +109,8 @@ pub struct Decoder {
     /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
     known: Option<HashSet<String>>,
     ordinary: footer::Ordinary,
-    /// Set once the user has been warned of a row that may be a total.
-    doubted: std::sync::OnceLock<()>,
+    /// The warning that the user has had of a row that may be a total.
+    pub doubted: std::sync::OnceLock<String>,
     texts: Option<Arc<dyn Texts>>,
 }
 
@@ -175,13 +180,17 @@ impl Decoder {
     }
 
     fn json(&self, bytes: &[u8], layout: Option<&Arc<Layout>>) -> Result<Block> {
-        let keys: Vec<String> = self.wanted.iter().map(|field| field.name().clone()).collect();
         let (quoting, layout) = (Some(Quoting::json(bytes)), layout.cloned().unwrap_or_else(|| self.usual_layout()));
         let mut surprise = None;
-        let decoded = self.by_convention(&vec![Habit::Presumed; keys.len()], |habits| {
-            let weir_decode::JsonCells { mut decoded, cells, seen, stranger } =
-                scan_json(bytes, &keys, self.known.as_ref());
-            for ((spans, field), &habit) in cells.iter().zip(&self.wanted).zip(habits) {
+        let decoded = self.by_convention(&vec![Habit::Presumed; self.wanted.len()], |habits| {
+            let weir_decode::JsonCells { mut decoded, cells, nested, seen, mut stranger } =
+                scan_json(bytes, &self.wanted, self.known.as_ref());
+            for (((spans, nested), field), &habit) in cells.iter().zip(nested).zip(&self.wanted).zip(habits) {
+                if let Some(nested) = nested {
+                    stranger = stranger.or(nested.stranger.filter(|_| self.format.notation.is_guessed));
+                    decoded.columns.push(nested.array);
+                    continue;
+                }
                 let mut cells = Cells::new(bytes, spans, quoting);
                 cells.habit = habit;
                 decoded.push_column(&cells, &flat(field.data_type()), &self.format.notation)?;

@@ -8,12 +8,12 @@ use weir_decode::{BadRecord, Decoded, Fault, Nested, convert_json};
 use super::{Format, Kind};
 use crate::Result;
 
-/// Turns the nested columns among `fields`, which were decoded as text, into their own types.
+/// Turns the nested columns among `fields` that were decoded as text into their own types.
 /// Where those were guessed, tells of a key that they lack.
 pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &Format) -> Result<Option<String>> {
     let (bad_before, mut stranger) = (decoded.bad.len(), None);
     for (column, field) in fields.iter().enumerate().filter(|(_, field)| field.data_type().is_nested()) {
-        let texts = decoded.columns[column].as_string_view().clone();
+        let Some(texts) = decoded.columns[column].as_string_view_opt().cloned() else { continue };
         let Nested { array, misfits, stranger: unknown } = match format.kind {
             Kind::Hive => {
                 let separators = hive_separators(format);

@@ -5,10 +5,11 @@ use std::io::Write;
 
 use chrono::{DateTime, Datelike, NaiveDate, Timelike};
 use datafusion::arrow::array::{Array, AsArray};
+use datafusion::arrow::compute::{max, min};
 use datafusion::arrow::datatypes::*;
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 
-use crate::types::{SECOND, UTC};
+use crate::types::{DAY, INSTANTS, SECOND, UTC};
 use crate::{Error, Result};
 
 /// Appends the text of one value, which is not NULL.
@@ -65,6 +66,7 @@ pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
         }
         nested if nested.is_nested() => json(array)?,
         _ => {
+            check_times(array)?;
             let formatter = ArrayFormatter::try_new(array, &FormatOptions::new().with_display_error(true))?;
             let general: Printer = Box::new(move |row, out| drop(write!(out, "{}", formatter.value(row))));
             match array.data_type() {
@@ -78,8 +80,30 @@ pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
     })
 }
 
-pub fn delimited(array: &dyn Array, delimiter: u8) -> Result<Printer<'_>> {
-    if let Some(print) = strings(array, move |text, out| write_delimited(text.as_bytes(), delimiter, out)) {
+/// Fails if `array` has a date or a time that cannot be written down.
+pub fn check_times(array: &dyn Array) -> Result<()> {
+    fn ends<T: ArrowPrimitiveType<Native: Into<i64>>>(array: &dyn Array, unit: i64) -> [Option<i64>; 2] {
+        [min, max].map(|end| end(array.as_primitive::<T>()).map(|it| it.into().saturating_mul(unit)))
+    }
+    let ends = match array.data_type() {
+        DataType::Date32 => ends::<Date32Type>(array, DAY),
+        DataType::Timestamp(TimeUnit::Microsecond, _) => ends::<TimestampMicrosecondType>(array, 1),
+        _ => return Ok(()),
+    };
+    match ends.iter().flatten().all(|end| INSTANTS.contains(end)) {
+        true => Ok(()),
+        false => Err(Error::in_data("a date or time is over 260,000 years away")
+            .with_help("check the unit that it was made from")),
+    }
+}
+
+/// Text that is spelled like `null` is quoted.
+pub fn delimited<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) -> Result<Printer<'a>> {
+    let write = move |text: &str, out: &mut Vec<u8>| match text == null {
+        true => write_quoted(text.as_bytes(), out),
+        false => write_delimited(text.as_bytes(), delimiter, out),
+    };
+    if let Some(print) = strings(array, write) {
         return Ok(print);
     }
     let print = plain(array)?;
@@ -112,6 +136,10 @@ pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
     if !has_any(text, is_special) && !matches!(text, [] | b"\\N" | b"\\." | [b' ', ..] | [.., b' ']) {
         return out.extend_from_slice(text);
     }
+    write_quoted(text, out);
+}
+
+fn write_quoted(text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
     for piece in text.split_inclusive(|&byte| byte == b'"') {
         out.extend_from_slice(piece);

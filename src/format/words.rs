@@ -71,11 +71,16 @@ pub fn totals_label(cell: &str) -> Option<bool> {
 
 /// A name for each cell of a header. One that is empty or repeated gets its place.
 pub fn usable_names(cells: &[String]) -> Vec<String> {
-    let mut taken = HashSet::new();
-    let name = |(place, cell): (usize, &String)| match cell.is_empty() {
-        true => format!("_c{place}"),
-        false if taken.insert(cell.to_lowercase()) => cell.clone(),
-        false => format!("{cell}{place}"),
+    let (mut seen, mut taken) = (HashSet::new(), cells.iter().map(|cell| cell.to_lowercase()).collect::<HashSet<_>>());
+    let name = |(place, cell): (usize, &String)| {
+        if !cell.is_empty() && seen.insert(cell.to_lowercase()) {
+            return cell.clone();
+        }
+        let mut name = format!("{}{place}", if cell.is_empty() { "_c" } else { cell });
+        while !taken.insert(name.to_lowercase()) {
+            name.push('_');
+        }
+        name
     };
     cells.iter().enumerate().map(name).collect()
 }

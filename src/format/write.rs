@@ -100,13 +100,18 @@ impl TextWriter {
                     .and_then(|value| join(&value, array.data_type(), &separators, &separators)),
                 false => Some(text.clone()),
             };
-            joined.filter(|it| !it.contains([char::from(table.syntax.delimiter), '\n', '\r'])).ok_or_else(|| {
-                Error::in_data(format!(
-                    "`{}` in column `{name}` holds a separator, and this format has no quotes",
-                    excerpt(text.as_bytes())
-                ))
-                .with_help("choose another delimiter, or use CSV or Parquet")
-            })
+            joined
+                .filter(|it| {
+                    !it.contains([char::from(table.syntax.delimiter), '\n', '\r'])
+                        && (it != self.null() || it.is_empty())
+                })
+                .ok_or_else(|| {
+                    Error::in_data(format!(
+                        "`{}` in column `{name}` holds a separator or reads as NULL, and this format has no quotes",
+                        excerpt(text.as_bytes())
+                    ))
+                    .with_help("choose another delimiter, or use CSV or Parquet")
+                })
         };
         let texts = cell_text(&array)?.into_iter().map(|text| text.map(unquoted).transpose());
         Ok(Arc::new(texts.collect::<Result<StringViewArray>>()?))
@@ -145,7 +150,7 @@ impl TextWriter {
                 TextFormat::Delimited(delimiter) => {
                     lead.extend((position > 0).then_some(delimiter));
                     if self.table.as_ref().is_none_or(|table| table.syntax.quoted) {
-                        delimited(array, delimiter)?
+                        delimited(array, delimiter, self.null())?
                     } else {
                         plain(array)?
                     }

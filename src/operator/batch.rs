@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, TimestampMicrosecondArray, UInt32Array,
+    Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, StringViewArray,
+    TimestampMicrosecondArray, UInt32Array,
 };
 use datafusion::arrow::compute::{filter_record_batch, take_arrays};
 use datafusion::arrow::datatypes::{DataType, SchemaRef, TimestampMicrosecondType};
@@ -54,12 +55,36 @@ pub fn size_of_batches<'a>(batches: impl IntoIterator<Item = &'a RecordBatch>) -
     batches.into_iter().map(RecordBatch::get_array_memory_size).sum()
 }
 
+/// About how much memory the rows of `batch` take, where it may share its buffers with many others.
+pub fn own_bytes(batch: &RecordBatch) -> usize {
+    fn size(column: &ArrayRef) -> usize {
+        match (column.as_string_view_opt(), column.as_list_opt::<i32>()) {
+            (Some(text), _) => 16 * text.len() + text.total_buffer_bytes_used(),
+            (_, Some(lists)) => {
+                let (first, end) = (lists.offsets()[0] as usize, lists.offsets()[lists.len()] as usize);
+                4 * lists.len() + size(&lists.values().slice(first, end - first))
+            }
+            _ => column.to_data().get_slice_memory_size().unwrap_or(0),
+        }
+    }
+    batch.columns().iter().map(size).sum::<usize>() + 200 * batch.num_columns()
+}
+
 /// `batch`, with its own copy of any text that is a small part of the buffers that it keeps in memory.
 pub fn without_slack(batch: &RecordBatch) -> Result<RecordBatch> {
+    with_own_text(batch, |text| {
+        4 * text.total_buffer_bytes_used() < text.data_buffers().iter().map(|it| it.len()).sum()
+    })
+}
+
+/// `batch` without the text of other rows, which its views may share.
+pub fn compact(batch: &RecordBatch) -> Result<RecordBatch> {
+    with_own_text(batch, |_| true)
+}
+
+fn with_own_text(batch: &RecordBatch, is_copied: fn(&StringViewArray) -> bool) -> Result<RecordBatch> {
     let own = |column: &ArrayRef| match column.as_string_view_opt() {
-        Some(text) if 4 * text.total_buffer_bytes_used() < text.data_buffers().iter().map(|it| it.len()).sum() => {
-            Arc::new(text.gc())
-        }
+        Some(text) if is_copied(text) => Arc::new(text.gc()),
         _ => column.clone(),
     };
     batch_of(batch.schema_ref(), batch.columns().iter().map(own).collect(), batch.num_rows())

@@ -134,6 +134,7 @@ impl<K: Eq + Hash> StreamClock<K> {
     pub fn end(&mut self, input: &K, now: i64) {
         if let Some(clock) = self.inputs.remove(input) {
             self.unread -= usize::from(clock.is_unread());
+            self.last_row.iter_mut().for_each(|(newest, _)| *newest = clock.reached(self.delay).max(*newest));
             self.advance(now);
         }
     }
@@ -163,8 +164,7 @@ impl<K: Eq + Hash> StreamClock<K> {
         // A socket says that it has caught up only once: it is never behind for long.
         clock.quiet_since = clock.quiet_since.map(|_| now);
         self.unread -= usize::from(stored.is_unread() && !clock.is_unread());
-        let reached = clock.newest.max(if clock.jumped { clock.previous } else { i64::MIN });
-        let newest = self.last_row.map_or(i64::MIN, |(newest, _)| newest).max(reached.saturating_sub(self.delay));
+        let newest = self.last_row.map_or(i64::MIN, |(newest, _)| newest).max(clock.newest.saturating_sub(self.delay));
         self.last_row = Some((newest, now));
         *stored = clock;
         self.advance(now);
@@ -185,6 +185,7 @@ impl<K: Eq + Hash> StreamClock<K> {
         }
         if let (Some(timeout), Some((newest, at))) = (self.idle_timeout, self.last_row)
             && now - at >= timeout
+            && let newest = self.inputs.values().map(|clock| clock.reached(self.delay)).fold(newest, i64::max)
             && newest > i64::MIN
             && self.inputs.values().all(|clock| clock.quiet_since.is_some())
         {
@@ -209,6 +210,11 @@ impl<K: Eq + Hash> StreamClock<K> {
 }
 
 impl InputClock {
+    /// Its watermark, if a last row that jumped ahead is believed for want of another.
+    fn reached(&self, delay: i64) -> i64 {
+        self.newest.max(if self.jumped { self.previous } else { i64::MIN }).saturating_sub(delay)
+    }
+
     fn is_unread(&self) -> bool {
         self.newest == i64::MIN && self.quiet_since.is_none()
     }
@@ -226,4 +232,16 @@ fn a_quiet_input_lets_go_without_another_row() {
     assert_eq!(clock.watermark(), 1);
     clock.tick(QUIET_LIMIT);
     assert_eq!((clock.watermark(), clock.awaits_quiet(QUIET_LIMIT)), (9, false));
+}
+
+#[test]
+fn a_stray_time_is_forgotten_by_the_idle_timeout() {
+    let mut clock = StreamClock::new(0, Some(SECOND));
+    clock.open(());
+    for time in [1, 2, 12 * HOUR, 3] {
+        clock.observe(&(), &[time], 0);
+    }
+    clock.caught_up(&(), 0);
+    clock.tick(SECOND);
+    assert_eq!(clock.watermark(), SECOND + 3);
 }

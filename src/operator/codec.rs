@@ -5,6 +5,8 @@ use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
 
+use datafusion::common::utils::normalize_float_zero;
+
 use super::batch_of;
 use crate::Result;
 
@@ -15,6 +17,8 @@ pub struct RowCodec {
     pub schema: SchemaRef,
     columns: Vec<usize>,
     converter: RowConverter,
+    /// Whether `-0.0` is taken for `0.0`.
+    is_of_keys: bool,
 }
 
 /// The encoded rows of a batch. With no columns, each is empty.
@@ -41,16 +45,27 @@ impl RowCodec {
         Self::sorted(schema, &columns.into_iter().map(|column| (column, SortOptions::default())).collect::<Vec<_>>())
     }
 
+    /// For the columns that rows are matched or partitioned by.
+    pub fn of_keys(schema: &SchemaRef, columns: impl IntoIterator<Item = usize>) -> Result<Self> {
+        Ok(Self { is_of_keys: true, ..Self::of(schema, columns)? })
+    }
+
     pub fn sorted(schema: &SchemaRef, order: &[(usize, SortOptions)]) -> Result<Self> {
         let fields = order
             .iter()
             .map(|&(column, options)| SortField::new_with_options(schema.field(column).data_type().clone(), options));
         let columns: Vec<usize> = order.iter().map(|(column, _)| *column).collect();
-        Ok(Self { schema: schema.project(&columns)?.into(), converter: RowConverter::new(fields.collect())?, columns })
+        Ok(Self {
+            schema: schema.project(&columns)?.into(),
+            converter: RowConverter::new(fields.collect())?,
+            columns,
+            is_of_keys: false,
+        })
     }
 
     pub fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
-        let columns: Vec<_> = self.columns.iter().map(|&column| batch.column(column).clone()).collect();
+        let own = if self.is_of_keys { normalize_float_zero } else { ArrayRef::clone };
+        let columns: Vec<_> = self.columns.iter().map(|&column| own(batch.column(column))).collect();
         self.encode_own(&columns, batch.num_rows())
     }
 

@@ -134,15 +134,25 @@ impl Aggregation {
 
     /// A partial with the keys of `groups`, from `parts`: partials, with the group that each row goes to.
     pub fn merge_by(&self, groups: &RecordBatch, parts: &[(&RecordBatch, &[usize])]) -> Result<RecordBatch> {
+        self.merged(groups, parts, &self.partial, states_of)
+    }
+
+    fn merged(
+        &self,
+        groups: &RecordBatch,
+        parts: &[(&RecordBatch, &[usize])],
+        schema: &SchemaRef,
+        columns_of: ColumnsOf,
+    ) -> Result<RecordBatch> {
         let mut columns = groups.columns()[..self.key_count()].to_vec();
         for (call, state) in self.calls.iter().zip(&self.states) {
             let mut accumulator = call.accumulator()?;
             for (partial, targets) in parts.iter().filter(|(partial, _)| partial.num_rows() > 0) {
                 accumulator.merge_batch(&partial.columns()[state.clone()], targets, groups.num_rows())?;
             }
-            columns.extend(accumulator.state(EmitTo::All)?);
+            columns.extend(columns_of(accumulator.as_mut())?);
         }
-        batch_of(&self.partial, columns, groups.num_rows())
+        batch_of(schema, columns, groups.num_rows())
     }
 
     /// The result of a query with no keys, before it has seen a row.
@@ -157,15 +167,18 @@ impl Aggregation {
         if rows == 0 {
             return Ok(RecordBatch::new_empty(self.output.clone()));
         }
-        let groups: Vec<usize> = (0..rows).collect();
-        let mut columns = partial.columns()[..self.key_count()].to_vec();
-        for (call, state) in self.calls.iter().zip(&self.states) {
-            let mut accumulator = call.accumulator()?;
-            accumulator.merge_batch(&partial.columns()[state.clone()], &groups, rows)?;
-            columns.push(accumulator.evaluate(EmitTo::All)?);
-        }
-        batch_of(&self.output, columns, rows)
+        self.merged(partial, &[(partial, &Vec::from_iter(0..rows))], &self.output, results_of)
     }
+}
+
+type ColumnsOf = fn(&mut dyn GroupsAccumulator) -> Result<Vec<ArrayRef>>;
+
+fn states_of(accumulator: &mut dyn GroupsAccumulator) -> Result<Vec<ArrayRef>> {
+    Ok(accumulator.state(EmitTo::All)?)
+}
+
+fn results_of(accumulator: &mut dyn GroupsAccumulator) -> Result<Vec<ArrayRef>> {
+    Ok(vec![accumulator.evaluate(EmitTo::All)?])
 }
 
 impl AggregateCall {
@@ -251,19 +264,15 @@ impl Groups {
 
     pub fn into_partial(self) -> Result<RecordBatch> {
         let schema = self.aggregation.partial.clone();
-        self.emit(schema, |accumulator| accumulator.state(EmitTo::All))
+        self.emit(schema, states_of)
     }
 
     pub fn into_results(self) -> Result<RecordBatch> {
         let schema = self.aggregation.output.clone();
-        self.emit(schema, |accumulator| Ok(vec![accumulator.evaluate(EmitTo::All)?]))
+        self.emit(schema, results_of)
     }
 
-    fn emit(
-        mut self,
-        schema: SchemaRef,
-        columns_of: impl Fn(&mut dyn GroupsAccumulator) -> datafusion::common::Result<Vec<ArrayRef>>,
-    ) -> Result<RecordBatch> {
+    fn emit(mut self, schema: SchemaRef, columns_of: ColumnsOf) -> Result<RecordBatch> {
         if self.count == 0 {
             return Ok(RecordBatch::new_empty(schema));
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 
-use super::batch::{size_of_batches, take_rows, times};
+use super::batch::{own_bytes, size_of_batches, take_rows, times};
 use super::groups::Groups;
 use super::{Aggregation, Bound, Changes, Context, Edge, Operator, Saved, Saving, Window};
 use crate::Result;
@@ -142,15 +142,10 @@ impl Operator for HopAggregate {
     }
 
     fn size(&self) -> usize {
-        // A pane is a slice of its chunk's partial, so it is sized by its rows.
-        let rows: usize = self
-            .open
-            .values()
-            .flatten()
-            .chain(self.newer.0.iter().map(|(_, partial)| partial))
-            .map(RecordBatch::num_rows)
-            .sum();
-        rows * 16 * self.inner.partial.fields().len() + size_of_batches(self.older.iter().map(|(_, partial)| partial))
+        // A pane is a slice of its chunk's partial.
+        let panes = self.open.values().flatten().chain(self.newer.0.iter().map(|(_, partial)| partial));
+        panes.map(own_bytes).sum::<usize>()
+            + size_of_batches(self.older.iter().map(|(_, partial)| partial).chain(&self.newer.1))
     }
 
     /// The window that closes next.

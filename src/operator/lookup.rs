@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 
 use super::batch::{batch_of, take_rows};
 use super::codec::RowCodec;
-use super::join::{Alone, JoinShape, PAIR_BLOCK};
+use super::join_shape::{Alone, JoinShape, PAIR_BLOCK};
 use super::keyed::Bytes;
 use crate::{Error, Result};
 

@@ -12,11 +12,14 @@ mod groups;
 mod held;
 mod hop;
 mod join;
+mod join_shape;
 mod keyed;
+mod limit;
 mod lookup;
 mod numbering;
 mod over;
 mod pending;
+mod ranking;
 mod recent;
 mod recompute;
 mod running;
@@ -28,7 +31,7 @@ mod top;
 mod window;
 
 pub use aggregate::FinalAggregate;
-pub use batch::{batch_of, take_rows, times, without_rows, without_slack};
+pub use batch::{batch_of, own_bytes, size_of_batches, take_rows, times, without_rows, without_slack};
 pub use bound::{Bound, Closing, Time};
 pub use changes::Changes;
 pub use changing::ChangingAggregate;
@@ -38,16 +41,19 @@ pub use first_seen::{Distinct, FirstSeen};
 pub use groups::{AggregateCall, Aggregation};
 pub use held::Held;
 pub use hop::HopAggregate;
-pub use join::{Alone, Join, JoinShape, Side};
+pub use join::Join;
+pub use join_shape::{Alone, JoinShape, Side};
+pub use limit::Limit;
 pub use lookup::{Loaded, Lookup};
 pub use over::{Over, OverCall, Reach};
+pub use ranking::Ranking;
 pub use recent::Recent;
 pub use recompute::{Deferred, Function, Recompute};
 pub use running::Running;
 pub use saved::{Saved, Saving};
 pub use session::SessionAggregate;
 pub use steps::{Applied, Failure, Meter, Step, Steps};
-pub use top::{Ranking, Top, TopShape};
+pub use top::{Top, TopShape};
 pub use window::{Edge, Window};
 
 use crate::Result;
@@ -96,43 +102,6 @@ pub trait Operator: Send {
 
     /// Takes on, before its first step, the state that [`Self::save`] put out.
     fn restore(&mut self, _saved: &mut Saved) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// Skips, then passes, a number of rows of an input that only grows.
-pub struct Limit {
-    pub skip: usize,
-    pub fetch: usize,
-}
-
-impl Operator for Limit {
-    fn step(&mut self, inputs: Vec<Changes>, _: &mut Context) -> Result<Changes> {
-        let cut = |batch: RecordBatch| {
-            let skipped = self.skip.min(batch.num_rows());
-            let taken = self.fetch.min(batch.num_rows() - skipped);
-            (self.skip, self.fetch) = (self.skip - skipped, self.fetch - taken);
-            batch.slice(skipped, taken)
-        };
-        Ok(Changes::inserts(Changes::all_inserted(inputs).map(cut).collect()))
-    }
-
-    fn is_done(&self) -> bool {
-        self.fetch == 0
-    }
-
-    fn state_name(&self) -> Option<&'static str> {
-        Some("limit")
-    }
-
-    fn save(&mut self, out: &mut Saving) -> Result<()> {
-        out.count(self.skip);
-        out.count(self.fetch);
-        Ok(())
-    }
-
-    fn restore(&mut self, saved: &mut Saved) -> Result<()> {
-        (self.skip, self.fetch) = (saved.count()?, saved.count()?);
         Ok(())
     }
 }

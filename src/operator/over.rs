@@ -66,7 +66,7 @@ impl Over {
         time: Closing,
     ) -> Result<Self> {
         let (keys, order, rows) = (
-            RowCodec::of(&input, partition.iter().copied())?,
+            RowCodec::of_keys(&input, partition.iter().copied())?,
             RowCodec::sorted(&input, order)?,
             RowCodec::new(&input)?,
         );

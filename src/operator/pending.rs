@@ -6,8 +6,8 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 
 use super::Saved;
+use super::batch::compact;
 use super::batch::{keep_rows, size_of_batches, take_rows, times};
-use super::saved::compact;
 use crate::Result;
 
 /// Small batches are joined up to this many rows, so that a trickle does not cost a batch a row.

@@ -11,7 +11,7 @@ use super::{Changes, without_slack};
 use crate::Result;
 
 /// How many rows are kept.
-pub const RECENT_ROWS: usize = 20_000;
+const RECENT_ROWS: usize = 20_000;
 
 /// Batches keep their whole chunk of input in memory, so no more than this many wait to be copied.
 const LOOSE_BATCHES: usize = 64;

@@ -93,7 +93,7 @@ impl Recompute {
     /// `schemas` are those of the inputs and then of the result, each with its partition columns.
     pub fn new(function: Function, closing: Option<Closing>, schemas: &[(SchemaRef, Vec<usize>)]) -> Result<Self> {
         let codecs = |(schema, key): &(SchemaRef, Vec<usize>)| {
-            Ok((RowCodec::of(schema, key.iter().copied())?, RowCodec::new(schema)?))
+            Ok((RowCodec::of_keys(schema, key.iter().copied())?, RowCodec::new(schema)?))
         };
         let codecs = schemas.iter().map(codecs).collect::<Result<_>>()?;
         Ok(Self { function, closing, codecs, partitions: Keyed::default(), started: false })

@@ -9,8 +9,9 @@ use datafusion::arrow::datatypes::{Field, Int64Type, Schema};
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::arrow::ipc::writer::StreamWriter;
 
+use super::Changes;
+use super::batch::compact;
 use super::codec::{Encoded, RowCodec};
-use super::{Changes, batch_of};
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -74,12 +75,6 @@ impl Saving {
     }
 }
 
-/// `batch` without the text of other rows, which its views may share.
-pub fn compact(batch: &RecordBatch) -> Result<RecordBatch> {
-    let own = |column: &ArrayRef| column.as_string_view_opt().map_or(column.clone(), |text| Arc::new(text.gc()));
-    batch_of(batch.schema_ref(), batch.columns().iter().map(own).collect(), batch.num_rows())
-}
-
 pub struct Saved {
     numbers: VecDeque<i64>,
     places: VecDeque<i64>,
@@ -87,7 +82,7 @@ pub struct Saved {
     pools: Vec<(RecordBatch, usize)>,
 }
 
-pub fn misfit() -> Error {
+fn misfit() -> Error {
     Error::in_data("its state does not have the shape that the query needs")
 }
 

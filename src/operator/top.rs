@@ -9,34 +9,8 @@ use datafusion::arrow::datatypes::SchemaRef;
 use super::codec::RowCodec;
 use super::keyed::{Bytes, Keyed, OVERHEAD};
 use super::sorted::Sorted;
-use super::{Changes, Closing, Context, Operator, Saved, Saving, batch_of, times};
+use super::{Changes, Closing, Context, Operator, Ranking, Saved, Saving, batch_of, times};
 use crate::Result;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ranking {
-    RowNumber,
-    Rank,
-    DenseRank,
-}
-
-impl Ranking {
-    pub fn named(name: &str) -> Option<Self> {
-        [("row_number", Self::RowNumber), ("rank", Self::Rank), ("dense_rank", Self::DenseRank)]
-            .iter()
-            .find(|it| it.0 == name)
-            .map(|it| it.1)
-    }
-
-    /// The rank of the row with this `number`, given the rank of the one `before` and whether they tie.
-    #[inline]
-    pub fn next(self, before: u64, number: u64, ties: bool) -> u64 {
-        match self {
-            Self::Rank | Self::DenseRank if ties => before,
-            Self::DenseRank => before + 1,
-            _ => number,
-        }
-    }
-}
 
 pub struct TopShape {
     /// The rows' columns, and then any that are only partitioned or sorted on.
@@ -74,6 +48,8 @@ struct Partition {
     given: usize,
     /// Whether the current micro-batch has noted how it stood before.
     touched: bool,
+    /// Finding the last wanted rank takes a pass, so that waits until there are more rows than this.
+    trim_above: usize,
 }
 
 type Ranked = Vec<(u64, Arc<[u8]>)>;
@@ -109,7 +85,7 @@ impl Partition {
 impl Top {
     pub fn new(shape: TopShape) -> Result<Self> {
         Ok(Self {
-            keys: RowCodec::of(&shape.input, shape.partition.iter().copied())?,
+            keys: RowCodec::of_keys(&shape.input, shape.partition.iter().copied())?,
             order: RowCodec::sorted(&shape.input, &shape.order)?,
             rows: RowCodec::of(&shape.input, 0..shape.output.fields().len() - usize::from(shape.shows_rank))?,
             shape,
@@ -157,11 +133,13 @@ impl Top {
                     partition.rows.insert(place[..].into(), new);
                 }
             }
-            if !shape.input_changes && partition.rows.len() as u64 > *shape.ranks.end() {
+            if !shape.input_changes && partition.rows.len() > partition.trim_above.max(*shape.ranks.end() as usize) {
                 let kept = if shape.ranking == Ranking::RowNumber {
                     *shape.ranks.end() as usize
                 } else {
-                    partition.ranked(shape).count()
+                    let kept = partition.ranked(shape).count();
+                    partition.trim_above = kept + kept / 4;
+                    kept
                 };
                 partition.rows.truncate(kept);
             }

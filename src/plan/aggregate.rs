@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{Field, Fields, Schema};
+use datafusion::arrow::datatypes::{Field, Fields, Schema, SchemaRef};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
@@ -54,12 +54,12 @@ fn over_first_seen(call: &Expr) -> Option<Expr> {
     fits.then_some(Expr::AggregateFunction(call))
 }
 
-pub fn evaluation_of(inputs: Vec<PhysicalExprRef>, schema: &DFSchema) -> Result<Step> {
+pub fn evaluation_of(inputs: &[PhysicalExprRef], schema: &DFSchema) -> Result<SchemaRef> {
     let field = |(place, input): (usize, &PhysicalExprRef)| {
         Ok(Field::new(place.to_string(), input.data_type(schema.as_arrow())?, true))
     };
     let fields = inputs.iter().enumerate().map(field).collect::<Result<Fields>>()?;
-    Ok(Step::Project(inputs, Schema::new(fields).into()))
+    Ok(Schema::new(fields).into())
 }
 
 impl Compiler<'_> {
@@ -104,7 +104,8 @@ impl Compiler<'_> {
         let holds_values =
             calls.iter().any(|call| call.function.is_distinct() || HOLDING.contains(&call.function.fun().name()));
         let aggregation = Arc::new(Aggregation::new(keys.len(), calls, nullable(aggregate.schema.as_arrow()))?);
-        let mut input = self.then(input, &evaluation_of(inputs, schema)?);
+        let evaluated = evaluation_of(&inputs, schema)?;
+        let mut input = self.then(input, &Step::Project(inputs, evaluated));
         if !distincts.is_empty() {
             let (operator, freed) = (
                 FirstSeen::new(keys.len(), distincts, closing.clone()),

@@ -76,3 +76,7 @@ pub fn closing_among(timings: &[Timing], columns: impl IntoIterator<Item = usize
         .into_iter()
         .find_map(|column| Some(Closing { column, bound: timings[column].if_windowed().bound()?.clone() }))
 }
+
+pub fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
+    schema.maybe_index_of_column(expr.clone().unalias().try_as_col()?)
+}

@@ -6,10 +6,10 @@ use datafusion::common::DFSchema;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, TableScan, Unnest};
 
-use super::columns::Timing;
+use super::columns::{Timing, column_of};
 use super::expression::{nullable, physical, project};
 use super::outline::{Outline, duration, listed};
-use super::rerun::Slot;
+use super::rerun::{Partitioning, Slot};
 use super::{Branch, Node, Pipeline, relations};
 use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
@@ -20,13 +20,16 @@ pub struct Settings<'a> {
     pub emit: Option<Emit>,
     /// Whether the input will end.
     pub ends: bool,
+    /// Whether a later run may go on from its state.
+    pub is_durable: bool,
     pub props: &'a ExecutionProps,
     /// Makes a function of a bounded plan that reads these slots.
     pub function: &'a dyn Fn(LogicalPlan, Vec<Slot>) -> Function,
 }
 
 pub fn compile(plan: &LogicalPlan, settings: &Settings) -> Result<Pipeline> {
-    let mut compiler = Compiler { settings, branches: Vec::new(), tables: Vec::new(), follows_clock: false };
+    let mut compiler =
+        Compiler { settings, branches: Vec::new(), tables: Vec::new(), follows_clock: false, is_repeatable: true };
     let Flow { mut node, is_changing, order, outline, .. } = compiler.flow(plan)?;
     if is_changing && settings.emit == Some(Emit::Final) {
         let way_out = "group by the window_start of a window on a WATERMARK column or on _arrived; or use EMIT CHANGES, or --drain";
@@ -37,8 +40,8 @@ pub fn compile(plan: &LogicalPlan, settings: &Settings) -> Result<Pipeline> {
     if is_changing && matches!(&node, Node::Steps(steps, _) if steps.0.iter().any(|it| !matches!(it, Step::Count(_)))) {
         node = Node::Consolidate(Box::new(node));
     }
-    let Compiler { branches, tables, follows_clock, .. } = compiler;
-    Ok(Pipeline { branches, tables, root: node, is_changing, order, follows_clock, outline })
+    let Compiler { branches, tables, follows_clock, is_repeatable, .. } = compiler;
+    Ok(Pipeline { branches, tables, root: node, is_changing, order, follows_clock, is_repeatable, outline })
 }
 
 /// A compiled part of a query.
@@ -72,10 +75,15 @@ pub struct Compiler<'a> {
     branches: Vec<Branch>,
     tables: Vec<(LogicalPlan, Loaded)>,
     follows_clock: bool,
+    pub is_repeatable: bool,
+}
+
+pub fn streams(plan: &LogicalPlan) -> Result<Vec<Relation>> {
+    Ok(relations(plan)?.into_iter().filter(|it| it.table.options.is_stream).collect())
 }
 
 pub fn reads_a_stream(plan: &LogicalPlan) -> Result<bool> {
-    Ok(relations(plan)?.iter().any(|relation| relation.table.options.is_stream))
+    Ok(!streams(plan)?.is_empty())
 }
 
 impl Compiler<'_> {
@@ -99,10 +107,22 @@ impl Compiler<'_> {
             LogicalPlan::SubqueryAlias(alias) => self.flow(&alias.input),
             LogicalPlan::Filter(filter) => {
                 let input = self.flow(&filter.input)?;
+                if input.is_changing && filter.predicate.is_volatile() {
+                    let columns = (0..input.timings.len()).map(|column| (column, column)).collect();
+                    return self.remembering(plan, input, columns);
+                }
                 self.filter(input, &filter.predicate, filter.input.schema())
             }
             LogicalPlan::Projection(projection) => {
                 let input = self.flow(&projection.input)?;
+                if input.is_changing && projection.expr.iter().any(Expr::is_volatile) {
+                    let passed = |(place, expr)| Some((column_of(expr, projection.input.schema())?, place));
+                    return self.remembering(
+                        plan,
+                        input,
+                        projection.expr.iter().enumerate().filter_map(passed).collect(),
+                    );
+                }
                 self.project(input, &projection.expr, projection.input.schema(), projection.schema.as_arrow())
             }
             LogicalPlan::Union(union) => {
@@ -137,6 +157,14 @@ impl Compiler<'_> {
             LogicalPlan::Limit(limit) => self.limit(plan, limit),
             _ => self.rerun_whole(plan),
         }
+    }
+
+    /// Keeps what a step with a clock or a random number in it gave, since a row must be taken back as it was given.
+    fn remembering(&mut self, plan: &LogicalPlan, input: Flow, columns: Vec<(usize, usize)>) -> Result<Flow> {
+        let place = |column: usize| columns.iter().find(|(from, _)| *from == column).map(|(_, to)| *to);
+        let order = input.order.iter().map_while(|&(column, options)| Some((place(column)?, options))).collect();
+        let what = format!("evaluate {}", listed(plan.expressions().iter().filter(|expr| expr.is_volatile())));
+        Ok(Flow { order, ..self.rerun(plan, vec![input], Partitioning { columns, what })? })
     }
 
     /// Has a bounded plan run when the job starts.
@@ -181,11 +209,7 @@ impl Compiler<'_> {
     pub fn project(&mut self, input: Flow, exprs: &[Expr], schema: &DFSchema, output: &Schema) -> Result<Flow> {
         let step = project(exprs, schema, output, self.settings.props)?;
         let timings = exprs.iter().map(|expr| Timing::of(expr, schema, &input.timings)).collect();
-        let place = |column: usize| {
-            exprs.iter().position(|expr| {
-                expr.clone().unalias().try_as_col().and_then(|it| schema.maybe_index_of_column(it)) == Some(column)
-            })
-        };
+        let place = |column: usize| exprs.iter().position(|expr| column_of(expr, schema) == Some(column));
         let order = input.order.iter().map_while(|&(column, options)| Some((place(column)?, options))).collect();
         Ok(Flow { timings, order, ..self.then(input, &step) })
     }

@@ -7,7 +7,7 @@ use datafusion::common::{DFSchema, JoinType, NullEquality};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{self, BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator};
 
-use super::columns::{Timing, shift_of};
+use super::columns::{Timing, column_of, shift_of};
 use super::compile::{Compiler, Flow, reads_a_stream};
 use super::expression::{nullable, physical};
 use super::outline::{Outline, listed};
@@ -77,15 +77,22 @@ impl Compiler<'_> {
             JoinType::LeftMark | JoinType::RightMark => "mark rows with a match",
         };
         let what = condition.map_or(kind.to_owned(), |it| format!("{kind} on {}", listed([&it])));
-        for table in 0..2 {
-            if alone[table] == Alone::Nothing && !reads_a_stream(plans[table])? {
-                return self.look_up(join, 1 - table, what);
+        let mut flows = [None, None];
+        for side in [1, 0] {
+            if alone[1 - side] == Alone::Nothing && !reads_a_stream(plans[1 - side])? {
+                let input = self.flow(plans[side])?;
+                // A row must be taken back as it was given, and by the next run the table may have changed.
+                if !(input.is_changing && self.settings.is_durable) || join.null_aware {
+                    return self.look_up(join, side, input, what);
+                }
+                flows[side] = Some(input);
             }
         }
         if join.null_aware {
             return self.rerun_whole(plan);
         }
-        let inputs = [self.flow(plans[0])?, self.flow(plans[1])?];
+        let mut input = |side: usize| flows[side].take().map_or_else(|| self.flow(plans[side]), Ok);
+        let inputs = [input(0)?, input(1)?];
         let expiries =
             [0, 1].map(|side| expiry(join, plans[side].schema(), plans[1 - side].schema(), &inputs[1 - side].timings));
         let input_changes = inputs.iter().any(|input| input.is_changing);
@@ -120,10 +127,9 @@ impl Compiler<'_> {
         }))
     }
 
-    fn look_up(&mut self, join: &logical_expr::Join, side: usize, what: String) -> Result<Flow> {
+    fn look_up(&mut self, join: &logical_expr::Join, side: usize, input: Flow, what: String) -> Result<Flow> {
         let (plans, alone) = ([&join.left, &join.right], alone(join.join_type));
         let (stream, table) = (plans[side].schema(), plans[1 - side].schema());
-        let input = self.flow(plans[side])?;
         let mut timings = [input.timings.clone(), vec![Timing::Unknown; table.fields().len()]];
         let (input, schema) = self.append(input, &keys(join, side), stream)?;
         let keys = keys(join, 1 - side)
@@ -181,7 +187,7 @@ fn held_timings(timings: &[Timing], schema: &DFSchema, expiry: Option<&(Expr, Bo
     let mut held = vec![Timing::Unknown; timings.len()];
     let Some((time, other)) = expiry else { return held };
     let (time, by, slack) = shift_of(time, schema).unwrap_or((time, 0, 0));
-    let Some(column) = time.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) else { return held };
+    let Some(column) = column_of(time, schema) else { return held };
     let Some(own) = timings[column].bound() else { return held };
     let least = |shift: i64| {
         Bound::Least(

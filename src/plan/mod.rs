@@ -20,7 +20,7 @@ mod windows;
 use std::sync::Arc;
 
 pub use barrier::{behind_barrier, settle_barriers};
-pub use compile::{Settings, compile};
+pub use compile::{Settings, compile, reads_a_stream, streams};
 use datafusion::arrow::compute::SortOptions;
 use datafusion::logical_expr::LogicalPlan;
 pub use expression::nullable;
@@ -80,5 +80,7 @@ pub struct Pipeline {
     pub order: Vec<(usize, SortOptions)>,
     /// Whether the wall clock moves it on.
     pub follows_clock: bool,
+    /// Whether the same rows always leave its operators with the same state.
+    pub is_repeatable: bool,
     pub outline: Outline,
 }

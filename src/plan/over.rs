@@ -13,11 +13,12 @@ use datafusion::physical_planner::create_window_expr;
 
 use super::aggregate::{evaluation_of, lower_call};
 use super::columns::Timing;
+use super::columns::column_of;
 use super::compile::{Compiler, Flow};
 use super::expression::{nullable, physical};
 use super::outline::{Outline, listed};
 use super::rerun::Partitioning;
-use super::top::{column_of, sort_options};
+use super::top::sort_options;
 use crate::Result;
 use crate::operator::{Closing, Over, OverCall, Ranking, Reach, Running, Step};
 use crate::sql::interval_micros;
@@ -134,9 +135,7 @@ impl Compiler<'_> {
                 }
             });
         }
-        let Step::Project(inputs, numbered) = evaluation_of(inputs, schema)? else {
-            return self.rerun_whole(&LogicalPlan::Window(window.clone()));
-        };
+        let numbered = evaluation_of(&inputs, schema)?;
         let named = schema.fields().iter().chain(&numbered.fields()[width..]).cloned().collect::<Vec<_>>();
         let evaluated = nullable(&datafusion::arrow::datatypes::Schema::new(named));
 

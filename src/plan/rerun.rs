@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::streaming::StreamingTable;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ident};
@@ -18,6 +18,7 @@ use super::compile::{Compiler, Flow};
 use super::expression::nullable;
 use super::outline::Outline;
 use crate::operator::{Closing, Deferred, Function, Recompute, batch_of};
+use crate::sql::may_fail;
 use crate::{Error, Result};
 
 /// Where a bounded plan finds the rows of one input.
@@ -49,7 +50,8 @@ pub struct Partitioning {
 
 impl Compiler<'_> {
     /// The one node `plan` as a function of its inputs' rows.
-    fn function(&self, plan: &LogicalPlan) -> Result<Function> {
+    fn function(&mut self, plan: &LogicalPlan) -> Result<Function> {
+        self.is_repeatable &= !plan.expressions().iter().any(Expr::is_volatile);
         let mut slots = Vec::new();
         let from_slot = |input: LogicalPlan| {
             let numbered = input
@@ -76,6 +78,34 @@ impl Compiler<'_> {
         Ok((self.settings.function)(plan, slots))
     }
 
+    /// Sets aside the rows on which an argument or a key of `plan` fails. Within it, one would fail them all.
+    fn without_failing_rows(&mut self, plan: &LogicalPlan, input: Flow) -> Result<Flow> {
+        let (LogicalPlan::Aggregate(_) | LogicalPlan::Window(_) | LogicalPlan::Sort(_), [below]) =
+            (plan, &plan.inputs()[..])
+        else {
+            return Ok(input);
+        };
+        let (schema, mut fallible) = (below.schema(), Vec::new());
+        for expr in plan.expressions() {
+            expr.apply(|part| {
+                if matches!(
+                    part,
+                    Expr::Alias(_) | Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::GroupingSet(_)
+                ) {
+                    return Ok(TreeNodeRecursion::Continue);
+                }
+                fallible.extend(may_fail(part).then(|| part.clone()));
+                Ok(TreeNodeRecursion::Jump)
+            })?;
+        }
+        if fallible.is_empty() {
+            return Ok(input);
+        }
+        let own: Vec<_> = schema.columns().into_iter().map(Expr::Column).collect();
+        let (tried, _) = self.append(input, &fallible, schema)?;
+        self.project(tried, &own, schema, schema.as_arrow())
+    }
+
     /// Runs the one node `plan` over `inputs`: on each window as it closes, or on each partition as it changes.
     pub fn rerun(
         &mut self,
@@ -83,6 +113,8 @@ impl Compiler<'_> {
         inputs: Vec<Flow>,
         Partitioning { columns, what }: Partitioning,
     ) -> Result<Flow> {
+        let inputs =
+            inputs.into_iter().map(|input| self.without_failing_rows(plan, input)).collect::<Result<Vec<_>>>()?;
         let closing = closing_among(&inputs[0].timings, columns.iter().map(|(column, _)| *column));
         let mut timings = vec![Timing::Unknown; plan.schema().fields().len()];
         if let Some(closing) = &closing {
@@ -108,6 +140,7 @@ impl Compiler<'_> {
 
     /// Runs the one node `plan`, which keeps its input's columns, on rows once time has passed them, or at the end.
     pub fn defer(&mut self, plan: &LogicalPlan, input: Flow, closing: Option<Closing>, what: String) -> Result<Flow> {
+        let input = self.without_failing_rows(plan, input)?;
         let mut timings = vec![Timing::Unknown; input.timings.len()];
         if let Some(Closing { column, bound }) = &closing {
             self.rely_on(bound);

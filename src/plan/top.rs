@@ -3,11 +3,13 @@
 use std::ops::RangeInclusive;
 
 use datafusion::arrow::compute::SortOptions;
-use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::common::ScalarValue;
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{BinaryExpr, Expr, FetchType, LogicalPlan, Operator, SkipType, Sort, SortExpr};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, FetchType, LogicalPlan, Operator, Projection, SkipType, Sort, SortExpr,
+};
 
-use super::columns::{Timing, closing_among};
+use super::columns::{Timing, closing_among, column_of};
 use super::compile::{Compiler, Flow};
 use super::expression::nullable;
 use super::outline::{Outline, listed};
@@ -29,14 +31,19 @@ pub fn sort_options(by: &SortExpr) -> SortOptions {
     SortOptions { descending: !by.asc, nulls_first: by.nulls_first }
 }
 
-pub fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
-    schema.maybe_index_of_column(expr.clone().unalias().try_as_col()?)
+/// The projection that `plan` is, if it is one, and what lies under that.
+fn under_projection(plan: &LogicalPlan) -> (Option<&Projection>, &LogicalPlan) {
+    match plan {
+        LogicalPlan::Projection(projection) => (Some(projection), &projection.input),
+        below => (None, below),
+    }
 }
 
 /// The highest value of `rank` that `condition` lets through.
 fn highest_rank(condition: &Expr, is_rank: &dyn Fn(&Expr) -> bool) -> Option<u64> {
     let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { return None };
     let (op, limit) = if is_rank(left) { (*op, right) } else { (op.swap().filter(|_| is_rank(right))?, left) };
+    let is_whole = limit.as_literal()?.data_type().is_integer();
     let ScalarValue::UInt64(Some(limit)) =
         limit.as_literal()?.cast_to(&datafusion::arrow::datatypes::DataType::UInt64).ok()?
     else {
@@ -44,7 +51,7 @@ fn highest_rank(condition: &Expr, is_rank: &dyn Fn(&Expr) -> bool) -> Option<u64
     };
     match op {
         Operator::Eq | Operator::LtEq => Some(limit),
-        Operator::Lt => Some(limit.saturating_sub(1)),
+        Operator::Lt => Some(limit.saturating_sub(is_whole.into())),
         _ => None,
     }
 }
@@ -53,10 +60,7 @@ impl Compiler<'_> {
     /// The flow of `plan`, if it keeps only the first ranks of a window function.
     pub fn top_by_rank(&mut self, plan: &LogicalPlan) -> Result<Option<Flow>> {
         let LogicalPlan::Filter(filter) = plan else { return Ok(None) };
-        let (between, below) = match filter.input.as_ref() {
-            LogicalPlan::Projection(projection) => (Some(projection), projection.input.as_ref()),
-            below => (None, below),
-        };
+        let (between, below) = under_projection(&filter.input);
         let LogicalPlan::Window(window) = below else { return Ok(None) };
         let [call] = &window.window_expr[..] else { return Ok(None) };
         let Expr::WindowFunction(call) = call.clone().unalias() else { return Ok(None) };
@@ -195,10 +199,7 @@ impl Compiler<'_> {
             return self.flow(&limit.input);
         }
         let ranks = skip as u64 + 1..=fetch.map_or(u64::MAX, |fetch| (skip + fetch) as u64);
-        let (between, below) = match limit.input.as_ref() {
-            LogicalPlan::Projection(projection) => (Some(projection), projection.input.as_ref()),
-            below => (None, below),
-        };
+        let (between, below) = under_projection(&limit.input);
         if let LogicalPlan::Sort(sort) = below {
             let flow =
                 self.top(&sort.input, below, Wanted { partition: &[], order: &sort.expr, ranking: None, ranks })?;

@@ -3,7 +3,7 @@
 //! In a streaming query that groups by their edges they stay as they are, for an operator of their
 //! own. Otherwise a hop becomes a row for each window, and a session two window functions.
 
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, ScalarValue, UnnestOptions};
 use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::functions_aggregate::sum::sum_udaf;
@@ -30,7 +30,6 @@ pub struct Running {
 
 pub fn expand_windows(plan: LogicalPlan, running: Running) -> Result<LogicalPlan> {
     let expand = |inner| Ok(Transformed::yes(expand_windows(inner, running)?));
-    let expand_below = |node: LogicalPlan| node.map_subqueries(expand)?.data.map_children(expand);
     if let LogicalPlan::Aggregate(aggregate) = &plan
         && let Some(Found { grouped, edges }) = find(aggregate)
     {
@@ -40,12 +39,7 @@ pub fn expand_windows(plan: LogicalPlan, running: Running) -> Result<LogicalPlan
             Grouped::Session(gap) => Some((!has_operator).then_some(gap)),
         };
         if let Some(bounded_gap) = rewrite {
-            // Only what lies under the window's own projection is left to expand.
-            let under = |node: LogicalPlan| match pending_in(&node) {
-                Some(_) => Ok(Transformed::new(expand_below(node)?.data, true, TreeNodeRecursion::Stop)),
-                None => Ok(Transformed::no(node)),
-            };
-            let input = aggregate.input.as_ref().clone().transform_down(under)?.data.into();
+            let input = expand_around(aggregate.input.as_ref().clone(), running)?.into();
             let aggregate = Aggregate::try_new(input, aggregate.group_expr.clone(), aggregate.aggr_expr.clone())?;
             return match bounded_gap {
                 Some(gap) => sessions(aggregate, &edges, gap),
@@ -55,7 +49,7 @@ pub fn expand_windows(plan: LogicalPlan, running: Running) -> Result<LogicalPlan
             };
         }
     }
-    let plan = expand_below(plan)?.data;
+    let plan = plan.map_subqueries(expand)?.data.map_children(expand)?.data;
     match (pending_in(&plan), &plan) {
         (Some((Grouped::Hop(window), time)), LogicalPlan::Projection(projection)) => {
             row_per_window(projection, window, time)
@@ -67,6 +61,17 @@ pub fn expand_windows(plan: LogicalPlan, running: Running) -> Result<LogicalPlan
             .at_word("session")),
         (None, _) => Ok(plan),
     }
+}
+
+/// Expands every window in `plan` but the one that [`trace`] leads to.
+fn expand_around(plan: LogicalPlan, running: Running) -> Result<LogicalPlan> {
+    let mut is_on_the_way = pending_in(&plan).is_none();
+    let plan = plan.map_subqueries(|inner| Ok(Transformed::yes(expand_windows(inner, running)?)))?.data;
+    let expand = |input| {
+        let expand = if std::mem::take(&mut is_on_the_way) { expand_around } else { expand_windows };
+        Ok(Transformed::yes(expand(input, running)?))
+    };
+    Ok(plan.map_children(expand)?.data)
 }
 
 fn pending_edge(expr: &Expr) -> Option<(&Grouped, Edge, &Expr)> {
@@ -116,9 +121,23 @@ fn trace(plan: &LogicalPlan) -> Option<(&LogicalPlan, Vec<Option<Edge>>)> {
 /// The edge that each of `exprs` is. `None` if one does more with an edge than pass it on.
 fn passed_edges(exprs: &[Expr], input: &LogicalPlan, edges: &[Option<Edge>]) -> Option<Vec<Option<Edge>>> {
     let edge = |column: &Column| input.schema().maybe_index_of_column(column).and_then(|place| edges[place]);
+    let uses_edge = |part: &Expr| {
+        let query = match part {
+            Expr::Column(column) => return Ok(edge(column).is_some()),
+            Expr::ScalarSubquery(query) => query,
+            Expr::Exists(test) => &test.subquery,
+            Expr::InSubquery(test) => &test.subquery,
+            Expr::SetComparison(test) => &test.subquery,
+            _ => return Ok(false),
+        };
+        Ok(query
+            .outer_ref_columns
+            .iter()
+            .any(|it| matches!(it, Expr::OuterReferenceColumn(_, column) if edge(column).is_some())))
+    };
     let passed = |expr: &Expr| match expr.clone().unalias() {
         Expr::Column(column) => Some(edge(&column)),
-        other => other.column_refs().into_iter().all(|column| edge(column).is_none()).then_some(None),
+        other => other.exists(uses_edge).is_ok_and(|uses| !uses).then_some(None),
     };
     exprs.iter().map(passed).collect()
 }

@@ -1,6 +1,5 @@
 //! Kafka clients, and a producer that knows when all it sent has arrived.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -25,7 +24,6 @@ const SEQUENCE: &str = "weir-sequence";
 pub struct Reports {
     pub last_error: Mutex<Option<String>>,
     undelivered: Mutex<Option<KafkaError>>,
-    answered: AtomicU64,
 }
 
 impl ClientContext for Reports {
@@ -50,7 +48,6 @@ impl ProducerContext for Reports {
         if let Err((error, _)) = result {
             self.undelivered.lock().get_or_insert_with(|| error.clone());
         }
-        self.answered.fetch_add(1, Relaxed);
     }
 }
 
@@ -89,7 +86,6 @@ pub struct Producer {
     client: ThreadedProducer<Reports>,
     address: Address,
     topic: String,
-    sent: u64,
 }
 
 impl Producer {
@@ -99,16 +95,20 @@ impl Producer {
     }
 
     pub(crate) fn to(address: &Address) -> Result<Self> {
-        // With no connection at hand, an idempotent producer waits half a second before it asks for its id.
-        let defaults =
-            [("enable.idempotence", "true"), ("enable.sparse.connections", "false"), ("partitioner", "murmur2_random")];
+        let defaults = [
+            ("enable.idempotence", "true"),
+            // With no connection at hand, an idempotent producer waits half a second before it asks for its id.
+            ("enable.sparse.connections", "false"),
+            ("partitioner", "murmur2_random"),
+            ("delivery.report.only.error", "true"),
+        ];
         let (topic, config) = address.kafka(&defaults)?;
         let client: ThreadedProducer<Reports> = config
             .create_with_context(Reports::default())
             .map_err(|error| address.kafka_failure("write", error, None))?;
         let reached = client.client().fetch_metadata(Some(&topic), PATIENCE);
         reached.map_err(|error| address.kafka_failure("write", error, Some(client.context())))?;
-        Ok(Self { client, address: address.clone(), topic, sent: 0 })
+        Ok(Self { client, address: address.clone(), topic })
     }
 
     /// Queues a record, and waits if the queue is full.
@@ -131,7 +131,6 @@ impl Producer {
             std::thread::sleep(Duration::from_millis(1));
             record = unsent;
         }
-        self.sent += 1;
         Ok(())
     }
 
@@ -144,7 +143,8 @@ impl Producer {
     /// Waits until the brokers have every record.
     pub fn flush(&self) -> Result<()> {
         let mut warn_at = Some(Instant::now() + PATIENCE / 2);
-        while self.client.context().answered.load(Relaxed) < self.sent {
+        // A record counts as in flight until any report of its failure has been handled.
+        while self.client.in_flight_count() > 0 {
             if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
                 let cause = self.client.context().last_error.lock().clone().unwrap_or("it does not answer".into());
                 tracing::warn!("still trying to write {}: {cause}", self.address);

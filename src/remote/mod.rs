@@ -2,12 +2,14 @@
 //!
 //! They run on threads of their own, so that blocking code may wait for them and decoding never starves them.
 
+mod credentials;
 mod download;
 mod http;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 pub mod postgres;
 mod store;
+mod tls;
 
 use std::fmt;
 use std::sync::LazyLock;

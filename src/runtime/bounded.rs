@@ -110,7 +110,7 @@ pub fn explain_failure(error: DataFusionError) -> Error {
     let steps =
         [("Join", "a join"), ("Aggregate", "an aggregate"), ("Window", "a window function"), ("Sort", "a sort")];
     let step = steps.iter().find(|(name, _)| cause.contains(name)).map_or("a step", |(_, step)| step);
-    Error::new(format!("{step} of this query needs more memory than the limit, for state that cannot spill"))
+    Error::new(format!("{step} of this query needs more memory at once than the limit"))
         .with_help("raise --memory-limit, or lower --threads")
 }
 

@@ -11,7 +11,7 @@ use super::job::{Query, Running};
 use super::statement;
 use super::tree::{Lap, whole_result};
 use crate::checkpoint::{Checkpoint, Draft, Recovered, Rejects, START_OVER, StatementRecord, StreamRecord};
-use crate::operator::Changes;
+use crate::operator::{Changes, size_of_batches};
 use crate::sink::{Destination, Output};
 use crate::{Error, Result};
 
@@ -33,7 +33,8 @@ struct Statement {
     sink: Option<usize>,
     /// Whether its sink gets its whole result each time, and not its changes.
     is_replaced_whole: bool,
-    laps: Vec<Lap>,
+    /// `None` where doing them again would not give the same state.
+    laps: Option<Vec<Lap>>,
 }
 
 #[derive(Default)]
@@ -48,6 +49,7 @@ pub struct Durable {
     /// `None` while a commit has it.
     checkpoint: Option<Checkpoint>,
     commit: Option<JoinHandle<Result<Checkpoint>>>,
+    /// Those that no statement reads now. One may again, and must not get their old rows twice.
     streams: Vec<StreamRecord>,
     statements: Vec<Statement>,
     sinks: Vec<Sink>,
@@ -63,17 +65,19 @@ pub struct Durable {
 impl Durable {
     /// Gives each of the `queries` the state that it had. Each writes to the claimed sink that it names, if any.
     pub fn resume(checkpoint: Checkpoint, recovered: Recovered, queries: &mut [Query]) -> Result<Self> {
-        let Recovered { statements: mut stored, streams } = recovered;
-        let (here, stored_order) =
-            (checkpoint.directory().display(), stored.iter().map(|(it, _)| it.clone()).collect::<Vec<_>>());
+        let ((stored_order, states), streams): ((Vec<_>, Vec<_>), _) =
+            (recovered.statements.into_iter().unzip(), recovered.streams);
+        let (here, records) =
+            (checkpoint.directory().display(), queries.iter_mut().map(statement::record).collect::<Vec<_>>());
+        let pairs = statement::pair(&records, &stored_order, queries)?;
+        let unpaired = (0..stored_order.len()).filter(|&old| !pairs.contains(&Some(old)));
+        let stored: Vec<_> = unpaired.map(|old| &stored_order[old]).collect();
         let (mut statements, mut sinks, mut added) = (Vec::new(), Vec::<Sink>::new(), Vec::new());
-        for (place, query) in queries.iter_mut().enumerate() {
-            let destination = query.sink.as_ref().map(|(_, destination)| destination.clone());
+        for (place, (query, record)) in queries.iter_mut().zip(records).enumerate() {
             let is_replaced_whole =
-                query.pipeline.is_changing && destination.as_ref().is_some_and(|it| !it.takes_changes());
-            let record = statement::record(&mut query.pipeline.root, &query.meaning, destination);
-            match stored.iter().position(|(old, _)| *old == record) {
-                Some(old) => statement::restore(&mut query.pipeline.root, &stored.remove(old).1).map_err(|error| {
+                query.pipeline.is_changing && record.destination.as_ref().is_some_and(|it| !it.takes_changes());
+            match pairs[place] {
+                Some(old) => statement::restore(&mut query.pipeline.root, &states[old]).map_err(|error| {
                     Error::in_data(format!("the statement at {} cannot go on from {here}: {error}", query.label))
                         .with_help(START_OVER)
                 })?,
@@ -81,11 +85,16 @@ impl Durable {
             }
             let sink = query.sink.as_ref().map(|(sink, _)| *sink);
             sinks.resize_with(sinks.len().max(sink.map_or(0, |sink| sink + 1)), Sink::default);
-            statements.push(Statement { record, sink, is_replaced_whole, laps: Vec::new() });
+            statements.push(Statement {
+                record,
+                sink,
+                is_replaced_whole,
+                laps: query.pipeline.is_repeatable.then(Vec::new),
+            });
         }
         for &place in &added {
             let (new, query) = (&statements[place], &queries[place]);
-            if let Some((old, _)) = stored.iter().find(|(old, _)| old.destination == new.record.destination) {
+            if let Some(old) = stored.iter().find(|old| old.destination == new.record.destination) {
                 return Err(statement::refuse_edit(old, &new.record, &query.meaning, &query.label));
             }
             new.sink.iter().for_each(|&sink| sinks[sink].is_due = true);
@@ -100,7 +109,7 @@ impl Durable {
                 queries[place].label
             );
         }
-        for (old, _) in &stored {
+        for old in &stored {
             let sink = old.destination.as_ref().map_or("standard output".to_owned(), Destination::to_string);
             tracing::warn!("a statement that wrote to {sink} is gone from the job, and its state with it");
         }
@@ -121,7 +130,7 @@ impl Durable {
 
     /// Where the stream `name` was, and the checkpoint that has its log.
     pub(super) fn stream(&mut self, name: &str) -> Option<(StreamRecord, &mut Checkpoint)> {
-        let stored = self.streams.iter_mut().find(|stream| stream.name == name).map(std::mem::take);
+        let stored = self.streams.extract_if(.., |stream| stream.name == name).next();
         let stream = stored.unwrap_or_else(|| StreamRecord { name: name.to_owned(), ..StreamRecord::default() });
         Some((stream, self.checkpoint.as_mut()?))
     }
@@ -133,7 +142,7 @@ impl Durable {
     /// Takes one micro-batch of the statement at `place`.
     pub(super) fn note(&mut self, place: usize, lap: Lap, changes: &Changes) {
         let statement = &mut self.statements[place];
-        let size = |changes: &Changes| changes.batches().map(|batch| batch.get_array_memory_size()).sum::<usize>();
+        let size = |changes: &Changes| size_of_batches(changes.batches());
         if let Some(sink) = statement.sink.map(|sink| &mut self.sinks[sink]).filter(|_| !changes.is_empty()) {
             (sink.is_due, self.has_news) = (true, true);
             sink.has_right_open_rows &= !statement.is_replaced_whole;
@@ -147,12 +156,13 @@ impl Durable {
             let cells = inputs().flat_map(Changes::batches).map(|batch| 2 + batch.num_rows() * batch.num_columns());
             (self.room, self.has_news) =
                 (self.room.and_then(|room| room.checked_sub(12 * cells.sum::<usize>() as u64)), true);
-            match self.room {
-                Some(_) => {
+            match (self.room, &mut statement.laps) {
+                (Some(_), Some(laps)) => {
                     self.held_bytes += inputs().map(size).sum::<usize>();
-                    statement.laps.push(lap);
+                    laps.push(lap);
                 }
-                None => statement.laps.clear(),
+                (None, Some(laps)) => laps.clear(),
+                (_, None) => self.room = None,
             }
         }
     }
@@ -189,7 +199,7 @@ impl Durable {
         let (started, is_snapshot) = (Instant::now(), self.room.is_none());
         let mut statements = Vec::new();
         for (statement, running) in self.statements.iter_mut().zip(&mut *queries) {
-            let laps = std::mem::take(&mut statement.laps);
+            let laps = statement.laps.as_mut().map(std::mem::take).unwrap_or_default();
             let state = if is_snapshot {
                 statement::snapshot(&mut running.query.pipeline.root)?
             } else {
@@ -208,7 +218,8 @@ impl Durable {
                 std::mem::take(&mut sink.is_due).then(|| Output { changes: std::mem::take(&mut sink.changes), open }),
             );
         }
-        let streams = feeds.iter_mut().map(|feed| feed.record(is_snapshot)).collect();
+        let idle = self.streams.iter().filter(|_| is_snapshot).cloned();
+        let streams = feeds.iter_mut().map(|feed| feed.record(is_snapshot)).chain(idle).collect();
         let (path, lines) = shared.observer.take_held_rejects();
         (self.held_bytes, self.has_news, self.room) = (0, false, Some(ROOM_DURING_COMMIT));
         let rest = (TIME_SHARE * started.elapsed()).min(SLOWEST_CADENCE);

@@ -8,8 +8,8 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
 
 use super::Shared;
-use super::inputs::reading;
 use super::intake::{Intake, Work};
+use super::opening::reading;
 use super::reading::Reader;
 use super::rows::{Item, Rows, failure};
 use crate::catalog::{OnBadRow, Table};

@@ -1,20 +1,18 @@
 //! What a session remembers of its inputs from one statement to the next.
 
-use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use weir_decode::Syntax;
 
+use super::opening::reading;
 use crate::catalog::{Table, TableOptions};
-use crate::format::parquet::{ParquetFile, Piece};
-use crate::format::{Kind, Texts, first_row_shape};
+use crate::format::first_row_shape;
 use crate::observe::Reject;
 use crate::sink;
-use crate::source::{Chunk, Coding, FileEntry, Location, Reading, Source, Spool, pin_newest};
+use crate::source::{Coding, FileEntry, Location, Reading, Source, Spool, pin_newest};
 use crate::{Error, Result};
 
 /// The syntax of a feed, and the width of its first row.
@@ -44,57 +42,6 @@ pub struct Inputs {
 impl std::fmt::Debug for Inputs {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("Inputs").finish_non_exhaustive()
-    }
-}
-
-/// How to read the `columns` of a table with these `options`.
-pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {
-    let (syntax, wanted) = (options.format.syntax, Arc::new(columns.clone()));
-    let pieces = move |entry: &FileEntry| {
-        let (file, fetch) = (entry.open_in_parts()?, |file: &_, ranges: &_| entry.fetch(file, ranges));
-        let file = ParquetFile::open(file, &fetch).map_err(io::Error::other)?;
-        file.fetch_columns(&wanted, &fetch)?;
-        let chunk = |piece: Piece| {
-            let (file, wanted) = (file.clone(), wanted.clone());
-            Chunk::Rows(Arc::new(move || file.read(piece, &wanted).map_err(io::Error::other)), piece.bytes.max(1))
-        };
-        Ok(file.pieces().into_iter().map(chunk).collect())
-    };
-    Reading {
-        follow,
-        from_end: options.from_end,
-        cut: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
-        coding: options.coding(),
-        pieces: (options.format.kind == Kind::Parquet).then(|| Arc::new(pieces) as _),
-        columns,
-    }
-}
-
-/// The files of a table, or for a stream those that its location has when it is asked.
-#[derive(Debug)]
-pub struct TableTexts {
-    pub files: Option<Vec<FileEntry>>,
-    pub location: Location,
-    pub coding: Coding,
-}
-
-impl TableTexts {
-    fn files(&self) -> Cow<'_, [FileEntry]> {
-        match (&self.files, &self.location) {
-            (Some(files), _) => files.into(),
-            (_, location) if location.has_files() => location.present_files().unwrap_or_default().into(),
-            _ => Cow::default(),
-        }
-    }
-}
-
-impl Texts for TableTexts {
-    fn names(&self) -> Vec<Arc<str>> {
-        self.files().iter().map(|file| file.name.clone()).collect()
-    }
-
-    fn open(&self, name: &str) -> io::Result<Box<dyn io::Read>> {
-        self.files().iter().find(|file| *file.name == *name).ok_or(io::ErrorKind::NotFound)?.text(self.coding)
     }
 }
 
@@ -160,6 +107,11 @@ impl Inputs {
                 Ok(spool.get_or_try_init(fill).await?.files.clone())
             }
         }
+    }
+
+    /// Has files on web servers asked for again.
+    pub fn forget_downloads(&self) {
+        self.downloads.lock().clear();
     }
 
     pub fn needs_full_inference(&self, location: &Location) -> bool {

@@ -62,6 +62,8 @@ pub struct Intake<W: Work> {
     pub events: u64,
     /// Whether notices are left to another reading of the same input.
     pub is_quiet: bool,
+    /// The notices that it has kept quiet about.
+    pub unsaid: Vec<String>,
 }
 
 impl<W: Work> Intake<W> {
@@ -81,6 +83,7 @@ impl<W: Work> Intake<W> {
             is_durable: false,
             events: 0,
             is_quiet: false,
+            unsaid: Vec::new(),
         }
     }
 
@@ -307,8 +310,9 @@ impl<W: Work> Intake<W> {
             (read.rest, input.skipping) = (Vec::new(), true);
             read.layout.get_or_insert_with(|| self.reader.decoder.usual_layout());
         }
-        for notice in read.notices.iter().filter(|_| !self.is_quiet) {
-            tracing::info!("{notice}");
+        match self.is_quiet {
+            true => self.unsaid.append(&mut read.notices),
+            false => read.notices.iter().for_each(|notice| tracing::info!("{notice}")),
         }
         if let Some(layout) = &read.layout {
             self.last_layout = layout.clone();

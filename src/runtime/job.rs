@@ -55,6 +55,8 @@ pub struct Query {
     pub sink: Option<(usize, Destination)>,
     /// What its state means.
     pub meaning: Vec<String>,
+    /// A checksum of its text.
+    pub wording: u32,
     /// What rejects call it.
     pub label: Arc<str>,
     pub shown: ShownQuery,
@@ -121,6 +123,13 @@ impl Job {
         let mut queries: Vec<Running> = queries.into_iter().map(running).collect();
         let mut feeds = Vec::new();
         for (table, branches) in streams {
+            if durable.is_some() && feeds.iter().any(|feed: &Feed| feed.table.name == table.name) {
+                return Err(Error::new(format!(
+                    "two streams are called `{}`, and a checkpoint knows them by name",
+                    table.name
+                ))
+                .with_help("rename one of them"));
+            }
             let was = durable.as_mut().and_then(|durable| durable.stream(&table.name));
             let (start, outputs) = start_of(&table, &branches, was, state, shared).await?;
             let mut feed = Feed::start(table, branches, props, start, shared)?;
@@ -316,7 +325,7 @@ impl Job {
                     ByteSize(limit)
                 ))
                 .with_help(
-                    "raise --memory-limit, or give the query a window; `weir check` shows what frees each state",
+                    "raise --memory-limit, or keep less, as with a window or a shorter one; `weir check` shows what frees each state",
                 ))
             }
             _ => Ok(()),
@@ -405,17 +414,19 @@ async fn start_of<'a>(
     state: &SessionState,
     shared: &Shared,
 ) -> Result<(Start<'a>, Option<Vec<Vec<RecordBatch>>>)> {
-    let mut outputs = None;
+    #[cfg(not(feature = "cluster"))]
+    let outputs = None;
     #[cfg(feature = "cluster")]
-    {
+    let outputs = {
         let (is_final, mut unsaved) =
             (was.is_none() && shared.options.mode == crate::Mode::Drain, StreamRecord::default());
         let stream = was.as_mut().map_or(&mut unsaved, |(stream, _)| stream);
-        outputs = outputs.or(super::cluster::read_backlog(table, branches, stream, is_final, state, shared).await?);
+        let outputs = super::cluster::read_backlog(table, branches, stream, is_final, state, shared).await?;
         if outputs.is_some() && was.is_none() {
             return Ok((if is_final { Start::AtEnd } else { Start::After(unsaved, None) }, outputs));
         }
-    }
+        outputs
+    };
     Ok((was.map_or(Start::Afresh, |(stream, checkpoint)| Start::After(stream, Some(checkpoint))), outputs))
 }
 

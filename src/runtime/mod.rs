@@ -9,6 +9,7 @@ mod input;
 mod inputs;
 mod intake;
 mod job;
+mod opening;
 mod physical;
 mod pool;
 mod rank;

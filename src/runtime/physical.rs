@@ -42,7 +42,7 @@ fn weight(plan: &Arc<dyn ExecutionPlan>) -> u64 {
 /// At most how many that can be. `None` where a step may make rows out of few or none.
 fn most_weight(plan: &Arc<dyn ExecutionPlan>) -> Option<u64> {
     match (plan.downcast_ref::<ScanExec>(), &plan.children()[..]) {
-        (Some(scan), _) => Some(scan.size()),
+        (Some(scan), _) => scan.has_known_size().then(|| scan.size()),
         (_, [input]) if plan.name() != "UnnestExec" => most_weight(input),
         _ => None,
     }

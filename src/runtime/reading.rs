@@ -6,7 +6,7 @@ use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::common::ScalarValue;
 use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
-use super::inputs::TableTexts;
+use super::opening::TableTexts;
 use crate::catalog::{ColumnKind, Table, partition_value};
 use crate::format::{Block, Decoder, Part, from_text, row_text};
 use crate::observe::{Reject, RejectKind, RejectMaker};
@@ -93,7 +93,7 @@ impl Reader {
                 let decoded = self
                     .decoder
                     .adapt(batch)
-                    .map_err(|error| Error::io(format_args!("read {}", setting.input), error))?;
+                    .map_err(|error| Error::io(format_args!("read {}", setting.input), error.message()))?;
                 (Block { decoded, layout: Some(self.decoder.usual_layout()), ..Block::default() }, &[][..])
             }
         };

@@ -20,8 +20,8 @@ use datafusion::physical_plan::*;
 use tokio::sync::Mutex;
 
 use super::Shared;
-use super::inputs::reading;
 use super::intake::Intake;
+use super::opening::reading;
 use super::reading::{Reader, constant};
 use super::rows::{Item, Rows};
 use crate::Error;
@@ -246,6 +246,12 @@ impl ScanExec {
             Boundedness::Bounded,
         );
         Arc::new(Self { scan, intake: OnceLock::new(), properties: Arc::new(properties) })
+    }
+
+    /// Whether [`Self::size`] is more than a guess.
+    pub fn has_known_size(&self) -> bool {
+        !matches!(self.scan.reader.plan.table.options.location, Location::Postgres(_))
+            && self.scan.files.iter().all(|file| Compression::of(&file.name) == Compression::None)
     }
 
     /// About how many bytes its input would be as plain text.

@@ -2,32 +2,62 @@
 //!
 //! Between snapshots, a checkpoint holds what went into the operators, so that it costs what changed.
 
+use super::Query;
 use super::tree::{Lap, operators};
 use crate::checkpoint::{START_OVER, StatementRecord};
 use crate::operator::{Context, Saved, Saving, Time};
 use crate::plan::Node;
-use crate::sink::Destination;
 use crate::{Error, Result};
 
-pub fn record(root: &mut Node, meaning: &[String], destination: Option<Destination>) -> StatementRecord {
+pub fn record(query: &mut Query) -> StatementRecord {
+    let (root, meaning) = (&mut query.pipeline.root, &query.meaning);
     StatementRecord {
-        destination,
+        destination: query.sink.as_ref().map(|(_, destination)| destination.clone()),
+        wording: Some(query.wording),
         meaning: meaning.iter().map(|line| crc32fast::hash(line.as_bytes())).collect(),
         operators: operators(root).iter().filter_map(|operator| operator.state_name()).map(str::to_owned).collect(),
     }
+}
+
+/// For each of the `new` statements, which of the `old` ones it goes on from.
+pub fn pair(new: &[StatementRecord], old: &[StatementRecord], queries: &[Query]) -> Result<Vec<Option<usize>>> {
+    let mut pairs = vec![None; new.len()];
+    for (place, record) in new.iter().enumerate() {
+        pairs[place] = (0..old.len()).find(|&it| old[it] == *record && !pairs.contains(&Some(it)));
+    }
+    for (place, record) in new.iter().enumerate() {
+        if pairs[place].is_some() {
+            continue;
+        }
+        let alike: Vec<_> =
+            (0..old.len()).filter(|&it| old[it].is_like(record) && !pairs.contains(&Some(it))).collect();
+        let rivals = new.iter().zip(&pairs).filter(|(other, pair)| pair.is_none() && other.is_like(record)).count();
+        pairs[place] = alike.first().copied();
+        if alike.len() * rivals > 1 && !record.operators.is_empty() && old[alike[0]].wording.is_some() {
+            let label = &queries[place].label;
+            return Err(Error::in_data(format!("the statement at {label} is one of several alike that have changed, so its state cannot be told from theirs"))
+                .with_help(format!("change one of them at a time; or {START_OVER}")));
+        }
+    }
+    Ok(pairs)
 }
 
 /// The error for a statement that was `old`, and is `new` now.
 pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, meaning: &[String], label: &str) -> Error {
     let line = meaning.iter().zip(&new.meaning).find(|(_, sum)| !old.meaning.contains(sum));
     let cause = match line {
-        Some((line, _)) => format!("it holds no state for `{line:.300}`"),
-        None => {
-            format!("it holds the state of [{}], and not of [{}]", old.operators.join(", "), new.operators.join(", "))
-        }
+        Some((line, _)) if line.starts_with("order ") => "its ORDER BY or its LIMIT is another".to_owned(),
+        Some((line, _)) => format!("it holds no state for `{:.300}`", without_inner_calls(line)),
+        None => "it has lost a step, or a time zone, that its state was kept for".to_owned(),
     };
     Error::in_data(format!("the statement at {label} has changed since its checkpoint: {cause}"))
         .with_help(format!("undo the edit; or {START_OVER}"))
+}
+
+/// `line` less the calls that only keep a sum from overflowing.
+fn without_inner_calls(line: &str) -> String {
+    let calls = regex::Regex::new(r"\b(?:widen|narrow_sum)\(((?:[^()]|\([^()]*\))*)\)").expect("the pattern is valid");
+    calls.replace_all(&calls.replace_all(line, "$1"), "$1").into_owned()
 }
 
 pub fn snapshot(root: &mut Node) -> Result<Saving> {

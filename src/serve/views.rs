@@ -76,7 +76,8 @@ impl Views {
 
     /// Whether `name` is a materialized view. It is an error if it is one of a job file that is running.
     pub fn has(&self, name: &Name) -> Result<bool> {
-        let found = self.owner.catalog().find(&name.0, &name.1).ok().flatten().filter(|it| it.create.materialized);
+        let found =
+            self.owner.catalog().find(&name.0, &name.1, false).ok().flatten().filter(|it| it.create.materialized);
         let (queries, _) = self.owner.options().board.as_ref().map(|board| board.look()).unwrap_or_default();
         match queries.values().any(|it| it.is_running && it.table.as_ref() == Some(name)) && !self.state(name).exists()
         {
@@ -89,9 +90,8 @@ impl Views {
     /// Returns once the view's streams have started. `schema` is the one that the client uses.
     pub async fn create(&self, create: &Create, script: Script, schema: &str) -> Result<()> {
         let (name, mut jobs) = (Catalog::qualify(&TableName::of(&create.name)?, schema)?, self.jobs.lock().await);
-        // A mistake must not cost the view that it would replace.
-        self.session(&name, schema, false, true)?.execute(script.clone()).await?;
-        let exists = self.owner.catalog().find(&name.0, &name.1)?.is_some();
+        self.try_out(&name, &script, schema).await?;
+        let exists = self.owner.catalog().find(&name.0, &name.1, false)?.is_some();
         if exists && !create.or_replace {
             return Ok(());
         }
@@ -104,7 +104,8 @@ impl Views {
         let started = job.session.started();
         match started.run_until_cancelled(&mut job.task).await.transpose()? {
             Some(Err(error)) => {
-                self.owner.catalog().remove(&name.0, &name.1)?;
+                let made = self.owner.catalog().find(&name.0, &name.1, false)?;
+                made.iter().try_for_each(|view| self.owner.catalog().remove(view))?;
                 self.forget(&name).and(Err(error))
             }
             Some(Ok(())) => Ok(()),
@@ -113,6 +114,11 @@ impl Views {
                 Ok(())
             }
         }
+    }
+
+    /// Fails if `script` would, so that a mistake does not cost the view `name` that it replaces.
+    pub async fn try_out(&self, name: &Name, script: &Script, schema: &str) -> Result<()> {
+        self.session(name, schema, false, true)?.execute(script.clone()).await
     }
 
     /// Stops a view for good, so that it can be dropped.

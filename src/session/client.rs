@@ -50,11 +50,10 @@ impl Session {
 
     /// The tables, streams and views of every schema that it may read.
     pub(crate) fn visible(&self) -> Result<Vec<Definition>> {
-        let (grants, catalog) = (self.grants()?, self.catalog.lock());
-        let all = catalog.schemas()?.iter().map(|schema| catalog.definitions(schema)).collect::<Result<Vec<_>>>()?;
+        let (grants, all) = (self.grants()?, self.catalog.lock().all_definitions()?);
         let is_granted =
             |it: &Definition| grants.as_ref().is_none_or(|all| all.contains(&(it.schema.clone(), it.name.clone())));
-        Ok(all.into_iter().flatten().filter(is_granted).collect())
+        Ok(all.into_iter().filter(is_granted).collect())
     }
 
     /// The columns of the rows that one statement gives, if it gives any. No query is run.

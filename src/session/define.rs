@@ -8,8 +8,10 @@ use datafusion::sql::sqlparser::ast::ObjectName;
 use super::resolve::Resolver;
 use super::write::Write;
 use crate::catalog::{DEFAULT_SCHEMA, Definition, Entry};
+use crate::disk::real_path;
+use crate::plan::reads_a_stream;
 use crate::sink::{self, Replace};
-use crate::sql::{ColumnDefinition, Create, ObjectKind, Origin};
+use crate::sql::{ColumnDefinition, Create, ObjectKind, Origin, TableName, parse_schema};
 use crate::types::sql_name;
 use crate::{Error, Mode, Result};
 
@@ -21,14 +23,24 @@ pub struct Pending {
     pub write: Option<Write>,
 }
 
+/// Whether its rows exist nowhere else, and go with it.
+fn holds_own_rows(definition: &Definition) -> bool {
+    definition.is_managed() && !definition.create.materialized
+}
+
 impl Resolver<'_> {
     /// Checks `create`. `None` if there is nothing to do.
     pub fn prepare(&self, create: Create, origin: &Origin) -> Result<Option<Pending>> {
         let (schema, name) = self.qualify(&create.name)?;
         let directory = std::env::current_dir().map_err(|error| Error::io("find the working directory", error))?;
         let entry = Entry { sql: origin.text(), directory, schema: self.schema.clone(), columns: None };
-        let replaces = self.session.catalog.lock().find(&schema, &name)?;
-        let replaces = replaces.filter(|old| old.create.temporary || !create.temporary);
+        let replaces = self.session.catalog.lock().find(&schema, &name, create.temporary)?;
+        let replaces = replaces.filter(|old| old.create.temporary == create.temporary);
+        if create.or_replace && create.kind != ObjectKind::Table && replaces.as_ref().is_some_and(holds_own_rows) {
+            return Err(Error::new(format!("`{name}` is a table, whose rows would be lost"))
+                .with_help("choose another name, or DROP TABLE first")
+                .at_word(&name));
+        }
         if let Some(old) = replaces.as_ref().filter(|_| !create.or_replace) {
             let bare = |it: &Create| Create {
                 name: create.name.clone(),
@@ -46,7 +58,7 @@ impl Resolver<'_> {
                 return Ok(None);
             }
         }
-        let mut definition = Definition { schema, name, create, origin: origin.clone(), entry };
+        let mut definition = Definition { schema, name, create, origin: origin.clone(), entry, lack: None };
         self.session.catalog.lock().check_storable(&definition)?;
         let mut write = None;
         match (definition.create.kind, definition.create.query.clone()) {
@@ -54,9 +66,7 @@ impl Resolver<'_> {
             (_, None) => drop(self.table(&definition)?),
             (_, Some(query)) => {
                 let (plan, names) = self.planner().query(query)?;
-                if definition.create.materialized
-                    && !crate::plan::relations(&plan)?.iter().any(|it| it.table.options.is_stream)
-                {
+                if definition.create.materialized && !reads_a_stream(&plan)? {
                     return Err(Error::new("a materialized view follows a stream, and this query reads none")
                         .with_help(
                             "write CREATE VIEW for rows that are always current, or CREATE TABLE AS for a copy",
@@ -77,10 +87,19 @@ impl Resolver<'_> {
                     .zip(types)
                     .map(|(name, data_type)| Field::new(name, data_type.clone(), true))
                     .collect();
+                if let Some(field) =
+                    fields.iter().find(|it| parse_schema(&sql_name(it.data_type()), &self.zone()).is_err())
+                {
+                    let (name, data_type) = (field.name(), sql_name(field.data_type()));
+                    return Err(Error::new(format!("`{name}` is {data_type}, which a table cannot hold"))
+                        .with_help("cast it")
+                        .at_word(name));
+                }
                 definition.entry.columns = Some(sql_name(&DataType::Struct(fields)));
                 let table = self.table(&definition)?;
                 let targets: Vec<_> = names.iter().filter_map(|name| table.position(&name.to_lowercase())).collect();
-                write = Some(self.write(table, plan, &targets, Vec::new(), Replace::Under(String::new()))?);
+                let whole = self.write(table, plan, &targets, Vec::new(), Replace::Under(String::new()))?;
+                write = Some(Write { emit: definition.create.emit, ..whole });
             }
         }
         Ok(Some(Pending { definition, replaces, write }))
@@ -92,8 +111,7 @@ impl Resolver<'_> {
             .query
             .clone()
             .filter(|_| create.kind == ObjectKind::Table && self.session.shared.options.mode != Mode::Batch);
-        let relations = query.and_then(|query| crate::plan::relations(&self.planner().query(query).ok()?.0).ok());
-        relations.is_some_and(|all| all.iter().any(|relation| relation.table.options.is_stream))
+        query.and_then(|query| reads_a_stream(&self.planner().query(query).ok()?.0).ok()) == Some(true)
     }
 
     /// Stores a definition, after any rows of it have been written.
@@ -102,7 +120,11 @@ impl Resolver<'_> {
         let has_rows = definition.is_managed() && definition.create.query.is_some();
         let emptied = replaces.iter().chain([&definition]).filter(|_| !has_rows).map(|it| self.own_directory(it));
         let emptied = emptied.collect::<Result<Vec<_>>>()?;
-        let empty = || emptied.iter().flatten().try_for_each(|directory| sink::remove_table(directory));
+        let adopted =
+            (!definition.is_managed() && definition.create.kind != ObjectKind::View).then(|| self.options(&definition));
+        let adopted = adopted.transpose()?.map(|options| real_path(options.location.to_string().as_ref()));
+        let is_left = |directory: &&PathBuf| adopted.as_ref().is_none_or(|it| !it.starts_with(real_path(directory)));
+        let empty = || emptied.iter().flatten().filter(is_left).try_for_each(|directory| sink::remove_table(directory));
         self.session.catalog.lock().put(&definition, replaces.as_ref(), empty)
     }
 
@@ -114,20 +136,18 @@ impl Resolver<'_> {
         Ok(directory.filter(|it| !self.session.spared.lock().iter().any(|spared| Path::new(&spared.to_string()) == it)))
     }
 
-    pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_view: bool) -> Result<()> {
-        let (schema, name) = self.qualify(name)?;
-        let found = self.session.catalog.lock().get(&schema, &name);
-        match found {
-            Err(_) if if_exists => Ok(()),
-            Ok(it) if is_view && it.is_managed() && !it.create.materialized => {
-                Err(Error::new(format!("`{name}` is a table")).with_help("write DROP TABLE").at_word(&name))
+    pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_table: bool) -> Result<()> {
+        match self.definition(&TableName::of(name)?) {
+            Err(error) if if_exists && error.message().starts_with("unknown") => Ok(()),
+            Ok(it) if !is_table && holds_own_rows(&it) => {
+                Err(Error::new(format!("`{}` is a table", it.name)).with_help("write DROP TABLE").at_word(&it.name))
             }
             found => self.remove(&found?),
         }
     }
 
     fn remove(&self, definition: &Definition) -> Result<()> {
-        self.session.catalog.lock().remove(&definition.schema, &definition.name)?;
+        self.session.catalog.lock().remove(definition)?;
         self.own_directory(definition)?.map_or(Ok(()), |directory| sink::remove_table(&directory))
     }
 

@@ -85,12 +85,12 @@ impl Resolver<'_> {
     }
 
     pub fn definition(&self, name: &TableName) -> Result<Definition> {
-        let (schema, name) = Catalog::qualify(name, &self.schema)?;
-        self.session.catalog.lock().get(&schema, &name)
+        self.session.catalog.lock().get(name, &self.schema)
     }
 
     /// A view's plan, made afresh so that it follows its tables, and its columns' names.
     pub fn view(&self, view: &Definition) -> Result<(LogicalPlan, Vec<String>)> {
+        view.lack.clone().map_or(Ok(()), Err)?;
         let mut inner =
             Resolver { mentions: view.origin.mentions(), schema: view.entry.schema.clone(), ..self.clone() };
         inner.views.push((view.schema.clone(), view.name.clone()));
@@ -148,6 +148,7 @@ impl Resolver<'_> {
     }
 
     pub fn options(&self, definition: &Definition) -> Result<TableOptions> {
+        definition.lack.clone().map_or(Ok(()), Err)?;
         let (mut written, is_stream) =
             (definition.create.options.clone(), definition.create.kind == ObjectKind::Stream);
         if definition.is_managed() {
@@ -179,7 +180,8 @@ impl Resolver<'_> {
         let (stored, partitions) =
             fields.map_or_else(|| self.discover(&mut options), |fields| Ok((fields.to_vec(), vec![])))?;
         let names: Vec<_> = partitions.iter().map(|field| field.name().to_lowercase()).collect();
-        Table::new(&hide_secrets(&written[0].1), options, &[stored, partitions].concat(), &names, &self.zone())
+        let location = written.iter().find(|(name, _)| name == "location").map_or("", |(_, location)| location);
+        Table::new(&hide_secrets(location), options, &[stored, partitions].concat(), &names, &self.zone())
     }
 }
 

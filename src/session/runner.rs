@@ -60,6 +60,7 @@ impl Runner {
     async fn run_all(mut self, statements: Vec<(Statement, Origin)>) -> Result<()> {
         let before = self.session.summary();
         self.open_checkpoint()?;
+        self.session.shared.inputs.forget_downloads();
         for (statement, origin) in statements {
             loop {
                 let (outgrown, announced) = (self.session.shared.inputs.outgrown_count(), self.announced);
@@ -71,6 +72,10 @@ impl Runner {
                 match done {
                     // Inferred columns were too narrow, and nobody has seen a row yet.
                     Err(_) if self.session.shared.inputs.outgrown_count() > outgrown && self.announced == announced => {
+                    }
+                    // The file may be one that a stream before it is yet to write.
+                    Err(error) if error.message().starts_with("no file matches") && self.has_writes_that_end() => {
+                        self.run_streams().await?;
                     }
                     done => break done.map_err(|error| origin.locate(error))?,
                 }
@@ -87,6 +92,10 @@ impl Runner {
             }
             _ => Ok(()),
         }
+    }
+
+    fn has_writes_that_end(&self) -> bool {
+        self.waiting.iter().any(|it| it.write.is_some()) && self.waiting.iter().all(|it| it.has_end)
     }
 
     async fn statement(&mut self, statement: Statement, origin: &Origin) -> Result<()> {
@@ -109,10 +118,13 @@ impl Runner {
                     Compiled::Streaming(query) => query.pipeline(self.resume.is_asked_for())?.0.outline.render(),
                     Compiled::Bounded(plan) => session.until_stopped(explain(*plan, analyze, &session)).await?,
                 };
-                self.answer(text_table(["plan"], text.lines().map(|line| [hide_secrets(line).into()]))?).await
+                self.answer_with_plan(&text).await
             }
             Statement::Create(create) => {
                 let own = origin.clone();
+                if create.or_replace {
+                    session.shared.inputs.forget_downloads();
+                }
                 let Some(mut pending) =
                     session.planning(origin, move |resolver| resolver.prepare(*create, &own)).await?
                 else {
@@ -126,10 +138,10 @@ impl Runner {
             Statement::Insert(insert) => {
                 self.write(session.planning(origin, |resolver| resolver.insert(*insert)).await?, origin).await
             }
-            Statement::Drop { names, if_exists, is_view } => {
+            Statement::Drop { names, if_exists, is_table } => {
                 session
                     .planning(origin, move |resolver| {
-                        names.iter().try_for_each(|name| resolver.drop_object(name, if_exists, is_view))
+                        names.iter().try_for_each(|name| resolver.drop_object(name, if_exists, is_table))
                     })
                     .await
             }
@@ -155,12 +167,12 @@ impl Runner {
     fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
         plan::check_ordering(&plan)?;
         let plan = plan::mark_event_times(plan)?;
-        if self.session.access != Access::Owner && plan::relations(&plan)?.iter().any(|it| it.table.options.is_stream) {
+        let reads_a_stream = plan::reads_a_stream(&plan)?;
+        if self.session.access != Access::Owner && reads_a_stream {
             return Err(Error::new("a query of a stream never ends")
                 .with_help("write CREATE MATERIALIZED VIEW v AS that query, and select from v"));
         }
-        let is_stream = |it: &Relation| it.table.options.is_stream && self.session.shared.options.mode != Mode::Batch;
-        if !plan::relations(&plan)?.iter().any(is_stream) {
+        if !reads_a_stream || self.session.shared.options.mode == Mode::Batch {
             let running = Running { is_streaming: false, shares_panes: false };
             return Ok(Compiled::Bounded(Box::new(expand_windows(plan, running)?)));
         }
@@ -190,9 +202,7 @@ impl Runner {
 
     async fn write(&mut self, mut write: Write, origin: &Origin) -> Result<()> {
         // Rows from a stand-in for the stream must not reach the real table.
-        if self.session.shared.options.stream_location.is_some()
-            && plan::relations(&write.plan)?.iter().any(|it| it.table.options.is_stream)
-        {
+        if self.session.shared.options.stream_location.is_some() && plan::reads_a_stream(&write.plan)? {
             let names = write.plan.schema().fields().iter().map(|field| field.name().clone()).collect();
             return self.query(write.plan, names, write.emit, origin).await;
         }
@@ -240,12 +250,16 @@ impl Runner {
                 outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()
             }
         };
-        self.answer(text_table(["plan"], text.lines().map(|line| [hide_secrets(line).into()]))?).await
+        self.answer_with_plan(&text).await
     }
 
     async fn announce(&mut self, rows: Rows) {
         self.announced += 1;
         let _ = self.queries.send(Ok(rows)).await;
+    }
+
+    async fn answer_with_plan(&mut self, plan: &str) -> Result<()> {
+        self.answer(text_table(["plan"], plan.lines().map(|line| [hide_secrets(line).into()]))?).await
     }
 
     async fn answer(&mut self, batch: RecordBatch) -> Result<()> {

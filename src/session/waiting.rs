@@ -11,7 +11,7 @@ use crate::catalog::Relation;
 use crate::observe::ShownQuery;
 use crate::operator::Held;
 use crate::page::Sheet;
-use crate::plan::{self, Pipeline, Running, Settings, expand_windows, nullable};
+use crate::plan::{self, Pipeline, Running, Settings, expand_windows, nullable, streams};
 use crate::results::Outlet;
 use crate::runtime::{self, Query};
 use crate::sink::{Destination, Replace};
@@ -27,10 +27,6 @@ pub struct Waiting {
     pub write: Option<Write>,
     pub origin: Origin,
     pub has_end: bool,
-}
-
-fn streams(plan: &LogicalPlan) -> Result<Vec<Relation>> {
-    Ok(plan::relations(plan)?.into_iter().filter(|it| it.table.options.is_stream).collect())
 }
 
 fn ends_by_itself(stream: &Relation) -> bool {
@@ -58,8 +54,10 @@ impl Waiting {
         let running = Running { is_streaming: true, shares_panes: closes && emit != Some(Emit::Changes) };
         let plan = state::optimize_streaming(expand_windows(self.plan.clone(), running)?, state)?;
         let function = |plan, slots| runtime::function(plan, slots, state);
-        let mut pipeline =
-            plan::compile(&plan, &Settings { emit, ends, props: state.execution_props(), function: &function })?;
+        let mut pipeline = plan::compile(
+            &plan,
+            &Settings { emit, ends, is_durable, props: state.execution_props(), function: &function },
+        )?;
         let Some(Write { table, replace, .. }) = &self.write else { return Ok((pipeline, plan)) };
 
         if *replace == Replace::Written {
@@ -85,7 +83,8 @@ impl Waiting {
         let (outlet, mut rows) =
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
         rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
-        let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
+        let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC);
+        let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing, zone)? } else { Vec::new() };
         let keys = self
             .plan
             .schema()
@@ -96,6 +95,8 @@ impl Waiting {
         let sheet =
             Sheet { order: pipeline.order.clone(), keys, ..Sheet::new(plan.schema().as_arrow(), &self.names, kind) };
         let shown = ShownQuery::new(&self.origin, self.write.as_ref().map(|write| &write.table), sheet);
-        Ok((Query { pipeline, outlet, sink: None, meaning, label: self.origin.label().into(), shown }, rows))
+        let words: Vec<_> = self.origin.expanded().split_whitespace().collect();
+        let wording = crc32fast::hash(words.join(" ").to_lowercase().as_bytes());
+        Ok((Query { pipeline, outlet, sink: None, meaning, wording, label: self.origin.label().into(), shown }, rows))
     }
 }

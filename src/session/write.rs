@@ -1,6 +1,6 @@
 //! `INSERT` and its kin: rows brought to a table's columns, and then to its sink.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use super::Session;
 use super::resolve::Resolver;
 use crate::catalog::{ColumnKind, Relation, Table, partition_directory};
+use crate::disk::real_path;
 use crate::format::cell_text;
 use crate::format::parquet::column_type;
 use crate::runtime::{Bounded, explain_failure};
@@ -63,6 +64,9 @@ impl Resolver<'_> {
                     Error::new(format!("`{name}` is no partition column of `{}`", table.name)).at_word(&name.value)
                 );
             }
+            if value.is_none() && !matches!(insert.rows, InsertRows::Query(..) | InsertRows::Files(_)) {
+                return Err(Error::new(format!("`{name}` needs a value")).at_word(&name.value));
+            }
             fixed.extend(
                 value
                     .clone()
@@ -78,6 +82,14 @@ impl Resolver<'_> {
                 .into_iter()
                 .filter(|column| fixed.iter().all(|(given, _)| given != column))
                 .collect();
+        }
+        for (place, column) in targets.iter().enumerate() {
+            let name = &table.columns[*column].spelling;
+            if targets[..place].contains(column) || fixed.iter().any(|(given, _)| given == column) {
+                return Err(Error::new(format!("`{name}` is given two values")).at_word(name));
+            } else if !table.written_columns().contains(column) {
+                return Err(Error::new(format!("`{name}` is not stored, so it takes no value")).at_word(name));
+            }
         }
         let plan = match &insert.rows {
             InsertRows::Query(query, _) => {
@@ -174,22 +186,14 @@ impl Resolver<'_> {
     }
 
     fn check_no_stream_reads(&self, table: &Table) -> Result<()> {
-        let target = &table.options.location.to_string();
-        let absolute = |path: &str| std::path::absolute(path).unwrap_or_else(|_| PathBuf::from(path));
-        let (mut target, mut definitions) = (absolute(target), Vec::new());
+        let mut target = real_path(table.options.location.to_string().as_ref());
         if table.options.location.is_directory() {
             target.push(format!("weir.{}", table.options.extension()));
         }
-        let schemas = self.session.catalog.lock().schemas()?;
-        for schema in schemas {
-            definitions.extend(self.session.catalog.lock().definitions(&schema)?);
-        }
-        for stream in definitions.iter().filter(|it| it.create.kind == ObjectKind::Stream) {
-            let location = self.options(stream)?.location;
-            let (pattern, options) = (
-                absolute(&location.to_string()),
-                glob::MatchOptions { require_literal_separator: true, ..Default::default() },
-            );
+        let definitions = self.session.catalog.lock().all_definitions()?;
+        for stream in definitions.iter().filter(|it| it.create.kind == ObjectKind::Stream && it.lack.is_none()) {
+            let pattern = real_path(self.options(stream)?.location.to_string().as_ref());
+            let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
             let matches = |path: &Path| {
                 glob::Pattern::new(&pattern.to_string_lossy()).is_ok_and(|it| it.matches_path_with(path, options))
             };

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::disk::{lock_directory, parent, replace_file, sync_directory, unless_absent};
+use crate::disk::{lock_directory, parent, replace_file, sync_directory, take_place, unless_absent};
 use crate::source::{is_own_part, list_present};
 use crate::{Error, Result};
 
@@ -79,7 +79,8 @@ impl Journal {
     /// Carries out the journal of `root`, if it has one. The caller holds the lock.
     pub fn recover(root: &Path) -> io::Result<()> {
         let Some(bytes) = unless_absent(fs::read(root.join(JOURNAL)))? else { return Ok(()) };
-        serde_json::from_slice::<Self>(&bytes)?.carry_out(root)?;
+        let damaged = |_| io::Error::other(format!("{JOURNAL} is damaged; remove it, and write those rows again"));
+        serde_json::from_slice::<Self>(&bytes).map_err(damaged)?.carry_out(root)?;
         fs::remove_file(root.join(JOURNAL))
     }
 
@@ -180,6 +181,6 @@ pub fn commit_file(staged: &Path, path: &Path, is_own: bool) -> io::Result<()> {
         written.insert(file_name(path), [staged, path].into_iter().filter_map(fingerprint).collect());
         replace_file(&directory.join(WRITTEN), &serde_json::to_vec(&written)?)?;
     }
-    fs::rename(staged, path)?;
+    take_place(staged, path)?;
     sync_directory(directory)
 }

@@ -5,30 +5,24 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::parquet::arrow::ArrowWriter;
-use datafusion::parquet::arrow::arrow_writer::{
-    ArrowColumnChunk, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
-};
-use datafusion::parquet::basic::{self, ZstdLevel};
-use datafusion::parquet::file::properties::WriterProperties;
+use datafusion::parquet::arrow::arrow_writer::ArrowColumnChunk;
 use datafusion::parquet::file::writer::SerializedFileWriter;
 use flate2::write::GzEncoder;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::document::DocumentWriter;
+use super::row_group::RowGroups;
 use crate::catalog::TableOptions;
 use crate::disk::Settling;
 use crate::format::{Kind, TextWriter};
-use crate::operator::without_slack;
+use crate::operator::{own_bytes, without_slack};
 use crate::source::Compression;
 
 /// Row groups are this small so that a reader can give one to each core.
 const GROUP_ROWS: usize = 128 << 10;
-/// A column with more distinct values than fit in this gains little from a dictionary, and is slow to make one.
-const DICTIONARY_BYTES: usize = 128 << 10;
 const TEXT_ROWS: usize = 8 << 10;
 
 /// A piece of long rows ends at about this size.
@@ -37,7 +31,7 @@ const PIECE_BYTES: usize = 48 << 20;
 /// What turns rows into a piece, on any core.
 enum Recipe {
     Text(TextWriter, Compression),
-    Parquet(ArrowRowGroupWriterFactory, SchemaRef),
+    Parquet(RowGroups),
 }
 
 enum Piece {
@@ -61,7 +55,7 @@ pub struct Encoder {
 }
 
 /// Pieces that are compressed apart make one valid file together.
-fn compressed(text: Vec<u8>, compression: Compression) -> io::Result<Vec<u8>> {
+pub fn compressed(text: Vec<u8>, compression: Compression) -> io::Result<Vec<u8>> {
     match compression {
         Compression::None => Ok(text),
         Compression::Zstd => zstd::bulk::compress(&text, 0),
@@ -81,19 +75,7 @@ impl Recipe {
                 batches.iter().try_for_each(|batch| writer.rows(batch, &mut text)).map_err(io::Error::other)?;
                 compressed(text, *compression).map(Piece::Text)
             }
-            Self::Parquet(factory, schema) => {
-                let mut writers = factory.create_column_writers(0)?;
-                for batch in batches {
-                    let leaves =
-                        schema.fields().iter().zip(batch.columns()).map(|(field, it)| compute_leaves(field, it));
-                    let leaves = leaves.collect::<Result<Vec<_>, _>>()?;
-                    writers
-                        .iter_mut()
-                        .zip(leaves.iter().flatten())
-                        .try_for_each(|(writer, leaf)| writer.write(leaf))?;
-                }
-                Ok(Piece::Parquet(writers.into_iter().map(|writer| writer.close()).collect::<Result<_, _>>()?))
-            }
+            Self::Parquet(groups) => Ok(Piece::Parquet(groups.encode(batches)?)),
         }
     }
 }
@@ -109,24 +91,8 @@ impl Encoder {
                 (Target::Document(document), Recipe::Text(writer, Compression::None))
             }
             Kind::Parquet => {
-                let compression = match options.compression {
-                    Compression::None => basic::Compression::SNAPPY,
-                    Compression::Gzip => basic::Compression::GZIP(Default::default()),
-                    Compression::Zstd => basic::Compression::ZSTD(ZstdLevel::default()),
-                };
-                let properties = WriterProperties::builder()
-                    .set_compression(compression)
-                    .set_dictionary_page_size_limit(DICTIONARY_BYTES);
-                // Measurements seldom repeat.
-                let floats = schema.fields().iter().filter(|field| field.data_type().is_floating());
-                let properties = floats.fold(properties, |it, field| {
-                    it.set_column_dictionary_enabled(field.name().as_str().into(), false)
-                });
-                let settings =
-                    ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-                let writer = ArrowWriter::try_new_with_options(Settling::new(file), schema.clone(), settings)?;
-                let (writer, factory) = writer.into_serialized_writer()?;
-                (Target::Parquet(writer.into()), Recipe::Parquet(factory, schema.clone()))
+                let groups = RowGroups::new(schema.clone(), options.compression);
+                (Target::Parquet(groups.file(Settling::new(file))?.into()), Recipe::Parquet(groups))
             }
             kind => {
                 let (mut file, mut header) = (Settling::new(file), Vec::new());
@@ -148,7 +114,7 @@ impl Encoder {
             Target::Text(_) => TEXT_ROWS,
         };
         let (batch, mut start) = (&without_slack(batch).map_err(io::Error::other)?, 0);
-        let row_bytes = bytes_of(batch) / batch.num_rows().max(1);
+        let row_bytes = own_bytes(batch) / batch.num_rows().max(1);
         while start < batch.num_rows() {
             let (batches, rows, bytes) = &mut self.waiting;
             let count = (batch.num_rows() - start).min(most_rows - *rows);
@@ -211,13 +177,4 @@ impl Encoder {
             Target::Document(document) => document.finish(),
         }
     }
-}
-
-/// About how much memory `batch` keeps. Text may lie in buffers that many batches share, so only its own counts.
-fn bytes_of(batch: &RecordBatch) -> usize {
-    let size = |column: &ArrayRef| match column.as_string_view_opt() {
-        Some(text) => 16 * text.len() + text.total_buffer_bytes_used(),
-        None => column.to_data().get_slice_memory_size().unwrap_or(0),
-    };
-    batch.columns().iter().map(size).sum::<usize>() + 200 * batch.num_columns()
 }

@@ -2,19 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use datafusion::arrow::array::RecordBatch;
 use weir_decode::{Convention, Habit, Layout};
 
 use super::commit::{self, Journal, Staging};
-use super::encode::Encoder;
+use super::encode::{Encoder, compressed};
 use super::split::Split;
 use super::{Replace, Sink, write_failure};
 use crate::catalog::Table;
-use crate::disk::{lock_directory, parent};
+use crate::disk::{lock_directory, parent, through_link};
 use crate::format::{Decoder, Kind};
 use crate::source::{Coding, Compression};
 use crate::{Error, Result};
@@ -46,8 +45,7 @@ impl FileSink {
         let split = Split::new(table)?;
         let is_directory = split.is_directory;
         let mut sink = Self {
-            // Through a link, so that it is the file that is replaced, and not the link.
-            path: fs::canonicalize(path).ok().filter(|_| Path::new(path).is_symlink()).unwrap_or(path.into()),
+            path: through_link(path.as_ref()),
             split,
             replace,
             open: BTreeMap::new(),
@@ -104,8 +102,14 @@ impl FileSink {
         }
         let mut file = self.stage("").map_err(&failed)?;
         if appends {
-            self.check_appendable(table)?;
-            self.copy_old_rows(&mut file).map_err(&failed)?;
+            let end = self.end_of_text().map_err(&failed)?;
+            self.check_appendable(table, &end)?;
+            self.copied =
+                Some(File::open(&self.path).and_then(|mut old| io::copy(&mut old, &mut file)).map_err(&failed)?);
+            if end.last().is_some_and(|&last| last != b'\n') {
+                let line_end = compressed(b"\n".to_vec(), self.split.options.compression);
+                line_end.and_then(|bytes| file.write_all(&bytes)).map_err(&failed)?;
+            }
         }
         self.open.insert(
             String::new(),
@@ -114,7 +118,7 @@ impl FileSink {
         Ok(())
     }
 
-    fn check_appendable(&self, table: &Table) -> Result<()> {
+    fn check_appendable(&self, table: &Table, end: &[u8]) -> Result<()> {
         let (name, mut start) = (self.path.to_string_lossy(), Vec::new());
         let refusal = |cause| {
             Err(Error::new(format!("rows cannot be added to {name}: {cause}"))
@@ -132,7 +136,15 @@ impl FileSink {
         let decoder = Decoder::new(&self.split.options.format, &table.stored, &columns, false, None);
         let usual = decoder.usual_layout();
         let has_commas = |layout: &Layout| layout.habits.contains(&Habit::Known(Convention::European));
+        let (coding, mut stored) = (self.split.options.coding(), [0; 2]);
+        File::open(&self.path).and_then(|mut file| file.read(&mut stored)).map_err(self.failed())?;
+        let last_line = end.trim_ascii_end().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
         match decoder.layout_of(&start, &name)? {
+            _ if !Coding::default().is_plain(&stored) => refusal("it is not UTF-8"),
+            _ if !Coding { encoding: None, ..coding }.is_plain(&start) => refusal("it is not an object to a line"),
+            _ if decoder.is_totals_line(last_line) && !super::has_written(&self.path) => {
+                refusal("it ends in totals, which would then be taken for a row")
+            }
             Some(layout) if layout.syntax != usual.syntax || has_commas(&layout) != has_commas(&usual) => {
                 refusal("it has another `delimiter` or `decimal` than the table")
             }
@@ -143,17 +155,19 @@ impl FileSink {
         }
     }
 
-    fn copy_old_rows(&mut self, staged: &mut File) -> io::Result<()> {
-        let (mut old, mut last) = (File::open(&self.path)?, [0]);
-        let size = io::copy(&mut old, staged)?;
-        staged.set_permissions(old.metadata()?.permissions())?;
-        old.read_exact_at(&mut last, size.saturating_sub(1))?;
-        self.copied = Some(size);
-        staged.write_all(if last == *b"\n" || self.split.options.compression != Compression::None {
-            b""
-        } else {
-            b"\n"
-        })
+    /// The last lines of the one file.
+    fn end_of_text(&self) -> io::Result<Vec<u8>> {
+        const BYTES: u64 = 64 << 10;
+        let (mut file, mut end) = (File::open(&self.path)?, Vec::new());
+        if self.split.options.compression == Compression::None || self.split.options.format.kind == Kind::Parquet {
+            file.seek(io::SeekFrom::Start(file.metadata()?.len().saturating_sub(BYTES)))?;
+            return file.read_to_end(&mut end).map(|_| end);
+        }
+        let mut text = Coding::default().open(file, &self.path.to_string_lossy())?;
+        while text.by_ref().take(BYTES).read_to_end(&mut end)? > 0 {
+            end.drain(..end.len().saturating_sub(BYTES as usize));
+        }
+        Ok(end)
     }
 
     fn write_to(&mut self, partition: &str, batch: &RecordBatch) -> io::Result<()> {

@@ -9,12 +9,12 @@ mod kafka;
 mod objects;
 mod parts;
 mod postgres;
+mod row_group;
 mod server;
 mod shape;
 mod split;
 mod sqlite;
 mod streamed;
-mod upserts;
 mod workbook;
 
 pub use commit::new_stem;
@@ -122,6 +122,11 @@ pub fn settle(location: &Location) -> Result<Option<std::fs::File>> {
         Location::Objects(address) if location.is_directory() => objects::settle(address).map(|()| None),
         _ => Ok(None),
     }
+}
+
+/// Whether the file at `path` is as a statement or a streaming job left it.
+pub fn has_written(path: &std::path::Path) -> bool {
+    (path.exists() && commit::may_replace(path)) || parts::is_as_written(path) == Some(true)
 }
 
 /// Removes weir's files from the `directory` of a managed table.

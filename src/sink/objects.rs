@@ -182,8 +182,9 @@ impl Sink for ObjectSink {
             if is_one_step {
                 return store.remove(journal.removals.iter().map(|path| key(path)));
             }
-            store.put(&format!("{COMMITS}/{stem}.json"), serde_json::to_vec(&journal)?, PutMode::Overwrite)?;
-            recover(&store)
+            let stored = format!("{COMMITS}/{stem}.json");
+            store.put(&stored, serde_json::to_vec(&journal)?, PutMode::Overwrite)?;
+            carry_out(&store, &journal).and_then(|()| store.remove([stored]))
         };
         publish().map_err(|error| write_failure(&address, error))
     }

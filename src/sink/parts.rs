@@ -9,12 +9,14 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::commit::{Journal, own_files};
+use super::commit::{Journal, not_own, own_files};
 use super::encode::Encoder;
 use super::split::Split;
 use super::streamed::{Destination, Mark, Output};
 use crate::Error;
-use crate::disk::{append_at, lock_directory, make_directory, parent, replace_file, sync_directory, unless_absent};
+use crate::disk::{
+    append_at, lock_directory, make_directory, parent, replace_file, sync_directory, take_place, unless_absent,
+};
 use crate::format::Kind;
 use crate::source::REPLACEABLE;
 use crate::types::{self, HOUR};
@@ -23,6 +25,7 @@ use crate::types::{self, HOUR};
 const PART_BYTES: u64 = 1 << 20;
 
 const MARK: &str = "mark";
+const APPLYING: &str = "applying";
 
 /// What a job remembers of its files. Paths are from the table's directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -62,6 +65,21 @@ pub fn mark(destination: &Destination) -> io::Result<Option<Mark>> {
     Ok(unless_absent(fs::read(root.join(own).join(MARK)))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
 }
 
+/// A mark as it is stored, with the size of a table that is one file.
+#[derive(Serialize, Deserialize)]
+struct SizedMark {
+    #[serde(flatten)]
+    mark: Mark,
+    size: Option<u64>,
+}
+
+/// Whether the file at `path` has the size that a job left it with. `None` if that is not known.
+pub fn is_as_written(path: &Path) -> Option<bool> {
+    let own = directories(&Destination::File(path.into())).1;
+    let stored: SizedMark = serde_json::from_slice(&fs::read(parent(path).join(own).join(MARK)).ok()?).ok()?;
+    Some(stored.size? == path.metadata().ok().filter(|it| it.len() > 0)?.len())
+}
+
 fn files_of(root: &Path, job: &str) -> io::Result<Vec<PathBuf>> {
     let is_its = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(job));
     own_files(root, is_its).map_err(io::Error::other)
@@ -71,6 +89,10 @@ pub fn take_back(destination: &Destination, job: &str) -> io::Result<()> {
     let (root, own) = directories(destination);
     let _lock = lock_directory(root)?;
     match destination {
+        // While a write is staged or half applied, the size may be any.
+        Destination::File(path) if is_as_written(path) == Some(false) && !root.join(&own).join(APPLYING).exists() => {
+            return Err(io::Error::other(not_own(path)));
+        }
         Destination::File(path) => drop(unless_absent(fs::remove_file(path))?),
         _ => Journal { renames: Vec::new(), removals: files_of(root, job)? }.carry_out(root)?,
     }
@@ -180,6 +202,7 @@ impl Parts {
             let error = Error::in_data(format!("{} holds rows that this job did not write", path.display()));
             return Err(io::Error::other(error.with_help("move it away, or write to a directory")));
         }
+        File::create(staging.join(APPLYING))?;
         let (mut file, is_small) = (File::create(staging.join("0"))?, settled < PART_BYTES);
         let copy = |range: std::ops::Range<u64>, to: &mut File| {
             let Some(mut old) = (!range.is_empty()).then(|| File::open(path)).transpose()? else { return Ok(0) };
@@ -223,7 +246,7 @@ impl Swap {
         match (destination, self.append_at) {
             (Destination::File(path), Some(at)) => append_at(path, at, &mut File::open(&staged)?)?,
             (Destination::File(path), None) => {
-                unless_absent(fs::rename(&staged, path))?;
+                unless_absent(take_place(&staged, path))?;
                 sync_directory(root)?;
             }
             _ => {
@@ -232,6 +255,8 @@ impl Swap {
                 Journal { renames: self.renames.clone(), removals: Vec::new() }.carry_out(root)?;
             }
         }
-        replace_file(&root.join(own).join(MARK), &serde_json::to_vec(mark)?)
+        let size = if let Destination::File(path) = destination { Some(path.metadata()?.len()) } else { None };
+        replace_file(&root.join(&own).join(MARK), &serde_json::to_vec(&SizedMark { mark: mark.clone(), size })?)?;
+        unless_absent(fs::remove_file(root.join(own).join(APPLYING))).map(drop)
     }
 }

@@ -75,7 +75,7 @@ impl Server {
     pub fn mark(&self, state: &Path) -> Result<Option<Mark>> {
         match self.kind()? {
             Kind::Objects(store) => objects::mark(&store).map_err(self.failed()),
-            Kind::Postgres(database) => postgres::mark(database),
+            Kind::Postgres(database) => postgres::job::mark(database),
             Kind::Kafka => {
                 let bytes = unless_absent(fs::read(self.mark_file(state))).map_err(self.failed())?;
                 bytes
@@ -105,7 +105,7 @@ impl Server {
     pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<()> {
         match (self.kind()?, staged) {
             (Kind::Objects(store), Staged::Files(swap)) => objects::apply(&store, swap, mark).map_err(self.failed()),
-            (Kind::Postgres(database), Staged::Rows(shape)) => postgres::apply(database, shape, rows, mark),
+            (Kind::Postgres(database), Staged::Rows(shape)) => postgres::job::apply(database, shape, rows, mark),
             (Kind::Kafka, _) => {
                 self.produce(rows, mark)?;
                 let json = serde_json::to_vec(mark).map_err(|error| self.failed()(error.into()))?;
@@ -133,7 +133,7 @@ impl Server {
     pub fn is_intact(&self, job: &str, parts: &Parts) -> Result<bool> {
         match self.kind()? {
             Kind::Objects(store) => objects::is_intact(&store, job, parts).map_err(self.failed()),
-            Kind::Postgres(database) => postgres::is_intact(database),
+            Kind::Postgres(database) => postgres::job::is_intact(database),
             Kind::Kafka => Ok(true),
         }
     }
@@ -141,7 +141,7 @@ impl Server {
     pub fn take_back(&self, job: &str, state: &Path) -> Result<()> {
         match self.kind()? {
             Kind::Objects(store) => objects::take_back(&store, job).map_err(self.failed()),
-            Kind::Postgres(database) => postgres::take_back(database),
+            Kind::Postgres(database) => postgres::job::take_back(database),
             Kind::Kafka => {
                 tracing::warn!("{} keeps the records that the job wrote, and will get them again", self.name);
                 fs::remove_file(self.mark_file(state)).map_err(self.failed())

@@ -12,7 +12,7 @@ use super::parts::{self, Parts, Swap};
 use super::server::Server;
 use super::shape::Shape;
 use super::split::Split;
-use super::{check_writable, sqlite, upserts, write_failure};
+use super::{check_writable, sqlite, write_failure};
 use crate::catalog::Table;
 use crate::format::Kind;
 use crate::operator::{Changes, Saving};
@@ -79,7 +79,7 @@ impl Destination {
             Location::Sqlite { path, table } => Self::Sqlite { path, table: table.to_lowercase() },
             Location::Objects(_) | Location::Postgres(_) | Location::Kafka(_) => Self::Server(Server::of(table)),
             location if Split::new(table)?.is_directory => Self::Directory(location.to_string().into()),
-            location => Self::File(location.to_string().into()),
+            location => Self::File(crate::disk::through_link(location.to_string().as_ref())),
         })
     }
 
@@ -120,7 +120,7 @@ impl Destination {
     pub fn mark(&self, state: &Path) -> Result<Option<Mark>> {
         match self {
             Self::Server(server) => server.mark(state),
-            Self::Sqlite { path, table } => upserts::mark(path, table),
+            Self::Sqlite { path, table } => sqlite::job::mark(path, table),
             _ => parts::mark(self).map_err(self.failed()),
         }
     }
@@ -144,7 +144,7 @@ impl Destination {
     pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<()> {
         match (self, staged) {
             (Self::Server(server), _) => server.apply(staged, rows, mark),
-            (Self::Sqlite { path, table }, Staged::Rows(shape)) => upserts::apply(path, table, shape, rows, mark),
+            (Self::Sqlite { path, table }, Staged::Rows(shape)) => sqlite::job::apply(path, table, shape, rows, mark),
             (_, Staged::Files(swap)) => swap.apply(self, mark).map_err(self.failed()),
             _ => Err(Error::in_data(format!("the checkpoint has rows of another kind for {self}"))),
         }
@@ -154,7 +154,7 @@ impl Destination {
     pub fn is_intact(&self, job: &str, parts: &Parts) -> Result<bool> {
         match self {
             Self::Server(server) => server.is_intact(job, parts),
-            Self::Sqlite { path, table } => upserts::is_intact(path, table),
+            Self::Sqlite { path, table } => sqlite::job::is_intact(path, table),
             _ => parts.is_intact(self, job).map_err(self.failed()),
         }
     }
@@ -163,7 +163,7 @@ impl Destination {
     pub fn take_back(&self, job: &str, state: &Path) -> Result<()> {
         match self {
             Self::Server(server) => server.take_back(job, state),
-            Self::Sqlite { path, table } => upserts::take_back(path, table),
+            Self::Sqlite { path, table } => sqlite::job::take_back(path, table),
             _ => parts::take_back(self, job).map_err(self.failed()),
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use super::Compression;
-use super::files::Identity;
+use super::entry::Identity;
 use super::rotation::{earlier_names, is_rotation_of, original_name};
 use super::tailed::Tailed;
 use super::{FileEntry, Reading};
@@ -181,7 +181,9 @@ impl Followed {
         originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
         match originals.into_iter().find_map(|identity| self.settle_by(identity, new)) {
             Some(is_taken_on) => is_taken_on,
-            None if new_originals().any(|original| entry.is_start_of(original)) => new.settle_as_copy(),
+            None if new_originals().any(|original| entry.is_start_of(original)) => {
+                new.settle_as_copy(self.reading.is_once)
+            }
             None => !new.is_spent,
         }
     }
@@ -192,7 +194,7 @@ impl Followed {
         if !file.is_lost {
             return file
                 .is_copied_by(&new.entry, &self.reading)
-                .map_or(Some(false), |is| is.then(|| new.settle_as_copy()));
+                .map_or(Some(false), |is| is.then(|| new.settle_as_copy(self.reading.is_once)));
         }
         match file.goes_on_in(&new.entry, &self.reading) {
             Some(true) => self.move_file(identity, new.entry.clone(), new.is_listed),
@@ -217,10 +219,10 @@ impl Followed {
 
 impl Newcomer {
     /// Whether to take a copy on, as spent. One that may still grow, or take its original's place, is left for later.
-    fn settle_as_copy(&mut self) -> bool {
+    fn settle_as_copy(&mut self, is_last_look: bool) -> bool {
         self.is_spent = true;
         let is_settled = Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet();
-        if is_settled && self.is_listed {
+        if (is_settled || is_last_look) && self.is_listed {
             tracing::info!("{} is left unread, since by its name and its rows it is a copy", self.entry.name);
         }
         is_settled

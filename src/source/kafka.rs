@@ -13,9 +13,10 @@ use crate::remote::Address;
 use crate::remote::kafka::{PATIENCE, Reports};
 use crate::{Error, Result};
 
-const DEFAULTS: [(&str, &str); 7] = [
+const DEFAULTS: [(&str, &str); 8] = [
     ("group.id", "weir"),
     ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
     ("enable.partition.eof", "true"),
     ("auto.offset.reset", "error"),
     ("isolation.level", "read_committed"),
@@ -62,8 +63,15 @@ pub async fn read(address: Address, known: BTreeMap<InputId, Option<i64>>, outle
     let consumer =
         config.create_with_context(Reports::default()).map_err(|error| address.kafka_failure("read", error, None))?;
     let skips_lost = config.get("auto.offset.reset") != Some("error");
-    let topic = Topic { consumer, address, name, known, partitions: BTreeMap::new(), skips_lost, outlet };
-    tokio::task::spawn_blocking(move || topic.run()).await?
+    let mut topic = Topic { consumer, address, name, known, partitions: BTreeMap::new(), skips_lost, outlet };
+    let read = move || {
+        let done = topic.run();
+        // Closing takes a tenth of a second, and there is nothing to commit.
+        let consumer = topic.consumer;
+        std::thread::spawn(move || drop(consumer));
+        done
+    };
+    tokio::task::spawn_blocking(read).await?
 }
 
 impl Topic {
@@ -77,7 +85,7 @@ impl Topic {
         self.address.kafka_failure("read", error, Some(self.consumer.context()))
     }
 
-    fn run(mut self) -> Result<()> {
+    fn run(&mut self) -> Result<()> {
         let follow = self.outlet.reading.follow;
         if !self.find_partitions(self.outlet.reading.from_end)? {
             if !follow {

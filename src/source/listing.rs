@@ -1,7 +1,7 @@
 //! The files that a path, a directory or a glob stands for.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use super::FileEntry;
 use crate::disk::unless_absent;
@@ -14,7 +14,8 @@ pub fn list_present(pattern: &str) -> Result<Vec<FileEntry>> {
     if is_glob(pattern) {
         let matches =
             glob::glob(pattern).map_err(|error| Error::new(format!("`{pattern}`: {error}")).at_word(pattern))?;
-        let root = fixed_part(pattern);
+        // Matches come without a leading `./`.
+        let root: PathBuf = fixed_part(pattern).components().filter(|part| *part != Component::CurDir).collect();
         for path in matches {
             let path = path.map_err(|error| unreadable(error.into()))?;
             let matched = path.strip_prefix(&root).unwrap_or(&path);
@@ -41,7 +42,10 @@ pub fn fixed_part(pattern: &str) -> PathBuf {
 
 /// Whether a name marks a file that is hidden, or still being written.
 pub fn is_left_out(name: &str) -> bool {
-    (name.starts_with(['.', '_']) && name != "." && name != "..") || name.ends_with(".tmp") || name.ends_with(".part")
+    let is_partition = name.starts_with('_') && name.contains('=') && !name.starts_with("_weir-");
+    (name.starts_with(['.', '_']) && !is_partition && name != "." && name != "..")
+        || name.ends_with(".tmp")
+        || name.ends_with(".part")
 }
 
 fn walk(path: PathBuf, files: &mut Vec<FileEntry>) -> io::Result<()> {

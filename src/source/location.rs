@@ -43,10 +43,9 @@ impl std::fmt::Display for Location {
 
 impl Location {
     pub fn parse(text: &str) -> Result<Self> {
-        let address = |address: &str| match address.trim_end_matches('/').rsplit_once(':') {
-            Some(("", port)) if port.parse::<u16>().is_ok() => Ok(format!("127.0.0.1:{port}")),
-            Some((host, port)) if port.parse::<u16>().is_ok() => Ok(format!("{host}:{port}")),
-            _ => Err(Error::new(format!("`{text}` has no port")).with_help("write it like tcp://localhost:7777")),
+        let address = |address: &str| {
+            let lack = |_| Error::new(format!("`{text}` has no port")).with_help("write it like tcp://localhost:7777");
+            weir_replay::full_address(address.trim_end_matches('/')).map_err(lack)
         };
         let location = match text.split_once("://") {
             None if text == "-" => Ok(Self::Stdin),

@@ -3,6 +3,8 @@
 //! A source is a task that sends [`Event`]s through a short channel, so a slow reader slows it.
 
 mod chunk;
+mod document;
+mod entry;
 mod files;
 mod followed;
 #[cfg(feature = "kafka")]
@@ -28,7 +30,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 pub use chunk::{Chunk, Content, Cut};
-pub use files::{FileEntry, pin_newest};
+pub use entry::{FileEntry, pin_newest};
 pub use listing::{REPLACEABLE, is_left_out, is_own_part, list_present};
 pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};
@@ -120,6 +122,8 @@ pub type Pieces = Arc<dyn Fn(&FileEntry) -> std::io::Result<Vec<Chunk>> + Send +
 pub struct Reading {
     /// Whether to wait for more at the end of what is there now.
     pub follow: bool,
+    /// Whether the files are looked at only once, even if they are then left open as followed ones are.
+    pub is_once: bool,
     /// Whether to skip what the files hold at the start.
     pub from_end: bool,
     pub cut: Cut,
@@ -175,7 +179,7 @@ impl Source {
     /// Goes on with the files or partitions of `location` from where they are `known` to be, and leaves them open.
     /// Unless it is to `follow` them, it stops where they end now.
     pub fn resume(location: &Location, known: Known, reading: Reading) -> Self {
-        let (once, location) = (!reading.follow, location.clone());
+        let (once, location) = (reading.is_once, location.clone());
         Self::spawn(reading, async move |mut outlet| {
             outlet.inputs.store(known.next_input, Ordering::Relaxed);
             match location {

@@ -24,7 +24,8 @@ pub fn sqlite_name(name: &str) -> String {
 pub fn sqlite_columns(path: &str, table: &str) -> Result<Vec<(String, String)>> {
     let list = || {
         let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-        let mut statement = database.prepare("SELECT name, upper(type) FROM pragma_table_info(?)")?;
+        let mut statement =
+            database.prepare("SELECT name, upper(type) FROM pragma_table_xinfo(?) WHERE hidden != 1")?;
         statement.query_map([table], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<rusqlite::Result<Vec<_>>>()
     };
     match list().map_err(|error| Error::io(format_args!("read {path}"), error))? {

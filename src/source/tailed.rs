@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::chunk::CHUNK_BYTES;
-use super::files::{self, Identity};
+use super::entry::Identity;
+use super::files::{self};
 use super::rotation::{MARK_BYTES, Marks};
 use super::{Chunk, Coding, Compression, Event, FileEntry, InputId, Outlet, Position, Reading};
 use crate::Result;

@@ -5,12 +5,12 @@ use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::hive;
-use super::parse::{expect_any, last_name, option, parenthesised, take_any, take_words, text};
-use super::statement::{ColumnDefinition, Create, ObjectKind, Statement};
+use super::statement::{ColumnDefinition, Create, Emit, ObjectKind, Statement};
+use super::words::{expect_any, last_name, option, parenthesised, take_any, take_words, text};
 use crate::{Error, Result};
 
 /// Parses what follows `CREATE`.
-pub fn create(parser: &mut Parser) -> Result<Statement> {
+pub fn create(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
     let or_replace = take_words(parser, "or replace");
     let temporary = take_any(parser, &["temporary", "temp"]).is_some();
     take_words(parser, "external");
@@ -38,6 +38,7 @@ pub fn create(parser: &mut Parser) -> Result<Statement> {
         partitioned_by: vec![],
         options: vec![],
         query: None,
+        emit,
     };
     if parser.peek_token_ref().token == Token::LParen {
         parenthesised(parser, |parser| element(parser, &mut create))?;
@@ -51,6 +52,9 @@ pub fn create(parser: &mut Parser) -> Result<Statement> {
         (_, None, _) if materialized => parser.expected_ref("AS and a query", parser.peek_token_ref())?,
         _ if materialized && temporary => return Err(Error::new("a materialized view cannot be temporary")),
         (ObjectKind::View, None, true) => parser.expected_ref("AS and a query", parser.peek_token_ref())?,
+        (ObjectKind::View, ..) | (_, None, _) if emit.is_some() => {
+            return Err(Error::new("EMIT is for a query that runs").with_help("write it where this is selected from"));
+        }
         (ObjectKind::View, None, false) => create.kind = ObjectKind::Table,
         _ => {}
     }
@@ -118,7 +122,7 @@ fn element(parser: &mut Parser, create: &mut Create) -> Result<()> {
         };
     }
     if take_words(parser, "primary key") {
-        create.primary_key = parenthesised(parser, |parser| Ok(parser.parse_identifier()?))?;
+        set_key(create, parenthesised(parser, |parser| Ok(parser.parse_identifier()?))?)?;
         take_words(parser, "not enforced");
         return Ok(());
     }
@@ -133,12 +137,21 @@ fn element(parser: &mut Parser, create: &mut Create) -> Result<()> {
     Ok(())
 }
 
+fn set_key(create: &mut Create, key: Vec<Ident>) -> Result<()> {
+    match std::mem::replace(&mut create.primary_key, key).is_empty() {
+        true => Ok(()),
+        false => Err(Error::new("a table has one PRIMARY KEY at most")
+            .with_help("for a key of several columns, write PRIMARY KEY (a, b)")
+            .at_word("primary")),
+    }
+}
+
 fn stored_column(parser: &mut Parser, name: Ident, create: &mut Create) -> Result<()> {
     create.columns.push(ColumnDefinition::Stored(name.clone(), parser.parse_data_type()?));
     while let Some(word) = take_any(parser, &["comment", "primary key", "not null"]) {
         match word {
             "comment" => drop(text(parser)?),
-            "primary key" => create.primary_key = vec![name.clone()],
+            "primary key" => set_key(create, vec![name.clone()])?,
             _ => create.not_null.push(name.clone()),
         }
     }

@@ -223,9 +223,11 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
             mark(string(format!("{digits}{}", if *long { "L" } else { "" })), Mark::Number)
         }
         Expr::Value(ValueWithSpan { value: Value::DoubleQuotedString(_), .. }) => mark(expr, Mark::DoubleQuoted),
-        Expr::Interval(interval) => {
-            if let Expr::BinaryOp { left, op: BinaryOperator::Custom(_), .. } = interval.value.as_ref() {
-                interval.value = left.clone();
+        Expr::Interval(Interval { value: operand, .. })
+        | Expr::AnyOp { right: operand, .. }
+        | Expr::AllOp { right: operand, .. } => {
+            if let Expr::BinaryOp { left, op: BinaryOperator::Custom(_), .. } = operand.as_ref() {
+                *operand = left.clone();
             }
             expr
         }
@@ -263,6 +265,7 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
         | Expr::Like { .. }
         | Expr::ILike { .. }
         | Expr::InSubquery { .. }
+        | Expr::Subquery(_)
         | Expr::Exists { .. } => mark(expr, Mark::Expression),
         _ => expr,
     })

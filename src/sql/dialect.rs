@@ -86,3 +86,8 @@ pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
     ATTEMPTS.set(20_000 + 50 * tokens.len());
     Parser::new(&Weir).with_recursion_limit(200).with_tokens_with_locations(tokens)
 }
+
+/// A parser of SQL that weir itself has written.
+pub fn parser_of(sql: &str) -> Parser<'static> {
+    parser(super::tokens::tokenize(sql).unwrap_or_default())
+}

@@ -51,13 +51,7 @@ pub fn move_to_from(select: &mut Select) -> Result<()> {
                 SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), Default::default());
         }
     }
-    let has_own = select.lateral_views.iter().any(|view| view.lateral_view_name.to_string().starts_with(GENERATED));
-    if has_own && select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_))) {
-        // `*` would show the generated columns a second time, and they come last in it anyway.
-        select.projection.retain(
-            |item| !matches!(item, SelectItem::QualifiedWildcard(name, _) if name.to_string().starts_with(GENERATED)),
-        );
-    }
+    show_generated_once(select)?;
     for view in std::mem::take(&mut select.lateral_views) {
         let ast::Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) = view.lateral_view else {
             return Err(Error::new("LATERAL VIEW needs a function such as explode").at_word("lateral"));
@@ -85,6 +79,34 @@ pub fn move_to_from(select: &mut Select) -> Result<()> {
             None => generator,
         };
         select.from.push(TableWithJoins { relation, joins: vec![] });
+    }
+    Ok(())
+}
+
+/// Keeps `*` from showing the generated columns, which come last in it, a second time.
+fn show_generated_once(select: &mut Select) -> Result<()> {
+    let is_generated = |item: &SelectItem| matches!(item, SelectItem::QualifiedWildcard(name, _) if name.to_string().starts_with(GENERATED));
+    let Some(star) = select.projection.iter().position(|item| matches!(item, SelectItem::Wildcard(_))) else {
+        return Ok(());
+    };
+    let count = select.projection.iter().filter(|item| is_generated(item)).count();
+    if select.projection[star + 1..].iter().take_while(|item| is_generated(item)).count() == count {
+        select.projection.drain(star + 1..star + 1 + count);
+        return Ok(());
+    }
+    for view in &select.lateral_views[select.lateral_views.len() - count..] {
+        let (Some((first, others)), SelectItem::Wildcard(options)) =
+            (view.lateral_col_alias.split_first(), &mut select.projection[star])
+        else {
+            return Err(Error::new(format!("beside `*`, the columns of {} need names", view.lateral_view))
+                .with_help("add AS and a name for each"));
+        };
+        match &mut options.opt_except {
+            Some(except) => except.additional_elements.extend(view.lateral_col_alias.clone()),
+            none => {
+                *none = Some(ExceptSelectItem { first_element: first.clone(), additional_elements: others.to_vec() })
+            }
+        }
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use datafusion::sql::sqlparser::ast::{Expr, Ident};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::parse::{expect_any, option, parenthesised, take_any, take_words, text};
 use super::statement::{Insert, InsertRows, Statement, Target, Written};
+use super::words::{expect_any, option, parenthesised, take_any, take_words, text};
 use crate::{Error, Result};
 
 fn pair(name: &str, value: impl Into<String>) -> (String, String) {
@@ -47,12 +47,11 @@ pub fn storage_clause(parser: &mut Parser, options: &mut Written) -> Result<bool
             }
         }
         "stored as" if take_words(parser, "inputformat") => {
-            options.insert(0, pair("format", format_of_class(&text(parser)?)?));
+            stored_as(format_of_class(&text(parser)?)?, options);
             expect_any(parser, &["outputformat"])?;
             text(parser)?;
         }
-        // First, so that the ROW FORMAT of a text file has the last word.
-        "stored as" => options.insert(0, pair("format", format_name(&text(parser)?))),
+        "stored as" => stored_as(&format_name(&text(parser)?), options),
         "location" => options.push(directory(text(parser)?)),
         "tblproperties" => properties(parser, options)?,
         "using" => options.push(pair("format", format_name(&text(parser)?))),
@@ -68,6 +67,11 @@ pub fn storage_clause(parser: &mut Parser, options: &mut Written) -> Result<bool
         }
     }
     Ok(true)
+}
+
+/// Of a text file, the ROW FORMAT has the last word.
+fn stored_as(format: &str, options: &mut Written) {
+    options.insert(if format == "hive" { 0 } else { options.len() }, pair("format", format));
 }
 
 fn delimited(parser: &mut Parser, options: &mut Written) -> Result<()> {
@@ -204,8 +208,12 @@ pub fn statement(first: &str, parser: &mut Parser) -> Result<Statement> {
 
 /// Most settings tune a cluster. Those that would change an answer are followed, or refused.
 fn setting(parser: &mut Parser) -> Result<Statement> {
-    let tokens = std::iter::from_fn(|| Some(parser.next_token().token).filter(|token| *token != Token::EOF));
-    let written: String = tokens.map(|token| token.to_string()).collect();
+    let tokens: Vec<_> = std::iter::from_fn(|| Some(parser.next_token()).filter(|it| it.token != Token::EOF)).collect();
+    let mut value = tokens.iter().skip_while(|it| it.token != Token::Eq).skip(1).map(|it| it.span.start.line);
+    if value.next().is_some_and(|first| value.any(|line| line > first)) {
+        return Err(Error::new("the value of SET goes on over the next line").with_help("end the SET with `;`"));
+    }
+    let written: String = tokens.iter().map(|it| it.token.to_string()).collect();
     let (name, value) = written.split_once('=').ok_or_else(|| Error::new("SET needs a name, `=` and a value"))?;
     let (name, value) = (name.to_lowercase(), value.trim_matches(['\'', '"']));
     let changes_answers = [

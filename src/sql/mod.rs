@@ -19,6 +19,7 @@ mod tokens;
 mod typed;
 mod types;
 mod window;
+mod words;
 
 #[cfg(feature = "cluster")]
 pub use function::Portable;

@@ -1,14 +1,14 @@
 //! Which statement some tokens are. Queries are `sqlparser`'s to parse; the rest is ours.
 
 use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
-use datafusion::sql::sqlparser::ast::{Ident, Query, With};
-use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::ast::{Query, With};
+use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::statement::*;
 use super::tokens::{is_word, tokenize};
+use super::words::{expect_any, last_name, option, parenthesised, take_any, take_words, text};
 use super::{ddl, dialect, hive, roles};
-use crate::error::Pointer;
 use crate::{Error, Result};
 
 const FIRST_WORDS: [&str; 16] = [
@@ -58,7 +58,7 @@ fn statement(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
         return Ok(statement);
     }
     Ok(match first.as_str() {
-        "create" => ddl::create(parser)?,
+        "create" => ddl::create(parser, emit)?,
         "drop" => drop(parser)?,
         "insert" => Statement::Insert(Box::new(insert(parser, emit)?)),
         "copy" => copy(parser, emit)?,
@@ -105,15 +105,6 @@ fn starts_query(parser: &Parser) -> bool {
     starts(0) || (parser.peek_token_ref().token == Token::LParen && starts(1))
 }
 
-/// The last part of a name such as Trino's `hive.sales`.
-pub fn last_name(parser: &mut Parser) -> Result<Ident> {
-    let mut name = parser.parse_identifier()?;
-    while parser.consume_token(&Token::Period) {
-        name = parser.parse_identifier()?;
-    }
-    Ok(name)
-}
-
 fn drop(parser: &mut Parser) -> Result<Statement> {
     let kind = expect_any(parser, &["table", "stream", "view", "materialized view", "schema", "database", "role"])?;
     let if_exists = take_words(parser, "if exists");
@@ -127,7 +118,7 @@ fn drop(parser: &mut Parser) -> Result<Statement> {
     }
     let names = parser.parse_comma_separated(|parser| parser.parse_object_name(false))?;
     take_words(parser, "purge");
-    Ok(Statement::Drop { names, if_exists, is_view: kind == "view" })
+    Ok(Statement::Drop { names, if_exists, is_table: kind == "table" })
 }
 
 fn insert(parser: &mut Parser, emit: Option<Emit>) -> Result<Insert> {
@@ -238,80 +229,4 @@ fn take_emit(tokens: &mut Vec<TokenWithSpan>) -> Result<Option<Emit>> {
     };
     tokens.truncate(tokens.len() - 2);
     Ok(Some(emit))
-}
-
-/// Takes the next tokens if they are these `words`, keywords or not.
-pub fn take_words(parser: &mut Parser, words: &str) -> bool {
-    let found =
-        words.split(' ').enumerate().all(|(ahead, word)| is_word(&parser.peek_nth_token_ref(ahead).token, word));
-    if found {
-        words.split(' ').for_each(|_| parser.advance_token());
-    }
-    found
-}
-
-pub fn take_any<'a>(parser: &mut Parser, choices: &[&'a str]) -> Option<&'a str> {
-    choices.iter().copied().find(|words| take_words(parser, words))
-}
-
-pub fn expect_any<'a>(parser: &mut Parser, choices: &[&'a str]) -> Result<&'a str> {
-    take_any(parser, choices)
-        .map_or_else(|| Ok(parser.expected_ref(&choices.join(" or ").to_uppercase(), parser.peek_token_ref())?), Ok)
-}
-
-/// Items in parentheses, separated by commas.
-pub fn parenthesised<T>(parser: &mut Parser, mut item: impl FnMut(&mut Parser) -> Result<T>) -> Result<Vec<T>> {
-    parser.expect_token(&Token::LParen)?;
-    let mut items = vec![item(parser)?];
-    while parser.consume_token(&Token::Comma) && parser.peek_token_ref().token != Token::RParen {
-        items.push(item(parser)?);
-    }
-    if !parser.consume_token(&Token::RParen) {
-        parser.expected_ref("a comma or `)`", parser.peek_token_ref())?
-    }
-    Ok(items)
-}
-
-/// `name = value`, with the name in lower case. The `=` may be left out, and a bare name is true.
-pub fn option(parser: &mut Parser) -> Result<(String, String)> {
-    let mut name = text(parser)?;
-    while parser.consume_token(&Token::Period) {
-        name = format!("{name}.{}", text(parser)?);
-    }
-    let is_bare =
-        !parser.consume_token(&Token::Eq) && matches!(parser.peek_token_ref().token, Token::Comma | Token::RParen);
-    let mut values = vec![if is_bare { "true".to_owned() } else { text(parser)? }];
-    if values[0].eq_ignore_ascii_case("array") && parser.consume_token(&Token::LBracket) {
-        values = vec![text(parser)?];
-        while !parser.consume_token(&Token::RBracket) {
-            parser.expect_token(&Token::Comma)?;
-            values.push(text(parser)?);
-        }
-    }
-    Ok((name.to_lowercase(), values.join(",")))
-}
-
-/// A string, a number or a bare word.
-pub fn text(parser: &mut Parser) -> Result<String> {
-    let token = parser.next_token();
-    match token.token {
-        Token::SingleQuotedString(text) | Token::DoubleQuotedString(text) | Token::Number(text, _) => Ok(text),
-        Token::Word(word) => Ok(word.value),
-        _ => Ok(parser.expected("a name or a string", token)?),
-    }
-}
-
-impl From<ParserError> for Error {
-    fn from(error: ParserError) -> Self {
-        let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
-            return Self::new("the statement is nested too deeply")
-                .with_help("check its parentheses, or split it up with views");
-        };
-        // The parser gives the place only inside its message. It gives none at the end of the text.
-        let (message, place) = message.split_once(" at Line: ").unwrap_or((&message, ""));
-        let number = |text: &str| text.parse().unwrap_or(u64::MAX);
-        let (line, column) = place.split_once(", Column: ").unwrap_or_default();
-        let message = message.replace("Expected:", "expected").replace("found: EOF", "found the end of the statement");
-        Self::new(message.replace("found:", "found")).pointing(Pointer::Token(number(line), number(column)))
-    }
 }

@@ -20,7 +20,6 @@ use super::dialect;
 use super::function::{Family, family};
 use super::relation::{Relations, settle_types};
 use super::rewrite::{REPEATED, Rewrite};
-use super::tokens::tokenize;
 use super::typed::{LISTED, Placeholder, Typed};
 use super::types::Types;
 use super::window::interval_micros;
@@ -115,7 +114,7 @@ impl<'a> Planner<'a> {
     pub fn cast_values(&self, query: &mut ast::Query, types: &[&DataType]) -> Result<()> {
         let ast::SetExpr::Values(values) = query.body.as_mut() else { return Ok(()) };
         for (column, data_type) in types.iter().enumerate() {
-            let data_type = dialect::parser(tokenize(&sql_name(data_type)).unwrap_or_default()).parse_data_type()?;
+            let data_type = dialect::parser_of(&sql_name(data_type)).parse_data_type()?;
             for cell in values.rows.iter_mut().filter_map(|row| row.content.get_mut(column)) {
                 *cell = ast::Expr::Cast {
                     kind: ast::CastKind::Cast,

@@ -7,7 +7,6 @@ use datafusion::sql::sqlparser::ast::*;
 
 use super::planner::{Planner, TableName};
 use super::relation::ROWS;
-use super::tokens::tokenize;
 use super::typed::unmark_number;
 use super::{analytics, desugar, dialect, generator, scope, window};
 use crate::{Error, Result};
@@ -48,6 +47,11 @@ impl<'a> Rewrite<'a> {
     }
 
     fn select(&self, select: &mut Select) -> Result<()> {
+        if let Some(into) = &select.into {
+            return Err(Error::new("weir has no SELECT INTO")
+                .with_help(format!("write CREATE TABLE {} AS SELECT", into.name))
+                .at_word("into"));
+        }
         generator::move_to_from(select)?;
         // Rows are in no particular partition here, so only the order means anything.
         select.distribute_by.clear();
@@ -76,7 +80,12 @@ impl<'a> Rewrite<'a> {
         scope::resolve_aliases(select);
         scope::complete_grouping_sets(select);
         scope::merge_using_keys(select)?;
-        select.selection.iter_mut().chain(&mut select.having).try_for_each(scope::keep_unknown_of_in)
+        select
+            .selection
+            .iter_mut()
+            .chain(&mut select.having)
+            .chain(&mut select.qualify)
+            .try_for_each(scope::keep_unknown_of_in)
     }
 
     /// Names a column after its text, as Spark does, and keeps a repeated name apart.
@@ -146,8 +155,7 @@ fn body(set: &mut SetExpr) -> Result<()> {
                 .into_iter()
                 .flat_map(|row| row.content)
                 .map(|cell| FunctionArg::Unnamed(cell.into()));
-            let mut query = dialect::parser(tokenize(&format!("SELECT * FROM {ROWS}({width})")).unwrap_or_default())
-                .parse_query()?;
+            let mut query = dialect::parser_of(&format!("SELECT * FROM {ROWS}({width})")).parse_query()?;
             if let SetExpr::Select(select) = query.body.as_mut()
                 && let TableFactor::Table { args: Some(call), .. } = &mut select.from[0].relation
             {
@@ -204,6 +212,7 @@ impl VisitorMut for Rewrite<'_> {
             if !order.is_empty() {
                 query.order_by.get_or_insert(OrderBy { kind: OrderByKind::Expressions(order), interpolate: None });
             }
+            flow(scope::merge_using_keys_in_order(select, &mut query.order_by))?;
         }
         flow(body(&mut query.body))
     }

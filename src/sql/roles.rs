@@ -3,20 +3,19 @@
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::parse::{expect_any, take_any, take_words};
 use super::statement::{RoleChange, Statement};
+use super::words::{expect_any, take_any, take_words};
 use crate::{Error, Result};
 
 fn role_name(parser: &mut Parser) -> Result<String> {
     Ok(parser.parse_identifier()?.value.to_lowercase())
 }
 
-/// No error here may quote a token, since that may be the password.
 fn password(parser: &mut Parser) -> Result<String> {
     while take_any(parser, &["with", "login", "encrypted"]).is_some() {}
     match (take_words(parser, "password"), parser.next_token().token) {
         (true, Token::SingleQuotedString(text) | Token::DoubleQuotedString(text)) => Ok(text),
-        _ => Err(Error::new("a role needs a password, in quotes").with_help("write PASSWORD '${env:NAME}'")),
+        _ => Err(Error::new("a role needs a password, in quotes")),
     }
 }
 

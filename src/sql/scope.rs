@@ -4,21 +4,21 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::*;
 
-use super::desugar::{binary, call, not_if};
+use super::desugar::{binary, call, not_if, string};
+use super::dialect;
 use super::function::{Family, family};
 use super::typed::{Mark, mark_with};
-use super::{dialect, tokens};
 use crate::{Error, Result};
 
-/// Replaces the bare names in a node, but not those of its subqueries.
-struct Names<F> {
-    replacement: F,
+/// Changes the expressions in a node, but not those of its subqueries.
+struct Own<F> {
+    change: F,
     /// Whether to leave the arguments of aggregates alone too.
     skips_aggregates: bool,
     depth: usize,
 }
 
-impl<F> Names<F> {
+impl<F> Own<F> {
     fn is_barrier(&self, expr: &Expr) -> bool {
         let is_aggregate =
             |function: &Function| family(&function.name.to_string().to_lowercase()) == Some(Family::Aggregate);
@@ -27,7 +27,7 @@ impl<F> Names<F> {
     }
 }
 
-impl<F: Fn(&Ident) -> Option<Expr>> VisitorMut for Names<F> {
+impl<F: FnMut(&mut Expr)> VisitorMut for Own<F> {
     type Break = ();
 
     fn pre_visit_query(&mut self, _: &mut Query) -> ControlFlow<()> {
@@ -47,32 +47,49 @@ impl<F: Fn(&Ident) -> Option<Expr>> VisitorMut for Names<F> {
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
         self.depth -= usize::from(self.is_barrier(expr));
-        if let (Expr::Identifier(name), 0) = (&expr, self.depth)
-            && let Some(replacement) = (self.replacement)(name)
-        {
-            *expr = replacement;
+        if self.depth == 0 {
+            (self.change)(expr);
         }
         ControlFlow::Continue(())
     }
 }
 
 fn replace_names(node: &mut impl VisitMut, skips_aggregates: bool, replacement: impl Fn(&Ident) -> Option<Expr>) {
-    let _ = node.visit(&mut Names { replacement, skips_aggregates, depth: 0 });
+    let change = |expr: &mut Expr| {
+        if let Expr::Identifier(name) = expr
+            && let Some(replacement) = replacement(name)
+        {
+            *expr = replacement;
+        }
+    };
+    let _ = node.visit(&mut Own { change, skips_aggregates, depth: 0 });
 }
 
 fn same(a: &Ident, b: &Ident) -> bool {
     a.value.eq_ignore_ascii_case(&b.value)
 }
 
+fn is_random(expr: &Expr) -> bool {
+    let names = ["rand", "randn", "random", "shuffle", "uuid"];
+    let find = |part: &Expr| match part {
+        Expr::Function(it) if names.contains(&&*it.name.to_string().to_lowercase()) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    };
+    visit_expressions(expr, find).is_break()
+}
+
 /// Lets an alias be used further on in the select list where no column has its name, and in `HAVING` always.
 pub fn resolve_aliases(select: &mut Select) {
     let mut aliases: Vec<(Ident, Expr)> = Vec::new();
     let meaning = |aliases: &[(Ident, Expr)], name: &Ident| {
-        Some(Expr::Nested(Box::new(aliases.iter().rfind(|it| same(&it.0, name))?.1.clone())))
+        let meant = &aliases.iter().rfind(|it| same(&it.0, name))?.1;
+        let refusal =
+            || call("raise_error", [string(format!("`{name}` is random, so only a query around its own can use it"))]);
+        Some(if is_random(meant) { refusal() } else { Expr::Nested(Box::new(meant.clone())) })
     };
     for item in &mut select.projection {
         let SelectItem::ExprWithAlias { expr, alias } = item else { continue };
-        if !matches!(expr, Expr::Identifier(_)) {
+        if !matches!(expr, Expr::Identifier(name) if same(name, alias)) {
             replace_names(expr, true, |name| {
                 Some(mark_with(Expr::Identifier(name.clone()), Mark::ElseAlias, meaning(&aliases, name)?))
             });
@@ -84,10 +101,15 @@ pub fn resolve_aliases(select: &mut Select) {
     replace_names(&mut select.having, true, |name| meaning(&aliases, name).filter(|_| !is_key(name)));
 }
 
-/// Makes a bare `USING` key mean the value of whichever side has the row, as DataFusion's does not.
-pub fn merge_using_keys(select: &mut Select) -> Result<()> {
-    let mut keys: Vec<(Ident, Mark)> = Vec::new();
-    for join in select.from.iter_mut().flat_map(|from| &mut from.joins) {
+/// Adds the `USING` keys of `from` to the front of `keys`.
+fn gather_keys(from: &mut TableWithJoins, keys: &mut Vec<(Ident, Mark)>) -> Result<()> {
+    let within = |factor: &mut TableFactor, keys: &mut _| match factor {
+        TableFactor::NestedJoin { table_with_joins, .. } => gather_keys(table_with_joins, keys),
+        _ => Ok(()),
+    };
+    within(&mut from.relation, keys)?;
+    for join in &mut from.joins {
+        within(&mut join.relation, keys)?;
         use JoinOperator::*;
         match &mut join.join_operator {
             Semi(on) => join.join_operator = LeftSemi(on.clone()),
@@ -118,10 +140,41 @@ pub fn merge_using_keys(select: &mut Select) -> Result<()> {
             keys.insert(0, (name.clone(), mark));
         }
     }
-    let merged = |name: &Ident, place: Value| {
-        let (_, mark) = keys.iter().find(|(key, _)| same(key, name))?;
-        Some(mark_with(Expr::Identifier(name.clone()), *mark, Expr::value(place)))
-    };
+    Ok(())
+}
+
+fn using_keys(select: &mut Select) -> Result<Vec<(Ident, Mark)>> {
+    let mut keys = Vec::new();
+    select.from.iter_mut().try_for_each(|from| gather_keys(from, &mut keys)).map(|()| keys)
+}
+
+fn merged(keys: &[(Ident, Mark)], name: &Ident, place: Value) -> Option<Expr> {
+    let (_, mark) = keys.iter().find(|(key, _)| same(key, name))?;
+    Some(mark_with(Expr::Identifier(name.clone()), *mark, Expr::value(place)))
+}
+
+/// As [`merge_using_keys`], for the keys that `select` is sorted by and does not give.
+pub fn merge_using_keys_in_order(select: &mut Select, order: &mut Option<OrderBy>) -> Result<()> {
+    let mut keys = using_keys(select)?;
+    keys.retain(|(key, _)| {
+        select.projection.iter().all(|item| match item {
+            SelectItem::UnnamedExpr(Expr::Identifier(name)) | SelectItem::ExprWithAlias { alias: name, .. } => {
+                !same(name, key)
+            }
+            SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) => {
+                parts.last().is_none_or(|name| !same(name, key))
+            }
+            item => matches!(item, SelectItem::UnnamedExpr(_)),
+        })
+    });
+    replace_names(order, false, |name| merged(&keys, name, Value::Null));
+    Ok(())
+}
+
+/// Makes a bare `USING` key mean the value of whichever side has the row, as DataFusion's does not.
+pub fn merge_using_keys(select: &mut Select) -> Result<()> {
+    let keys = using_keys(select)?;
+    let merged = |name: &Ident, place| merged(&keys, name, place);
     for item in select.projection.iter_mut().filter(|_| !keys.is_empty()) {
         match item {
             SelectItem::UnnamedExpr(Expr::Identifier(name)) if let Some(expr) = merged(name, Value::Null) => {
@@ -145,6 +198,7 @@ pub fn merge_using_keys(select: &mut Select) -> Result<()> {
     replace_names(&mut select.selection, false, |name| merged(name, Value::Null));
     replace_names(&mut select.group_by, false, |name| merged(name, Value::Null));
     replace_names(&mut select.having, false, |name| merged(name, Value::Null));
+    replace_names(&mut select.qualify, false, |name| merged(name, Value::Null));
     Ok(())
 }
 
@@ -178,10 +232,8 @@ fn spell_out_in(expr: &mut Expr, is_negated: bool) -> Result<()> {
         | Expr::IsNotFalse(inner) => spell_out_in(inner, true),
         Expr::InSubquery { expr: value, subquery, negated } if is_negated || *negated => {
             let counted = |test: &str| {
-                let mut query = dialect::parser(
-                    tokens::tokenize(&format!("SELECT {test} FROM (SELECT 1) listed(item)")).unwrap_or_default(),
-                )
-                .parse_query()?;
+                let mut query =
+                    dialect::parser_of(&format!("SELECT {test} FROM (SELECT 1) listed(item)")).parse_query()?;
                 if let SetExpr::Select(select) = query.body.as_mut()
                     && let TableFactor::Derived { subquery: inner, .. } = &mut select.from[0].relation
                 {
@@ -198,7 +250,17 @@ fn spell_out_in(expr: &mut Expr, is_negated: bool) -> Result<()> {
             );
             Ok(())
         }
-        _ => Ok(()),
+        Expr::InSubquery { .. } => Ok(()),
+        _ => {
+            let mut done = Ok(());
+            let change = |part: &mut Expr| {
+                if matches!(part, Expr::InSubquery { .. }) && done.is_ok() {
+                    done = spell_out_in(part, true);
+                }
+            };
+            let _ = expr.visit(&mut Own { change, skips_aggregates: false, depth: 0 });
+            done
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whitespace};
 
-use super::tokens::{mend, raw_tokens, tokenize};
+use super::tokens::{is_word, mend, raw_tokens, tokenize};
 use super::{Statement, parse};
 use crate::error::{Place, Pointer};
 use crate::secret::hide_secrets;
@@ -54,7 +54,8 @@ impl Script {
         let expanded = Arc::new(expanded);
         let tokens = raw_tokens(&expanded.text).map_err(|error| {
             let at = expanded.offset(error.location);
-            Error::new(error.message).pointing(expanded.place(at..at + 1))
+            let error = Error::new(error.message).pointing(expanded.place(at..at + 1));
+            expanded.stray_quote(0..usize::MAX).unwrap_or(error)
         })?;
         let comments: Vec<_> =
             tokens.iter().filter(|token| is_comment(token)).map(|token| expanded.range(token)).collect();
@@ -71,7 +72,7 @@ impl Script {
         let tokens = mend(tokens);
         let statement = |tokens: &[TokenWithSpan]| {
             let origin = Origin { expanded: expanded.clone(), tokens: tokens.into() };
-            let statement = parse::parse(tokens.to_vec()).map_err(|error| origin.locate(error))?;
+            let statement = parse::parse(tokens.to_vec()).map_err(|error| origin.of_parsing(error))?;
             Ok((statement, origin))
         };
         tokens
@@ -92,7 +93,12 @@ impl Script {
                 .and(line[4.min(line.len())..].split_once('='))?;
             Some((name.rsplit(':').next()?.trim().to_owned(), value.split(';').next()?.trim().to_owned()))
         };
-        self.text.lines().map(str::trim_start).filter(|line| line.is_char_boundary(4)).filter_map(assignment).collect()
+        let (plain, _) = Expanded::new(&self.clone().without_variables(), &HashMap::new());
+        let (mut text, tokens) = (plain.text.clone(), raw_tokens(&plain.text).unwrap_or_default());
+        for comment in tokens.iter().rev().filter(|token| is_comment(token)) {
+            text.replace_range(plain.range(comment), "\n");
+        }
+        text.lines().map(str::trim_start).filter(|line| line.is_char_boundary(4)).filter_map(assignment).collect()
     }
 }
 
@@ -150,6 +156,20 @@ impl Expanded {
         text.push_str(&script.text[done..]);
         let line_starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
         (Self { script: script.clone(), text, replaced, line_starts }, unset)
+    }
+
+    /// The error for a value from the environment that has a quote, in this `range`. Its parts must not be shown.
+    fn stray_quote(&self, range: Range<usize>) -> Option<Error> {
+        let (value, name) = self.replaced.iter().find(|(value, name)| {
+            self.script.text[name.clone()].starts_with("${env:")
+                && range.contains(&value.start)
+                && self.text[value.clone()].contains('\'')
+        })?;
+        let error = Error::new(format!(
+            "the value of `{}` has a quote, which ends its string",
+            &self.script.text[name.clone()]
+        ));
+        Some(error.with_help("write the quote twice there").pointing(self.place(value.clone())))
     }
 
     fn offset(&self, location: Location) -> usize {
@@ -214,6 +234,20 @@ impl Origin {
         match token.or(self.tokens.first()) {
             Some(token) => error.pointing(self.expanded.place(self.expanded.range(token))),
             None => error,
+        }
+    }
+
+    /// Locates an `error` in parsing the statement, unless that could show a password.
+    fn of_parsing(&self, error: Error) -> Error {
+        let is_of_role =
+            matches!(&self.tokens[..], [_, kind, ..] if is_word(&kind.token, "role") || is_word(&kind.token, "user"));
+        match self.expanded.stray_quote(self.range()) {
+            Some(error) => error,
+            None if is_of_role => {
+                Error::in_data(format!("{}: this is no statement about a role that weir knows", self.label()))
+                    .with_help("write CREATE ROLE or ALTER ROLE name PASSWORD '${env:NAME}', or DROP ROLE name")
+            }
+            None => self.locate(error),
         }
     }
 

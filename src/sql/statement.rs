@@ -19,7 +19,7 @@ pub enum Statement {
     Drop {
         names: Vec<ObjectName>,
         if_exists: bool,
-        is_view: bool,
+        is_table: bool,
     },
     DropSchema {
         name: Ident,
@@ -107,6 +107,7 @@ pub struct Create {
     /// Hive's and Trino's clauses are here as weir's options.
     pub options: Written,
     pub query: Option<Box<Query>>,
+    pub emit: Option<Emit>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Column, DFSchema, ScalarValue, TableReference};
 use datafusion::functions::core::expr_fn::get_field;
 use datafusion::logical_expr::expr::{InList, Unnest};
@@ -19,6 +20,7 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator};
 
 use super::function::{Builder, Clauses, common_type, number};
+use super::relation::settle_types;
 use crate::types::sql_name;
 use crate::{Error, Result};
 
@@ -172,6 +174,15 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
         },
         Expr::AggregateFunction(call) => {
             let it = call.params;
+            if it
+                .args
+                .iter()
+                .any(|it| it.exists(|part| Ok(matches!(part, Expr::AggregateFunction(_)))).unwrap_or(false))
+            {
+                let error =
+                    Error::new("an aggregate cannot hold another").with_help("put the inner one into a subquery");
+                return Err(error.at_word(&listed(call.func.name())));
+            }
             let clauses = Clauses {
                 distinct: it.distinct,
                 filter: it.filter.map(|it| *it),
@@ -179,7 +190,7 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
                 null_treatment: it.null_treatment,
                 over: None,
             };
-            builder.with_clauses(&clauses).call(&listed(call.func.name()), it.args)
+            builder.with_clauses(&clauses).call(&listed(call.func.name()), builder.with_named_casts(it.args))
         }
         Expr::WindowFunction(call) => {
             let it = call.params;
@@ -191,7 +202,7 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
                 null_treatment: it.null_treatment,
                 over,
             };
-            builder.with_clauses(&clauses).call(&listed(call.fun.name()), it.args)
+            builder.with_clauses(&clauses).call(&listed(call.fun.name()), builder.with_named_casts(it.args))
         }
         Expr::Cast(cast) => builder.cast(*cast.expr, cast.field.data_type()),
         Expr::TryCast(cast) => builder.lenient().cast(*cast.expr, cast.field.data_type()),
@@ -205,13 +216,19 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
         }
         Expr::InList(InList { expr, mut list, negated }) => {
             list.push(*expr);
-            let mut list = builder.unify(list)?;
-            let found = builder.comparable(list.pop().unwrap_or_default())?.in_list(list, negated);
+            let mut list =
+                builder.unify(list)?.into_iter().map(|it| builder.comparable(it)).collect::<Result<Vec<_>>>()?;
+            let found = list.pop().unwrap_or_default().in_list(list, negated);
             // Hidden from DataFusion's simplifier, which forgets NULLs when it merges two lists.
             builder.expand("kernel.listed(a)", &[found], &[])
         }
+        Expr::ScalarSubquery(mut query) => {
+            query.subquery = settle_types(Arc::unwrap_or_clone(query.subquery), builder.zone)?.into();
+            Ok(Expr::ScalarSubquery(query))
+        }
         Expr::InSubquery(mut test) => {
-            let inner = test.subquery.subquery.clone();
+            let inner = Arc::new(settle_types(test.subquery.subquery.as_ref().clone(), builder.zone)?);
+            test.subquery.subquery = inner.clone();
             if let [column] = &inner.schema().columns()[..] {
                 let common = common_type(
                     &[builder.type_of(&test.expr)?, inner.schema().field(0).data_type().clone()],
@@ -236,6 +253,9 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
         }),
         Expr::Like(mut like) => {
             *like.expr = builder.cast(*like.expr, &DataType::Utf8View)?;
+            if !builder.type_of(&like.pattern)?.is_string() {
+                *like.pattern = builder.cast(*like.pattern, &DataType::Utf8View)?;
+            }
             Ok(Expr::Like(like))
         }
         other => Ok(other),

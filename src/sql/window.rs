@@ -150,6 +150,7 @@ pub fn table_argument(expr: &ast::Expr) -> Result<TableFactor> {
         ast::Expr::Subquery(query) => {
             return Ok(TableFactor::Derived { lateral: false, subquery: query.clone(), alias: None, sample: None });
         }
+        ast::Expr::BinaryOp { left, op: ast::BinaryOperator::Custom(_), .. } => return table_argument(left),
         other => return Err(Error::new(format!("`{other}` is not the name of a table or stream"))),
     };
     Ok(TableFactor::Table {

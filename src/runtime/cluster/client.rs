@@ -32,7 +32,7 @@ use super::wire::{Batches, SentTable, from_json};
 use crate::catalog::Table;
 use crate::observe::Reject;
 use crate::runtime::Shared;
-use crate::runtime::inputs::reading;
+use crate::runtime::opening::reading;
 use crate::runtime::scan::ScanExec;
 use crate::source::FileEntry;
 use crate::{Error, Result};
@@ -203,12 +203,11 @@ fn explain(error: Error) -> Error {
         return Error::in_data("the connection to the cluster was lost")
             .with_help("see that its scheduler runs, and try again");
     }
-    let cause = error
-        .message()
-        .rsplit_once("message: \"")
-        .and_then(|(_, rest)| rest.split_once("\", help:"))
-        .map(|(cause, _)| cause.replace("\\\"", "\""));
-    cause.map_or_else(|| Error::io("run the query on the cluster", error.message()), Error::new)
+    let dumped = error.message().rsplit_once("message: \"").and_then(|(_, rest)| rest.split_once("\", help: "));
+    let Some((cause, rest)) = dumped else { return Error::io("run the query on the cluster", error.message()) };
+    let help = rest.strip_prefix("Some(\"").and_then(|rest| rest.split_once("\"), pointer:")).map(|(help, _)| help);
+    let plain = |text: &str| text.replace("\\\"", "\"");
+    help.map(plain).into_iter().fold(Error::new(plain(cause)), Error::with_help)
 }
 
 /// Counts the rows of the `files` of a scan, and keeps their rejects.
@@ -218,7 +217,7 @@ pub fn settle<'a>(
     accounts: impl Iterator<Item = (&'a (usize, usize, u64), &'a (u64, Account))>,
     shared: &Shared,
 ) -> Result<()> {
-    let (mut rows, mut lines) = (0, 0);
+    let (mut rows, mut lines, mut warning) = (0, 0, None);
     for (&(_, file, start), (end, account)) in accounts {
         (rows, lines) = if start == 0 { (0, 0) } else { (rows, lines) };
         let mut rejects: Vec<_> =
@@ -232,7 +231,10 @@ pub fn settle<'a>(
         };
         shared.observer.read(new, end - start);
         shared.observer.reject(&rejects)?;
+        account.notices.iter().for_each(|notice| tracing::info!("{notice}"));
+        warning = warning.or(account.warning.as_ref());
     }
+    warning.iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(())
 }
 

@@ -66,6 +66,9 @@ pub struct Account {
     /// Lines of the rejects file, with lines counted from the piece's start.
     pub rejects: Blob,
     pub backlog: Option<Outcome>,
+    /// What the user is to be told of the file, and warned of.
+    pub notices: Vec<String>,
+    pub warning: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -171,6 +174,7 @@ impl Task {
             if let Some(scan) = &scan {
                 let is_last = piece.1.end == entry.size;
                 let mut intake = scan.start_piece(entry, piece.1.clone(), is_last.then_some(Ending::Complete));
+                intake.is_quiet = true;
                 while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
                     let Item::Rows(mut read) = item? else { continue };
                     scan.check_fit(&read)?;
@@ -182,6 +186,8 @@ impl Task {
                         return Ok(());
                     }
                 }
+                (account.notices, account.warning) =
+                    (std::mem::take(&mut intake.unsaid), scan.reader.decoder.doubted.get().cloned());
                 // Each piece that ends between records shows that the next starts at one.
                 let lines = intake.input(InputId(0)).map_or(Some(0), |input| input.whole_lines());
                 account.lines =

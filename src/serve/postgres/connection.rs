@@ -152,6 +152,7 @@ impl Connection {
         };
         for name in &dropped {
             if views.has(name)? {
+                views.try_out(name, &script, &schema).await?;
                 views.end(name).await?;
             }
         }

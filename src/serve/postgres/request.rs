@@ -68,11 +68,21 @@ impl Request {
         let word = |token: &Token| if let Token::Word(word) = token { Some(word.value.to_lowercase()) } else { None };
         let (owned, mut tokens): (Vec<_>, _) = (tokens.iter().filter_map(word).collect(), tokens.to_vec());
         let words: Vec<_> = owned.iter().map(String::as_str).collect();
-        let is_of_catalog = |word: &&str| {
-            ["pg_catalog", "information_schema"].contains(word)
-                || PG_CATALOG_TABLES.contains(word)
-                || (!words.contains(&"from") && (SERVER_FACTS.contains(word) || word.starts_with("pg_")))
-        };
+        let solid: Vec<_> = tokens
+            .iter()
+            .filter(|it| !matches!(it, Token::Whitespace(_)))
+            .map(|it| word(it).unwrap_or_else(|| it.to_string()))
+            .collect();
+        let is_of_catalog = solid.windows(2).any(|pair| {
+            let (before, word) = (pair[0].as_str(), pair[1].as_str());
+            let is_fact = !words.contains(&"from") && (SERVER_FACTS.contains(&word) || word.starts_with("pg_"));
+            ["pg_catalog", "information_schema"].contains(&word)
+                || (PG_CATALOG_TABLES.contains(&word) && ["from", "join"].contains(&before))
+                || (is_fact && before != "as")
+        });
+        if let ["set", "session" | "local", "time", "zone", ..] = words[..] {
+            tokens.retain(|token| word(token).is_none_or(|word| word != words[1]));
+        }
         // The first value of a `SET`.
         let value =
             tokens.iter().skip_while(|it| **it != Token::Eq && word(it).is_none_or(|word| word != "to")).skip(1);
@@ -92,7 +102,10 @@ impl Request {
             }
             ["set", "timezone", ..] | ["set", _, "timezone", ..] => restate("SET TIME ZONE "),
             ["set", "search_path", ..] | ["set", _, "search_path", ..] => restate("USE "),
-            ["set", "time", "zone", ..] => Kind::Weir,
+            ["set", "time", "zone", ..] | ["set", _, "time", "zone", ..] => Kind::Weir,
+            ["set", "schema", ..] => {
+                return Err(Error::new("weir has no SET SCHEMA").with_help("write SET search_path TO name"));
+            }
             ["set", ..]
                 if words.contains(&"statement_timeout")
                     && !["0", "'0'"].contains(&&*value.iter().map(Token::to_string).collect::<String>()) =>
@@ -107,7 +120,7 @@ impl Request {
             ["show", name, ..] if let Some((name, value)) = SETTINGS.iter().find(|(known, _)| *known == name) => {
                 Kind::Setting(name, value)
             }
-            ["select" | "with", ..] if words.iter().any(is_of_catalog) => Kind::Catalog,
+            ["select" | "with", ..] if is_of_catalog => Kind::Catalog,
             _ => Kind::Weir,
         };
         Ok(Self { tokens, words: owned, kind })
@@ -132,7 +145,7 @@ impl Request {
         self.tokens.iter().filter_map(parameter).max().unwrap_or(0)
     }
 
-    /// weir's name for the type that a cast has at `place`, where the same name would lose digits.
+    /// weir's name for the type that a cast or a column has at `place`, where the same name would lose digits.
     fn type_at(&self, place: usize) -> Option<&'static str> {
         let is_solid = |token: &&Token| !matches!(token, Token::Whitespace(_));
         let name = self.tokens[place].to_string().to_lowercase();
@@ -143,7 +156,10 @@ impl Request {
         let (before, after) =
             (self.tokens[..place].iter().rfind(is_solid)?, self.tokens[place + 1..].iter().find(is_solid));
         let ends_cast = before.to_string().eq_ignore_ascii_case("as") && after == Some(&Token::RParen);
-        (ends_cast || (*before == Token::DoubleColon && after != Some(&Token::LParen))).then_some(own)
+        let is_declared = self.words.first().is_some_and(|word| word == "create")
+            && !self.words.contains(&"select".into())
+            && matches!(before, Token::Word(_));
+        (ends_cast || ((is_declared || *before == Token::DoubleColon) && after != Some(&Token::LParen))).then_some(own)
     }
 
     /// Its text, with the `values` in the places of its parameters. With `has_public`, a real schema has that name.
@@ -168,7 +184,9 @@ impl Request {
                 {
                     String::new()
                 }
-                Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => string(text),
+                Token::SingleQuotedString(text)
+                | Token::EscapedStringLiteral(text)
+                | Token::NationalStringLiteral(text) => string(text),
                 Token::DollarQuotedString(text) => string(&text.value),
                 Token::Word(word)
                     if is_own

@@ -57,6 +57,7 @@ pub fn fields(schema: &Schema, format: &Format) -> PgWireResult<Vec<FieldInfo>> 
 
 /// `column` for the library to encode as `wanted`. That holds only 28 digits, so a decimal is encoded here.
 fn prepared(column: &ArrayRef, wanted: &DataType, format: FieldFormat) -> Result<ArrayRef> {
+    crate::format::check_times(column)?;
     let encode = |text: String| if format == FieldFormat::Binary { binary_numeric(&text) } else { text.into_bytes() };
     Ok(match wanted {
         DataType::Decimal128(..) => {

@@ -13,6 +13,7 @@
 
 mod cast;
 mod coerce;
+mod java_regex;
 mod kernel;
 mod operator;
 mod over;

@@ -65,8 +65,15 @@ impl Builder<'_> {
             Sql::BitwiseAnd => Operator::BitwiseAnd,
             Sql::BitwiseOr => Operator::BitwiseOr,
             Sql::BitwiseXor => Operator::BitwiseXor,
+            Sql::PGRegexMatch => return Err(Error::new("weir has no operator `~`").with_help("write RLIKE")),
             other => return Err(Error::new(format!("weir has no operator `{other}`"))),
         };
+        if matches!(operator, Operator::BitwiseAnd | Operator::BitwiseOr | Operator::BitwiseXor) {
+            let types = [self.type_of(&left)?, self.type_of(&right)?];
+            if !common_type(&types, self.zone).is_ok_and(|it| it.is_integer() || it.is_null()) {
+                return Err(mismatch(operator, &types));
+            }
+        }
         let is_span = |value: &Expr| {
             self.type_of(value).is_ok_and(|it| matches!(it, DataType::Interval(_) | DataType::Duration(_)))
         };
@@ -203,10 +210,17 @@ impl Builder<'_> {
         // To Spark, a multiple of days may have hours too.
         let is_multiple = matches!(right, Expr::ScalarFunction(_));
         let has_hours = |part: &Expr| {
-            Ok(matches!(part, Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _)
-                if it.nanoseconds != 0 || is_multiple && it.days != 0))
+            Ok(match part {
+                Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _) => {
+                    it.nanoseconds != 0 || is_multiple && it.days != 0
+                }
+                Expr::Column(_) | Expr::ScalarSubquery(_) => {
+                    self.type_of(part).is_ok_and(|it| is_span(&it) || it.is_nested())
+                }
+                _ => false,
+            })
         };
-        let is_whole_days = !matches!(right, Expr::Column(_)) && !right.exists(has_hours)?;
+        let is_whole_days = !right.exists(has_hours)?;
         let instant = |value| self.cast(value, &timestamp(self.zone));
         match (op, &types[0], &types[1]) {
             (Plus | Minus, Date32, days) if days.is_integer() || days.is_null() => {

@@ -109,9 +109,6 @@ impl Builder<'_> {
                 let returns = parse_schema(&text_constant(schema)?, self.zone)?;
                 self.apply("from_json", returns, kernel::json::from_json, vec![text.clone()])
             }
-            ("from_micros", [micros]) => {
-                self.apply("timestamp_micros", timestamp(self.zone), kernel::convert::relabel, vec![micros.clone()])
-            }
             ("kmeans", [columns @ .., _]) => {
                 let returns = [DataType::Int32, DataType::Int64, DataType::Float64]
                     .into_iter()

@@ -90,21 +90,22 @@ impl Hash for Kernel {
 pub fn may_fail(expr: &Expr) -> bool {
     let fails = |node: &Expr| {
         let Expr::ScalarFunction(call) = node else { return Ok(false) };
-        Ok(call.func.inner().downcast_ref::<Kernel>().is_some_and(|it| {
-            !it.lenient
-                && ![
-                    "widen",
-                    "substr",
-                    "canonical",
-                    "listed",
-                    "ordered",
-                    "sqrt",
-                    "truncate",
-                    "unix_micros",
-                    "unix_date",
-                ]
-                .contains(&&*it.name)
-        }))
+        Ok(["abs", "parse_url", "url_decode"].contains(&call.name())
+            || call.func.inner().downcast_ref::<Kernel>().is_some_and(|it| {
+                !it.lenient
+                    && ![
+                        "widen",
+                        "substr",
+                        "canonical",
+                        "listed",
+                        "ordered",
+                        "sqrt",
+                        "truncate",
+                        "unix_micros",
+                        "unix_date",
+                    ]
+                    .contains(&&*it.name)
+            }))
     };
     expr.exists(fails).unwrap_or(true)
 }

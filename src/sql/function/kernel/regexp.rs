@@ -4,7 +4,7 @@ use datafusion::arrow::array::{ArrayRef, AsArray};
 use regex::{Captures, Regex};
 
 use super::{Args, Entry, Returns};
-use crate::sql::function::pattern::java_regex;
+use crate::sql::function::java_regex::java_regex;
 use crate::{Error, Result};
 
 pub const KERNELS: &[Entry] = &[

@@ -12,7 +12,7 @@ use weir_decode::{TimeParser, local_to_utc};
 
 use super::{Args, Entry, Returns};
 use crate::sql::function::pattern::{fixed_length, java_to_strftime};
-use crate::types::{DAY, HOUR, SECOND, parse_zone};
+use crate::types::{DAY, HOUR, INSTANTS, SECOND, parse_zone};
 use crate::{Error, Result};
 
 pub const KERNELS: &[Entry] = &[
@@ -45,6 +45,10 @@ pub const KERNELS: &[Entry] = &[
                 .take_while(|day: &Result<i64>| !day.as_ref().is_ok_and(|day| way * (day - i64::from(last)) > 0));
             days.map(|day| Ok(day? as i32)).collect::<Result<Vec<i32>>>().map(Some)
         })
+    }),
+    ("timestamp_micros", Returns::Timestamp, |args| {
+        let micros = args.native::<i64>(0);
+        args.map(|row| Some(micros(row)).filter(|it| INSTANTS.contains(it)).map(Some).ok_or_else(out_of_range))
     }),
     ("from_utc_timestamp", Returns::Timestamp, |args| {
         let (micros, mut zone) = (args.native::<i64>(0), args.prepared(1, zone));

@@ -1,5 +1,7 @@
 //! Writes to a table of a SQLite database, in one transaction.
 
+pub mod job;
+
 use std::time::Duration;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
@@ -104,7 +106,11 @@ impl SqliteSink {
             database.execute(&format!("DELETE FROM {target}"), []).map_err(failed)?;
         }
         let insert = shape.upsert(&target, "VALUES");
-        database.prepare_cached(&insert).map_err(failed)?;
+        database.prepare_cached(&insert).map_err(|error| match error.to_string().contains("ON CONFLICT") {
+            true => Error::new(format!("{place} lacks the declared PRIMARY KEY"))
+                .with_help("give it a unique index on that key"),
+            false => failed(error),
+        })?;
         Ok(Self { database, insert, name: place })
     }
 }

@@ -4,10 +4,10 @@ use datafusion::arrow::array::RecordBatch;
 use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, params_from_iter};
 
-use super::shape::Shape;
-use super::sqlite::{begin, for_each_row};
-use super::streamed::Mark;
+use super::{begin, for_each_row};
 use crate::operator::{Changes, Saved};
+use crate::sink::shape::Shape;
+use crate::sink::streamed::Mark;
 use crate::source::sqlite_name;
 use crate::{Error, Result};
 
@@ -175,7 +175,7 @@ pub fn take_back(path: &str, table: &str) -> Result<()> {
     let Some((_, own_rows, had_rows)) = target.job()? else { return Ok(()) };
     let rows = target.number(&format!("SELECT count(*) FROM {}", target.name))?;
     if rows > 0 && (had_rows || rows > own_rows) {
-        return Err(super::has_others_rows(format_args!("{path}:{table}")));
+        return Err(crate::sink::has_others_rows(format_args!("{path}:{table}")));
     }
     target.run(&format!("DELETE FROM {}", target.name))?;
     target.run(&format!("DROP TABLE IF EXISTS {}", target.undo))?;

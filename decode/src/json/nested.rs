@@ -7,7 +7,8 @@ use arrow_array::{ArrayRef, BooleanArray, ListArray, MapArray, StructArray};
 use arrow_buffer::{NullBuffer, OffsetBuffer};
 use arrow_schema::{ArrowError, DataType};
 
-use crate::json::{DEPTH_LIMIT, each_member, value_end};
+use super::members::{Members, Next};
+use super::syntax::{DEPTH_LIMIT, each_member, value_end};
 use crate::{Cells, Notation, Quoting, Span};
 
 /// A column of JSON values.
@@ -33,19 +34,58 @@ pub fn convert_json<'a>(
         Span::new(start, block.len())
     };
     let spans: Vec<Span> = texts.map(span).collect();
-    let cells = Cells { utf8: true, ..Cells::new(&block, &[], Some(Quoting::json(&block))) };
-    let (mut reader, mut root) = (Reader { cells, stranger: None }, Node::of(data_type));
+    let mut tree = Tree::new(&block, data_type, DEPTH_LIMIT);
     for (row, span) in spans.into_iter().enumerate() {
         let text = &block[..span.end as usize];
-        if reader.read(&mut root, text, span.start as usize) != Some(text.len()) {
-            root.truncate(row);
-            root.push_misfit();
+        if tree.read(row, text, span.start as usize) != Some(text.len()) {
+            tree.truncate(row);
+        }
+        tree.end_row(row, false);
+    }
+    tree.finish()
+}
+
+/// A column that is being read.
+pub struct Tree<'a> {
+    root: Node<'a>,
+    reader: Reader<'a>,
+}
+
+impl<'a> Tree<'a> {
+    /// For values in `block`, which must be UTF-8, that may nest `levels` deep.
+    pub fn new(block: &'a [u8], data_type: &'a DataType, levels: usize) -> Self {
+        let cells = Cells { utf8: true, ..Cells::new(block, &[], Some(Quoting::json(block))) };
+        Self { root: Node::of(data_type, levels), reader: Reader { cells, stranger: None } }
+    }
+
+    /// Takes the value at `start` for this `row`, and gives its end. `None` if it is no JSON.
+    pub fn read(&mut self, row: usize, text: &[u8], start: usize) -> Option<usize> {
+        if self.root.spans.len() > row {
+            self.truncate(row);
+        }
+        self.reader.read(&mut self.root, text, start)
+    }
+
+    /// If no value was read for `row`, it `is_null`, or else it does not fit.
+    #[inline]
+    pub fn end_row(&mut self, row: usize, is_null: bool) {
+        match self.root.spans.len() > row {
+            true => {}
+            false if is_null => self.root.push(Span::default()),
+            false => self.root.push_misfit(),
         }
     }
-    let (array, mut misfits) = root.finish(cells)?;
-    misfits.sort_unstable();
-    misfits.dedup();
-    Ok(Nested { array, misfits, stranger: reader.stranger })
+
+    pub fn truncate(&mut self, rows: usize) {
+        self.root.truncate(rows);
+    }
+
+    pub fn finish(self) -> Result<Nested, ArrowError> {
+        let (array, mut misfits) = self.root.finish(self.reader.cells)?;
+        misfits.sort_unstable();
+        misfits.dedup();
+        Ok(Nested { array, misfits, stranger: self.reader.stranger })
+    }
 }
 
 /// The values at one place in a type.
@@ -58,17 +98,29 @@ struct Node<'a> {
     /// A struct's fields, a list's items, or a map's keys and values.
     children: Vec<Node<'a>>,
     misfits: Vec<usize>,
+    members: Members,
+    /// How deeply a value here may nest.
+    levels: usize,
 }
 
 impl<'a> Node<'a> {
-    fn of(data_type: &'a DataType) -> Self {
+    fn of(data_type: &'a DataType, levels: usize) -> Self {
+        let inner = levels.saturating_sub(1);
         let children = match data_type {
-            DataType::Struct(fields) => fields.iter().map(|field| Self::of(field.data_type())).collect(),
-            DataType::List(item) => vec![Self::of(item.data_type())],
-            DataType::Map(entry, _) => Self::of(entry.data_type()).children,
+            DataType::Struct(fields) => fields.iter().map(|field| Self::of(field.data_type(), inner)).collect(),
+            DataType::List(item) => vec![Self::of(item.data_type(), inner)],
+            DataType::Map(entry, _) => Self::of(entry.data_type(), levels).children,
             _ => Vec::new(),
         };
-        Self { data_type, spans: Vec::new(), ends: Vec::new(), children, misfits: Vec::new() }
+        Self {
+            data_type,
+            spans: Vec::new(),
+            ends: Vec::new(),
+            children,
+            misfits: Vec::new(),
+            members: Members::default(),
+            levels,
+        }
     }
 
     /// Ends a value, whose parts have been read. The fields that it lacks are NULL.
@@ -101,7 +153,7 @@ impl<'a> Node<'a> {
     }
 
     fn finish(self, cells: Cells) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
-        let Self { data_type, spans, ends, children, mut misfits } = self;
+        let Self { data_type, spans, ends, children, mut misfits, .. } = self;
         if !data_type.is_nested() {
             let (array, unfit) = Cells { spans: &spans, ..cells }.convert(data_type, &Notation::default())?;
             if unfit.is_empty() {
@@ -158,7 +210,7 @@ impl Reader<'_> {
         if let (b'[', DataType::List(_)) | (b'{', DataType::Struct(_) | DataType::Map(..)) = (first, node.data_type) {
             return self.read_parts(node, text, start).inspect(|&end| node.push(Span::new(start, end)));
         }
-        let end = value_end(text, start, DEPTH_LIMIT)?;
+        let end = value_end(text, start, node.levels)?;
         match first {
             b'n' => node.push(Span::default()),
             _ if node.children.is_empty() => node.spans.push(Span::new(start, end)),
@@ -169,23 +221,32 @@ impl Reader<'_> {
 
     #[inline(never)]
     fn read_parts(&mut self, node: &mut Node, text: &[u8], start: usize) -> Option<usize> {
-        let (row, children) = (node.spans.len(), &mut node.children);
+        let (row, children, inner) = (node.spans.len(), &mut node.children, node.levels.checked_sub(1)?);
         match node.data_type {
-            DataType::Struct(fields) => each_member(text, start, |key, at| {
-                let name = match self.cells.quoting {
-                    Some(Quoting { escape: None, .. }) => text[key.start as usize + 1..key.end as usize - 1].into(),
-                    _ => self.cells.content(key),
-                };
-                let Some(place) = fields.iter().position(|field| field.name().as_bytes().eq_ignore_ascii_case(&name))
-                else {
-                    self.stranger.get_or_insert_with(|| String::from_utf8_lossy(&name).into_owned());
-                    return value_end(text, at, DEPTH_LIMIT);
-                };
-                if children[place].spans.len() > row {
-                    children[place].truncate(row);
+            DataType::Struct(fields) => {
+                let (mut place, mut at) = (0, start);
+                loop {
+                    let field_of = |key: &[u8]| {
+                        let found = fields.iter().position(|field| field.name().as_bytes().eq_ignore_ascii_case(key));
+                        if found.is_none() {
+                            self.stranger.get_or_insert_with(|| String::from_utf8_lossy(key).into_owned());
+                        }
+                        found
+                    };
+                    at = match node.members.next(place, text, at, field_of) {
+                        Next::Value(value, Some(field)) => {
+                            if children[field].spans.len() > row {
+                                children[field].truncate(row);
+                            }
+                            self.read(&mut children[field], text, value)?
+                        }
+                        Next::Value(value, None) => value_end(text, value, inner)?,
+                        Next::End(end) => return Some(end),
+                        Next::Broken(_) => return None,
+                    };
+                    place += 1;
                 }
-                self.read(&mut children[place], text, at)
-            }),
+            }
             DataType::List(_) => each_member(text, start, |_, at| self.read(&mut children[0], text, at)),
             _ => {
                 // A key that is repeated keeps its first place, and its last value.
@@ -195,7 +256,7 @@ impl Reader<'_> {
                         place if place == entries.len() => entries.push((key, at)),
                         place => entries[place].1 = at,
                     }
-                    value_end(text, at, DEPTH_LIMIT)
+                    value_end(text, at, inner)
                 })?;
                 for (key, at) in entries {
                     children[0].push(key);

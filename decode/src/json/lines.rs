@@ -1,0 +1,137 @@
+//! JSON Lines to cells.
+
+use std::collections::HashSet;
+
+use arrow_schema::Fields;
+
+use super::members::{Members, Next};
+use super::nested::{Nested, Tree};
+use super::syntax::{DEPTH_LIMIT, depth, value_end};
+use crate::{BadRecord, Decoded, Fault, RECORD_LIMIT, Span};
+
+/// The whole lines at the start of a block.
+#[derive(Debug, Default)]
+pub struct JsonCells {
+    /// The rows and bad records, with no columns yet.
+    pub decoded: Decoded,
+    /// For each wanted key, each row's value. It is empty for `null` or a missing key.
+    pub cells: Vec<Vec<Span>>,
+    /// For each wanted key of a nested type, its column, if all of its values fit that as they stand.
+    pub nested: Vec<Option<Nested>>,
+    /// For each wanted key, whether any record has it.
+    pub seen: Vec<bool>,
+    /// A key that is none of those that are known, if any were given.
+    pub stranger: Option<String>,
+}
+
+struct Keys<'a> {
+    wanted: &'a Fields,
+    known: Option<&'a HashSet<String>>,
+    seen: Vec<bool>,
+    stranger: Option<String>,
+}
+
+struct Scanner<'a> {
+    keys: Keys<'a>,
+    members: Members,
+    row: Vec<Span>,
+    /// For each wanted key of a nested type, the parts of its values.
+    trees: Vec<Option<Tree<'a>>>,
+}
+
+/// Finds the values of the `wanted` keys, which are in lower case, in each line of `block`.
+pub fn scan_json(block: &[u8], wanted: &Fields, known: Option<&HashSet<String>>) -> JsonCells {
+    let (mut decoded, mut cells) = (Decoded::default(), vec![Vec::new(); wanted.len()]);
+    let builds_trees =
+        wanted.iter().any(|field| field.data_type().is_nested()) && simdutf8::basic::from_utf8(block).is_ok();
+    let types = wanted.iter().map(|field| Some(field.data_type()).filter(|it| builds_trees && it.is_nested()));
+    let mut scanner = Scanner {
+        keys: Keys { wanted, known, seen: vec![false; wanted.len()], stranger: None },
+        members: Members::default(),
+        row: vec![Span::default(); wanted.len()],
+        trees: types.map(|data_type| Some(Tree::new(block, data_type?, DEPTH_LIMIT - 1))).collect(),
+    };
+    while let Some((end, next)) = crate::line_at(block, decoded.consumed) {
+        let start = std::mem::replace(&mut decoded.consumed, next);
+        decoded.lines += 1;
+        let span = Span::new(start, start + block[start..end].trim_ascii_end().len());
+        if span.start == span.end {
+            continue;
+        }
+        let row = decoded.rows.len();
+        match scanner.record(&block[..span.end as usize], start, row) {
+            Ok(()) => {
+                cells.iter_mut().zip(&scanner.row).for_each(|(cells, cell)| cells.push(*cell));
+                if builds_trees {
+                    let trees = scanner.trees.iter_mut().zip(&scanner.row);
+                    trees.for_each(|(tree, cell)| tree.iter_mut().for_each(|tree| tree.end_row(row, cell.end == 0)));
+                }
+                decoded.rows.push(span);
+            }
+            Err(fault) => {
+                scanner.trees.iter_mut().flatten().for_each(|tree| tree.truncate(row));
+                decoded.bad.push(BadRecord { span, fault });
+            }
+        }
+    }
+    let nested = scanner.trees.into_iter().map(|tree| tree?.finish().ok().filter(|it| it.misfits.is_empty())).collect();
+    JsonCells { decoded, cells, nested, seen: scanner.keys.seen, stranger: scanner.keys.stranger }
+}
+
+impl Scanner<'_> {
+    /// Reads the object from `start` to the end of `text`, as this `row`.
+    fn record(&mut self, text: &[u8], start: usize, row: usize) -> Result<(), Fault> {
+        if text.len() - start > RECORD_LIMIT {
+            return Err(Fault::TooLong);
+        }
+        let broken = |at: usize| Fault::Malformed(format!("it is not a JSON object: see character {}", at - start + 1));
+        self.row.fill(Span::default());
+        let mut at = start;
+        for place in 0.. {
+            let (value, column) = match self.members.next(place, text, at, |key| self.keys.column_of(key)) {
+                Next::Value(value, column) => (value, column),
+                Next::End(end) if end == text.len() => break,
+                Next::End(at) | Next::Broken(at) => return Err(broken(at)),
+            };
+            let is_nested = matches!(text.get(value), Some(b'[' | b'{'));
+            let end = match column.filter(|_| is_nested).and_then(|column| self.trees[column].as_mut()) {
+                Some(tree) => tree.read(row, text, value),
+                None => value_end(text, value, DEPTH_LIMIT - 1),
+            };
+            at = end.ok_or_else(|| match is_nested && depth(&text[value..]) >= DEPTH_LIMIT {
+                true => Fault::Malformed(format!("its JSON is nested more than {DEPTH_LIMIT} deep")),
+                false => broken(value),
+            })?;
+            if let Some(column) = column {
+                let own = if text[value] == b'n' { Span::default() } else { Span::new(value, at) };
+                let before = std::mem::replace(&mut self.row[column], own);
+                if before.end > 0 && before.of(text) != own.of(text) {
+                    let key = self.keys.wanted[column].name();
+                    return Err(Fault::Malformed(format!("it has two values for the key `{key}`")));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Keys<'_> {
+    fn column_of(&mut self, key: &[u8]) -> Option<usize> {
+        let lower = || String::from_utf8_lossy(key).to_lowercase();
+        let mut names = self.wanted.iter().map(|field| field.name());
+        let column = if key.is_ascii() {
+            names.position(|name| name.as_bytes().eq_ignore_ascii_case(key))
+        } else {
+            let key = lower();
+            names.position(|name| *name == key)
+        };
+        match (column, self.known) {
+            (Some(column), _) => self.seen[column] = true,
+            (None, Some(known)) if self.stranger.is_none() => {
+                self.stranger = Some(lower()).filter(|key| !known.contains(key))
+            }
+            _ => {}
+        }
+        column
+    }
+}

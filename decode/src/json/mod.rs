@@ -1,0 +1,9 @@
+//! JSON Lines, and JSON inside a cell.
+
+mod lines;
+mod members;
+mod nested;
+mod syntax;
+
+pub use lines::{JsonCells, scan_json};
+pub use nested::{Nested, convert_json};

@@ -1,0 +1,92 @@
+//! Jobs whose statements, tables or files have changed between two runs.
+
+use std::fs;
+
+use crate::support::Folder;
+
+const TABLES: &str = "CREATE STREAM s (k STRING) WITH (location = 's.csv');
+    CREATE STREAM other (k STRING) WITH (location = 'other.csv');
+    CREATE TABLE o (k STRING, n BIGINT) WITH (location = 'o/');";
+
+/// Drains the `statements`, and gives the rows of `o`.
+#[track_caller]
+fn drained(folder: &Folder, statements: &str) -> Vec<String> {
+    folder.job(&format!("{TABLES} {statements}; SELECT * FROM o"), &["--drain", "--state", "state"]).exits(0).rows()
+}
+
+#[test]
+fn statements_that_differ_only_in_a_filter_keep_their_own_state() {
+    let (folder, count) =
+        (Folder::new(), |test| format!("INSERT INTO o SELECT k, count(*) FROM s WHERE k {test} GROUP BY k"));
+    drained(folder.write("s.csv", "a\nb\n"), &[count("< 'b'"), count(">= 'b'")].join(";"));
+    folder.append("s.csv", "b\n");
+    assert_eq!(drained(&folder, &[count(">= 'b'"), count("< 'b'")].join(";")), ["a,1", "b,2"]);
+    let edited = format!("{TABLES} {}; {}", count("> 'a'"), count("<= 'a'"));
+    folder.job(&edited, &["--drain", "--state", "state"]).fails_with(&["one of them at a time"]);
+}
+
+#[test]
+fn a_row_is_taken_back_as_it_was_given() {
+    let folder = Folder::new();
+    let counts = "(SELECT k, count(*) n FROM s GROUP BY k)";
+    let sql = format!(
+        "INSERT INTO o SELECT name, n FROM {counts} JOIN 'names.csv' USING (k);
+         INSERT INTO o SELECT * FROM (SELECT 'at', unix_micros(now()) + n AS m FROM {counts}) ORDER BY m LIMIT 3"
+    );
+    drained(folder.write("s.csv", "a\n").write("names.csv", "k,name,rank\na,old,1\n"), &sql);
+    folder.write("names.csv", "k,name,rank\na,new,1\n").append("s.csv", "a\n");
+    let rows = drained(&folder, &sql);
+    assert_eq!((rows.len(), rows[1].as_str()), (2, "old,2"), "{rows:?}");
+}
+
+#[test]
+fn a_stream_that_was_left_out_for_a_run_goes_on_where_it_was() {
+    let (folder, first) = (Folder::new(), "INSERT INTO o SELECT k, 1 FROM s");
+    let both = format!("{first}; INSERT INTO o SELECT k, 2 FROM other");
+    drained(folder.write("s.csv", "a\n").write("other.csv", "b\n"), &both);
+    drained(&folder, first);
+    folder.append("other.csv", "c\n");
+    assert_eq!(drained(&folder, &both), ["a,1", "b,2", "c,2"]);
+}
+
+#[test]
+fn what_a_checkpoint_could_not_follow_is_refused() {
+    let (folder, state) = (Folder::new(), ["--drain", "--state", "state"]);
+    let count = "INSERT INTO o SELECT k, count(*) FROM s GROUP BY k";
+    drained(folder.write("s.csv", "a\n").write("other.csv", "b\n"), count);
+    folder.job(&format!("SET TIME ZONE 'Asia/Tokyo'; {TABLES} {count}"), &state).fails_with(&["time zone"]);
+    let twin = "CREATE SCHEMA b; CREATE STREAM b.s (k STRING) WITH (location = 'other.csv'); INSERT INTO o SELECT k, 0 FROM b.s";
+    folder.job(&format!("{TABLES} {count}; {twin}"), &state).fails_with(&["two streams are called `s`"]);
+}
+
+#[test]
+fn rejects_go_once_to_a_file_that_can_be_written() {
+    let folder = Folder::new();
+    let sql = "CREATE STREAM s (n INT) WITH (location = 's.csv'); COPY (SELECT n, sum(6 DIV (n - 1)) OVER (PARTITION BY n) FROM s) TO 'o.csv'";
+    folder.write("s.csv", "1\n1.5\n2\n").write("file", "");
+    folder.job(sql, &["--drain", "--rejects", "file/bad"]).fails_with(&["--rejects"]);
+    folder.job(sql, &["--drain", "--rejects", "bad"]).exits(0);
+    assert_eq!((folder.json("bad").len(), folder.read("o.csv").lines().last()), (2, Some("2,6")));
+    fs::remove_file(folder.path("bad")).unwrap();
+    folder.job(sql, &["--drain", "--rejects", "bad"]).exits(0);
+    assert_eq!(folder.read("bad"), "");
+}
+
+#[test]
+fn starting_over_spares_a_file_that_someone_has_replaced() {
+    let (folder, sql) = (Folder::new(), format!("{TABLES} COPY (SELECT * FROM s) TO 'o.csv'; SELECT * FROM 'o.csv'"));
+    folder.write("s.csv", "a\n").job(&sql, &["--drain"]).exits(0);
+    folder.write("o.csv", "my own notes\n").job(&sql, &["--drain", "--fresh"]).fails_with(&["weir did not write it"]);
+    assert_eq!(folder.read("o.csv"), "my own notes\n");
+}
+
+#[test]
+fn a_last_line_in_another_encoding_is_read_once() {
+    let (folder, sql) = (
+        Folder::new(),
+        "CREATE STREAM w (k STRING) WITH (location = 'w.csv', encoding = 'windows-1252'); INSERT INTO o SELECT k, 1 FROM w",
+    );
+    assert_eq!(drained(folder.write("w.csv", b"\xe9\nb"), sql), ["b,1", "é,1"]);
+    folder.append("w.csv", "c\nd\n");
+    assert_eq!(drained(&folder, sql), ["bc,1", "d,1", "é,1"]);
+}
