@@ -256,7 +256,8 @@ class Topic:
         self.url, kcat = f"kafka://{broker}/t", ["kcat", "-b", broker, "-t", "t"]
         # kcat gets weir's settings, which suit it better than its own.
         self.consume = [*kcat, "-C", "-e", "-q", "-X", "fetch.wait.max.ms=100", "-X", "queued.min.messages=10000000"]
-        self.produce = [*kcat, "-P", "-X", "sticky.partitioning.linger.ms=0", "-l"]
+        producing = ["enable.idempotence=true", "enable.sparse.connections=false", "partitioner=murmur2_random"]
+        self.produce = [*kcat, "-P", *(f"-X{it}" for it in [*producing, "sticky.partitioning.linger.ms=0"]), "-l"]
 
     def __enter__(self) -> "Topic":
         return self

@@ -193,8 +193,9 @@ impl Error {
                 .with_help("write a LEFT JOIN, or (SELECT count(*) …) > 0"),
             "OuterReferenceColumn" => Self::new("this subquery cannot use a column of the query around it")
                 .with_help("write a join, or LATERAL VIEW"),
-            "ScalarSubquery" => Self::new("on a stream, a subquery can be tied to the query around it only by `=`")
-                .with_help("write a join"),
+            "ScalarSubquery" => {
+                Self::new("this subquery can be tied to the query around it only by `=`").with_help("write a join")
+            }
             "Lambda" => Self::new("this function takes no lambda").at_word("->"),
             node => Self::new(format!("weir has no {}", node.to_uppercase())).at_word(node),
         }
@@ -219,6 +220,10 @@ impl From<DataFusionError> for Error {
                 SchemaError::AmbiguousReference { field } => Self::new(format!("`{}` is ambiguous", field.name))
                     .with_help("put its table's name before it")
                     .at_word(&field.name),
+                SchemaError::DuplicateUnqualifiedField { name } if name.ends_with(')') => {
+                    Self::new("two calls differ only in a cast that loses nothing")
+                        .with_help("give both the same argument, and cast the result")
+                }
                 other => Self::new(other.to_string()),
             },
             DataFusionError::NotImplemented(what) => Self::unsupported(what),

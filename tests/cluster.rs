@@ -86,6 +86,13 @@ fn small_joins_unions_and_subqueries_give_the_local_answers() {
     cluster
         .job("SELECT date_format(now(), id || 'b') FROM 'u.csv'", &[])
         .fails_with(&["pattern", "help: patterns are"]);
+    cluster.agrees("CREATE TABLE t (name STRING, hit AS name || '?token=t' LIKE 'a?token=t') WITH (location = 'u.csv'); SELECT name FROM t WHERE hit", &[]);
+    cluster.job("SELECT id FROM 'u.csv' LIMIT 1", &[]).exits(0).await_notice("its LIMIT");
+    cluster.folder.write("a.jsonl", "{\"n\":1}");
+    cluster
+        .job("CREATE TABLE t (m INT) WITH (location = 'a.jsonl'); SELECT m FROM t", &[])
+        .exits(0)
+        .await_notice("no record of t has `m`");
     cluster.job("SELECT id, (SELECT k FROM 'f.csv') FROM 'u.csv'", &[]).fails_with(&["more than one row"]);
 }
 

@@ -6,6 +6,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::Headers;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use rdkafka::types::RDKafkaRespErr::{RD_KAFKA_RESP_ERR_NO_ERROR, RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use crate::postgres::Database;
@@ -21,8 +22,12 @@ struct Brokers {
 impl Brokers {
     /// With the topic `in`, of two partitions, and `out`, of one.
     fn new() -> Self {
+        Self::with_partitions(2)
+    }
+
+    fn with_partitions(count: i32) -> Self {
         let cluster = MockCluster::new(1).unwrap();
-        cluster.create_topic("in", 2, 1).unwrap();
+        cluster.create_topic("in", count, 1).unwrap();
         cluster.create_topic("out", 1, 1).unwrap();
         let producer = ClientConfig::new().set("bootstrap.servers", cluster.bootstrap_servers()).create().unwrap();
         Self { url: format!("kafka://{}/", cluster.bootstrap_servers()), cluster, producer }
@@ -98,6 +103,24 @@ fn a_job_may_start_at_the_end_of_a_topic() {
 }
 
 #[test]
+fn partitions_that_come_later_are_read_from_their_start() {
+    let (before, after, folder) = (Brokers::with_partitions(1), Brokers::with_partitions(2), Folder::new());
+    let sql = |brokers: &Brokers| brokers.stream("n INT", ", start = 'latest'") + "SELECT n FROM s";
+    before.send(0, ["1"]);
+    folder.job(&sql(&before), &["--drain", "--state", "state"]).exits(0);
+    // The mock cannot add a partition, so another stands for the topic as it has become.
+    after.send(0, ["1", "2"]);
+    after.send(1, ["3"]);
+    assert_eq!(folder.job(&sql(&after), &["--drain", "--state", "state"]).exits(0).rows(), ["2", "3"]);
+
+    after.cluster.topic_error("in", RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART).unwrap();
+    let job = folder.job(&sql(&after), &[]);
+    job.await_notice("waiting for the topic");
+    after.cluster.topic_error("in", RD_KAFKA_RESP_ERR_NO_ERROR).unwrap();
+    job.await_rows(&["1", "2", "3"]);
+}
+
+#[test]
 fn an_offset_that_retention_has_removed_stops_the_job() {
     let (brokers, folder, state) = (Brokers::new(), Folder::new(), ["--drain", "--state", "state"]);
     let sql = |options| brokers.stream("text STRING", options) + "SELECT length(text) FROM s";
@@ -158,9 +181,9 @@ fn a_job_that_is_killed_takes_each_record_into_postgres_once() {
 #[test]
 fn a_damaged_record_costs_itself_alone() {
     let (brokers, folder) = (Brokers::new(), Folder::new());
-    brokers.send(0, ["oops,a", "1,\"open", "2,b", "3,5\" disk", "4,\"two\nlines\""]);
+    brokers.send(0, ["oops,a", "1,\"open", "2,b", "3,5\" disk", "5\",\"open", "4,\"two\nlines\""]);
     let sql =
         format!("CREATE STREAM s (n INT, v STRING) WITH (location = '{}in'); SELECT n, length(v) FROM s", brokers.url);
     assert_eq!(folder.job(&sql, &["--drain", "--rejects", "bad"]).exits(0).rows(), ["2,1", "3,7", "4,9"]);
-    assert_eq!(folder.json("bad").len(), 2);
+    assert_eq!(folder.json("bad").len(), 3);
 }

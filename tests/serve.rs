@@ -183,8 +183,14 @@ async fn a_view_that_a_client_creates_follows_its_stream_through_a_restart() {
     let admin = server.client("admin").await;
     await_rows(&admin, "SELECT n, riders FROM total, summary WHERE vendor = 'CMT'", &["16,14"]);
     refusal(&admin, "CREATE OR REPLACE MATERIALIZED VIEW total AS SELECT absent FROM trips").await;
+    refusal(&admin, "CREATE OR REPLACE VIEW total AS SELECT absent FROM trips").await;
+    assert!(refusal(&admin, "DROP STREAM trips").await.contains("`total` needs this"));
+    folder.write("in/3.csv", "CMT,0\nVTS,4\n");
+    await_rows(&admin, "SELECT n AS version FROM total", &["20"]);
+    rows(&admin, "SET SESSION TIME ZONE 'Asia/Tokyo'").await;
+    assert_eq!(rows(&admin, "SELECT current_timezone() AS version, 7 / 2").await, ["Asia/Tokyo,3.5"]);
     rows(&admin, "CREATE OR REPLACE MATERIALIZED VIEW total AS SELECT count(*) AS trips FROM trips").await;
-    await_rows(&admin, "SELECT trips FROM total", &["4"]);
+    await_rows(&admin, "SELECT trips FROM total", &["6"]);
     rows(&admin, "DROP MATERIALIZED VIEW total; CREATE MATERIALIZED VIEW total AS SELECT max(riders) FROM trips").await;
     await_rows(&admin, "SELECT * FROM total", &["10"]);
 }

@@ -149,7 +149,8 @@ impl<'a> Cells<'a> {
                 Arc::new(BooleanArray::new(values.into(), nulls))
             }
             DataType::Binary => {
-                let cell = |span: &Span| (!matches!(span.of(self.block), b"" | b"\\N")).then(|| self.content(*span));
+                let is_null = |text: &[u8]| matches!(text, b"" | b"\\N") || Some(text) == null;
+                let cell = |span: &Span| (!is_null(span.of(self.block))).then(|| self.content(*span));
                 Arc::new(self.spans.iter().map(cell).collect::<BinaryArray>())
             }
             other => return Err(ArrowError::ParseError(format!("text cannot be read as {other}"))),
@@ -163,7 +164,8 @@ impl<'a> Cells<'a> {
     fn note_codes(&self, is_floating: bool, misfits: &mut Vec<usize>) {
         let is_lost = |&row: &usize| {
             let text = self.inside_quotes(self.spans[row]).unwrap_or(self.spans[row]).of(self.block).trim_ascii_start();
-            is_code(text) || (is_floating && text.len() > EXACT_DIGITS && text.iter().all(u8::is_ascii_digit))
+            let digits = text.strip_prefix(b"-").unwrap_or(text);
+            is_code(text) || (is_floating && digits.len() > EXACT_DIGITS && digits.iter().all(u8::is_ascii_digit))
         };
         misfits.extend((0..self.spans.len()).filter(is_lost));
     }

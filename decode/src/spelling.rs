@@ -39,6 +39,7 @@ impl Habit {
             Self::Known(convention) => read(convention),
             Self::Presumed if !text.contains(&b',') => read(Convention::American),
             Self::Presumed => read(Convention::American).filter(|_| read(Convention::European).is_none()),
+            Self::Open if !text.iter().any(u8::is_ascii_digit) => read(Convention::American),
             Self::Open => read(Convention::American).filter(|value| read(Convention::European).as_ref() == Some(value)),
         }
     }

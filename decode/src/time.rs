@@ -146,8 +146,11 @@ fn fields(text: &[u8], format: Option<&str>) -> Option<Fields> {
     let Some(format) = format else { return iso_fields(text) };
     let mut parsed = Parsed::new();
     chrono::format::parse(&mut parsed, str::from_utf8(text).ok()?, StrftimeItems::new(format)).ok()?;
-    // Two digits where the format has four are a mistake, and not the first century.
-    if parsed.year().is_some_and(|year| year < 100) && !text.windows(2).any(|pair| pair == b"00") {
+    // Fewer digits where the format has four are a mistake, and not the first millennium.
+    if parsed
+        .year()
+        .is_some_and(|year| year < 1000 && memchr::memmem::find(text, format!("{year:04}").as_bytes()).is_none())
+    {
         return None;
     }
     // Each of these fails, harmlessly, where the text gave the field.

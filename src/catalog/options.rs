@@ -214,6 +214,9 @@ impl TableOptions {
             format.notation.decimal = Some(Convention::American);
         }
         if matches!(location, Location::Kafka(_)) {
+            if format.kind == Kind::Parquet {
+                return Err(Error::new("the records of a topic are text").with_help("set `format` to csv or json"));
+            }
             (format.is_of_messages, format.totals) = (true, Some(false));
         }
         Ok(Self {

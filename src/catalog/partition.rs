@@ -34,7 +34,9 @@ fn unescape(text: &str) -> String {
 
 /// The directory for the rows that have `value` in `column`.
 pub fn partition_directory(column: &str, value: Option<&str>) -> String {
-    format!("{}={}", escape(column), value.map_or(NULL.to_owned(), escape))
+    // Listings leave out names that start with `_`.
+    let column = column.strip_prefix('_').map_or_else(|| escape(column), |rest| format!("%5F{}", escape(rest)));
+    format!("{column}={}", value.map_or(NULL.to_owned(), escape))
 }
 
 /// The columns and values that the directories of `path` name.

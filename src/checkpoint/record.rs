@@ -38,11 +38,15 @@ pub struct StatementRecord {
     /// A checksum of its text, which tells apart statements that are otherwise alike.
     #[serde(default)]
     pub wording: Option<u32>,
+    /// The time zone, if it has state.
+    #[serde(default)]
+    pub zone: Option<String>,
 }
 
 impl StatementRecord {
     pub fn is_like(&self, other: &Self) -> bool {
         (&self.destination, &self.meaning, &self.operators) == (&other.destination, &other.meaning, &other.operators)
+            && self.zone.as_ref().zip(other.zone.as_ref()).is_none_or(|(own, other)| own == other)
     }
 }
 

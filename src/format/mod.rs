@@ -210,15 +210,24 @@ impl Decoder {
         filled.map(|(&column, _)| format!("it has a value for `{}`", self.stored[column].name()))
     }
 
+    /// The wanted columns that no record has had, each with the flag that says so.
+    pub fn unseen_columns(&self) -> impl Iterator<Item = (&String, &AtomicBool)> {
+        let is_by_name = matches!(self.format.kind, Kind::Json | Kind::Parquet);
+        self.wanted
+            .iter()
+            .map(|field| field.name())
+            .zip(&self.seen)
+            .filter(move |(_, seen)| is_by_name && !seen.load(Relaxed))
+    }
+
     /// Warns, once, of each wanted column that no record of `table` has had.
     pub fn warn_of_missing_columns(&self, table: &str) {
-        for (field, seen) in self.wanted.iter().zip(&self.seen) {
-            if matches!(self.format.kind, Kind::Json | Kind::Parquet) && !seen.swap(true, Relaxed) {
-                tracing::warn!(
-                    "no record of {table} has `{}`, so that column is NULL; check its spelling",
-                    field.name()
-                );
-            }
-        }
+        self.unseen_columns()
+            .filter(|(_, seen)| !seen.swap(true, Relaxed))
+            .for_each(|(name, _)| warn_of_missing_column(table, name));
     }
+}
+
+pub fn warn_of_missing_column(table: &str, column: &str) {
+    tracing::warn!("no record of {table} has `{column}`, so that column is NULL; check its spelling");
 }

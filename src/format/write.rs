@@ -1,16 +1,17 @@
 //! Rows as lines of CSV, TSV or JSON.
 
+use std::sync::Arc;
+
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
+use weir_decode::{Convention, Notation};
 
 use super::fault::excerpt;
 use super::nested::{hive_separators, join};
 use super::print::{cell_text, delimited, json, plain, write_delimited, write_json_key};
 use super::{Format, Kind};
 use crate::{Error, Result};
-use std::sync::Arc;
-use weir_decode::{Convention, Notation};
 
 /// A format of one row to a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

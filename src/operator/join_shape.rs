@@ -1,13 +1,15 @@
 //! What a join pairs and gives, whether its other side is a stream or a table.
 
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, new_null_array};
+use datafusion::arrow::buffer::NullBuffer;
+use datafusion::arrow::datatypes::SchemaRef;
+
 use super::batch::batch_of;
 use super::codec::RowCodec;
 use super::{Closing, Steps};
 use crate::Result;
-use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, new_null_array};
-use datafusion::arrow::buffer::NullBuffer;
-use datafusion::arrow::datatypes::SchemaRef;
-use std::sync::Arc;
 
 /// How many pairs are built at once, to be tested against the condition.
 pub const PAIR_BLOCK: usize = 8192;

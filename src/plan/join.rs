@@ -12,7 +12,7 @@ use super::compile::{Compiler, Flow, reads_a_stream};
 use super::expression::{nullable, physical};
 use super::outline::{Outline, listed};
 use crate::Result;
-use crate::operator::{Alone, Bound, Closing, Join, JoinShape, Lookup, Side, Step, Steps};
+use crate::operator::{Alone, Bound, Closing, Join, JoinShape, Lookup, Reloaded, Side, Step, Steps};
 
 fn alone(kind: JoinType) -> [Alone; 2] {
     use Alone::*;
@@ -85,7 +85,7 @@ impl Compiler<'_> {
                 if !(input.is_changing && self.settings.is_durable) || join.null_aware {
                     return self.look_up(join, side, input, what);
                 }
-                flows[side] = Some(input);
+                (flows[side], flows[1 - side]) = (Some(input), Some(self.reloaded(plans[1 - side])?));
             }
         }
         if join.null_aware {
@@ -125,6 +125,13 @@ impl Compiler<'_> {
         Ok(Flow::of(Join::new(shape, waits)?, flows, is_changing, timings, |inputs| {
             Outline::new(what, inputs).keeping(state, freed)
         }))
+    }
+
+    fn reloaded(&mut self, table: &LogicalPlan) -> Result<Flow> {
+        let (loaded, outline) = self.load(table.clone())?;
+        let timings = vec![Timing::Unknown; table.schema().fields().len()];
+        let operator = Reloaded::new(loaded, &nullable(table.schema().as_arrow()))?;
+        Ok(Flow::of(operator, Vec::new(), true, timings, |_| outline))
     }
 
     fn look_up(&mut self, join: &logical_expr::Join, side: usize, input: Flow, what: String) -> Result<Flow> {

@@ -9,16 +9,15 @@ use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
 use crate::operator::Window;
 use crate::sql::{Grouped, WindowFunction};
-use crate::types::{UTC, sql_name};
+use crate::types::sql_name;
 
 /// One line for the streams of `plan`, one for each step with state, and one for a result that `is_changing`.
-pub fn meaning(plan: &LogicalPlan, is_changing: bool, zone: &str) -> Result<Vec<String>> {
+pub fn meaning(plan: &LogicalPlan, is_changing: bool) -> Result<Vec<String>> {
     let mut streams: Vec<_> = super::streams(plan)?.iter().map(|it| it.table.name.clone()).collect();
     streams.sort();
     streams.dedup();
     let mut lines = vec![format!("reading {}", streams.join(", "))];
     let result = trace(plan, &mut lines)?;
-    lines.extend((lines.len() > 1 && zone != UTC).then(|| format!("the time zone {zone}")));
     // Rows that were given must be taken back as they were given.
     lines.extend(is_changing.then(|| format!("giving {}", result.rows())));
     Ok(lines)

@@ -1,14 +1,16 @@
 //! Clients of object stores, with the credentials that the variables and the options give.
 
-use super::Address;
-use crate::secret::{is_secret, remember};
-use crate::{Error, Result};
+use std::sync::Arc;
+use std::time::Duration;
+
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::*;
-use std::sync::Arc;
-use std::time::Duration;
+
+use super::Address;
+use crate::secret::{is_secret, remember};
+use crate::{Error, Result};
 
 impl Address {
     /// The settings in the environment and then in its options, under the names that `object_store` knows.

@@ -1,6 +1,6 @@
 //! Kafka clients, and a producer that knows when all it sent has arrived.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
@@ -70,14 +70,26 @@ impl Address {
     }
 
     pub fn kafka_failure(&self, action: &str, error: KafkaError, reports: Option<&Reports>) -> Error {
-        let cause = match error {
+        let last = reports.and_then(|it| it.last_error.lock().clone());
+        let (cause, help) = match (&error, error.rdkafka_error_code()) {
             // Its own text would show the value.
-            KafkaError::ClientConfig(_, cause, name, _) => format!("`kafka.{name}`: {cause}"),
-            _ => reports
-                .and_then(|it| it.last_error.lock().clone())
-                .map_or(error.to_string(), |last| format!("{error}: {last}")),
+            (KafkaError::ClientConfig(_, cause, name, _), _) => (format!("`kafka.{name}`: {cause}"), None),
+            (KafkaError::ClientCreation(cause), _) if cause.contains("idempotence") => {
+                (cause.clone(), Some("set `'kafka.enable.idempotence' = 'false'` too"))
+            }
+            (_, Some(RDKafkaErrorCode::MessageSizeTooLarge)) => (
+                "a row is too large for a record".into(),
+                Some("raise `kafka.message.max.bytes`, and the topic's own limit"),
+            ),
+            (_, Some(RDKafkaErrorCode::State)) => {
+                ("weir uses no transactions".into(), Some("leave out `kafka.transactional.id`"))
+            }
+            (_, Some(RDKafkaErrorCode::BrokerTransportFailure)) if let Some(last) = last => {
+                (last, Some("check the address, and the options `kafka.security.protocol` and `kafka.sasl.*`"))
+            }
+            _ => (last.map_or(error.to_string(), |last| format!("{error}: {last}")), None),
         };
-        Error::io(format_args!("{action} {self}"), cause)
+        help.into_iter().fold(Error::io(format_args!("{action} {self}"), cause), Error::with_help)
     }
 }
 
@@ -100,6 +112,9 @@ impl Producer {
             // With no connection at hand, an idempotent producer waits half a second before it asks for its id.
             ("enable.sparse.connections", "false"),
             ("partitioner", "murmur2_random"),
+            // A queue that outgrows the processor's cache halves the rate.
+            ("queue.buffering.max.messages", "10000"),
+            ("linger.ms", "1"),
             ("delivery.report.only.error", "true"),
         ];
         let (topic, config) = address.kafka(&defaults)?;
@@ -123,12 +138,13 @@ impl Producer {
                 .key(key)
                 .headers(OwnedHeaders::new_with_capacity(1).insert(Header { key: SEQUENCE, value: Some(sequence) }));
         }
+        let mut waited = 0;
         while let Err((error, unsent)) = self.client.send(record) {
             if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {
                 return Err(self.address.kafka_failure("write", error, None));
             }
             self.check()?;
-            std::thread::sleep(Duration::from_millis(1));
+            self.pause(&mut waited);
             record = unsent;
         }
         Ok(())
@@ -142,15 +158,21 @@ impl Producer {
 
     /// Waits until the brokers have every record.
     pub fn flush(&self) -> Result<()> {
-        let mut warn_at = Some(Instant::now() + PATIENCE / 2);
+        let mut waited = 0;
         // A record counts as in flight until any report of its failure has been handled.
         while self.client.in_flight_count() > 0 {
-            if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
-                let cause = self.client.context().last_error.lock().clone().unwrap_or("it does not answer".into());
-                tracing::warn!("still trying to write {}: {cause}", self.address);
-            }
-            std::thread::sleep(Duration::from_millis(1));
+            self.pause(&mut waited);
         }
         self.check()
+    }
+
+    /// Adds a millisecond to those that have been `waited`, and warns once they are many.
+    fn pause(&self, waited: &mut u128) {
+        std::thread::sleep(Duration::from_millis(1));
+        *waited += 1;
+        if *waited == PATIENCE.as_millis() / 2 {
+            let cause = self.client.context().last_error.lock().clone().unwrap_or("it does not answer".into());
+            tracing::warn!("still trying to write {}: {cause}", self.address);
+        }
     }
 }

@@ -1,13 +1,15 @@
 //! TLS to PostgreSQL, as its `sslmode` has it.
 
-use crate::{Error, Result};
+use std::sync::Arc;
+
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use std::sync::Arc;
+
+use crate::{Error, Result};
 
 pub fn configuration(mode: &str, roots: Option<&str>) -> Result<ClientConfig> {
     let failed = |error: &dyn std::fmt::Display| Error::io("set up TLS", error);

@@ -33,8 +33,7 @@ struct Statement {
     sink: Option<usize>,
     /// Whether its sink gets its whole result each time, and not its changes.
     is_replaced_whole: bool,
-    /// `None` where doing them again would not give the same state.
-    laps: Option<Vec<Lap>>,
+    laps: Vec<Lap>,
 }
 
 #[derive(Default)]
@@ -85,12 +84,7 @@ impl Durable {
             }
             let sink = query.sink.as_ref().map(|(sink, _)| *sink);
             sinks.resize_with(sinks.len().max(sink.map_or(0, |sink| sink + 1)), Sink::default);
-            statements.push(Statement {
-                record,
-                sink,
-                is_replaced_whole,
-                laps: query.pipeline.is_repeatable.then(Vec::new),
-            });
+            statements.push(Statement { record, sink, is_replaced_whole, laps: Vec::new() });
         }
         for &place in &added {
             let (new, query) = (&statements[place], &queries[place]);
@@ -154,15 +148,18 @@ impl Durable {
         if lap.is_eventful {
             let inputs = || lap.inputs.iter().flatten();
             let cells = inputs().flat_map(Changes::batches).map(|batch| 2 + batch.num_rows() * batch.num_columns());
-            (self.room, self.has_news) =
-                (self.room.and_then(|room| room.checked_sub(12 * cells.sum::<usize>() as u64)), true);
-            match (self.room, &mut statement.laps) {
-                (Some(_), Some(laps)) => {
+            (self.room, self.has_news) = (
+                self.room
+                    .filter(|_| lap.is_repeatable)
+                    .and_then(|room| room.checked_sub(12 * cells.sum::<usize>() as u64)),
+                true,
+            );
+            match self.room {
+                Some(_) => {
                     self.held_bytes += inputs().map(size).sum::<usize>();
-                    laps.push(lap);
+                    statement.laps.push(lap);
                 }
-                (None, Some(laps)) => laps.clear(),
-                (_, None) => self.room = None,
+                None => statement.laps.clear(),
             }
         }
     }
@@ -199,7 +196,7 @@ impl Durable {
         let (started, is_snapshot) = (Instant::now(), self.room.is_none());
         let mut statements = Vec::new();
         for (statement, running) in self.statements.iter_mut().zip(&mut *queries) {
-            let laps = statement.laps.as_mut().map(std::mem::take).unwrap_or_default();
+            let laps = std::mem::take(&mut statement.laps);
             let state = if is_snapshot {
                 statement::snapshot(&mut running.query.pipeline.root)?
             } else {

@@ -44,7 +44,7 @@ enum Pending<T> {
 
 pub struct Intake<W: Work> {
     source: Option<Source>,
-    reader: Arc<Reader>,
+    pub reader: Arc<Reader>,
     work: Arc<W>,
     inputs: HashMap<InputId, Input>,
     pending: VecDeque<Pending<W::Output>>,

@@ -12,7 +12,6 @@ use datafusion::execution::SessionState;
 use futures::TryStreamExt;
 use futures::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
-
 use tokio_util::sync::CancellationToken;
 
 use super::Shared;
@@ -57,6 +56,7 @@ pub struct Query {
     pub meaning: Vec<String>,
     /// A checksum of its text.
     pub wording: u32,
+    pub zone: String,
     /// What rejects call it.
     pub label: Arc<str>,
     pub shown: ShownQuery,
@@ -368,8 +368,12 @@ impl Job {
                 branches.iter().map(|&(feed, place)| std::mem::take(&mut outputs[feed][place])).collect();
             let mut context = Context { time: &time, failed: Vec::new() };
             let (began, root) = (Instant::now(), &mut query.pipeline.root);
-            let mut lap =
-                self.durable.as_ref().map(|_| Lap { time: time.clone(), inputs: Vec::new(), is_eventful: false });
+            let mut lap = self.durable.as_ref().map(|_| Lap {
+                time: time.clone(),
+                inputs: Vec::new(),
+                is_eventful: false,
+                is_repeatable: query.pipeline.is_repeatable,
+            });
             let changes = step(root, &mut inputs, &mut context, &mut lap)?;
             self.shared.observer.reject(&result_rejects(context.failed, &query.label)?)?;
             if let Some((durable, lap)) = self.durable.as_mut().zip(lap) {

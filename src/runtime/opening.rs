@@ -1,13 +1,14 @@
 //! How a table's inputs are read.
 
+use std::borrow::Cow;
+use std::io;
+use std::sync::Arc;
+
 use crate::catalog::TableOptions;
 use crate::format::parquet::{ParquetFile, Piece};
 use crate::format::{Kind, Texts};
 use crate::sink;
 use crate::source::{Chunk, Coding, FileEntry, Location, Reading};
-use std::borrow::Cow;
-use std::io;
-use std::sync::Arc;
 
 /// How to read the `columns` of a table with these `options`.
 pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {
@@ -27,6 +28,7 @@ pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Re
         is_once: !follow,
         from_end: options.from_end,
         cut: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
+        syntax,
         coding: options.coding(),
         pieces: (options.format.kind == Kind::Parquet).then(|| Arc::new(pieces) as _),
         columns,

@@ -14,6 +14,7 @@ pub fn record(query: &mut Query) -> StatementRecord {
     StatementRecord {
         destination: query.sink.as_ref().map(|(_, destination)| destination.clone()),
         wording: Some(query.wording),
+        zone: (meaning.len() > 1).then(|| query.zone.clone()),
         meaning: meaning.iter().map(|line| crc32fast::hash(line.as_bytes())).collect(),
         operators: operators(root).iter().filter_map(|operator| operator.state_name()).map(str::to_owned).collect(),
     }
@@ -44,11 +45,20 @@ pub fn pair(new: &[StatementRecord], old: &[StatementRecord], queries: &[Query])
 
 /// The error for a statement that was `old`, and is `new` now.
 pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, meaning: &[String], label: &str) -> Error {
+    if old.wording.is_none() && old.meaning == new.meaning {
+        return Error::in_data(format!(
+            "the checkpoint of the statement at {label} lacks what it takes to replace its rows"
+        ))
+        .with_help(START_OVER);
+    }
     let line = meaning.iter().zip(&new.meaning).find(|(_, sum)| !old.meaning.contains(sum));
     let cause = match line {
         Some((line, _)) if line.starts_with("order ") => "its ORDER BY or its LIMIT is another".to_owned(),
         Some((line, _)) => format!("it holds no state for `{:.300}`", without_inner_calls(line)),
-        None => "it has lost a step, or a time zone, that its state was kept for".to_owned(),
+        None if let Some(zone) = old.zone.as_ref().filter(|_| old.operators == new.operators) => {
+            format!("its state is of the time zone {zone}")
+        }
+        None => format!("it keeps other state than {}", old.operators.join(" and ")),
     };
     Error::in_data(format!("the statement at {label} has changed since its checkpoint: {cause}"))
         .with_help(format!("undo the edit; or {START_OVER}"))

@@ -13,6 +13,8 @@ pub struct Lap {
     pub inputs: Vec<Vec<Changes>>,
     /// Whether any rows went in or came out. If not, a later micro-batch makes up for it.
     pub is_eventful: bool,
+    /// Whether its inputs alone bring the operators to the same state again.
+    pub is_repeatable: bool,
 }
 
 /// Runs one micro-batch, given what each branch gave for it, and notes it in `lap`.
@@ -40,6 +42,7 @@ pub fn step(
             meter.add_rows(changes.inserted.iter().map(RecordBatch::num_rows).sum());
             if let Some((lap, inputs)) = noted {
                 lap.is_eventful |= !inputs.iter().chain([&changes]).all(Changes::is_empty);
+                lap.is_repeatable &= !inputs.is_empty() || changes.is_empty();
                 lap.inputs.push(inputs);
             }
             Ok(changes)

@@ -90,7 +90,7 @@ impl Views {
     /// Returns once the view's streams have started. `schema` is the one that the client uses.
     pub async fn create(&self, create: &Create, script: Script, schema: &str) -> Result<()> {
         let (name, mut jobs) = (Catalog::qualify(&TableName::of(&create.name)?, schema)?, self.jobs.lock().await);
-        self.try_out(&name, &script, schema).await?;
+        self.try_out(std::slice::from_ref(&name), &script, schema).await?;
         let exists = self.owner.catalog().find(&name.0, &name.1, false)?.is_some();
         if exists && !create.or_replace {
             return Ok(());
@@ -116,9 +116,20 @@ impl Views {
         }
     }
 
-    /// Fails if `script` would, so that a mistake does not cost the view `name` that it replaces.
-    pub async fn try_out(&self, name: &Name, script: &Script, schema: &str) -> Result<()> {
-        self.session(name, schema, false, true)?.execute(script.clone()).await
+    /// Fails if `script`, which drops or replaces `names`, would fail, or would leave another view without what it reads.
+    pub async fn try_out(&self, names: &[Name], script: &Script, schema: &str) -> Result<()> {
+        let Some(first) = names.first() else { return Ok(()) };
+        let trial = self.session(first, schema, false, true)?;
+        trial.execute(script.clone()).await?;
+        for view in trial.visible()?.into_iter().filter(|it| it.create.materialized) {
+            let name = (view.schema.clone(), view.name.clone());
+            if !names.contains(&name) && self.state(&name).exists() && trial.plan_view(view).await.is_err() {
+                return Err(
+                    Error::new(format!("the materialized view `{}` needs this", name.1)).with_help("drop that first")
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Stops a view for good, so that it can be dropped.

@@ -56,6 +56,11 @@ impl Session {
         Ok(all.into_iter().filter(is_granted).collect())
     }
 
+    /// Fails if the query of `view` cannot be planned.
+    pub(crate) async fn plan_view(&self, view: Definition) -> Result<()> {
+        self.planning(&view.origin.clone(), move |resolver| resolver.view(&view).map(drop)).await
+    }
+
     /// The columns of the rows that one statement gives, if it gives any. No query is run.
     pub(crate) async fn columns(&self, script: Script) -> Result<Option<SchemaRef>> {
         match script.parse(&self.options().variables)?.pop() {

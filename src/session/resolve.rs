@@ -142,8 +142,8 @@ impl Resolver<'_> {
         let mut table = Table::new(&definition.name, options, &fields, &partitions, planner.zone())?;
         table.is_managed = definition.is_managed();
         table.schema_name = (!create.temporary).then(|| definition.schema.clone());
-        table.sql =
-            self.session.shared.options.cluster.as_ref().map(|_| hide_secrets(definition.origin.expanded()).into());
+        let is_computing = create.columns.iter().any(|column| matches!(column, ColumnDefinition::Computed(..)));
+        table.sql = self.session.shared.options.cluster.as_ref().map(|_| definition.origin.for_executors(is_computing));
         table.complete(create, &planner)
     }
 

@@ -1,10 +1,11 @@
 //! Runs the statements of a script in order.
 
+use std::sync::Arc;
+
 use datafusion::arrow::array::RecordBatch;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast::Ident;
 use futures::TryStreamExt;
-use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::resume::Resume;

@@ -83,8 +83,8 @@ impl Waiting {
         let (outlet, mut rows) =
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
         rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
-        let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC);
-        let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing, zone)? } else { Vec::new() };
+        let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC).to_owned();
+        let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
         let keys = self
             .plan
             .schema()
@@ -97,6 +97,9 @@ impl Waiting {
         let shown = ShownQuery::new(&self.origin, self.write.as_ref().map(|write| &write.table), sheet);
         let words: Vec<_> = self.origin.expanded().split_whitespace().collect();
         let wording = crc32fast::hash(words.join(" ").to_lowercase().as_bytes());
-        Ok((Query { pipeline, outlet, sink: None, meaning, wording, label: self.origin.label().into(), shown }, rows))
+        Ok((
+            Query { pipeline, outlet, sink: None, meaning, wording, zone, label: self.origin.label().into(), shown },
+            rows,
+        ))
     }
 }

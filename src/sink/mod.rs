@@ -23,7 +23,6 @@ pub use parts::Parts;
 pub use streamed::{Destination, Mark, Output, Staged};
 
 use crate::catalog::Table;
-use crate::format::Kind;
 use crate::source::Location;
 use crate::{Error, Result};
 
@@ -74,8 +73,8 @@ fn check_writable(table: &Table) -> Result<()> {
             Error::new("a workbook or a page is one file").with_help("give the name of a file, and no partitions")
         }
         Location::Sqlite { .. } | Location::Postgres(_) => return Ok(()),
-        Location::Kafka(_) if is_partitioned || table.options.format.kind == Kind::Parquet => {
-            Error::new("a topic takes text, with no partition columns").with_help("set `format` to csv or json")
+        Location::Kafka(_) if is_partitioned => {
+            Error::new("a topic has no partition columns").with_help("declare a PRIMARY KEY to say where records go")
         }
         Location::Kafka(_) => return Ok(()),
         Location::Files(_) | Location::Objects(_) if !table.primary_key.is_empty() => {

@@ -1,11 +1,5 @@
 //! A file or an object, as it was listed.
 
-use super::text::{Coding, Compression, START_BYTES};
-use super::{InputId, Reading};
-use crate::Error;
-use crate::disk::unless_absent;
-use crate::remote::{Download, Object};
-use serde::{Deserialize, Serialize};
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::ops::Range;
@@ -13,6 +7,14 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::text::{Coding, Compression, START_BYTES};
+use super::{InputId, Reading};
+use crate::Error;
+use crate::disk::unless_absent;
+use crate::remote::{Download, Object};
 
 const PINNED_FILES: usize = 100;
 

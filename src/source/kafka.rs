@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{Message, Offset, TopicPartitionList};
+use weir_decode::Index;
 
 use super::chunk::CHUNK_BYTES;
-use super::{Chunk, Ending, Event, InputId, Outlet};
+use super::{Chunk, Ending, Event, InputId, Outlet, Reading};
 use crate::remote::Address;
 use crate::remote::kafka::{PATIENCE, Reports};
 use crate::{Error, Result};
 
-const DEFAULTS: [(&str, &str); 8] = [
+const DEFAULTS: [(&str, &str); 7] = [
     ("group.id", "weir"),
     ("enable.auto.commit", "false"),
     ("enable.auto.offset.store", "false"),
-    ("enable.partition.eof", "true"),
     ("auto.offset.reset", "error"),
     ("isolation.level", "read_committed"),
     // librdkafka's own second would leave a fast reader idle most of the time.
@@ -47,6 +47,28 @@ struct Partition {
     is_unbalanced: bool,
 }
 
+impl Partition {
+    fn push(&mut self, value: &[u8], reading: &Reading, index: &mut Index) {
+        // A tombstone has no value, and is no row.
+        if value.trim_ascii().is_empty() {
+            return;
+        }
+        let start = self.lines.len();
+        self.lines.extend_from_slice(value);
+        if reading.coding.is_json && memchr::memchr2(b'\n', b'\r', value).is_some() {
+            self.lines[start..].iter_mut().filter(|byte| b"\r\n".contains(byte)).for_each(|byte| *byte = b' ');
+        }
+        self.lines.extend((self.lines.last() != Some(&b'\n')).then_some(b'\n'));
+        // By their count too, since the delimiter may turn out to be another.
+        self.is_unbalanced =
+            !reading.coding.is_json && reading.syntax.quoted && memchr::memchr(b'"', value).is_some() && {
+                index.build(&self.lines[start..], reading.syntax);
+                index.record_ends().last() != Some(self.lines.len() - start)
+                    || memchr::memchr_iter(b'"', value).count() % 2 == 1
+            };
+    }
+}
+
 struct Topic {
     consumer: BaseConsumer<Reports>,
     address: Address,
@@ -55,15 +77,26 @@ struct Topic {
     known: BTreeMap<InputId, Option<i64>>,
     partitions: BTreeMap<i32, Partition>,
     skips_lost: bool,
+    index: Index,
     outlet: Outlet,
 }
 
 pub async fn read(address: Address, known: BTreeMap<InputId, Option<i64>>, outlet: Outlet) -> Result<()> {
-    let (name, config) = address.kafka(&DEFAULTS)?;
+    let (name, mut config) = address.kafka(&DEFAULTS)?;
+    config.set("enable.partition.eof", "true");
     let consumer =
         config.create_with_context(Reports::default()).map_err(|error| address.kafka_failure("read", error, None))?;
     let skips_lost = config.get("auto.offset.reset") != Some("error");
-    let mut topic = Topic { consumer, address, name, known, partitions: BTreeMap::new(), skips_lost, outlet };
+    let mut topic = Topic {
+        consumer,
+        address,
+        name,
+        known,
+        partitions: BTreeMap::new(),
+        skips_lost,
+        index: Index::default(),
+        outlet,
+    };
     let read = move || {
         let done = topic.run();
         // Closing takes a tenth of a second, and there is nothing to commit.
@@ -133,23 +166,8 @@ impl Topic {
         while let Some(record) = self.consumer.poll(std::mem::take(&mut wait)).transpose()? {
             let partition = self.partitions.entry(record.partition()).or_default();
             if !partition.is_done {
-                // A tombstone has no value, and is no row.
-                let (value, start) = (record.payload().unwrap_or_default().trim_ascii_end(), partition.lines.len());
-                let value = if self.outlet.reading.coding.is_json || value.is_empty() {
-                    value
-                } else {
-                    record.payload().unwrap_or_default()
-                };
-                partition.lines.extend_from_slice(value);
-                if self.outlet.reading.coding.is_json && memchr::memchr2(b'\n', b'\r', value).is_some() {
-                    partition.lines[start..]
-                        .iter_mut()
-                        .filter(|byte| b"\r\n".contains(byte))
-                        .for_each(|byte| *byte = b' ');
-                }
-                partition.lines.extend(value.last().filter(|&&last| last != b'\n').map(|_| b'\n'));
+                partition.push(record.payload().unwrap_or_default(), &self.outlet.reading, &mut self.index);
                 partition.next = Some(record.offset() + 1);
-                partition.is_unbalanced = !self.outlet.reading.coding.is_json && may_leave_quote_open(value);
             }
             if partition.end.is_some_and(|end| record.offset() + 1 >= end) {
                 partition.is_done |= partition.passed_end.get_or_insert_with(Instant::now).elapsed() >= PAST_THE_END;
@@ -249,10 +267,6 @@ impl Topic {
             "set `'kafka.auto.offset.reset' = 'earliest'` to go on without them, or run with --fresh to start over",
         )
     }
-}
-
-fn may_leave_quote_open(record: &[u8]) -> bool {
-    memchr::memchr_iter(b'"', record).count() % 2 == 1
 }
 
 fn is_passing(error: &KafkaError) -> bool {

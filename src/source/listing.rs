@@ -42,10 +42,7 @@ pub fn fixed_part(pattern: &str) -> PathBuf {
 
 /// Whether a name marks a file that is hidden, or still being written.
 pub fn is_left_out(name: &str) -> bool {
-    let is_partition = name.starts_with('_') && name.contains('=') && !name.starts_with("_weir-");
-    (name.starts_with(['.', '_']) && !is_partition && name != "." && name != "..")
-        || name.ends_with(".tmp")
-        || name.ends_with(".part")
+    (name.starts_with(['.', '_']) && name != "." && name != "..") || name.ends_with(".tmp") || name.ends_with(".part")
 }
 
 fn walk(path: PathBuf, files: &mut Vec<FileEntry>) -> io::Result<()> {

@@ -127,6 +127,8 @@ pub struct Reading {
     /// Whether to skip what the files hold at the start.
     pub from_end: bool,
     pub cut: Cut,
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
+    pub syntax: weir_decode::Syntax,
     pub coding: Coding,
     /// For a format that is not text, cuts a whole file into chunks of rows.
     pub pieces: Option<Pieces>,

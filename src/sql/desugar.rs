@@ -38,7 +38,7 @@ pub fn string(text: impl ToString) -> Expr {
     Expr::value(Value::SingleQuotedString(text.to_string()))
 }
 
-fn integer(value: i32) -> Expr {
+pub fn integer(value: i32) -> Expr {
     Expr::value(Value::Number(value.to_string(), false))
 }
 

@@ -95,14 +95,20 @@ fn show_generated_once(select: &mut Select) -> Result<()> {
         return Ok(());
     }
     for view in &select.lateral_views[select.lateral_views.len() - count..] {
+        let is_explode = matches!(&view.lateral_view, ast::Expr::Function(it) if it.name.to_string().eq_ignore_ascii_case("explode"));
+        let names = if view.lateral_col_alias.is_empty() && is_explode {
+            vec![Ident::new("col")]
+        } else {
+            view.lateral_col_alias.clone()
+        };
         let (Some((first, others)), SelectItem::Wildcard(options)) =
-            (view.lateral_col_alias.split_first(), &mut select.projection[star])
+            (names.split_first(), &mut select.projection[star])
         else {
             return Err(Error::new(format!("beside `*`, the columns of {} need names", view.lateral_view))
                 .with_help("add AS and a name for each"));
         };
         match &mut options.opt_except {
-            Some(except) => except.additional_elements.extend(view.lateral_col_alias.clone()),
+            Some(except) => except.additional_elements.extend(names.clone()),
             none => {
                 *none = Some(ExceptSelectItem { first_element: first.clone(), additional_elements: others.to_vec() })
             }

@@ -63,6 +63,7 @@ impl<'a> Rewrite<'a> {
             }
         }
         let mut names = Names::default();
+        select.from.iter().for_each(|from| names.note_tables(from));
         if select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_))) {
             names.all_but = Some(hidden.iter().map(|(_, name)| name.clone()).collect());
         }
@@ -92,8 +93,8 @@ impl<'a> Rewrite<'a> {
     fn name_column(&self, item: &mut SelectItem, position: usize, names: &mut Names) {
         let (expr, name, is_column) = match &*item {
             SelectItem::UnnamedExpr(expr @ Expr::Identifier(name)) => (expr, name.value.clone(), true),
-            SelectItem::UnnamedExpr(expr @ Expr::CompoundIdentifier(parts)) => {
-                (expr, parts.last().map(|name| name.value.clone()).unwrap_or_default(), true)
+            SelectItem::UnnamedExpr(expr @ Expr::CompoundIdentifier(parts)) if let [.., owner, name] = &parts[..] => {
+                (expr, name.value.clone(), names.tables.contains(&owner.value.to_lowercase()))
             }
             SelectItem::UnnamedExpr(expr) => (expr, expr.to_string(), false),
             SelectItem::ExprWithAlias { expr, alias } => (expr, alias.value.clone(), false),
@@ -123,6 +124,19 @@ struct Names {
     taken: Vec<(String, Option<String>)>,
     /// With `*` in the list, the columns that it leaves out.
     all_but: Option<Vec<String>>,
+    /// The names that qualify a column. After any other comes a field.
+    tables: Vec<String>,
+}
+
+impl Names {
+    fn note_tables(&mut self, from: &TableWithJoins) {
+        for factor in factors(from) {
+            if let TableFactor::NestedJoin { table_with_joins, .. } = factor {
+                self.note_tables(table_with_joins);
+            }
+            self.tables.push(visible_name(factor));
+        }
+    }
 }
 
 fn takes_table(function: &ObjectName) -> bool {
@@ -175,7 +189,10 @@ fn replace(expr: &mut Expr, change: fn(Expr) -> Result<Expr>) -> ControlFlow<Err
 /// The name by which a table in `FROM` qualifies its columns.
 fn visible_name(factor: &TableFactor) -> String {
     let name = match factor {
-        TableFactor::Table { alias: Some(alias), .. } => alias.name.to_string(),
+        TableFactor::Table { alias: Some(alias), .. }
+        | TableFactor::Derived { alias: Some(alias), .. }
+        | TableFactor::Function { alias: Some(alias), .. }
+        | TableFactor::NestedJoin { alias: Some(alias), .. } => alias.name.value.clone(),
         TableFactor::Table { args: Some(call), .. } => call.args.first().map(ToString::to_string).unwrap_or_default(),
         other => other.to_string(),
     };

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::*;
 
-use super::desugar::{binary, call, not_if, string};
+use super::desugar::{binary, call, integer, not_if, string};
 use super::dialect;
 use super::function::{Family, family};
 use super::typed::{Mark, mark_with};
@@ -69,13 +69,14 @@ fn same(a: &Ident, b: &Ident) -> bool {
     a.value.eq_ignore_ascii_case(&b.value)
 }
 
-fn is_random(expr: &Expr) -> bool {
-    let names = ["rand", "randn", "random", "shuffle", "uuid"];
-    let find = |part: &Expr| match part {
-        Expr::Function(it) if names.contains(&&*it.name.to_string().to_lowercase()) => ControlFlow::Break(()),
-        _ => ControlFlow::Continue(()),
+/// Whether `expr` calls a function whose name `is_sought`.
+fn has_call(expr: &Expr, skips_aggregates: bool, is_sought: impl Fn(&str) -> bool) -> bool {
+    let mut is_found = false;
+    let change = |part: &mut Expr| {
+        is_found |= matches!(part, Expr::Function(it) if is_sought(&it.name.to_string().to_lowercase()))
     };
-    visit_expressions(expr, find).is_break()
+    let _ = VisitMut::visit(&mut expr.clone(), &mut Own { change, skips_aggregates, depth: 0 });
+    is_found
 }
 
 /// Lets an alias be used further on in the select list where no column has its name, and in `HAVING` always.
@@ -85,7 +86,11 @@ pub fn resolve_aliases(select: &mut Select) {
         let meant = &aliases.iter().rfind(|it| same(&it.0, name))?.1;
         let refusal =
             || call("raise_error", [string(format!("`{name}` is random, so only a query around its own can use it"))]);
-        Some(if is_random(meant) { refusal() } else { Expr::Nested(Box::new(meant.clone())) })
+        Some(if has_call(meant, true, |name| ["rand", "randn", "random", "shuffle", "uuid"].contains(&name)) {
+            refusal()
+        } else {
+            Expr::Nested(Box::new(meant.clone()))
+        })
     };
     for item in &mut select.projection {
         let SelectItem::ExprWithAlias { expr, alias } = item else { continue };
@@ -103,13 +108,22 @@ pub fn resolve_aliases(select: &mut Select) {
 
 /// Adds the `USING` keys of `from` to the front of `keys`.
 fn gather_keys(from: &mut TableWithJoins, keys: &mut Vec<(Ident, Mark)>) -> Result<()> {
-    let within = |factor: &mut TableFactor, keys: &mut _| match factor {
-        TableFactor::NestedJoin { table_with_joins, .. } => gather_keys(table_with_joins, keys),
-        _ => Ok(()),
+    let within = |factor: &mut TableFactor, keys: Option<&mut Vec<_>>| {
+        let TableFactor::NestedJoin { table_with_joins, alias } = factor else { return Ok(()) };
+        let mut apart = Vec::new();
+        gather_keys(table_with_joins, keys.filter(|_| alias.is_none()).unwrap_or(&mut apart))?;
+        match apart.iter().find(|(_, mark)| *mark == Mark::EitherKey) {
+            Some((name, _)) => {
+                Err(Error::new(format!("a right or full join USING ({name}) cannot stand in these parentheses"))
+                    .with_help("write SELECT * FROM inside them")
+                    .at_word("using"))
+            }
+            None => Ok(()),
+        }
     };
-    within(&mut from.relation, keys)?;
+    within(&mut from.relation, Some(keys))?;
     for join in &mut from.joins {
-        within(&mut join.relation, keys)?;
+        within(&mut join.relation, None)?;
         use JoinOperator::*;
         match &mut join.join_operator {
             Semi(on) => join.join_operator = LeftSemi(on.clone()),
@@ -231,18 +245,9 @@ fn spell_out_in(expr: &mut Expr, is_negated: bool) -> Result<()> {
         | Expr::IsFalse(inner)
         | Expr::IsNotFalse(inner) => spell_out_in(inner, true),
         Expr::InSubquery { expr: value, subquery, negated } if is_negated || *negated => {
-            let counted = |test: &str| {
-                let mut query =
-                    dialect::parser_of(&format!("SELECT {test} FROM (SELECT 1) listed(item)")).parse_query()?;
-                if let SetExpr::Select(select) = query.body.as_mut()
-                    && let TableFactor::Derived { subquery: inner, .. } = &mut select.from[0].relation
-                {
-                    *inner = subquery.clone();
-                }
-                Ok::<_, Error>(Expr::Subquery(query))
-            };
-            let no_value = binary(Expr::IsNull(value.clone()), BinaryOperator::And, counted("count(*) > 0")?);
-            let unknown = binary(counted("count(*) > count(item)")?, BinaryOperator::Or, no_value);
+            let no_value =
+                binary(Expr::IsNull(value.clone()), BinaryOperator::And, counting(subquery, |_| integer(0))?);
+            let unknown = binary(counting(subquery, |item| call("count", [item]))?, BinaryOperator::Or, no_value);
             let found = Expr::InSubquery { expr: value.clone(), subquery: subquery.clone(), negated: false };
             *expr = not_if(
                 *negated,
@@ -262,6 +267,31 @@ fn spell_out_in(expr: &mut Expr, is_negated: bool) -> Result<()> {
             done
         }
     }
+}
+
+/// Whether `subquery` has more rows than the number that `than` makes of its one column.
+fn counting(subquery: &Query, than: impl Fn(Expr) -> Expr) -> Result<Expr> {
+    let test =
+        |item| vec![SelectItem::UnnamedExpr(binary(call("count", [integer(1)]), BinaryOperator::Gt, than(item)))];
+    let mut query = Box::new(subquery.clone());
+    // Inside another query, it could not use the columns of the one around it.
+    if let SetExpr::Select(select) = query.body.as_mut()
+        && let [SelectItem::UnnamedExpr(item) | SelectItem::ExprWithAlias { expr: item, .. }] = &select.projection[..]
+        && matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty())
+        && (&select.having, &select.qualify, &select.distinct) == (&None, &None, &None)
+        && (&query.order_by, &query.limit_clause) == (&None, &None)
+        && !has_call(item, false, |name| family(name) != Some(Family::Scalar))
+    {
+        select.projection = test(item.clone());
+        return Ok(Expr::Subquery(query));
+    }
+    let mut around = dialect::parser_of("SELECT 1 FROM (SELECT 1) listed(item)").parse_query()?;
+    if let SetExpr::Select(select) = around.body.as_mut()
+        && let TableFactor::Derived { subquery: inner, .. } = &mut select.from[0].relation
+    {
+        (*inner, select.projection) = (query, test(Expr::Identifier(Ident::new("item"))));
+    }
+    Ok(Expr::Subquery(around))
 }
 
 /// Fills in `grouping_id()`, and drops the total of no rows, which Spark does not give.
@@ -286,8 +316,7 @@ pub fn complete_grouping_sets(select: &mut Select) {
         }
         ControlFlow::<()>::Continue(())
     });
-    let number = |digits: &str| Expr::value(Value::Number(digits.into(), false));
-    let has_rows = binary(call("count", [number("1")]), BinaryOperator::Gt, number("0"));
+    let has_rows = binary(call("count", [integer(1)]), BinaryOperator::Gt, integer(0));
     select.having =
         Some(select.having.take().into_iter().fold(has_rows, |all, own| binary(all, BinaryOperator::And, own)));
 }

@@ -94,11 +94,12 @@ impl Script {
             Some((name.rsplit(':').next()?.trim().to_owned(), value.split(';').next()?.trim().to_owned()))
         };
         let (plain, _) = Expanded::new(&self.clone().without_variables(), &HashMap::new());
-        let (mut text, tokens) = (plain.text.clone(), raw_tokens(&plain.text).unwrap_or_default());
-        for comment in tokens.iter().rev().filter(|token| is_comment(token)) {
-            text.replace_range(plain.range(comment), "\n");
-        }
-        text.lines().map(str::trim_start).filter(|line| line.is_char_boundary(4)).filter_map(assignment).collect()
+        let tokens = raw_tokens(&plain.text).unwrap_or_default();
+        let comments: Vec<_> =
+            tokens.iter().filter(|token| is_comment(token)).map(|token| plain.range(token)).collect();
+        let is_live = |(_, start): &(&str, &usize)| !comments.iter().any(|comment| comment.contains(start));
+        let lines = self.text.lines().zip(&plain.line_starts).filter(is_live).map(|(line, _)| line.trim_start());
+        lines.filter(|line| line.is_char_boundary(4)).filter_map(assignment).collect()
     }
 }
 
@@ -259,6 +260,18 @@ impl Origin {
     /// The statement's text, with the values of all its variables.
     pub fn expanded(&self) -> &str {
         &self.expanded.text[self.range()]
+    }
+
+    /// A `CREATE` with stars for its secrets. If its columns `are_computed`, their expressions stay as they are.
+    pub fn for_executors(&self, are_computed: bool) -> String {
+        let mut depth = 0;
+        let end_of_columns = self.tokens.iter().filter(|_| are_computed).find(|it| {
+            depth += i32::from(it.token == Token::LParen) - i32::from(it.token == Token::RParen);
+            depth == 0 && it.token == Token::RParen
+        });
+        let kept = end_of_columns.map_or(0, |it| self.expanded.range(it).end - self.range().start);
+        let (columns, options) = self.expanded().split_at(kept);
+        format!("{columns}{}", hide_secrets(options))
     }
 
     /// The statement's text, with the values of its variables, but not of those from the environment.

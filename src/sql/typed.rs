@@ -190,7 +190,7 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
                 null_treatment: it.null_treatment,
                 over: None,
             };
-            builder.with_clauses(&clauses).call(&listed(call.func.name()), builder.with_named_casts(it.args))
+            builder.with_clauses(&clauses).call(&listed(call.func.name()), it.args)
         }
         Expr::WindowFunction(call) => {
             let it = call.params;
@@ -202,7 +202,7 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
                 null_treatment: it.null_treatment,
                 over,
             };
-            builder.with_clauses(&clauses).call(&listed(call.fun.name()), builder.with_named_casts(it.args))
+            builder.with_clauses(&clauses).call(&listed(call.fun.name()), it.args)
         }
         Expr::Cast(cast) => builder.cast(*cast.expr, cast.field.data_type()),
         Expr::TryCast(cast) => builder.lenient().cast(*cast.expr, cast.field.data_type()),

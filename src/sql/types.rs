@@ -5,7 +5,6 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, TimeUnit};
 use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::sql::sqlparser::ast::{ArrayElemTypeDef, DataType as Sql, ExactNumberInfo, TimezoneInfo};
-
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::dialect;
@@ -35,6 +34,10 @@ const NAMES: [&str; 15] = [
 pub fn arrow_type(sql: &Sql, zone: &Arc<str>) -> Result<DataType> {
     let unknown = || Error::unknown("type", &sql.to_string().to_uppercase(), NAMES);
     Ok(match sql {
+        Sql::Interval { .. } => {
+            return Err(Error::new("nothing can be cast to INTERVAL, or stored as one")
+                .with_help("write it like INTERVAL '5' MINUTE"));
+        }
         Sql::String(_) | Sql::Text | Sql::Varchar(_) | Sql::Char(_) | Sql::Character(_) | Sql::CharacterVarying(_) => {
             DataType::Utf8View
         }

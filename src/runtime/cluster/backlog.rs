@@ -11,8 +11,8 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::execution::SessionState;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Failure, Link, MOST_SHARDS, SHARD_BYTES, settle, shards};
-use super::shard::{Reading, ShardExec, Work};
+use super::client::{Failure, Link, settle, shard_count, shards};
+use super::shard::{Account, Reading, ShardExec, Work};
 use super::wire::{Batches, SentBranch, SentTable};
 use crate::catalog::{ColumnKind, Table};
 use crate::checkpoint::StreamRecord;
@@ -40,7 +40,7 @@ pub struct Outcome {
 }
 
 impl Backlog {
-    pub async fn read(&self, reading: &Reading, entry: &FileEntry) -> Result<Outcome> {
+    pub async fn read(&self, reading: &Reading, entry: &FileEntry, account: &mut Account) -> Result<()> {
         let (context, table) = (reading.state.task_ctx(), &reading.table);
         let branches = self.branches.iter().map(|it| it.receive(table, &context)).collect::<Result<Vec<_>>>()?;
         let ending = if self.is_final { Some(Ending::Complete) } else { entry.object.as_ref().map(|_| Ending::ForNow) };
@@ -52,6 +52,7 @@ impl Backlog {
         );
         let mut feed =
             Feed::start(table.clone(), branches.clone(), reading.state.execution_props(), start, &reading.shared)?;
+        feed.intake.is_quiet = true;
         let combine = |outputs: &mut Vec<RecordBatch>, branch: &Branch| match branch.steps.0.last() {
             Some(Step::PreAggregate(aggregation)) => aggregation.combine(outputs).map(|one| *outputs = vec![one]),
             _ => Ok(()),
@@ -70,7 +71,9 @@ impl Backlog {
         }
         feed.outputs.iter_mut().zip(&branches).try_for_each(|(all, it)| combine(all, it))?;
         let partials = std::mem::take(&mut feed.outputs).into_iter().map(|one| Batches(one[0].schema(), one)).collect();
-        Ok(Outcome { stream: feed.record(true), partials })
+        account.backlog = Some(Outcome { stream: feed.record(true), partials });
+        account.take_notices(&mut feed.intake);
+        Ok(())
     }
 }
 
@@ -118,9 +121,7 @@ pub async fn read_backlog(
     let link = Link::open(scheduler, state.config()).await?;
     let work = Work::Backlog(Backlog { branches: sent_branches, clock: stream.clock, is_final });
     let task = link.task((0, 0), sent, work, Batches(Arc::new(Schema::empty()), Vec::new()))?;
-    let count = ((text_size(table, &files) / SHARD_BYTES).min(MOST_SHARDS) as usize)
-        .max(shared.options.threads.get())
-        .min(files.len());
+    let count = shard_count(text_size(table, &files)).max(shared.options.threads.get()).min(files.len());
     let done = link.run(0, &ShardExec::of(task, &shards(table, &files, count, false))?).await;
     let (_, accounts) = done.map_err(|(Failure::Input(error, ..) | Failure::Other(error))| error)?;
     settle(table, &files, accounts.iter(), shared)?;

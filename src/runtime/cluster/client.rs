@@ -30,6 +30,7 @@ use super::obstacle::obstacle;
 use super::shard::{Account, Piece, Report, ShardExec, Task, Work};
 use super::wire::{Batches, SentTable, from_json};
 use crate::catalog::Table;
+use crate::format::warn_of_missing_column;
 use crate::observe::Reject;
 use crate::runtime::Shared;
 use crate::runtime::opening::reading;
@@ -38,8 +39,8 @@ use crate::source::FileEntry;
 use crate::{Error, Result};
 
 /// About how much text one task reads.
-pub const SHARD_BYTES: u64 = 64 << 20;
-pub const MOST_SHARDS: u64 = 256;
+const SHARD_BYTES: u64 = 64 << 20;
+const MOST_SHARDS: u64 = 256;
 
 /// How often a job is submitted, if executors keep going away between its end and the fetching of its result.
 const ATTEMPTS: usize = 3;
@@ -67,11 +68,14 @@ pub fn configure(settings: &mut ConfigOptions, plan: &LogicalPlan, bytes: u64) {
         may_fail |= node.expressions().iter().any(|expr| expr.exists(may_be_several).unwrap_or(true));
         Ok(TreeNodeRecursion::Continue)
     });
-    settings.execution.target_partitions =
-        settings.execution.target_partitions.max((bytes / SHARD_BYTES).min(MOST_SHARDS) as usize);
+    settings.execution.target_partitions = settings.execution.target_partitions.max(shard_count(bytes));
     settings.optimizer.enable_round_robin_repartition = false;
     settings.optimizer.enable_physical_uncorrelated_scalar_subquery = may_fail;
     let _ = settings.set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false");
+}
+
+pub fn shard_count(text_bytes: u64) -> usize {
+    (text_bytes / SHARD_BYTES).min(MOST_SHARDS) as usize
 }
 
 /// Cuts `files` into `count` shards of about one size. Only with `divides` is a file shared among several.
@@ -204,9 +208,10 @@ fn explain(error: Error) -> Error {
             .with_help("see that its scheduler runs, and try again");
     }
     let dumped = error.message().rsplit_once("message: \"").and_then(|(_, rest)| rest.split_once("\", help: "));
+    let dumped = dumped.or_else(|| error.message().rsplit_once("(\"")?.1.rsplit_once("\")"));
     let Some((cause, rest)) = dumped else { return Error::io("run the query on the cluster", error.message()) };
     let help = rest.strip_prefix("Some(\"").and_then(|rest| rest.split_once("\"), pointer:")).map(|(help, _)| help);
-    let plain = |text: &str| text.replace("\\\"", "\"");
+    let plain = |text: &str| serde_json::from_str(&format!("\"{text}\"")).unwrap_or_else(|_| text.to_owned());
     help.map(plain).into_iter().fold(Error::new(plain(cause)), Error::with_help)
 }
 
@@ -218,6 +223,7 @@ pub fn settle<'a>(
     shared: &Shared,
 ) -> Result<()> {
     let (mut rows, mut lines, mut warning) = (0, 0, None);
+    let mut unseen: Option<Vec<String>> = None;
     for (&(_, file, start), (end, account)) in accounts {
         (rows, lines) = if start == 0 { (0, 0) } else { (rows, lines) };
         let mut rejects: Vec<_> =
@@ -232,8 +238,10 @@ pub fn settle<'a>(
         shared.observer.read(new, end - start);
         shared.observer.reject(&rejects)?;
         account.notices.iter().for_each(|notice| tracing::info!("{notice}"));
+        unseen.get_or_insert_with(|| account.unseen.clone()).retain(|column| account.unseen.contains(column));
         warning = warning.or(account.warning.as_ref());
     }
+    unseen.iter().flatten().for_each(|column| warn_of_missing_column(&table.name, column));
     warning.iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(())
 }

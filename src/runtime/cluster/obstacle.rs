@@ -7,6 +7,12 @@ use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
+/// Whether `step` may give rows before one of its scans has ended.
+fn passes_rows_as_read(step: &Arc<dyn ExecutionPlan>) -> bool {
+    let waits = step.name().starts_with("Sort") || (step.name() == "AggregateExec" && step.fetch().is_none());
+    step.name() == "Shards" || (!waits && step.children().into_iter().any(passes_rows_as_read))
+}
+
 /// Why a plan with this `step` must run on the client.
 pub fn obstacle(step: &Arc<dyn ExecutionPlan>) -> Option<&'static str> {
     let needs_all_rows = step.downcast_ref::<HashJoinExec>().is_some_and(|join| join.null_aware)
@@ -26,6 +32,9 @@ pub fn obstacle(step: &Arc<dyn ExecutionPlan>) -> Option<&'static str> {
         _ if needs_all_rows => Some("one of its joins has no key to divide the rows by"),
         _ if has_clause => Some("one of its window functions has IGNORE NULLS, DISTINCT or FILTER"),
         _ if windows.is_some() && has_constants => Some("one of its window functions is over a constant"),
+        name if step.fetch().is_some() && !name.starts_with("Sort") && passes_rows_as_read(step) => {
+            Some("its LIMIT would stop the executors before they had accounted for their rows")
+        }
         "ScalarSubqueryExec" => Some("one of its subqueries may give several rows"),
         "PlaceholderRowExec" | "EmptyExec" => Some("a part of it reads no table"),
         _ => None,

@@ -28,6 +28,7 @@ use crate::catalog::Table;
 use crate::disk::Blob;
 use crate::plan::ScanPlan;
 use crate::runtime::Shared;
+use crate::runtime::intake::{self, Intake};
 use crate::runtime::rows::Item;
 use crate::runtime::scan::Scan;
 use crate::source::{Ending, FileEntry, InputId};
@@ -69,6 +70,17 @@ pub struct Account {
     /// What the user is to be told of the file, and warned of.
     pub notices: Vec<String>,
     pub warning: Option<String>,
+    /// The wanted columns that no record has had.
+    pub unseen: Vec<String>,
+}
+
+impl Account {
+    pub fn take_notices(&mut self, intake: &mut Intake<impl intake::Work>) {
+        self.notices = std::mem::take(&mut intake.unsaid);
+        let decoder = &intake.reader.decoder;
+        (self.warning, self.unseen) =
+            (decoder.doubted.get().cloned(), decoder.unseen_columns().map(|(name, _)| name.clone()).collect());
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -169,7 +181,7 @@ impl Task {
         for piece in pieces {
             let (entry, before, mut account) = (&reading.files[piece.0], observer.rows_read(), Account::default());
             if let Work::Backlog(backlog) = &self.work {
-                account.backlog = Some(backlog.read(&reading, entry).await?);
+                backlog.read(&reading, entry, &mut account).await?;
             }
             if let Some(scan) = &scan {
                 let is_last = piece.1.end == entry.size;
@@ -186,8 +198,7 @@ impl Task {
                         return Ok(());
                     }
                 }
-                (account.notices, account.warning) =
-                    (std::mem::take(&mut intake.unsaid), scan.reader.decoder.doubted.get().cloned());
+                account.take_notices(&mut intake);
                 // Each piece that ends between records shows that the next starts at one.
                 let lines = intake.input(InputId(0)).map_or(Some(0), |input| input.whole_lines());
                 account.lines =

@@ -150,9 +150,9 @@ impl Connection {
             }
             _ => Vec::new(),
         };
+        views.try_out(&dropped, &script, &schema).await?;
         for name in &dropped {
             if views.has(name)? {
-                views.try_out(name, &script, &schema).await?;
                 views.end(name).await?;
             }
         }

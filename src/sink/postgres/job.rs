@@ -1,14 +1,16 @@
 //! A streaming job's writes to a table of PostgreSQL. Each also moves the table's mark on, so it is safe to try again.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_postgres::Client;
+
 use super::{Done, Target};
 use crate::operator::{Changes, Saved};
 use crate::remote::postgres::{Database, PATIENCE};
 use crate::sink::shape::Shape;
 use crate::sink::streamed::Mark;
 use crate::{Error, Result};
-use std::sync::Arc;
-use std::time::Duration;
-use tokio_postgres::Client;
 
 /// How long a streaming job waits for its server, before it fails and leaves the rest to its next run.
 const JOB_PATIENCE: Duration = Duration::from_secs(600);

@@ -48,19 +48,6 @@ impl Builder<'_> {
         };
         Ok(self.apply("cast", to.clone(), body, vec![value]))
     }
-
-    /// DataFusion names a call as if its own casts were not there, and could not tell `sum(bigint(x))` from `sum(x)`.
-    pub fn with_named_casts(&self, arguments: Vec<Expr>) -> Vec<Expr> {
-        let named = |argument| match argument {
-            Expr::Cast(it)
-                if it.field.data_type().is_numeric() && self.type_of(&it.expr).is_ok_and(|from| from.is_numeric()) =>
-            {
-                self.apply("cast", it.field.data_type().clone(), convert::cast, vec![*it.expr])
-            }
-            other => other,
-        };
-        arguments.into_iter().map(named).collect()
-    }
 }
 
 fn is_lossless(from: &DataType, to: &DataType) -> bool {

@@ -214,9 +214,7 @@ impl Builder<'_> {
                 Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _) => {
                     it.nanoseconds != 0 || is_multiple && it.days != 0
                 }
-                Expr::Column(_) | Expr::ScalarSubquery(_) => {
-                    self.type_of(part).is_ok_and(|it| is_span(&it) || it.is_nested())
-                }
+                Expr::Column(_) | Expr::ScalarSubquery(_) => self.type_of(part).is_ok_and(|it| holds_span(&it)),
                 _ => false,
             })
         };
@@ -247,6 +245,14 @@ impl Builder<'_> {
             (Multiply, count, Interval(_)) if count.is_integer() => self.arithmetic(op, right, left),
             _ => Err(mismatch(op, types)),
         }
+    }
+}
+
+fn holds_span(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::List(item) | DataType::Map(item, _) => holds_span(item.data_type()),
+        DataType::Struct(fields) => fields.iter().any(|field| holds_span(field.data_type())),
+        other => matches!(other, DataType::Interval(_) | DataType::Duration(_)),
     }
 }
 

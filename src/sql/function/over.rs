@@ -39,9 +39,6 @@ impl Builder<'_> {
     /// Calls the function `name`, in the way that the list's `prefix` says.
     pub(super) fn over_rows(&self, prefix: &str, name: &str, mut args: Vec<Expr>) -> Result<Expr> {
         let mut clauses = self.clauses.cloned().unwrap_or_default();
-        if name == "array_agg" {
-            args = self.with_named_casts(args);
-        }
         if let Some(filter) = &clauses.filter {
             // DataFusion evaluates arguments on the rows that FILTER leaves out, too.
             for argument in args.iter_mut().filter(|argument| may_fail(argument)) {

@@ -277,6 +277,7 @@ fn date_field(field: &str) -> Result<&'static str> {
         "second" | "s" | "sec" | "seconds" | "secs" => {
             "CAST(pmod(unix_micros(a), 60000000) * 0.000001 AS DECIMAL(8, 6))"
         }
+        "epoch" => return Err(Error::new("weir has no field EPOCH").with_help("write unix_seconds(time)")),
         _ => return Err(Error::new(format!("`{field}` is no field of a date or time"))),
     })
 }

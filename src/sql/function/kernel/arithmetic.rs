@@ -20,6 +20,12 @@ pub const KERNELS: &[Entry] = &[
     ("canonical", Returns::Double, |args| {
         Ok(Arc::new(args.array(0).0.as_primitive::<Float64Type>().unary::<_, Float64Type>(canonical)))
     }),
+    // DataFusion's makes an array of each row.
+    ("array_length", Returns::Unsigned, |args| {
+        let (lists, is_constant) = args.array(0);
+        let length = |row| Some(i64::from(lists.as_list_opt::<i32>()?.value_length(if is_constant { 0 } else { row })));
+        args.map(|row| Ok(length(row)))
+    }),
     ("conv", Returns::Text, conv),
     ("element_index", Returns::BigInt, |args| {
         let (index, size) = (args.native::<i32>(0), args.native::<i32>(1));

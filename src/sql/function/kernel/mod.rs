@@ -43,6 +43,7 @@ pub enum Returns {
     Boolean,
     Int,
     BigInt,
+    Unsigned,
     Wide,
     Double,
     Date,
@@ -90,10 +91,11 @@ impl Hash for Kernel {
 pub fn may_fail(expr: &Expr) -> bool {
     let fails = |node: &Expr| {
         let Expr::ScalarFunction(call) = node else { return Ok(false) };
-        Ok(["abs", "parse_url", "url_decode"].contains(&call.name())
+        Ok(["parse_url", "url_decode"].contains(&call.name())
             || call.func.inner().downcast_ref::<Kernel>().is_some_and(|it| {
                 !it.lenient
                     && ![
+                        "array_length",
                         "widen",
                         "substr",
                         "canonical",
@@ -147,6 +149,7 @@ impl Builder<'_> {
             Returns::Boolean => DataType::Boolean,
             Returns::Int => DataType::Int32,
             Returns::BigInt => DataType::Int64,
+            Returns::Unsigned => DataType::UInt64,
             Returns::Wide => DataType::Decimal128(38, 0),
             Returns::Double => DataType::Float64,
             Returns::Dates => DataType::new_list(DataType::Date32, true),
