@@ -76,9 +76,12 @@ impl RowGroups {
 fn seems_to_have_at_most(most: usize, batches: &[RecordBatch], column: usize, width: usize) -> bool {
     let parts: Vec<_> = batches.iter().map(|batch| batch.column(column).to_data()).collect();
     let rows: usize = parts.iter().map(|part| part.len()).sum();
-    let values =
-        parts.iter().flat_map(|part| part.buffers()[0][part.offset() * width..].chunks(width).take(part.len()));
-    let sample: Vec<_> = values.step_by((rows / SAMPLE_VALUES) | 1).collect();
+    let stride = width * ((rows / SAMPLE_VALUES) | 1);
+    let mut sample = Vec::with_capacity(2 * SAMPLE_VALUES);
+    for part in &parts {
+        let values = &part.buffers()[0][part.offset() * width..][..part.len() * width];
+        sample.extend(values.chunks(stride).map(|values| &values[..width]));
+    }
     let expected = most as f64 * -(-(sample.len() as f64) / most as f64).exp_m1();
-    sample.into_iter().collect::<foldhash::HashSet<_>>().len() as f64 <= expected
+    foldhash::HashSet::from_iter(sample).len() as f64 <= expected
 }
