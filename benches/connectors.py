@@ -24,6 +24,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count, islice
 from pathlib import Path
+from typing import Self
 
 from feed import running
 from harness import Failed, note, run, table
@@ -259,7 +260,7 @@ class Topic:
         producing = ["enable.idempotence=true", "enable.sparse.connections=false", "partitioner=murmur2_random"]
         self.produce = [*kcat, "-P", *(f"-X{it}" for it in [*producing, "sticky.partitioning.linger.ms=0"]), "-l"]
 
-    def __enter__(self) -> "Topic":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -114,7 +114,6 @@ impl Producer {
             ("partitioner", "murmur2_random"),
             // A queue that outgrows the processor's cache halves the rate.
             ("queue.buffering.max.messages", "10000"),
-            ("linger.ms", "1"),
             ("delivery.report.only.error", "true"),
         ];
         let (topic, config) = address.kafka(&defaults)?;
@@ -128,16 +127,15 @@ impl Producer {
 
     /// Queues a record, and waits if the queue is full.
     pub fn send(&mut self, value: &[u8]) -> Result<()> {
-        self.send_keyed(value, None)
+        self.queue(BaseRecord::to(&self.topic).payload(value))
     }
 
-    pub(crate) fn send_keyed(&mut self, value: &[u8], key_and_sequence: Option<(&[u8], &[u8])>) -> Result<()> {
-        let mut record = BaseRecord::<[u8], [u8]>::to(&self.topic).payload(value);
-        if let Some((key, sequence)) = key_and_sequence {
-            record = record
-                .key(key)
-                .headers(OwnedHeaders::new_with_capacity(1).insert(Header { key: SEQUENCE, value: Some(sequence) }));
-        }
+    pub(crate) fn send_keyed(&mut self, value: &[u8], key: &[u8], sequence: &[u8], millis: i64) -> Result<()> {
+        let headers = OwnedHeaders::new_with_capacity(1).insert(Header { key: SEQUENCE, value: Some(sequence) });
+        self.queue(BaseRecord::to(&self.topic).payload(value).key(key).headers(headers).timestamp(millis))
+    }
+
+    fn queue(&self, mut record: BaseRecord<[u8], [u8]>) -> Result<()> {
         let mut waited = 0;
         while let Err((error, unsent)) = self.client.send(record) {
             if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {

@@ -1,7 +1,6 @@
 //! Rows as records of a Kafka topic, at least once. A repeat has the same key and `weir-sequence` as its original.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::RecordBatch;
@@ -62,13 +61,13 @@ impl KafkaSink {
         let keyed =
             if self.key.is_empty() { operation.map(|_| batch.clone()) } else { Some(batch.project(&self.key)?) };
         let keys = keyed.map(|it| TextWriter::new(TextFormat::Delimited(b','), it.schema()).lines(&it)).transpose()?;
-        let mut sequence = Vec::new();
+        let (mut sequence, millis) = (format!("{}/", self.sequence.0).into_bytes(), crate::types::now() / 1000);
         for row in 0..batch.num_rows() {
-            sequence.clear();
-            let _ = write!(sequence, "{}/{}", self.sequence.0, self.sequence.1);
+            sequence.truncate(self.sequence.0.len() + 1);
+            sequence.extend_from_slice(itoa::Buffer::new().format(self.sequence.1).as_bytes());
             self.sequence.1 += 1;
             let key = keys.as_ref().map_or(&sequence[..], |keys| keys.get(row));
-            self.producer.send_keyed(values.get(row), Some((key, &sequence)))?;
+            self.producer.send_keyed(values.get(row), key, &sequence, millis)?;
         }
         Ok(())
     }
