@@ -111,7 +111,7 @@ impl Catalog {
         match self.find(&schema, &name, is_bare)? {
             Some(found) => Ok(found),
             None if self.temporary.contains_key(&name) => {
-                Err(Error::new(format!("`{name}` is temporary, so it is in no schema"))
+                Err(Error::new(format!("unknown table `{schema}.{name}`: a temporary one is in no schema"))
                     .with_help("write its name alone")
                     .at_word(&name))
             }

@@ -21,10 +21,11 @@ pub static LOG_FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 /// The line to log, if logs are to be JSON.
 fn as_json(level: Level, target: &str, message: &str) -> Option<String> {
+    LOG_FORMAT.get().filter(|&&format| format == LogFormat::Json)?;
     let timestamp = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Micros, true);
     let line =
         serde_json::json!({ "timestamp": timestamp, "level": level.as_str(), "target": target, "message": message });
-    (LOG_FORMAT.get() == Some(&LogFormat::Json)).then(|| line.to_string())
+    Some(line.to_string())
 }
 
 /// `text` with control characters spelled out, so that data cannot steer a terminal.

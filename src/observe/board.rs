@@ -98,6 +98,10 @@ impl Board {
         drop(if let Some(figures) = figures { jobs.insert(id, figures) } else { jobs.remove(&id) });
     }
 
+    pub(crate) fn is_filling(&self, table: &(String, String)) -> bool {
+        self.0.lock().queries.values().any(|query| query.is_running && query.table.as_ref() == Some(table))
+    }
+
     pub(crate) fn is_looked_at(&self) -> bool {
         self.0.lock().looked_at.is_some_and(|at| at.elapsed() < ATTENTION)
     }

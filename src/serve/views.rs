@@ -78,9 +78,8 @@ impl Views {
     pub fn has(&self, name: &Name) -> Result<bool> {
         let found =
             self.owner.catalog().find(&name.0, &name.1, false).ok().flatten().filter(|it| it.create.materialized);
-        let (queries, _) = self.owner.options().board.as_ref().map(|board| board.look()).unwrap_or_default();
-        match queries.values().any(|it| it.is_running && it.table.as_ref() == Some(name)) && !self.state(name).exists()
-        {
+        let is_filled = self.owner.options().board.as_ref().is_some_and(|board| board.is_filling(name));
+        match is_filled && !self.state(name).exists() {
             true => Err(Error::new(format!("`{}` is being filled by the server's job", name.1))
                 .with_help("change the job's file, and restart the server")),
             false => Ok(found.is_some()),

@@ -95,8 +95,7 @@ impl Waiting {
         let sheet =
             Sheet { order: pipeline.order.clone(), keys, ..Sheet::new(plan.schema().as_arrow(), &self.names, kind) };
         let shown = ShownQuery::new(&self.origin, self.write.as_ref().map(|write| &write.table), sheet);
-        let words: Vec<_> = self.origin.expanded().split_whitespace().collect();
-        let wording = crc32fast::hash(words.join(" ").to_lowercase().as_bytes());
+        let wording = crc32fast::hash(self.origin.text().split_whitespace().collect::<Vec<_>>().join(" ").as_bytes());
         Ok((
             Query { pipeline, outlet, sink: None, meaning, wording, zone, label: self.origin.label().into(), shown },
             rows,

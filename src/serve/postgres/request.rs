@@ -157,6 +157,7 @@ impl Request {
             (self.tokens[..place].iter().rfind(is_solid)?, self.tokens[place + 1..].iter().find(is_solid));
         let ends_cast = before.to_string().eq_ignore_ascii_case("as") && after == Some(&Token::RParen);
         let is_declared = self.words.first().is_some_and(|word| word == "create")
+            && self.tokens[..place].contains(&Token::LParen)
             && !self.words.contains(&"select".into())
             && matches!(before, Token::Word(_));
         (ends_cast || ((is_declared || *before == Token::DoubleColon) && after != Some(&Token::LParen))).then_some(own)
