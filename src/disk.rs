@@ -77,15 +77,16 @@ pub fn append_at(path: &Path, at: u64, bytes: &mut impl io::Read) -> io::Result<
 /// A file that is to be synced. What has been written goes to the disk meanwhile, so that little is left for the end.
 pub struct Settling {
     file: File,
-    unsynced: usize,
+    /// `None` if it need not outlast a crash after all.
+    unsynced: Option<usize>,
     syncing: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl Settling {
     const STEP_BYTES: usize = 16 << 20;
 
-    pub fn new(file: File) -> Self {
-        Self { file, unsynced: 0, syncing: None }
+    pub fn new(file: File, is_lasting: bool) -> Self {
+        Self { file, unsynced: is_lasting.then_some(0), syncing: None }
     }
 
     /// An error is reported to one sync only, so none may be dropped.
@@ -102,11 +103,11 @@ impl Settling {
 
 impl io::Write for Settling {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.unsynced >= Self::STEP_BYTES && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+        if self.unsynced >= Some(Self::STEP_BYTES) && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
             let file = self.wait().and_then(|()| self.file.try_clone())?;
-            (self.syncing, self.unsynced) = (Some(std::thread::spawn(move || file.sync_data())), 0);
+            (self.syncing, self.unsynced) = (Some(std::thread::spawn(move || file.sync_data())), Some(0));
         }
-        self.file.write(bytes).inspect(|count| self.unsynced += count)
+        self.file.write(bytes).inspect(|count| self.unsynced = self.unsynced.map(|bytes| bytes + count))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -18,6 +18,9 @@ use crate::{Error, Result};
 /// A commit is due at once when this much is held for it.
 const HELD_BYTES: usize = 64 << 20;
 
+/// The rows for a database or a topic go through the checkpoint, and are copied about this often on the way.
+const LOGGED_COPIES: usize = 4;
+
 /// The room that is assumed while a commit is under way: enough that what is held decides first.
 const ROOM_DURING_COMMIT: u64 = HELD_BYTES as u64;
 
@@ -141,7 +144,8 @@ impl Durable {
             (sink.is_due, self.has_news) = (true, true);
             sink.has_right_open_rows &= !statement.is_replaced_whole;
             if !statement.is_replaced_whole {
-                self.held_bytes += size(changes);
+                let is_logged = statement.record.destination.as_ref().is_some_and(Destination::takes_changes);
+                self.held_bytes += size(changes) * if is_logged { LOGGED_COPIES } else { 1 };
                 sink.changes = Changes::merged([std::mem::take(&mut sink.changes), changes.clone()]);
             }
         }

@@ -82,20 +82,20 @@ impl Recipe {
 
 impl Encoder {
     /// Writes to `file`. Text starts with a header if the format has one, and the file `is_new`.
-    pub fn new(file: File, options: &TableOptions, schema: &SchemaRef, is_new: bool) -> io::Result<Self> {
+    pub fn new(mut file: Settling, options: &TableOptions, schema: &SchemaRef, is_new: bool) -> io::Result<Self> {
         let (format, writer) = (&options.format, TextWriter::for_table(&options.format, schema.clone()));
         let (target, recipe) = match format.kind {
             _ if let Some(document) = options.document => {
-                let document =
-                    DocumentWriter::new(document, file, &options.location, schema).map_err(io::Error::other)?;
+                let document = DocumentWriter::new(document, file.finish()?, &options.location, schema)
+                    .map_err(io::Error::other)?;
                 (Target::Document(document), Recipe::Text(writer, Compression::None))
             }
             Kind::Parquet => {
                 let groups = RowGroups::new(schema.clone(), options.compression);
-                (Target::Parquet(groups.file(Settling::new(file))?.into()), Recipe::Parquet(groups))
+                (Target::Parquet(groups.file(file)?.into()), Recipe::Parquet(groups))
             }
             kind => {
-                let (mut file, mut header) = (Settling::new(file), Vec::new());
+                let mut header = Vec::new();
                 if is_new && format.header.unwrap_or(kind == Kind::Quoted) {
                     writer.header(&mut header);
                 }

@@ -13,7 +13,7 @@ use super::encode::{Encoder, compressed};
 use super::split::Split;
 use super::{Replace, Sink, write_failure};
 use crate::catalog::Table;
-use crate::disk::{lock_directory, parent, through_link};
+use crate::disk::{Settling, lock_directory, parent, through_link};
 use crate::format::{Decoder, Kind};
 use crate::source::{Coding, Compression};
 use crate::{Error, Result};
@@ -38,10 +38,12 @@ pub struct FileSink {
     /// For one file that is added to, its size when it was copied.
     copied: Option<u64>,
     made_directory: bool,
+    /// Whether the files are the table's own, and not copies to upload.
+    is_lasting: bool,
 }
 
 impl FileSink {
-    pub fn open(path: &str, table: &Table, replace: Replace) -> Result<Self> {
+    pub fn open(path: &str, table: &Table, replace: Replace, is_lasting: bool) -> Result<Self> {
         let split = Split::new(table)?;
         let is_directory = split.is_directory;
         let mut sink = Self {
@@ -53,6 +55,7 @@ impl FileSink {
             staged: Vec::new(),
             staging: None,
             copied: None,
+            is_lasting,
             made_directory: is_directory && !Path::new(path).exists(),
         };
         sink.staging =
@@ -111,10 +114,7 @@ impl FileSink {
                 line_end.and_then(|bytes| file.write_all(&bytes)).map_err(&failed)?;
             }
         }
-        self.open.insert(
-            String::new(),
-            Encoder::new(file, &self.split.options, &self.split.schema, !appends).map_err(failed)?,
-        );
+        self.open.insert(String::new(), self.encoder(file, !appends).map_err(failed)?);
         Ok(())
     }
 
@@ -170,6 +170,14 @@ impl FileSink {
         Ok(end)
     }
 
+    fn encoder(&self, file: File, is_new: bool) -> io::Result<Encoder> {
+        Encoder::new(Settling::new(file, self.is_lasting), &self.split.options, &self.split.schema, is_new)
+    }
+
+    fn finish(&self, encoder: Encoder) -> io::Result<()> {
+        encoder.finish().and_then(|file| if self.is_lasting { file.sync_all() } else { Ok(()) })
+    }
+
     fn write_to(&mut self, partition: &str, batch: &RecordBatch) -> io::Result<()> {
         if !self.open.contains_key(partition) {
             if self.open.len() >= OPEN_FILES {
@@ -177,7 +185,7 @@ impl FileSink {
                 self.waiting.1 += 200 * batch.num_columns();
                 return Ok(());
             }
-            let encoder = Encoder::new(self.stage(partition)?, &self.split.options, &self.split.schema, true)?;
+            let encoder = self.stage(partition).and_then(|file| self.encoder(file, true))?;
             self.open.insert(partition.to_owned(), encoder);
         }
         self.open.get_mut(partition).map_or(Ok(()), |encoder| encoder.write(batch))
@@ -185,16 +193,16 @@ impl FileSink {
 
     fn write_waiting(&mut self) -> io::Result<()> {
         for (partition, batches) in std::mem::take(&mut self.waiting).0 {
-            let mut encoder = Encoder::new(self.stage(&partition)?, &self.split.options, &self.split.schema, true)?;
+            let mut encoder = self.stage(&partition).and_then(|file| self.encoder(file, true))?;
             batches.iter().try_for_each(|batch| encoder.write(batch))?;
-            encoder.finish()?.sync_all()?;
+            self.finish(encoder)?;
         }
         Ok(())
     }
 
     fn finish_files(&mut self) -> io::Result<()> {
         self.write_waiting()?;
-        std::mem::take(&mut self.open).into_values().try_for_each(|encoder| encoder.finish()?.sync_all())
+        std::mem::take(&mut self.open).into_values().try_for_each(|encoder| self.finish(encoder))
     }
 
     fn commit_directory(&mut self) -> Result<()> {

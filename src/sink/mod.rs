@@ -99,7 +99,7 @@ pub fn open(table: &Table, replace: Replace) -> Result<Box<dyn Sink>> {
         Location::Objects(address) => Box::new(objects::ObjectSink::open(address, table, replace)?),
         #[cfg(feature = "kafka")]
         Location::Kafka(address) => Box::new(kafka::KafkaSink::open(address, table, None)?),
-        location => Box::new(files::FileSink::open(&location.to_string(), table, replace)?),
+        location => Box::new(files::FileSink::open(&location.to_string(), table, replace, true)?),
     })
 }
 

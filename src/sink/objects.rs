@@ -122,6 +122,7 @@ impl ObjectSink {
             &key(&path),
             &local,
             if needs_file { Replace::Under(String::new()) } else { Replace::Nothing },
+            false,
         )?);
         let sink = Self { local, directory, address: address.clone(), store, replace, single };
         replaced(

@@ -15,7 +15,8 @@ use super::split::Split;
 use super::streamed::{Destination, Mark, Output};
 use crate::Error;
 use crate::disk::{
-    append_at, lock_directory, make_directory, parent, replace_file, sync_directory, take_place, unless_absent,
+    Settling, append_at, lock_directory, make_directory, parent, replace_file, sync_directory, take_place,
+    unless_absent,
 };
 use crate::format::Kind;
 use crate::source::REPLACEABLE;
@@ -112,7 +113,7 @@ fn by_partition(split: &Split, batches: &[RecordBatch]) -> io::Result<BTreeMap<S
 
 /// Adds `batches` to `file`, after a header if it `is_new`, and gives its size.
 fn encode(file: &mut File, split: &Split, batches: &[RecordBatch], is_new: bool) -> io::Result<u64> {
-    let mut encoder = Encoder::new(file.try_clone()?, &split.options, &split.schema, is_new)?;
+    let mut encoder = Encoder::new(Settling::new(file.try_clone()?, true), &split.options, &split.schema, is_new)?;
     batches.iter().try_for_each(|batch| encoder.write(batch))?;
     encoder.finish()?.stream_position()
 }

@@ -51,13 +51,19 @@ impl RowGroups {
     }
 
     pub fn encode(&self, batches: &[RecordBatch]) -> Result<Vec<ArrowColumnChunk>> {
-        let mut properties = WriterProperties::builder().set_dictionary_page_size_limit(DICTIONARY_BYTES);
+        let mut properties =
+            WriterProperties::builder().set_dictionary_page_size_limit(DICTIONARY_BYTES).set_write_batch_size(4096);
         for (column, field) in self.schema.fields().iter().enumerate() {
             if let Some(width @ (4 | 8)) = field.data_type().primitive_width() {
                 // A dictionary pays where its indexes take a quarter of the bits that the values do.
                 let (name, most) = (field.name().as_str(), 1 << (2 * width));
+                let has_dictionary = seems_to_have_at_most(most, batches, column, width);
+                // Snappy finds little in packed indexes.
+                if has_dictionary && self.compression == basic::Compression::SNAPPY {
+                    properties = properties.set_column_compression(name.into(), basic::Compression::UNCOMPRESSED);
+                }
                 properties = properties
-                    .set_column_dictionary_enabled(name.into(), seems_to_have_at_most(most, batches, column, width))
+                    .set_column_dictionary_enabled(name.into(), has_dictionary)
                     .set_column_dictionary_page_size_limit(name.into(), DICTIONARY_BYTES.max(most * width));
             }
         }
