@@ -12,8 +12,7 @@ use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_planner::create_window_expr;
 
 use super::aggregate::{evaluation_of, lower_call};
-use super::columns::Timing;
-use super::columns::column_of;
+use super::columns::{Timing, column_of};
 use super::compile::{Compiler, Flow};
 use super::expression::{nullable, physical};
 use super::outline::{Outline, listed};
