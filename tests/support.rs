@@ -59,6 +59,11 @@ pub fn eventually<T>(mut check: impl FnMut() -> Option<T>, state: impl Fn() -> S
     }
 }
 
+/// The binary under test: the one that cargo built, unless `WEIR` names another, such as a release build.
+pub fn binary() -> PathBuf {
+    std::env::var_os("WEIR").map_or(env!("CARGO_BIN_EXE_weir").into(), PathBuf::from)
+}
+
 pub struct Folder {
     directory: TempDir,
     /// The environment of what runs in it, beside the tests' own.
@@ -103,7 +108,7 @@ impl Folder {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
+        let mut command = Command::new(binary());
         command.args(arguments).current_dir(self.directory.path()).stdin(Stdio::null()).envs(self.variables.clone());
         command
     }
@@ -205,6 +210,12 @@ pub fn server(variable: &str) -> Option<String> {
         );
     }
     value
+}
+
+/// The variable that `scripts/servers.py` sets for a server. A test that needs one is marked `#[ignore]`.
+#[track_caller]
+pub fn server_variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this test under scripts/servers.py"))
 }
 
 /// A name that no other test or run uses.
