@@ -326,19 +326,21 @@ impl<W: Work> Intake<W> {
         self.rows += read.spans.len() as u64;
         input.count += (read.spans.len() + read.bad.len()) as u64;
         (input.carry, input.layout, input.line) = (read.rest, read.layout, first_line + read.lines);
-        let Read { batch, spans, bad, surprise, .. } = read;
-        let (name, count) = (setting.input, input.count);
+        let Read { batch, spans, bad, bad_values, surprise, .. } = read;
+        let (name, count) = (setting.input.clone(), input.count);
         Ok(Item::Rows(Box::new(Rows {
             input: id,
             name,
             batch,
             output,
             bad,
+            bad_values,
             surprise,
             bytes,
             count,
             received,
             chunk,
+            setting,
             spans,
             first_line,
         })))

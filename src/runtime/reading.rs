@@ -25,6 +25,14 @@ pub struct BadRow {
     pub is_misfit: bool,
 }
 
+/// A record that is bad only for one of its values, and so is a row to a query that reads other columns.
+#[derive(Debug)]
+pub struct BadValue {
+    pub span: Span,
+    /// The value's place among the stored columns that are read. `None` if it is computed, or must not be NULL.
+    pub column: Option<usize>,
+}
+
 /// The whole records of a block, read.
 #[derive(Debug)]
 pub struct Read {
@@ -32,6 +40,7 @@ pub struct Read {
     /// Where in the block each row lies.
     pub spans: Vec<Span>,
     pub bad: Vec<BadRow>,
+    pub bad_values: Vec<BadValue>,
     pub lines: u64,
     /// The unfinished record at the end.
     pub rest: Vec<u8>,
@@ -102,6 +111,12 @@ impl Reader {
         let crate::operator::Applied { rows: batch, failures, .. } = self.plan.steps.apply(&sources)?;
 
         let (mut spans, mut bad) = (decoded.rows, decoded.bad);
+        let misfits = bad.iter().filter_map(|bad| match bad.fault {
+            Fault::Misfit { column, .. } => Some(BadValue { span: bad.span, column: Some(column) }),
+            _ => None,
+        });
+        let failed = failures.iter().map(|failure| BadValue { span: spans[failure.row], column: None });
+        let bad_values = misfits.chain(failed).collect();
         if !failures.is_empty() {
             bad.extend(
                 failures.iter().map(|it| BadRecord { span: spans[it.row], fault: Fault::Malformed(it.cause.clone()) }),
@@ -121,6 +136,7 @@ impl Reader {
             batch,
             spans,
             bad: bad.into_iter().map(bad_row).collect::<Result<_>>()?,
+            bad_values,
             lines: decoded.lines as u64,
             rest: bytes.get(decoded.consumed..).unwrap_or_default().to_vec(),
             layout: block.layout,

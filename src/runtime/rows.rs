@@ -6,7 +6,7 @@ use std::time::Instant;
 use datafusion::arrow::array::RecordBatch;
 use weir_decode::Span;
 
-use super::reading::{BadRow, Locator};
+use super::reading::{BadRow, BadValue, Locator, Setting};
 use crate::catalog::OnBadRow;
 use crate::observe::{Observer, Reject, RejectKind};
 use crate::source::{Chunk, Content, InputId};
@@ -27,6 +27,7 @@ pub struct Rows<T> {
     pub batch: RecordBatch,
     pub output: T,
     pub bad: Vec<BadRow>,
+    pub bad_values: Vec<BadValue>,
     /// What it has that inferred columns do not provide for.
     pub surprise: Option<String>,
     /// The size of the chunk.
@@ -34,7 +35,9 @@ pub struct Rows<T> {
     /// The rows and bad records of the input so far, these included.
     pub count: u64,
     pub received: Instant,
+    /// The bytes that the spans lie in, and how they were read.
     pub(super) chunk: Chunk,
+    pub(super) setting: Setting,
     pub(super) spans: Vec<Span>,
     pub(super) first_line: u64,
 }
