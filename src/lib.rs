@@ -27,6 +27,7 @@ mod format;
 #[doc(hidden)]
 pub mod fuzzing;
 mod observe;
+mod open_files;
 mod operator;
 mod options;
 mod page;
@@ -46,6 +47,7 @@ pub use datafusion::arrow;
 pub use error::{Error, Place, Result};
 pub use format::{TextFormat, TextWriter, cell_text};
 pub use observe::{Board, Latencies, Percentiles, Summary};
+pub use open_files::raise_open_file_limit;
 pub use options::{Mode, Options};
 #[cfg(feature = "kafka")]
 pub use remote::kafka::Producer;

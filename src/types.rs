@@ -24,6 +24,14 @@ pub fn now() -> i64 {
     chrono::Utc::now().timestamp_micros()
 }
 
+/// A number of seconds for a message: `31 s`, or `3days 4h` once that would be hard to read.
+pub fn readable_seconds(seconds: u64) -> String {
+    if seconds < 120 {
+        return format!("{seconds} s");
+    }
+    humantime::format_duration(std::time::Duration::from_secs(seconds)).to_string()
+}
+
 /// A type as SQL spells it.
 pub fn sql_name(data_type: &DataType) -> String {
     let name = match data_type {

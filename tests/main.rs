@@ -9,6 +9,7 @@ mod equivalence;
 mod event_time;
 #[cfg(target_os = "linux")]
 mod faults;
+mod feeds;
 mod inputs;
 #[cfg(feature = "kafka")]
 mod kafka;
@@ -21,3 +22,4 @@ mod slt;
 mod sources;
 mod storage;
 mod support;
+mod tailing;

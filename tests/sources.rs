@@ -58,7 +58,7 @@ fn a_listener_takes_several_senders_at_once() {
 }
 
 #[test]
-fn an_undeclared_socket_has_columns_of_text() {
+fn an_undeclared_socket_has_columns_by_position() {
     for (query, want) in
         [("_c0, avg(_c2) FROM '{}' GROUP BY 1", "oak,2.0"), ("* FROM '{}' WHERE _c1 = 'b'", "oak,b,2.5")]
     {

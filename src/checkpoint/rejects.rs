@@ -1,16 +1,14 @@
 //! Late and bad rows, added to their file exactly once. Others may add to that file too, and lose nothing.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{Blob, make_directory, parent, sync_directory, unless_absent};
+use crate::disk::{Blob, make_directory, parent, sync_directory};
+use crate::observe::{rotate, rotated_name};
 use crate::{Error, Result};
-
-/// At this size the file is renamed, with the time in its name.
-const ROTATION_BYTES: u64 = 64 << 20;
 
 /// Lines for the file at `path`.
 pub struct Rejects {
@@ -38,8 +36,7 @@ impl Rejects {
             return Ok(None);
         }
         let size = path.metadata().map_or(0, |it| it.len());
-        let rotate_to = (size >= ROTATION_BYTES)
-            .then(|| path.with_added_extension(chrono::Utc::now().format("%Y%m%dT%H%M%S%6f").to_string()));
+        let rotate_to = rotated_name(&path);
         let at = if rotate_to.is_some() { 0 } else { size };
         let addition = Addition { at, path, rotate_to, lines: Blob(lines), open: Blob(open) };
         (size == 0).then(|| addition.with_file(|_| Ok(()))).transpose()?;
@@ -77,7 +74,7 @@ impl Addition {
         let attempt = || {
             make_directory(parent(&self.path))?;
             if let Some(full) = self.rotate_to.as_ref().filter(|full| !full.exists()) {
-                unless_absent(fs::rename(&self.path, full))?;
+                rotate(&self.path, full)?;
             }
             let mut file = File::options().read(true).append(true).create(true).open(&self.path)?;
             change(&mut file)?;

@@ -78,6 +78,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let Cli { command, log_format } = Cli::parse_from(serve::arguments());
     let _ = report::LOG_FORMAT.set(log_format);
+    weir::raise_open_file_limit();
     let outcome = match command {
         Command::Serve(arguments) => serve::command(arguments),
         Command::Run(arguments) => run::command(arguments),

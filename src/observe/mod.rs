@@ -2,6 +2,7 @@
 
 mod board;
 mod rejects;
+mod rotation;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,7 +11,8 @@ use std::time::Duration;
 pub use board::{Board, JobFigures, ShownQuery, StreamFigures};
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
-pub use rejects::{Reject, RejectKind, RejectMaker};
+pub use rejects::{Reject, RejectKind, RejectMaker, excerpt_of};
+pub use rotation::{rotate, rotated_name};
 use serde::Serialize;
 
 use crate::Result;
@@ -108,6 +110,7 @@ pub struct Observer {
     batches: Counter,
     bytes: Counter,
     bytes_expected: AtomicU64,
+    provisional: AtomicU64,
     latencies: Mutex<(Latencies, Duration)>,
     rejects: Mutex<rejects::RejectsFile>,
 }
@@ -122,6 +125,7 @@ impl Observer {
             batches: Counter::new("weir_batches_total"),
             bytes: Counter::new("weir_read_bytes_total"),
             bytes_expected: AtomicU64::new(0),
+            provisional: AtomicU64::new(0),
             latencies: Mutex::default(),
             rejects: Mutex::new(rejects::RejectsFile::new(rejects)),
         }
@@ -134,6 +138,11 @@ impl Observer {
 
     pub fn rows_read(&self) -> u64 {
         self.read.get()
+    }
+
+    /// How many of the bad rows were last lines that the next run reads again.
+    pub fn provisional_rows(&self) -> u64 {
+        self.provisional.load(Relaxed)
     }
 
     pub fn expect_bytes(&self, bytes: u64) {
@@ -161,6 +170,7 @@ impl Observer {
         for (kind, counter) in counters {
             counter.add(rejects.iter().filter(|reject| reject.kind == kind).count() as u64);
         }
+        self.provisional.fetch_add(rejects.iter().filter(|reject| reject.is_provisional).count() as u64, Relaxed);
         self.rejects.lock().append(rejects)
     }
 

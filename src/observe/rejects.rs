@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use bytes::{Bytes, BytesMut};
 use weir_decode::RECORD_LIMIT;
 
+use super::rotation::{rotate, rotated_name};
 use crate::format::write_json_text;
+use crate::types::readable_seconds;
 use crate::{Error, Result};
 
 /// The most bytes of a record past the size limit that are kept with its reject.
@@ -44,6 +46,8 @@ pub struct Reject {
     pub line: Option<u64>,
     /// For a late row, the watermark delay that would have kept it.
     pub delay_needed: Option<Duration>,
+    /// Whether it is a last line with no line end, which the next run reads again.
+    pub is_provisional: bool,
     /// Its line in the file, before and after the number of its line, which is known last.
     json: (Bytes, usize),
 }
@@ -62,6 +66,7 @@ impl Reject {
             source,
             line: json["line"].as_u64(),
             delay_needed: None,
+            is_provisional: false,
             json: ([&line[..gap], &line[rest..]].concat().into(), gap),
         })
     }
@@ -81,6 +86,11 @@ impl Reject {
     }
 }
 
+/// What is kept of a record that is too large to keep.
+pub fn excerpt_of(record: &[u8]) -> &[u8] {
+    &record[..record.len().min(OVERSIZED_EXCERPT)]
+}
+
 /// Makes the rejects of one input. They share their memory, since a damaged file has millions.
 pub struct RejectMaker {
     source: Arc<str>,
@@ -94,7 +104,7 @@ impl RejectMaker {
     }
 
     pub fn make(&mut self, kind: RejectKind, line: Option<u64>, reason: &str, raw: &[u8]) -> Reject {
-        let (json, raw) = (&mut self.json, if raw.len() > RECORD_LIMIT { &raw[..OVERSIZED_EXCERPT] } else { raw });
+        let (json, raw) = (&mut self.json, if raw.len() > RECORD_LIMIT { excerpt_of(raw) } else { raw });
         json.clear();
         [r#"{"kind":""#, kind_name(kind), r#"","source":"#]
             .iter()
@@ -123,6 +133,7 @@ impl RejectMaker {
             source: self.source.clone(),
             line,
             delay_needed: None,
+            is_provisional: false,
             json: (self.shared.split().freeze(), gap),
         }
     }
@@ -209,9 +220,11 @@ impl RejectsFile {
             let [late, bad] = self.counts;
             let advice = match self.delay_needed.as_secs() {
                 0 => String::new(),
-                seconds => format!("; a watermark delay of {seconds} s would have kept the late ones"),
+                seconds => {
+                    format!("; a watermark delay of {} would have kept the late ones", readable_seconds(seconds))
+                }
             };
-            tracing::warn!("{late} late and {bad} bad rows so far, all in {}{advice}", self.path.display());
+            tracing::warn!("{late} late and {bad} bad rows so far, kept in {}{advice}", self.path.display());
             self.last_warning = Instant::now();
         }
     }
@@ -227,6 +240,10 @@ impl RejectsFile {
         if let Some(held) = &mut self.held {
             held.append(&mut lines);
             return Ok(());
+        }
+        if let Some(rotated) = rotated_name(&self.path) {
+            rotate(&self.path, &rotated)?;
+            self.file = None;
         }
         let file = match &mut self.file {
             Some(file) => file,

@@ -19,6 +19,12 @@ pub struct Input {
     pub carry: Vec<u8>,
     /// Whether the rest of an oversized line is being dropped.
     pub skipping: bool,
+    /// Whether its last line was taken at a CR, so that an LF which comes next belongs to that line.
+    pub follows_return: bool,
+    /// Why each of its lines is a bad row, as after a header that contradicts the columns.
+    pub refusal: Option<String>,
+    /// Whether the source has given all that it has of it.
+    pub is_caught_up: bool,
     pub line: u64,
     pub count: u64,
     pub started: bool,
@@ -39,6 +45,10 @@ pub struct InputState {
     pub position: Option<Position>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offset: Option<i64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    follows_return: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    refusal: Option<String>,
 }
 
 #[cfg(feature = "cluster")]
@@ -57,6 +67,9 @@ impl Input {
             start: None,
             carry: vec![],
             skipping: false,
+            follows_return: false,
+            refusal: None,
+            is_caught_up: false,
             line: 1,
             count: 0,
             started: false,
@@ -75,11 +88,13 @@ impl Input {
             line: *line,
             position: position.clone(),
             offset: self.offset,
+            follows_return: self.follows_return,
+            refusal: self.refusal.clone(),
         }
     }
 
     pub fn restored(
-        InputState { name, start, carry, skipping, line, position, offset }: InputState,
+        InputState { name, start, carry, skipping, line, position, offset, follows_return, refusal }: InputState,
         decoder: &Decoder,
     ) -> Result<Self> {
         let layout =
@@ -87,6 +102,9 @@ impl Input {
         let layout = start.as_ref().map(layout).transpose()?;
         Ok(Self {
             started: layout.is_some(),
+            is_caught_up: position.as_ref().is_none_or(|position| position.is_read),
+            follows_return,
+            refusal,
             layout,
             start,
             carry: carry.0,
@@ -108,8 +126,27 @@ impl Input {
         self.start = Some(Blob(bytes[..end.unwrap_or(0)].into()));
     }
 
-    /// The bytes to read next: the unfinished record, and then `bytes`.
-    pub fn join(&mut self, mut bytes: &[u8]) -> Vec<u8> {
+    /// Whether a chunk that was decoded with `layout`, as if it began at a record, was decoded rightly.
+    pub fn confirms(&self, layout: Option<&Arc<Layout>>) -> bool {
+        let is_at_record = self.carry.is_empty() && !self.skipping && !self.follows_return;
+        is_at_record && self.refusal.is_none() && layout == self.layout.as_ref()
+    }
+
+    /// Whether `bytes` only make the unfinished record longer, so that decoding it again would tell nothing new.
+    pub fn is_only_extended_by(&self, bytes: &[u8]) -> bool {
+        !self.carry.ends_with(b"\r") && memchr::memchr2(b'\n', b'\r', bytes).is_none()
+    }
+
+    /// The bytes to read next: the unfinished record, and then `bytes`. With `skips_hole`, NULs at the input's start go.
+    ///
+    /// A writer that keeps its offset leaves such a hole when its file is truncated under it.
+    pub fn join(&mut self, mut bytes: &[u8], skips_hole: bool) -> Vec<u8> {
+        if skips_hole && self.layout.is_none() && self.carry.is_empty() {
+            bytes = &bytes[bytes.iter().position(|&byte| byte != 0).unwrap_or(bytes.len())..];
+        }
+        if !bytes.is_empty() && std::mem::take(&mut self.follows_return) {
+            bytes = bytes.strip_prefix(b"\n").unwrap_or(bytes);
+        }
         if self.skipping {
             let next_line = line_at(bytes, 0).map(|(_, next)| next);
             bytes = &bytes[next_line.unwrap_or(bytes.len())..];

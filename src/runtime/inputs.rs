@@ -5,30 +5,38 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
-use weir_decode::Syntax;
 
 use super::opening::reading;
+use super::sample::{Sample, Sampler};
 use crate::catalog::{Table, TableOptions};
-use crate::format::first_row_shape;
 use crate::observe::Reject;
 use crate::sink;
 use crate::source::{Coding, FileEntry, Location, Reading, Source, Spool, pin_newest};
 use crate::{Error, Result};
 
-/// The syntax of a feed, and the width of its first row.
-type Shape = (Syntax, usize);
-
 /// How much of one input of a table has been counted.
 #[derive(Debug, Default)]
 struct Counted {
     rows: u64,
-    rejected_lines: HashSet<Option<u64>>,
+    /// A bit for each line, in words of 64 by their number, since a damaged file may have nothing but bad lines.
+    rejected_lines: HashMap<u64, u64>,
+}
+
+impl Counted {
+    /// Notes that `line` was rejected, and says whether that is news.
+    fn reject(&mut self, line: u64) -> bool {
+        let word = self.rejected_lines.entry(line / 64).or_default();
+        let bit = 1 << (line % 64);
+        let is_new = *word & bit == 0;
+        *word |= bit;
+        is_new
+    }
 }
 
 #[derive(Default)]
 pub struct Inputs {
-    /// Sources that were opened early, to see their first row.
-    peeked: Mutex<HashMap<Location, (Source, Shape)>>,
+    /// Sources that were opened early, to see their first rows.
+    peeked: Mutex<HashMap<Location, Sampler>>,
     spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
     /// Files on web servers, which may have had to be downloaded whole.
     downloads: Mutex<HashMap<Location, Vec<FileEntry>>>,
@@ -48,29 +56,26 @@ impl std::fmt::Debug for Inputs {
 impl Inputs {
     pub fn open(&self, options: &TableOptions, reading: Reading) -> Result<Source> {
         match self.peeked.lock().remove(&options.location) {
-            Some((source, _)) => Ok(source),
+            Some(sampler) => Ok(sampler.source),
             None => Source::open(&options.location, reading),
         }
     }
 
-    /// Waits for the first row of a feed, and gives its syntax and the number of its cells.
-    pub async fn first_row_shape(&self, options: &TableOptions, follow: bool) -> Result<Shape> {
-        if let Some((_, shape)) = self.peeked.lock().get(&options.location) {
-            return Ok(*shape);
+    /// Waits for the first rows of a feed; or if it `needs_more`, for more than were given before.
+    pub async fn sample(&self, options: &TableOptions, follow: bool, needs_more: bool) -> Result<Sample> {
+        let location = &options.location;
+        let known = self.peeked.lock().remove(location);
+        let must_gather = known.is_none() || needs_more;
+        let mut sampler = match known {
+            Some(sampler) => sampler,
+            None => Sampler::new(Source::open(location, reading(options, vec![], follow))?),
+        };
+        if must_gather {
+            sampler.gather(location, follow).await?;
         }
-        let (mut source, mut start) = (self.open(options, reading(options, vec![], follow))?, Vec::new());
-        let mut row = None;
-        while row.is_none() && start.len() <= weir_decode::RECORD_LIMIT {
-            let Some(chunk) = source.peek().await? else { break };
-            chunk
-                .with_bytes(|bytes| start.extend_from_slice(bytes))
-                .map_err(|error| Error::io("read the feed", error))?;
-            row = first_row_shape(&start, &options.format);
-        }
-        start.push(b'\n');
-        let shape = row.or_else(|| first_row_shape(&start, &options.format)).unwrap_or((options.format.syntax, 1));
-        self.peeked.lock().insert(options.location.clone(), (source, shape));
-        Ok(shape)
+        let sample = sampler.sample();
+        self.peeked.lock().insert(location.clone(), sampler);
+        Ok(sample)
     }
 
     /// The files that hold a table. What can be read only once is first read to its end.
@@ -148,7 +153,7 @@ impl Inputs {
     pub fn count_once(&self, table: &str, input: &Arc<str>, rows: u64, rejects: &mut Vec<Reject>) -> u64 {
         let mut counted = self.counted.lock();
         let counted = counted.entry((table.to_owned(), input.clone())).or_default();
-        rejects.retain(|reject| counted.rejected_lines.insert(reject.line));
+        rejects.retain(|reject| counted.reject(reject.line.unwrap_or(0)));
         let new = rows.saturating_sub(counted.rows);
         counted.rows += new;
         new

@@ -2,6 +2,8 @@
 //!
 //! A core works on a chunk as if it started at a record, under the layout last seen. The chunks
 //! before it decide whether that was so. The rare chunk for which it was not is done again.
+//!
+//! A stream goes on past one input that cannot be read: its lines become bad rows.
 
 use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
@@ -11,14 +13,21 @@ use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use tokio_util::task::AbortOnDropHandle;
-use weir_decode::{Fault, Layout, RECORD_LIMIT};
+use weir_decode::{Layout, RECORD_LIMIT};
 
+use super::decoding::{ChunkDecoder, Decoded, bad_row, unreadable, unreadable_part};
 use super::input::{Input, InputState};
-use super::reading::{BadRow, Read, Reader, Setting};
+use super::reading::{Read, Reader, Setting};
 use super::rows::{Item, Rows};
-use crate::observe::{RejectKind, RejectMaker};
-use crate::source::{Backlog, Chunk, Ending, Event, InputId, Marks, Position, Source};
+use crate::catalog::OnBadRow;
+use crate::source::{Backlog, Chunk, Ending, Event, InputId, Marks, Position, Source, Trouble};
 use crate::{Error, Result, types};
+
+mod release;
+mod unfinished;
+
+use self::release::Release;
+use self::unfinished::Unfinished;
 
 /// What is done with a chunk's rows while they are still in the cache.
 pub trait Work: Send + Sync + 'static {
@@ -35,17 +44,33 @@ impl Work for () {
     }
 }
 
-type Guess<T> = Result<(Read, T)>;
-
 enum Pending<T> {
+    /// With its time of arrival.
     Event(Event, i64),
-    Chunk { input: InputId, chunk: Chunk, received: Instant, setting: Setting, guess: AbortOnDropHandle<Guess<T>> },
+    Chunk(Received, AbortOnDropHandle<Option<Decoded<T>>>),
+    Release(InputId, Release, i64),
+}
+
+/// A chunk of an input, and what it is decoded with.
+struct Received {
+    input: InputId,
+    chunk: Chunk,
+    setting: Setting,
+    at: Instant,
+    /// How many bytes the source gave for it.
+    bytes: u64,
 }
 
 pub struct Intake<W: Work> {
     source: Option<Source>,
     pub reader: Arc<Reader>,
-    work: Arc<W>,
+    decoder: Arc<ChunkDecoder<W>>,
+    /// Whether the inputs are files, which can be read again.
+    has_files: bool,
+    /// Of a stream that is read as one, and not in batch mode.
+    unfinished: Option<Unfinished>,
+    /// Whether it has begun to take last lines for rows, which a later run reads again.
+    is_finishing: bool,
     inputs: HashMap<InputId, Input>,
     pending: VecDeque<Pending<W::Output>>,
     /// How many events may be pending.
@@ -72,8 +97,11 @@ impl<W: Work> Intake<W> {
         Self {
             source: Some(source),
             last_layout: reader.decoder.usual_layout(),
+            decoder: Arc::new(ChunkDecoder { reader: reader.clone(), work }),
+            has_files: reader.plan.table.options.location.has_files(),
+            unfinished: arrived.is_none().then(Unfinished::default),
+            is_finishing: false,
             reader,
-            work,
             inputs: HashMap::new(),
             pending: VecDeque::new(),
             depth: 6 * threads,
@@ -96,7 +124,11 @@ impl<W: Work> Intake<W> {
         backlog: Backlog,
     ) -> Result<()> {
         for (id, state) in inputs {
-            self.inputs.insert(id, Input::restored(state, &self.reader.decoder)?);
+            let input = Input::restored(state, &self.reader.decoder)?;
+            if let Some(unfinished) = &mut self.unfinished {
+                unfinished.note(id, &input.carry, true);
+            }
+            self.inputs.insert(id, input);
         }
         (self.is_durable, self.events, self.arrived.0, self.backlog) = (true, events, arrived, backlog.into());
         Ok(())
@@ -112,6 +144,7 @@ impl<W: Work> Intake<W> {
 
     /// Takes each last line that has no line end for a row.
     pub fn finish_lines(&mut self) {
+        self.is_finishing = true;
         let arrived = self.stamp();
         let unfinished = self.inputs.iter().filter(|(_, input)| !input.carry.is_empty());
         self.pending.extend(unfinished.map(|(&id, _)| Pending::Event(Event::Ended(id, Ending::Complete), arrived)));
@@ -131,8 +164,8 @@ impl<W: Work> Intake<W> {
     /// No row that is yet to be delivered has an earlier `_arrived` than this.
     pub fn arrival_watermark(&mut self) -> i64 {
         match self.pending.front() {
-            Some(Pending::Chunk { setting, .. }) => setting.arrived,
-            Some(Pending::Event(_, arrived)) => *arrived,
+            Some(Pending::Chunk(received, _)) => received.setting.arrived,
+            Some(Pending::Event(_, arrived) | Pending::Release(_, _, arrived)) => *arrived,
             None => self.stamp(),
         }
     }
@@ -145,40 +178,61 @@ impl<W: Work> Intake<W> {
     }
 
     pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Item<W::Output>>>> {
-        while self.pending.len() < self.depth && !self.backlog.is_empty() {
-            let arrived = self.stamp();
-            self.backlog.pop_front().into_iter().for_each(|(event, _)| self.dispatch(event, arrived));
+        loop {
+            self.fill(cx)?;
+            let guess = match self.pending.front_mut() {
+                Some(Pending::Chunk(_, guess)) => ready!(Pin::new(guess).poll(cx))?,
+                _ => None,
+            };
+            let item = match self.pending.pop_front() {
+                Some(Pending::Chunk(received, _)) => {
+                    self.events += 1;
+                    self.confirm(received, guess)?
+                }
+                Some(Pending::Event(event, arrived)) => {
+                    let item = self.pass(event, arrived)?;
+                    // Rows come of a logged event only if it is to be passed again.
+                    self.events += u64::from(!matches!(item, Item::Rows(_)));
+                    item
+                }
+                Some(Pending::Release(id, release, arrived)) => match self.release(id, release, arrived)? {
+                    Some(item) => item,
+                    None => continue,
+                },
+                None if self.source.is_some() => return Poll::Pending,
+                None => {
+                    self.warn_of_missing_columns(1);
+                    return Poll::Ready(None);
+                }
+            };
+            return Poll::Ready(Some(Ok(item)));
         }
-        while self.pending.len() < self.depth
-            && let Some(Poll::Ready(event)) = self.source.as_mut().map(|source| source.poll_next(cx))
-        {
-            match event {
-                Some(event) => {
+    }
+
+    /// Takes what the backlog and then the source have, as far as there is room.
+    fn fill(&mut self, cx: &mut Context) -> Result<()> {
+        while self.pending.len() < self.depth {
+            if !self.backlog.is_empty() {
+                let arrived = self.stamp();
+                if let Some((event, _)) = self.backlog.pop_front() {
+                    self.dispatch(event, arrived);
+                }
+                continue;
+            }
+            let Some(source) = &mut self.source else { break };
+            match source.poll_next(cx) {
+                Poll::Ready(Some(event)) => {
                     let arrived = self.stamp();
                     self.dispatch(event?, arrived);
                 }
-                None => self.close(),
+                Poll::Ready(None) => self.close(),
+                Poll::Pending => {
+                    self.queue_overdue(cx);
+                    break;
+                }
             }
         }
-        let guess = match self.pending.front_mut() {
-            Some(Pending::Chunk { guess, .. }) => Some(ready!(Pin::new(guess).poll(cx))?),
-            Some(Pending::Event(..)) => None,
-            None if self.source.is_some() => return Poll::Pending,
-            None => {
-                self.warn_of_missing_columns(1);
-                return Poll::Ready(None);
-            }
-        };
-        Poll::Ready(self.pending.pop_front().map(|pending| match pending {
-            Pending::Chunk { input, chunk, received, setting, .. } => {
-                self.events += 1;
-                self.confirm(input, chunk, received, setting, guess)
-            }
-            // Rows come of an event only if it is to be passed again.
-            Pending::Event(event, arrived) => {
-                self.pass(event, arrived).inspect(|item| self.events += u64::from(!matches!(item, Item::Rows(_))))
-            }
-        }))
+        Ok(())
     }
 
     /// Warns of columns that no record has had, if at least `enough` rows have been read to tell.
@@ -200,137 +254,219 @@ impl<W: Work> Intake<W> {
         input.started = true;
         let setting = Setting { input: input.name.clone(), layout, arrived, last: false };
         let guess = tokio::spawn({
-            let (reader, work, chunk, setting) =
-                (self.reader.clone(), self.work.clone(), chunk.clone(), setting.clone());
-            async move { process(&reader, &*work, &chunk, &setting) }
+            let decoder = self.decoder.clone();
+            let chunk = chunk.clone();
+            let setting = setting.clone();
+            async move { decoder.guess(&chunk, &setting) }
         });
-        self.pending.push_back(Pending::Chunk {
-            input: id,
-            chunk,
-            received,
-            setting,
-            guess: AbortOnDropHandle::new(guess),
-        });
+        let received = Received { input: id, bytes: chunk.len() as u64, chunk, setting, at: received };
+        self.pending.push_back(Pending::Chunk(received, AbortOnDropHandle::new(guess)));
     }
 
     fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
         match event {
             Event::Opened(id, _) => Ok(Item::Opened(id)),
             Event::Behind(id, entry) => {
-                if let Some(input) = self.inputs.get_mut(&id).filter(|_| self.is_durable) {
-                    let marks = input.position.take().map_or_else(Marks::default, |position| position.marks);
-                    input.position = Some(Position { entry: *entry, is_read: false, marks });
-                }
-                Ok(Item::Behind(id))
-            }
-            Event::Skipped(id, start, marks) => {
                 if let Some(input) = self.inputs.get_mut(&id) {
-                    let layout = start.with_bytes(|bytes| {
-                        let layout = self.reader.decoder.layout_of(bytes, &input.name)?;
-                        layout.iter().for_each(|layout| input.keep_start(bytes, layout, &self.reader.decoder));
-                        Ok::<_, Error>(layout)
-                    });
-                    input.layout = layout.map_err(|error| Error::io(format_args!("read {}", input.name), error))??;
-                    input.position.iter_mut().for_each(|position| position.marks = marks.clone());
+                    input.is_caught_up = false;
+                    if self.is_durable {
+                        let marks = input.position.take().map_or_else(Marks::default, |position| position.marks);
+                        input.position = Some(Position { entry: *entry, is_read: false, marks });
+                    }
                 }
                 Ok(Item::Behind(id))
             }
-            Event::CaughtUp(id) | Event::Data(id, ..) => {
+            Event::Checksummed(id, checksum) => {
                 if let Some(position) = self.inputs.get_mut(&id).and_then(|input| input.position.as_mut()) {
-                    position.is_read = true;
+                    position.marks.checksum = checksum;
+                }
+                Ok(Item::Behind(id))
+            }
+            Event::Skipped(id, start, marks) => self.skip(id, &start, marks).map(|()| Item::Behind(id)),
+            Event::Failed(id, trouble, error) => self.fail(id, trouble, error, arrived),
+            Event::CaughtUp(id) | Event::Data(id, ..) => {
+                if let Some(input) = self.inputs.get_mut(&id) {
+                    input.is_caught_up = true;
+                    if let Some(position) = &mut input.position {
+                        position.is_read = true;
+                    }
                 }
                 self.warn_of_missing_columns(100);
                 Ok(Item::CaughtUp(id))
             }
-            Event::Ended(id, ending) => match self.inputs.get_mut(&id).filter(|input| !input.carry.is_empty()) {
-                Some(input) => {
-                    let setting = Setting { input: input.name.clone(), layout: None, arrived, last: true };
-                    let whole = ending != Ending::Cut;
-                    // Whole lines of an open record are still read. Half a line is no row.
-                    let lines = memchr::memrchr2(b'\n', b'\r', &input.carry).map_or(0, |at| at + 1);
-                    let cut = input.carry.split_off(if whole { input.carry.len() } else { lines });
-                    let line_end = if input.carry.last().is_none_or(|&last| last == b'\n') { "" } else { "\n" };
-                    let mut item = self.confirm(id, Chunk::Bytes(line_end.into()), Instant::now(), setting, None)?;
-                    if let (Item::Rows(rows), Some(input)) = (&mut item, self.inputs.get_mut(&id))
-                        && !cut.trim_ascii().is_empty()
-                    {
-                        let reason = "the input was cut off in the middle of it";
-                        let reject =
-                            RejectMaker::new(&input.name).make(RejectKind::Bad, Some(input.line), reason, &cut);
-                        rows.bad.push(BadRow { reject, way_out: "send whole lines", is_misfit: false });
-                    }
-                    self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
-                    Ok(item)
-                }
-                None if ending == Ending::ForNow => self.pass(Event::CaughtUp(id), arrived),
-                None => {
-                    self.inputs.remove(&id);
-                    Ok(Item::Ended(id))
-                }
-            },
+            Event::Ended(id, ending) if self.inputs.get(&id).is_some_and(|input| !input.carry.is_empty()) => {
+                self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
+                self.read_last_record(id, ending, arrived)
+            }
+            Event::Ended(id, Ending::ForNow) => self.pass(Event::CaughtUp(id), arrived),
+            Event::Ended(id, _) => {
+                self.inputs.remove(&id);
+                Ok(Item::Ended(id))
+            }
         }
     }
 
-    fn confirm(
-        &mut self,
-        id: InputId,
-        mut chunk: Chunk,
-        received: Instant,
-        mut setting: Setting,
-        guess: Option<Guess<W::Output>>,
-    ) -> Result<Item<W::Output>> {
-        let input =
-            self.inputs.get_mut(&id).ok_or_else(|| Error::in_data("internal error: bytes of an unknown input"))?;
-        let bytes = if setting.last { 0 } else { chunk.len() as u64 };
-        if let Some(position) = input.position.as_mut().filter(|_| !setting.last) {
-            position.marks.extend(chunk.marks().map_err(|error| position.entry.unreadable(error))?);
+    /// Whether the work goes on when the input `id` cannot be read.
+    ///
+    /// Not if it is the one file that a stream was declared for: the declaration is then more likely at fault, and the
+    /// rows are still there once that is mended.
+    fn goes_on_without(&self, id: InputId) -> bool {
+        let options = &self.reader.plan.table.options;
+        let is_only_file = self.has_files && id == InputId(0) && !options.location.is_several();
+        options.is_stream && options.on_bad_row == OnBadRow::Reject && !is_only_file
+    }
+
+    /// Learns the layout of an input from its `start`, whose rows are passed over.
+    fn skip(&mut self, id: InputId, start: &Chunk, marks: Marks) -> Result<()> {
+        let may_refuse = self.goes_on_without(id);
+        let Some(input) = self.inputs.get_mut(&id) else { return Ok(()) };
+        let start = start.with_bytes(<[u8]>::to_vec).map_err(|error| unreadable(&input.name, error))?;
+        match self.reader.decoder.layout_of(&start, &input.name) {
+            Ok(layout) => {
+                if let Some(layout) = &layout {
+                    input.keep_start(&start, layout, &self.reader.decoder);
+                }
+                input.layout = layout;
+            }
+            Err(error) if may_refuse => input.refusal = Some(error.message().to_owned()),
+            Err(error) => return Err(error),
         }
-        if let Chunk::Records(_, next) = chunk {
+        if let Some(position) = &mut input.position {
+            position.marks = marks;
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, id: InputId, trouble: Trouble, error: Error, arrived: i64) -> Result<Item<W::Output>> {
+        if trouble != Trouble::Lost && !self.goes_on_without(id) {
+            return Err(error);
+        }
+        if trouble == Trouble::Unavailable {
+            tracing::warn!("{}; it is read once it can be", error.message());
+            // It holds back no other input, and its position still says that it has more.
+            return Ok(Item::CaughtUp(id));
+        }
+        let received = self.made_up(id, Vec::new(), arrived)?;
+        let mut decoded = self.decoder.nothing(&received.setting)?;
+        decoded.read.rest = std::mem::take(&mut input_of(&mut self.inputs, id)?.carry);
+        decoded.read.bad.push(unreadable_part(&received.setting.input, error.message()));
+        self.deliver(received, decoded)
+    }
+
+    /// Reads what an input has left unfinished at its end. If it was cut off, half a line is no row.
+    fn read_last_record(&mut self, id: InputId, ending: Ending, arrived: i64) -> Result<Item<W::Output>> {
+        let mut record = std::mem::take(&mut input_of(&mut self.inputs, id)?.carry);
+        let whole = if ending == Ending::Cut { whole_lines(&record) } else { record.len() };
+        let half_line = record.split_off(whole);
+        if record.last().is_some_and(|&last| last != b'\n') {
+            record.push(b'\n');
+        }
+        let mut received = self.made_up(id, record, arrived)?;
+        received.setting.last = true;
+        let mut decoded = self.decode_in_turn(&received)?;
+        if !half_line.trim_ascii().is_empty() {
+            let reason = "the input was cut off in the middle of it";
+            let name = &received.setting.input;
+            decoded.read.bad.push(bad_row(name, decoded.read.lines, reason, &half_line, "send whole lines"));
+        }
+        self.deliver(received, decoded)
+    }
+
+    /// A chunk of `bytes` that the input `id` gave earlier.
+    fn made_up(&mut self, id: InputId, bytes: Vec<u8>, arrived: i64) -> Result<Received> {
+        let input = input_of(&mut self.inputs, id)?;
+        let setting = Setting { input: input.name.clone(), layout: input.layout.clone(), arrived, last: false };
+        Ok(Received { input: id, chunk: Chunk::Bytes(bytes.into()), setting, at: Instant::now(), bytes: 0 })
+    }
+
+    /// Gives the rows of a chunk whose turn it is: those of the `guess`, if that was right.
+    fn confirm(&mut self, mut received: Received, guess: Option<Decoded<W::Output>>) -> Result<Item<W::Output>> {
+        let input = input_of(&mut self.inputs, received.input)?;
+        if let Some(position) = &mut input.position {
+            position.marks.add(&received.chunk).map_err(|error| position.entry.unreadable(error))?;
+        }
+        if let Chunk::Records(_, next) = received.chunk {
             input.offset = Some(next);
         }
-        let (mut read, output) = match guess {
-            Some(guess) if matches!(chunk, Chunk::Rows(..)) => guess?,
-            Some(guess) if input.carry.is_empty() && !input.skipping && setting.layout == input.layout => guess?,
+        let is_text = !matches!(received.chunk, Chunk::Rows(..));
+        let is_guessed_rightly = !is_text || input.confirms(received.setting.layout.as_ref());
+        let decoded = match guess {
+            Some(guess) if is_guessed_rightly => guess,
+            _ if !is_text => self.decode_in_turn(&received)?,
             _ => {
-                let joined = chunk.with_bytes(|bytes| input.join(bytes));
-                chunk =
-                    Chunk::Bytes(joined.map_err(|error| Error::io(format_args!("read {}", input.name), error))?.into());
-                setting.layout = input.layout.clone();
-                process(&self.reader, &*self.work, &chunk, &setting)?
+                let skips_hole = self.reader.plan.table.options.format.syntax.delimiter != 0;
+                let join = |bytes: &[u8]| (input.is_only_extended_by(bytes), input.join(bytes, skips_hole));
+                let joined = received.chunk.with_bytes(join);
+                let (is_unfinished, joined) = joined.map_err(|error| unreadable(&input.name, error))?;
+                received.setting.layout = input.layout.clone();
+                if is_unfinished {
+                    let mut decoded = self.decoder.nothing(&received.setting)?;
+                    decoded.read.rest = joined;
+                    decoded
+                } else {
+                    received.chunk = Chunk::Bytes(joined.into());
+                    self.decode_in_turn(&received)?
+                }
             }
         };
+        self.deliver(received, decoded)
+    }
+
+    /// Decodes a chunk that is known to begin at a record.
+    fn decode_in_turn(&mut self, received: &Received) -> Result<Decoded<W::Output>> {
+        let Received { input: id, chunk, setting, .. } = received;
+        if let Some(reason) = &input_of(&mut self.inputs, *id)?.refusal {
+            return self.decoder.refuse(chunk, setting, reason);
+        }
+        let error = match self.decoder.decode(chunk, setting)? {
+            Ok(decoded) => return Ok(decoded),
+            Err(error) if self.goes_on_without(*id) => error,
+            Err(error) => return Err(error),
+        };
+        // Without its header, no later line of the input can be read either.
+        if setting.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
+            input_of(&mut self.inputs, *id)?.refusal = Some(error.message().to_owned());
+        }
+        self.decoder.refuse(chunk, setting, error.message())
+    }
+
+    /// Moves the input on past a chunk, and gives its rows.
+    fn deliver(&mut self, received: Received, decoded: Decoded<W::Output>) -> Result<Item<W::Output>> {
+        let Received { input: id, chunk, setting, at, bytes } = received;
+        let Decoded { mut read, output } = decoded;
         if read.rest.len() > RECORD_LIMIT {
             let mut reason = String::new();
-            let way_out = self.reader.decoder.explain(&Fault::TooLong, &mut reason);
-            read.bad.push(BadRow {
-                reject: RejectMaker::new(&input.name).make(RejectKind::Bad, Some(read.lines), &reason, &read.rest),
-                way_out,
-                is_misfit: false,
-            });
-            (read.rest, input.skipping) = (Vec::new(), true);
-            read.layout.get_or_insert_with(|| self.reader.decoder.usual_layout());
+            let way_out = self.reader.decoder.explain(&weir_decode::Fault::TooLong, &mut reason);
+            self.drop_unfinished(id, &mut read, &reason, way_out)?;
         }
-        match self.is_quiet {
-            true => self.unsaid.append(&mut read.notices),
-            false => read.notices.iter().for_each(|notice| tracing::info!("{notice}")),
+        if self.is_quiet {
+            self.unsaid.append(&mut read.notices);
         }
+        read.notices.iter().for_each(|notice| tracing::info!("{notice}"));
+        let input = input_of(&mut self.inputs, id)?;
         if let Some(layout) = &read.layout {
             self.last_layout = layout.clone();
-        }
-        if let Some(layout) = read.layout.as_ref().filter(|_| self.is_durable && input.layout.is_none()) {
-            // Rows with types of their own have no bytes, and need none.
-            let _ = chunk.with_bytes(|bytes| input.keep_start(bytes, layout, &self.reader.decoder));
+            if self.is_durable && input.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
+                let kept = chunk.with_bytes(|bytes| input.keep_start(bytes, layout, &self.reader.decoder));
+                kept.map_err(|error| unreadable(&input.name, error))?;
+            }
         }
         let first_line = input.line;
-        read.bad.iter_mut().for_each(|bad| bad.reject.line = bad.reject.line.map(|line| first_line + line));
-        self.rows += read.spans.len() as u64;
-        input.count += (read.spans.len() + read.bad.len()) as u64;
-        (input.carry, input.layout, input.line) = (read.rest, read.layout, first_line + read.lines);
-        let Read { batch, spans, bad, bad_values, surprise, .. } = read;
-        let (name, count) = (setting.input.clone(), input.count);
+        for bad in &mut read.bad {
+            bad.reject.line = bad.reject.line.map(|line| first_line + line);
+            bad.reject.is_provisional = self.is_finishing;
+        }
+        let Read { batch, spans, bad, bad_values, surprise, rest, layout, lines, .. } = read;
+        self.rows += spans.len() as u64;
+        input.count += (spans.len() + bad.len()) as u64;
+        input.carry = rest;
+        input.layout = layout;
+        input.line += lines;
+        let count = input.count;
+        self.watch_unfinished(id, lines > 0, bytes > 0, setting.arrived);
         Ok(Item::Rows(Box::new(Rows {
             input: id,
-            name,
+            name: setting.input.clone(),
             batch,
             output,
             bad,
@@ -338,7 +474,7 @@ impl<W: Work> Intake<W> {
             surprise,
             bytes,
             count,
-            received,
+            received: at,
             chunk,
             setting,
             spans,
@@ -347,9 +483,11 @@ impl<W: Work> Intake<W> {
     }
 }
 
-fn process<W: Work>(reader: &Reader, work: &W, chunk: &Chunk, setting: &Setting) -> Guess<W::Output> {
-    let read = chunk.with_content(|content| reader.read(content, setting));
-    let read = read.map_err(|error| Error::io(format_args!("read {}", setting.input), error))??;
-    let output = work.apply(&read.batch)?;
-    Ok((read, output))
+fn input_of(inputs: &mut HashMap<InputId, Input>, id: InputId) -> Result<&mut Input> {
+    inputs.get_mut(&id).ok_or_else(|| Error::in_data("internal error: bytes of an unknown input"))
+}
+
+/// How many of `bytes` are whole lines.
+fn whole_lines(bytes: &[u8]) -> usize {
+    memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |at| at + 1)
 }

@@ -3,6 +3,7 @@
 mod bounded;
 #[cfg(feature = "cluster")]
 mod cluster;
+mod decoding;
 mod durable;
 mod feed;
 mod input;
@@ -16,6 +17,7 @@ mod rank;
 mod reading;
 mod rerun;
 mod rows;
+mod sample;
 mod scan;
 mod sort;
 mod sort_keys;
@@ -35,6 +37,7 @@ pub use job::{Job, Query};
 pub use physical::BySize;
 pub use pool::Pool;
 pub use rerun::function;
+pub use sample::Sample;
 pub use scan::check_sample;
 
 use crate::Options;

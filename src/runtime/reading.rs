@@ -89,6 +89,11 @@ impl Reader {
     }
 
     pub fn read(&self, content: Content, setting: &Setting) -> Result<Read> {
+        self.read_within(content, setting, usize::MAX)
+    }
+
+    /// The same, but it gives up before it has described more than `max_bad_rows`.
+    pub fn read_within(&self, content: Content, setting: &Setting, max_bad_rows: usize) -> Result<Read> {
         let (block, bytes) = match content {
             Content::Bytes(bytes) => {
                 let part = Part {
@@ -111,6 +116,9 @@ impl Reader {
         let crate::operator::Applied { rows: batch, failures, .. } = self.plan.steps.apply(&sources)?;
 
         let (mut spans, mut bad) = (decoded.rows, decoded.bad);
+        if bad.len() + failures.len() > max_bad_rows {
+            return Err(Error::in_data(format!("{} has more than {max_bad_rows} bad rows in a block", setting.input)));
+        }
         let misfits = bad.iter().filter_map(|bad| match bad.fault {
             Fault::Misfit { column, .. } => Some(BadValue { span: bad.span, column: Some(column) }),
             _ => None,

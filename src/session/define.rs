@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use datafusion::arrow::datatypes::{DataType, Field, Fields};
 use datafusion::sql::sqlparser::ast::ObjectName;
 
+use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use super::write::Write;
 use crate::catalog::{DEFAULT_SCHEMA, Definition, Entry};
@@ -63,6 +64,9 @@ impl Resolver<'_> {
         let mut write = None;
         match (definition.create.kind, definition.create.query.clone()) {
             (ObjectKind::View, _) => drop(self.view(&definition)?),
+            // Its first rows are waited for by the first statement that reads it.
+            (ObjectKind::Stream, None)
+                if definition.create.columns.is_empty() && is_live_feed(&self.options(&definition)?) => {}
             (_, None) => drop(self.table(&definition)?),
             (_, Some(query)) => {
                 let (plan, names) = self.planner().query(query)?;

@@ -4,8 +4,8 @@ use std::io::Read;
 
 use datafusion::arrow::datatypes::{DataType, Field};
 use tokio::runtime::Handle;
-use weir_decode::Width;
 
+use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions, partition_value, partitions_in};
 use crate::format::parquet::{ParquetFile, column_type};
@@ -14,9 +14,6 @@ use crate::plan::postgres_type;
 use crate::source::{FileEntry, Location, START_BYTES, sqlite_columns};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
-
-/// How many columns of an undeclared socket can be named.
-const UNDECLARED_COLUMNS: usize = 512;
 
 /// How much text the columns are judged by, and over at most how many files that is spread.
 const SAMPLE_BYTES: usize = 2 << 20;
@@ -27,8 +24,8 @@ fn text_column(name: impl Into<String>) -> Field {
 }
 
 impl Resolver<'_> {
-    /// The stored columns, and those that partition directories add. What is learnt of the format goes into `options`.
-    pub fn discover(&self, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
+    /// The stored columns of the table `name`, and those that partition directories add. What is learnt of the format goes into `options`.
+    pub fn discover(&self, name: &str, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
         options.check_readable()?;
         let shared = &self.session.shared;
         let stored = match (&options.location, options.format.kind) {
@@ -42,24 +39,9 @@ impl Resolver<'_> {
                 .map(|(name, kind)| Field::new(name, postgres_type(&kind, &self.zone()).0, true))
                 .collect(),
             (_, Kind::Text) => vec![text_column("value")],
-            (location, Kind::Quoted | Kind::Hive)
-                if location.is_feed() || (*location == Location::Stdin && options.is_stream) =>
-            {
-                let width = if self.mentions.contains("*") {
-                    let follow = shared.options.mode == Mode::Follow;
-                    let (syntax, width) = Handle::current().block_on(shared.inputs.first_row_shape(options, follow))?;
-                    options.format.syntax = syntax;
-                    width
-                } else {
-                    options.format.width = Width::AtLeast;
-                    UNDECLARED_COLUMNS
-                };
-                options.format.header.get_or_insert(false);
-                (0..width).map(|column| text_column(format!("_c{column}"))).collect()
-            }
-            (location, _) if options.is_stream && !matches!(location, Location::Files(_) | Location::Objects(_)) => {
-                return Err(Error::new("the columns of a feed of JSON must be declared")
-                    .with_help("write CREATE STREAM s (name TYPE, …) WITH (…)"));
+            // In batch mode a feed is copied to files first, and those are judged.
+            _ if is_live_feed(options) && (shared.options.mode != Mode::Batch || shared.options.check_only) => {
+                self.feed_columns(name, options)?
             }
             (location, _) => {
                 let (root, files) =

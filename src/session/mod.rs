@@ -5,6 +5,7 @@ mod client;
 mod define;
 mod describe;
 mod discover;
+mod feed_columns;
 mod resolve;
 mod resume;
 mod runner;
@@ -24,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::access::{Access, DENIED};
+use self::feed_columns::FeedColumns;
 use self::resolve::Resolver;
 pub(crate) use self::show::text_table;
 use crate::catalog::{Catalog, Table};
@@ -46,6 +48,8 @@ pub struct Session {
     spared: Arc<Mutex<Vec<Destination>>>,
     /// In that clone, the tables of the current statement whose columns were inferred from a sample.
     sampled: Arc<Mutex<Vec<Arc<Table>>>>,
+    /// In that clone, the columns of the feeds that declare none.
+    feed_columns: Arc<FeedColumns>,
     /// What the next [`stop`](Self::stop) cancels.
     running: Arc<Mutex<CancellationToken>>,
     /// In the clone that runs a script, what stops that script.
@@ -71,6 +75,7 @@ impl Session {
             seen_columns: Arc::default(),
             spared: Arc::default(),
             sampled: Arc::default(),
+            feed_columns: Arc::default(),
             running: Arc::default(),
             stop: CancellationToken::new(),
             started: CancellationToken::new(),
@@ -84,7 +89,13 @@ impl Session {
     pub fn run(&self, scripts: impl IntoIterator<Item = Script>) -> Run {
         let (sender, queries) = mpsc::channel(1);
         let task = tokio::spawn(runner::run(
-            Self { stop: self.running.lock().clone(), spared: Arc::default(), sampled: Arc::default(), ..self.clone() },
+            Self {
+                stop: self.running.lock().clone(),
+                spared: Arc::default(),
+                sampled: Arc::default(),
+                feed_columns: Arc::default(),
+                ..self.clone()
+            },
             scripts.into_iter().collect(),
             sender,
         ));

@@ -131,7 +131,7 @@ impl Resolver<'_> {
                 return Err(Error::new("the table has neither columns nor a location")
                     .with_help("add its columns, or WITH (location = '…')"));
             }
-            let (stored, found) = self.discover(&mut options)?;
+            let (stored, found) = self.discover(&definition.name, &mut options)?;
             if partitions.is_empty() {
                 partitions = found.iter().map(|field| field.name().to_lowercase()).collect();
             }
@@ -177,11 +177,12 @@ impl Resolver<'_> {
     /// A table that a statement gives by its options. With no `fields`, its input tells them.
     pub fn anonymous(&self, written: &Written, is_stream: bool, fields: Option<&[Field]>) -> Result<Table> {
         let mut options = TableOptions::parse(written, is_stream, first_file)?;
-        let (stored, partitions) =
-            fields.map_or_else(|| self.discover(&mut options), |fields| Ok((fields.to_vec(), vec![])))?;
-        let names: Vec<_> = partitions.iter().map(|field| field.name().to_lowercase()).collect();
         let location = written.iter().find(|(name, _)| name == "location").map_or("", |(_, location)| location);
-        Table::new(&hide_secrets(location), options, &[stored, partitions].concat(), &names, &self.zone())
+        let name = hide_secrets(location);
+        let (stored, partitions) =
+            fields.map_or_else(|| self.discover(&name, &mut options), |fields| Ok((fields.to_vec(), vec![])))?;
+        let names: Vec<_> = partitions.iter().map(|field| field.name().to_lowercase()).collect();
+        Table::new(&name, options, &[stored, partitions].concat(), &names, &self.zone())
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tempfile::TempDir;
 
+use super::feed_columns::FeedColumns;
 use super::write::Write;
 use crate::checkpoint::{Checkpoint, Recovered, START_OVER};
 use crate::runtime::{Durable, Query, Shared};
@@ -22,11 +23,19 @@ pub struct Resume {
     has_skipped: bool,
     /// The checkpoint of a job whose tables last only for the session.
     scratch: Option<TempDir>,
+    /// Whether a stream goes on from an earlier run.
+    pub has_resumed: bool,
+    feed_columns: Arc<FeedColumns>,
     shared: Arc<Shared>,
 }
 
 impl Resume {
-    pub fn new(scripts: &[Script], statements: &[(Statement, Origin)], shared: Arc<Shared>) -> Self {
+    pub fn new(
+        scripts: &[Script],
+        statements: &[(Statement, Origin)],
+        feed_columns: Arc<FeedColumns>,
+        shared: Arc<Shared>,
+    ) -> Self {
         let target = |(statement, _): &(Statement, Origin)| match statement {
             Statement::Insert(insert) => Some(match &insert.target {
                 Target::Table(name) => name.to_string().to_lowercase(),
@@ -52,7 +61,17 @@ impl Resume {
             .clone()
             .or(by_default)
             .filter(|_| (options.mode != Mode::Batch || options.stream_location.is_some()) && !options.check_only);
-        Self { directory, stage: 0, opened: None, is_put_off: false, has_skipped: false, scratch: None, shared }
+        Self {
+            directory,
+            stage: 0,
+            opened: None,
+            is_put_off: false,
+            has_skipped: false,
+            scratch: None,
+            has_resumed: false,
+            feed_columns,
+            shared,
+        }
     }
 
     pub fn is_asked_for(&self) -> bool {
@@ -79,6 +98,10 @@ impl Resume {
     fn open_now(&mut self) -> Result<Vec<Destination>> {
         let existing = self.stage_directory().filter(|directory| Checkpoint::exists(directory));
         self.opened = existing.map(|directory| Checkpoint::open(directory, self.shared.options.fresh)).transpose()?;
+        if let Some((checkpoint, recovered)) = self.opened.as_ref().filter(|(_, it)| !it.streams.is_empty()) {
+            self.has_resumed = true;
+            self.feed_columns.restore(checkpoint.directory(), recovered.streams.iter().map(|it| it.name.clone()))?;
+        }
         Ok(self.opened.as_ref().map(|(checkpoint, _)| checkpoint.destinations()).unwrap_or_default())
     }
 
@@ -146,6 +169,7 @@ impl Resume {
             }
             query.sink = Some((sink, destination));
         }
+        self.feed_columns.save(checkpoint.directory())?;
         self.shared.observer.hold_rejects(is_wanted.then(|| checkpoint.default_rejects()));
         Durable::resume(checkpoint, recovered, queries).map(Some)
     }

@@ -24,6 +24,9 @@ use crate::secret::hide_secrets;
 use crate::sql::{Emit, Origin, Statement};
 use crate::{Error, Mode, Result, ResultKind, Rows, Script};
 
+/// A job that goes on from its checkpoint has had good rows before, so a few bad ones alone say nothing against it.
+const MIN_TELLING_BAD_ROWS: u64 = 10;
+
 pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) {
     // As its own task, so that a panic ends the script with an error and not in silence.
     let task =
@@ -54,12 +57,14 @@ impl Runner {
     async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) -> Result<()> {
         let parsed = scripts.iter().map(|script| script.parse(&session.shared.options.variables));
         let statements = parsed.collect::<Result<Vec<_>>>()?.concat();
-        let resume = Resume::new(&scripts, &statements, session.shared.clone());
+        session.feed_columns.set_script(statements.iter().map(|(_, origin)| origin.text() + ";").collect());
+        let resume = Resume::new(&scripts, &statements, session.feed_columns.clone(), session.shared.clone());
         Self { session, queries, waiting: Vec::new(), resume, announced: 0 }.run_all(statements).await
     }
 
     async fn run_all(mut self, statements: Vec<(Statement, Origin)>) -> Result<()> {
         let before = self.session.summary();
+        let provisional_before = self.session.shared.observer.provisional_rows();
         self.open_checkpoint()?;
         self.session.shared.inputs.forget_downloads();
         for (statement, origin) in statements {
@@ -86,13 +91,14 @@ impl Runner {
         self.resume.start_over()?;
         self.resume.finish()?;
         let after = self.session.summary();
-        match after.rows_read - before.rows_read {
-            read if read > 0 && after.rows_accepted == before.rows_accepted => {
-                Err(Error::in_data(format!("all {read} rows were late or bad"))
-                    .with_help("check the declared columns and the delimiter against the rejects file"))
-            }
-            _ => Ok(()),
+        let provisional = self.session.shared.observer.provisional_rows() - provisional_before;
+        let read = after.rows_read - before.rows_read;
+        let telling = if self.resume.has_resumed { MIN_TELLING_BAD_ROWS } else { 1 };
+        if after.rows_accepted == before.rows_accepted && read >= provisional + telling {
+            return Err(Error::in_data(format!("all {read} rows were late or bad"))
+                .with_help("check the declared columns and the delimiter against the rejects file"));
         }
+        Ok(())
     }
 
     fn has_writes_that_end(&self) -> bool {

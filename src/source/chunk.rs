@@ -17,6 +17,12 @@ use crate::{Error, Result};
 /// The size that chunks aim for.
 pub const CHUNK_BYTES: usize = 384 << 10;
 
+/// The least room that a read is given, and the longest half line that an idle connection keeps to itself.
+const MIN_READ_BYTES: usize = 16 << 10;
+
+/// A read of less than this has found all that there is for now.
+const SHORT_READ_BYTES: usize = 4 << 10;
+
 /// Guesses the last place in some bytes where a record ends. A wrong guess only costs time.
 pub type Cut = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
 
@@ -51,9 +57,9 @@ impl Chunk {
 
     pub fn marks(&self) -> io::Result<Marks> {
         match self {
-            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(Marks::of_bytes(bytes, bytes.len())),
+            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(Marks::of_bytes(bytes)),
             Self::File(file, range) => Marks::of_range(file, range.clone()),
-            Self::Rows(_, size) => Ok(Marks::of_bytes(&[], *size)),
+            Self::Rows(_, size) => Ok(Marks::of_ends(&[], *size)),
         }
     }
 
@@ -92,22 +98,35 @@ impl Gatherer {
         Self { buffer: BytesMut::new(), cut }
     }
 
-    /// The buffer, with room to read into. An idle connection keeps a small one.
+    /// The buffer, with room to read into.
     pub fn room(&mut self, last_read: usize) -> &mut BytesMut {
-        self.buffer.reserve((2 * last_read).clamp(16 << 10, CHUNK_BYTES));
+        self.buffer.reserve((2 * last_read).clamp(MIN_READ_BYTES, CHUNK_BYTES));
         &mut self.buffer
     }
 
     /// The whole records so far. A line longer than a chunk is passed on in pieces.
     pub fn take_records(&mut self, last_read: usize) -> Option<Chunk> {
-        let fresh = self.buffer.len() - last_read;
-        let end = match (self.cut)(&self.buffer[fresh..]) {
-            Some(end) => fresh + end,
-            // A feed whose lines end in CR alone is never cut, and must not wait for that.
-            None if self.buffer.len() >= CHUNK_BYTES || self.buffer[fresh..].contains(&b'\r') => self.buffer.len(),
+        let start = self.buffer.len() - last_read;
+        let fresh = &self.buffer[start..];
+        // If the input has paused, no whole line waits here, even one that seems to be inside quotes.
+        let has_paused = last_read < SHORT_READ_BYTES || fresh.ends_with(b"\n");
+        let end = match memchr::memrchr2(b'\n', b'\r', fresh) {
+            Some(line_end) if has_paused => start + line_end + 1,
+            Some(line_end) => start + (self.cut)(fresh).unwrap_or(line_end + 1),
+            None if self.buffer.len() >= CHUNK_BYTES => self.buffer.len(),
             None => return None,
         };
-        Some(Chunk::Bytes(self.buffer.split_to(end).freeze()))
+        let rest = BytesMut::from(&self.buffer[end..]);
+        self.buffer.truncate(end);
+        Some(Chunk::Bytes(std::mem::replace(&mut self.buffer, rest).freeze()))
+    }
+
+    /// Frees the buffer of an input that has paused. What is too long to keep, or holds a whole line, is passed on.
+    pub fn shrink(&mut self) -> Option<Chunk> {
+        let is_passed_on = self.buffer.len() > MIN_READ_BYTES || memchr::memchr2(b'\n', b'\r', &self.buffer).is_some();
+        let chunk = if is_passed_on { self.take_rest() } else { None };
+        self.buffer = BytesMut::from(&self.buffer[..]);
+        chunk
     }
 
     pub fn take_rest(&mut self) -> Option<Chunk> {

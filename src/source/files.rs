@@ -6,12 +6,13 @@ use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::chunk::{self, CHUNK_BYTES};
 use super::text::Compression;
-use super::{Chunk, Cut, Ending, Event, FileEntry, InputId, Outlet, Reading, objects};
-use crate::Result;
+use super::{Chunk, Cut, Ending, Event, FileEntry, InputId, Outlet, Reading, Trouble, objects};
 use crate::remote::Download;
+use crate::{Error, Result};
 
 /// How many bytes before a chunk's end are searched for the end of a record.
 const CUT_WINDOW: usize = 4 << 10;
@@ -23,6 +24,10 @@ pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
         inputs.push(outlet.open(&entry.name).await?);
     }
     for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &outlet.reading, true)) {
+        if !entry.is_regular {
+            // A pipe has nothing until its writer sends it.
+            outlet.send(Event::CaughtUp(input)).await?;
+        }
         send_piece(entry, 0..entry.size, download, input, &outlet).await?;
         outlet.send(Event::Ended(input, Ending::Complete)).await?;
     }
@@ -42,7 +47,17 @@ pub async fn send_piece(
     }
     let replaced =
         || entry.unreadable(io::Error::other("it was replaced after the query began")).with_help("run the query again");
-    let file = Arc::new(entry.open().map_err(|error| entry.unreadable(error))?.ok_or_else(replaced)?);
+    // Opening a pipe waits for its writer.
+    let opened = if entry.is_regular {
+        entry.open()
+    } else {
+        let pipe = entry.clone();
+        tokio::task::spawn_blocking(move || pipe.open()).await?
+    };
+    let file = match opened {
+        Ok(file) => Arc::new(file.ok_or_else(replaced)?),
+        Err(error) => return fail(entry, entry.unreadable(error), input, outlet).await,
+    };
     if !entry.is_plain(&file, &outlet.reading) {
         return send_decoded(&file, entry, 0, input, outlet).await.map(drop);
     }
@@ -51,6 +66,14 @@ pub async fn send_piece(
         outlet.send(Event::Skipped(input, start, Default::default())).await?;
     }
     send_range(&file, entry, range, input, outlet).await
+}
+
+/// Leaves it to the reader whether one file that cannot be read ends the work. A pipe is all of its input.
+async fn fail(entry: &FileEntry, error: Error, input: InputId, outlet: &Outlet) -> Result<()> {
+    if error.is_interrupted() || !entry.is_regular {
+        return Err(error);
+    }
+    outlet.send(Event::Failed(input, Trouble::Damaged, error)).await
 }
 
 /// For each of `files`, its download if it has one and that `is_wanted`. They begin some files ahead.
@@ -95,7 +118,13 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
     let mut file = file.try_clone().map_err(|error| entry.unreadable(error))?;
     let (name, reading, is_regular) = (entry.name.clone(), outlet.reading.clone(), entry.is_regular);
     let (may_grow, own) = (reading.follow && is_regular, entry.clone());
-    let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
+    let added = Arc::new(AtomicU64::new(0));
+    let counter = added.clone();
+    let work = move |pass_on: &dyn Fn(Chunk) -> io::Result<()>| {
+        let send = &|chunk: Chunk| {
+            counter.fetch_add(chunk.len() as u64, Relaxed);
+            pass_on(chunk)
+        };
         if let Some(pieces) = &reading.pieces {
             return match pieces(&own) {
                 Err(error) if may_grow => {
@@ -124,7 +153,10 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
                 .map_or(Ok(()), send),
         }
     };
-    chunk::pump(work, &entry.name, input, outlet).await
+    if let Err(error) = chunk::pump(work, &entry.name, input, outlet).await {
+        fail(entry, error, input, outlet).await?;
+    }
+    Ok(added.load(Relaxed))
 }
 
 /// Where, by the look of it, the last record before `end` ends.

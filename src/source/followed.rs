@@ -1,20 +1,21 @@
 //! The files of a tailed location, told apart through renames, copies, truncation and compression.
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use super::Compression;
 use super::entry::Identity;
+use super::neighbours::{Archives, Neighbours};
 use super::rotation::{earlier_names, is_rotation_of, original_name};
 use super::tailed::Tailed;
 use super::{FileEntry, Reading};
-use crate::disk::parent;
 
 pub struct Followed {
     pub files: HashMap<Identity, Tailed>,
     pub reading: Reading,
+    pub archives: Archives,
 }
 
 /// A file that is none of those that are followed.
@@ -24,25 +25,6 @@ pub struct Newcomer {
     pub is_listed: bool,
     /// Whether it is a copy, all of whose rows have been read.
     pub is_spent: bool,
-}
-
-/// The files beside the listed ones, by directory, each listed once a look.
-struct Neighbours {
-    listed: HashSet<Identity>,
-    directories: HashMap<PathBuf, HashMap<Identity, FileEntry>>,
-}
-
-impl Neighbours {
-    fn of(&mut self, path: &Path) -> &HashMap<Identity, FileEntry> {
-        self.directories.entry(path.with_file_name("")).or_insert_with_key(|directory| {
-            let entry = |entry: std::fs::DirEntry| {
-                let metadata = entry.metadata().ok().filter(std::fs::Metadata::is_file)?;
-                Some(FileEntry::new(directory.join(entry.file_name()), &metadata))
-            };
-            let entries = parent(path).read_dir().into_iter().flatten().flatten().filter_map(entry);
-            entries.filter(|it| !self.listed.contains(&it.identity)).map(|it| (it.identity, it)).collect()
-        })
-    }
 }
 
 /// The files that a newcomer may be a copy of.
@@ -63,8 +45,7 @@ struct Before {
 impl Followed {
     /// Brings the files up to date with what the location has `listed`, and gives the new ones, rotations first.
     pub fn look(&mut self, listed: Vec<FileEntry>) -> Vec<Newcomer> {
-        let mut neighbours =
-            Neighbours { listed: listed.iter().map(|entry| entry.identity).collect(), directories: HashMap::new() };
+        let mut neighbours = Neighbours::new(&listed, std::mem::take(&mut self.archives));
         let (mut before, mut unknown) = (HashMap::new(), Vec::new());
         let unlisted: Vec<_> =
             self.files.keys().filter(|identity| !neighbours.listed.contains(identity)).copied().collect();
@@ -72,23 +53,55 @@ impl Followed {
             let Some(file) = self.files.get_mut(&identity) else { continue };
             before.insert(identity, Before { name: file.entry.name.clone(), modified: file.entry.modified });
             file.unlisted_since.get_or_insert_with(Instant::now);
-            let here = file.entry.path.metadata().map(|metadata| FileEntry::new(file.entry.path.clone(), &metadata));
-            let found = here
-                .ok()
-                .filter(|entry| entry.identity == identity)
-                .or_else(|| neighbours.of(&file.entry.path).get(&identity).cloned());
-            (file.is_lost, file.is_awaited) = (found.is_none(), false);
-            found.into_iter().for_each(|entry| drop(self.recognise(entry, &mut before)));
+            file.is_awaited = false;
+            self.locate(identity, &mut neighbours, &mut before);
         }
         for entry in listed {
             if let Some(file) = self.files.get_mut(&entry.identity) {
-                (file.unlisted_since, file.is_lost) = (None, false);
+                file.unlisted_since = None;
+                file.is_lost = false;
+                file.was_searched_for = false;
+                file.was_missed = false;
             }
             unknown.extend(self.recognise(entry, &mut before));
         }
+        self.search_archives(&mut neighbours, &mut before);
         let mut newcomers = self.rotations(&before, &mut neighbours);
         newcomers.extend(unknown.into_iter().map(|entry| Newcomer { entry, is_listed: true, is_spent: false }));
+        self.archives = neighbours.archives;
         self.without_copies(newcomers, &before)
+    }
+
+    /// Finds a file that the location no longer names among its neighbours, or else notes that it is lost.
+    fn locate(&mut self, identity: Identity, neighbours: &mut Neighbours, before: &mut HashMap<Identity, Before>) {
+        let Some(file) = self.files.get_mut(&identity) else { return };
+        let here = file.entry.path.metadata().map(|metadata| file.entry.refreshed(&metadata));
+        let here = here.ok().filter(|entry| entry.identity == identity);
+        let found = here.or_else(|| neighbours.of(&file.entry).get(&identity).cloned());
+        file.is_lost = found.is_none();
+        if let Some(entry) = found {
+            self.recognise(entry, before);
+        }
+    }
+
+    /// Looks in other directories for the files that may have been rotated since the last look.
+    fn search_archives(&mut self, neighbours: &mut Neighbours, before: &mut HashMap<Identity, Before>) {
+        let changed: Vec<Identity> = before.keys().copied().collect();
+        for identity in changed {
+            let Some(file) = self.files.get_mut(&identity) else { continue };
+            if file.is_lost && !file.was_searched_for {
+                // Where files are removed once they are read, a search for each would be wasted.
+                let has_successor = Path::new(original_name(&file.entry.name)).exists();
+                if has_successor || self.reading.is_once || neighbours.listed.is_empty() {
+                    file.was_searched_for = true;
+                    neighbours.find_archive(file, &self.reading);
+                    self.locate(identity, neighbours, before);
+                }
+            } else if file.is_slight() && file.unlisted_since.is_none() {
+                // It fits its marks even if it has been copied and truncated.
+                neighbours.find_archive(file, &self.reading);
+            }
+        }
     }
 
     /// Updates the file that `entry` is, and notes how it stood `before`. Gives the entry back if it is another.
@@ -104,6 +117,7 @@ impl Followed {
             return None;
         }
         let mut file = self.files.remove(&entry.identity)?;
+        file.was_cut_short = file.has_unread_bytes();
         (file.is_rewritten, file.is_lost, file.stale, file.file) = (true, true, false, None);
         (file.entry.identity, file.unlisted_since) = (Identity::of_lost(file.input), Some(Instant::now()));
         before.insert(file.entry.identity, stood);
@@ -125,7 +139,7 @@ impl Followed {
             if !may_have_rotated && !file.is_lost {
                 continue;
             }
-            for entry in neighbours.of(&file.entry.path).values().filter(|it| !self.files.contains_key(&it.identity)) {
+            for entry in neighbours.of(&file.entry).values().filter(|it| !self.files.contains_key(&it.identity)) {
                 let is_later = may_have_rotated
                     && is_rotation_of(&entry.name, original)
                     && stood.modified.is_some_and(|time| entry.modified > Some(time));
@@ -166,7 +180,11 @@ impl Followed {
 
     fn is_to_be_taken_on(&mut self, new: &mut Newcomer, known: &Known) -> bool {
         let entry = new.entry.clone();
-        let names: Vec<String> = earlier_names(&entry.name).collect();
+        let mut names: Vec<String> = earlier_names(&entry.name).collect();
+        // It may lie in an archive that is part of the location, one directory below its original.
+        if let Some((directory, name)) = entry.path.parent().and_then(Path::parent).zip(entry.path.file_name()) {
+            names.extend(earlier_names(&directory.join(name).to_string_lossy()));
+        }
         let is_compressed = Compression::of(&entry.name) != Compression::None;
         let new_originals = || names.iter().filter_map(|name| known.fresh.get(name.as_str()));
         // It is being compressed, or its original has just gone.

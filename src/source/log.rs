@@ -1,6 +1,7 @@
 //! The log of what a socket or pipe gave, which cannot be asked for again.
 //!
 //! Events are numbered. A segment is named for its first, and goes once a checkpoint covers its last.
+//! Segments are synced beside the flow of rows, which never waits for the disk.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -8,11 +9,13 @@ use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::{Chunk, Ending, Event, InputId, Outlet, Source};
+use crate::disk::{make_directory, sync_directory, unless_absent};
 use crate::{Error, Result, types};
 
 /// The checksum of all that follows, the kind, the input, the time of arrival, and the length of the bytes.
@@ -21,6 +24,12 @@ const HEADER: usize = 4 + 1 + 8 + 8 + 4;
 /// A segment is left for a new one at this size, or once a checkpoint has covered some of it.
 const SEGMENT_BYTES: usize = 64 << 20;
 
+/// The least time between two syncs.
+const MIN_SYNC_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The disk rests this many times as long as a sync took, so that a fast feed leaves it to the commits.
+const SYNC_REST_FACTOR: u32 = 10;
+
 #[derive(Debug)]
 pub struct Log {
     directory: PathBuf,
@@ -28,6 +37,9 @@ pub struct Log {
     segments: Mutex<BTreeSet<u64>>,
     /// How many events the last checkpoint covers.
     covered: AtomicU64,
+    /// The segments that have been written to since they were last synced.
+    unsynced: Mutex<BTreeSet<u64>>,
+    written: Notify,
 }
 
 /// The events that a checkpoint does not cover, each with its time of arrival.
@@ -36,13 +48,19 @@ pub type Backlog = Vec<(Event, i64)>;
 impl Log {
     /// Opens the log in `directory`, of which a checkpoint covers `covered` events.
     pub fn open(directory: PathBuf, covered: u64) -> io::Result<(Arc<Self>, Backlog)> {
-        fs::create_dir_all(&directory)?;
+        make_directory(&directory)?;
         let firsts = directory.read_dir()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let (segments, mut backlog): (BTreeSet<u64>, _) = (firsts.collect(), Vec::new());
         if segments.first().is_some_and(|&first| first > covered) {
             tracing::warn!("the log in {} has lost rows that no checkpoint had", directory.display());
         }
-        let log = Self { directory, segments: Mutex::default(), covered: covered.into() };
+        let log = Self {
+            directory,
+            segments: Mutex::default(),
+            covered: covered.into(),
+            unsynced: Mutex::default(),
+            written: Notify::new(),
+        };
         for first in segments {
             let path = log.directory.join(first.to_string());
             // After a power cut, a later segment may have outlived the end of an earlier one.
@@ -75,6 +93,42 @@ impl Log {
     /// that an earlier run left `open`. Inputs are numbered from `first_input`.
     pub(super) async fn record(
         self: Arc<Self>,
+        source: Source,
+        next: u64,
+        inputs: (Vec<InputId>, u64),
+        outlet: Outlet,
+    ) -> Result<()> {
+        tokio::select! {
+            done = self.append_all(source, next, inputs, outlet) => done,
+            failed = self.clone().keep_synced() => failed,
+        }
+    }
+
+    /// Syncs what is written, until that fails.
+    async fn keep_synced(self: Arc<Self>) -> Result<()> {
+        loop {
+            self.written.notified().await;
+            let started = Instant::now();
+            let log = self.clone();
+            let synced = tokio::task::spawn_blocking(move || log.sync()).await?;
+            synced.map_err(|error| Error::io(format_args!("sync the log in {}", self.directory.display()), error))?;
+            tokio::time::sleep(MIN_SYNC_INTERVAL.max(SYNC_REST_FACTOR * started.elapsed())).await;
+        }
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let unsynced = std::mem::take(&mut *self.unsynced.lock());
+        for first in unsynced {
+            // A segment that has been trimmed meanwhile is covered by a checkpoint.
+            if let Some(segment) = unless_absent(File::open(self.directory.join(first.to_string())))? {
+                segment.sync_data()?;
+            }
+        }
+        sync_directory(&self.directory)
+    }
+
+    async fn append_all(
+        &self,
         mut source: Source,
         mut next: u64,
         (open, first_input): (Vec<InputId>, u64),
@@ -95,14 +149,18 @@ impl Log {
             };
             segment.take_if(|(_, first, size)| *size >= SEGMENT_BYTES || *first < self.covered.load(Relaxed));
             let mut append = || {
-                let (file, _, size) = match &mut segment {
+                let (file, first, size) = match &mut segment {
                     Some(segment) => segment,
                     None => {
                         self.segments.lock().insert(next);
                         segment.insert((File::create(self.directory.join(next.to_string()))?, next, 0))
                     }
                 };
-                write_event(file, &event).map(|written| *size += written)
+                *size += write_event(file, &event)?;
+                if self.unsynced.lock().insert(*first) {
+                    self.written.notify_one();
+                }
+                io::Result::Ok(())
             };
             append()
                 .map_err(|error| Error::io(format_args!("write the log in {}", self.directory.display()), error))?;

@@ -12,6 +12,7 @@ mod kafka;
 mod listing;
 mod location;
 mod log;
+mod neighbours;
 mod objects;
 mod postgres;
 mod rotation;
@@ -34,7 +35,7 @@ pub use entry::{FileEntry, pin_newest};
 pub use listing::{REPLACEABLE, is_left_out, is_own_part, list_present};
 pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};
-pub use rotation::Marks;
+pub use rotation::{Checksum, Marks};
 use serde::{Deserialize, Serialize};
 pub use spool::Spool;
 pub use sqlite::{sqlite_columns, sqlite_name};
@@ -88,6 +89,17 @@ pub enum Ending {
     ForNow,
 }
 
+/// What has kept one file from being read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// It cannot be opened now, and is tried again.
+    Unavailable,
+    /// The rest of it cannot be read, unless it changes.
+    Damaged,
+    /// It went before the rest of it was read.
+    Lost,
+}
+
 /// What happens at a source, in order.
 pub enum Event {
     /// An input exists, under this name. Its bytes may come much later.
@@ -98,6 +110,10 @@ pub enum Event {
     Skipped(InputId, Chunk, Marks),
     /// The input is this file now, and may have more.
     Behind(InputId, Box<FileEntry>),
+    /// The input is not text, and its file is known by this checksum.
+    Checksummed(InputId, Checksum),
+    /// The input cannot be read on. Others can, so it is for the reader to say whether that ends the work.
+    Failed(InputId, Trouble, Error),
     /// The input has nothing more for now.
     CaughtUp(InputId),
     Ended(InputId, Ending),
@@ -109,6 +125,8 @@ impl Event {
         | Self::Data(input, ..)
         | Self::Skipped(input, ..)
         | Self::Behind(input, _)
+        | Self::Checksummed(input, _)
+        | Self::Failed(input, ..)
         | Self::CaughtUp(input)
         | Self::Ended(input, _)) = self;
         input
@@ -222,12 +240,12 @@ impl Source {
         }
     }
 
-    /// Waits for more bytes and shows them. They are still delivered in their turn.
-    pub async fn peek(&mut self) -> Result<Option<Chunk>> {
+    /// Waits for more bytes and shows them. They are still delivered in their turn. It may be cancelled.
+    pub async fn peek(&mut self) -> Result<Option<(InputId, Chunk)>> {
         while let Some(event) = self.events.recv().await {
             self.peeked.push_back(event?);
-            if let Some(Event::Data(_, chunk, _)) = self.peeked.back() {
-                return Ok(Some(chunk.clone()));
+            if let Some(Event::Data(input, chunk, _)) = self.peeked.back() {
+                return Ok(Some((*input, chunk.clone())));
             }
         }
         Ok(None)

@@ -1,12 +1,12 @@
 //! Knowing a file again by what it holds, after it was renamed, copied or compressed.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Coding, Compression, FileEntry};
+use super::{Chunk, Coding, Compression, FileEntry};
 use crate::disk::Blob;
 
 /// How many bytes are kept from each end of what was read.
@@ -15,12 +15,73 @@ pub const MARK_BYTES: usize = 256;
 /// A number of this many digits in a name is taken for a date.
 const DATE_DIGITS: usize = 8;
 
-/// The first and last bytes of the first `length` of a file.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// About how many bytes at the start of a file are under its checksum. It bounds the cost of knowing a file again.
+pub const MAX_CHECKSUM_BYTES: u64 = 64 << 20;
+
+/// The CRC-32 of the first `length` bytes of a file.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Checksum {
+    length: u64,
+    crc: u32,
+}
+
+impl Checksum {
+    /// Of the first `size` bytes of `file`, as far as a checksum goes.
+    pub fn of_file(file: &File, size: u64) -> io::Result<Self> {
+        Self::of(FileStart { file, offset: 0 }, size.min(MAX_CHECKSUM_BYTES))
+    }
+
+    fn of(bytes: impl Read, length: u64) -> io::Result<Self> {
+        let mut bytes = bytes.take(length);
+        let mut hasher = crc32fast::Hasher::new();
+        let mut block = vec![0; length.min(128 << 10) as usize];
+        loop {
+            match bytes.read(&mut block)? {
+                0 => return Ok(Self { length: length - bytes.limit(), crc: hasher.finalize() }),
+                count => hasher.update(&block[..count]),
+            }
+        }
+    }
+
+    fn matches(self, bytes: impl Read) -> io::Result<bool> {
+        Self::of(bytes, self.length).map(|found| found.length == self.length && found.crc == self.crc)
+    }
+
+    /// Whether `file` starts with the bytes that this is of.
+    pub fn fits(self, file: &File) -> bool {
+        self.matches(FileStart { file, offset: 0 }).unwrap_or(false)
+    }
+
+    fn extend(&mut self, next: Self) {
+        let mut hasher = crc32fast::Hasher::new_with_initial_len(self.crc, self.length);
+        hasher.combine(&crc32fast::Hasher::new_with_initial_len(next.crc, next.length));
+        *self = Self { length: self.length + next.length, crc: hasher.finalize() };
+    }
+}
+
+/// Reads a file from its start, and leaves its cursor to whoever shares it.
+struct FileStart<'a> {
+    file: &'a File,
+    offset: u64,
+}
+
+impl Read for FileStart<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read_at(buffer, self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
+    }
+}
+
+/// What the first `length` bytes of a file are known by: their ends, which are quick to check, and a checksum.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Marks {
     pub length: u64,
     first: Blob,
     last: Blob,
+    /// It covers nothing of a file whose start was skipped.
+    #[serde(default)]
+    pub checksum: Checksum,
 }
 
 impl Marks {
@@ -35,29 +96,52 @@ impl Marks {
             let mut mark = vec![0; count as usize];
             file.read_exact_at(&mut mark, start).map(|()| Blob(mark))
         };
-        Ok(Self { length, first: read(range.start)?, last: read(range.end - count)? })
+        Ok(Self { length, first: read(range.start)?, last: read(range.end - count)?, checksum: Checksum::default() })
     }
 
-    pub(super) fn of_bytes(bytes: &[u8], length: usize) -> Self {
+    pub(super) fn of_bytes(bytes: &[u8]) -> Self {
+        let checksum = Checksum { length: bytes.len() as u64, crc: crc32fast::hash(bytes) };
+        Self { checksum, ..Self::of_ends(bytes, bytes.len()) }
+    }
+
+    pub(super) fn of_ends(bytes: &[u8], length: usize) -> Self {
         let count = bytes.len().min(MARK_BYTES);
         Self {
             length: length as u64,
             first: Blob(bytes[..count].into()),
             last: Blob(bytes[bytes.len() - count..].into()),
+            checksum: Checksum::default(),
         }
     }
 
-    /// Takes in the bytes that follow.
+    fn is_checksum_growing(&self) -> bool {
+        self.checksum.length == self.length && self.length < MAX_CHECKSUM_BYTES
+    }
+
+    /// Takes in the chunk that follows.
+    pub fn add(&mut self, chunk: &Chunk) -> io::Result<()> {
+        let next = match chunk {
+            Chunk::Bytes(bytes) if !self.is_checksum_growing() => Self::of_ends(bytes, bytes.len()),
+            _ => chunk.marks()?,
+        };
+        self.extend(next);
+        Ok(())
+    }
+
+    /// Takes in the marks of the bytes that follow.
     pub fn extend(&mut self, next: Self) {
+        if self.is_checksum_growing() && next.checksum.length > 0 {
+            self.checksum.extend(next.checksum);
+        }
         self.length += next.length;
         self.first.0.extend(next.first.0.iter().take(MARK_BYTES - self.first.0.len()));
         self.last.0.extend(next.last.0);
         self.last.0.drain(..self.last.0.len().saturating_sub(MARK_BYTES));
     }
 
-    /// Whether `file` starts with the bytes that were marked.
+    /// Whether `file` has the ends of the bytes that were marked.
     pub fn fit(&self, file: &File) -> bool {
-        Self::of(file, self.length).is_ok_and(|marks| marks == *self)
+        Self::of(file, self.length).is_ok_and(|marks| marks.first == self.first && marks.last == self.last)
     }
 
     /// Whether the text of a file that is not plain starts with them. `None` if it breaks off before that shows.
@@ -77,7 +161,7 @@ impl Marks {
             io::Result::Ok(found == *mark)
         };
         let last_start = self.length - self.last.0.len() as u64;
-        Ok(holds(0, &self.first)? && holds(last_start, &self.last)?)
+        Ok(holds(0, &self.first)? && holds(last_start, &self.last)? && self.checksum.matches(entry.text(coding)?)?)
     }
 }
 
@@ -95,6 +179,13 @@ impl FileEntry {
         }
         let marks = self.open().ok().flatten().and_then(|file| Marks::of(&file, self.size).ok());
         marks.zip(other.open().ok().flatten()).is_some_and(|(marks, other)| marks.fit(&other))
+    }
+
+    /// The same file under the same name, as `metadata` has it now.
+    pub(super) fn refreshed(&self, metadata: &Metadata) -> Self {
+        let mut entry = Self::new(self.path.clone(), metadata);
+        entry.name = self.name.clone();
+        entry
     }
 
     /// Whether nobody has written to it for a while.

@@ -1,16 +1,18 @@
 //! TCP feeds, connected to or listened for.
 
 use std::io;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::chunk::Gatherer;
-use super::{Ending, Event, Outlet};
+use super::{Ending, Event, InputId, Outlet};
+use crate::open_files::max_senders;
 use crate::{Error, Result};
 
 /// How long a job with an end waits for a peer.
@@ -22,6 +24,29 @@ const LAST_RETRY: Duration = Duration::from_secs(1);
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(5)).with_retries(3);
 
+/// How many connections may wait to be accepted. The system may allow fewer.
+const LISTEN_BACKLOG: i32 = 4096;
+
+/// How often a listener says that it holds senders back.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A permit for each sender that may be connected, shared by all listeners.
+static SENDER_SLOTS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(max_senders()));
+
+/// How a connection ended.
+struct Closed {
+    has_sent: bool,
+    failure: Option<io::Error>,
+}
+
+impl Closed {
+    fn warn_if_lost(&self, name: &str) {
+        if let Some(error) = &self.failure {
+            tracing::warn!("lost {name}: {error}");
+        }
+    }
+}
+
 pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
     let name = format!("tcp://{address}");
     let started = Instant::now();
@@ -32,15 +57,17 @@ pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
                 if announced {
                     tracing::info!("connected to {name}");
                 }
-                let received = receive(stream, &name, &outlet).await?;
+                let closed = receive(stream, &name, &outlet).await?;
                 if !outlet.reading.follow {
-                    return Ok(());
+                    let cut_off = |error| Err(Error::io(format_args!("read {name} to its end"), error));
+                    return closed.failure.map_or(Ok(()), cut_off);
                 }
-                if received {
+                closed.warn_if_lost(&name);
+                if closed.has_sent {
                     tracing::info!("{name} closed; reconnecting");
                     retry = FIRST_RETRY;
                 }
-                announced = received;
+                announced = closed.has_sent;
             }
             Err(error) if !outlet.reading.follow && started.elapsed() >= PATIENCE => {
                 return Err(Error::io(format_args!("connect to {name} within 10 s"), error)
@@ -67,21 +94,40 @@ async fn dial(address: &str) -> io::Result<TcpStream> {
 }
 
 /// Accepts senders. With an end, it stops once someone has sent and nobody still is.
+///
+/// Past the limit it accepts no more. They wait in the system's queue with what they have sent, so nothing is lost.
 pub async fn listen(address: String, outlet: Outlet) -> Result<()> {
     let cannot_listen = |error| Error::io(format_args!("listen on {address}"), error);
     let listener = TcpListener::bind(&address).await.map_err(cannot_listen)?;
+    SockRef::from(&listener).listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
     tracing::info!("listening on {}", listener.local_addr().map_err(cannot_listen)?);
     let mut senders = JoinSet::new();
-    let (deadline, mut received) = (Instant::now() + PATIENCE, false);
+    let deadline = Instant::now() + PATIENCE;
+    let mut received = false;
+    let mut next_warning = Instant::now();
     loop {
+        if SENDER_SLOTS.available_permits() == 0 && next_warning <= Instant::now() {
+            tracing::warn!(
+                "{} senders are connected, which is the limit; new ones wait at {address} until one closes",
+                max_senders()
+            );
+            next_warning = Instant::now() + WARNING_INTERVAL;
+        }
         let may_end = !outlet.reading.follow && senders.is_empty();
+        let accept = async { (SENDER_SLOTS.acquire().await, listener.accept().await) };
         tokio::select! {
             biased;
             Some(done) = senders.join_next() => received |= done??,
-            accepted = listener.accept() => match accepted {
+            (slot, accepted) = accept => match accepted {
                 Ok((stream, peer)) => {
                     let outlet = outlet.clone();
-                    senders.spawn(async move { receive(stream, &format!("tcp://{peer}"), &outlet).await });
+                    senders.spawn(async move {
+                        let name = format!("tcp://{peer}");
+                        let closed = receive(stream, &name, &outlet).await?;
+                        drop(slot);
+                        closed.warn_if_lost(&name);
+                        Ok::<_, Error>(closed.has_sent)
+                    });
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a sender on {address}: {error}");
@@ -97,33 +143,43 @@ pub async fn listen(address: String, outlet: Outlet) -> Result<()> {
     }
 }
 
-/// Reads one connection to its end, and says whether it carried anything.
-async fn receive(mut stream: TcpStream, name: &str, outlet: &Outlet) -> Result<bool> {
+/// Reads one connection to its end.
+async fn receive(stream: TcpStream, name: &str, outlet: &Outlet) -> Result<Closed> {
     // This fails only on a socket that is already dead, which the first read reports.
     let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
     let input = outlet.open(name).await?;
     outlet.send(Event::CaughtUp(input)).await?;
     let mut gatherer = Gatherer::new(outlet.reading.cut.clone());
-    let mut last_read = 0;
-    let failure = loop {
-        match stream.read_buf(gatherer.room(last_read)).await {
-            Ok(0) => break None,
-            Ok(count) => last_read = count,
-            Err(error) => break Some(error),
-        }
-        if let Some(chunk) = gatherer.take_records(last_read) {
-            outlet.data(input, chunk).await?;
-        }
-    };
+    let closed = forward(&stream, &mut gatherer, input, outlet).await?;
     if let Some(chunk) = gatherer.take_rest() {
         outlet.data(input, chunk).await?;
     }
-    let whole = failure.is_none() && !outlet.reading.follow;
-    outlet.send(Event::Ended(input, if whole { Ending::Complete } else { Ending::Cut })).await?;
-    match failure {
-        Some(error) if !outlet.reading.follow => return Err(Error::io(format_args!("read {name} to its end"), error)),
-        Some(error) => tracing::warn!("lost {name}: {error}"),
-        None => {}
-    }
-    Ok(last_read > 0)
+    let is_whole = closed.failure.is_none() && !outlet.reading.follow;
+    outlet.send(Event::Ended(input, if is_whole { Ending::Complete } else { Ending::Cut })).await?;
+    Ok(closed)
+}
+
+/// Passes on the records of `stream` until it closes.
+async fn forward(stream: &TcpStream, gatherer: &mut Gatherer, input: InputId, outlet: &Outlet) -> Result<Closed> {
+    let mut last_read = 0;
+    let failure = loop {
+        if let Err(error) = stream.readable().await {
+            break Some(error);
+        }
+        // Room in the channel comes first, so that a sender who must wait keeps its bytes in the system's buffer.
+        let permit = outlet.sender.reserve().await.map_err(|_| Error::interrupted())?;
+        let chunk = match stream.try_read_buf(gatherer.room(last_read)) {
+            Ok(0) => break None,
+            Ok(count) => {
+                last_read = count;
+                gatherer.take_records(count)
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => gatherer.shrink(),
+            Err(error) => break Some(error),
+        };
+        if let Some(chunk) = chunk {
+            permit.send(Ok(Event::Data(input, chunk, std::time::Instant::now())));
+        }
+    };
+    Ok(Closed { has_sent: last_read > 0, failure })
 }

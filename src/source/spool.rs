@@ -33,7 +33,8 @@ impl Spool {
                         chunk.with_bytes(|bytes| file.write_all(bytes)).flatten().map_err(failed)?;
                     }
                 }
-                Event::CaughtUp(_) | Event::Skipped(..) | Event::Behind(..) => {}
+                Event::Failed(_, _, error) => return Err(error),
+                Event::CaughtUp(_) | Event::Skipped(..) | Event::Behind(..) | Event::Checksummed(..) => {}
                 Event::Ended(input, _) => {
                     if let Some((name, file)) = open.remove(&input) {
                         let mut entry = FileEntry::new(file.path().into(), &file.path().metadata().map_err(failed)?);

@@ -11,8 +11,8 @@ use super::followed::{Followed, Newcomer};
 use super::listing::{fixed_part, is_replaceable_part, list_present};
 use super::rotation::original_name;
 use super::tailed::Tailed;
-use super::{Ending, Event, FileEntry, InputId, Outlet, Position};
-use crate::Result;
+use super::{Ending, Event, FileEntry, InputId, Outlet, Position, Trouble};
+use crate::{Error, Result};
 
 /// How often to look when the system reports nothing, as on a network drive.
 const POLL: Duration = Duration::from_millis(500);
@@ -26,15 +26,23 @@ const AFTER_REWRITE: Duration = Duration::from_secs(1);
 /// The most files kept open. Others are opened when they grow.
 const OPEN_FILES: usize = 128;
 
+/// How often a run that only catches up looks again, when files are rotated under it.
+const MAX_CATCH_UP_LOOKS: usize = 10;
+
 /// Follows the files of `pattern`, from the `known` positions of an earlier run. With `once`, it only catches up.
 pub async fn follow(pattern: String, known: Vec<(InputId, Position)>, once: bool, outlet: Outlet) -> Result<()> {
     let restore = |(input, position): (InputId, Position)| (position.entry.identity, Tailed::restored(input, position));
-    let mut followed = Followed { files: known.into_iter().map(restore).collect(), reading: outlet.reading.clone() };
+    let mut followed = Followed {
+        files: known.into_iter().map(restore).collect(),
+        reading: outlet.reading.clone(),
+        archives: Default::default(),
+    };
     let (changed, mut watcher, mut first_look) = (Arc::new(Notify::new()), None, true);
+    let mut looks = 0;
     loop {
         watcher = watcher.or_else(|| (!once).then(|| watch(&pattern, changed.clone()))?);
         let started = Instant::now();
-        let mut listed = list_present(&pattern)?;
+        let mut listed = if first_look { list_present(&pattern)? } else { list_patiently(&pattern, once).await? };
         listed.retain(|entry| !is_replaceable_part(&entry.path));
         let is_empty = listed.is_empty();
         if first_look && is_empty {
@@ -50,12 +58,18 @@ pub async fn follow(pattern: String, known: Vec<(InputId, Position)>, once: bool
                 followed.files.insert(file.entry.identity, file);
             }
         }
+        report_the_missing(&mut followed, first_look);
         read_changes(&mut followed, &outlet).await?;
         end_the_unlisted(&mut followed, once, is_empty, &outlet).await?;
         if std::mem::take(&mut first_look) {
             outlet.send(Event::CaughtUp(InputId::ALL)).await?;
         }
         if once {
+            looks += 1;
+            let was_interrupted = |file: &Tailed| file.stale && !file.is_lost && !file.is_unavailable;
+            if looks < MAX_CATCH_UP_LOOKS && followed.files.values().any(was_interrupted) {
+                continue;
+            }
             return Ok(());
         }
 
@@ -67,6 +81,47 @@ pub async fn follow(pattern: String, known: Vec<(InputId, Position)>, once: bool
     }
 }
 
+/// Lists a location that could be listed before. Unless this is to happen only `once`, it waits out a failure.
+async fn list_patiently(pattern: &str, once: bool) -> Result<Vec<FileEntry>> {
+    let mut has_warned = false;
+    loop {
+        match list_present(pattern) {
+            Err(error) if !once => {
+                if !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!("{}; trying again", error.message());
+                }
+                tokio::time::sleep(POLL).await;
+            }
+            listed => return listed,
+        }
+    }
+}
+
+/// Tells of the files that went while they were not open, since they may have gained rows before that.
+fn report_the_missing(followed: &mut Followed, first_look: bool) {
+    let mut removed = Vec::new();
+    for file in followed.files.values_mut().filter(|file| file.is_lost && file.file.is_none()) {
+        let name = file.entry.name.clone();
+        // A rotation that has aged out had stopped growing, and a file with no time of change is long gone.
+        let is_news = original_name(&name) == &*name && file.entry.modified.is_some();
+        if !is_news || file.is_rewritten || file.is_awaited || std::mem::replace(&mut file.was_missed, true) {
+            continue;
+        }
+        if Path::new(&*name).exists() {
+            tracing::warn!(
+                "{name} is another file now, and is read from its start; the one before cannot be found, so what it \
+                 gained after it was last read is lost"
+            );
+        } else if first_look {
+            removed.push(name);
+        }
+    }
+    if let Some(name) = removed.iter().min() {
+        let others = if removed.len() > 1 { format!(" and {} more", removed.len() - 1) } else { String::new() };
+        tracing::warn!("{name}{others} went since the last run; any rows that were added meanwhile are not read");
+    }
+}
+
 /// Reads what is new, oldest input first.
 async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
     let mut open = followed.files.values().filter(|file| file.file.is_some()).count();
@@ -75,9 +130,9 @@ async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
     // All are announced first, so that an unread file holds event time back.
     for file in &mut due {
         if let Some(Ok(metadata)) = file.file.as_ref().filter(|_| file.is_lost).map(|file| file.metadata()) {
-            file.update(FileEntry::new(file.entry.path.clone(), &metadata));
+            file.update(file.entry.refreshed(&metadata));
         }
-        if file.stale || file.is_rewritten {
+        if (file.stale && !file.is_unavailable) || file.is_rewritten {
             outlet.send(Event::Behind(file.input, Box::new(file.entry.clone()))).await?;
         }
     }
@@ -113,6 +168,10 @@ async fn end_the_unlisted(followed: &mut Followed, once: bool, is_empty: bool, o
         }
         let is_rotated = !file.is_lost && original_name(&file.entry.name) != &*file.entry.name;
         if file.is_rewritten || !is_rotated && !is_empty {
+            if file.was_cut_short || (file.is_lost && file.has_unread_bytes()) {
+                let cause = Error::in_data(format!("{} went before all of it was read", file.entry.name));
+                outlet.send(Event::Failed(file.input, Trouble::Lost, cause)).await?;
+            }
             let ending = if file.is_rewritten || file.stale { Ending::Cut } else { Ending::Complete };
             outlet.send(Event::Ended(file.input, ending)).await?;
             over.push(file.entry.identity);

@@ -2,19 +2,22 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::chunk::CHUNK_BYTES;
 use super::entry::Identity;
-use super::files::{self};
-use super::rotation::{MARK_BYTES, Marks};
-use super::{Chunk, Coding, Compression, Event, FileEntry, InputId, Outlet, Position, Reading};
+use super::files;
+use super::rotation::{Checksum, MARK_BYTES, MAX_CHECKSUM_BYTES, Marks};
+use super::{Chunk, Coding, Compression, Event, FileEntry, InputId, Outlet, Position, Reading, Trouble};
 use crate::Result;
 
 /// How far a skipped file is searched for its header, and for the start of its last line.
 const SKIP_WINDOW: u64 = 256 << 10;
+
+/// Up to this size, a file that has grown is checked against its checksum, and not only by its ends.
+const MAX_RECHECKED_BYTES: u64 = 256 << 10;
 
 pub struct Tailed {
     pub input: InputId,
@@ -37,6 +40,14 @@ pub struct Tailed {
     pub is_lost: bool,
     /// Whether it was lost by other bytes taking the place of those that were read.
     pub is_rewritten: bool,
+    /// Whether it was rewritten before all that it was seen to hold had been read.
+    pub was_cut_short: bool,
+    /// Whether, being lost, it has been looked for in other directories.
+    pub was_searched_for: bool,
+    /// Whether the user has been told that it is lost.
+    pub was_missed: bool,
+    /// Whether the last attempt to open it failed.
+    pub is_unavailable: bool,
     /// Whether a file that is still being written may prove to be its copy.
     pub is_awaited: bool,
     /// Whether its last line has been taken for whole.
@@ -60,6 +71,10 @@ impl Tailed {
             unlisted_since: None,
             is_lost: false,
             is_rewritten: false,
+            was_cut_short: false,
+            was_searched_for: false,
+            was_missed: false,
+            is_unavailable: false,
             is_awaited: false,
             is_settled: false,
             copy: None,
@@ -79,6 +94,10 @@ impl Tailed {
 
     pub fn has_changed(&self, entry: &FileEntry) -> bool {
         self.stale && !self.is_only_renamed || (entry.size, entry.modified) != (self.entry.size, self.entry.modified)
+    }
+
+    pub fn has_unread_bytes(&self) -> bool {
+        self.stale && !self.is_only_renamed && self.entry.size != self.marks.length
     }
 
     pub fn update(&mut self, entry: FileEntry) {
@@ -104,10 +123,18 @@ impl Tailed {
         let file = entry.open().ok()??;
         let is_recoded = Compression::of(&entry.name) != Compression::of(&self.entry.name);
         match self.marks_are_of_text || is_recoded {
-            true if reading.pieces.is_some() => Some(self.sent == 0 || entry.size == self.entry.size),
+            true if reading.pieces.is_some() => {
+                Some(self.sent == 0 || (entry.size == self.entry.size && self.marks.checksum.fits(&file)))
+            }
             true if self.sent > 0 && !entry.is_plain(&file, reading) => self.marks.fit_text(entry, reading.coding),
-            _ => Some(self.marks.fit(&file)),
+            _ => Some(self.marks.fit(&file) && (self.is_appended_to(entry) || self.marks.checksum.fits(&file))),
         }
+    }
+
+    /// Whether `entry` is this file, grown while it was followed, and too large to read again at each append.
+    fn is_appended_to(&self, entry: &FileEntry) -> bool {
+        let has_grown = entry.identity == self.entry.identity && entry.size > self.entry.size;
+        has_grown && !self.marks_are_of_text && self.sent > MAX_RECHECKED_BYTES
     }
 
     /// Whether this file, which is lost, goes on in `entry`. One that has given nothing is known only while it is open.
@@ -130,52 +157,110 @@ impl Tailed {
         (is_copy || !has_shrunk() && self.is_start_of(&self.entry, reading) == Some(true)).then_some(is_copy)
     }
 
+    /// Sends what is new. If the file is renamed or cut short meanwhile, it stays stale, and the next look tells.
     pub async fn read(&mut self, outlet: &Outlet) -> Result<()> {
         if std::mem::take(&mut self.is_only_renamed) {
             self.stale = false;
             return outlet.send(Event::CaughtUp(self.input)).await;
         }
-        if self.file.is_none() {
-            self.file = self.entry.open().map_err(|error| self.entry.unreadable(error))?.map(Arc::new);
-        }
-        // If it has been renamed or cut short just now, the next look will tell.
-        let (Some(file), size) = (self.file.clone(), self.entry.size) else { return Ok(()) };
-        let (is_plain, Ok(marks)) = (self.entry.is_plain(&file, &outlet.reading), Marks::of(&file, size)) else {
-            return Ok(());
+        let Some(file) = self.open(outlet).await? else { return Ok(()) };
+        let is_read = if self.entry.is_plain(&file, &outlet.reading) {
+            self.read_plain(&file, outlet).await?
+        } else {
+            self.read_decoded(&file, outlet).await?
         };
-        match (is_plain, self.skips) {
-            (true, _) => {
-                if self.skips {
-                    self.sent = self.skip(&file, outlet).await.map_err(|error| self.entry.unreadable(error))?;
-                }
-                let rest = self.sent.min(size)..size;
-                // A little is read at once, so that a truncation cannot come between.
-                if (1..=CHUNK_BYTES as u64).contains(&(rest.end - rest.start)) {
-                    let bytes = Chunk::File(file.clone(), rest).with_bytes(bytes::Bytes::copy_from_slice);
-                    let Some(bytes) = bytes.ok().filter(|_| self.skips || self.marks.fit(&file)) else { return Ok(()) };
-                    outlet.data(self.input, Chunk::Bytes(bytes)).await?;
-                } else {
-                    files::send_range(&file, &self.entry, rest, self.input, outlet).await?;
-                }
-                self.sent = size;
-            }
-            (false, false) => {
-                self.sent += files::send_decoded(&file, &self.entry, self.sent, self.input, outlet).await?
-            }
-            (false, true) => {}
+        if !is_read {
+            return Ok(());
         }
-        (self.marks, self.marks_are_of_text, self.stale, self.skips) = (marks, false, false, false);
+        self.marks_are_of_text = false;
+        self.stale = false;
+        self.skips = false;
         outlet.send(Event::CaughtUp(self.input)).await
     }
 
-    /// Shows the start of the file, where a header may be, and gives the end of its last whole line.
-    async fn skip(&self, file: &Arc<File>, outlet: &Outlet) -> io::Result<u64> {
-        let (size, window) = (self.entry.size, self.entry.size.min(SKIP_WINDOW));
-        let last = Chunk::File(file.clone(), size - window..size).with_bytes(|bytes| memchr::memrchr(b'\n', bytes))?;
-        let end = last.map_or(size - window, |at| size - window + at as u64 + 1);
-        let start = Chunk::File(file.clone(), 0..end.min(SKIP_WINDOW));
-        outlet.send(Event::Skipped(self.input, start, Marks::of(file, end)?)).await.map_err(io::Error::other)?;
-        tracing::info!("following {} from its end", self.entry.name);
-        Ok(end)
+    /// The open file. One that cannot be opened is reported once, and tried again at each look.
+    async fn open(&mut self, outlet: &Outlet) -> Result<Option<Arc<File>>> {
+        if self.file.is_none() {
+            match self.entry.open() {
+                Ok(file) => self.file = file.map(Arc::new),
+                Err(_) if self.is_unavailable => {}
+                Err(error) => {
+                    self.is_unavailable = true;
+                    outlet.send(Event::Failed(self.input, Trouble::Unavailable, self.entry.unreadable(error))).await?;
+                }
+            }
+        }
+        if self.file.is_some() && std::mem::take(&mut self.is_unavailable) {
+            outlet.send(Event::Behind(self.input, Box::new(self.entry.clone()))).await?;
+        }
+        Ok(self.file.clone())
+    }
+
+    /// Sends the new bytes of a plain file, and says whether it got to their end.
+    ///
+    /// Each chunk is read here, and the file checked after that, so a truncation never puts other bytes in its place.
+    async fn read_plain(&mut self, file: &Arc<File>, outlet: &Outlet) -> Result<bool> {
+        let size = self.entry.size;
+        if self.skips {
+            let Ok((start, marks)) = self.skip(file) else { return Ok(false) };
+            outlet.send(Event::Skipped(self.input, start, marks.clone())).await?;
+            tracing::info!("following {} from its end", self.entry.name);
+            self.sent = marks.length;
+            self.marks = marks;
+            self.skips = false;
+        }
+        // The rest of a large file that nobody writes to is read faster by the cores that decode it.
+        let is_at_rest = outlet.reading.is_once && self.entry.is_quiet();
+        while self.sent < size {
+            if is_at_rest && self.sent >= MAX_CHECKSUM_BYTES {
+                let Ok(rest) = Marks::of_range(file, self.sent..size) else { return Ok(false) };
+                files::send_range(file, &self.entry, self.sent..size, self.input, outlet).await?;
+                self.marks.extend(rest);
+                self.sent = size;
+                break;
+            }
+            let mut bytes = vec![0; (size - self.sent).min(CHUNK_BYTES as u64) as usize];
+            match file.read_exact_at(&mut bytes, self.sent) {
+                Ok(()) if self.marks.fit(file) => {}
+                Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(self.entry.unreadable(error)),
+                _ => return Ok(false),
+            }
+            if self.sent + (bytes.len() as u64) < size {
+                bytes.truncate((outlet.reading.cut)(&bytes).unwrap_or(bytes.len()));
+            }
+            let chunk = Chunk::Bytes(bytes.into());
+            self.marks.add(&chunk).map_err(|error| self.entry.unreadable(error))?;
+            self.sent += chunk.len() as u64;
+            outlet.data(self.input, chunk).await?;
+        }
+        Ok(true)
+    }
+
+    /// The same for a file that is compressed, in another encoding, or not text.
+    async fn read_decoded(&mut self, file: &File, outlet: &Outlet) -> Result<bool> {
+        let size = self.entry.size;
+        let (Ok(mut marks), Ok(checksum)) = (Marks::of(file, size), Checksum::of_file(file, size)) else {
+            return Ok(false);
+        };
+        marks.checksum = checksum;
+        if outlet.reading.pieces.is_some() {
+            outlet.send(Event::Checksummed(self.input, checksum)).await?;
+        }
+        if !self.skips {
+            self.sent += files::send_decoded(file, &self.entry, self.sent, self.input, outlet).await?;
+        }
+        self.marks = marks;
+        Ok(true)
+    }
+
+    /// The start of the file, where a header may be, and the marks of its whole lines.
+    fn skip(&self, file: &Arc<File>) -> io::Result<(Chunk, Marks)> {
+        let size = self.entry.size;
+        let window_start = size.saturating_sub(SKIP_WINDOW);
+        let window = Chunk::File(file.clone(), window_start..size);
+        let last_line_end = window.with_bytes(|bytes| memchr::memrchr2(b'\n', b'\r', bytes))?;
+        let end = last_line_end.map_or(window_start, |at| window_start + at as u64 + 1);
+        let start = Chunk::File(file.clone(), 0..end.min(SKIP_WINDOW)).with_bytes(bytes::Bytes::copy_from_slice)?;
+        Ok((Chunk::Bytes(start), Marks::of(file, end)?))
     }
 }

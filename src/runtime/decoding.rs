@@ -1,0 +1,121 @@
+//! What a core does with one chunk: decode it, and apply the job's stateless work to its rows.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use weir_decode::{Span, line_at};
+
+use super::intake::Work;
+use super::reading::{BadRow, Locator, Read, Reader, Setting};
+use crate::observe::{RejectKind, RejectMaker};
+use crate::source::{Chunk, Content};
+use crate::{Error, Result};
+
+/// A chunk with more bad rows than this is left for its turn, so that only one flood of them is in memory at a time.
+const MAX_GUESSED_BAD_ROWS: usize = 8192;
+
+const UNREADABLE_HELP: &str = "mend or remove that input";
+
+/// A chunk's rows, and what the work made of them.
+pub struct Decoded<T> {
+    pub read: Read,
+    pub output: T,
+}
+
+pub struct ChunkDecoder<W> {
+    pub reader: Arc<Reader>,
+    pub work: Arc<W>,
+}
+
+impl<W: Work> ChunkDecoder<W> {
+    /// Decodes a chunk ahead of its turn. `None` leaves it for its turn, which also reports any error.
+    pub fn guess(&self, chunk: &Chunk, setting: &Setting) -> Option<Decoded<W::Output>> {
+        let read = chunk.with_content(|content| match content {
+            Content::Bytes([0, ..]) if setting.layout.is_none() => None,
+            _ => self.reader.read_within(content, setting, MAX_GUESSED_BAD_ROWS).ok(),
+        });
+        self.apply(read.ok()??).ok()
+    }
+
+    /// Decodes a chunk. The inner error is the fault of what the input holds, as a wrong header is.
+    pub fn decode(&self, chunk: &Chunk, setting: &Setting) -> Result<Result<Decoded<W::Output>>> {
+        match chunk.with_content(|content| self.reader.read(content, setting)) {
+            Ok(Ok(read)) => self.apply(read).map(Ok),
+            Ok(Err(error)) => Ok(Err(error)),
+            Err(error) if matches!(chunk, Chunk::Rows(..)) => Ok(Err(unreadable(&setting.input, error))),
+            Err(error) => Err(unreadable(&setting.input, error)),
+        }
+    }
+
+    /// No rows, and the layout as it was.
+    pub fn nothing(&self, setting: &Setting) -> Result<Decoded<W::Output>> {
+        self.apply(Read {
+            batch: RecordBatch::new_empty(self.reader.plan.schema.clone()),
+            spans: Vec::new(),
+            bad: Vec::new(),
+            bad_values: Vec::new(),
+            lines: 0,
+            rest: Vec::new(),
+            layout: setting.layout.clone(),
+            notices: Vec::new(),
+            surprise: None,
+        })
+    }
+
+    /// Makes a bad row of each whole line or row of a chunk, for this `reason`.
+    pub fn refuse(&self, chunk: &Chunk, setting: &Setting, reason: &str) -> Result<Decoded<W::Output>> {
+        let mut decoded = self.nothing(setting)?;
+        let read = &mut decoded.read;
+        let refused = chunk.with_content(|content| {
+            let mut spans = Vec::new();
+            match content {
+                Content::Bytes(bytes) => {
+                    let mut start = 0;
+                    while let Some((end, next)) = line_at(bytes, start) {
+                        if !bytes[start..end].trim_ascii().is_empty() {
+                            spans.push(Span::new(start, end));
+                        }
+                        read.lines += 1;
+                        start = next;
+                    }
+                    read.rest = bytes[start..].to_vec();
+                }
+                Content::Rows(batch) => {
+                    spans.extend((0..batch.num_rows()).map(|row| Span::new(row, row + 1)));
+                    read.lines = spans.len() as u64;
+                }
+            }
+            let mut locator = Locator::new(content, &setting.input, 0);
+            for span in spans {
+                let reject = locator.reject(span, RejectKind::Bad, reason)?;
+                read.bad.push(BadRow { reject, way_out: UNREADABLE_HELP, is_misfit: false });
+            }
+            Ok::<_, Error>(())
+        });
+        match refused {
+            Ok(done) => done?,
+            Err(_) if matches!(chunk, Chunk::Rows(..)) => read.bad.push(unreadable_part(&setting.input, reason)),
+            Err(error) => return Err(unreadable(&setting.input, error)),
+        }
+        Ok(decoded)
+    }
+
+    fn apply(&self, read: Read) -> Result<Decoded<W::Output>> {
+        let output = self.work.apply(&read.batch)?;
+        Ok(Decoded { read, output })
+    }
+}
+
+/// One bad row that stands for a part of `input` whose rows cannot be counted.
+pub fn unreadable_part(input: &str, reason: &str) -> BadRow {
+    bad_row(input, 0, reason, b"", UNREADABLE_HELP)
+}
+
+/// A bad row at this `line` of its chunk.
+pub fn bad_row(input: &str, line: u64, reason: &str, raw: &[u8], way_out: &'static str) -> BadRow {
+    BadRow { reject: RejectMaker::new(input).make(RejectKind::Bad, Some(line), reason, raw), way_out, is_misfit: false }
+}
+
+pub fn unreadable(input: &str, cause: std::io::Error) -> Error {
+    Error::io(format_args!("read {input}"), cause)
+}
