@@ -1,7 +1,8 @@
 //! Steps on the file system that a crash cannot leave half done.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::thread::JoinHandle;
 
@@ -26,8 +27,22 @@ pub fn sync_directory(directory: &Path) -> io::Result<()> {
 
 /// Gives `path` these `bytes` in one step, durably. The caller must be its only writer.
 pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_with_mode(path, bytes, None)
+}
+
+/// The same for a file that only its owner may read. One that was opened to its group, and to nobody else, stays so.
+pub fn replace_private_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let old_mode = path.metadata().map(|it| it.permissions().mode() & 0o777).ok();
+    replace_with_mode(path, bytes, Some(old_mode.filter(|mode| mode & 0o007 == 0).unwrap_or(0o600)))
+}
+
+fn replace_with_mode(path: &Path, bytes: &[u8], mode: Option<u32>) -> io::Result<()> {
     let draft = path.with_added_extension("tmp");
-    let mut file = File::create(&draft)?;
+    let mut file = File::options().write(true).create(true).truncate(true).mode(mode.unwrap_or(0o666)).open(&draft)?;
+    if let Some(mode) = mode {
+        // A draft that a crash left has its own. Some file systems have no modes to set.
+        let _ = file.set_permissions(Permissions::from_mode(mode));
+    }
     file.write_all(bytes)?;
     file.sync_all()?;
     std::fs::rename(&draft, path)?;

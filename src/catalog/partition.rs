@@ -34,9 +34,14 @@ fn unescape(text: &str) -> String {
 
 /// The directory for the rows that have `value` in `column`.
 pub fn partition_directory(column: &str, value: Option<&str>) -> String {
-    // Listings leave out names that start with `_`.
+    // pyarrow leaves out directories that start with `_`.
     let column = column.strip_prefix('_').map_or_else(|| escape(column), |rest| format!("%5F{}", escape(rest)));
-    format!("{column}={}", value.map_or(NULL.to_owned(), escape))
+    match value {
+        None => format!("{column}={NULL}"),
+        // Text that is spelled like NULL stays text.
+        Some(NULL) => format!("{column}=%5F{}", &NULL[1..]),
+        Some(value) => format!("{column}={}", escape(value)),
+    }
 }
 
 /// The columns and values that the directories of `path` name.

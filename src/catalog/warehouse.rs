@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::DEFAULT_SCHEMA;
 use super::roles::Role;
-use crate::disk::{lock_directory, replace_file, unless_absent};
+use crate::disk::{lock_directory, replace_private_file, unless_absent};
 use crate::remote::Store;
 use crate::source::Location;
 use crate::{Error, Result};
@@ -121,9 +121,10 @@ impl Warehouse {
         let (mut contents, mode) = self.read_version()?;
         change(&mut contents)?;
         let json = serde_json::to_vec_pretty(&contents).map_err(|error| failed(error.into()))?;
-        match store
-            .map_or_else(|| replace_file(&directory.join(FILE), &json), |store| store.put(FILE, json.clone(), mode))
-        {
+        match store.map_or_else(
+            || replace_private_file(&directory.join(FILE), &json),
+            |store| store.put(FILE, json.clone(), mode),
+        ) {
             Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {
                 Err(Error::in_data("another process has just changed the warehouse")
                     .with_help("run the statement again"))

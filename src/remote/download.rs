@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bytes::{Buf, Bytes};
 use futures::future::RemoteHandle;
@@ -13,6 +14,7 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{GetOptions, ObjectMeta, ObjectStore};
 
+use super::transport::PLACEHOLDER;
 use super::{Address, http, spawn, store, wait};
 
 /// The first range is all that a sample takes, so no other is asked for until that has been read.
@@ -26,7 +28,11 @@ pub struct Object {
     pub name: String,
     pub size: u64,
     pub version: String,
-    pub(super) origin: Origin,
+    /// When it was written, in microseconds since 1970. 0 if that is not known.
+    pub modified: i64,
+    origin: Origin,
+    /// Sums up the ranges that [`Self::fill`] has fetched, if that was asked for.
+    checksum: Option<Arc<AtomicU32>>,
 }
 
 #[derive(Clone)]
@@ -56,11 +62,31 @@ pub fn is_gone(error: &io::Error) -> bool {
 impl Object {
     pub(super) fn in_store(name: String, client: Arc<dyn ObjectStore>, meta: ObjectMeta) -> Self {
         let version = meta.e_tag.unwrap_or_default().trim_matches('"').to_owned();
-        Self { name, size: meta.size, version, origin: Origin::Store(client, meta.location) }
+        let modified = meta.last_modified.timestamp_micros();
+        Self { modified, ..Self::new(name, meta.size, version, Origin::Store(client, meta.location)) }
+    }
+
+    pub(super) fn new(name: String, size: u64, version: String, origin: Origin) -> Self {
+        Self { name, size, version, modified: 0, origin, checksum: None }
+    }
+
+    /// The same, which adds to `checksum` each range that is [filled in](Self::fill), in whatever order they come.
+    pub fn with_checksum(&self, checksum: Arc<AtomicU32>) -> Self {
+        Self { checksum: Some(checksum), ..self.clone() }
+    }
+
+    /// Starts to work out the CRC-32 of `range`.
+    pub fn checksum_of(self: &Arc<Self>, range: Range<u64>) -> RemoteHandle<io::Result<u32>> {
+        let object = self.clone();
+        spawn(async move { Ok(checksum(0, &object.range(range).await?)) })
     }
 
     async fn range(self: Arc<Self>, range: Range<u64>) -> io::Result<Vec<Bytes>> {
         match &self.origin {
+            _ if range.is_empty() => Ok(Vec::new()),
+            Origin::Store(_, path) if path.as_ref().contains(PLACEHOLDER) => Err(io::Error::other(
+                "its key has `//`, a part that is `.` or `..`, or a control character; rename it, or leave it out with a glob",
+            )),
             Origin::Store(client, path) => {
                 let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
                 let found = client.get_opts(path, options).await.map_err(store::failure)?;
@@ -94,11 +120,21 @@ impl Object {
             let (object, file) = (object.clone(), file.clone());
             async move {
                 let write = |at: u64, bytes: &Bytes| file.write_all_at(bytes, at).map(|()| at + bytes.len() as u64);
-                object.range(range.clone()).await?.iter().try_fold(range.start, write).map(drop)
+                let pieces = object.clone().range(range.clone()).await?;
+                if let Some(sum) = &object.checksum {
+                    sum.fetch_add(checksum(range.start as u32, &pieces), Relaxed);
+                }
+                pieces.iter().try_fold(range.start, write).map(drop)
             }
         };
         wait(futures::stream::iter(ranges).map(fetch).buffer_unordered(RANGES_AT_ONCE).try_collect())
     }
+}
+
+fn checksum(seed: u32, pieces: &[Bytes]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(seed);
+    pieces.iter().for_each(|piece| hasher.update(piece));
+    hasher.finalize()
 }
 
 /// The bytes of an object, in order. Its first range is on the way from the start.

@@ -8,8 +8,11 @@ mod http;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 pub mod postgres;
+mod settings;
 mod store;
 mod tls;
+mod transport;
+mod upload;
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -17,7 +20,7 @@ use std::sync::LazyLock;
 pub use download::{Download, Object, is_gone};
 use futures::FutureExt;
 use futures::future::RemoteHandle;
-pub use store::Store;
+pub use store::{Store, folders_of};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::secret::{hide_secrets, is_secret, remember};

@@ -13,12 +13,14 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use super::place::Place;
 use crate::disk::{lock_directory, parent, replace_file, sync_directory, take_place, unless_absent};
-use crate::source::{is_own_part, list_present};
+use crate::source::is_own_part;
 use crate::{Error, Result};
 
 const JOURNAL: &str = "_weir-commit.json";
 const STAGING: &str = "_weir-staging-";
+const UNPLACED: &str = "_weir-unplaced";
 const WRITTEN: &str = ".weir-written";
 
 /// A name for the files of one write, which sorts after those of earlier writes.
@@ -69,7 +71,8 @@ impl Journal {
     pub fn simplify(&mut self) -> bool {
         // One file that takes the name of the one that it replaces is atomic for any reader.
         if let ([(_, new)], [old]) = (&mut self.renames[..], &self.removals[..])
-            && (new.parent(), new.extension()) == (old.parent(), old.extension())
+            && new.parent() == old.parent()
+            && extensions(new) == extensions(old)
         {
             *new = self.removals.remove(0);
         }
@@ -95,8 +98,34 @@ impl Journal {
         Ok(())
     }
 
+    /// The same, without the names that are too long for `place`. Earlier releases committed those, and then could not
+    /// go on. The files that were to have them are set aside.
+    pub fn within_limits(&self, place: Place) -> Self {
+        let mut journal = Self::default();
+        journal.removals.extend(self.removals.iter().filter(|path| place.can_hold(path)).cloned());
+        for (from, to) in self.renames.iter().filter(|(from, _)| place.can_hold(from)) {
+            if place.can_hold(to) {
+                journal.renames.push((from.clone(), to.clone()));
+                continue;
+            }
+            let partition = to.parent().unwrap_or(to).display().to_string();
+            let directory = Path::new(UNPLACED).join(format!("{:08x}", crc32fast::hash(partition.as_bytes())));
+            let aside = directory.join(to.file_name().unwrap_or_default());
+            tracing::warn!(
+                "{place} cannot have a partition with so long a name, so its rows are set aside there in {}: {partition}",
+                aside.display()
+            );
+            journal.renames.push((from.clone(), aside));
+        }
+        journal
+    }
+
     pub fn carry_out(&self, root: &Path) -> io::Result<()> {
         self.check()?;
+        self.within_limits(Place::Disk(root)).rename_and_remove(root)
+    }
+
+    fn rename_and_remove(&self, root: &Path) -> io::Result<()> {
         for (from, to) in &self.renames {
             fs::create_dir_all(parent(&root.join(to)))?;
             unless_absent(fs::rename(root.join(from), root.join(to)))?;
@@ -115,25 +144,17 @@ impl Journal {
     }
 }
 
+/// All of a file's name after its first `.`.
+fn extensions(path: &Path) -> Option<&str> {
+    Some(path.file_name()?.to_str()?.split_once('.')?.1)
+}
+
 /// If `path` is a directory, finishes the commit there that a crash cut short, and holds others off.
 pub fn settle(path: &Path) -> Result<Option<File>> {
     let Some(lock) = path.is_dir().then(|| lock_directory(path).ok()).flatten() else { return Ok(None) };
     Journal::recover(path)
         .map_err(|error| Error::io(format_args!("finish the last write to {}", path.display()), error))?;
     Ok(Some(lock))
-}
-
-/// The files under `root` that `scope` takes in, by their paths from `root`. Any that is not weir's is an error.
-pub fn own_files(root: &Path, scope: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
-    let files = list_present(&root.to_string_lossy())?;
-    let files: Vec<_> = files
-        .iter()
-        .filter_map(|file| file.path.strip_prefix(root).ok())
-        .filter(|it| scope(it))
-        .map(Path::to_owned)
-        .collect();
-    files.iter().find(|path| !is_own_part(path)).map_or(Ok(()), |path| Err(not_own(&root.join(path))))?;
-    Ok(files)
 }
 
 pub fn not_own(path: &Path) -> Error {
@@ -144,8 +165,10 @@ pub fn not_own(path: &Path) -> Error {
 /// Removes weir's files under `root`, and the directories that are then empty.
 pub fn remove_own_files(root: &Path) -> Result<()> {
     let Some(_lock) = settle(root)? else { return Ok(()) };
-    let journal = Journal { renames: Vec::new(), removals: own_files(root, is_own_part)? };
-    journal.commit(root).map_err(|error| Error::io(format_args!("remove the files in {}", root.display()), error))?;
+    let failed = |error| Error::io(format_args!("remove the files in {}", root.display()), error);
+    let names = Place::Disk(root).files().map_err(failed)?.into_iter().map(|file| file.name);
+    let journal = Journal { renames: Vec::new(), removals: names.filter(|name| is_own_part(name)).collect() };
+    journal.commit(root).map_err(failed)?;
     let _ = fs::remove_dir(root);
     Ok(())
 }

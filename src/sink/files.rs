@@ -8,14 +8,16 @@ use std::path::{Path, PathBuf};
 use datafusion::arrow::array::RecordBatch;
 use weir_decode::{Convention, Habit, Layout};
 
+use super::columns::{self, conflict_with_file};
 use super::commit::{self, Journal, Staging};
 use super::encode::{Encoder, compressed};
+use super::place::Place;
 use super::split::Split;
 use super::{Replace, Sink, write_failure};
 use crate::catalog::Table;
 use crate::disk::{Settling, lock_directory, parent, through_link};
 use crate::format::{Decoder, Kind};
-use crate::source::{Coding, Compression};
+use crate::source::{Coding, Compression, FileEntry};
 use crate::{Error, Result};
 
 /// The rows of any more partitions than this wait in memory, so that each does not cost a file.
@@ -77,15 +79,12 @@ impl FileSink {
         move |error| write_failure(path.display(), error)
     }
 
-    /// The files of a directory that the commit would remove.
+    /// The files of a directory that the commit would remove. It fails if the write does not go with what is there.
     fn replaced(&self) -> Result<Vec<PathBuf>> {
-        match &self.replace {
-            Replace::Nothing => Ok(Vec::new()),
-            Replace::Under(directory) => commit::own_files(&self.path, |file| file.starts_with(directory)),
-            Replace::Written => {
-                commit::own_files(&self.path, |file| self.staged.iter().any(|(_, it)| file.starts_with(it)))
-            }
-        }
+        let place = Place::Disk(&self.path);
+        let files = place.files_to_add_to().map_err(self.failed())?;
+        let written: Vec<&Path> = self.staged.iter().map(|(_, partition)| partition.as_ref()).collect();
+        self.split.replaced(place, &files, &self.replace, &written).map_err(self.failed())
     }
 
     fn stage(&mut self, partition: &str) -> io::Result<File> {
@@ -151,7 +150,11 @@ impl FileSink {
             Some(layout) if (layout.width, &layout.cells) != (usual.width, &usual.cells) => {
                 refusal("its header has other columns, or another order")
             }
-            _ => Ok(()),
+            _ => {
+                let entry = FileEntry::new(self.path.clone(), &self.path.metadata().map_err(self.failed())?);
+                let conflict = conflict_with_file(&self.split, &entry, false);
+                conflict.map_or(Ok(()), |cause| Err(self.failed()(columns::refusal(&name, &cause))))
+            }
         }
     }
 
@@ -206,7 +209,9 @@ impl FileSink {
     }
 
     fn commit_directory(&mut self) -> Result<()> {
-        let (stem, extension, removals) = (commit::new_stem(), self.split.options.extension(), self.replaced()?);
+        let stem = commit::new_stem();
+        let extension = self.split.options.extension();
+        let removals = self.replaced()?;
         let rename = |(number, (staged, partition)): (usize, &(PathBuf, String))| {
             let from = staged.iter().rev().take(2).collect::<Vec<_>>().into_iter().rev().collect();
             (from, Path::new(partition).join(format!("{stem}-{number:05}.{extension}")))

@@ -1,14 +1,19 @@
 //! Output that is first staged, and then committed in one step. Sinks know nothing of operators.
 
+mod columns;
 mod commit;
 mod document;
 mod encode;
 mod files;
 #[cfg(feature = "kafka")]
 mod kafka;
+pub mod lake;
+mod mark;
 mod objects;
 mod parts;
+mod place;
 mod postgres;
+mod row_check;
 mod row_group;
 mod server;
 mod shape;
@@ -17,9 +22,11 @@ mod sqlite;
 mod streamed;
 mod workbook;
 
-pub use commit::new_stem;
+pub use commit::{Journal, new_stem};
 use datafusion::arrow::array::RecordBatch;
+pub use objects::COMMITS;
 pub use parts::Parts;
+pub use row_check::row_check;
 pub use streamed::{Destination, Mark, Output, Staged};
 
 use crate::catalog::Table;

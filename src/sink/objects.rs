@@ -1,10 +1,10 @@
 //! Writes to an object store. Files are made in a temporary directory, as they would be in place, and then uploaded.
 //!
 //! One object appears in one step. Several are uploaded under hidden names and committed by a journal, as in a
-//! directory.
+//! directory. Until a journal is carried out, weir's readers go by what it says.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use datafusion::arrow::array::RecordBatch;
@@ -13,54 +13,38 @@ use tempfile::TempDir;
 
 use super::commit::{Journal, new_stem, not_own};
 use super::files::FileSink;
-use super::parts::{Parts, Swap};
+use super::mark::{self, StoredMark, is_mark};
+use super::parts::{JOB_DIRECTORY, Parts, Swap, check_turn};
+use super::place::{Place, key};
 use super::split::Split;
 use super::streamed::{Mark, Output};
 use super::{Replace, Sink, write_failure};
 use crate::Result;
 use crate::catalog::Table;
 use crate::remote::{Address, Download, Store};
-use crate::source::{Location, is_left_out, is_own_part, list_present};
+use crate::source::{Location, is_own_part};
 
-const COMMITS: &str = "_weir-commits";
+/// The directory of the journals that are stored and not yet carried out.
+pub const COMMITS: &str = "_weir-commits";
 const STAGING: &str = "_weir-staging";
-const JOB: &str = "_weir-job";
-const MARK: &str = "_weir-job/mark";
-
-fn key(path: &Path) -> String {
-    path.to_string_lossy().into_owned()
-}
-
-/// The keys of the files of a table.
-fn visible(store: &Store) -> io::Result<Vec<PathBuf>> {
-    let listed = store.list("")?;
-    Ok(listed
-        .iter()
-        .map(|it| store.key_of(it))
-        .filter(|key| !key.split('/').any(is_left_out))
-        .map(PathBuf::from)
-        .collect())
-}
-
-fn rename(store: &Store, renames: &[(PathBuf, PathBuf)]) -> io::Result<()> {
-    store.rename(&renames.iter().map(|(from, to)| (key(from), key(to))).collect::<Vec<_>>())
-}
 
 fn carry_out(store: &Store, journal: &Journal) -> io::Result<()> {
     journal.check()?;
-    rename(store, &journal.renames)?;
+    let journal = journal.within_limits(Place::Store(store));
+    store.rename(&journal.renames.iter().map(|(from, to)| (key(from), key(to))).collect::<Vec<_>>())?;
     store.remove(journal.removals.iter().map(|path| key(path)))
 }
 
-/// Finishes the commits under `address` that a crash cut short.
+/// Finishes the commits under `address` that a crash cut short, if it can. A reader need not be able to.
 pub fn settle(address: &Address) -> Result<()> {
-    let store = address.store()?;
-    recover(&store).map_err(|error| write_failure(format_args!("the rest of the last commit to {address}"), error))
+    if let Err(error) = recover(&address.store()?) {
+        tracing::debug!("the commits to {address} are left as they are: {error}");
+    }
+    Ok(())
 }
 
 fn recover(store: &Store) -> io::Result<()> {
-    // Whoever may not list them may not finish them either.
-    for journal in store.list(COMMITS).unwrap_or_default() {
+    for journal in store.list(COMMITS)? {
         if let Some((bytes, _)) = store.get(store.key_of(&journal))? {
             carry_out(store, &serde_json::from_slice(&bytes)?)?;
             store.remove([store.key_of(&journal)])?;
@@ -71,144 +55,165 @@ fn recover(store: &Store) -> io::Result<()> {
 
 pub fn remove_own_files(address: &Address) -> Result<()> {
     let store = address.store()?;
-    let own = recover(&store).and_then(|()| visible(&store)).map(|all| all.into_iter().filter(|it| is_own_part(it)));
-    own.and_then(|own| store.remove(own.map(|path| key(&path)))).map_err(|error| write_failure(address, error))
+    let remove = || {
+        recover(&store)?;
+        let files = Place::Store(&store).files()?;
+        store.remove(files.iter().filter(|file| is_own_part(&file.name)).map(|file| key(&file.name)))
+    };
+    remove().map_err(|error| write_failure(address, error))
 }
 
-/// Copies an object to `file`, and says whether there was one.
-fn fetch(store: &Store, key: &str, file: &mut impl Write) -> io::Result<bool> {
-    store
-        .find(key)?
-        .map(|object| io::copy(&mut Download::start(object.into()), file))
-        .transpose()
-        .map(|it| it.is_some())
+/// A table that is one object.
+struct SingleObject {
+    /// The local file that is to replace it.
+    path: PathBuf,
+    is_own: bool,
+    mode: PutMode,
+}
+
+impl SingleObject {
+    /// Starts the file in `directory`, with the object's rows if they are to stay.
+    fn begin(store: &Store, directory: &Path, replace: &Replace) -> io::Result<Self> {
+        let path = directory.join(store.key.rsplit('/').next().unwrap_or_default());
+        let is_own = store.may_replace("")?;
+        if *replace != Replace::Nothing {
+            if !is_own {
+                return Err(io::Error::other(not_own(store.to_string().as_ref())));
+            }
+            return Ok(Self { path, is_own, mode: PutMode::Overwrite });
+        }
+        let mode = store.unless_changed("")?;
+        let mut file = File::create(&path)?;
+        if let Some(object) = store.find("")? {
+            io::copy(&mut Download::start(object.into()), &mut file)?;
+        }
+        Ok(Self { path, is_own, mode })
+    }
+
+    fn publish(self, store: &Store) -> io::Result<()> {
+        store.upload("", File::open(self.path)?, self.is_own, self.mode).map_err(|error| match error.kind() {
+            io::ErrorKind::StaleNetworkFileHandle => io::Error::other(super::changed_meanwhile(store)),
+            _ => error,
+        })
+    }
 }
 
 pub struct ObjectSink {
     local: Box<FileSink>,
     directory: TempDir,
-    address: Address,
     store: Store,
+    split: Split,
     replace: Replace,
-    /// For one object, the path of its file, whether it will be weir's own, and on what condition it is written.
-    single: Option<(PathBuf, bool, PutMode)>,
+    single: Option<SingleObject>,
 }
 
 impl ObjectSink {
     pub fn open(address: &Address, table: &Table, replace: Replace) -> Result<Self> {
-        let (store, failed) = (address.store()?, |error| write_failure(address, error));
+        let store = address.store()?;
+        let split = Split::new(table)?;
+        let failed = |error| write_failure(address, error);
         let directory = TempDir::with_prefix("weir-").map_err(failed)?;
-        let (mut path, mut single) = (directory.path().join(""), None);
-        if !Split::new(table)?.is_directory {
-            path.push(store.key.rsplit('/').next().unwrap_or_default());
-            let is_own = store.may_replace("").map_err(failed)?;
-            let mut mode = PutMode::Overwrite;
-            match replace {
-                Replace::Nothing => {
-                    mode = store.unless_changed("").map_err(failed)?;
-                    _ = File::create(&path).and_then(|mut file| fetch(&store, "", &mut file)).map_err(failed)?
-                }
-                _ if !is_own => return Err(not_own(address.to_string().as_ref())),
-                _ => {}
+        let mut single = None;
+        let mut local_replace = Replace::Nothing;
+        if split.is_directory {
+            recover(&store).map_err(failed)?;
+            let place = Place::Store(&store);
+            let files = place.files_to_add_to().map_err(failed)?;
+            split.replaced(place, &files, &replace, &[]).map_err(failed)?;
+            // A store has no empty directories, so a table with no rows needs a file with none.
+            if replace != Replace::Nothing || files.is_empty() {
+                local_replace = Replace::Under(String::new());
             }
-            single = Some((path.clone(), is_own, mode));
+        } else {
+            single = Some(SingleObject::begin(&store, directory.path(), &replace).map_err(failed)?);
         }
+        let path = key(&single.as_ref().map_or(directory.path().join(""), |it| it.path.clone()));
         let mut local = table.clone();
-        local.options.location = Location::Files(key(&path));
-        // A store has no empty directories, so a table with no rows needs a file with none.
-        let needs_file =
-            single.is_none() && (replace != Replace::Nothing || visible(&store).map_err(failed)?.is_empty());
-        let local = Box::new(FileSink::open(
-            &key(&path),
-            &local,
-            if needs_file { Replace::Under(String::new()) } else { Replace::Nothing },
-            false,
-        )?);
-        let sink = Self { local, directory, address: address.clone(), store, replace, single };
-        replaced(
-            &sink.address,
-            &sink.store,
-            if sink.single.is_some() { &Replace::Nothing } else { &sink.replace },
-            &[],
-        )
-        .map_err(failed)?;
-        Ok(sink)
+        local.options.location = Location::Files(path.clone());
+        let local = Box::new(FileSink::open(&path, &local, local_replace, false)?);
+        Ok(Self { local, directory, store, split, replace, single })
     }
 }
 
-/// The objects that a commit of the `written` files removes. Any that is not weir's is an error.
-fn replaced(address: &Address, store: &Store, replace: &Replace, written: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
-    let mut found =
-        if *replace == Replace::Nothing { Vec::new() } else { recover(store).and_then(|()| visible(store))? };
-    found.retain(|file| match replace {
-        Replace::Under(directory) => file.starts_with(directory),
-        _ => written.iter().filter_map(|it| it.parent()).any(|partition| file.starts_with(partition)),
-    });
-    match found.iter().find(|file| !is_own_part(file)) {
-        Some(file) => Err(io::Error::other(not_own(&Path::new(&address.to_string()).join(file)))),
-        None => Ok(found),
+/// Commits the files in the local `directory` to the table in `store`.
+fn publish(directory: &Path, store: &Store, split: &Split, replace: &Replace) -> io::Result<()> {
+    let files = Place::Disk(directory).files()?;
+    let mut journal = Journal::default();
+    if *replace != Replace::Nothing {
+        recover(store)?;
+        let place = Place::Store(store);
+        let written: Vec<_> = files.iter().filter_map(|file| file.name.parent()).collect();
+        journal.removals = split.replaced(place, &place.files()?, replace, &written)?;
     }
+    let stem = new_stem();
+    for (number, file) in files.iter().enumerate() {
+        journal.renames.push((Path::new(STAGING).join(format!("{stem}-{number}")), file.name.clone()));
+    }
+    let is_one_step = journal.simplify();
+    let upload = || {
+        files.iter().zip(&journal.renames).try_for_each(|(file, (staged, name))| {
+            let target = if is_one_step { name } else { staged };
+            store.upload(&key(target), File::open(&file.entry.path)?, false, PutMode::Overwrite)
+        })
+    };
+    if is_one_step {
+        upload()?;
+        return store.remove(journal.removals.iter().map(|path| key(path)));
+    }
+    if let Err(error) = upload() {
+        // They are hidden, so it does no harm if this fails too.
+        let _ = store.remove(journal.renames.iter().map(|(staged, _)| key(staged)));
+        return Err(error);
+    }
+    let stored = format!("{COMMITS}/{stem}.json");
+    if let Err(error) = store.put(&stored, serde_json::to_vec(&journal)?, PutMode::Overwrite) {
+        match store.find(&stored) {
+            Ok(Some(_)) => {}
+            Ok(None) => return Err(error),
+            Err(_) => {
+                return Err(io::Error::other(format!("it may be committed, so look before you try again: {error}")));
+            }
+        }
+    }
+    // The write has happened now. To call it a failure would have it repeated.
+    if let Err(error) = carry_out(store, &journal).and_then(|()| store.remove([stored])) {
+        tracing::warn!(
+            "the write to {store}/ is committed, but other programs see all of it only after weir next uses the table: {error}"
+        );
+    }
+    Ok(())
 }
 
 impl Sink for ObjectSink {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        // A key has less room than a local path.
+        self.split.check_partitions(batch)?;
         self.local.write(batch)
     }
 
     fn commit(self: Box<Self>) -> Result<()> {
-        let Self { local, directory, address, store, replace, single } = *self;
+        let Self { local, directory, store, split, replace, single } = *self;
         local.commit()?;
-        let files = list_present(&key(directory.path()))?;
-        let publish = || {
-            if let Some((path, is_own, mode)) = single {
-                return store.upload("", File::open(path)?, is_own, mode).map_err(|error| match error.kind() {
-                    io::ErrorKind::StaleNetworkFileHandle => io::Error::other(super::changed_meanwhile(&address)),
-                    _ => error,
-                });
-            }
-            let written: Vec<_> =
-                files.iter().filter_map(|it| it.path.strip_prefix(directory.path()).ok()).map(Path::to_owned).collect();
-            let (stem, removals) = (new_stem(), replaced(&address, &store, &replace, &written)?);
-            let staged = |(number, path)| (Path::new(STAGING).join(format!("{stem}-{number}")), path);
-            let mut journal = Journal { renames: written.into_iter().enumerate().map(staged).collect(), removals };
-            let is_one_step = journal.simplify();
-            for (file, (staged, to)) in files.iter().zip(&journal.renames) {
-                store.upload(
-                    &key(if is_one_step { to } else { staged }),
-                    File::open(&file.path)?,
-                    false,
-                    PutMode::Overwrite,
-                )?;
-            }
-            if is_one_step {
-                return store.remove(journal.removals.iter().map(|path| key(path)));
-            }
-            let stored = format!("{COMMITS}/{stem}.json");
-            store.put(&stored, serde_json::to_vec(&journal)?, PutMode::Overwrite)?;
-            carry_out(&store, &journal).and_then(|()| store.remove([stored]))
+        let published = match single {
+            Some(single) => single.publish(&store),
+            None => publish(directory.path(), &store, &split, &replace),
         };
-        publish().map_err(|error| write_failure(&address, error))
+        published.map_err(|error| write_failure(&store, error))
     }
 }
 
 pub fn mark(store: &Store) -> io::Result<Option<Mark>> {
-    Ok(store.get(MARK)?.map(|(bytes, _)| serde_json::from_slice(&bytes)).transpose()?)
-}
-
-fn files_of(store: &Store, job: &str) -> io::Result<Vec<String>> {
-    let is_its = |path: &&PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(job));
-    Ok(visible(store)?.iter().filter(is_its).map(|path| key(path)).collect())
+    Ok(mark::find(Place::Store(store), JOB_DIRECTORY.as_ref())?.map(|stored| stored.mark))
 }
 
 /// Staged files have names that are never used again, so that a request which a killed run left on its way is harmless.
 pub fn stage(store: &Store, parts: &mut Parts, split: &Split, job: &str, output: Output) -> io::Result<Swap> {
-    let (directory, own) = (TempDir::with_prefix("weir-")?, Path::new(JOB).join(new_stem()));
+    let place = Place::Store(store);
+    parts.begin_write(place, JOB_DIRECTORY.as_ref(), None, split, job)?;
+    let directory = TempDir::with_prefix("weir-")?;
+    let own = Path::new(JOB_DIRECTORY).join(new_stem());
     fs::create_dir_all(directory.path().join(&own))?;
-    let old = |name: &Path| {
-        let mut file = tempfile::tempfile()?;
-        fetch(store, &key(name), &mut file)?.then(|| io::Seek::rewind(&mut file).map(|()| file)).transpose()
-    };
-    let swap = parts.stage_parts(directory.path(), &own, (split, job), output, &old)?;
+    let swap = parts.stage_parts(place, directory.path(), &own, split, job, output)?;
     for (staged, _) in swap.renames.iter().filter(|(from, _)| from.starts_with(&own)) {
         store.upload(&key(staged), File::open(directory.path().join(staged))?, false, PutMode::Overwrite)?;
     }
@@ -216,27 +221,32 @@ pub fn stage(store: &Store, parts: &mut Parts, split: &Split, job: &str, output:
 }
 
 pub fn apply(store: &Store, swap: &Swap, mark: &Mark) -> io::Result<()> {
+    let place = Place::Store(store);
+    let present = check_turn(place, JOB_DIRECTORY.as_ref(), mark)?;
     let (staged, finished): (Vec<_>, Vec<_>) =
-        swap.renames.iter().cloned().partition(|(from, _)| from.starts_with(JOB));
+        swap.renames.iter().cloned().partition(|(from, _)| from.starts_with(JOB_DIRECTORY));
     carry_out(store, &Journal { renames: Vec::new(), removals: swap.removals.clone() })?;
-    [staged, finished]
-        .into_iter()
-        .try_for_each(|renames| carry_out(store, &Journal { renames, removals: Vec::new() }))?;
-    store.put(MARK, serde_json::to_vec(mark)?, PutMode::Overwrite)
+    for renames in [staged, finished] {
+        carry_out(store, &Journal { renames, removals: Vec::new() })?;
+    }
+    mark::write(place, JOB_DIRECTORY.as_ref(), present, &StoredMark { mark: mark.clone(), size: None })
 }
 
-fn remove_staged(store: &Store) -> io::Result<()> {
-    store.remove(store.list(JOB)?.iter().map(|it| store.key_of(it)).filter(|key| *key != MARK))
+/// Removes the files of the job's own directory that are `unwanted`.
+fn clear(store: &Store, unwanted: fn(&str) -> bool) -> io::Result<()> {
+    let place = Place::Store(store);
+    let names = place.names_in(JOB_DIRECTORY.as_ref())?;
+    place.remove(JOB_DIRECTORY.as_ref(), names.into_iter().filter(|name| unwanted(name)))
 }
 
 /// Also clears away what a killed run had staged.
 pub fn is_intact(store: &Store, job: &str, parts: &Parts) -> io::Result<bool> {
-    remove_staged(store)?;
-    Ok(parts.is_empty() || !files_of(store, job)?.is_empty())
+    clear(store, |name| !is_mark(name))?;
+    parts.has_files_in(Place::Store(store), job)
 }
 
 pub fn take_back(store: &Store, job: &str) -> io::Result<()> {
-    store.remove(files_of(store, job)?)?;
-    remove_staged(store)?;
-    store.remove([MARK])
+    store.remove(Place::Store(store).files_of(job)?.iter().map(|name| key(name)))?;
+    clear(store, |name| !is_mark(name))?;
+    clear(store, is_mark)
 }

@@ -9,23 +9,27 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::commit::{Journal, not_own, own_files};
+use super::columns::{FileSchema, conflict_with_file, conflict_with_files, refusal};
+use super::commit::{Journal, not_own};
 use super::encode::Encoder;
+use super::mark::{self, StoredMark, is_mark};
+use super::place::Place;
 use super::split::Split;
 use super::streamed::{Destination, Mark, Output};
 use crate::Error;
+use crate::checkpoint::START_OVER;
 use crate::disk::{
-    Settling, append_at, lock_directory, make_directory, parent, replace_file, sync_directory, take_place,
-    unless_absent,
+    Settling, append_at, lock_directory, make_directory, parent, sync_directory, take_place, unless_absent,
 };
 use crate::format::Kind;
-use crate::source::REPLACEABLE;
+use crate::source::{FileEntry, REPLACEABLE};
 use crate::types::{self, HOUR};
 
 /// A file of a directory grows until it has this size, or is an hour old.
 const PART_BYTES: u64 = 1 << 20;
 
-const MARK: &str = "mark";
+/// The directory of a job's mark and its staged files.
+pub(super) const JOB_DIRECTORY: &str = "_weir-job";
 const APPLYING: &str = "applying";
 
 /// What a job remembers of its files. Paths are from the table's directory.
@@ -39,6 +43,20 @@ pub struct Parts {
     open: Vec<PathBuf>,
     /// Of a table that is one file, the size of its final rows, and its whole size.
     sizes: (u64, u64),
+    /// The size of each file that still grows, by partition.
+    #[serde(default)]
+    growing_sizes: BTreeMap<String, u64>,
+    /// The file that got final rows last.
+    #[serde(default)]
+    newest: Option<PathBuf>,
+    /// How many of the files that it has begun were [set aside](Journal::within_limits).
+    #[serde(default)]
+    set_aside: u64,
+    /// The number of the last write that it staged, which the table's mark must come to have.
+    #[serde(default)]
+    writes: Option<u64>,
+    #[serde(default)]
+    schema: Option<FileSchema>,
 }
 
 /// How staged files take their places.
@@ -54,36 +72,39 @@ pub struct Swap {
 fn directories(destination: &Destination) -> (&Path, PathBuf) {
     match destination {
         Destination::File(path) => {
-            (parent(path), format!("_weir-job-{}", path.file_name().unwrap_or_default().display()).into())
+            (parent(path), format!("{JOB_DIRECTORY}-{}", path.file_name().unwrap_or_default().display()).into())
         }
-        Destination::Directory(path) => (path, "_weir-job".into()),
+        Destination::Directory(path) => (path, JOB_DIRECTORY.into()),
         Destination::Sqlite { .. } | Destination::Server(_) => (Path::new(""), PathBuf::new()),
     }
 }
 
 pub fn mark(destination: &Destination) -> io::Result<Option<Mark>> {
     let (root, own) = directories(destination);
-    Ok(unless_absent(fs::read(root.join(own).join(MARK)))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
-}
-
-/// A mark as it is stored, with the size of a table that is one file.
-#[derive(Serialize, Deserialize)]
-struct SizedMark {
-    #[serde(flatten)]
-    mark: Mark,
-    size: Option<u64>,
+    Ok(mark::find(Place::Disk(root), &own)?.map(|stored| stored.mark))
 }
 
 /// Whether the file at `path` has the size that a job left it with. `None` if that is not known.
 pub fn is_as_written(path: &Path) -> Option<bool> {
     let own = directories(&Destination::File(path.into())).1;
-    let stored: SizedMark = serde_json::from_slice(&fs::read(parent(path).join(own).join(MARK)).ok()?).ok()?;
+    let stored = mark::find(Place::Disk(parent(path)), &own).ok()??;
     Some(stored.size? == path.metadata().ok().filter(|it| it.len() > 0)?.len())
 }
 
-fn files_of(root: &Path, job: &str) -> io::Result<Vec<PathBuf>> {
-    let is_its = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(job));
-    own_files(root, is_its).map_err(io::Error::other)
+/// The error for a table that was deleted or replaced while its job ran.
+fn lost(table: impl std::fmt::Display) -> io::Error {
+    let error = Error::in_data(format!("{table} no longer holds what this job wrote"));
+    io::Error::other(error.with_help(format!("put back what was lost; or {START_OVER}")))
+}
+
+/// Fails unless the table's mark is the one before `next`. Gives the names in the job's `own` directory.
+pub(super) fn check_turn(place: Place, own: &Path, next: &Mark) -> io::Result<Vec<String>> {
+    let names = place.names_in(own)?;
+    match mark::read(place, own, &names)? {
+        None if next.writes == 1 => Ok(names),
+        Some(found) if found.mark.job == next.job && found.mark.writes + 1 == next.writes => Ok(names),
+        _ => Err(lost(place)),
+    }
 }
 
 pub fn take_back(destination: &Destination, job: &str) -> io::Result<()> {
@@ -95,7 +116,7 @@ pub fn take_back(destination: &Destination, job: &str) -> io::Result<()> {
             return Err(io::Error::other(not_own(path)));
         }
         Destination::File(path) => drop(unless_absent(fs::remove_file(path))?),
-        _ => Journal { renames: Vec::new(), removals: files_of(root, job)? }.carry_out(root)?,
+        _ => Journal { renames: Vec::new(), removals: Place::Disk(root).files_of(job)? }.carry_out(root)?,
     }
     fs::remove_dir_all(root.join(own))?;
     sync_directory(root)
@@ -138,63 +159,159 @@ fn write_part(path: &Path, old: Option<File>, split: &Split, mut batches: Vec<Re
 impl Parts {
     pub fn stage(&mut self, destination: &Destination, split: &Split, job: &str, output: Output) -> io::Result<Swap> {
         let (root, own) = directories(destination);
+        let place = Place::Disk(root);
+        let file = if let Destination::File(path) = destination { Some(path.as_path()) } else { None };
+        self.begin_write(place, &own, file, split, job)?;
         make_directory(&root.join(&own))?;
-        for left in root.join(&own).read_dir()?.flatten().filter(|entry| entry.file_name() != MARK) {
-            fs::remove_file(left.path())?;
-        }
-        let swap = match destination {
-            Destination::File(path) => self.stage_file(path, &root.join(&own), split, output)?,
-            _ => {
-                self.stage_parts(root, &own, (split, job), output, &|name| unless_absent(File::open(root.join(name))))?
-            }
+        place.remove(&own, place.names_in(&own)?.into_iter().filter(|name| !is_mark(name)))?;
+        let swap = match file {
+            Some(path) => self.stage_file(path, &root.join(&own), split, output)?,
+            None => self.stage_parts(place, root, &own, split, job, output)?,
         };
         sync_directory(&root.join(own)).map(|()| swap)
     }
 
-    /// Stages files in `own` under `root`. `old` opens one that the table has.
+    /// Counts one more write. It fails, with nothing written, if the table is not as the last write left it, or if the
+    /// rows of `split` do not go with those that it has. `file` is the table, if that is one file.
+    pub(super) fn begin_write(
+        &mut self,
+        place: Place,
+        own: &Path,
+        file: Option<&Path>,
+        split: &Split,
+        job: &str,
+    ) -> io::Result<()> {
+        let table = file.map_or(place.to_string(), |path| path.display().to_string());
+        let found = mark::find(place, own)?.map(|stored| stored.mark);
+        let writes = found.as_ref().map_or(0, |mark| mark.writes);
+        let is_marked = found.is_none_or(|mark| mark.job == job) && self.writes.is_none_or(|own| own == writes);
+        let is_whole = match file {
+            Some(path) => path.exists() || self.sizes.1 == 0,
+            None => self.has_files_in(place, job)?,
+        };
+        if !is_marked || !is_whole {
+            return Err(lost(table));
+        }
+        self.writes = Some(writes + 1);
+
+        let schema = FileSchema::of(split);
+        if self.schema.as_ref() == Some(&schema) {
+            return Ok(());
+        }
+        let has_final_rows = self.count > 0 || self.sizes.0 > 0;
+        let conflict = match (&self.schema, file) {
+            (Some(old), _) if has_final_rows => old.conflict(split),
+            (_, Some(path)) if has_final_rows => {
+                conflict_with_file(split, &FileEntry::new(path.into(), &path.metadata()?), true)
+            }
+            (_, Some(_)) => None,
+            (_, None) => {
+                let files = place.files_to_add_to()?;
+                conflict_with_files(split, &files.iter().filter(|it| !self.open.contains(&it.name)).collect::<Vec<_>>())
+            }
+        };
+        if let Some(cause) = conflict {
+            return Err(refusal(table, &cause));
+        }
+        // No file gets rows of two schemas.
+        self.growing.values_mut().for_each(|(_, since)| *since = 0);
+        self.schema = Some(schema);
+        Ok(())
+    }
+
+    /// Whether any of the files that `job` wrote is still at `place`. Others may have been archived.
+    pub(super) fn has_files_in(&self, place: Place, job: &str) -> io::Result<bool> {
+        let unplaced = self.growing.values().filter(|(name, _)| !place.can_hold(name)).count() as u64;
+        let open = self.open.iter().find(|name| place.can_hold(name));
+        if self.count <= self.set_aside + unplaced && open.is_none() {
+            return Ok(true);
+        }
+        match self.newest.as_ref().or(open) {
+            Some(name) if place.exists(name)? => Ok(true),
+            _ => Ok(!place.files_of(job)?.is_empty()),
+        }
+    }
+
+    /// Stages files for the table at `place`, in `own` under the local directory `root`.
     pub(super) fn stage_parts(
         &mut self,
+        place: Place,
         root: &Path,
         own: &Path,
-        (split, job): (&Split, &str),
+        split: &Split,
+        job: &str,
         output: Output,
-        old: &dyn Fn(&Path) -> io::Result<Option<File>>,
     ) -> io::Result<Swap> {
-        let (mut swap, now, extension) = (Swap::default(), types::now(), split.options.extension());
-        let mut put = |name: &PathBuf, old, batches| {
+        let mut swap = Swap::default();
+        let now = types::now();
+        let extension = split.options.extension();
+        let put = |swap: &mut Swap, name: &Path, old, batches| {
             let staged = own.join(swap.renames.len().to_string());
-            swap.renames.push((staged.clone(), name.clone()));
+            swap.renames.push((staged.clone(), name.to_owned()));
             write_part(&root.join(staged), old, split, batches)
         };
         if let Some(open) = output.open {
             swap.removals = std::mem::take(&mut self.open);
             for (partition, batches) in by_partition(split, &open.inserted)? {
                 let name = Path::new(&partition).join(format!("{job}-rest{REPLACEABLE}.{extension}"));
-                put(&name, None, batches)?;
+                put(&mut swap, &name, None, batches)?;
                 self.open.push(name);
             }
             swap.removals.retain(|name| !self.open.contains(name));
         }
+        let is_old = |since: i64| now - since >= HOUR;
+        let old: Vec<_> = self.growing.iter().filter(|(_, it)| is_old(it.1)).map(|(it, _)| it.clone()).collect();
+        for partition in old {
+            self.finish(place, &partition, &mut swap);
+        }
         // A longer Parquet file does not start with the shorter one, so a stream could not go on in it.
         let unfinished = if split.options.format.kind == Kind::Parquet { REPLACEABLE } else { "" };
         for (partition, batches) in by_partition(split, &output.changes.inserted)? {
-            let old = self.growing.get(&partition).map(|(name, _)| old(name)).transpose()?.flatten();
+            let old = self.open_growing(place, &partition)?;
             if old.is_none() {
+                self.finish(place, &partition, &mut swap);
                 self.count += 1;
-                let name = Path::new(&partition).join(format!("{job}-{:08}{unfinished}.{extension}", self.count));
-                self.growing.insert(partition.clone(), (name, now));
             }
-            if let Some((name, since)) = self.growing.get_mut(&partition)
-                && put(name, old, batches)? >= PART_BYTES
-            {
-                *since = 0;
+            let first_name = || Path::new(&partition).join(format!("{job}-{:08}{unfinished}.{extension}", self.count));
+            let name = self.growing.entry(partition.clone()).or_insert_with(|| (first_name(), now)).0.clone();
+            let size = put(&mut swap, &name, old, batches)?;
+            self.growing_sizes.insert(partition.clone(), size);
+            self.newest = Some(name);
+            if size >= PART_BYTES {
+                self.finish(place, &partition, &mut swap);
             }
-        }
-        for (_, (name, _)) in self.growing.extract_if(.., |_, (_, since)| now - *since >= HOUR) {
-            let finished = name.file_name().unwrap_or_default().to_string_lossy().replace(REPLACEABLE, "");
-            swap.renames.extend((!unfinished.is_empty()).then(|| (name.clone(), name.with_file_name(finished))));
         }
         Ok(swap)
+    }
+
+    /// The file that still grows in `partition`, if there is one and it is as the job left it.
+    fn open_growing(&self, place: Place, partition: &str) -> io::Result<Option<File>> {
+        let Some((name, _)) = self.growing.get(partition) else { return Ok(None) };
+        let file = place.open(name)?;
+        let size = file.as_ref().map(File::metadata).transpose()?.map(|metadata| metadata.len());
+        if size.is_some_and(|size| self.growing_sizes.get(partition).is_none_or(|&own| own == size)) {
+            return Ok(file);
+        }
+        tracing::warn!(
+            "{} in {place} was removed or changed before the job had finished it; later rows go to a new file",
+            name.display()
+        );
+        Ok(None)
+    }
+
+    /// Lets the file of `partition` grow no more, and gives it its final name.
+    fn finish(&mut self, place: Place, partition: &str, swap: &mut Swap) {
+        let Some((name, _)) = self.growing.remove(partition) else { return };
+        self.growing_sizes.remove(partition);
+        self.set_aside += u64::from(!place.can_hold(&name));
+        let finished =
+            name.with_file_name(name.file_name().unwrap_or_default().to_string_lossy().replace(REPLACEABLE, ""));
+        if finished != name {
+            if self.newest.as_ref() == Some(&name) {
+                self.newest = Some(finished.clone());
+            }
+            swap.renames.push((name, finished));
+        }
     }
 
     fn stage_file(&mut self, path: &Path, staging: &Path, split: &Split, output: Output) -> io::Result<Swap> {
@@ -225,16 +342,11 @@ impl Parts {
         Ok(Swap { append_at: (!is_small).then_some(settled), ..Swap::default() })
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.count == 0 && self.open.is_empty()
-    }
-
     pub fn is_intact(&self, destination: &Destination, job: &str) -> io::Result<bool> {
         let (root, _) = directories(destination);
         Ok(match destination {
             Destination::File(path) => path.metadata().map_or(0, |it| it.len()) == self.sizes.1,
-            // Old files may have been archived, which takes nothing from the job.
-            _ => self.is_empty() || !files_of(root, job)?.is_empty(),
+            _ => self.has_files_in(Place::Disk(root), job)?,
         })
     }
 }
@@ -242,8 +354,10 @@ impl Parts {
 impl Swap {
     pub fn apply(&self, destination: &Destination, mark: &Mark) -> io::Result<()> {
         let (root, own) = directories(destination);
+        let present = check_turn(Place::Disk(root), &own, mark)?;
         make_directory(&root.join(&own))?;
-        let (_lock, staged) = (lock_directory(root)?, root.join(&own).join("0"));
+        let _lock = lock_directory(root)?;
+        let staged = root.join(&own).join("0");
         match (destination, self.append_at) {
             (Destination::File(path), Some(at)) => append_at(path, at, &mut File::open(&staged)?)?,
             (Destination::File(path), None) => {
@@ -257,7 +371,7 @@ impl Swap {
             }
         }
         let size = if let Destination::File(path) = destination { Some(path.metadata()?.len()) } else { None };
-        replace_file(&root.join(&own).join(MARK), &serde_json::to_vec(&SizedMark { mark: mark.clone(), size })?)?;
+        mark::write(Place::Disk(root), &own, present, &StoredMark { mark: mark.clone(), size })?;
         unless_absent(fs::remove_file(root.join(own).join(APPLYING))).map(drop)
     }
 }

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::objects::Seen;
 use super::text::{Coding, Compression, START_BYTES};
 use super::{InputId, Reading};
 use crate::Error;
@@ -47,6 +48,8 @@ pub struct FileEntry {
     pub(super) is_regular: bool,
     /// Where it is on a server, if it is.
     pub object: Option<Arc<Object>>,
+    /// What a stream has made of that object.
+    pub(super) seen: Option<Seen>,
     pinned: Pinned,
 }
 
@@ -71,19 +74,31 @@ pub fn pin_newest(files: &mut [FileEntry]) {
     }
 }
 
-/// The name, the identity, the size, and when it was last changed.
+/// The name, the identity, the size, when it was last changed, and what was seen of an object.
 #[derive(Serialize, Deserialize)]
-struct StoredEntry(String, Identity, u64, Option<u64>);
+struct StoredEntry(
+    String,
+    Identity,
+    u64,
+    Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")] Option<Seen>,
+);
 
 impl From<FileEntry> for StoredEntry {
     fn from(entry: FileEntry) -> Self {
         let modified = entry.modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-        Self(entry.name.to_string(), entry.identity, entry.size, modified.map(|time| time.as_nanos() as u64))
+        Self(
+            entry.name.to_string(),
+            entry.identity,
+            entry.size,
+            modified.map(|time| time.as_nanos() as u64),
+            entry.seen,
+        )
     }
 }
 
 impl From<StoredEntry> for FileEntry {
-    fn from(StoredEntry(name, identity, size, modified): StoredEntry) -> Self {
+    fn from(StoredEntry(name, identity, size, modified, seen): StoredEntry) -> Self {
         let modified = modified.map(|nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos));
         Self {
             path: name.clone().into(),
@@ -93,6 +108,7 @@ impl From<StoredEntry> for FileEntry {
             identity,
             is_regular: true,
             object: None,
+            seen,
             pinned: Pinned(None),
         }
     }
@@ -108,6 +124,7 @@ impl FileEntry {
             identity: Identity::of(metadata),
             is_regular: metadata.is_file(),
             object: None,
+            seen: None,
             pinned: Pinned(None),
         }
     }
@@ -124,6 +141,7 @@ impl FileEntry {
             identity,
             is_regular: true,
             object: Some(object.into()),
+            seen: None,
             pinned: Pinned(None),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::listing::{is_glob, list_present};
+use super::listing::{is_glob, list_present, list_visible};
 use super::{FileEntry, objects};
 use crate::remote::postgres::Database;
 use crate::remote::{Address, missing_feature};
@@ -110,7 +110,12 @@ impl Location {
         }
     }
 
-    /// The same, where a missing path, or a glob with no match, is an error.
+    /// The files below a local `directory` as a writer sees them: also those that another program's log leaves out.
+    pub fn visible_files(directory: &Path) -> Result<Vec<FileEntry>> {
+        list_visible(&directory.to_string_lossy())
+    }
+
+    /// Its present files, where a missing path, or a glob with no match, is an error.
     pub fn files(&self) -> Result<Vec<FileEntry>> {
         let (files, name) = (self.present_files()?, self.to_string());
         if !files.is_empty() || Path::new(&name).is_dir() {
