@@ -1,12 +1,13 @@
 //! Connections to PostgreSQL, with TLS as libpq's `sslmode` means it, and patience for a server that restarts.
 
+mod settings;
+
 use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio_postgres::config::SslMode;
-use tokio_postgres::{Client, Config};
+use tokio_postgres::Client;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::{Address, wait, with_causes};
@@ -93,10 +94,21 @@ impl Database {
         schema.into_iter().chain([table]).map(quoted).collect::<Vec<_>>().join(".")
     }
 
-    /// The name and the type of each column. There are none if there is no such table.
+    /// The name and the type of each column, with the type under a domain in place of that. There are none if there is
+    /// no such table.
     pub async fn columns(&self, client: &Client) -> Result<Vec<(String, String)>, Failure> {
-        let list = "SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
-            WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum";
+        let list = "
+            WITH RECURSIVE typed (place, name, kind, modifier, is_array, depth) AS (
+                SELECT attnum, attname, atttypid, atttypmod, false, 0 FROM pg_attribute
+                WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+                UNION ALL
+                SELECT place, name, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
+                    greatest(modifier, typtypmod), is_array OR typtype <> 'd', depth + 1
+                FROM typed JOIN pg_type ON pg_type.oid = kind
+                WHERE typtype = 'd' OR format_type(kind, NULL) LIKE '%[]'
+            )
+            SELECT DISTINCT ON (place) name::text, format_type(kind, modifier) || CASE WHEN is_array THEN '[]' ELSE '' END
+            FROM typed ORDER BY place, depth DESC";
         Ok(client.query(list, &[&self.name("")]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
@@ -160,38 +172,8 @@ impl Database {
 }
 
 async fn connect(address: &Address) -> Result<Client, Failure> {
-    let mut url = address.parsed()?;
-    let mut settings: HashMap<String, String> = ["sslmode", "sslrootcert", "password", "user"]
-        .iter()
-        .filter_map(|name| Some((name.to_string(), std::env::var(format!("PG{}", name.to_uppercase())).ok()?)))
-        .filter(|(name, _)| {
-            (name != "password" || url.password().is_none()) && (name != "user" || url.username().is_empty())
-        })
-        .chain(url.query_pairs().into_owned())
-        .chain(address.settings.clone())
-        .collect();
-    let (mode, roots) = (settings.remove("sslmode").unwrap_or("prefer".into()), settings.remove("sslrootcert"));
-    let encode =
-        |text: &str| percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string();
-    let query: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={}", encode(value))).collect();
-    url.set_query(Some(&query.join("&")));
-    let mut config: Config = url.as_str().parse()?;
-    config.application_name("weir").connect_timeout(PATIENCE).keepalives_idle(Duration::from_secs(30));
-    config.ssl_mode(match &*mode {
-        "disable" => SslMode::Disable,
-        "allow" | "prefer" => SslMode::Prefer,
-        "require" | "verify-ca" | "verify-full" => SslMode::Require,
-        _ => {
-            return Err(Error::unknown(
-                "`sslmode`",
-                &mode,
-                ["disable", "prefer", "require", "verify-ca", "verify-full"],
-            )
-            .into());
-        }
-    });
-    let (client, connection) =
-        config.connect(MakeRustlsConnect::new(super::tls::configuration(&mode, roots.as_deref())?)).await?;
+    let (config, tls) = settings::configuration(address, |name| std::env::var(name).ok())?;
+    let (client, connection) = config.connect(MakeRustlsConnect::new(tls.configuration()?)).await?;
     tokio::spawn(connection);
     client.batch_execute("SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET extra_float_digits = 1; SET standard_conforming_strings = on; SET client_min_messages = error").await?;
     Ok(client)

@@ -1,5 +1,6 @@
 //! TLS to PostgreSQL, as its `sslmode` has it.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustls::client::WebPkiServerVerifier;
@@ -11,38 +12,56 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStor
 
 use crate::{Error, Result};
 
-pub fn configuration(mode: &str, roots: Option<&str>) -> Result<ClientConfig> {
-    let failed = |error: &dyn std::fmt::Display| Error::io("set up TLS", error);
-    let (provider, mut trusted) = (super::cryptography(), RootCertStore::empty());
-    match roots.filter(|&path| path != "system") {
-        Some(path) => {
-            let certificates =
-                CertificateDer::pem_file_iter(path).map_err(|error| Error::io(format_args!("read {path}"), error))?;
-            trusted.add_parsable_certificates(certificates.flatten());
-        }
-        None if mode.starts_with("verify") => {
-            _ = trusted.add_parsable_certificates(rustls_native_certs::load_native_certs().certs)
-        }
-        None => {}
-    }
-    let is_checked = mode.starts_with("verify") || (mode == "require" && roots.is_some());
-    let chain =
-        is_checked.then(|| WebPkiServerVerifier::builder_with_provider(trusted.into(), provider.clone()).build());
-    let verifier = Verifier {
-        chain: chain.transpose().map_err(|error| failed(&error))?,
-        checks_name: mode == "verify-full",
-        provider: provider.clone(),
-    };
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(|error| failed(&error))?;
-    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+/// Who may have issued a server's certificate.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Roots {
+    System,
+    File(PathBuf),
 }
 
-/// Checks as much of a server's certificate as the `sslmode` asks for.
+/// How much of a server's certificate is checked.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verification {
+    Nothing,
+    Issuer(PathBuf),
+    IssuerAndName(Roots),
+}
+
+fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let certificates = CertificateDer::pem_file_iter(path)
+        .map_err(|error| Error::io(format_args!("read the trusted certificates in {}", path.display()), error))?;
+    Ok(certificates.flatten().collect())
+}
+
+impl Verification {
+    pub fn configuration(&self) -> Result<ClientConfig> {
+        let failed = |error: &dyn std::fmt::Display| Error::io("set up TLS", error);
+        let provider = super::cryptography();
+        let roots = match self {
+            Self::Nothing => Vec::new(),
+            Self::Issuer(path) | Self::IssuerAndName(Roots::File(path)) => read_certificates(path)?,
+            Self::IssuerAndName(Roots::System) => rustls_native_certs::load_native_certs().certs,
+        };
+        let mut chain = None;
+        if *self != Self::Nothing {
+            let mut trusted = RootCertStore::empty();
+            trusted.add_parsable_certificates(roots.iter().cloned());
+            let builder = WebPkiServerVerifier::builder_with_provider(trusted.into(), provider.clone());
+            chain = Some(builder.build().map_err(|error| failed(&error))?);
+        }
+        let checks_name = matches!(self, Self::IssuerAndName(_));
+        let verifier = Verifier { chain, roots, checks_name, provider: provider.clone() };
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|error| failed(&error))?;
+        Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+    }
+}
+
 #[derive(Debug)]
 struct Verifier {
     chain: Option<Arc<WebPkiServerVerifier>>,
+    roots: Vec<CertificateDer<'static>>,
     checks_name: bool,
     provider: Arc<CryptoProvider>,
 }
@@ -56,10 +75,16 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        use CertificateError::{NotValidForName, NotValidForNameContext};
+        use CertificateError::{NotValidForName, NotValidForNameContext, Other};
         match self.chain.as_ref().map(|chain| chain.verify_server_cert(own, others, name, ocsp, now)) {
             Some(Err(rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })))
                 if !self.checks_name =>
+            {
+                Ok(ServerCertVerified::assertion())
+            }
+            // A self-signed certificate, as PostgreSQL's manual makes it, calls itself a CA, which webpki refuses.
+            Some(Err(rustls::Error::InvalidCertificate(Other(_))))
+                if !self.checks_name && self.roots.iter().any(|root| root.as_ref() == own.as_ref()) =>
             {
                 Ok(ServerCertVerified::assertion())
             }
