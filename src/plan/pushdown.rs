@@ -31,8 +31,14 @@ pub fn postgres_type(name: &str, zone: &Arc<str>) -> (DataType, bool) {
             (DataType::Decimal128(precision, scale), true)
         }
         "numeric" => (DataType::Decimal128(38, 18), false),
+        "money" => (DataType::Decimal128(19, 2), false),
+        "oid" => (DataType::Int64, false),
+        // As its seconds, since a stored column cannot be an interval.
+        _ if base == "interval" || base.starts_with("interval ") => (DataType::Decimal128(24, 6), false),
         "date" => (DataType::Date32, true),
-        _ if base.starts_with("timestamp") => (timestamp(zone), name.ends_with("with time zone") || **zone == *UTC),
+        _ if base == "timestamp" || base.starts_with("timestamp ") => {
+            (timestamp(zone), name.ends_with("with time zone") || **zone == *UTC)
+        }
         _ => (DataType::Utf8View, matches!(base, "text" | "character varying")),
     }
 }
@@ -63,11 +69,7 @@ pub fn copy_statement(
             return Err(Error::new(format!("`{name}` cannot be read as BINARY"))
                 .with_help(format!("declare it as STRING, and write unhex(substr({name}, 3))")));
         }
-        columns.push(if kind.ends_with("[]") {
-            format!("to_json({}) AS c{place}", quoted(name))
-        } else {
-            format!("{} AS c{place}", quoted(name))
-        });
+        columns.push(format!("{} AS c{place}", value(&quoted(name), kind, field.data_type())));
         texts.extend(field.data_type().is_string().then(|| format!("c{place}")));
     }
     let column = |expr: &Expr| {
@@ -85,6 +87,28 @@ pub fn copy_statement(
         columns.join(", "),
         database.name("")
     ))
+}
+
+/// The expression whose text is read as `declared`, for a `column` of PostgreSQL's type `kind`.
+fn value(column: &str, kind: &str, declared: &DataType) -> String {
+    if let Some(item_kind) = kind.strip_suffix("[]") {
+        let item_type = if let DataType::List(item) = declared { item.data_type() } else { declared };
+        return match value("item", item_kind, item_type) {
+            item if item == "item" => format!("to_json({column})"),
+            item => format!(
+                "CASE WHEN {column} IS NOT NULL THEN to_json(ARRAY(SELECT {item} FROM unnest({column}) item)) END"
+            ),
+        };
+    }
+    match kind.split(['(', ' ']).next().unwrap_or_default() {
+        "money" | "oid" if declared.is_numeric() => {
+            format!("{column}::{}", if kind == "money" { "numeric" } else { "bigint" })
+        }
+        "interval" if declared.is_numeric() => format!("extract(epoch FROM {column})::numeric(24, 6)"),
+        // The spaces that pad it are no part of its value.
+        "character" | "bpchar" if !kind.starts_with("character varying") => format!("{column}::text"),
+        _ => column.to_owned(),
+    }
 }
 
 fn condition(expr: &Expr, column: &dyn Fn(&Expr) -> Option<String>) -> Option<String> {
