@@ -1,5 +1,7 @@
 //! Steps that keep no state, so that any core may apply them to any chunk.
 
+mod readable;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -209,9 +211,11 @@ impl Operator for Steps {
             changes.deleted.extend(self.open_rows(input.deleted)?);
             for batch in input.inserted {
                 let mut applied = self.apply(&batch)?;
-                context
-                    .failed
-                    .extend(applied.failures.drain(..).map(|failure| (batch.slice(failure.row, 1), failure.cause)));
+                if !applied.failures.is_empty() {
+                    let rows = readable::readable(&self.0, &batch)?;
+                    let failures = applied.failures.drain(..);
+                    context.failed.extend(failures.map(|failure| (rows.slice(failure.row, 1), failure.cause)));
+                }
                 changes.inserted.push(applied.counted());
             }
         }
