@@ -24,6 +24,8 @@ pub struct Table {
     pub watermark: Option<Watermark>,
     pub primary_key: Vec<usize>,
     pub not_null: Vec<usize>,
+    /// The columns that an `INSERT` into a database does not name.
+    pub omitted: Vec<usize>,
     /// Whether weir chose its location, so that no files there means no rows.
     pub is_managed: bool,
     /// The schema of the catalog that has it, if one does.
@@ -91,6 +93,7 @@ impl Table {
             watermark: None,
             primary_key: vec![],
             not_null: vec![],
+            omitted: vec![],
             is_managed: false,
             schema_name: None,
             takes_changes: false,

@@ -4,6 +4,7 @@
 //! The record is the moment of truth: before it nothing has happened, and after it recovery finishes the rest.
 
 mod record;
+mod refused;
 mod rejects;
 mod store;
 
@@ -15,11 +16,13 @@ pub use record::{InputRecord, SinkRecord, StatementRecord, StreamRecord};
 pub use rejects::Rejects;
 
 use self::record::{Manifest, Record};
+use self::refused::Refused;
 use self::store::Store;
 use crate::catalog::Table;
 use crate::disk::{make_directory, unless_absent};
 use crate::operator::Saving;
-use crate::sink::{self, Destination, Mark, Output};
+use crate::runtime::Shared;
+use crate::sink::{self, Destination, Mark, Output, Staged};
 use crate::source::{Backlog, Log};
 use crate::{Error, Result};
 
@@ -61,16 +64,26 @@ fn mark(job: &str, directory: &Path, writes: u64) -> Mark {
 
 impl LastWrite {
     /// Applies it, where a crash kept that from happening; or with `is_fresh`, takes back all that its job wrote.
-    fn settle(&self, destination: &Destination, directory: &Path, is_fresh: bool) -> Result<()> {
+    /// Gives the rows of it that the sink has refused.
+    fn settle(&self, destination: &Destination, directory: &Path, is_fresh: bool) -> Result<Option<Refused>> {
         let Self { job, sink, rows } = self;
-        match (destination.mark(directory)?, &sink.staged) {
-            (Some(found), _) if found.job != *job => Ok(()),
-            (found, _) if is_fresh => found.map_or(Ok(()), |_| destination.take_back(job, directory)),
-            (found, Some(staged)) if found.as_ref().map_or(0, |it| it.writes) + 1 == sink.writes => {
-                destination.apply(staged, rows, &mark(job, directory, sink.writes))
-            }
-            _ => Ok(()),
+        let found = destination.mark(directory)?;
+        if found.as_ref().is_some_and(|found| found.job != *job) {
+            return Ok(None);
         }
+        if is_fresh {
+            return found.map_or(Ok(()), |_| destination.take_back(job, directory)).map(|()| None);
+        }
+        let Some(staged) = &sink.staged else { return Ok(None) };
+        let applied = found.map_or(0, |found| found.writes);
+        let may_have_refusals = applied == sink.writes && matches!(staged, Staged::Rows(_));
+        if applied + 1 != sink.writes && !may_have_refusals {
+            return Ok(None);
+        }
+        let mut refused = destination.apply(staged, rows, &mark(job, directory, sink.writes))?;
+        // This run writes the open rows again.
+        refused.retain(|row| !row.is_open);
+        Ok(Refused::new(destination, refused))
     }
 }
 
@@ -86,6 +99,11 @@ pub struct Checkpoint {
     /// With `is_fresh`, what the job wrote to before.
     pub former: Vec<Destination>,
     sinks: Vec<(SinkRecord, Table)>,
+    /// The numbers of the sinks at which a refused row stops the job.
+    strict_sinks: Vec<usize>,
+    /// What sinks refused of the last commit of an earlier run, for the next commit to report.
+    unreported: Vec<Refused>,
+    shared: Arc<Shared>,
     logs: Vec<(String, Arc<Log>)>,
     _lock: File,
 }
@@ -95,8 +113,9 @@ impl Checkpoint {
         directory.join(FILE).exists()
     }
 
-    /// Locks `directory` and finishes its last commit; or with `is_fresh`, takes back all that it wrote.
-    pub fn open(directory: PathBuf, is_fresh: bool) -> Result<(Self, Recovered)> {
+    /// Locks `directory` and finishes its last commit; or with `--fresh`, takes back all that it wrote.
+    pub fn open(directory: PathBuf, shared: &Arc<Shared>) -> Result<(Self, Recovered)> {
+        let is_fresh = shared.options.fresh;
         let failed = |error| {
             Error::io(format_args!("keep a checkpoint in {}", directory.display()), error)
                 .with_help("name a directory that can be written with --state")
@@ -114,6 +133,7 @@ impl Checkpoint {
             opened => opened?,
         };
         let mut unreached = Vec::new();
+        let mut unreported = Vec::new();
         if let Some(last @ Record { manifest, .. }) = records.last() {
             let write = |(sink, rows): (&SinkRecord, &Vec<u8>)| LastWrite {
                 job: manifest.job.clone(),
@@ -123,7 +143,7 @@ impl Checkpoint {
             for write in manifest.sinks.iter().zip(last.sink_rows()).map(write) {
                 match &write.sink.destination {
                     Destination::Server(_) => unreached.push(write),
-                    destination => write.settle(destination, &directory, is_fresh)?,
+                    destination => unreported.extend(write.settle(destination, &directory, is_fresh)?),
                 }
             }
             manifest.rejects.as_ref().filter(|_| !is_fresh).map(rejects::Addition::recover).transpose()?;
@@ -148,6 +168,9 @@ impl Checkpoint {
             unreached,
             former,
             sinks: Vec::new(),
+            strict_sinks: Vec::new(),
+            unreported,
+            shared: shared.clone(),
             logs: Vec::new(),
             _lock: lock,
         };
@@ -178,8 +201,15 @@ impl Checkpoint {
 
     /// Does for a table on a server what [`Self::open`] does for others, now that the job has said how to reach it.
     pub fn reach(&mut self, destination: &Destination) -> Result<()> {
-        let mut writes = self.unreached.extract_if(.., |write| write.sink.destination == *destination);
-        writes.try_for_each(|write| write.settle(destination, &self.directory, self.is_fresh))
+        for write in self.unreached.extract_if(.., |write| write.sink.destination == *destination) {
+            self.unreported.extend(write.settle(destination, &self.directory, self.is_fresh)?);
+        }
+        Ok(())
+    }
+
+    /// Has a row that the claimed `sink` refuses stop the job, if possible before it is committed.
+    pub fn fail_on_refusal(&mut self, sink: usize) {
+        self.strict_sinks.push(sink);
     }
 
     /// Takes `table` as a sink if it is as this checkpoint left it. Gives its number, and whether it is new to the job.
@@ -189,6 +219,10 @@ impl Checkpoint {
         if let Some(place) = self.sinks.iter().position(|(sink, _)| sink.destination == destination) {
             return match self.sinks[place].1 == *table {
                 true => Ok((place, false)),
+                false if self.sinks[place].1.omitted != table.omitted => {
+                    Err(Error::new(format!("two statements give values to different columns of {destination}"))
+                        .with_help("name the same columns in both, with NULL for those that one has no value for"))
+                }
                 false => {
                     Err(Error::new(format!("two tables are written to {destination}")).with_help("insert into one"))
                 }
@@ -226,6 +260,7 @@ impl Checkpoint {
         refusal.map_or(Ok(()), |refusal| {
             Err(Error::new(refusal).with_help(format!("put back what was lost; or {START_OVER}")))
         })?;
+        destination.rehearse(table, &[])?;
         let (writes, parts) = stored.map(|sink| (sink.writes, sink.parts.clone())).unwrap_or_default();
         let sink = SinkRecord { destination, writes, parts, staged: None };
         self.sinks.push((sink, table.clone()));
@@ -252,28 +287,68 @@ impl Checkpoint {
             sink.writes += u64::from(sink.staged.is_some());
             blobs.push(if sink.staged.is_some() { rows.into_bytes()? } else { Vec::new() });
         }
+        for &number in &self.strict_sinks {
+            let (sink, table) = &self.sinks[number];
+            let rows = &blobs[statements.len() + number];
+            if !rows.is_empty()
+                && let Some(refused) = Refused::new(&sink.destination, sink.destination.rehearse(table, rows)?)
+            {
+                return Err(refused.failure());
+            }
+        }
+        let mut rejects = draft.rejects;
+        for refused in std::mem::take(&mut self.unreported) {
+            refused.report(&self.shared.observer, &mut rejects);
+        }
         let sinks = self.sinks.iter().map(|(sink, _)| sink.clone()).collect();
         let manifest = Manifest {
             job: self.job.clone(),
             statements,
             streams: draft.streams,
             sinks,
-            rejects: draft.rejects.stage()?,
+            rejects: rejects.clone().stage()?,
         };
         let record = Record { manifest, blobs };
         self.store.write(&record, draft.is_snapshot)?;
 
-        for (sink, rows) in record.manifest.sinks.iter().zip(record.sink_rows()) {
-            sink.staged
-                .as_ref()
-                .map(|staged| sink.destination.apply(staged, rows, &self.mark(sink.writes)))
-                .transpose()?;
+        let mut has_refusals = false;
+        let mut failure = None;
+        for (number, (sink, rows)) in record.manifest.sinks.iter().zip(record.sink_rows()).enumerate() {
+            let Some(staged) = &sink.staged else { continue };
+            let refused = sink.destination.apply(staged, rows, &self.mark(sink.writes))?;
+            if let Some(refused) = Refused::new(&sink.destination, refused) {
+                refused.report(&self.shared.observer, &mut rejects);
+                has_refusals = true;
+                if self.strict_sinks.contains(&number) {
+                    failure = Some(refused.failure());
+                }
+            }
         }
-        record.manifest.rejects.as_ref().map(rejects::Addition::apply).transpose()?;
+        if has_refusals {
+            self.commit_rejects(rejects)?;
+        } else {
+            record.manifest.rejects.as_ref().map(rejects::Addition::apply).transpose()?;
+        }
         for (name, log) in &self.logs {
             let covered = record.manifest.streams.iter().find(|stream| stream.name == *name).map_or(0, |it| it.events);
             log.trim(covered).map_err(|error| Error::io(format_args!("trim the log of `{name}`"), error))?;
         }
-        Ok(())
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Follows a commit whose writes are applied with a record that changes nothing but its `rejects`.
+    fn commit_rejects(&mut self, rejects: Rejects) -> Result<()> {
+        let sinks: Vec<_> = self.sinks.iter().map(|(sink, _)| SinkRecord { staged: None, ..sink.clone() }).collect();
+        let blobs = vec![Vec::new(); sinks.len()];
+        let manifest = Manifest {
+            job: self.job.clone(),
+            statements: Vec::new(),
+            streams: Vec::new(),
+            sinks,
+            rejects: rejects.stage()?,
+        };
+        let record = Record { manifest, blobs };
+        self.store.write(&record, false)?;
+        record.manifest.rejects.as_ref().map_or(Ok(()), rejects::Addition::apply)
     }
 }

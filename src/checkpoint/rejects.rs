@@ -11,6 +11,7 @@ use crate::observe::{rotate, rotated_name};
 use crate::{Error, Result};
 
 /// Lines for the file at `path`.
+#[derive(Clone)]
 pub struct Rejects {
     pub path: PathBuf,
     pub lines: Vec<u8>,

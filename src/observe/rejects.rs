@@ -187,11 +187,17 @@ impl RejectsFile {
     }
 
     pub fn append(&mut self, rejects: &[Reject]) -> Result<()> {
-        let first = self.counts == [0; 2];
         self.write(rejects).map_err(|error| {
             Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
                 .with_help("name a file that can be written with --rejects")
         })?;
+        self.note(rejects);
+        Ok(())
+    }
+
+    /// Counts rejects that are written or held, and warns of them.
+    fn note(&mut self, rejects: &[Reject]) {
+        let first = self.counts == [0; 2];
         self.latest.extend(rejects[rejects.len().saturating_sub(LATEST)..].iter().cloned());
         self.latest.drain(..self.latest.len().saturating_sub(LATEST));
         for reject in rejects {
@@ -212,7 +218,6 @@ impl RejectsFile {
         if self.last_warning.elapsed() >= WARNING_INTERVAL {
             self.warn_of_the_rest();
         }
-        Ok(())
     }
 
     pub fn warn_of_the_rest(&mut self) {
@@ -230,13 +235,7 @@ impl RejectsFile {
     }
 
     fn write(&mut self, rejects: &[Reject]) -> io::Result<()> {
-        let mut lines = Vec::with_capacity(rejects.iter().map(|reject| reject.json.0.len() + 10).sum());
-        for Reject { line, json: (json, gap), .. } in rejects {
-            lines.extend_from_slice(&json[..*gap]);
-            let mut number = itoa::Buffer::new();
-            lines.extend_from_slice(line.map_or("null", |line| number.format(line)).as_bytes());
-            lines.extend_from_slice(&json[*gap..]);
-        }
+        let mut lines = lines_of(rejects);
         if let Some(held) = &mut self.held {
             held.append(&mut lines);
             return Ok(());
@@ -254,6 +253,28 @@ impl RejectsFile {
         };
         file.write_all(&lines)
     }
+}
+
+impl super::Observer {
+    /// Counts and warns of result rows that were set aside, and gives their lines for the caller to keep.
+    pub fn reject_results_apart(&self, rejects: &[Reject]) -> Vec<u8> {
+        if !rejects.is_empty() {
+            self.results_bad.add(rejects.len() as u64);
+            self.rejects.lock().note(rejects);
+        }
+        lines_of(rejects)
+    }
+}
+
+fn lines_of(rejects: &[Reject]) -> Vec<u8> {
+    let mut lines = Vec::with_capacity(rejects.iter().map(|reject| reject.json.0.len() + 10).sum());
+    for Reject { line, json: (json, gap), .. } in rejects {
+        lines.extend_from_slice(&json[..*gap]);
+        let mut number = itoa::Buffer::new();
+        lines.extend_from_slice(line.map_or("null", |line| number.format(line)).as_bytes());
+        lines.extend_from_slice(&json[*gap..]);
+    }
+    lines
 }
 
 fn kind_name(kind: RejectKind) -> &'static str {

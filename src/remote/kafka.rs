@@ -24,6 +24,8 @@ const SEQUENCE: &str = "weir-sequence";
 pub struct Reports {
     pub last_error: Mutex<Option<String>>,
     undelivered: Mutex<Option<KafkaError>>,
+    /// The numbers of the records that were in a batch which the brokers refused for what it held.
+    refused: Mutex<Vec<(usize, KafkaError)>>,
 }
 
 impl ClientContext for Reports {
@@ -42,13 +44,32 @@ impl ClientContext for Reports {
 impl ConsumerContext for Reports {}
 
 impl ProducerContext for Reports {
-    type DeliveryOpaque = ();
+    type DeliveryOpaque = usize;
 
-    fn delivery(&self, result: &DeliveryResult, (): ()) {
-        if let Err((error, _)) = result {
-            self.undelivered.lock().get_or_insert_with(|| error.clone());
+    fn delivery(&self, result: &DeliveryResult, number: usize) {
+        match result {
+            Ok(_) => {}
+            Err((error, _)) if is_fault_of_record(error) => self.refused.lock().push((number, error.clone())),
+            Err((error, _)) => {
+                self.undelivered.lock().get_or_insert_with(|| error.clone());
+            }
         }
     }
+}
+
+fn is_fault_of_record(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode::{InvalidRecord, MessageBatchTooLarge, MessageSizeTooLarge};
+    matches!(error.rdkafka_error_code(), Some(MessageSizeTooLarge | MessageBatchTooLarge | InvalidRecord))
+}
+
+/// One row for a topic.
+pub(crate) struct Record<'a> {
+    /// What a report of its refusal calls it.
+    pub number: usize,
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+    pub sequence: &'a [u8],
+    pub millis: i64,
 }
 
 impl Address {
@@ -106,6 +127,13 @@ impl Producer {
         Self::to(&Address::new(url))
     }
 
+    /// A producer that sends each record in a batch of its own, so that a refusal costs no other.
+    pub(crate) fn unbatched(address: &Address) -> Result<Self> {
+        let mut address = address.clone();
+        address.set("batch.num.messages", "1");
+        Self::to(&address)
+    }
+
     pub(crate) fn to(address: &Address) -> Result<Self> {
         let defaults = [
             ("enable.idempotence", "true"),
@@ -127,41 +155,65 @@ impl Producer {
 
     /// Queues a record, and waits if the queue is full.
     pub fn send(&mut self, value: &[u8]) -> Result<()> {
-        self.queue(BaseRecord::to(&self.topic).payload(value))
+        self.queue(BaseRecord::with_opaque_to(&self.topic, 0).payload(value)).map_err(|error| self.failure(error))
     }
 
-    pub(crate) fn send_keyed(&mut self, value: &[u8], key: &[u8], sequence: &[u8], millis: i64) -> Result<()> {
-        let headers = OwnedHeaders::new_with_capacity(1).insert(Header { key: SEQUENCE, value: Some(sequence) });
-        self.queue(BaseRecord::to(&self.topic).payload(value).key(key).headers(headers).timestamp(millis))
+    /// As [`Self::send`]. A record that is too large is among those that [`Self::flush_refused`] gives.
+    pub(crate) fn send_record(&self, record: &Record) -> Result<()> {
+        let headers = OwnedHeaders::new_with_capacity(1).insert(Header { key: SEQUENCE, value: Some(record.sequence) });
+        let unsent = BaseRecord::with_opaque_to(&self.topic, record.number).payload(record.value).key(record.key);
+        match self.queue(unsent.headers(headers).timestamp(record.millis)) {
+            Err(error) if is_fault_of_record(&error) => {
+                self.client.context().refused.lock().push((record.number, error));
+                Ok(())
+            }
+            queued => queued.map_err(|error| self.failure(error)),
+        }
     }
 
-    fn queue(&self, mut record: BaseRecord<[u8], [u8]>) -> Result<()> {
+    fn queue(&self, mut record: BaseRecord<[u8], [u8], usize>) -> Result<(), KafkaError> {
         let mut waited = 0;
         while let Err((error, unsent)) = self.client.send(record) {
             if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {
-                return Err(self.address.kafka_failure("write", error, None));
+                return Err(error);
             }
-            self.check()?;
+            self.client.context().undelivered.lock().clone().map_or(Ok(()), Err)?;
             self.pause(&mut waited);
             record = unsent;
         }
         Ok(())
     }
 
-    fn check(&self) -> Result<()> {
-        let reports = self.client.context();
-        let undelivered = reports.undelivered.lock().clone();
-        undelivered.map_or(Ok(()), |error| Err(self.address.kafka_failure("write", error, Some(reports))))
+    fn failure(&self, error: KafkaError) -> Error {
+        self.address.kafka_failure("write", error, Some(self.client.context()))
+    }
+
+    /// Fails if any record has been refused so far.
+    pub(crate) fn check_none_refused(&self) -> Result<()> {
+        let first = self.client.context().refused.lock().first().cloned();
+        first.map_or(Ok(()), |(_, error)| Err(self.failure(error)))
     }
 
     /// Waits until the brokers have every record.
     pub fn flush(&self) -> Result<()> {
+        self.wait()?;
+        self.check_none_refused()
+    }
+
+    /// Waits until the brokers have taken or refused every record, and gives the number of each that they refused.
+    pub(crate) fn flush_refused(&self) -> Result<Vec<(usize, KafkaError)>> {
+        self.wait()?;
+        Ok(std::mem::take(&mut *self.client.context().refused.lock()))
+    }
+
+    fn wait(&self) -> Result<()> {
         let mut waited = 0;
         // A record counts as in flight until any report of its failure has been handled.
         while self.client.in_flight_count() > 0 {
             self.pause(&mut waited);
         }
-        self.check()
+        let undelivered = self.client.context().undelivered.lock().clone();
+        undelivered.map_or(Ok(()), |error| Err(self.failure(error)))
     }
 
     /// Adds a millisecond to those that have been `waited`, and warns once they are many.

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use super::feed_columns::FeedColumns;
 use super::write::Write;
+use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, Recovered, START_OVER};
 use crate::runtime::{Durable, Query, Shared};
 use crate::sink::{self, Destination, Replace};
@@ -97,7 +98,7 @@ impl Resume {
 
     fn open_now(&mut self) -> Result<Vec<Destination>> {
         let existing = self.stage_directory().filter(|directory| Checkpoint::exists(directory));
-        self.opened = existing.map(|directory| Checkpoint::open(directory, self.shared.options.fresh)).transpose()?;
+        self.opened = existing.map(|directory| Checkpoint::open(directory, &self.shared)).transpose()?;
         if let Some((checkpoint, recovered)) = self.opened.as_ref().filter(|(_, it)| !it.streams.is_empty()) {
             self.has_resumed = true;
             self.feed_columns.restore(checkpoint.directory(), recovered.streams.iter().map(|it| it.name.clone()))?;
@@ -158,7 +159,7 @@ impl Resume {
         };
         let (mut checkpoint, recovered) = match self.opened.take().filter(|_| is_wanted) {
             Some(opened) => opened,
-            None => Checkpoint::open(directory, self.shared.options.fresh)?,
+            None => Checkpoint::open(directory, &self.shared)?,
         };
         (self.stage, self.has_skipped) = (self.stage + usize::from(is_wanted), false);
         for (query, write) in queries.iter_mut().zip(writes) {
@@ -166,6 +167,9 @@ impl Resume {
             let ((sink, is_new), destination) = (checkpoint.claim(&table)?, Destination::of(&table)?);
             if is_new && replace != Replace::Nothing {
                 sink::empty(&table, replace)?;
+            }
+            if asks_to_fail(&table) || query.pipeline.branches.iter().any(|branch| asks_to_fail(&branch.table)) {
+                checkpoint.fail_on_refusal(sink);
             }
             query.sink = Some((sink, destination));
         }
@@ -185,4 +189,10 @@ impl Resume {
             None => Ok(()),
         }
     }
+}
+
+/// Whether `on_bad_row = 'fail'` is written out. As a table's default, it is only about reading.
+fn asks_to_fail(table: &Table) -> bool {
+    let written = table.options.written.iter().rfind(|(name, _)| name == "on_bad_row");
+    written.is_some_and(|(_, value)| value.eq_ignore_ascii_case("fail"))
 }

@@ -27,6 +27,7 @@ use datafusion::arrow::array::RecordBatch;
 pub use objects::COMMITS;
 pub use parts::Parts;
 pub use row_check::row_check;
+pub use streamed::pending::RefusedRow;
 pub use streamed::{Destination, Mark, Output, Staged};
 
 use crate::catalog::Table;
@@ -105,7 +106,7 @@ pub fn open(table: &Table, replace: Replace) -> Result<Box<dyn Sink>> {
         Location::Postgres(database) => Box::new(postgres::PostgresSink::open(database, table, &replace)),
         Location::Objects(address) => Box::new(objects::ObjectSink::open(address, table, replace)?),
         #[cfg(feature = "kafka")]
-        Location::Kafka(address) => Box::new(kafka::KafkaSink::open(address, table, None)?),
+        Location::Kafka(address) => Box::new(kafka::KafkaSink::open(address, table)?),
         location => Box::new(files::FileSink::open(&location.to_string(), table, replace, true)?),
     })
 }

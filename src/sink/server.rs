@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::parts::Parts;
 use super::shape::Shape;
 use super::split::Split;
+use super::streamed::pending::Refusals;
+use super::streamed::progress::Progress;
 use super::streamed::{Mark, Output, Staged};
 use super::{objects, postgres, write_failure};
 use crate::catalog::Table;
@@ -76,14 +78,13 @@ impl Server {
         match self.kind()? {
             Kind::Objects(store) => objects::mark(&store).map_err(self.failed()),
             Kind::Postgres(database) => postgres::job::mark(database),
-            Kind::Kafka => {
-                let bytes = unless_absent(fs::read(self.mark_file(state))).map_err(self.failed())?;
-                bytes
-                    .map(|bytes| serde_json::from_slice(&bytes))
-                    .transpose()
-                    .map_err(|error| self.failed()(error.into()))
-            }
+            Kind::Kafka => Ok(self.topic_progress(state)?.map(|progress| progress.mark)),
         }
+    }
+
+    fn topic_progress(&self, state: &Path) -> Result<Option<Progress>> {
+        let bytes = unless_absent(fs::read(self.mark_file(state))).map_err(self.failed())?;
+        bytes.map(|bytes| Progress::parse(&bytes, &self.name)).transpose()
     }
 
     pub fn stage(&self, job: &str, parts: &mut Parts, mut output: Output, rows: &mut Saving) -> Result<Staged> {
@@ -102,31 +103,45 @@ impl Server {
         output.save(rows).map(|()| Staged::Rows(Shape::of(table, postgres::column_type)))
     }
 
-    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<()> {
+    pub fn rehearse(&self, rows: &[u8]) -> Result<Refusals> {
+        let table = self.table()?;
+        match &table.options.location {
+            Location::Postgres(database) => {
+                postgres::job::rehearse(database, &Shape::of(table, postgres::column_type), rows)
+            }
+            #[cfg(feature = "kafka")]
+            Location::Kafka(address) => super::kafka::rehearse(address, table, rows),
+            _ => Ok(Refusals::new()),
+        }
+    }
+
+    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<Refusals> {
         match (self.kind()?, staged) {
-            (Kind::Objects(store), Staged::Files(swap)) => objects::apply(&store, swap, mark).map_err(self.failed()),
+            (Kind::Objects(store), Staged::Files(swap)) => {
+                objects::apply(&store, swap, mark).map(|()| Refusals::new()).map_err(self.failed())
+            }
             (Kind::Postgres(database), Staged::Rows(shape)) => postgres::job::apply(database, shape, rows, mark),
             (Kind::Kafka, _) => {
-                self.produce(rows, mark)?;
-                let json = serde_json::to_vec(mark).map_err(|error| self.failed()(error.into()))?;
-                replace_file(&self.mark_file(&mark.state), &json).map_err(self.failed())
+                if let Some(applied) = self.topic_progress(&mark.state)?.filter(|progress| progress.is_at(mark)) {
+                    return Ok(applied.refusals);
+                }
+                let progress = Progress { refusals: self.produce(rows, mark)?, ..Progress::new(mark) };
+                replace_file(&self.mark_file(&mark.state), progress.to_json()?.as_bytes()).map_err(self.failed())?;
+                Ok(progress.refusals)
             }
             _ => Err(Error::in_data(format!("the checkpoint has rows of another kind for {}", self.name))),
         }
     }
 
     #[cfg(feature = "kafka")]
-    fn produce(&self, rows: &[u8], mark: &Mark) -> Result<()> {
+    fn produce(&self, rows: &[u8], mark: &Mark) -> Result<Refusals> {
         let table = self.table()?;
-        let Location::Kafka(address) = &table.options.location else { return Ok(()) };
-        let mut sink =
-            Box::new(super::kafka::KafkaSink::open(address, table, Some(format!("{}/{}", mark.job, mark.writes)))?);
-        sink.write_changes(&crate::operator::Saved::new(rows)?.changes()?, table.takes_changes)?;
-        super::Sink::commit(sink)
+        let Location::Kafka(address) = &table.options.location else { return Ok(Refusals::new()) };
+        super::kafka::apply(address, table, &format!("{}/{}", mark.job, mark.writes), rows)
     }
 
     #[cfg(not(feature = "kafka"))]
-    fn produce(&self, _: &[u8], _: &Mark) -> Result<()> {
+    fn produce(&self, _: &[u8], _: &Mark) -> Result<Refusals> {
         Err(crate::remote::missing_feature("kafka"))
     }
 

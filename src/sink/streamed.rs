@@ -3,11 +3,15 @@
 //! A write is staged, then described in a checkpoint, and only then applied, which is safe to do again. The
 //! table bears a mark that says whose it is and which write it had last.
 
+pub(super) mod pending;
+pub(super) mod progress;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use self::pending::{PendingWrite, Refusals, RefusedRow};
 use super::parts::{self, Parts, Swap};
 use super::server::Server;
 use super::shape::Shape;
@@ -141,13 +145,28 @@ impl Destination {
         }
     }
 
-    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<()> {
-        match (self, staged) {
-            (Self::Server(server), _) => server.apply(staged, rows, mark),
-            (Self::Sqlite { path, table }, Staged::Rows(shape)) => sqlite::job::apply(path, table, shape, rows, mark),
-            (_, Staged::Files(swap)) => swap.apply(self, mark).map_err(self.failed()),
-            _ => Err(Error::in_data(format!("the checkpoint has rows of another kind for {self}"))),
-        }
+    /// Fails if a database or a topic cannot take the columns of `table`. Gives some of the `rows` of a staged write that
+    /// it would refuse, if there are any. Nothing is changed.
+    pub fn rehearse(&self, table: &Table, rows: &[u8]) -> Result<Vec<RefusedRow>> {
+        let refusals = match self {
+            Self::Server(server) => server.rehearse(rows)?,
+            Self::Sqlite { path, table: name } => {
+                sqlite::job::rehearse(path, name, &Shape::of(table, sqlite::column_type), rows)?
+            }
+            _ => Refusals::new(),
+        };
+        PendingWrite::refused_rows(rows, &refusals)
+    }
+
+    /// Gives the rows that were refused. A database or a topic that has had this write already only gives those.
+    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<Vec<RefusedRow>> {
+        let refusals = match (self, staged) {
+            (Self::Server(server), _) => server.apply(staged, rows, mark)?,
+            (Self::Sqlite { path, table }, Staged::Rows(shape)) => sqlite::job::apply(path, table, shape, rows, mark)?,
+            (_, Staged::Files(swap)) => swap.apply(self, mark).map(|()| Refusals::new()).map_err(self.failed())?,
+            _ => return Err(Error::in_data(format!("the checkpoint has rows of another kind for {self}"))),
+        };
+        PendingWrite::refused_rows(rows, &refusals)
     }
 
     /// Whether it still holds what `job` wrote, as far as can be told cheaply.
