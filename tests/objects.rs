@@ -1,7 +1,10 @@
-//! Object stores and web servers.
+//! Object stores and web servers. The tests in this file need real stores; those of its modules have mocks.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+mod commits;
+mod mock;
+mod reading;
+mod secrets;
+mod web;
 
 use crate::support::*;
 
@@ -12,20 +15,20 @@ struct Bucket {
 }
 
 impl Bucket {
-    fn on_s3(bucket: &str) -> Option<Self> {
+    fn on_s3(bucket: &str) -> Self {
         let mut folder = Folder::new();
-        folder.variables.push(("AWS_ENDPOINT_URL", server("WEIR_TEST_S3")?));
+        folder.variables.push(("AWS_ENDPOINT_URL", server_variable("WEIR_TEST_S3")));
         if bucket == "private" {
-            folder.variables.push(("AWS_ACCESS_KEY_ID", server("WEIR_TEST_S3_KEY")?));
-            folder.variables.push(("AWS_SECRET_ACCESS_KEY", server("WEIR_TEST_S3_SECRET")?));
+            folder.variables.push(("AWS_ACCESS_KEY_ID", server_variable("WEIR_TEST_S3_KEY")));
+            folder.variables.push(("AWS_SECRET_ACCESS_KEY", server_variable("WEIR_TEST_S3_SECRET")));
         }
-        Some(Self { folder, url: format!("s3://{bucket}/{}", unique()) })
+        Self { folder, url: format!("s3://{bucket}/{}", unique()) }
     }
 
-    fn on_azure(root: &str) -> Option<Self> {
+    fn on_azure(root: &str) -> Self {
         let mut folder = Folder::new();
-        folder.variables.push(("AZURE_STORAGE_CONNECTION_STRING", server("WEIR_TEST_AZURE")?));
-        Some(Self { folder, url: format!("{root}/{}", unique()) })
+        folder.variables.push(("AZURE_STORAGE_CONNECTION_STRING", server_variable("WEIR_TEST_AZURE")));
+        Self { folder, url: format!("{root}/{}", unique()) }
     }
 
     fn job(&self, sql: &str, arguments: &[&str]) -> Process {
@@ -48,10 +51,11 @@ impl Bucket {
 }
 
 #[test]
+#[ignore = "needs S3 and Azure"]
 fn what_is_written_to_a_store_reads_back() {
     let azure =
         ["az://private", "abfss://private@weir.dfs.core.windows.net", "wasb://private@weir.blob.core.windows.net"];
-    for bucket in azure.map(Bucket::on_azure).into_iter().chain([Bucket::on_s3("private")]).flatten() {
+    for bucket in azure.map(Bucket::on_azure).into_iter().chain([Bucket::on_s3("private")]) {
         for name in ["a.csv", "a.json.gz", "a.parquet"] {
             let copy = format!("COPY (SELECT id, repeat('x', 9) AS pad FROM range(1000)) TO '@/{name}';");
             assert_eq!(
@@ -70,8 +74,9 @@ fn what_is_written_to_a_store_reads_back() {
 }
 
 #[test]
+#[ignore = "needs S3"]
 fn a_large_object_goes_up_in_parts_and_comes_down_in_ranges() {
-    let Some(bucket) = Bucket::on_s3("private") else { return };
+    let bucket = Bucket::on_s3("private");
     let copy = "COPY (SELECT id, repeat('x\\n', 200) AS pad FROM range(60000)) TO '@/large.csv';";
     assert_eq!(
         bucket.rows(&format!("{copy} SELECT sum(id), sum(length(pad)) FROM '@/large.csv'")),
@@ -80,8 +85,9 @@ fn a_large_object_goes_up_in_parts_and_comes_down_in_ranges() {
 }
 
 #[test]
+#[ignore = "needs S3"]
 fn objects_of_others_are_read_anonymously_and_never_replaced() {
-    let Some(bucket) = Bucket::on_s3("public") else { return };
+    let bucket = Bucket::on_s3("public");
     bucket.put("in/a.csv", "n\n1\n");
     bucket.put("in/_hidden.csv", "n\n5\n");
     bucket.job("COPY (SELECT 2 AS n) TO '@/in/a.csv'", &[]).fails_with(&["weir did not write it"]);
@@ -97,8 +103,9 @@ fn objects_of_others_are_read_anonymously_and_never_replaced() {
 }
 
 #[test]
+#[ignore = "needs S3"]
 fn a_prefix_is_watched_for_new_and_longer_objects() {
-    let Some(bucket) = Bucket::on_s3("public") else { return };
+    let bucket = Bucket::on_s3("public");
     bucket.put("in/a.csv", "n\n1\n");
     let (sql, state) =
         ("CREATE STREAM s (n INT) WITH (location = '@/in/'); SELECT sum(n) FROM s", ["--state", "state"]);
@@ -113,8 +120,9 @@ fn a_prefix_is_watched_for_new_and_longer_objects() {
 }
 
 #[test]
+#[ignore = "needs S3"]
 fn a_warehouse_in_a_store_keeps_its_tables_and_no_secret() {
-    let Some(bucket) = Bucket::on_s3("private") else { return };
+    let bucket = Bucket::on_s3("private");
     let job = |sql| bucket.job(sql, &["--warehouse", &bucket.url]);
     job("CREATE TABLE t AS SELECT 1 AS n; INSERT INTO t VALUES (2)").exits(0);
     assert_eq!(job("SELECT sum(n) FROM t").exits(0).rows(), ["3"]);
@@ -126,8 +134,9 @@ fn a_warehouse_in_a_store_keeps_its_tables_and_no_secret() {
 }
 
 #[test]
+#[ignore = "needs S3"]
 fn a_job_that_is_killed_writes_each_row_to_a_store_once() {
-    let Some(Bucket { mut folder, url }) = Bucket::on_s3("private") else { return };
+    let Bucket { mut folder, url } = Bucket::on_s3("private");
     let options: Vec<_> =
         ["endpoint", "access_key_id", "secret_access_key"].iter().zip(std::mem::take(&mut folder.variables)).collect();
     let access: String = options.iter().map(|(name, (_, value))| format!(", 's3.{name}' = '{value}'")).collect();
@@ -155,54 +164,10 @@ fn a_job_that_is_killed_writes_each_row_to_a_store_once() {
     }
 }
 
-/// Serves `content` at any path but `/absent`, in ranges or only whole and with no length.
-fn serve(content: Vec<u8>, has_ranges: bool) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    std::thread::spawn(move || {
-        for mut client in listener.incoming().flatten() {
-            let request: Vec<_> =
-                BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let range = request
-                .iter()
-                .find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'))
-                .filter(|_| has_ranges);
-            let (head, body) = match range.map(|(first, last)| (first.parse().unwrap(), last.parse::<usize>().unwrap()))
-            {
-                _ if request[0].contains("/absent") => ("404 Not Found".to_owned(), &[][..]),
-                Some((first, last)) => (
-                    format!("206 Partial Content\r\ncontent-range: bytes {first}-{last}/{}", content.len()),
-                    &content[first..=last],
-                ),
-                None => ("200 OK".to_owned(), &content[..]),
-            };
-            let _ =
-                client.write_all(&[format!("HTTP/1.1 {head}\r\nconnection: close\r\n\r\n").as_bytes(), body].concat());
-        }
-    });
-    format!("http://{address}")
-}
-
 #[test]
-fn a_file_on_a_web_server_is_read_with_ranges_or_without() {
-    let folder = Folder::new();
-    for name in ["a.csv", "a.parquet"] {
-        folder.job(&format!("COPY (SELECT id, md5(string(id)) AS pad FROM range(100000)) TO '{name}'"), &[]).exits(0);
-        for has_ranges in [true, false] {
-            let url = serve(std::fs::read(folder.path(name)).unwrap(), has_ranges);
-            assert_eq!(
-                folder.job(&format!("SELECT sum(id) FROM '{url}/{name}?sig=abc'"), &[]).exits(0).rows(),
-                ["4999950000"]
-            );
-            let error = folder.job(&format!("SELECT * FROM '{url}/absent.csv?sig=open-sesame'"), &[]).exits(1).stderr();
-            assert!(error.contains("no file matches") && !error.contains("open-sesame"), "{error}");
-        }
-    }
-}
-
-#[test]
+#[ignore = "needs S3"]
 fn writers_of_one_object_never_lose_each_others_rows() {
-    let Some(Bucket { folder, url }) = Bucket::on_s3("private") else { return };
+    let Bucket { folder, url } = Bucket::on_s3("private");
     let table = format!("CREATE TABLE t (n INT) WITH (location = '{url}/t.csv');");
     let mut jobs: Vec<_> = (0..6).map(|n| folder.job(&format!("{table} INSERT INTO t VALUES ({n})"), &[])).collect();
     let added = jobs.iter_mut().map(|job| job.child.wait().unwrap()).filter(|status| status.success()).count();
@@ -210,8 +175,9 @@ fn writers_of_one_object_never_lose_each_others_rows() {
 }
 
 #[test]
+#[ignore = "needs S3"]
 fn a_table_with_no_rows_can_be_read() {
-    let Some(Bucket { folder, url }) = Bucket::on_s3("private") else { return };
+    let Bucket { folder, url } = Bucket::on_s3("private");
     let sql = format!(
         "CREATE TABLE t (n INT) WITH (location = '{url}/t/'); INSERT INTO t SELECT 1 WHERE false; SELECT count(*) FROM t"
     );

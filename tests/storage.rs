@@ -1,5 +1,7 @@
 //! The warehouse, and what writes do to files, from outside.
 
+mod directories;
+
 use std::fs;
 
 use crate::support::Folder;

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes};
 use futures::future::RemoteHandle;
@@ -31,8 +31,26 @@ pub struct Object {
     /// When it was written, in microseconds since 1970. 0 if that is not known.
     pub modified: i64,
     origin: Origin,
-    /// Sums up the ranges that [`Self::fill`] has fetched, if that was asked for.
-    checksum: Option<Arc<AtomicU32>>,
+    transfers: Option<Arc<Transfers>>,
+}
+
+/// What has come of fetching an object. Decoders wrap errors, so only this tells a failed transfer from bad content.
+#[derive(Debug, Default)]
+pub struct Transfers {
+    checksum: AtomicU32,
+    failure: OnceLock<io::ErrorKind>,
+}
+
+impl Transfers {
+    /// Of the ranges that were [filled in](Object::fill), in whatever order they came.
+    pub fn checksum(&self) -> u32 {
+        self.checksum.load(Relaxed)
+    }
+
+    /// The kind of the first error.
+    pub fn failure(&self) -> Option<io::ErrorKind> {
+        self.failure.get().copied()
+    }
 }
 
 #[derive(Clone)]
@@ -67,12 +85,12 @@ impl Object {
     }
 
     pub(super) fn new(name: String, size: u64, version: String, origin: Origin) -> Self {
-        Self { name, size, version, modified: 0, origin, checksum: None }
+        Self { name, size, version, modified: 0, origin, transfers: None }
     }
 
-    /// The same, which adds to `checksum` each range that is [filled in](Self::fill), in whatever order they come.
-    pub fn with_checksum(&self, checksum: Arc<AtomicU32>) -> Self {
-        Self { checksum: Some(checksum), ..self.clone() }
+    /// The same, which tells `transfers` what comes of its requests.
+    pub fn reporting_to(&self, transfers: Arc<Transfers>) -> Self {
+        Self { transfers: Some(transfers), ..self.clone() }
     }
 
     /// Starts to work out the CRC-32 of `range`.
@@ -81,7 +99,17 @@ impl Object {
         spawn(async move { Ok(checksum(0, &object.range(range).await?)) })
     }
 
+    fn note_failure(&self, error: &io::Error) {
+        if let Some(transfers) = &self.transfers {
+            transfers.failure.get_or_init(|| error.kind());
+        }
+    }
+
     async fn range(self: Arc<Self>, range: Range<u64>) -> io::Result<Vec<Bytes>> {
+        self.request(range).await.inspect_err(|error| self.note_failure(error))
+    }
+
+    async fn request(&self, range: Range<u64>) -> io::Result<Vec<Bytes>> {
         match &self.origin {
             _ if range.is_empty() => Ok(Vec::new()),
             Origin::Store(_, path) if path.as_ref().contains(PLACEHOLDER) => Err(io::Error::other(
@@ -100,7 +128,7 @@ impl Object {
                 }
                 found.into_stream().try_collect().await.map_err(store::failure)
             }
-            Origin::Http(address) => http::range(address, &self, range).await,
+            Origin::Http(address) => http::range(address, self, range).await,
             Origin::Copy(file) => {
                 let mut bytes = vec![0; (range.end - range.start) as usize];
                 file.read_exact_at(&mut bytes, range.start).map(|()| vec![bytes.into()])
@@ -121,10 +149,10 @@ impl Object {
             async move {
                 let write = |at: u64, bytes: &Bytes| file.write_all_at(bytes, at).map(|()| at + bytes.len() as u64);
                 let pieces = object.clone().range(range.clone()).await?;
-                if let Some(sum) = &object.checksum {
-                    sum.fetch_add(checksum(range.start as u32, &pieces), Relaxed);
+                if let Some(transfers) = &object.transfers {
+                    transfers.checksum.fetch_add(checksum(range.start as u32, &pieces), Relaxed);
                 }
-                pieces.iter().try_fold(range.start, write).map(drop)
+                pieces.iter().try_fold(range.start, write).map(drop).inspect_err(|error| object.note_failure(error))
             }
         };
         wait(futures::stream::iter(ranges).map(fetch).buffer_unordered(RANGES_AT_ONCE).try_collect())

@@ -95,13 +95,14 @@ async fn get(address: &Address, range: Option<Range<u64>>) -> Result<Response, F
 #[derive(PartialEq)]
 struct Part {
     range: Range<u64>,
-    size: u64,
+    /// Of the whole file, if the server knows it.
+    size: Option<u64>,
     /// What changes when the file does. Empty if the server gives nothing.
     version: String,
 }
 
 impl Part {
-    /// `None` unless `response` has plain bytes from a known place in a file of a known size.
+    /// `None` unless `response` has plain bytes from a known place in the file.
     fn of(response: &Response) -> Option<Self> {
         if response.status() != StatusCode::PARTIAL_CONTENT || encoding(response).is_some() {
             return None;
@@ -110,7 +111,7 @@ impl Part {
         let (first, last) = range.split_once('-')?;
         let version = header(response, ETAG).or(header(response, LAST_MODIFIED)).unwrap_or_default().to_owned();
         let range = first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?;
-        Some(Self { range, size: size.parse().ok()?, version })
+        Some(Self { range, size: size.parse().ok(), version })
     }
 }
 
@@ -143,7 +144,12 @@ async fn find(address: &Address, is_polled: bool) -> Result<Object, Failure> {
             && !(is_polled && part.version.is_empty())
             && Part::of(&get(address, Some(0..1)).await?).as_ref() == Some(&part)
         {
-            return Ok(Object::new(address.to_string(), part.size, part.version, Origin::Http(address.clone())));
+            if let Some(size) = part.size {
+                return Ok(Object::new(address.to_string(), size, part.version, Origin::Http(address.clone())));
+            }
+            if let Some(copy) = download_in_ranges(address, &part.version).await? {
+                return Ok(local_copy(address, copy)?);
+            }
         }
     }
     download(address, get(address, None).await?).await
@@ -151,35 +157,63 @@ async fn find(address: &Address, is_polled: bool) -> Result<Object, Failure> {
 
 /// Keeps all of `response` in a temporary file.
 async fn download(address: &Address, mut response: Response) -> Result<Object, Failure> {
-    let is_whole = |part: Part| part.range == (0..part.size);
+    let is_whole = |part: Part| part.range.start == 0 && part.size == Some(part.range.end);
     if response.status() == StatusCode::PARTIAL_CONTENT && !Part::of(&response).is_some_and(is_whole) {
         return Err(io::Error::other("the server gave a part of the file when it was asked for all").into());
     }
-    let name = address.to_string();
     let mut copy = tempfile::tempfile()?;
     while let Some(bytes) = response.chunk().await? {
         copy.write_all(&bytes)?;
     }
     if let Some(encoding) = encoding(&response) {
-        copy = decoded(copy, &encoding, &name)?;
+        copy = decoded(copy, &encoding, &address.to_string())?;
     }
+    // Many servers call any text HTML, so the label alone proves nothing.
+    if is_labelled_html(&response) && !is_page_wanted(address, &response) {
+        let mut start = Vec::new();
+        copy.rewind()?;
+        (&copy).take(64 << 10).read_to_end(&mut start)?;
+        if starts_with_tag(&start) {
+            let cause = "the server answered with a web page, such as one to log in on; use the file's own address";
+            return Err(io::Error::other(cause).into());
+        }
+    }
+    Ok(local_copy(address, copy)?)
+}
+
+/// Fetches a file of unknown size, range after range until none is left. `None` unless all are of this `version`.
+async fn download_in_ranges(address: &Address, version: &str) -> Result<Option<File>, Failure> {
+    let mut copy = tempfile::tempfile()?;
+    loop {
+        let at = copy.stream_position()?;
+        let mut response = get(address, Some(at..i64::MAX as u64)).await?;
+        if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
+            return Ok(Some(copy));
+        }
+        let goes_on = |part: Part| part.range.start == at && part.version == version;
+        if version.is_empty() || !Part::of(&response).is_some_and(goes_on) {
+            return Ok(None);
+        }
+        while let Some(bytes) = response.chunk().await? {
+            copy.write_all(&bytes)?;
+        }
+        if copy.stream_position()? == at {
+            return Ok(Some(copy));
+        }
+    }
+}
+
+/// The file at `address`, all of which is in `copy`. Its version is its checksum.
+fn local_copy(address: &Address, mut copy: File) -> io::Result<Object> {
     copy.rewind()?;
     let mut block = Vec::new();
     let mut checksum = crc32fast::Hasher::new();
-    let mut size = 0;
     while (&copy).take(1 << 20).read_to_end(&mut block)? > 0 {
-        // Many servers call any text HTML, so the label alone proves nothing.
-        let is_page = size == 0 && is_labelled_html(&response) && starts_with_tag(&block);
-        if is_page && !is_page_wanted(address, &response) {
-            let cause =
-                "the server answered with a web page, such as one to log in on; use the address of the file itself";
-            return Err(io::Error::other(cause).into());
-        }
         checksum.update(&block);
-        size += block.len() as u64;
         block.clear();
     }
-    Ok(Object::new(name, size, checksum.finalize().to_string(), Origin::Copy(copy.into())))
+    let size = copy.stream_position()?;
+    Ok(Object::new(address.to_string(), size, checksum.finalize().to_string(), Origin::Copy(copy.into())))
 }
 
 fn starts_with_tag(text: &[u8]) -> bool {
@@ -231,7 +265,8 @@ pub async fn range(address: &Address, object: &Object, mut range: Range<u64>) ->
 /// At least one byte from the start of `wanted`.
 async fn start_of_range(address: &Address, object: &Object, wanted: Range<u64>) -> Result<Vec<Bytes>, Failure> {
     let mut response = get(address, Some(wanted.clone())).await?;
-    let Some(part) = Part::of(&response).filter(|it| it.size == object.size && it.version == object.version) else {
+    let Some(part) = Part::of(&response).filter(|it| it.size == Some(object.size) && it.version == object.version)
+    else {
         UNSTABLE.lock().insert(address.clone());
         return Err(io::Error::new(io::ErrorKind::StaleNetworkFileHandle, "it changed while it was being read").into());
     };

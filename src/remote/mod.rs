@@ -17,7 +17,7 @@ mod upload;
 use std::fmt;
 use std::sync::LazyLock;
 
-pub use download::{Download, Object, is_gone};
+pub use download::{Download, Object, Transfers, is_gone};
 use futures::FutureExt;
 use futures::future::RemoteHandle;
 pub use store::{Store, folders_of};

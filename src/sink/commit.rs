@@ -4,7 +4,8 @@
 //! removals: once it is on disk it has happened, and whoever comes next carries it out. A file
 //! that the user named is known by a note beside it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -14,14 +15,17 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::place::Place;
-use crate::disk::{lock_directory, parent, replace_file, sync_directory, take_place, unless_absent};
+use crate::disk::{lock_directory, make_directory, parent, replace_file, sync_directory, take_place, unless_absent};
 use crate::source::is_own_part;
 use crate::{Error, Result};
 
 const JOURNAL: &str = "_weir-commit.json";
 const STAGING: &str = "_weir-staging-";
 const UNPLACED: &str = "_weir-unplaced";
-const WRITTEN: &str = ".weir-written";
+
+/// The directory of the notes. Each is the name of an empty file, since other readers pass over those.
+const NOTES: &str = ".weir-own";
+const NOTES_IN_JSON: &str = ".weir-written";
 
 /// A name for the files of one write, which sorts after those of earlier writes.
 pub fn new_stem() -> String {
@@ -173,37 +177,62 @@ pub fn remove_own_files(root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// For each file in a directory that weir wrote under a name of the user's, the sizes and times that it may have.
-type Written = BTreeMap<String, Vec<(u64, i64, i64)>>;
+/// The size of a file and when it was last changed, in seconds and nanoseconds.
+type Fingerprint = (u64, i64, i64);
 
-fn written_in(directory: &Path) -> Written {
-    fs::read(directory.join(WRITTEN)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
-}
-
-fn fingerprint(path: &Path) -> Option<(u64, i64, i64)> {
+fn fingerprint(path: &Path) -> Option<Fingerprint> {
     path.metadata().ok().map(|it| (it.len(), it.mtime(), it.mtime_nsec()))
 }
 
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+/// What the notes for the file called `name` start with.
+fn note_prefix(name: &OsStr) -> String {
+    format!("{:08x}_", crc32fast::hash(name.as_encoded_bytes()))
+}
+
+/// The name of the note that weir wrote the file called `name` with this `fingerprint`.
+fn note(name: &OsStr, (size, seconds, nanoseconds): Fingerprint) -> String {
+    format!("{}{size}_{seconds}_{nanoseconds}", note_prefix(name))
+}
+
+/// The notes that an earlier release kept in `directory`, as JSON.
+fn notes_in_json(directory: &Path) -> Vec<String> {
+    let bytes = fs::read(directory.join(NOTES_IN_JSON)).unwrap_or_default();
+    let written: BTreeMap<String, Vec<Fingerprint>> = serde_json::from_slice(&bytes).unwrap_or_default();
+    written.iter().flat_map(|(name, all)| all.iter().map(move |&it| note(name.as_ref(), it))).collect()
 }
 
 /// Whether replacing `path` loses nothing of someone else's.
 pub fn may_replace(path: &Path) -> bool {
-    let known = written_in(parent(path)).remove(&file_name(path)).unwrap_or_default();
-    fingerprint(path).is_none_or(|now| known.contains(&now) || (now.0 == 0 && path.is_file()))
+    let Some(now) = fingerprint(path) else { return true };
+    let note = note(path.file_name().unwrap_or_default(), now);
+    let directory = parent(path);
+    (now.0 == 0 && path.is_file())
+        || directory.join(NOTES).join(&note).exists()
+        || notes_in_json(directory).contains(&note)
 }
 
 /// Puts `staged` in the place of `path`, as weir's own if `is_own`. The caller holds the directory's lock.
 pub fn commit_file(staged: &Path, path: &Path, is_own: bool) -> io::Result<()> {
-    let directory = parent(path);
     if is_own {
-        let mut written = written_in(directory);
-        written.retain(|name, _| directory.join(name).exists());
-        // The old one too, since a crash may come before the rename.
-        written.insert(file_name(path), [staged, path].into_iter().filter_map(fingerprint).collect());
-        replace_file(&directory.join(WRITTEN), &serde_json::to_vec(&written)?)?;
+        note_as_own(staged, path)?;
     }
     take_place(staged, path)?;
-    sync_directory(directory)
+    sync_directory(parent(path))
+}
+
+fn note_as_own(staged: &Path, path: &Path) -> io::Result<()> {
+    let directory = parent(path);
+    let name = path.file_name().unwrap_or_default();
+    let place = Place::Disk(directory);
+    // The old file too, since a crash may come before the rename.
+    let own: Vec<_> = [staged, path].into_iter().filter_map(fingerprint).map(|it| note(name, it)).collect();
+    make_directory(&directory.join(NOTES))?;
+    place.create_empty(NOTES.as_ref(), &[notes_in_json(directory), own.clone()].concat())?;
+    unless_absent(fs::remove_file(directory.join(NOTES_IN_JSON)))?;
+
+    let others = directory.read_dir()?.flatten().map(|entry| entry.file_name()).filter(|other| other != name);
+    let others: HashSet<String> = others.map(|other| note_prefix(&other)).collect();
+    let is_of_another = |note: &String| note.split_inclusive('_').next().is_some_and(|prefix| others.contains(prefix));
+    let notes = place.names_in(NOTES.as_ref())?;
+    place.remove(NOTES.as_ref(), notes.into_iter().filter(|note| !own.contains(note) && !is_of_another(note)))
 }

@@ -4,11 +4,10 @@
 use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-use crate::remote::Download;
+use crate::remote::{Download, Transfers};
 use crate::source::chunk::CHUNK_BYTES;
 use crate::source::{Chunk, FileEntry, Marks, Position, Reading};
 
@@ -95,26 +94,32 @@ pub fn end_of(size: u64) -> Range<u64> {
     size.saturating_sub(END_BYTES)..size
 }
 
-/// `entry`, which adds what is fetched of its columns to `checksum`.
-pub fn with_checksum(entry: &FileEntry, checksum: &Arc<AtomicU32>) -> FileEntry {
+/// `entry`, and what comes of its requests from now on.
+pub fn monitored(entry: &FileEntry) -> (FileEntry, Arc<Transfers>) {
+    let transfers = Arc::new(Transfers::default());
     let mut entry = entry.clone();
-    entry.object = entry.object.map(|object| object.with_checksum(checksum.clone()).into());
-    entry
+    entry.object = entry.object.map(|object| object.reporting_to(transfers.clone()).into());
+    (entry, transfers)
 }
 
 /// How to go on in `entry`, which has replaced the object that was read up to `position`. This blocks.
 pub fn compare(position: &Position, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
-    match (position.entry.seen, &reading.pieces) {
-        (Some(Seen::Skipped(end)), _) => compare_skipped(position.entry.size, end, entry, reading),
+    let (entry, transfers) = monitored(entry);
+    let compared = match (position.entry.seen, &reading.pieces) {
+        (Some(Seen::Skipped(end)), _) => compare_skipped(position.entry.size, end, &entry, reading),
         (Some(Seen::Rows(crc)), Some(pieces)) if position.entry.size == entry.size => {
-            let checksum = Arc::default();
-            pieces(&with_checksum(entry, &checksum))?;
-            Ok(if checksum.load(Relaxed) == crc { Resume::Unchanged } else { Resume::FromStart })
+            pieces(&entry).map(|_| if transfers.checksum() == crc { Resume::Unchanged } else { Resume::FromStart })
         }
         _ if position.marks.length == 0 => Ok(Resume::AfterWhatWasRead),
         (_, Some(_)) => Ok(Resume::FromStart),
-        (_, None) => compare_text(position, entry, reading),
-    }
+        (_, None) => compare_text(position, &entry, reading),
+    };
+    compared.or_else(|error| match transfers.failure() {
+        Some(kind) => Err(io::Error::new(kind, error)),
+        None if error.raw_os_error().is_some() => Err(error),
+        // It cannot be decoded as far as the old one could.
+        None => Ok(Resume::FromStart),
+    })
 }
 
 fn compare_skipped(old_size: u64, end: Option<u32>, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {

@@ -6,19 +6,18 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use parking_lot::Mutex;
 
-use super::resume::{Digest, Resume, Seen, SeenText, compare, end_of, is_line_end, with_checksum};
+use super::resume::{Digest, Resume, Seen, SeenText, compare, end_of, is_line_end, monitored};
 use super::{Listing, chunks, list_for};
 use crate::Result;
-use crate::remote::{Address, Download, is_gone};
+use crate::remote::{Address, Download, Transfers, is_gone};
 use crate::source::chunk::pump;
 use crate::source::listing::is_replaceable_part;
-use crate::source::{Chunk, Compression, Ending, Event, FileEntry, InputId, Marks, Outlet, Position, files};
+use crate::source::{Chunk, Compression, Ending, Event, FileEntry, InputId, Marks, Outlet, Position, Trouble, files};
 
 /// How often a prefix is listed, at most.
 const POLL: Duration = Duration::from_secs(1);
@@ -122,14 +121,15 @@ impl Watcher {
         // All are announced first, so that an unread object holds event time back.
         for entry in &listed {
             match self.announce(entry.clone()).await {
-                Ok(true) => due.push(entry.clone()),
+                Ok(true) => due.push(monitored(entry)),
                 Ok(false) => {}
                 Err(setback) => outcome = outcome.and(Err(setback)),
             }
         }
         let reading = self.outlet.reading.clone();
-        for (entry, download) in due.iter().zip(files::downloads(&due, &reading, true)) {
-            match self.read(entry, download).await {
+        let entries: Vec<_> = due.iter().map(|(entry, _)| entry.clone()).collect();
+        for ((entry, transfers), download) in due.iter().zip(files::downloads(&entries, &reading, true)) {
+            match self.read(entry, download, transfers).await {
                 Err(Setback::Failed(error)) if error.is_interrupted() => return Err(error.into()),
                 read => outcome = outcome.and(read),
             }
@@ -228,14 +228,18 @@ impl Watcher {
     }
 
     /// Reads the rest of an object that has been announced.
-    async fn read(&mut self, entry: &FileEntry, download: Option<Download>) -> Result<(), Setback> {
+    async fn read(
+        &mut self,
+        entry: &FileEntry,
+        download: Option<Download>,
+        transfers: &Transfers,
+    ) -> Result<(), Setback> {
         let Some(followed) = self.objects.get_mut(&entry.name) else { return Ok(()) };
         let sent = followed.position.marks.length;
         let progress = Arc::new(Mutex::new(Progress { marks: followed.position.marks.clone(), ..Progress::default() }));
-        let rows_checksum = Arc::default();
         let work = {
             let progress = progress.clone();
-            let entry = with_checksum(entry, &rows_checksum);
+            let entry = entry.clone();
             let reading = self.outlet.reading.clone();
             move |send: &dyn Fn(Chunk) -> io::Result<()>| {
                 let noting = |chunk: Chunk| {
@@ -243,19 +247,30 @@ impl Watcher {
                     send(chunk)
                 };
                 let done = chunks(&entry, download, (sent, &mut Passed(&progress)), &reading, &noting);
-                progress.lock().is_gone = done.as_ref().is_err_and(is_gone);
+                progress.lock().is_system_failure = done.as_ref().is_err_and(|it| it.raw_os_error().is_some());
                 done
             }
         };
         let done = pump(work, &entry.name, followed.input, &self.outlet).await;
         let progress = std::mem::take(&mut *progress.lock());
         followed.position.marks = progress.marks.clone();
-        done.map_err(if progress.is_gone { Setback::Changed } else { Setback::Failed })?;
-
         let mut entry = followed.position.entry.clone();
+        if let Err(error) = done {
+            let failure = transfers.failure();
+            if failure.is_some_and(|kind| is_gone(&kind.into())) {
+                return Err(Setback::Changed(error));
+            }
+            if failure.is_some() || progress.is_system_failure || error.is_interrupted() {
+                return Err(Setback::Failed(error));
+            }
+            // Its content is at fault, so only another version is worth another try.
+            self.outlet.send(Event::Failed(followed.input, Trouble::Damaged, error)).await?;
+            return Ok(self.note_read(entry).await?);
+        }
+
         let before = if let Some(Seen::Text(seen)) = entry.seen { seen } else { SeenText::default() };
         entry.seen = Some(if self.outlet.reading.pieces.is_some() {
-            Seen::Rows(rows_checksum.load(Relaxed))
+            Seen::Rows(transfers.checksum())
         } else {
             let holds_last_line = match &progress.last_chunk {
                 Some(bytes) => self.may_end_in_half_line(&entry, bytes),
@@ -313,7 +328,7 @@ struct Progress {
     /// Of all of its text so far.
     digest: Digest,
     last_chunk: Option<bytes::Bytes>,
-    is_gone: bool,
+    is_system_failure: bool,
 }
 
 impl Progress {
