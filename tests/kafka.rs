@@ -6,7 +6,8 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::Headers;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
-use rdkafka::types::RDKafkaRespErr::{RD_KAFKA_RESP_ERR_NO_ERROR, RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART};
+use rdkafka::types::RDKafkaApiKey;
+use rdkafka::types::RDKafkaRespErr::{RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, RD_KAFKA_RESP_ERR_NO_ERROR, RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use crate::postgres::Database;
@@ -36,7 +37,7 @@ impl Brokers {
     /// An empty value goes as a tombstone.
     fn send(&self, partition: i32, values: impl IntoIterator<Item = impl AsRef<str>>) {
         for value in values {
-            let record = BaseRecord::<str, str>::to("in").partition(partition).key("k");
+            let record = BaseRecord::<str, str>::to("in").partition(partition).key("k").timestamp(1);
             self.producer
                 .send(if value.as_ref().is_empty() { record } else { record.payload(value.as_ref()) })
                 .unwrap();
@@ -168,8 +169,9 @@ fn replay_sends_each_record_as_one_message() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL"]
 fn a_job_that_is_killed_takes_each_record_into_postgres_once() {
-    let Some(database) = Database::new() else { return };
+    let database = Database::new();
     let brokers = Brokers::new();
     let sql = brokers.stream("n BIGINT", "") + &database.declare("(n BIGINT)") + "INSERT INTO t SELECT n FROM s";
     let feed = |round: u64| brokers.send(round as i32 % 2, (0..2000).map(|n| (2000 * round + n).to_string()));
@@ -186,4 +188,90 @@ fn a_damaged_record_costs_itself_alone() {
         format!("CREATE STREAM s (n INT, v STRING) WITH (location = '{}in'); SELECT n, length(v) FROM s", brokers.url);
     assert_eq!(folder.job(&sql, &["--drain", "--rejects", "bad"]).exits(0).rows(), ["2,1", "3,7", "4,9"]);
     assert_eq!(folder.json("bad").len(), 3);
+}
+
+#[test]
+fn every_record_is_one_row_or_one_bad_row() {
+    let brokers = Brokers::new();
+    let folder = Folder::new();
+    brokers.send(0, ["1,a\r\n", "2,b\n3,forged", "", " ", "4,\"x\n5,forged\n\"y", "6,c\r7,forged", "8,d"]);
+    let sql = brokers.stream("n INT, v STRING", "") + "SELECT * FROM s";
+    assert_eq!(folder.job(&sql, &["--drain", "--rejects", "bad", "--summary", "summary"]).exits(0).rows(), ["1,a", "8,d"]);
+    let summary = &folder.json("summary")[0];
+    assert_eq!([&summary["rows_read"], &summary["rows_bad"]], [7, 5]);
+    assert!(folder.read("bad").contains("offset 2 is a tombstone"), "{}", folder.read("bad"));
+}
+
+#[test]
+fn a_backlog_is_not_late_however_long_its_partitions_were_quiet() {
+    let brokers = Brokers::with_partitions(3);
+    let folder = Folder::new();
+    let sql = brokers.stream("second BIGINT, at AS timestamp(second), WATERMARK FOR at AS at", ", idle_timeout = '1ms'")
+        + "CREATE TABLE t (n BIGINT) WITH (location = 'out/');
+           INSERT INTO t SELECT count(*) FROM TUMBLE(s, at, INTERVAL '10' SECOND) GROUP BY window_start;
+           SELECT sum(n) FROM t";
+    // The second run starts long after the first as far as the timeout goes, and its rows are well ahead of the clock.
+    for (start, total) in [(0, "300"), (1000, "600")] {
+        (0..3).for_each(|partition| brokers.send(partition, (start..start + 100).map(|second| second.to_string())));
+        assert_eq!(folder.job(&sql, &["--drain"]).exits(0).rows(), [total]);
+    }
+}
+
+#[test]
+fn offsets_are_not_applied_to_another_log() {
+    let folder = Folder::new();
+    let state = ["--drain", "--state", "state"];
+    let sql = |brokers: &Brokers, options| brokers.stream("n INT", options) + "SELECT n FROM s";
+    let first = Brokers::new();
+    first.send(0, ["1", "2"]);
+    folder.job(&sql(&first, ""), &state).exits(0);
+    folder.job(&sql(&first, "").replace("/in'", "/out'"), &state).fails_with(&["has read the topic `in`"]);
+
+    let second = Brokers::new();
+    for value in ["5", "6", "7"] {
+        second.send(0, [value]);
+        folder.job(&sql(&second, ""), &state).fails_with(&["offsets are not those of", "kafka.auto.offset.reset"]);
+    }
+    first.send(1, ["3"]);
+    assert_eq!(folder.job(&sql(&first, ""), &state).exits(0).rows(), ["3"]);
+    let resetting = sql(&second, ", 'kafka.auto.offset.reset' = 'earliest'");
+    assert_eq!(folder.job(&resetting, &state).exits(0).rows(), ["5", "6", "7"]);
+    second.send(0, ["8"]);
+    assert_eq!(folder.job(&sql(&second, ""), &state).exits(0).rows(), ["8"]);
+}
+
+#[test]
+fn a_following_job_goes_on_after_an_outage() {
+    let brokers = Brokers::new();
+    let folder = Folder::new();
+    brokers.send(0, ["1"]);
+    let job = folder.job(&(brokers.stream("n INT", "") + "SELECT n FROM s"), &[]);
+    job.await_rows(&["1"]);
+    brokers.cluster.broker_down(1).unwrap();
+    job.await_notice("trying again");
+    brokers.cluster.broker_up(1).unwrap();
+    brokers.send(0, ["2"]);
+    brokers.send(1, ["3"]);
+    job.await_rows(&["1", "2", "3"]);
+}
+
+#[test]
+fn a_row_that_a_topic_refuses_is_a_reject_and_costs_no_other() {
+    let brokers = Brokers::new();
+    let folder = Folder::new();
+    let sql = format!(
+        "CREATE STREAM s (n INT) WITH (location = 'in.csv');
+         CREATE TABLE t (text STRING) WITH (location = '{}out'); INSERT INTO t SELECT repeat('x', n) FROM s",
+        brokers.url
+    );
+    let arguments = ["--drain", "--rejects", "bad"];
+    folder.write("in.csv", "1\n1000001\n2\n").job(&sql, &arguments).exits(0);
+    // The broker refuses a batch, and then takes its records one by one.
+    brokers.cluster.request_errors(RDKafkaApiKey::Produce, &[RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE]);
+    folder.append("in.csv", "3\n4\n");
+    folder.job(&sql, &arguments).exits(0);
+    let mut lengths: Vec<_> = brokers.received().iter().map(|[_, value, _]| value.len()).collect();
+    lengths.sort();
+    assert_eq!(lengths, [1, 2, 3, 4]);
+    assert_eq!(folder.json("bad").len(), 1);
 }
