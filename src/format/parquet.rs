@@ -1,5 +1,8 @@
 //! Parquet files, a row group at a time.
 
+mod calendar;
+mod types;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
@@ -7,17 +10,20 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use calendar::LegacyCalendar;
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef, TimeUnit};
 use datafusion::parquet::arrow::ProjectionMask;
 use datafusion::parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
 use datafusion::parquet::basic::Type;
 use datafusion::parquet::errors::ParquetError;
+use datafusion::parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use datafusion::parquet::file::reader::{ChunkReader, Length};
+pub use types::{column_type, merge_fields};
 
-use crate::types::timestamp;
+use crate::types::UTC;
 
 /// The most rows that are decoded at once.
 const PIECE_ROWS: usize = 128 << 10;
@@ -30,6 +36,7 @@ const TAIL_BYTES: u64 = 64 << 10;
 pub struct ParquetFile {
     file: Shared,
     metadata: ArrowReaderMetadata,
+    legacy_calendar: Option<LegacyCalendar>,
 }
 
 /// Some rows of one row group.
@@ -62,17 +69,12 @@ impl ParquetFile {
             )?;
         }
         let plain = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new().with_skip_arrow_metadata(true))?;
-        let columns = plain.parquet_schema().root_schema().get_fields();
-        let preferred = plain.schema().fields().iter().zip(columns).map(|(field, column)| match field.data_type() {
-            DataType::Utf8 => field.as_ref().clone().with_data_type(DataType::Utf8View),
-            // Nanoseconds would wrap outside the years 1677 to 2262.
-            DataType::Timestamp(..) if column.get_physical_type() == Type::INT96 => {
-                field.as_ref().clone().with_data_type(DataType::Timestamp(TimeUnit::Microsecond, None))
-            }
-            _ => field.as_ref().clone(),
-        });
-        let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(preferred.collect::<Vec<_>>())));
-        Ok(Self { metadata: ArrowReaderMetadata::try_new(plain.metadata().clone(), options)?, file })
+        let mut stored = plain.parquet_schema().columns().iter().map(|leaf| leaf.physical_type());
+        let fields: Vec<_> = plain.schema().fields().iter().map(|field| decoded_as(field, &mut stored)).collect();
+        let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+        let metadata = ArrowReaderMetadata::try_new(with_true_row_count(plain.metadata()), options)?;
+        let legacy_calendar = LegacyCalendar::of(plain.metadata().file_metadata())?;
+        Ok(Self { file, metadata, legacy_calendar })
     }
 
     pub fn schema(&self) -> &SchemaRef {
@@ -110,40 +112,53 @@ impl ParquetFile {
     pub fn read(&self, piece: Piece, wanted: &[String]) -> Result<RecordBatch, ParquetError> {
         let fields = self.schema().fields().iter().enumerate();
         let roots = fields.filter(|(_, field)| wanted.contains(&field.name().to_lowercase())).map(|(root, _)| root);
+        let leaves = self.metadata.parquet_schema();
+        let projection = ProjectionMask::roots(leaves, roots);
         let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file.clone(), self.metadata.clone())
-            .with_projection(ProjectionMask::roots(self.metadata.parquet_schema(), roots))
+            .with_projection(projection.clone())
             .with_row_groups(vec![piece.group])
             .with_offset(piece.first_row)
             .with_limit(PIECE_ROWS)
             .with_batch_size(PIECE_ROWS)
             .build()?;
-        Ok(reader.next().ok_or_else(|| ParquetError::EOF("a row group has fewer rows than it says".into()))??)
+        let batch =
+            reader.next().ok_or_else(|| ParquetError::EOF("a row group has fewer rows than it says".into()))??;
+        let Some(calendar) = &self.legacy_calendar else { return Ok(batch) };
+        let included = (0..leaves.num_columns()).filter(|&leaf| projection.leaf_included(leaf));
+        let mut stored = included.map(|leaf| leaves.column(leaf).physical_type());
+        let columns = batch.columns().iter().map(|column| calendar.rebase(column, &mut stored));
+        let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+        Ok(RecordBatch::try_new_with_options(batch.schema(), columns.collect::<Result<_, _>>()?, &options)?)
     }
 }
 
-/// The SQL type that holds a Parquet column of `data_type`.
-pub fn column_type(data_type: &DataType, zone: &Arc<str>) -> DataType {
-    use DataType::*;
-    let field = |field: &Field, name: &str, nullable| Field::new(name, column_type(field.data_type(), zone), nullable);
-    match data_type {
-        Null | Utf8 | LargeUtf8 | Time32(_) | Time64(_) => Utf8View,
-        UInt8 => Int16,
-        UInt16 => Int32,
-        UInt32 => Int64,
-        UInt64 => Decimal128(20, 0),
-        Float16 => Float32,
-        &(Decimal32(precision, scale) | Decimal64(precision, scale)) => Decimal128(precision, scale),
-        LargeBinary | FixedSizeBinary(_) => Binary,
-        Timestamp(..) => timestamp(zone),
-        List(item) => DataType::new_list(column_type(item.data_type(), zone), true),
-        Struct(fields) => Struct(fields.iter().map(|it| field(it, it.name(), true)).collect()),
-        Map(entry, _) if let Struct(pair) = entry.data_type() => {
-            Field::new_map("", "entries", field(&pair[0], "key", false), field(&pair[1], "value", true), false, true)
-                .data_type()
-                .clone()
-        }
-        other => other.clone(),
+/// What `field` is best decoded as. `stored` gives the physical type of each of its leaves in turn.
+fn decoded_as(field: &FieldRef, stored: &mut dyn Iterator<Item = Type>) -> FieldRef {
+    let data_type = match field.data_type() {
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(|field| decoded_as(field, stored)).collect()),
+        DataType::List(item) => DataType::List(decoded_as(item, stored)),
+        DataType::Map(entry, is_sorted) => DataType::Map(decoded_as(entry, stored), *is_sorted),
+        leaf => match (leaf, stored.next()) {
+            (DataType::Utf8, _) => DataType::Utf8View,
+            // Spark and Hive store instants so. Nanoseconds would wrap outside the years 1677 to 2262.
+            (DataType::Timestamp(..), Some(Type::INT96)) => {
+                DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into()))
+            }
+            _ => leaf.clone(),
+        },
+    };
+    Arc::new(field.as_ref().clone().with_data_type(data_type))
+}
+
+/// Some writers leave the file's count of rows short of its row groups', and the library reads no more than that.
+fn with_true_row_count(metadata: &Arc<ParquetMetaData>) -> Arc<ParquetMetaData> {
+    let file = metadata.file_metadata();
+    let rows = metadata.row_groups().iter().map(|group| group.num_rows()).fold(0, i64::saturating_add);
+    if rows == file.num_rows() {
+        return metadata.clone();
     }
+    let file = FileMetaData::new(file.version(), rows, None, None, file.schema_descr_ptr(), None);
+    Arc::new(ParquetMetaData::new(file, metadata.row_groups().to_vec()))
 }
 
 /// A file and a position of its own. Clones of a `File` share one position, so cores would race.

@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions, partition_value, partitions_in};
-use crate::format::parquet::{ParquetFile, column_type};
+use crate::format::parquet::{ParquetFile, column_type, merge_fields};
 use crate::format::{Inference, Inferred, Kind, kind_by_content};
 use crate::plan::postgres_type;
 use crate::source::{FileEntry, Location, START_BYTES, sqlite_columns};
@@ -48,7 +48,7 @@ impl Resolver<'_> {
                     (location.clone(), Handle::current().block_on(shared.inputs.files(options, false))?);
                 recognise(options, &files);
                 let stored = if options.format.kind == Kind::Parquet {
-                    self.parquet_columns(&files)?
+                    self.parquet_columns(&files, options.is_stream)?
                 } else {
                     self.infer(options, &files)?
                 };
@@ -80,24 +80,25 @@ impl Resolver<'_> {
     }
 
     /// The columns of all the files, so that one which was added later is not lost.
-    fn parquet_columns(&self, files: &[FileEntry]) -> Result<Vec<Field>> {
-        let (mut fields, zone): (Vec<Field>, _) = (Vec::new(), self.zone());
+    fn parquet_columns(&self, files: &[FileEntry], is_stream: bool) -> Result<Vec<Field>> {
+        let zone = self.zone();
+        let mut merged = datafusion::arrow::datatypes::Fields::empty();
         for entry in files {
             let file = entry
                 .open_in_parts()
                 .and_then(|file| Ok(ParquetFile::open(file, &|file: &_, ranges: &_| entry.fetch(file, ranges))?))
                 .map_err(|error| entry.unreadable(error))?;
-            for field in file.schema().fields() {
-                let own = column_type(field.data_type(), &zone);
-                match fields.iter_mut().find(|known| known.name().eq_ignore_ascii_case(field.name())) {
-                    Some(known) => {
-                        known.set_data_type(crate::sql::common_type(&[known.data_type().clone(), own], &zone)?)
-                    }
-                    None => fields.push(Field::new(field.name(), own, true)),
-                }
-            }
+            merged = merge_fields(&merged, file.schema().fields(), &zone)?;
         }
-        Ok(fields)
+        let mut names = std::collections::HashSet::new();
+        // Names that differ only in case are one column here, and reading that one is an error.
+        let distinct = merged.iter().filter(|field| names.insert(field.name().to_lowercase()));
+        let column = |field: &std::sync::Arc<Field>| match field.data_type() {
+            // A watermark needs instants.
+            DataType::Timestamp(..) if is_stream => Field::new(field.name(), timestamp(&zone), true),
+            stored => Field::new(field.name(), column_type(stored, &zone), true),
+        };
+        Ok(distinct.map(column).collect())
     }
 
     /// Lets the content of the first file name the format, where nothing else has.
