@@ -58,4 +58,5 @@ pub use runtime::{run_executor, run_scheduler};
 pub use secret::hide_secrets;
 pub use serve::{Dashboard, Logins, Server};
 pub use session::Session;
+pub use source::open_for_replay;
 pub use sql::Script;

@@ -73,3 +73,91 @@ fn it_sends_to_a_receiver_or_appends_to_a_file() {
         .start(&["replay", "in", "--speed", "1", "--time-column", "0"])
         .fails_with(&["holds no time"]);
 }
+
+/// What is sent of `files`, at full speed.
+fn joined(files: &[&[u8]], arguments: &[&str]) -> String {
+    let folder = Folder::new();
+    let names = &["a", "b", "c"][..files.len()];
+    for (name, content) in names.iter().zip(files) {
+        folder.write(name, content);
+    }
+    folder.start(&[&["replay", "--to", "-", "--rate", "max"], names, arguments].concat()).exits(0).stdout()
+}
+
+#[test]
+fn files_of_other_layouts_become_one_feed() {
+    let files: [&[u8]; 3] = [b"k,n\na,1\n", b"N;note;K\r\n2;x,y;\"b;\"\r\n3;short\r\n", b"\xEF\xBB\xBFn\n4\n"];
+    assert_eq!(joined(&files, &["--header"]), "k,n,note\na,1,\n\"b;\",2,\"x,y\"\n\"3;short\"\n,4,\n");
+    assert_eq!(joined(&[b"k,n\na,1\n", b"n,k\n2,b\n"], &[]), "k,n\na,1\nb,2\n");
+    assert_eq!(joined(&[b"a,b\nc,d\n", b"b,a\nd,c\n"], &[]), "a,b\nc,d\nb,a\nd,c\n");
+    assert_eq!(joined(&[b"a,1\n", b"", b"b\t2\n"], &[]), "a,1\nb,2\n");
+    let by_position = ["--header", "--time-column", "0", "--loop", "--limit", "3"];
+    assert_eq!(joined(&[b"t,k\n10,a\n", b"k,t\nb,20\n"], &by_position), "t,k\n10,a\n20,b\n30,a\n");
+    let folder = Folder::new();
+    folder.write("a", "k\n1\n").write("b", "{\"k\": 2}\n");
+    folder.start(&["replay", "a", "b", "--to", "-"]).fails_with(&["cannot be one feed"]);
+}
+
+#[test]
+fn stored_forms_are_sent_as_text_or_refused() {
+    let folder = Folder::new();
+    let rows = "(SELECT * FROM VALUES (1, 'a,b'), (2, NULL) v(n, k))";
+    let copies = ["t.parquet", "t.csv.gz", "t.csv.zst"].map(|name| format!("COPY {rows} TO '{name}';"));
+    folder.job(&copies.concat(), &[]).exits(0);
+    for name in ["t.parquet", "t.csv.gz", "t.csv.zst"] {
+        assert_eq!(joined(&[&std::fs::read(folder.path(name)).unwrap()], &[]), "n,k\n1,\"a,b\"\n2,\n", "{name}");
+    }
+    let parquet = std::fs::read(folder.path("t.parquet")).unwrap();
+    assert_eq!(joined(&[&parquet, &parquet], &["--limit", "3"]), "n,k\n1,\"a,b\"\n2,\n1,\"a,b\"\n");
+    assert_eq!(joined(&[b"\xFF\xFEa\0,\x001\0\n\0"], &[]), "a,1\n");
+    assert_eq!(joined(&[b"[{\"n\":1},\n{\"n\":2}]"], &[]).trim_end(), "{\"n\":1}\n{\"n\":2}");
+    assert_eq!(joined(&[b"ORCL,1\n"], &[]), "ORCL,1\n");
+    folder.write("t.xz", b"\xfd7zXZ\0\0\x04").start(&["replay", "t.xz", "--to", "-"]).fails_with(&["xz"]);
+}
+
+#[test]
+fn times_in_other_spellings_follow_on_in_those() {
+    for times in [
+        ["20240229235958", "20240229235959", "20240301000000"],
+        ["20240229235959250", "20240229235959750", "20240301000000250"],
+        ["202412312358", "202412312359", "202501010000"],
+        ["20240228", "20240229", "20240301"],
+        ["20240229T235958Z", "20240229T235959Z", "20240301T000000Z"],
+        ["2024/02/29 23:59:58.5", "2024/02/29 23:59:59.5", "2024/03/01 00:00:00.5"],
+        ["02/29/2024 11:59:58 AM", "02/29/2024 11:59:59 AM", "02/29/2024 12:00:00 PM"],
+        ["11/03/2024 10:00", "12/03/2024 10:00", "13/03/2024 10:00"],
+        ["03/11/24", "03/12/24", "03/13/24"],
+        ["28.02.2024 10:00", "29.02.2024 10:00", "01.03.2024 10:00"],
+        ["29/Feb/2024:23:59:58 +0530", "29/Feb/2024:23:59:59 +0530", "01/Mar/2024:00:00:00 +0530"],
+        ["09:59:59.000", "09:59:59.500", "10:00:00.000"],
+    ] {
+        let content = format!("{},a\n{},b\n", times[0], times[1]);
+        let sent = joined(&[content.as_bytes()], &["--time-column", "0", "--loop", "--limit", "3"]);
+        assert_eq!(sent, format!("{content}{},a\n", times[2]));
+    }
+}
+
+#[test]
+fn a_stray_time_sets_neither_the_pace_nor_the_length_of_a_lap() {
+    let times = ["1700000000", "1700000001", "1700000002", "1700000003"];
+    for stray in ["4000000000", "0"] {
+        for position in 0..=times.len() {
+            let mut rows = times.to_vec();
+            rows.insert(position, stray);
+            let content = rows.join("\n") + "\n";
+            let sent = played(&content, &["--speed", "1000", "--time-column", "0", "--loop", "--limit", "10"]);
+            assert!(sent.starts_with(&content) && sent.contains("\n1700000004\n"), "{sent}");
+        }
+    }
+    let hours_ahead = "100\n101\n20000\n102\n103\n";
+    assert_eq!(played(hours_ahead, &["--speed", "100", "--time-column", "0"]), hours_ahead);
+}
+
+#[test]
+fn a_real_gap_is_waited_for_and_announced() {
+    let folder = Folder::new();
+    let replay = folder.write("in", "100\n101\n90000\n90001\n90002\n");
+    let replay = replay.start(&["replay", "in", "--to", "-", "--speed", "100", "--time-column", "0"]);
+    assert!(replay.await_notice("waiting 899 s").contains("90000"));
+    crate::support::eventually(|| (replay.stdout() == "100\n101\n").then_some(()), || replay.stdout());
+}

@@ -1,16 +1,21 @@
 //! Plays files as a feed: to TCP clients, to one receiver, or to a file.
 
+mod feed;
 mod pace;
+mod pattern;
 mod player;
 mod records;
 mod server;
 mod stamp;
+mod stray;
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use feed::{Feed, is_pipe};
+use player::Program;
 pub use server::{Server, full_address};
 
 /// How fast rows are sent.
@@ -38,11 +43,19 @@ fn positive(text: &str) -> Result<f64, String> {
     number.filter(|number| (1e-6..1e15).contains(number)).ok_or_else(|| "give a number above zero".to_owned())
 }
 
+/// A file as lines of text.
+pub struct Text {
+    /// Its lines.
+    pub lines: Box<dyn io::Read>,
+    /// Whether the first is known to be a header.
+    pub has_header: bool,
+}
+
 /// What to play, and how.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
 pub struct Replay {
-    /// CSV, TSV or JSON Lines files, played one after another
+    /// CSV, TSV, JSON or Parquet files, played one after another
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
     /// Rows a second, or `max` [default: 2]
@@ -63,31 +76,35 @@ pub struct Replay {
     /// Stop after this many rows
     #[arg(long, value_name = "N")]
     pub limit: Option<u64>,
-    /// Each file starts with a header; send it once per connection
+    /// Each file starts with a header; send one per connection, and match the files' columns by name
     #[arg(long)]
     pub header: bool,
+    /// Makes text of a file that may be none. Without it, files are played as they are stored.
+    #[arg(skip)]
+    pub open: Option<fn(&Path) -> io::Result<Text>>,
 }
 
 impl Replay {
     /// Listens on `address`. Nothing is sent until the server is [run](Server::run).
     pub fn listen(self, address: &str) -> io::Result<Server> {
-        self.check()?;
-        Server::bind(self, address)
+        Server::bind(self.program()?, address)
     }
 
     /// Plays to `tcp://host:port`, to `-` for standard output, or to the end of a file.
     pub fn send_to(&self, target: &str) -> io::Result<()> {
-        self.check()?;
+        let program = &self.program()?;
         let played = match target.split_once("://") {
-            None if target == "-" => match player::play(self, &mut io::stdout().lock()) {
+            None if target == "-" => match player::play(program, &mut io::stdout().lock()) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
                 played => played,
             },
             None if self.reads(target) => Err(io::Error::other("it is one of the files being played")),
-            None => {
-                File::options().append(true).create(true).open(target).and_then(|mut out| player::play(self, &mut out))
-            }
-            Some(("tcp", address)) => server::dial(address).and_then(|stream| server::serve(self, stream)),
+            None => File::options()
+                .append(true)
+                .create(true)
+                .open(target)
+                .and_then(|mut out| player::play(program, &mut out)),
+            Some(("tcp", address)) => server::dial(address).and_then(|stream| server::serve(program, stream)),
             Some(_) => {
                 Err(io::Error::other("the target must be tcp://host:port, kafka://host:port/topic, a file or -"))
             }
@@ -97,8 +114,8 @@ impl Replay {
 
     /// Plays to `send`, a record at a time, with no line end.
     pub fn send_each(&self, send: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        self.check()?;
-        player::play(self, &mut records::EachRecord { send, index: Default::default() })
+        let program = &self.program()?;
+        player::play(program, &mut records::EachRecord { send, index: Default::default() })
     }
 
     fn reads(&self, path: &str) -> bool {
@@ -106,15 +123,21 @@ impl Replay {
             .is_ok_and(|path| self.files.iter().any(|file| file.canonicalize().is_ok_and(|it| it == path)))
     }
 
-    /// Fails now on what would fail for every receiver: a missing file, or a wrong time column.
-    fn check(&self) -> io::Result<()> {
-        for path in self.files.iter().filter(|path| path.metadata().map_or(true, |it| it.is_file() || it.is_dir())) {
-            let trial =
+    /// Fails now on what would fail for every receiver: a missing file, files that do not go together, or a wrong
+    /// time column.
+    fn program(&self) -> io::Result<Program> {
+        let feed = Feed::survey(self)?;
+        for path in self.files.iter().filter(|path| !is_pipe(path)) {
+            let replay =
                 Self { files: vec![path.clone()], rate: Some(Rate::Max), speed: None, limit: Some(2), ..self.clone() };
-            player::play(&trial, &mut io::sink())?;
+            player::play(&Program { replay, feed: feed.clone(), is_trial: true }, &mut io::sink())?;
         }
-        Ok(())
+        Ok(Program { replay: self.clone(), feed, is_trial: false })
     }
+}
+
+fn unreadable(path: &Path, error: io::Error) -> io::Error {
+    context(format_args!("cannot read {}", path.display()), error)
 }
 
 fn context(what: impl std::fmt::Display, error: io::Error) -> io::Error {

@@ -6,12 +6,13 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::{Replay, context, player};
+use crate::context;
+use crate::player::{self, Program};
 
 /// Gives each client the files from their first row, at its own pace.
 #[derive(Debug)]
 pub struct Server {
-    replay: Arc<Replay>,
+    program: Arc<Program>,
     listener: TcpListener,
     address: SocketAddr,
 }
@@ -29,11 +30,11 @@ pub fn full_address(text: &str) -> io::Result<String> {
 }
 
 impl Server {
-    pub(crate) fn bind(replay: Replay, address: &str) -> io::Result<Self> {
+    pub(crate) fn bind(program: Program, address: &str) -> io::Result<Self> {
         let listener = full_address(address)
             .and_then(TcpListener::bind)
             .map_err(|error| context(format_args!("cannot listen on {address}"), error))?;
-        Ok(Self { replay: Arc::new(replay), address: listener.local_addr()?, listener })
+        Ok(Self { program: Arc::new(program), address: listener.local_addr()?, listener })
     }
 
     /// Where it listens.
@@ -56,8 +57,9 @@ impl Server {
                 Event::Accepted(Ok(client)) => {
                     on_client();
                     serving += 1;
-                    let (replay, served) = (self.replay.clone(), sender.clone());
-                    thread::spawn(move || served.send(Event::Served(serve(&replay, client))).is_ok());
+                    let program = self.program.clone();
+                    let served = sender.clone();
+                    thread::spawn(move || served.send(Event::Served(serve(&program, client))).is_ok());
                 }
                 Event::Accepted(Err(error)) if is_hang_up(&error) => {}
                 Event::Served(Err(error)) if is_hang_up(&error) => serving -= 1,
@@ -94,9 +96,9 @@ pub fn dial(address: &str) -> io::Result<TcpStream> {
 }
 
 /// Plays to one peer. One that hung up without reading it all is an error.
-pub fn serve(replay: &Replay, mut peer: TcpStream) -> io::Result<()> {
+pub fn serve(program: &Program, mut peer: TcpStream) -> io::Result<()> {
     peer.set_nodelay(true)?;
-    player::play(replay, &mut peer)?;
+    player::play(program, &mut peer)?;
     peer.shutdown(Shutdown::Write)?;
     // Closing with the peer's bytes unread would reset the connection, and could cost it rows.
     peer.set_read_timeout(Some(Duration::from_millis(250)))?;

@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
+use std::rc::Rc;
 
 use chrono::DateTime;
 use serde_json::value::RawValue;
 use weir_decode::{Index, Syntax, TimeParser, parse_scaled};
+
+use crate::pattern::{DAY, DayOrder, Pattern};
 
 /// Where the time is in the records of one file.
 pub struct TimeColumn {
@@ -14,6 +17,11 @@ pub struct TimeColumn {
     syntax: Syntax,
     index: Index,
     parser: TimeParser<'static>,
+    day_order: Option<DayOrder>,
+    /// That of the last time which needed one.
+    pattern: Option<Rc<Pattern>>,
+    /// For numbers of each length, the pattern by which they spell a date, if the first of that length did.
+    compact: Vec<(usize, Option<Rc<Pattern>>)>,
 }
 
 enum Place {
@@ -27,19 +35,33 @@ pub struct Stamp {
     /// The smallest step that its style can show, in microseconds.
     pub unit: i64,
     range: Range<usize>,
-    /// For a number, the power of ten that turns it into nanoseconds.
-    scale: Option<u32>,
+    style: Style,
+}
+
+enum Style {
+    /// ISO 8601, with two digits for each part after the year.
+    Iso,
+    /// A count since 1970, with the power of ten that turns it into nanoseconds.
+    Count(u32),
+    Pattern(Rc<Pattern>),
 }
 
 impl TimeColumn {
-    /// The column called `name` in a file whose first record is `first`.
-    pub fn new(name: &str, syntax: Syntax, first: &[u8]) -> io::Result<Self> {
-        let parser = TimeParser::new("+00:00".parse().map_err(io::Error::other)?, None);
-        let mut column = Self { place: Place::Key(name.to_owned()), syntax, index: Index::default(), parser };
+    /// The column called `name` in a feed that has this `header`.
+    pub fn new(name: &str, syntax: Syntax, header: &[u8], day_order: Option<DayOrder>) -> io::Result<Self> {
+        let mut column = Self {
+            place: Place::Key(name.to_owned()),
+            syntax,
+            index: Index::default(),
+            parser: TimeParser::new("+00:00".parse().map_err(io::Error::other)?, None),
+            day_order,
+            pattern: None,
+            compact: Vec::new(),
+        };
         if syntax != Syntax::LINES {
-            let named = |cell: &Range<usize>| first[cell.clone()].eq_ignore_ascii_case(name.as_bytes());
-            let place = name.parse().ok().or_else(|| column.cells(first).position(|cell| named(&cell)));
-            let header = String::from_utf8_lossy(first.trim_ascii());
+            let named = |cell: &Range<usize>| header[cell.clone()].eq_ignore_ascii_case(name.as_bytes());
+            let place = name.parse().ok().or_else(|| column.cells(header).position(|cell| named(&cell)));
+            let header = String::from_utf8_lossy(header.trim_ascii());
             let missing = || io::Error::other(format!("no column is named `{name}` in the header {header:?}"));
             column.place = Place::Cell(place.ok_or_else(missing)?);
         }
@@ -57,8 +79,14 @@ impl TimeColumn {
         whole.into_iter().flatten().map(|cell| bare(record, cell.start as usize..cell.end as usize))
     }
 
-    pub fn find(&mut self, record: &[u8]) -> Option<Stamp> {
-        let range = match &self.place {
+    /// Whether its dates have been read with the month first for want of any evidence.
+    pub fn guesses_day_order(&self) -> bool {
+        self.day_order.is_none() && self.pattern.as_ref().is_some_and(|pattern| pattern.has_day_order())
+    }
+
+    /// Where the time is in `record`.
+    pub fn locate(&mut self, record: &[u8]) -> Option<Range<usize>> {
+        Some(match &self.place {
             &Place::Cell(cell) => self.cells(record).nth(cell)?,
             Place::Key(key) => {
                 let object: HashMap<String, &RawValue> = serde_json::from_slice(record).ok()?;
@@ -66,18 +94,58 @@ impl TimeColumn {
                 let start = value.as_ptr() as usize - record.as_ptr() as usize;
                 bare(record, start..start + value.len())
             }
-        };
+        })
+    }
+
+    pub fn find(&mut self, record: &[u8]) -> Option<Stamp> {
+        let range = self.locate(record)?;
         let text = &record[range.clone()];
         let step = |digits: u32| 10_i64.pow(digits.saturating_sub(fraction_digits(text) as u32));
-        if let Some(micros) = self.parser.parse(text) {
-            let unit = if text.len() <= 10 { 86_400_000_000 } else { step(6) };
-            return Some(Stamp { micros, unit, range, scale: None });
+        let has_iso_widths = text.get(7) == Some(&b'-') && (text.len() == 10 || text.get(13) == Some(&b':'));
+        if has_iso_widths
+            && text.get(19) != Some(&b',')
+            && text[9].is_ascii_digit()
+            && let Some(micros) = self.parser.parse(text)
+        {
+            let unit = if text.len() == 10 { DAY } else { step(6) };
+            return Some(Stamp { micros, unit, range, style: Style::Iso });
+        }
+        let number = parse_scaled(text, 9);
+        let pattern = if number.is_some() { self.compact_pattern(text) } else { self.pattern_of(text) };
+        if let Some(pattern) = pattern {
+            let text = str::from_utf8(text).ok()?;
+            let micros = pattern.parse(text)?.timestamp_micros();
+            return Some(Stamp { micros, unit: pattern.unit(text), range, style: Style::Pattern(pattern) });
         }
         // A number counts seconds, milliseconds, microseconds or nanoseconds: its size tells which.
-        let billionths = parse_scaled(text, 9)?;
+        let billionths = number?;
         let thousands = (billionths.unsigned_abs().checked_ilog10().unwrap_or(0).saturating_sub(17) / 3).min(3);
         let micros = (billionths / 1000_i128.pow(thousands + 1)).try_into().ok()?;
-        Some(Stamp { micros, unit: step(6_u32.saturating_sub(3 * thousands)), range, scale: Some(9 - 3 * thousands) })
+        let unit = step(6_u32.saturating_sub(3 * thousands));
+        Some(Stamp { micros, unit, range, style: Style::Count(9 - 3 * thousands) })
+    }
+
+    /// A count may pass through digits that spell a date, so the first number of each length decides for the rest.
+    fn compact_pattern(&mut self, number: &[u8]) -> Option<Rc<Pattern>> {
+        let length = number.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        if let Some((_, pattern)) = self.compact.iter().find(|(known, _)| *known == length) {
+            return pattern.clone();
+        }
+        let pattern = str::from_utf8(number).ok().and_then(Pattern::compact).map(Rc::new);
+        self.compact.push((length, pattern.clone()));
+        pattern
+    }
+
+    fn pattern_of(&mut self, text: &[u8]) -> Option<Rc<Pattern>> {
+        let text = str::from_utf8(text).ok()?;
+        if self.pattern.as_ref().is_none_or(|pattern| pattern.parse(text).is_none()) {
+            let found = match self.day_order {
+                Some(order) => Pattern::find(text, order),
+                None => Pattern::find(text, DayOrder::MonthFirst).or_else(|| Pattern::find(text, DayOrder::DayFirst)),
+            };
+            self.pattern = Some(Rc::new(found?));
+        }
+        self.pattern.clone()
     }
 }
 
@@ -106,7 +174,11 @@ impl Stamp {
             _ => write!(out, ".{:0<digits$.digits$}", format!("{billionths:09}")),
         };
         out.extend_from_slice(&record[..self.range.start]);
-        if let Some(scale) = self.scale {
+        let too_late = || io::Error::other("a time has moved past the year 262142");
+        if let Style::Pattern(pattern) = &self.style {
+            let new = pattern.format(micros, &String::from_utf8_lossy(old)).ok_or_else(too_late)?;
+            out.extend_from_slice(new.as_bytes());
+        } else if let Style::Count(scale) = self.style {
             let billionths = i128::from(micros) * 1000 * 10_i128.pow(9 - scale);
             write!(out, "{}", billionths.div_euclid(1_000_000_000))?;
             fraction(billionths.rem_euclid(1_000_000_000), out)?;
@@ -117,7 +189,7 @@ impl Stamp {
             let wall = old.get(..old.len() - zone.len()).and_then(|wall| parser.parse(wall));
             let local =
                 DateTime::from_timestamp_micros(micros.saturating_add(wall.map_or(0, |wall| wall - self.micros)));
-            let local = local.ok_or_else(|| io::Error::other("a time has moved past the year 262142"))?;
+            let local = local.ok_or_else(too_late)?;
             write!(out, "{}", local.date_naive())?;
             if old.len() > 10 {
                 write!(out, "{}{}", if old.contains(&b'T') { 'T' } else { ' ' }, local.format("%H:%M:%S"))?;
