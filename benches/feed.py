@@ -342,7 +342,7 @@ def report_threads(args: argparse.Namespace, scratch: Path) -> None:
 @contextmanager
 def dashboard(weir: str, sql: str, output: Path, *flags: str) -> Iterator[tuple["subprocess.Popen[bytes]", int]]:
     """A job that prints to `output`, and the port of its dashboard."""
-    command = [weir, "run", "--ui", "0", *flags, "-e", sql]
+    command = [weir, "run", "--ui", "0", "--no-ui-token", *flags, "-e", sql]
     with output.open("wb") as file, running(command, output.parent, subprocess.PIPE, file.fileno()) as child:
         yield child, announced(child, "http://")
 

@@ -215,7 +215,8 @@ def report(args: argparse.Namespace, scratch: Path) -> None:
     seconds, log, state = 60 * args.minutes, scratch / "log.csv", scratch / "state"
     log.touch()
     # The rejects file grows by design, so it is kept out of the checkpoint's directory.
-    flags = ["--ui", "0", "--state", str(state), "--rejects", "rejects.jsonl", "--summary", "summary.json"]
+    flags = ["--ui", "0", "--no-ui-token", "--state", str(state)]
+    flags += ["--rejects", "rejects.jsonl", "--summary", "summary.json"]
     with (
         (scratch / "stderr").open("wb") as stderr,
         running([args.weir, "run", *flags, "-e", JOB], scratch, stderr.fileno()) as child,

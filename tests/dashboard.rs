@@ -46,7 +46,8 @@ fn it_shows_results_steps_time_and_rejects() {
     folder.write("in/a.csv", "1,oak,1\n2,yew,2\n3,elm,-1\n61,oak,4\n5,oak,8\n62,oak,x\n");
     let sql = "SELECT window_start, k, sum(n) AS n FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) WHERE n > 0 GROUP BY 1, 2;
                SELECT k, count(*) AS trees FROM s GROUP BY k";
-    let job = folder.write("job.sql", format!("{STREAM}{sql}")).start(&["run", "--ui", "0", "job.sql"]);
+    let job =
+        folder.write("job.sql", format!("{STREAM}{sql}")).start(&["run", "--ui", "0", "--no-ui-token", "job.sql"]);
     let site = Site::of(&job);
     let windows = site.await_json("/queries/1", "/open", json!([true, false, false]));
     assert_eq!((&windows["cells"][2], &windows["charts"][0]["kind"]), (&json!(["4", "1", "2"]), &json!("lines")));
@@ -75,7 +76,7 @@ fn it_shows_results_steps_time_and_rejects() {
 #[test]
 fn it_answers_no_other_site() {
     let folder = Folder::new();
-    let job = folder.write("in/a.csv", "").job(&format!("{STREAM} SELECT * FROM s"), &["--ui", "0"]);
+    let job = folder.write("in/a.csv", "").job(&format!("{STREAM} SELECT * FROM s"), &["--ui", "0", "--no-ui-token"]);
     let site = Site::of(&job);
     for (headers, code) in [
         ("Host: localhost:1", 200),
@@ -110,6 +111,57 @@ fn under_serve_it_needs_a_login_and_a_role_sees_only_its_tables() {
     }
     let status = site.get("/status", &analyst).1;
     assert!(status.contains("summary") && !status.contains("trips") && !status.contains("copy"), "{status}");
+}
+
+#[test]
+fn on_loopback_it_needs_the_token_in_its_address() {
+    let folder = Folder::new();
+    let job = folder.write("in/a.csv", "1,oak,1\n").job(&format!("{STREAM} SELECT k FROM s"), &["--ui", "0"]);
+    let printed = job.await_notice("the dashboard is at http://");
+    let (address, token) = printed.split_once("/?token=").unwrap();
+    let site = Site(address.to_owned());
+    site.await_json(&format!("/queries/1?key=o&token={token}"), "/cells/0", json!(["oak"]));
+    for path in ["/", "/status", "/queries/1", "/queries/1/rows.csv"] {
+        assert_eq!(site.get(path, "").0, 403, "{path}");
+        assert_eq!(site.get(&format!("{path}?token={}", &token[1..]), "").0, 403, "{path}");
+        assert_eq!(site.get(path, &format!("Authorization: Bearer {token}")).0, 200, "{path}");
+    }
+    let idle: Vec<_> = (0..140).map(|_| TcpStream::connect(address).unwrap()).collect();
+    assert_eq!([site.get("/healthz", "").0, site.get("/metrics", "").0], [200, 200]);
+    idle[0].set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+    assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_role_sees_no_rows_that_its_table_no_longer_has() {
+    let folder = crate::serve::folder();
+    let tables = ["dropped", "replaced", "emptied", "revoked", "elsewhere", "kept"];
+    let fill = |name: &str| format!("CREATE TABLE {name} AS SELECT * FROM trips; GRANT SELECT ON {name} TO analyst;");
+    let job = format!("{} SELECT count(*) AS drained FROM kept", tables.map(fill).concat());
+    let server = crate::serve::Server::start(&folder, &["job.sql", "--drain", "-e", &job]);
+    eventually(|| server.process.stdout().contains("drained").then_some(()), || server.process.stderr());
+    let site = Site::of(&server.process);
+    let shown = || {
+        let status = site.get("/status", &login("analyst", "analyst-word")).1;
+        tables.into_iter().filter(|name| status.contains(name)).collect::<Vec<_>>()
+    };
+    assert_eq!(shown(), tables);
+    let again =
+        |name: &str| format!("DROP TABLE {name}; CREATE TABLE {name} (n INT); GRANT SELECT ON {name} TO analyst");
+    let admin = server.client("admin").await;
+    for sql in [
+        again("dropped").as_str(),
+        "CREATE OR REPLACE TABLE replaced AS SELECT 1 AS n",
+        "TRUNCATE emptied",
+        "REVOKE SELECT ON revoked FROM analyst",
+    ] {
+        crate::serve::rows(&admin, sql).await;
+    }
+    folder.job(&again("elsewhere"), &["--warehouse", ".weir/warehouse"]).exits(0);
+    assert_eq!(shown(), ["kept"]);
+    assert_eq!(site.get("/queries/2/rows.csv", &login("analyst", "analyst-word")).0, 404);
+    assert_eq!(site.get("/status", &login("analyst", "guess")).0, 401);
+    server.process.await_notice("a login to the dashboard as \"analyst\"");
 }
 
 #[test]

@@ -14,6 +14,8 @@ mod inputs;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod objects;
+mod parquet;
+mod port;
 mod postgres;
 mod replay;
 mod resuming;

@@ -27,7 +27,7 @@ pub fn folder() -> Folder {
 
 pub struct Server {
     pub process: Process,
-    address: String,
+    pub address: String,
 }
 
 impl Server {
@@ -36,19 +36,19 @@ impl Server {
         Self { address: process.await_notice("clients can connect to "), process }
     }
 
-    async fn log_in(&self, user: &str, password: &str) -> Result<Client, tokio_postgres::Error> {
+    pub async fn log_in(&self, user: &str, password: &str) -> Result<Client, tokio_postgres::Error> {
         let (client, connection) =
             tokio_postgres::connect(&format!("postgres://{user}:{password}@{}/any", self.address), NoTls).await?;
         tokio::spawn(connection);
         Ok(client)
     }
 
-    async fn client(&self, user: &str) -> Client {
+    pub async fn client(&self, user: &str) -> Client {
         self.log_in(user, &format!("{user}-word")).await.unwrap()
     }
 }
 
-async fn rows(client: &Client, sql: &str) -> Vec<String> {
+pub async fn rows(client: &Client, sql: &str) -> Vec<String> {
     let text = |message| match message {
         SimpleQueryMessage::Row(row) => {
             Some((0..row.len()).map(|it| row.get(it).unwrap_or("NULL")).collect::<Vec<_>>().join(","))
@@ -64,13 +64,13 @@ async fn rows(client: &Client, sql: &str) -> Vec<String> {
         .collect()
 }
 
-async fn refusal(client: &Client, sql: &str) -> String {
+pub async fn refusal(client: &Client, sql: &str) -> String {
     let error = client.simple_query(sql).await.expect_err(sql);
     format!("{:?}", error.as_db_error().expect(sql))
 }
 
 #[track_caller]
-fn await_rows(client: &Client, sql: &str, want: &[&str]) {
+pub fn await_rows(client: &Client, sql: &str, want: &[&str]) {
     let ask = || tokio::task::block_in_place(|| futures::executor::block_on(rows(client, sql)));
     eventually(|| (ask() == want).then_some(()), || format!("for {want:?}, with {:?}", ask()));
 }
@@ -172,7 +172,7 @@ async fn a_view_that_a_client_creates_follows_its_stream_through_a_restart() {
     let admin = server.client("admin").await;
     assert!(refusal(&admin, "SELECT * FROM trips").await.contains("MATERIALIZED VIEW"));
     assert!(refusal(&admin, "DROP MATERIALIZED VIEW summary").await.contains("server's job"));
-    for sql in ["TRUNCATE summary", "COPY summary TO STDOUT", "SET statement_timeout = 5"] {
+    for sql in ["TRUNCATE summary", "COPY summary TO STDOUT"] {
         refusal(&admin, sql).await;
     }
     rows(&admin, "CREATE MATERIALIZED VIEW total AS SELECT sum(riders) AS n FROM trips").await;

@@ -33,6 +33,14 @@ pub struct Output {
     pub ui: Option<String>,
 }
 
+/// What the dashboard asks for on loopback. On any other address, it asks for a login.
+#[derive(Clone, Copy)]
+pub enum Credentials {
+    None,
+    Token,
+    Login,
+}
+
 pub struct Console {
     pub runtime: Runtime,
     pub session: Session,
@@ -44,8 +52,7 @@ pub struct Console {
 }
 
 impl Console {
-    /// With `needs_login`, the dashboard asks for one on loopback too.
-    pub fn open(mut options: Options, output: &Output, needs_login: bool) -> Result<Self> {
+    pub fn open(mut options: Options, output: &Output, credentials: Credentials) -> Result<Self> {
         let screen = Arc::new(Screen::new());
         report::show_notices(screen.clone());
         let by_default = if io::IsTerminal::is_terminal(&io::stdout()) { Format::Table } else { Format::Csv };
@@ -56,9 +63,16 @@ impl Console {
             options.board = Some(board.clone());
         }
         let (runtime, session) = (runtime(&options)?, Session::new(options)?);
-        let start = |address: &str| Dashboard::start(address, board, serve::logins(&session)?, needs_login);
+        let start = |address: &str| {
+            let logins = serve::logins(&session)?;
+            match credentials {
+                Credentials::None => Dashboard::start(address, board, logins, false),
+                Credentials::Token => Dashboard::start_with_token(address, board, logins),
+                Credentials::Login => Dashboard::start(address, board, logins, true),
+            }
+        };
         let dashboard = output.ui.as_deref().map(start).transpose()?;
-        dashboard.iter().for_each(|dashboard| tracing::info!("the dashboard is at http://{}/", dashboard.address()));
+        dashboard.iter().for_each(|dashboard| tracing::info!("the dashboard is at {}", dashboard.url()));
         Ok(Self { runtime, session, server: None, _dashboard: dashboard, screen, format })
     }
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use weir::{Mode, Options, Result, Script};
 use weir_replay::{Rate, Replay};
 
-use super::console::{Console, Output};
+use super::console::{Console, Credentials, Output};
 use super::failed_to;
 use super::sample::Kind;
 
@@ -54,5 +54,5 @@ pub fn command(Arguments { kind, rate, output }: Arguments) -> Result<ExitCode> 
     eprintln!("Playing {amount} on {location}, and running:\n\n{query}");
     let mode = if is_endless { Mode::Follow } else { Mode::Drain };
     let options = Options { mode, stream_location: Some(location), ..Options::default() };
-    Console::open(options, &output, false)?.run_to_exit(vec![Script::new("demo", kind.job())], None)
+    Console::open(options, &output, Credentials::None)?.run_to_exit(vec![Script::new("demo", kind.job())], None)
 }

@@ -36,7 +36,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run SQL statements in order; with none, open a SQL shell
-    Run(run::Arguments),
+    Run(run::Run),
     /// Keep a warehouse and its streaming jobs up, behind a PostgreSQL port and the dashboard
     Serve(serve::Arguments),
     /// Plan a job without running it: its sources, its sinks, what it keeps and what frees that
@@ -76,7 +76,10 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, log_format } = Cli::parse_from(serve::arguments());
+    let Cli { mut command, log_format } = Cli::parse_from(serve::arguments());
+    if let Command::Replay { replay, .. } = &mut command {
+        replay.open = Some(weir::open_for_replay);
+    }
     let _ = report::LOG_FORMAT.set(log_format);
     weir::raise_open_file_limit();
     let outcome = match command {

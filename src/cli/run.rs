@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Runtime};
 use weir::{Mode, Options, Result, Script};
 
-use super::console::{Console, Output};
+use super::console::{Console, Credentials, Output};
 use super::failed_to;
 
 /// What to run, and how its streams are read.
@@ -42,6 +42,15 @@ impl Scripts {
         };
         Ok((scripts, Options { mode, ..self.engine.options() }))
     }
+}
+
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    arguments: Arguments,
+    /// Let every user of the machine open the dashboard, without the token in its address
+    #[arg(long, requires = "ui")]
+    no_ui_token: bool,
 }
 
 #[derive(clap::Args)]
@@ -144,9 +153,10 @@ pub fn runtime(options: &Options) -> Result<Runtime> {
     builder.build().map_err(failed_to("start threads"))
 }
 
-pub fn command(arguments: Arguments) -> Result<ExitCode> {
+pub fn command(Run { arguments, no_ui_token }: Run) -> Result<ExitCode> {
     let (mut scripts, options) = arguments.read()?;
-    let console = Console::open(options, &arguments.output, false)?;
+    let credentials = if no_ui_token { Credentials::None } else { Credentials::Token };
+    let console = Console::open(options, &arguments.output, credentials)?;
     if scripts.is_empty() && io::IsTerminal::is_terminal(&io::stdin()) {
         super::shell::run(&console)?;
     } else if scripts.is_empty() {

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use weir::{Logins, Result, Server, Session};
 
-use super::console::Console;
+use super::console::{Console, Credentials};
 use super::run;
 
 pub const DASHBOARD: &str = "127.0.0.1:4040";
@@ -26,6 +27,9 @@ pub struct Arguments {
     /// The private key of that certificate, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// The longest that a role's statement may take, such as 5min; 0 for no limit [default: 1min]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    role_timeout: Option<Duration>,
 }
 
 /// The process's arguments, with an address after `--ui` joined to it. Anything else there is not its value.
@@ -46,16 +50,20 @@ pub fn logins(session: &Session) -> Result<Logins> {
     Logins::new(session, std::env::var("WEIR_ADMIN_PASSWORD").ok().as_deref())
 }
 
-pub fn command(Arguments { run, postgres, tls_cert, tls_key }: Arguments) -> Result<ExitCode> {
+pub fn command(Arguments { run, postgres, tls_cert, tls_key, role_timeout }: Arguments) -> Result<ExitCode> {
     let (scripts, mut options) = run.read()?;
     options.warehouse.get_or_insert(".weir/warehouse".into());
     let mut output = run.output.clone();
     output.ui.get_or_insert(DASHBOARD.to_owned());
-    let mut console = Console::open(options, &output, true)?;
+    let mut console = Console::open(options, &output, Credentials::Login)?;
     if std::env::var("WEIR_ADMIN_PASSWORD").unwrap_or_default().is_empty() {
         tracing::info!("admin cannot log in, since WEIR_ADMIN_PASSWORD is not set");
     }
     let (logins, tls) = (logins(&console.session)?, tls_cert.as_deref().zip(tls_key.as_deref()));
-    console.server = Some(console.runtime.block_on(async { Server::bind(&postgres, logins, tls) })?);
+    let server = console.runtime.block_on(async { Server::bind(&postgres, logins, tls) })?;
+    if let Some(timeout) = role_timeout {
+        server.set_role_timeout((!timeout.is_zero()).then_some(timeout));
+    }
+    console.server = Some(server);
     console.run_to_exit(scripts, run.summary.as_deref())
 }

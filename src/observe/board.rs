@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::Summary;
-use crate::catalog::Table;
+use crate::catalog::{Entry, Table};
 use crate::page::Sheet;
 use crate::plan::StepFigures;
 use crate::secret::hide_secrets;
@@ -29,6 +29,8 @@ pub struct Board(Arc<Mutex<Contents>>);
 struct Contents {
     queries: BTreeMap<u64, ShownQuery>,
     jobs: BTreeMap<u64, JobFigures>,
+    /// The definition that each table had when a statement began to fill it, by its schema and its name.
+    definitions: BTreeMap<(String, String), Entry>,
     last_id: u64,
     looked_at: Option<Instant>,
 }
@@ -40,11 +42,16 @@ pub struct ShownQuery {
     /// The schema and the name of the table that it fills.
     #[serde(skip)]
     pub table: Option<(String, String)>,
+    /// What that table was then. Its name may since have been given to another.
+    #[serde(skip)]
+    pub definition: Option<Entry>,
     #[serde(skip)]
     pub sheet: Sheet,
     /// Counts the changes of `sheet`.
     pub version: u64,
     pub is_running: bool,
+    /// Why it has stopped, if it is a view that failed.
+    pub failure: Option<String>,
     pub pipeline: Option<StepFigures>,
 }
 
@@ -76,8 +83,10 @@ impl Board {
         contents.last_id
     }
 
-    pub(crate) fn add_query(&self, query: ShownQuery) -> u64 {
-        let (id, queries) = (self.new_id(), &mut self.0.lock().queries);
+    pub(crate) fn add_query(&self, mut query: ShownQuery) -> u64 {
+        let id = self.new_id();
+        let Contents { queries, definitions, .. } = &mut *self.0.lock();
+        query.definition = query.table.as_ref().and_then(|table| definitions.get(table)).cloned();
         let ended: Vec<u64> = queries.iter().filter(|(_, it)| !it.is_running).map(|(id, _)| *id).collect();
         ended.iter().rev().skip(ENDED_QUERIES).for_each(|id| drop(queries.remove(id)));
         queries.retain(|_, it| it.is_running || it.table.is_none() || it.table != query.table);
@@ -91,6 +100,23 @@ impl Board {
 
     pub(crate) fn forget_table(&self, table: &(String, String)) {
         self.0.lock().queries.retain(|_, query| query.table.as_ref() != Some(table));
+    }
+
+    /// A statement has changed `table`, so the queries that once filled it no longer show its rows. `filled` is its
+    /// definition, if that statement fills it.
+    pub(crate) fn table_changed(&self, table: (String, String), filled: Option<Entry>) {
+        let mut contents = self.0.lock();
+        contents.queries.retain(|_, query| query.is_running || query.table.as_ref() != Some(&table));
+        match filled {
+            Some(definition) => contents.definitions.insert(table, definition),
+            None => contents.definitions.remove(&table),
+        };
+    }
+
+    pub(crate) fn set_failure(&self, table: &(String, String), cause: Option<String>) {
+        for query in self.0.lock().queries.values_mut().filter(|query| query.table.as_ref() == Some(table)) {
+            query.failure = cause.clone();
+        }
     }
 
     pub(crate) fn set_job(&self, id: u64, figures: Option<JobFigures>) {
@@ -120,9 +146,11 @@ impl ShownQuery {
             title: table.map_or_else(|| origin.label(), |table| table.name.clone()),
             sql: hide_secrets(&origin.text()).into(),
             table: table.and_then(|table| Some((table.schema_name.clone()?, table.name.clone()))),
+            definition: None,
             sheet,
             version: 0,
             is_running: true,
+            failure: None,
             pipeline: None,
         }
     }

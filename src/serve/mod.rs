@@ -1,6 +1,7 @@
 //! The dashboard and the PostgreSQL port. Each has threads of its own, so that no client holds a stream back.
 
 mod dashboard;
+mod lobby;
 mod postgres;
 mod views;
 
@@ -39,6 +40,11 @@ impl Logins {
         };
         Ok((found.unwrap_or_else(|| Verifier::decoy(&self.secret, &name)), access))
     }
+}
+
+/// The `name` is the client's own text, so it is cut short and escaped.
+fn log_failed_login(place: &str, name: &str, peer: SocketAddr) {
+    tracing::warn!("a login to {place} as {:?} from {peer} failed", format!("{name:.64}"));
 }
 
 /// Threads that work until this is dropped.

@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use crate::catalog::{Catalog, escape};
 use crate::disk::unless_absent;
 use crate::session::Access;
-use crate::sql::{Create, TableName};
+use crate::sql::{Create, Statement, TableName, Target};
 use crate::{Error, Options, Result, Script, Session};
 
 /// A schema, and a name in it.
@@ -35,6 +35,15 @@ impl Job {
     }
 }
 
+/// Has queries, the dashboard and the metrics show that a view has stopped for this `cause`, or that it has not.
+fn set_failure(session: &Session, name: &Name, cause: Option<String>) {
+    metrics::gauge!("weir_view_failed", "view" => format!("{}.{}", name.0, name.1)).set(u8::from(cause.is_some()));
+    if let Some(board) = &session.options().board {
+        board.set_failure(name, cause.clone());
+    }
+    session.set_view_failure(name, cause);
+}
+
 impl Views {
     pub fn new(owner: Session, runtime: Handle) -> Self {
         Self { owner, runtime, jobs: Mutex::default() }
@@ -54,10 +63,19 @@ impl Views {
     }
 
     fn start(&self, name: &Name, script: Script, schema: &str, fresh: bool) -> Result<Job> {
-        let (session, name) = (self.session(name, schema, fresh, false)?, name.1.clone());
+        let session = self.session(name, schema, fresh, false)?;
         let own = session.clone();
+        let name = name.clone();
+        set_failure(&own, &name, None);
         let task = self.runtime.spawn(async move {
-            own.execute(script).await.inspect_err(|error| tracing::warn!("the view {name} has stopped: {error}"))
+            let ended = own.execute(script).await;
+            if let Err(error) = &ended
+                && !error.is_interrupted()
+            {
+                set_failure(&own, &name, Some(error.message().to_owned()));
+                tracing::warn!("the view {} has stopped: {error}", name.1);
+            }
+            ended
         });
         Ok(Job { session, task })
     }
@@ -115,11 +133,40 @@ impl Views {
         }
     }
 
+    /// What `statement` would drop or replace in `session`. It is an error if it would change a table that the server's
+    /// job is filling.
+    pub fn removed_by(&self, statement: &Statement, session: &Session) -> Result<Vec<Name>> {
+        let schema = session.catalog().current_schema().to_owned();
+        let qualified = |name| Catalog::qualify(&TableName::of(name)?, &schema);
+        let names = match statement {
+            Statement::Create(create) if create.or_replace => vec![qualified(&create.name)?],
+            Statement::Insert(insert) if let Target::Table(name) = &insert.target => {
+                self.has(&qualified(name)?)?;
+                Vec::new()
+            }
+            Statement::Drop { names, .. } => names.iter().map(qualified).collect::<Result<_>>()?,
+            Statement::DropSchema { name, cascade: true, .. } => {
+                let objects = session.visible()?.into_iter().map(|it| (it.schema, it.name));
+                objects.filter(|(schema, _)| *schema == name.value.to_lowercase()).collect()
+            }
+            _ => Vec::new(),
+        };
+        for name in &names {
+            self.has(name)?;
+        }
+        Ok(names)
+    }
+
     /// Fails if `script`, which drops or replaces `names`, would fail, or would leave another view without what it reads.
     pub async fn try_out(&self, names: &[Name], script: &Script, schema: &str) -> Result<()> {
         let Some(first) = names.first() else { return Ok(()) };
         let trial = self.session(first, schema, false, true)?;
         trial.execute(script.clone()).await?;
+        self.check_others(&trial, names).await
+    }
+
+    /// Fails if a view, other than those that have these `names`, lacks what it reads in the catalog of `trial`.
+    pub async fn check_others(&self, trial: &Session, names: &[Name]) -> Result<()> {
         for view in trial.visible()?.into_iter().filter(|it| it.create.materialized) {
             let name = (view.schema.clone(), view.name.clone());
             if !names.contains(&name) && self.state(&name).exists() && trial.plan_view(view).await.is_err() {
@@ -140,6 +187,7 @@ impl Views {
     }
 
     fn forget(&self, name: &Name) -> Result<()> {
+        set_failure(&self.owner, name, None);
         self.owner.options().board.iter().for_each(|board| board.forget_table(name));
         let removed = unless_absent(std::fs::remove_dir_all(self.state(name)));
         removed.map(drop).map_err(|error| Error::io("remove the view's checkpoint", error))

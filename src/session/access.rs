@@ -70,8 +70,28 @@ impl Resolver<'_> {
         matches!(self.session.access, Access::Role(_)) && self.views.is_empty()
     }
 
-    /// The answer is the same for a table that does not exist.
     pub fn check_readable(&self, name: &TableName) -> Result<()> {
+        self.check_granted(name)?;
+        self.check_current(name)
+    }
+
+    /// Fails if `name` is a materialized view that has stopped, so that no client takes its rows for current.
+    fn check_current(&self, name: &TableName) -> Result<()> {
+        let Ok(view) = Catalog::qualify(name, &self.schema) else { return Ok(()) };
+        let Some(cause) = self.session.view_failures.lock().get(&view).cloned() else { return Ok(()) };
+        if self.session.access == Access::Owner || !self.definition(name)?.create.materialized {
+            return Ok(());
+        }
+        let stopped = format!("the materialized view `{}` has stopped, so its rows are out of date", view.1);
+        Err(match self.session.access {
+            Access::Role(_) => Error::new(stopped).with_help("the server's log has the cause"),
+            _ => Error::new(format!("{stopped}: {cause}"))
+                .with_help("mend the cause and restart the server, or start over with CREATE OR REPLACE"),
+        })
+    }
+
+    /// The answer is the same for a table that does not exist.
+    fn check_granted(&self, name: &TableName) -> Result<()> {
         match name {
             _ if !self.is_restricted() => Ok(()),
             TableName::Location(_) => Err(denied("a role cannot name a file or an address")),

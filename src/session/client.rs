@@ -1,17 +1,19 @@
 //! What a server needs of sessions, beside running scripts.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use super::{Access, Session};
+use super::{Access, Session, state};
 use crate::catalog::{Catalog, Definition};
 use crate::page::Sheet;
 use crate::runtime::Shared;
-use crate::sql::Statement;
+use crate::sql::{ObjectKind, Statement, TableName, Target};
+use crate::types::UTC;
 use crate::{Options, Result, ResultKind, Script};
 
 impl Session {
@@ -28,7 +30,73 @@ impl Session {
         let options = Options { memory_limit: Some(self.shared.memory_limit), ..self.options().clone() };
         // The process's metrics are of its jobs.
         let shared = metrics::with_local_recorder(&metrics::NoopRecorder, || Shared::new(options));
-        Self { shared, ..self.clone() }
+        Self { shared, rows_written: Arc::default(), ..self.clone() }
+    }
+
+    /// A session that only plans its statements, on a copy of this one's catalog.
+    pub(crate) fn trial(&self) -> Result<Self> {
+        let options = Options { check_only: true, ..self.options().clone() };
+        let trial = metrics::with_local_recorder(&metrics::NoopRecorder, || self.sibling(options, Access::Owner))?;
+        for definition in self.temporary_definitions()? {
+            trial.catalog().put(&definition, None, || Ok(()))?;
+        }
+        Ok(trial)
+    }
+
+    pub(crate) fn temporary_definitions(&self) -> Result<Vec<Definition>> {
+        let mut definitions = self.catalog().definitions(crate::catalog::DEFAULT_SCHEMA)?;
+        definitions.retain(|definition| definition.create.temporary);
+        Ok(definitions)
+    }
+
+    /// How many rows its bounded statements have written since [`afresh`](Self::afresh).
+    pub(crate) fn rows_written(&self) -> usize {
+        self.rows_written.load(Relaxed)
+    }
+
+    pub(crate) fn memory_limit(&self) -> u64 {
+        self.shared.memory_limit
+    }
+
+    pub(crate) fn time_zone(&self) -> String {
+        self.state().config_options().execution.time_zone.as_deref().unwrap_or(UTC).to_owned()
+    }
+
+    pub(crate) fn set_time_zone(&self, zone: &str) -> Result<()> {
+        if self.time_zone() != zone {
+            let changed = state::in_time_zone(&self.state(), zone)?;
+            *self.state.lock() = Arc::new(changed);
+        }
+        Ok(())
+    }
+
+    /// Has clients' queries of a materialized view fail with the `cause` for which it stopped. `None` lets them again.
+    pub(crate) fn set_view_failure(&self, view: &(String, String), cause: Option<String>) {
+        let mut failures = self.view_failures.lock();
+        match cause {
+            Some(cause) => failures.insert(view.clone(), cause),
+            None => failures.remove(view),
+        };
+    }
+
+    /// Tells the dashboard which tables `statement` has changed, so that it shows no rows that they no longer have.
+    pub(super) fn note_changed_tables(&self, statement: &Statement) {
+        let Some(board) = &self.owner_board else { return };
+        let (names, fills) = match statement {
+            _ if self.options().check_only => return,
+            Statement::Create(create) if !create.temporary => {
+                (std::slice::from_ref(&create.name), create.kind == ObjectKind::Table && create.query.is_some())
+            }
+            Statement::Insert(insert) if let Target::Table(name) = &insert.target => (std::slice::from_ref(name), true),
+            Statement::Drop { names, .. } => (&names[..], false),
+            _ => return,
+        };
+        let catalog = self.catalog();
+        let qualified = |name| Catalog::qualify(&TableName::of(name).ok()?, catalog.current_schema()).ok();
+        for (schema, name) in names.iter().filter_map(qualified) {
+            let filled = if fills { catalog.find(&schema, &name, false).ok().flatten() } else { None };
+            board.table_changed((schema, name), filled.map(|definition| definition.entry));
+        }
     }
 
     pub(crate) fn options(&self) -> &Options {

@@ -56,6 +56,11 @@ pub struct Session {
     stop: CancellationToken,
     started: CancellationToken,
     access: Access,
+    rows_written: Arc<std::sync::atomic::AtomicUsize>,
+    /// The dashboard's, which a server's clients share though they show nothing on it.
+    owner_board: Option<crate::Board>,
+    /// Why each materialized view of a server that has failed did so, by its schema and its name.
+    view_failures: Arc<Mutex<std::collections::BTreeMap<(String, String), String>>>,
 }
 
 impl Session {
@@ -70,6 +75,7 @@ impl Session {
         let (catalog, shared) = (Catalog::open(options.warehouse.clone(), options.check_only)?, Shared::new(options));
         Ok(Self {
             state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),
+            owner_board: shared.options.board.clone(),
             shared,
             catalog: Arc::new(Mutex::new(catalog)),
             seen_columns: Arc::default(),
@@ -80,6 +86,8 @@ impl Session {
             stop: CancellationToken::new(),
             started: CancellationToken::new(),
             access: Access::Owner,
+            rows_written: Arc::default(),
+            view_failures: Arc::default(),
         })
     }
 

@@ -86,6 +86,7 @@ impl Runner {
                     done => break done.map_err(|error| origin.locate(error))?,
                 }
             }
+            self.session.note_changed_tables(&statement);
         }
         self.run_streams().await?;
         self.resume.start_over()?;

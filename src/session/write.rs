@@ -225,7 +225,9 @@ impl Session {
         let produce = async move {
             let mut rows = Bounded::plan(plan, &self.state(), &self.shared).await?.start()?;
             while let Some(batch) = rows.next().await {
-                if sender.send(Some(batch.map_err(explain_failure)?)).await.is_err() {
+                let batch = batch.map_err(explain_failure)?;
+                self.rows_written.fetch_add(batch.num_rows(), std::sync::atomic::Ordering::Relaxed);
+                if sender.send(Some(batch)).await.is_err() {
                     return Ok(());
                 }
             }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from conftest import program
+from conftest import Weir, program
 
 JOB = """
 CREATE TABLE sales AS SELECT 7 AS id, 'tea' AS item, CAST(2.50 AS DECIMAL(9,2)) AS price, DATE '2024-02-29' AS day,
@@ -79,3 +79,59 @@ def test_jdbc_lists_tables_and_fetches_rows(weir):
     done = subprocess.run(command, check=False, capture_output=True, text=True)
     want = ["public.sales TABLE", "public.items VIEW", "item text", *["tea 2.50 2024-02-29T10:00:00.250Z"] * 7, "25"]
     assert done.stdout.splitlines() == want, done.stderr
+
+
+VALUES: list[object] = [
+    "two '' quotes, a \\\\ and a \\n",
+    b"\\x00\x00'",
+    -(2**31),
+    -(2**63),
+    Decimal("0.05"),
+    Decimal("-0.000"),
+    Decimal("12E+5"),
+    Decimal("9" * 38),
+    Decimal("0." + "0" * 37 + "1"),
+    0.1,
+    -1e300,
+    float("inf"),
+    float("-inf"),
+    datetime.date(1, 1, 1),
+    datetime.datetime(2024, 3, 31, 2, 30, 0, 1),
+    datetime.datetime(2024, 11, 3, 5, tzinfo=datetime.UTC),
+    datetime.datetime(1850, 1, 1, tzinfo=datetime.UTC),
+    datetime.timedelta(days=-3, microseconds=5),
+    datetime.timedelta(0),
+]
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_value_comes_back_as_it_was_sent(weir: Weir, binary: bool) -> None:
+    url = f"postgres://analyst:analyst-word@{serve(weir)}/weir"
+    for zone in ["Europe/Berlin", "America/St_Johns"]:
+        with psycopg.connect(url, autocommit=True, options=f"-c TimeZone={zone}") as connection:
+            assert str(connection.info.timezone) == zone
+            for value in VALUES:
+                row = connection.execute("SELECT %b" if binary else "SELECT %t", (value,), binary=binary).fetchone()
+                assert row is not None
+                is_instant = isinstance(value, datetime.datetime) and value.tzinfo
+                assert (row[0].astimezone(datetime.UTC) if is_instant else row[0]) == value
+            sql = "SELECT -7Y, if(id = 0, INTERVAL '1' DAY, NULL), at - lag(at) OVER (ORDER BY id), price FROM sales"
+            cursor = connection.execute(sql, binary=binary)
+            assert cursor.fetchone() == (-7, None, None, Decimal("2.50"))
+            assert cursor.description and (cursor.description[3].precision, cursor.description[3].scale) == (9, 2)
+
+
+def test_values_are_spelled_as_postgresql_spells_them(weir: Weir) -> None:
+    address = serve(weir)
+    sql = "SELECT 'Infinity'::float8, 3D, INTERVAL '14 months -2 days 3.5 seconds', DATE '0001-01-01' - 1"
+    assert psql(address, sql) == "Infinity|3|1 year 2 mons -2 days +00:00:03.5|0001-12-31 BC\n"
+    sql = "SET IntervalStyle = iso_8601; SELECT INTERVAL '14 months -2 days 3.5 seconds'"
+    assert psql(address, sql).endswith("P1Y2M-2DT3.5S\n")
+
+
+def test_a_batch_that_fails_says_what_stays(weir: Weir) -> None:
+    with psycopg.connect(f"postgres://admin:admin-word@{serve(weir)}/weir", autocommit=True) as connection:
+        connection.execute("CREATE TABLE counts (n INT)")
+        with pytest.raises(psycopg.Error, match="the 2 changes before this stay applied"):
+            connection.cursor().executemany("INSERT INTO counts VALUES (%s)", [("1",), ("2",), ("three",)])
+        assert connection.execute("INSERT INTO counts SELECT * FROM counts").rowcount == 2

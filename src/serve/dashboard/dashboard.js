@@ -3,12 +3,18 @@
 
 const POLL_MS = 500;
 
+const token = new URLSearchParams(location.search).get("token");
+
 // The page may have been opened with a login in its address, which a request may not repeat.
-const address = (path) => location.origin + location.pathname + path;
+function address(path) {
+  const url = new URL(location.origin + location.pathname + path);
+  if (token) url.searchParams.set("token", token);
+  return url.href;
+}
 
 async function ask(path) {
   const response = await fetch(address(path));
-  if (!response.ok) throw new Error(await response.text());
+  if (!response.ok) throw Object.assign(new Error(await response.text()), { isRefusal: [401, 403].includes(response.status) });
   return response.json();
 }
 
@@ -93,6 +99,8 @@ class QueryPanel extends ResultPanel {
   update(query) {
     this.version = query.version;
     this.ended.hidden = query.is_running;
+    this.ended.textContent = query.failure ? `failed, so its rows are out of date: ${query.failure}` : "ended";
+    this.download.hidden = Boolean(query.failure);
     this.pipeline.root.hidden = !query.sql;
     if (query.pipeline) this.pipeline.content.replaceChildren(table(["Step", "Rows in", "Rows out", "State"], steps(query.pipeline), [1, 2, 3]));
     this.refresh();
@@ -142,10 +150,16 @@ async function poll() {
       const { now, jobs, queries } = await ask("status");
       showJobs(jobs, now);
       showQueries(queries);
-      say(queries.some(([, query]) => query.is_running) ? "live" : "no stream is running");
+      const failed = queries.find(([, query]) => query.failure);
+      if (failed) say(`the view ${failed[1].title} has failed`, "lost");
+      else say(queries.some(([, query]) => query.is_running) ? "live" : "no stream is running");
     }
-  } catch {
-    say("weir does not answer; this is what it last showed", "lost");
+  } catch (error) {
+    if (error.isRefusal) {
+      showJobs([]);
+      showQueries([]);
+    }
+    say(error.isRefusal ? error.message : "weir does not answer; this is what it last showed", "lost");
   }
   setTimeout(poll, POLL_MS);
 }

@@ -1,18 +1,20 @@
 //! The dashboard, `/metrics` and `/healthz`, over HTTP.
 
 mod guard;
+mod listener;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::{ConnectInfo, Path, Query, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use guard::{Grants, Guard};
+use listener::{LimitedListener, Peer};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use serde::Deserialize;
 use serde_json::json;
@@ -21,6 +23,7 @@ use tokio::task::spawn_blocking;
 use super::{Logins, Threads};
 use crate::observe::ShownQuery;
 use crate::page::{CHART_SCRIPT, RESULT_SCRIPT, STYLE};
+use crate::secret::random_bytes;
 use crate::{Board, Error, Result, TextFormat, TextWriter, types};
 
 const TABLE_ROWS: usize = 100;
@@ -37,6 +40,7 @@ static METRICS: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
 #[derive(Debug)]
 pub struct Dashboard {
     address: SocketAddr,
+    token: Option<String>,
     _threads: Threads,
 }
 
@@ -54,6 +58,17 @@ impl Dashboard {
 
     /// Serves `board` at `address`. The `logins` are asked for `always`, or else on any address but loopback.
     pub fn start(address: &str, board: Board, logins: Logins, always: bool) -> Result<Self> {
+        Self::serve(address, board, logins, always, None)
+    }
+
+    /// Serves `board` at `address`. On loopback it answers only those who have its [`url`](Self::url), and so not
+    /// every user of the machine. On any other address the `logins` are asked for.
+    pub fn start_with_token(address: &str, board: Board, logins: Logins) -> Result<Self> {
+        let token = format!("{:032x}", u128::from_be_bytes(random_bytes()?));
+        Self::serve(address, board, logins, false, Some(token))
+    }
+
+    fn serve(address: &str, board: Board, logins: Logins, always: bool, token: Option<String>) -> Result<Self> {
         let threads = Threads::new(1)?;
         let (bound, socket) = threads.listen(address, "--ui")?;
         let is_guarded = always || !bound.ip().is_loopback();
@@ -63,6 +78,8 @@ impl Dashboard {
         }
         let given = address.rsplit_once(':').map(|(name, _)| name.to_owned());
         let names = ["localhost".to_owned()].into_iter().chain(given).chain(sysinfo::System::host_name()).collect();
+        let token = if is_guarded { None } else { token };
+        let guard = Guard { names, logins: is_guarded.then_some(logins), token: token.clone() };
         let file = |kind: &'static str, content: fn() -> &'static str| {
             get(async move || ([(header::CONTENT_TYPE, format!("text/{kind}; charset=utf-8"))], content()))
         };
@@ -76,10 +93,11 @@ impl Dashboard {
             .route("/queries/{id}", get(view))
             .route("/queries/{id}/rows.csv", get(download))
             .route("/metrics", get(metrics))
-            .layer(from_fn_with_state(Arc::new(Guard { names, logins: is_guarded.then_some(logins) }), admit))
+            .layer(from_fn_with_state(Arc::new(guard), admit))
             .route("/healthz", get("ok\n"))
             .with_state(board);
-        threads.0.spawn(axum::serve(socket, routes).into_future());
+        let service = routes.into_make_service_with_connect_info::<Peer>();
+        threads.0.spawn(axum::serve(LimitedListener::new(socket), service).into_future());
         threads.0.spawn(async {
             // Until it is asked to, the recorder keeps every latency.
             while let Some(Some(metrics)) = METRICS.get() {
@@ -87,7 +105,13 @@ impl Dashboard {
                 tokio::time::sleep(Duration::from_secs(5)).await;
             }
         });
-        Ok(Self { address: bound, _threads: threads })
+        Ok(Self { address: bound, token, _threads: threads })
+    }
+
+    /// What to open in a browser, with the token if there is one.
+    pub fn url(&self) -> String {
+        let query = self.token.as_ref().map(|token| format!("?token={token}")).unwrap_or_default();
+        format!("http://{}/{query}", self.address)
     }
 
     /// Where it listens.
@@ -96,12 +120,19 @@ impl Dashboard {
     }
 }
 
-async fn admit(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
-    if let Some(refusal) = guard.foreign(request.headers()) {
+async fn admit(
+    State(guard): State<Arc<Guard>>,
+    ConnectInfo(Peer(peer)): ConnectInfo<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    if let Some(refusal) =
+        guard.foreign(request.headers()).or_else(|| guard.without_token(request.uri(), request.headers()))
+    {
         return refusal;
     }
     let headers = request.headers().clone();
-    let Ok(Some(grants)) = spawn_blocking(move || guard.grants(&headers)).await else {
+    let Ok(Some(grants)) = spawn_blocking(move || guard.grants(&headers, peer)).await else {
         let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="weir", charset="UTF-8""#)];
         return (StatusCode::UNAUTHORIZED, challenge, "log in as admin, or as a role\n").into_response();
     };
@@ -110,20 +141,22 @@ async fn admit(State(guard): State<Arc<Guard>>, mut request: Request, next: Next
     let headers = [
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
         (header::CACHE_CONTROL, "no-store"),
     ];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 
-/// `query` as it may be seen. Its SQL and its pipeline name other tables, so a role gets only its rows.
+/// `query` as it may be seen. Its SQL, its pipeline and its errors name other tables, so a role gets only its rows, and
+/// only while the table that it is granted is the one that the query filled.
 fn permitted(query: ShownQuery, grants: &Grants) -> Option<ShownQuery> {
-    match grants {
-        None => Some(query),
-        Some(grants) => {
-            grants.contains(query.table.as_ref()?).then(|| ShownQuery { sql: String::new(), pipeline: None, ..query })
-        }
+    let Some(grants) = grants else { return Some(query) };
+    if grants.get(query.table.as_ref()?)? != query.definition.as_ref()? {
+        return None;
     }
+    let failure = query.failure.as_ref().map(|_| "the server's log has the cause".to_owned());
+    Some(ShownQuery { sql: String::new(), pipeline: None, failure, ..query })
 }
 
 async fn status(State(board): State<Board>, Extension(grants): Extension<Grants>) -> Json<serde_json::Value> {
@@ -165,6 +198,9 @@ async fn download(
     Query(filter): Query<Filter>,
 ) -> Response {
     let work = move |query: ShownQuery| {
+        if let Some(cause) = query.failure {
+            return Ok((StatusCode::CONFLICT, format!("the view has stopped: {cause}\n")).into_response());
+        }
         let (writer, mut text) = (TextWriter::new(TextFormat::Delimited(b','), query.sheet.schema.clone()), Vec::new());
         writer.header(&mut text);
         writer.rows(&query.sheet.select(&filter.key)?.batch, &mut text)?;

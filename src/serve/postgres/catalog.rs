@@ -49,6 +49,12 @@ impl TableProvider for Listed {
     }
 }
 
+/// Adds a function with no arguments.
+fn register_constant(context: &SessionContext, name: &str, value: Option<String>) {
+    let answer = move |_: &[ColumnarValue]| Ok(ColumnarValue::Scalar(ScalarValue::Utf8(value.clone())));
+    context.register_udf(create_udf(name, Vec::new(), DataType::Utf8, Volatility::Stable, Arc::new(answer)));
+}
+
 pub struct PgCatalog {
     context: SessionContext,
     parser: PostgresCompatibilityParser,
@@ -84,11 +90,14 @@ impl PgCatalog {
         }
         setup_pg_catalog(&context, DATABASE, EmptyContextProvider).map_err(|error| *error)?;
         let version = format!("PostgreSQL {VERSION} (weir {})", env!("CARGO_PKG_VERSION"));
-        for (name, value) in [("version", version), ("session_user", user.to_owned())] {
-            let answer = move |_: &[ColumnarValue]| Ok(ColumnarValue::Scalar(ScalarValue::from(value.as_str())));
-            context.register_udf(create_udf(name, Vec::new(), DataType::Utf8, Volatility::Stable, Arc::new(answer)));
-        }
+        register_constant(&context, "version", Some(version));
+        register_constant(&context, "session_user", Some(user.to_owned()));
         Ok(Arc::new(Self { context, parser: PostgresCompatibilityParser::new(), entries }))
+    }
+
+    /// Has `current_schema()` give `schema`.
+    pub fn use_schema(&self, schema: Option<String>) {
+        register_constant(&self.context, "current_schema", schema);
     }
 
     pub async fn plan(&self, sql: &str) -> Result<DataFrame> {

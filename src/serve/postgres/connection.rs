@@ -1,45 +1,41 @@
-//! One client: its session, and what each of its statements comes to.
+//! One connection: who has logged in, and the limits within which its statements run.
 
 use std::collections::HashMap;
+use std::future::pending;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::ScalarValue;
-use datafusion::physical_plan::stream::RecordBatchReceiverStream;
-use datafusion::prelude::DataFrame;
-use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pgwire::api::Type;
+use pgwire::error::{ErrorInfo, PgWireError, PgWireResult};
+use pgwire::messages::response::TransactionStatus;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Port;
-use super::catalog::PgCatalog;
+use super::client::Client;
+use super::limits::{RESERVED_FOR_ADMIN, max_connections, outgrown};
 use super::login::Attempt;
-use super::request::{Kind, PUBLIC, Request};
-use super::rows::{Table, plain};
-use crate::catalog::Catalog;
-use crate::session::{Access, text_table};
-use crate::sql::{Statement, TableName, Target};
-use crate::{Error, Mode, Options, Result, Script, Session};
+use super::prepared::Prepared;
+use super::settings::{REPORTED, Values, time_text};
+use super::{Port, failure};
+use crate::Error;
+use crate::session::Access;
 
 pub struct Connection {
     pub port: Arc<Port>,
     pub attempt: Mutex<Option<Attempt>>,
-    /// The types of the columns that each prepared statement was said to give.
-    pub told: Mutex<HashMap<String, Vec<Type>>>,
-    client: OnceLock<Client>,
+    pub prepared: Mutex<Prepared>,
+    /// The types of the columns that each prepared statement was said to give, by a hash of its text.
+    pub told: Mutex<HashMap<u64, Vec<Type>>>,
+    /// How many statements of the current message, or since the last Sync, have changed something.
+    pub changes: AtomicUsize,
+    /// The settings as the client was last told them.
+    reported: Mutex<Values>,
+    client: OnceLock<Arc<Client>>,
+    /// That with which another connection may cancel its query.
+    key: OnceLock<(i32, i32)>,
     /// What a cancel request stops: the statements under way, which are several where portals are open.
     running: Mutex<CancellationToken>,
-}
-
-/// Who has logged in.
-pub struct Client {
-    name: String,
-    access: Access,
-    key: (i32, i32),
-    session: Session,
-    catalog: Mutex<Option<Arc<PgCatalog>>>,
 }
 
 impl Connection {
@@ -47,142 +43,107 @@ impl Connection {
         Arc::new(Self {
             port,
             attempt: Mutex::default(),
+            prepared: Mutex::default(),
             told: Mutex::default(),
+            changes: AtomicUsize::new(0),
+            reported: Mutex::default(),
             client: OnceLock::new(),
+            key: OnceLock::new(),
             running: Mutex::default(),
         })
     }
 
-    pub fn log_in(&self, name: &str, access: Access, key: (i32, i32)) -> Result<()> {
-        let owner = &self.port.logins.session;
-        let options = Options { mode: Mode::Batch, board: None, state: None, fresh: false, ..owner.options().clone() };
-        let session = owner.sibling(options, access.clone())?;
-        let _ = self.client.set(Client { name: name.to_owned(), access, key, session, catalog: Mutex::default() });
+    /// Lets in a `client` whose password is right, if there is room.
+    pub fn log_in(self: &Arc<Self>, client: Client, key: (i32, i32)) -> PgWireResult<()> {
+        let limit = max_connections() - if client.access == Access::Admin { 0 } else { RESERVED_FOR_ADMIN };
+        let mut connections = self.port.connections.lock();
+        if connections.len() >= limit {
+            let message = format!("too many connections: {limit} clients are logged in");
+            return Err(failure("53300", message).hint("close some, or share them through a pool").into());
+        }
+        connections.insert(key, Arc::downgrade(self));
+        self.key.get_or_init(|| key);
+        self.client.get_or_init(|| Arc::new(client));
         Ok(())
     }
 
-    fn client(&self) -> Result<&Client> {
-        self.client.get().ok_or_else(|| Error::new("log in first"))
+    pub fn client(&self) -> PgWireResult<Arc<Client>> {
+        self.client.get().cloned().ok_or_else(|| failure("08P01", "log in first").into())
     }
 
     pub fn cancellation(&self) -> CancellationToken {
         self.running.lock().clone()
     }
 
-    /// Does `work` on the threads of the queries, unless it is cancelled.
-    pub async fn apart<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-        let task = AbortOnDropHandle::new(self.port.queries.0.spawn(work));
-        self.cancellation().run_until_cancelled(task).await.ok_or_else(Error::interrupted)??
-    }
-
     pub fn cancel(&self) {
         std::mem::take(&mut *self.running.lock()).cancel();
     }
 
-    /// The columns of the rows that `request` gives, if any.
-    pub async fn describe(&self, request: &Request, values: &[ScalarValue]) -> Result<Option<SchemaRef>> {
-        let client = self.client()?;
-        Ok(match request.kind {
-            Kind::Weir => client.session.afresh().columns(client.script(request, values)?).await?.map(|it| plain(&it)),
-            Kind::Catalog => Some(client.plan_of_catalog(request, values).await?.schema().inner().clone()),
-            Kind::Setting(name, _) => Some(text_table([name], [])?.schema()),
-            _ => None,
-        })
-    }
-
-    /// Runs `request`, up to its first rows if it gives any.
-    pub async fn run(
+    /// Does `work` on the threads of the queries, unless it is cancelled.
+    pub async fn apart<T: Send + 'static>(
         &self,
-        request: &Request,
-        values: &[ScalarValue],
-        is_in_transaction: bool,
-    ) -> Result<Option<Table>> {
+        work: impl Future<Output = PgWireResult<T>> + Send + 'static,
+    ) -> PgWireResult<T> {
+        let task = AbortOnDropHandle::new(self.port.queries.0.spawn(work));
+        self.cancellation().run_until_cancelled(task).await.ok_or_else(Error::interrupted)?.map_err(Error::from)?
+    }
+
+    /// Does the `work` of one statement, and drops it once it takes too long or, for a role, too much memory.
+    pub async fn within_limits<T>(&self, work: impl Future<Output = PgWireResult<T>>) -> PgWireResult<T> {
         let client = self.client()?;
-        Ok(match request.kind {
-            Kind::Weir => return self.run_own(client.script(request, values)?, is_in_transaction).await,
-            Kind::Catalog => {
-                let plan = client.plan_of_catalog(request, values).await?;
-                let schema = plan.schema().inner().clone();
-                let (mut batches, mut relay) =
-                    (plan.execute_stream().await?, RecordBatchReceiverStream::builder(schema.clone(), 1));
-                let sender = relay.tx();
-                relay.spawn(async move {
-                    while let Some(batch) = batches.next().await
-                        && sender.send(batch).await.is_ok()
-                    {}
-                    Ok(())
-                });
-                Some(Table { schema, batches: relay.build().err_into().boxed() })
-            }
-            Kind::Setting(name, value) => {
-                let batch = text_table([name], [[value.to_owned()]])?;
-                Some(Table { schema: batch.schema(), batches: stream::iter([Ok(batch)]).boxed() })
-            }
-            _ => None,
-        })
-    }
-
-    async fn run_own(&self, script: Script, is_in_transaction: bool) -> Result<Option<Table>> {
-        let (client, views) = (self.client()?, &self.port.views);
-        let (session, mut statements) = (client.session.afresh(), script.parse(&client.session.options().variables)?);
-        let (Some((statement, _)), []) = (statements.pop(), &statements[..]) else {
-            return Err(Error::new("one statement is needed here"));
+        let max_time = client.transaction.lock().statement_time();
+        let timed_out = async {
+            let Some(time) = max_time else { return pending().await };
+            tokio::time::sleep(time).await;
+            let hint = format!("statement_timeout is {}; the server's --role-timeout limits a role's", time_text(time));
+            PgWireError::from(failure("57014", "canceling statement due to statement timeout").hint(hint))
         };
-        session.check_allowed(&statement)?;
-        if is_in_transaction && statement.has_effects() {
-            return Err(Error::new("weir has no transactions, so this could not be rolled back")
-                .with_help("turn autocommit on"));
+        tokio::select! {
+            biased;
+            done = work => done,
+            error = timed_out => Err(error),
+            error = outgrown(client.session.memory_limit()), if client.access != Access::Admin => Err(error),
         }
-        let schema = session.catalog().current_schema().to_owned();
-        let qualified = |name| Catalog::qualify(&TableName::of(name)?, &schema);
-        let dropped = match &statement {
-            Statement::Create(create) if create.materialized => {
-                return views.create(create, script, &schema).await.map(|()| None);
-            }
-            Statement::Create(create) if create.or_replace => vec![qualified(&create.name)?],
-            Statement::Insert(insert) if let Target::Table(name) = &insert.target => {
-                views.has(&qualified(name)?).map(|_| Vec::new())?
-            }
-            Statement::Drop { names, .. } => names.iter().map(qualified).collect::<Result<_>>()?,
-            Statement::DropSchema { name, cascade: true, .. } => {
-                let objects = session.visible()?.into_iter().map(|it| (it.schema, it.name));
-                objects.filter(|(schema, _)| *schema == name.value.to_lowercase()).collect()
-            }
-            _ => Vec::new(),
-        };
-        views.try_out(&dropped, &script, &schema).await?;
-        for name in &dropped {
-            if views.has(name)? {
-                views.end(name).await?;
-            }
-        }
-        let mut run = session.run([script]);
-        let Some(mut rows) = run.try_next().await? else { return Ok(None) };
-        rows.run = Some(Box::new(run));
-        Ok(Some(Table {
-            schema: plain(rows.schema()),
-            batches: rows.map_err(move |error| session.discreet(error)).boxed(),
-        }))
-    }
-}
-
-impl Client {
-    fn script(&self, request: &Request, values: &[ScalarValue]) -> Result<Script> {
-        let has_public = self.session.catalog().schemas()?.iter().any(|schema| schema == PUBLIC);
-        let script = Script::from(request.text(values, has_public)?);
-        Ok(if self.access == Access::Admin { script } else { script.without_variables() })
     }
 
-    async fn plan_of_catalog(&self, request: &Request, values: &[ScalarValue]) -> Result<DataFrame> {
-        let old = self.catalog.lock().clone();
-        let catalog = PgCatalog::current(old, &self.session.afresh(), &self.name).await?;
-        *self.catalog.lock() = Some(catalog.clone());
-        catalog.plan(&request.text(values, false)?).await
+    /// The reported settings that the client has not been told yet.
+    pub fn changed_settings(&self) -> PgWireResult<Values> {
+        let client = self.client()?;
+        let mut reported = self.reported.lock();
+        let current = REPORTED.into_iter().map(|name| (name, client.setting(name)));
+        let changed: Values = current.filter(|(name, value)| reported.get(name) != Some(value)).collect();
+        reported.extend(changed.clone());
+        Ok(changed)
+    }
+
+    /// At the end of a message, or at a Sync.
+    pub fn finish_batch(&self) -> PgWireResult<()> {
+        let client = self.client()?;
+        let mut transaction = client.transaction.lock();
+        transaction.commit_if_implicit();
+        if transaction.status == TransactionStatus::Idle {
+            self.prepared.lock().close_portals();
+        }
+        self.changes.store(0, Relaxed);
+        Ok(())
+    }
+
+    /// Undoes what `error` undoes in PostgreSQL, as far as that can be done, and has it say what stays.
+    pub fn fail(&self, error: PgWireError) -> PgWireResult<PgWireError> {
+        self.client()?.transaction.lock().fail();
+        let mut error = ErrorInfo::from(error);
+        let changes = self.changes.swap(0, Relaxed);
+        if changes > 0 {
+            error.message += &format!(" (weir has no transactions: the {changes} changes before this stay applied)");
+        }
+        Ok(PgWireError::UserError(error.into()))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.client.get().map(|client| self.port.connections.lock().remove(&client.key));
+        if let Some(key) = self.key.get() {
+            self.port.connections.lock().remove(key);
+        }
     }
 }

@@ -1,20 +1,25 @@
 //! SCRAM-SHA-256, against stored keys. The library's own needs a secret that is as good as the password.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::{Sink, SinkExt};
 use pgwire::api::auth::sasl::scram::random_nonce;
-use pgwire::api::auth::{self, DefaultServerParameterProvider, StartupHandler};
+use pgwire::api::auth::{self, StartupHandler};
+use pgwire::api::query::send_ready_for_query;
 use pgwire::api::{ClientInfo, METADATA_USER, PgWireConnectionState};
-use pgwire::error::{ErrorInfo, PgWireError, PgWireResult};
-use pgwire::messages::startup::{Authentication, SecretKey};
+use pgwire::error::{PgWireError, PgWireResult};
+use pgwire::messages::response::TransactionStatus;
+use pgwire::messages::startup::{Authentication, BackendKeyData, SecretKey};
 use pgwire::messages::{PgWireBackendMessage, PgWireFrontendMessage};
 
-use super::protocol::Handlers;
+use super::client::Client;
+use super::protocol::{Handlers, announce_changes};
+use super::{failure, settings};
 use crate::catalog::Verifier;
 use crate::secret::random_bytes;
+use crate::serve::log_failed_login;
 use crate::session::Access;
 
 const METHOD: &str = "SCRAM-SHA-256";
@@ -27,13 +32,14 @@ pub struct Attempt {
     name: String,
     verifier: Verifier,
     access: Access,
+    /// What the client sent with its name. The settings among it count once the password is right.
+    parameters: BTreeMap<String, String>,
     /// The messages so far, and the nonce, once the client has sent its first.
     begun: Option<(String, String)>,
 }
 
-/// Any lesser error would leave the connection open, as if it had logged in.
 fn refusal(message: impl ToString) -> PgWireError {
-    PgWireError::UserError(ErrorInfo::new("FATAL".into(), "28P01".into(), message.to_string()).into())
+    failure("28P01", message.to_string()).into()
 }
 
 impl Attempt {
@@ -63,19 +69,22 @@ impl StartupHandler for Handlers {
     {
         let (connection, port) = (&self.0, &self.0.port);
         let attempt = connection.attempt.lock().take();
-        let failed =
-            |attempt: &Attempt| refusal(format!("password authentication failed for user \"{}\"", attempt.name));
+        let peer = client.socket_addr();
+        let failed = |attempt: &Attempt| {
+            log_failed_login("the PostgreSQL port", &attempt.name, peer);
+            refusal(format!("password authentication failed for user \"{}\"", attempt.name))
+        };
         let (attempt, reply) = match (message, attempt) {
             (PgWireFrontendMessage::Startup(_), None) if port.tls.is_some() && !client.is_secure() => {
                 return Err(refusal("this server needs TLS: connect with sslmode=require"));
             }
             (PgWireFrontendMessage::Startup(startup), None) => {
                 auth::protocol_negotiation(client, &startup).await.map_err(refusal)?;
-                auth::save_startup_parameters_to_metadata(client, &startup);
                 client.set_state(PgWireConnectionState::AuthenticationInProgress);
                 let name = startup.parameters.get(METADATA_USER).cloned().unwrap_or_default();
                 let (verifier, access) = port.logins.find(&name).map_err(|_| refusal("the roles cannot be read"))?;
-                (Attempt { name, verifier, access, begun: None }, Authentication::SASL(vec![METHOD.into()]))
+                let attempt = Attempt { name, verifier, access, parameters: startup.parameters, begun: None };
+                (attempt, Authentication::SASL(vec![METHOD.into()]))
             }
             (PgWireFrontendMessage::PasswordMessageFamily(message), Some(mut attempt)) if attempt.begun.is_none() => {
                 let first = message.into_sasl_initial_response().ok().filter(|it| it.auth_method == METHOD);
@@ -87,15 +96,15 @@ impl StartupHandler for Handlers {
                 let reply = Authentication::SASLFinal(reply.ok_or_else(|| failed(&attempt))?.into());
                 client.feed(PgWireBackendMessage::Authentication(reply)).await?;
                 let random = || random_bytes().map(i32::from_be_bytes).map_err(refusal);
-                let (key, mut parameters) =
-                    ((random()? & i32::MAX, random()?), DefaultServerParameterProvider::default());
-                (parameters.server_version, parameters.is_superuser) =
-                    (VERSION.into(), attempt.access == Access::Admin);
-                (parameters.time_zone, parameters.date_style) = ("UTC".into(), "ISO, MDY".into());
-                connection.log_in(&attempt.name, attempt.access, key).map_err(refusal)?;
-                port.connections.lock().insert(key, Arc::downgrade(connection));
-                client.set_pid_and_secret_key(key.0, SecretKey::I32(key.1));
-                return auth::finish_authentication(client, &parameters).await;
+                let key = (random()? & i32::MAX, random()?);
+                let asked = settings::of_login(&attempt.parameters)?;
+                connection.log_in(Client::new(port.clone(), &attempt.name, attempt.access, asked)?, key)?;
+                client.feed(PgWireBackendMessage::Authentication(Authentication::Ok)).await?;
+                announce_changes(connection, client).await?;
+                let key = BackendKeyData::new(key.0, SecretKey::I32(key.1));
+                client.feed(PgWireBackendMessage::BackendKeyData(key)).await?;
+                client.set_state(PgWireConnectionState::ReadyForQuery);
+                return send_ready_for_query(client, TransactionStatus::Idle).await;
             }
             _ => return Err(refusal("log in first")),
         };

@@ -1,11 +1,22 @@
 //! The PostgreSQL protocol, over a warehouse.
 
 mod catalog;
+mod client;
+mod command;
 mod connection;
+mod limits;
 mod login;
+mod parameters;
+mod prepared;
 mod protocol;
+mod rehearsal;
 mod request;
 mod rows;
+mod settings;
+mod socket;
+mod transaction;
+mod values;
+mod zone;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -15,12 +26,14 @@ use std::time::Duration;
 
 use connection::Connection;
 use parking_lot::Mutex;
-use pgwire::tokio::{TlsAcceptor, process_socket};
+use pgwire::tokio::TlsAcceptor;
+use rows::failure;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 
+use super::lobby::Lobby;
 use super::views::Views;
 use super::{Logins, Threads};
 use crate::{Error, Result};
@@ -43,6 +56,7 @@ struct Port {
     /// Apart from those of the sockets, so that a cancel request is heard however busy these are.
     queries: Threads,
     tls: Option<TlsAcceptor>,
+    role_timeout: Mutex<Option<Duration>>,
     /// By the key with which another connection may cancel its query.
     connections: Mutex<HashMap<(i32, i32), Weak<Connection>>>,
 }
@@ -59,6 +73,9 @@ fn acceptor((certificate, key): (&Path, &Path)) -> Result<TlsAcceptor> {
 }
 
 impl Server {
+    /// How long a statement of a role may take, unless [`set_role_timeout`](Self::set_role_timeout) changes that.
+    pub const ROLE_TIMEOUT: Duration = Duration::from_secs(60);
+
     /// Takes `address` for the session of `logins`, which needs a warehouse. With a certificate and its key, in PEM
     /// files, every client must use TLS. Materialized views run on the tokio runtime that this is called from.
     pub fn bind(address: &str, logins: Logins, tls: Option<(&Path, &Path)>) -> Result<Self> {
@@ -70,9 +87,20 @@ impl Server {
         // With threads to spare, a light query need not wait for a turn of a heavy one.
         let (threads, queries) = (Threads::new(cores)?, Threads::new(2 * cores + 2)?);
         let (address, socket) = threads.listen(address, "--postgres")?;
-        let port =
-            Port { logins, views: Views::new(session, Handle::current()), queries, tls, connections: Mutex::default() };
+        let port = Port {
+            logins,
+            views: Views::new(session, Handle::current()),
+            queries,
+            tls,
+            role_timeout: Mutex::new(Some(Self::ROLE_TIMEOUT)),
+            connections: Mutex::default(),
+        };
         Ok(Self { address, threads, socket: Mutex::new(Some(socket)), port: Arc::new(port) })
+    }
+
+    /// Sets how long a statement may take for the roles that log in from now on. `None` is no limit.
+    pub fn set_role_timeout(&self, timeout: Option<Duration>) {
+        *self.port.role_timeout.lock() = timeout;
     }
 
     /// Where it listens.
@@ -86,11 +114,13 @@ impl Server {
         let (Some(socket), port) = (self.socket.lock().take(), self.port.clone()) else { return Ok(()) };
         port.views.resume().await?;
         self.threads.0.spawn(async move {
+            let mut lobby = Lobby::new(limits::max_logins());
             loop {
                 match socket.accept().await {
                     Ok((client, _)) => {
-                        let handlers = protocol::Handlers(Connection::new(port.clone()));
-                        tokio::spawn(process_socket(client, port.tls.clone(), handlers));
+                        tokio::spawn(socket::serve(client, port.clone(), lobby.enter()));
+                        // So that a connection which was evicted is closed before the next is taken.
+                        tokio::task::yield_now().await;
                     }
                     // Out of files, most likely, until some client leaves.
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,

@@ -1,111 +1,125 @@
 //! The messages of the simple and the extended protocol.
 
 use std::fmt::Debug;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use arrow_pg::datatypes::df::deserialize_parameters_with_server_types;
 use async_trait::async_trait;
-use datafusion::common::{ParamValues, ScalarValue};
 use futures::{Sink, SinkExt};
-use pgwire::api::auth::StartupHandler;
 use pgwire::api::cancel::CancelHandler;
 use pgwire::api::portal::{Format, Portal, PortalExecutionState};
 use pgwire::api::query::{self, ExtendedQueryHandler, SimpleQueryHandler};
 use pgwire::api::results::{DescribePortalResponse, DescribeStatementResponse, FieldInfo, Response, Tag};
 use pgwire::api::stmt::{NoopQueryParser, StoredStatement};
 use pgwire::api::store::{Entry, PortalStore};
-use pgwire::api::{ClientInfo, ClientPortalStore, DEFAULT_NAME, PgWireServerHandlers, Type};
+use pgwire::api::{ClientInfo, ClientPortalStore, DEFAULT_NAME, Type};
 use pgwire::error::{PgWireError, PgWireResult};
 use pgwire::messages::PgWireBackendMessage;
 use pgwire::messages::cancel::CancelRequest;
-use pgwire::messages::extendedquery::Execute;
-use pgwire::messages::response::{EmptyQueryResponse, TransactionStatus};
-use pgwire::messages::startup::SecretKey;
+use pgwire::messages::extendedquery::{self, Execute};
+use pgwire::messages::response::EmptyQueryResponse;
+use pgwire::messages::startup::{ParameterStatus, SecretKey};
 
+use super::client::Outcome;
+use super::command::Command;
 use super::connection::Connection;
+use super::parameters::{self, Parameter};
 use super::request::{Kind, Request};
 use super::rows::fields;
-use crate::{Error, Result};
-
-/// The library gathers what a client fetches at once. A client that asks for more than this gets all, as it comes.
-const FETCHED_ROWS: i32 = 1 << 20;
+use super::settings::INTERVAL_STYLE;
+use crate::Error;
 
 const REMEMBERED_STATEMENTS: usize = 1000;
 
-#[derive(Clone)]
 pub struct Handlers(pub Arc<Connection>);
 
-impl PgWireServerHandlers for Handlers {
-    fn simple_query_handler(&self) -> Arc<impl SimpleQueryHandler> {
-        Arc::new(self.clone())
-    }
-
-    fn extended_query_handler(&self) -> Arc<impl ExtendedQueryHandler> {
-        Arc::new(self.clone())
-    }
-
-    fn startup_handler(&self) -> Arc<impl StartupHandler> {
-        Arc::new(self.clone())
-    }
-
-    fn cancel_handler(&self) -> Arc<impl CancelHandler> {
-        Arc::new(self.clone())
-    }
-}
-
-fn only_request(sql: &str) -> Result<Option<Request>> {
+fn only_request(sql: &str) -> PgWireResult<Option<Request>> {
     let mut requests = Request::split(sql)?;
-    if requests.len() > 1 { Err(Error::new("a prepared statement is one statement")) } else { Ok(requests.pop()) }
+    if requests.len() > 1 {
+        return Err(Error::new("a prepared statement is one statement").into());
+    }
+    Ok(requests.pop())
 }
 
 fn types(columns: &[FieldInfo]) -> Vec<Type> {
     columns.iter().map(|column| column.datatype().clone()).collect()
 }
 
-fn values(portal: &Portal<String>) -> PgWireResult<Vec<ScalarValue>> {
-    if matches!(&portal.parameter_format, Format::Individual(codes) if codes.len() != portal.parameter_len()) {
-        return Err(Error::new("there are not as many formats as parameters").into());
-    }
-    // Of a parameter with no type, the library would drop a NULL and make an array of `{…}`.
-    match deserialize_parameters_with_server_types(portal, &[], &vec![Some(&Type::TEXT); portal.parameter_len()])? {
-        ParamValues::List(all) if all.len() == portal.parameter_len() => {
-            Ok(all.into_iter().map(|it| it.value).collect())
-        }
-        _ => Err(Error::new("a parameter is of a type that weir does not know").into()),
-    }
+fn hash(sql: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(sql)
 }
 
 impl Handlers {
-    async fn answer(
-        &self,
-        request: &Request,
-        values: &[ScalarValue],
-        format: &Format,
-        status: TransactionStatus,
-    ) -> PgWireResult<Response> {
-        let (cancel, tag) = (self.0.cancellation(), Tag::new(&request.tag()));
-        let (connection, own, values) = (self.0.clone(), request.clone(), values.to_vec());
-        let done = self.0.apart(async move { connection.run(&own, &values, status != TransactionStatus::Idle).await });
-        Ok(match (done.await?, &request.kind) {
-            (Some(table), _) => Response::Query(table.respond(format, cancel)?),
-            (_, Kind::Begin) => Response::TransactionStart(tag),
-            (_, Kind::End) => Response::TransactionEnd(tag),
-            _ => Response::Execution(tag),
+    async fn answer(&self, request: Request, parameters: Vec<Parameter>, format: &Format) -> PgWireResult<Response> {
+        let connection = &self.0;
+        let client = connection.client()?;
+        let cancel = connection.cancellation();
+        let has_iso_intervals = client.setting(INTERVAL_STYLE) == "iso_8601";
+        let kind = request.kind.clone();
+        let outcome = connection.apart(async move { client.run(&request, &parameters).await }).await?;
+        match kind {
+            Kind::Command(Command::Deallocate(name)) => connection.prepared.lock().deallocate(name.as_deref()),
+            Kind::Command(Command::DiscardAll) => connection.prepared.lock().deallocate(None),
+            Kind::Command(Command::End { .. }) => {
+                connection.prepared.lock().close_portals();
+                connection.changes.store(0, Relaxed);
+            }
+            _ => {}
+        }
+        Ok(match outcome {
+            Outcome::Rows(table) => Response::Query(table.respond(format, has_iso_intervals, cancel)?),
+            Outcome::Done(tag) => Response::Execution(tag),
+            Outcome::Changed(tag) => {
+                connection.changes.fetch_add(1, Relaxed);
+                Response::Execution(tag)
+            }
         })
     }
 
-    async fn columns(&self, sql: &str, values: &[ScalarValue], format: &Format) -> PgWireResult<Vec<FieldInfo>> {
+    async fn columns(&self, sql: &str, parameters: Vec<Parameter>, format: &Format) -> PgWireResult<Vec<FieldInfo>> {
         let Some(request) = only_request(sql)? else { return Ok(Vec::new()) };
-        let (connection, values) = (self.0.clone(), values.to_vec());
-        let described = self.0.apart(async move { connection.describe(&request, &values).await }).await?;
-        let columns = described.map_or(Ok(Vec::new()), |schema| fields(&schema, format))?;
+        let client = self.0.client()?;
+        let described = self.0.apart(async move { client.describe(&request, &parameters).await });
+        let columns =
+            self.0.within_limits(described).await?.map_or(Ok(Vec::new()), |schema| fields(&schema, format))?;
         let mut told = self.0.told.lock();
         if told.len() >= REMEMBERED_STATEMENTS {
             told.clear();
         }
-        told.insert(sql.to_owned(), types(&columns));
+        told.insert(hash(sql), types(&columns));
         Ok(columns)
     }
+
+    /// Ends a message, or the messages up to a Sync, and asks for more.
+    async fn finish<C>(&self, client: &mut C) -> PgWireResult<()>
+    where
+        C: ClientInfo + Sink<PgWireBackendMessage, Error: Debug> + Unpin,
+        PgWireError: From<C::Error>,
+    {
+        self.0.finish_batch()?;
+        announce_changes(&self.0, client).await?;
+        let status = client.transaction_status();
+        query::send_ready_for_query(client, status).await
+    }
+}
+
+/// Tells a client its warnings and the settings that have changed, and the library where its transaction stands.
+pub async fn announce_changes<C>(connection: &Connection, socket: &mut C) -> PgWireResult<()>
+where
+    C: ClientInfo + Sink<PgWireBackendMessage, Error: Debug> + Unpin,
+    PgWireError: From<C::Error>,
+{
+    let client = connection.client()?;
+    socket.set_transaction_status(client.transaction.lock().status);
+    let warnings = std::mem::take(&mut *client.warnings.lock());
+    for warning in warnings {
+        socket.feed(PgWireBackendMessage::NoticeResponse(warning.into())).await?;
+    }
+    for (name, value) in connection.changed_settings()? {
+        socket.feed(PgWireBackendMessage::ParameterStatus(ParameterStatus::new(name.to_owned(), value))).await?;
+    }
+    Ok(())
 }
 
 /// Sends all of `response`, a row at a time.
@@ -114,15 +128,11 @@ where
     C: ClientInfo + Sink<PgWireBackendMessage, Error: Debug> + Unpin,
     PgWireError: From<C::Error>,
 {
-    let (tag, status) = match response {
-        Response::Query(rows) => return query::send_query_response(client, rows, with_columns).await,
-        Response::Execution(tag) => (tag, client.transaction_status()),
-        Response::TransactionStart(tag) => (tag, TransactionStatus::Transaction),
-        Response::TransactionEnd(tag) => (tag, TransactionStatus::Idle),
-        _ => return Ok(client.feed(PgWireBackendMessage::EmptyQueryResponse(EmptyQueryResponse::new())).await?),
-    };
-    client.set_transaction_status(status);
-    query::send_execution_response(client, tag).await
+    match response {
+        Response::Query(rows) => query::send_query_response(client, rows, with_columns).await,
+        Response::Execution(tag) => query::send_execution_response(client, tag).await,
+        _ => Ok(client.feed(PgWireBackendMessage::EmptyQueryResponse(EmptyQueryResponse::new())).await?),
+    }
 }
 
 #[async_trait]
@@ -133,12 +143,23 @@ impl SimpleQueryHandler for Handlers {
         C: ClientInfo + Sink<PgWireBackendMessage, Error: Debug> + Unpin + Send + Sync,
         PgWireError: From<C::Error>,
     {
-        let requests = Request::split(sql)?;
-        for request in &requests {
-            let response = self.answer(request, &[], &Format::UnifiedText, client.transaction_status()).await?;
-            send(client, response, true).await?;
+        let mut requests = Request::split(sql)?;
+        if requests.is_empty() {
+            return Ok(vec![Response::EmptyQuery]);
         }
-        Ok(requests.is_empty().then_some(Response::EmptyQuery).into_iter().collect())
+        if requests.len() > 1 {
+            let own = self.0.client()?;
+            let rehearsed = self.0.apart(async move { own.rehearse(&requests).await.map(|()| requests) });
+            requests = self.0.within_limits(rehearsed).await?;
+        }
+        for request in requests {
+            let work = async {
+                let response = self.answer(request, Vec::new(), &Format::UnifiedText).await?;
+                send(client, response, true).await
+            };
+            self.0.within_limits(work).await?;
+        }
+        Ok(Vec::new())
     }
 
     async fn on_query<C>(&self, client: &mut C, message: pgwire::messages::simplequery::Query) -> PgWireResult<()>
@@ -154,8 +175,7 @@ impl SimpleQueryHandler for Handlers {
         for response in SimpleQueryHandler::do_query(self, client, &message.query).await? {
             send(client, response, true).await?;
         }
-        let status = client.transaction_status();
-        query::send_ready_for_query(client, status).await
+        self.finish(client).await
     }
 }
 
@@ -176,34 +196,31 @@ impl ExtendedQueryHandler for Handlers {
     where
         C: Send,
     {
-        let (request, given) = (only_request(&statement.statement)?, &statement.parameter_types);
-        let count = request.as_ref().map_or(0, Request::parameter_count).max(given.len());
-        let types: Vec<_> = (0..count).map(|place| given.get(place).cloned().flatten().unwrap_or(Type::TEXT)).collect();
-        let examples: Vec<_> = types.iter().map(super::rows::example).collect();
-        Ok(DescribeStatementResponse::new(
-            types,
-            self.columns(&statement.statement, &examples, &Format::UnifiedText).await?,
-        ))
+        let given = &statement.parameter_types;
+        let count = only_request(&statement.statement)?.as_ref().map_or(0, Request::parameter_count).max(given.len());
+        let types: Vec<_> = (0..count).map(|index| given.get(index).cloned().flatten().unwrap_or(Type::TEXT)).collect();
+        let examples = types.iter().map(Parameter::example).collect();
+        let columns = self.columns(&statement.statement, examples, &Format::UnifiedText).await?;
+        Ok(DescribeStatementResponse::new(types, columns))
     }
 
     async fn do_describe_portal<C>(&self, _: &mut C, portal: &Portal<String>) -> PgWireResult<DescribePortalResponse>
     where
         C: Send,
     {
-        Ok(DescribePortalResponse::new(
-            self.columns(&portal.statement.statement, &values(portal)?, &portal.result_column_format).await?,
-        ))
+        let parameters = parameters::of_portal(portal)?;
+        let columns = self.columns(&portal.statement.statement, parameters, &portal.result_column_format).await?;
+        Ok(DescribePortalResponse::new(columns))
     }
 
-    async fn do_query<C>(&self, client: &mut C, portal: &Portal<String>, _: usize) -> PgWireResult<Response>
+    async fn do_query<C>(&self, _: &mut C, portal: &Portal<String>, _: usize) -> PgWireResult<Response>
     where
-        C: ClientInfo + Send,
+        C: Send,
     {
         let Some(request) = only_request(&portal.statement.statement)? else { return Ok(Response::EmptyQuery) };
-        let (values, format) = (values(portal)?, &portal.result_column_format);
         // The client may have been told the columns before, and reads the rows by those.
-        let told = self.0.told.lock().get(&portal.statement.statement).cloned();
-        match self.answer(&request, &values, format, client.transaction_status()).await? {
+        let told = self.0.told.lock().get(&hash(&portal.statement.statement)).cloned();
+        match self.answer(request, parameters::of_portal(portal)?, &portal.result_column_format).await? {
             Response::Query(rows) if told.is_some_and(|told| told != types(&rows.row_schema())) => {
                 Err(Error::new("the columns of the result have changed since the statement was prepared")
                     .with_help("prepare it again; if a table's columns are inferred, declare them")
@@ -213,7 +230,8 @@ impl ExtendedQueryHandler for Handlers {
         }
     }
 
-    async fn on_execute<C>(&self, client: &mut C, mut message: Execute) -> PgWireResult<()>
+    /// Unlike the library's, this sends rows as they come, and does not first gather all that are asked for.
+    async fn on_execute<C>(&self, client: &mut C, message: Execute) -> PgWireResult<()>
     where
         C: ClientInfo
             + ClientPortalStore<PortalStore: PortalStore<Statement = String>>
@@ -224,17 +242,33 @@ impl ExtendedQueryHandler for Handlers {
         PgWireError: From<C::Error>,
     {
         let portal = client.portal_store().get_portal(message.name.as_deref().unwrap_or(DEFAULT_NAME));
-        let (false, Some(Entry::Value(portal))) = ((1..=FETCHED_ROWS).contains(&message.max_rows), portal) else {
-            message.max_rows = message.max_rows.clamp(0, FETCHED_ROWS);
-            return self._on_execute(client, message).await;
-        };
+        let Some(Entry::Value(portal)) = portal else { return self._on_execute(client, message).await };
         let state = std::mem::replace(&mut *portal.state().lock().await, PortalExecutionState::Finished);
-        let response = match state {
-            PortalExecutionState::Initial => ExtendedQueryHandler::do_query(self, client, &portal, 0).await?,
-            PortalExecutionState::Suspended(rest) => Response::Query(rest),
-            PortalExecutionState::Finished => Response::Execution(Tag::new("SELECT").with_rows(0)),
+        let work = async {
+            let response = match state {
+                PortalExecutionState::Initial => ExtendedQueryHandler::do_query(self, client, &portal, 0).await?,
+                PortalExecutionState::Suspended(rest) => Response::Query(rest),
+                PortalExecutionState::Finished => Response::Execution(Tag::new("SELECT").with_rows(0)),
+            };
+            match response {
+                Response::Query(mut rows) if message.max_rows > 0 => {
+                    if query::send_partial_query_response(client, &mut rows, message.max_rows as usize).await? {
+                        portal.start(rows).await;
+                    }
+                    Ok(())
+                }
+                whole => send(client, whole, false).await,
+            }
         };
-        send(client, response, false).await
+        self.0.within_limits(work).await
+    }
+
+    async fn on_sync<C>(&self, client: &mut C, _: extendedquery::Sync) -> PgWireResult<()>
+    where
+        C: ClientInfo + Sink<PgWireBackendMessage, Error: Debug> + Unpin + Send + Sync,
+        PgWireError: From<C::Error>,
+    {
+        self.finish(client).await
     }
 }
 

@@ -1,20 +1,18 @@
 //! What a client has sent, in PostgreSQL's spelling: what kind of statement it is, and its text in weir's.
 
-use datafusion::arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use datafusion_pg_catalog::pg_catalog::PG_CATALOG_TABLES;
+use pgwire::error::PgWireResult;
 
-use crate::format::cell_text;
-use crate::types::{sql_name, sql_string};
+use super::command::Command;
+use super::limits::{MAX_EXPANDED_BYTES, MAX_STATEMENT_BYTES};
+use super::parameters::Parameter;
+use crate::types::sql_string;
 use crate::{Error, Result};
 
 /// What clients call the default schema.
 pub const PUBLIC: &str = "public";
-
-/// The longest statement, in bytes.
-const LONGEST: usize = 4 << 20;
 
 /// What only PostgreSQL has, and a query with no table may ask for.
 const SERVER_FACTS: [&str; 6] =
@@ -22,27 +20,11 @@ const SERVER_FACTS: [&str; 6] =
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
-    Begin,
-    End,
-    /// What tunes a PostgreSQL session, and changes no answer here.
-    Needless,
-    /// `SHOW` of this setting of PostgreSQL's.
-    Setting(&'static str, &'static str),
+    Command(Command),
     /// A query of `pg_catalog` or `information_schema`.
     Catalog,
     Weir,
 }
-
-const SETTINGS: [(&str, &str); 8] = [
-    ("server_version", super::login::VERSION),
-    ("server_encoding", "UTF8"),
-    ("client_encoding", "UTF8"),
-    ("standard_conforming_strings", "on"),
-    ("datestyle", "ISO, MDY"),
-    ("max_identifier_length", "63"),
-    ("transaction_isolation", "read committed"),
-    ("transaction", "read committed"),
-];
 
 /// One statement.
 #[derive(Clone, Debug)]
@@ -54,9 +36,9 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn split(text: &str) -> Result<Vec<Self>> {
-        if text.len() > LONGEST {
-            return Err(Error::new("the statement is longer than 4 MiB").with_help("put its rows into a file"));
+    pub fn split(text: &str) -> PgWireResult<Vec<Self>> {
+        if text.len() > MAX_STATEMENT_BYTES {
+            return Err(Error::new("the statement is longer than 4 MiB").with_help("put its rows into a file").into());
         }
         let tokens =
             Tokenizer::new(&PostgreSqlDialect {}, text).tokenize().map_err(|error| Error::new(error.to_string()))?;
@@ -64,81 +46,29 @@ impl Request {
         tokens.split(|token| *token == Token::SemiColon).filter(has_content).map(Self::new).collect()
     }
 
-    fn new(tokens: &[Token]) -> Result<Self> {
-        let word = |token: &Token| if let Token::Word(word) = token { Some(word.value.to_lowercase()) } else { None };
-        let (owned, mut tokens): (Vec<_>, _) = (tokens.iter().filter_map(word).collect(), tokens.to_vec());
-        let words: Vec<_> = owned.iter().map(String::as_str).collect();
-        let solid: Vec<_> = tokens
-            .iter()
-            .filter(|it| !matches!(it, Token::Whitespace(_)))
-            .map(|it| word(it).unwrap_or_else(|| it.to_string()))
-            .collect();
-        let is_of_catalog = solid.windows(2).any(|pair| {
-            let (before, word) = (pair[0].as_str(), pair[1].as_str());
-            let is_fact = !words.contains(&"from") && (SERVER_FACTS.contains(&word) || word.starts_with("pg_"));
-            ["pg_catalog", "information_schema"].contains(&word)
-                || (PG_CATALOG_TABLES.contains(&word) && ["from", "join"].contains(&before))
-                || (is_fact && before != "as")
-        });
-        if let ["set", "session" | "local", "time", "zone", ..] = words[..] {
-            tokens.retain(|token| word(token).is_none_or(|word| word != words[1]));
-        }
-        // The first value of a `SET`.
-        let value =
-            tokens.iter().skip_while(|it| **it != Token::Eq && word(it).is_none_or(|word| word != "to")).skip(1);
-        let value = value.filter(|it| !matches!(it, Token::Whitespace(_))).take(1).cloned().collect::<Vec<_>>();
-        let mut restate = |start: &str| {
-            tokens = [Token::make_word(start, None)].into_iter().chain(value.clone()).collect();
-            Kind::Weir
+    fn new(tokens: &[Token]) -> PgWireResult<Self> {
+        let words: Vec<_> = tokens.iter().filter_map(word).collect();
+        let solid: Vec<_> = tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_))).collect();
+        let kind = match words.first().map(String::as_str) {
+            Some("select" | "with") if is_of_catalog(&solid, &words) => Kind::Catalog,
+            Some("select" | "with" | "insert") => Kind::Weir,
+            _ => Command::parse(&solid)?.map_or(Kind::Weir, Kind::Command),
         };
-        let kind = match words[..] {
-            ["begin" | "start", ..] => Kind::Begin,
-            ["savepoint" | "release" | "deallocate" | "discard" | "unlisten", ..] | ["rollback", "to", ..] => {
-                Kind::Needless
-            }
-            ["commit" | "end" | "rollback" | "abort", ..] => Kind::End,
-            ["set", "role", ..] | ["set", "session", "authorization", ..] => {
-                return Err(Error::new("a connection keeps its role").with_help("log in again"));
-            }
-            ["set", "timezone", ..] | ["set", _, "timezone", ..] => restate("SET TIME ZONE "),
-            ["set", "search_path", ..] | ["set", _, "search_path", ..] => restate("USE "),
-            ["set", "time", "zone", ..] | ["set", _, "time", "zone", ..] => Kind::Weir,
-            ["set", "schema", ..] => {
-                return Err(Error::new("weir has no SET SCHEMA").with_help("write SET search_path TO name"));
-            }
-            ["set", ..]
-                if words.contains(&"statement_timeout")
-                    && !["0", "'0'"].contains(&&*value.iter().map(Token::to_string).collect::<String>()) =>
-            {
-                return Err(Error::new("weir has no statement_timeout").with_help("have the client cancel the query"));
-            }
-            ["set", ..] if !tokens.contains(&Token::Period) => Kind::Needless,
-            ["show", "timezone"] | ["show", "time", "zone"] => {
-                tokens = vec![Token::make_word("SELECT current_timezone() AS TimeZone", None)];
-                Kind::Weir
-            }
-            ["show", name, ..] if let Some((name, value)) = SETTINGS.iter().find(|(known, _)| *known == name) => {
-                Kind::Setting(name, value)
-            }
-            ["select" | "with", ..] if is_of_catalog => Kind::Catalog,
-            _ => Kind::Weir,
-        };
-        Ok(Self { tokens, words: owned, kind })
+        Ok(Self { tokens: tokens.to_vec(), words, kind })
     }
 
     /// What a client is told when it is done.
     pub fn tag(&self) -> String {
-        let count =
-            if matches!(self.words.first().map(String::as_str), Some("create" | "drop" | "alter")) { 2 } else { 1 };
-        let words = self.words.iter().filter(|word| !["or", "replace"].contains(&word.as_str())).take(count);
-        // Clients insist on a count after INSERT.
-        words
-            .cloned()
-            .collect::<Vec<_>>()
-            .join(" ")
-            .to_uppercase()
-            .replace("INSERT", "INSERT 0 0")
-            .replace("MATERIALIZED", "MATERIALIZED VIEW")
+        let words = self.words.iter().map(String::as_str);
+        let words: Vec<_> =
+            words.filter(|word| !["or", "replace", "temp", "temporary"].contains(word)).take(2).collect();
+        let tag = match words[..] {
+            [verb, "materialized"] if verb != "select" => format!("{verb} materialized view"),
+            ["create" | "drop" | "alter" | "start" | "discard", _] | ["deallocate", "all"] => words.join(" "),
+            [verb, ..] => verb.to_owned(),
+            [] => String::new(),
+        };
+        tag.to_uppercase()
     }
 
     pub fn parameter_count(&self) -> usize {
@@ -164,17 +94,16 @@ impl Request {
     }
 
     /// Its text, with the `values` in the places of its parameters. With `has_public`, a real schema has that name.
-    pub fn text(&self, values: &[ScalarValue], has_public: bool) -> Result<String> {
+    pub fn text(&self, values: &[Parameter], has_public: bool) -> Result<String> {
         let is_own = self.kind == Kind::Weir;
         let string = |text: &str| if is_own { sql_string(text) } else { format!("'{}'", text.replace('\'', "''")) };
-        let is_use = self.words.first().is_some_and(|word| word == "use") || self.words.contains(&"search_path".into());
+        let is_use = self.words.first().is_some_and(|word| word == "use");
         let spell = |(place, token): (usize, &Token)| {
             Ok(match token {
                 _ if let Some(number) = parameter(token) => match values.get(number - 1) {
                     // A value is never a variable.
-                    Some(ScalarValue::Int64(Some(number))) if is_own => format!("({number}L)"),
-                    Some(value) if is_own => literal(value, &|text| sql_string(text).replace('$', "\\u0024"))?,
-                    Some(value) => literal(value, &string)?,
+                    Some(value) if is_own => value.literal(|text| sql_string(text).replace('$', "\\u0024"), true),
+                    Some(value) => value.literal(string, false),
                     None => return Err(Error::new(format!("there is no value for ${number}"))),
                 },
                 // Every string is raw here, and an `r` before one would make its escapes so too.
@@ -204,7 +133,15 @@ impl Request {
                 other => other.to_string(),
             })
         };
-        self.tokens.iter().enumerate().map(spell).collect()
+        let mut text = String::new();
+        for token in self.tokens.iter().enumerate() {
+            text += &spell(token)?;
+            if text.len() > MAX_EXPANDED_BYTES {
+                return Err(Error::new("with its parameters, the statement is longer than 32 MiB")
+                    .with_help("put its rows into a file"));
+            }
+        }
+        Ok(text)
     }
 }
 
@@ -214,16 +151,20 @@ fn parameter(token: &Token) -> Option<usize> {
     text.strip_prefix('$')?.parse::<u16>().ok().filter(|&number| number > 0).map(usize::from)
 }
 
-fn literal(value: &ScalarValue, string: &dyn Fn(&str) -> String) -> Result<String> {
-    let Some(text) = cell_text(&value.to_array()?)?.pop().flatten() else { return Ok("NULL".to_owned()) };
-    Ok(match value.data_type() {
-        DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8 => string(&text),
-        DataType::Interval(_) => format!("INTERVAL {}", string(&text)),
-        DataType::Binary => format!("X'{text}'"),
-        plain if plain.is_integer() || plain == DataType::Boolean => format!("({text})"),
-        nested if nested.is_nested() => {
-            return Err(Error::new("a parameter cannot be an array").with_help("write IN ($1, $2, …)"));
-        }
-        other => format!("CAST({} AS {})", string(&text), sql_name(&other)),
+/// A word, in lower case.
+fn word(token: &Token) -> Option<String> {
+    if let Token::Word(word) = token { Some(word.value.to_lowercase()) } else { None }
+}
+
+/// Whether a query of these tokens and `words` is about the server, and not about a table.
+fn is_of_catalog(tokens: &[&Token], words: &[String]) -> bool {
+    let has_table = words.iter().any(|word| word == "from");
+    tokens.windows(2).any(|pair| {
+        let Some(name) = word(pair[1]) else { return false };
+        let before = word(pair[0]).unwrap_or_default();
+        let is_fact = !has_table && (SERVER_FACTS.contains(&&*name) || name.starts_with("pg_"));
+        ["pg_catalog", "information_schema"].contains(&&*name)
+            || (PG_CATALOG_TABLES.contains(&&*name) && ["from", "join"].contains(&&*before))
+            || (is_fact && before != "as")
     })
 }

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use arrow_pg::datatypes::{arrow_schema_to_pg_fields, encode_recordbatch};
-use datafusion::arrow::array::{ArrayRef, BinaryArray, RecordBatch, StringViewArray};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion::common::ScalarValue;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use pgwire::api::Type;
 use pgwire::api::portal::Format;
@@ -13,6 +12,7 @@ use pgwire::api::results::{FieldFormat, FieldInfo, QueryResponse};
 use pgwire::error::{ErrorInfo, PgWireError, PgWireResult};
 use tokio_util::sync::CancellationToken;
 
+use super::values::Encoding;
 use crate::error::Pointer;
 use crate::format::cell_text;
 use crate::session::DENIED;
@@ -21,6 +21,27 @@ use crate::{Error, Result};
 pub struct Table {
     pub schema: SchemaRef,
     pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+/// An error that has a code of PostgreSQL's.
+pub struct Failure(Box<ErrorInfo>);
+
+pub fn failure(code: &str, message: impl Into<String>) -> Failure {
+    Failure(ErrorInfo::new("ERROR".into(), code.into(), message.into()).into())
+}
+
+impl Failure {
+    /// Adds the way out.
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = Some(hint.into());
+        self
+    }
+}
+
+impl From<Failure> for PgWireError {
+    fn from(failure: Failure) -> Self {
+        Self::UserError(failure.0)
+    }
 }
 
 impl From<Error> for PgWireError {
@@ -52,51 +73,52 @@ pub fn fields(schema: &Schema, format: &Format) -> PgWireResult<Vec<FieldInfo>> 
     if matches!(format, Format::Individual(codes) if codes.len() != schema.fields().len()) {
         return Err(Error::new("the result has another number of columns than formats were asked for").into());
     }
-    arrow_schema_to_pg_fields(schema, format, None)
+    let with_digits = |(info, field): (FieldInfo, &Arc<Field>)| match *field.data_type() {
+        // PostgreSQL's modifier counts the four bytes of a value's length too.
+        DataType::Decimal128(precision, scale) => {
+            info.with_type_modifier((i32::from(precision) << 16) + i32::from(scale) + 4)
+        }
+        _ => info,
+    };
+    Ok(arrow_schema_to_pg_fields(schema, format, None)?.into_iter().zip(schema.fields()).map(with_digits).collect())
 }
 
-/// `column` for the library to encode as `wanted`. That holds only 28 digits, so a decimal is encoded here.
-fn prepared(column: &ArrayRef, wanted: &DataType, format: FieldFormat) -> Result<ArrayRef> {
-    crate::format::check_times(column)?;
-    let encode = |text: String| if format == FieldFormat::Binary { binary_numeric(&text) } else { text.into_bytes() };
-    Ok(match wanted {
-        DataType::Decimal128(..) => {
-            Arc::new(cell_text(column)?.into_iter().map(|it| it.map(encode)).collect::<BinaryArray>())
-        }
-        _ if wanted == column.data_type() => column.clone(),
+/// `column` as the type that the client was told. PostgreSQL has no integer of one byte.
+fn as_told(column: &ArrayRef, told: &DataType) -> Result<ArrayRef> {
+    Ok(match told {
+        DataType::Int8 => datafusion::arrow::compute::cast(column, &DataType::Int16)?,
+        _ if told == column.data_type() => column.clone(),
         DataType::Utf8View => Arc::new(StringViewArray::from(cell_text(column)?)),
-        _ => datafusion::arrow::compute::cast(column, wanted)?,
+        _ => datafusion::arrow::compute::cast(column, told)?,
     })
 }
 
-/// The count of its digits in base 10,000, the weight of the first, the sign and the scale, and then those digits.
-fn binary_numeric(text: &str) -> Vec<u8> {
-    let unsigned = text.trim_start_matches('-');
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let (before, after) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));
-    let padded = format!("{whole:0>before$}{fraction:0<after$}");
-    let digits =
-        padded.as_bytes().chunks(4).map(|four| four.iter().fold(0, |sum, digit| sum * 10 + usize::from(digit - b'0')));
-    let head = [padded.len() / 4, before / 4 - 1, if text.starts_with('-') { 0x4000 } else { 0 }, fraction.len()];
-    head.into_iter().chain(digits).flat_map(|word| (word as u16).to_be_bytes()).collect()
-}
-
 impl Table {
-    pub fn respond(self, format: &Format, cancel: CancellationToken) -> PgWireResult<QueryResponse> {
+    pub fn respond(
+        self,
+        format: &Format,
+        has_iso_intervals: bool,
+        cancel: CancellationToken,
+    ) -> PgWireResult<QueryResponse> {
         let Self { schema, batches } = self;
         let fields = Arc::new(fields(&schema, format)?);
-        let as_bytes = |(field, info): (&Arc<Field>, &FieldInfo)| match field.data_type() {
-            DataType::Decimal128(..) => FieldInfo::new(String::new(), None, None, Type::BYTEA, FieldFormat::Binary),
-            _ => info.clone(),
-        };
-        let (told, encoded) =
-            (fields.clone(), Arc::new(schema.fields().iter().zip(&*fields).map(as_bytes).collect::<Vec<_>>()));
+        let told = fields.clone();
         let encode = move |batch: RecordBatch| {
-            let columns = batch.columns().iter().zip(schema.fields()).zip(&*told);
-            let columns = columns
-                .map(|((column, field), info)| Ok((info.name(), prepared(column, field.data_type(), info.format())?)));
-            let batch = RecordBatch::try_from_iter(columns.collect::<Result<Vec<_>>>()?)?;
-            Ok(stream::iter(encode_recordbatch(encoded.clone(), batch)))
+            let mut columns = Vec::new();
+            let mut infos = Vec::new();
+            for ((column, field), info) in batch.columns().iter().zip(schema.fields()).zip(&*told) {
+                let column = as_told(column, field.data_type())?;
+                let encoding = Encoding { is_binary: info.format() == FieldFormat::Binary, has_iso_intervals };
+                // The library passes binary `bytea` on as it is.
+                if let Some(encoded) = encoding.encode(&column)? {
+                    columns.push((info.name(), Arc::new(encoded) as ArrayRef));
+                    infos.push(FieldInfo::new(String::new(), None, None, Type::BYTEA, FieldFormat::Binary));
+                } else {
+                    columns.push((info.name(), column));
+                    infos.push(info.clone());
+                }
+            }
+            Ok(stream::iter(encode_recordbatch(Arc::new(infos), RecordBatch::try_from_iter(columns)?)))
         };
         let cancelled = stream::once(async { Err(Error::interrupted()) }).filter({
             let cancel = cancel.clone();
@@ -107,21 +129,5 @@ impl Table {
             fields,
             batches.map(move |batch| encode(batch?)).map_err(|it: Error| PgWireError::from(it)).try_flatten(),
         ))
-    }
-}
-
-/// A value of a parameter's type, to plan a statement with before it has its own.
-pub fn example(of: &Type) -> ScalarValue {
-    match *of {
-        Type::BOOL => false.into(),
-        Type::INT2 | Type::INT4 => 1.into(),
-        Type::INT8 => 1_i64.into(),
-        Type::FLOAT4 => 1_f32.into(),
-        Type::FLOAT8 => 1_f64.into(),
-        Type::NUMERIC => ScalarValue::Decimal128(Some(1), 38, 10),
-        Type::DATE => ScalarValue::Date32(Some(0)),
-        Type::TIMESTAMP => ScalarValue::TimestampMicrosecond(Some(0), None),
-        Type::TIMESTAMPTZ => ScalarValue::TimestampMicrosecond(Some(0), Some(crate::types::UTC.into())),
-        _ => ScalarValue::Utf8(None),
     }
 }
