@@ -1,5 +1,9 @@
 //! Headers, bad rows and inference, from outside.
 
+mod engines;
+mod options;
+mod round_trip;
+
 use crate::support::Folder;
 
 const TABLE: &str = "CREATE TABLE t (k STRING, n INT) WITH (location = 'in.csv');";
@@ -12,7 +16,7 @@ fn a_file_as_people_save_it_gives_the_clean_answer() {
         b"oak,1\nyew,2",
         b"\xEF\xBB\xBFk,n\r\noak,1\r\nyew,2\r\n",
         b"oak,1\ryew,2\r",
-        b"\nN,extra, K \n1,x,oak\n\n,,\n2.0,y,yew\n",
+        b"\nN,extra, K \r\n1,x,oak\r\n\r\n2.0,y,yew\r\n,,\r\n",
         b"tree,count\noak,+1,\n\"yew\", 2 ,\n",
         b"\"k\",\"n\"\n\"oak\",\"1\"\n\"yew\",\"2\"\n",
         b"oak,1e0\n  \nyew,2\n\n",
@@ -68,6 +72,15 @@ fn a_stream_sets_each_bad_row_aside_and_goes_on() {
 }
 
 #[test]
+fn a_bad_record_of_several_lines_is_kept_whole() {
+    let folder = Folder::new();
+    folder.write("in.csv", "k,n\n\"oak\nfir,7\nash\",many\nyew,2\n");
+    let job = folder.job(&format!("{STREAM} SELECT * FROM t"), &["--drain", "--rejects", "rejects"]).exits(0);
+    assert_eq!(job.rows(), ["yew,2"]);
+    assert_eq!(folder.json("rejects")[0]["raw"], "\"oak\nfir,7\nash\",many");
+}
+
+#[test]
 fn a_result_row_that_fails_costs_that_row_alone() {
     let folder = Folder::new();
     let sql = format!("{STREAM} SELECT k, 6 / sum(n) FROM t GROUP BY k");
@@ -103,7 +116,7 @@ fn json_keys_match_in_any_case_and_order() {
         [r#"{"k":"o\u0061k","n":1}"#, r#" { "N" : 2.0 , "x":[{"}":"\""}], "K":7 }"#, r#"{"n":3x}"#, "{}", &deep, "[1]"];
     let sql = "CREATE STREAM t (k STRING, n INT, m INT) WITH (location = 'in.jsonl'); SELECT * FROM t";
     let job = folder.write("in.jsonl", lines.join("\n")).job(sql, &["--drain", "--rejects", "rejects"]).exits(0);
-    assert_eq!(job.rows(), [",,\\N", "7,2,", "oak,1,"]);
+    assert_eq!(job.rows(), [",,", "7,2,", "oak,1,"]);
     assert!(job.stderr().contains("no record of t has `m`") && folder.read("rejects").contains("128 deep"));
     assert_eq!(folder.json("rejects").len(), 3);
 }
@@ -163,7 +176,7 @@ fn what_is_ambiguous_names_the_option_that_settles_it() {
     let cases = [
         ("day,n\n01/02/2025,1\n03/04/2025,2\n", "max(day)", "date_format = 'dd/MM/yyyy'", "2025-04-03"),
         ("k;n\noak;1.250\nyew;7\n", "sum(n)", "decimal = ','", "1257"),
-        ("k,note,n\noak,a,1\nyew,b,2\nTotal,,9\n", "sum(n)", "totals = true", "3"),
+        ("day,n\n01.02.2025,1\n03.04.2025,2\n", "max(day)", "date_format = 'dd.MM.yyyy'", "2025-04-03"),
     ];
     for (content, value, option, answer) in cases {
         let (folder, name) = (Folder::new(), option.split(' ').next().unwrap());
@@ -192,6 +205,16 @@ fn a_last_row_that_only_resembles_totals_is_data() {
         let job = Folder::new().write("in.csv", content).job("SELECT sum(n) FROM 'in.csv'", &[]).exits(0);
         assert!(job.rows() == ["6"] && job.stderr().contains("may be a total"), "{}", job.stderr());
     }
+}
+
+#[test]
+fn a_subtotal_far_down_gets_a_warning_and_the_option_leaves_any_total_out() {
+    let folder = Folder::new();
+    let rows = "oak,1\n".repeat(100_000);
+    folder.write("in.csv", format!("k,n\n{rows}Subtotal,100000\n{rows}Total,5\nAverage,1\n"));
+    assert!(folder.job("SELECT sum(n) FROM 'in.csv'", &[]).exits(0).stderr().contains("may be a total"));
+    let stated = "CREATE TABLE t WITH (location = 'in.csv', totals = true); SELECT sum(n) FROM t";
+    assert_eq!(folder.job(stated, &[]).exits(0).rows(), ["300000"]);
 }
 
 #[test]
@@ -234,7 +257,21 @@ fn rows_are_not_mistaken_for_notes_units_or_totals_nor_those_for_rows() {
         ("item,stock,sold\nPen,10,0\nInk,20,1\nTotal Care,77,1\n", "count(*)", "3"),
         ("item,n\na,1\nb,2\nAll,3\n", "sum(n)", "3"),
         ("# made by a tool, version 2\nname,n\nAnn,1\nBob,2\n", "sum(n)", "3"),
-        ("Sales report,2025\nname,n\nAnn,1\nBob,2\n", "sum(n)", "3"),
+        ("name,id,n\nAnn,1,10\nBob,2,20\nSuma,3,70\n", "sum(n)", "100"),
+        ("id,n\n1,5\n2,6\nTotal,99\n", "count(id)", "3"),
+        ("id,n\n1,5\n2,6\nTotal,11\n", "sum(id)", "3"),
+        ("k,n\na,1\nb,2\nTotal,3\nc,\n", "count(k)", "4"),
+        ("grade,size\nA,M\nB,42\nC,43\n", "count(*)", "3"),
+        ("time,temp\ns,°C\n1,20\n2,22\n", "sum(temp)", "42"),
+        ("tags\na|b|c\nd|e|f\ng|h|i\n", "count(tags)", "3"),
+        (",name\n0,Ann\n1,Bob\n", "count(name)", "2"),
+        ("k,n\na,1\n,\nb,2\n,\n", "count(*)", "4"),
+        ("k,n\r\na,1\r\n,\r\nb,2\r\n", "count(*)", "3"),
+        ("n\n1\n\n2\n", "count(*)", "3"),
+        ("n,k\n1, a\n2,b \n", "sum(length(k))", "4"),
+        ("n, k\n1, a\n2, b \n", "sum(length(k))", "2"),
+        ("day;n\n01.02.2025;1\n", "month(day)", "2"),
+        ("day,n\n01.02.2025,1\n01.13.2025,2\n", "max(month(day))", "1"),
         ("country,2020,2021\nDE,1.5,2.5\nFR,3.5,4.5\n", "sum(`2020`)", "5.0"),
         ("Ann,1\nBob,2\n\nCy,x\nDi,4\n", "count(_c1)", "4"),
         ("weight,tags\n1.250,\"1,2\"\n2.500,\"3,4\"\n", "sum(weight), typeof(first(tags))", "3.75,string"),

@@ -8,12 +8,28 @@ use arrow_array::{ArrayRef, BinaryArray, BooleanArray, PrimitiveArray};
 use arrow_buffer::{NullBuffer, NullBufferBuilder};
 use arrow_schema::{ArrowError, DataType, TimeUnit};
 
-use crate::number::{Float, short_float, short_integer};
+use crate::number::{Float, parse_rounded, parse_truncated, short_float, short_integer};
 use crate::time::{cell_fields, day_of, usual_date};
 use crate::{Convention, Habit, Span, TimeParser, is_code, parse_float, parse_scaled};
 
 /// How many digits a double holds exactly.
 pub const EXACT_DIGITS: usize = 15;
+
+/// Whose rules turn cells into values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dialect {
+    /// weir's own. An empty cell and `\N` are NULL, and a number must fit its type exactly.
+    #[default]
+    Weir,
+    /// Hive's text format. An empty cell is empty text, and NULL has one spelling, by default `\N`.
+    Hive,
+    /// Hive's and Trino's CSV, in which no text is NULL.
+    OpenCsv,
+    /// Spark's CSV. An empty cell is NULL, and so is the spelling of NULL, by default empty, even in quotes.
+    Spark,
+    /// Spark's lines of text, of which none is NULL.
+    SparkText,
+}
 
 /// How a source spells its values.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,6 +44,10 @@ pub struct Notation {
     pub decimal: Option<Convention>,
     /// Whether the types were guessed, so that digits which a number would not preserve do not fit one.
     pub is_guessed: bool,
+    /// Whose rules apply.
+    pub dialect: Dialect,
+    /// Whether a value that does not fit is NULL, and leaves its row good.
+    pub is_lenient: bool,
 }
 
 /// How a cell that starts with `"` is read.
@@ -50,8 +70,9 @@ pub struct Cells<'a> {
     pub quoting: Option<Quoting>,
     /// What is known of how its numbers or dates are written.
     pub habit: Habit,
-    /// Where text that starts with a space loses those around it: whether any other does too.
-    pub(crate) padding: Option<bool>,
+    /// Whether unquoted text loses the spaces around it.
+    pub(crate) is_padded: bool,
+    pub(crate) dialect: Dialect,
     /// Whether the spans were cut at ASCII bytes from text that is known to be UTF-8.
     pub(crate) utf8: bool,
 }
@@ -61,9 +82,18 @@ pub struct Cells<'a> {
 pub(crate) struct Gaps {
     pub(crate) nulls: Vec<usize>,
     pub(crate) misfits: Vec<usize>,
+    /// Whether a value that does not fit is NULL too.
+    is_lenient: bool,
 }
 
 impl Gaps {
+    pub(crate) fn add_misfit(&mut self, row: usize) {
+        self.misfits.push(row);
+        if self.is_lenient {
+            self.nulls.push(row);
+        }
+    }
+
     pub(crate) fn null_buffer(&self, rows: usize) -> Option<NullBuffer> {
         let mut buffer = NullBufferBuilder::new(rows);
         for &row in &self.nulls {
@@ -90,7 +120,7 @@ pub fn parse_bool(text: &[u8]) -> Option<bool> {
 impl<'a> Cells<'a> {
     /// The cells at `spans` of `block`.
     pub fn new(block: &'a [u8], spans: &'a [Span], quoting: Option<Quoting>) -> Self {
-        Self { block, spans, quoting, habit: Habit::Presumed, padding: None, utf8: false }
+        Self { block, spans, quoting, habit: Habit::Presumed, is_padded: false, dialect: Dialect::Weir, utf8: false }
     }
 
     /// The span less its quotes, if it has them.
@@ -98,6 +128,23 @@ impl<'a> Cells<'a> {
     pub(crate) fn inside_quotes(&self, span: Span) -> Option<Span> {
         let quoted = self.quoting.is_some() && span.end - span.start >= 2 && self.block[span.start as usize] == b'"';
         quoted.then(|| Span { start: span.start + 1, end: span.end - 1 })
+    }
+
+    /// The span of a cell that a short record lacks. Records end in a line end, so no other starts there.
+    pub(crate) fn missing(block: &[u8]) -> Span {
+        Span::new(block.len(), block.len())
+    }
+
+    /// Whether a cell of text or bytes is NULL, where `null` is the table's own spelling of that.
+    pub(crate) fn is_null_text(&self, span: Span, null: Option<&[u8]>) -> bool {
+        let written = span.of(self.block);
+        let is_missing = span == Self::missing(self.block);
+        match self.dialect {
+            Dialect::Weir => matches!(written, b"" | b"\\N") || Some(written) == null,
+            Dialect::Hive => is_missing || written == null.unwrap_or(b"\\N"),
+            Dialect::OpenCsv | Dialect::SparkText => is_missing || Some(written) == null,
+            Dialect::Spark => written.is_empty() || *self.content(span) == *null.unwrap_or_default(),
+        }
     }
 
     /// The text of a cell, with quotes and escapes resolved.
@@ -115,7 +162,7 @@ impl<'a> Cells<'a> {
 
     /// The column as `data_type`, and the rows whose value does not fit it.
     pub fn convert(&self, data_type: &DataType, notation: &Notation) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
-        let mut gaps = Gaps::default();
+        let mut gaps = Gaps { is_lenient: notation.is_lenient, ..Gaps::default() };
         let null = notation.null.as_deref().map(str::as_bytes);
         let (column, habit) = (Column { cells: self, null, gaps: &mut gaps }, self.habit);
         let array: ArrayRef = match data_type {
@@ -130,10 +177,18 @@ impl<'a> Cells<'a> {
                 let fits = |value: &i128| Decimal128Type::is_valid_decimal_precision(*value, precision);
                 let parse = |text: &[u8]| parse_scaled(text, scale).filter(fits);
                 let quick = |text: &[u8]| parse(text).filter(|_| habit.has_point());
-                column.parsed::<Decimal128Type>(data_type, quick, |text| habit.number(text, parse))
+                let slow = |text: &[u8]| match self.dialect {
+                    Dialect::Weir => habit.number(text, parse),
+                    _ => habit.number(text, |plain| parse_rounded(plain, scale).filter(fits)),
+                };
+                column.parsed::<Decimal128Type>(data_type, quick, slow)
             }
             DataType::Date32 => {
-                let parse = |text: &[u8]| cell_fields(text, notation.date_format.as_deref(), habit).and_then(day_of);
+                let parse = |text: &[u8]| {
+                    let (local, offset) = cell_fields(text, notation.date_format.as_deref(), habit)?;
+                    // Spark drops a time of day.
+                    day_of((if self.dialect == Dialect::Spark { local.date().into() } else { local }, offset))
+                };
                 let quick = |text: &[u8]| usual_date(text).filter(|_| notation.date_format.is_none());
                 column.parsed::<Date32Type>(data_type, quick, parse)
             }
@@ -145,12 +200,17 @@ impl<'a> Cells<'a> {
                 column.parsed::<TimestampMicrosecondType>(data_type, quick, |text| any.parse_cell(text, habit))
             }
             DataType::Boolean => {
-                let (values, nulls) = column.values(|_, _| None, parse_bool);
+                // Hive and Spark know only `true` and `false`, which are the longest spellings.
+                let parse = |text: &[u8]| match self.dialect {
+                    Dialect::Weir => parse_bool(text),
+                    _ if text.len() < "true".len() => None,
+                    _ => parse_bool(text),
+                };
+                let (values, nulls) = column.values(|_, _| None, parse);
                 Arc::new(BooleanArray::new(values.into(), nulls))
             }
             DataType::Binary => {
-                let is_null = |text: &[u8]| matches!(text, b"" | b"\\N") || Some(text) == null;
-                let cell = |span: &Span| (!is_null(span.of(self.block))).then(|| self.content(*span));
+                let cell = |&span: &Span| (!self.is_null_text(span, null)).then(|| self.content(span));
                 Arc::new(self.spans.iter().map(cell).collect::<BinaryArray>())
             }
             other => return Err(ArrowError::ParseError(format!("text cannot be read as {other}"))),
@@ -181,16 +241,21 @@ struct Column<'a> {
 impl Column<'_> {
     fn integers<T: ArrowPrimitiveType<Native: TryFrom<i64> + TryFrom<i128>>>(self) -> ArrayRef {
         let habit = self.cells.habit;
+        let parse: fn(&[u8]) -> Option<i128> = match self.cells.dialect {
+            Dialect::Weir => |text| parse_scaled(text, 0),
+            Dialect::Hive => parse_truncated,
+            _ => |text| str::from_utf8(text).ok()?.parse().ok(),
+        };
         let (values, nulls) = self.values(
             |block, span| T::Native::try_from(short_integer(block, span)?).ok(),
-            |text| T::Native::try_from(habit.number(text, |plain| parse_scaled(plain, 0))?).ok(),
+            |text| T::Native::try_from(habit.number(text, parse)?).ok(),
         );
         Arc::new(PrimitiveArray::<T>::new(values.into(), nulls))
     }
 
     fn floats<T: ArrowPrimitiveType<Native: Float>>(self) -> ArrayRef {
         let habit = self.cells.habit;
-        let parse = |text: &[u8]| habit.number(text, parse_float);
+        let parse = |text: &[u8]| habit.number(text.trim_ascii(), parse_float);
         let (values, nulls) = match habit {
             Habit::Open => self.values(|_, _| None, parse),
             Habit::Known(Convention::European) => self.values(|block, span| short_float(block, span, b','), parse),
@@ -248,13 +313,13 @@ fn careful<V: Default>(
     parse: &mut impl FnMut(&[u8]) -> Option<V>,
 ) -> V {
     let content = cells.content(cells.spans[row]);
-    let text = content.trim_ascii();
+    let text = if cells.dialect == Dialect::Weir { content.trim_ascii() } else { &content[..] };
     if Some(text) == null || is_null_number(text) {
         gaps.nulls.push(row);
         return V::default();
     }
     parse(text).unwrap_or_else(|| {
-        gaps.misfits.push(row);
+        gaps.add_misfit(row);
         V::default()
     })
 }

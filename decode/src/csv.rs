@@ -7,7 +7,7 @@ use arrow_schema::{ArrowError, DataType};
 use fearless_simd::Level;
 
 use crate::index::between;
-use crate::{BadRecord, Cells, Decoded, Fault, Habit, Index, Notation, Quoting, Span, Syntax};
+use crate::{BadRecord, Cells, Decoded, Dialect, Fault, Habit, Index, Notation, Quoting, Span, Syntax};
 use crate::{LIVE_LINE_LIMIT, RECORD_LIMIT, count_lines, line_at};
 
 /// How much to index after a restart, so that many stray quotes do not cost quadratic time.
@@ -22,6 +22,26 @@ pub enum Width {
     Ragged,
     /// No fewer; any more are ignored.
     AtLeast,
+    /// Missing cells are NULL, and any more are ignored, as in Hive and Spark.
+    Any,
+}
+
+impl Width {
+    /// Whether a record may lack cells.
+    pub fn allows_fewer(self) -> bool {
+        matches!(self, Self::Ragged | Self::Any)
+    }
+}
+
+/// Which records with nothing but spaces and delimiters are rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blanks {
+    /// None: they are the empty rows of a spreadsheet.
+    Skipped,
+    /// Those that have a cell for each column. An empty line has none.
+    WithCells,
+    /// All of them.
+    All,
 }
 
 /// Where the wanted columns are in the records of one input.
@@ -29,8 +49,12 @@ pub enum Width {
 pub struct Layout {
     /// How its records are cut.
     pub syntax: Syntax,
-    /// Whether its cells are padded, so that spaces after a text are no part of it.
+    /// Whether its cells are padded, so that spaces around a text are no part of it.
     pub is_padded: bool,
+    /// Which of its blank records are rows.
+    pub blanks: Blanks,
+    /// What the input is, if it is no text at all. It then has no rows.
+    pub binary: Option<&'static str>,
     /// The number of cells in a record.
     pub width: usize,
     /// What to do with a record that has another number.
@@ -39,6 +63,22 @@ pub struct Layout {
     pub cells: Vec<Option<usize>>,
     /// For each wanted column, how its values are written.
     pub habits: Vec<Habit>,
+}
+
+impl Layout {
+    /// The layout that gives each of `width` cells as it is written, and skips blank records.
+    pub fn of_all_cells(syntax: Syntax, width: usize, rule: Width) -> Self {
+        Self {
+            syntax,
+            is_padded: false,
+            blanks: Blanks::Skipped,
+            binary: None,
+            width,
+            rule,
+            cells: (0..width).map(Some).collect(),
+            habits: vec![Habit::default(); width],
+        }
+    }
 }
 
 /// Decodes delimited text. Only the wanted columns are converted.
@@ -56,6 +96,8 @@ struct Scratch {
     /// For each row, the stop before its first cell.
     firsts: Vec<u32>,
     spans: Vec<Span>,
+    /// Where each comment and skipped row of delimiters starts.
+    skipped: Vec<u32>,
 }
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
@@ -96,19 +138,33 @@ impl CsvDecoder {
         scratch: &mut Scratch,
     ) -> Result<(Decoded, bool), ArrowError> {
         scratch.index.build_with(self.level, block, layout.syntax);
+        let indexed_stops = scratch.index.stop_count;
         let mut part = self.shape(block, layout, scratch);
-        let Scratch { index, firsts, spans } = scratch;
+        let Scratch { index, firsts, spans, skipped } = scratch;
+        let dialect = self.notation.dialect;
         let utf8 = index.ascii || simdutf8::basic::from_utf8(&block[..part.consumed]).is_ok();
         let quoting = layout.syntax.quoted.then(|| Quoting::doubled(index.doubled_quotes));
         for ((&cell, &habit), data_type) in layout.cells.iter().zip(&layout.habits).zip(&self.types) {
             spans.clear();
             gather(block, &index.stops, firsts, cell, layout, spans);
+            if index.stop_count > indexed_stops {
+                let short = firsts.iter().zip(spans.iter_mut()).filter(|(first, _)| **first as usize >= indexed_stops);
+                for (&first, span) in short {
+                    if cell >= Some(index.stops[first as usize + layout.width + 1] as usize) {
+                        *span = Cells::missing(block);
+                    }
+                }
+            }
             if index.padded_quotes {
                 let quoted = spans.iter_mut().filter(|span| span.trimmed(block).of(block).starts_with(b"\""));
                 quoted.for_each(|span| *span = span.trimmed(block));
             }
-            let cells =
-                Cells { block, spans, quoting, habit, padding: layout.syntax.quoted.then_some(layout.is_padded), utf8 };
+            let resolved = index.is_bytewise.then(|| resolve_cells(block, spans, layout.syntax, &self.notation));
+            let cells = Cells { block, spans, quoting, habit, is_padded: layout.is_padded, dialect, utf8 };
+            let cells = match &resolved {
+                Some(block) => Cells { block, quoting: Some(Quoting::doubled(false)), ..cells },
+                None => cells,
+            };
             part.push_column(&cells, data_type, &self.notation)?;
         }
 
@@ -121,6 +177,7 @@ impl CsvDecoder {
             restarted = cut_at_first_broken_record(block, &mut part);
             part.lines = count_lines(&block[..part.consumed]);
         }
+        part.skipped = skipped.partition_point(|&start| (start as usize) < part.consumed);
         part.drop_bad_rows()?;
         Ok((part, restarted))
     }
@@ -133,7 +190,8 @@ impl CsvDecoder {
 
     /// Sorts the indexed records into rows, bad records and blank lines.
     fn shape(&self, block: &[u8], layout: &Layout, scratch: &mut Scratch) -> Decoded {
-        let Scratch { index, firsts, .. } = scratch;
+        let Scratch { index, firsts, skipped, .. } = scratch;
+        skipped.clear();
         let (ends, stops) = (index.ends(), &index.stops[..]);
         let consumed = ends.last().map_or(0, |&end| stops[end as usize] as usize + 1);
         let mut part = Decoded { consumed, lines: ends.len(), ..Decoded::default() };
@@ -142,6 +200,7 @@ impl CsvDecoder {
         firsts.extend_from_slice(ends);
         firsts.pop();
         let suspect = !index.after_quote.is_empty()
+            || (index.is_bytewise && layout.syntax.comment.is_some())
             || block.len() > RECORD_LIMIT
             || (self.live && index.quoted_breaks >= LIVE_LINE_LIMIT);
         let (width, delimiter) = (if suspect { 0 } else { layout.width as u32 }, layout.syntax.delimiter);
@@ -158,9 +217,25 @@ impl CsvDecoder {
         const NO_ROW: u32 = u32::MAX;
         for &record in &irregular {
             let span = part.rows[record];
-            let row = self.examine(block, layout, index, record, firsts[record], span);
-            firsts[record] =
-                row.map_err(|fault| part.bad.push(BadRecord { span, fault })).ok().flatten().unwrap_or(NO_ROW);
+            let text = span.of(block);
+            let found = index.cells(block, record).len();
+            if is_no_record(text, found, layout) {
+                if found > 1 || !text.trim_ascii().is_empty() {
+                    skipped.push(span.start);
+                }
+                firsts[record] = NO_ROW;
+                continue;
+            }
+            if layout.rule == Width::Any && found != layout.width && self.notation.is_lenient {
+                part.tolerated.get_or_insert(Fault::Width { found, expected: layout.width });
+            }
+            firsts[record] = match self.examine(block, layout, index, record, firsts[record], span) {
+                Ok(first) => first,
+                Err(fault) => {
+                    part.bad.push(BadRecord { span, fault });
+                    NO_ROW
+                }
+            };
         }
         if irregular.iter().any(|&record| firsts[record] == NO_ROW) {
             let mut kept = firsts.iter();
@@ -170,7 +245,7 @@ impl CsvDecoder {
         part
     }
 
-    /// The stop before the first cell of an irregular record, or `None` for a blank one.
+    /// The stop before the first cell of an irregular record.
     #[inline(never)]
     fn examine(
         &self,
@@ -180,13 +255,8 @@ impl CsvDecoder {
         record: usize,
         first: u32,
         span: Span,
-    ) -> Result<Option<u32>, Fault> {
+    ) -> Result<u32, Fault> {
         let text = span.of(block);
-        if text.iter().all(|&byte| byte == layout.syntax.delimiter || byte == b' ' || byte == b'\t')
-            && (layout.syntax.delimiter != b'\n' || text.is_empty())
-        {
-            return Ok(None);
-        }
         let next_junk = index.after_quote.partition_point(|&at| at < span.start);
         if index.after_quote.get(next_junk).is_some_and(|&at| at < span.end) {
             return Err(if count_lines(text) > 0 { Fault::OpenQuote } else { Fault::AfterQuote });
@@ -200,26 +270,76 @@ impl CsvDecoder {
         let found = index.cells(block, record).len();
         let is_empty = |cell: Span| matches!(cell.of(block).trim_ascii(), b"" | b"\"\"");
         if found >= layout.width {
-            if layout.rule == Width::AtLeast || index.cells(block, record).skip(layout.width).all(is_empty) {
-                return Ok(Some(first));
+            let ignores_more = matches!(layout.rule, Width::AtLeast | Width::Any);
+            if ignores_more || index.cells(block, record).skip(layout.width).all(is_empty) {
+                return Ok(first);
             }
-        } else if layout.rule == Width::Ragged {
-            // A padded copy of its stops makes the missing cells empty.
+        } else if layout.rule.allows_fewer() {
+            // A padded copy of its stops makes the missing cells empty. After it comes the number that it has.
             let copy = index.stop_count;
             index.stops.truncate(copy);
             index.stops.extend_from_within(first as usize..first as usize + found);
-            index.stop_count = copy + layout.width + 1;
-            index.stops.resize(index.stop_count, span.end);
-            return Ok(Some(copy as u32));
+            index.stops.resize(copy + layout.width + 1, span.end);
+            let has_no_cell = text.is_empty() && self.notation.dialect == Dialect::OpenCsv;
+            index.stops.push(if has_no_cell { 0 } else { found as u32 });
+            index.stop_count = index.stops.len();
+            return Ok(copy as u32);
         }
         Err(Fault::Width { found, expected: layout.width })
     }
 }
 
+/// Whether a line with this `text`, in which `found` cells were found, is a comment or a blank that is no row.
+fn is_no_record(text: &[u8], found: usize, layout: &Layout) -> bool {
+    let syntax = layout.syntax;
+    if syntax.is_comment(text) {
+        return true;
+    }
+    if !text.iter().all(|&byte| byte == syntax.delimiter || byte == b' ' || byte == b'\t') {
+        return false;
+    }
+    match layout.blanks {
+        Blanks::Skipped => true,
+        Blanks::WithCells if found == 1 => layout.width > 1 || syntax.bare(text).is_empty(),
+        Blanks::WithCells => found < layout.width && layout.rule != Width::Any,
+        Blanks::All => false,
+    }
+}
+
+/// Copies the cells at `spans` to a new block, in which a quoted cell is its text between two `"`, and moves the spans.
+fn resolve_cells(block: &[u8], spans: &mut [Span], syntax: Syntax, notation: &Notation) -> Vec<u8> {
+    let mut resolved = Vec::new();
+    let mut missing = Vec::new();
+    for (row, span) in spans.iter_mut().enumerate() {
+        if *span == Cells::missing(block) {
+            missing.push(row);
+        }
+        let start = resolved.len();
+        let written = syntax.bare(span.of(block));
+        let is_null = (written == b"\\N" && notation.dialect == Dialect::Weir)
+            || notation.null.as_ref().is_some_and(|null| null.as_bytes() == written);
+        match syntax.text_of(written, notation.dialect) {
+            _ if is_null => resolved.extend_from_slice(written),
+            Cow::Borrowed(text) if !text.trim_ascii_start().starts_with(b"\"") => resolved.extend_from_slice(text),
+            text => {
+                resolved.push(b'"');
+                resolved.extend_from_slice(&text);
+                resolved.push(b'"');
+            }
+        }
+        *span = Span::new(start, resolved.len());
+    }
+    resolved.push(b'\n');
+    for row in missing {
+        spans[row] = Cells::missing(&resolved);
+    }
+    resolved
+}
+
 fn gather(block: &[u8], stops: &[u32], firsts: &[u32], cell: Option<usize>, layout: &Layout, out: &mut Vec<Span>) {
     let Some(cell) = cell else { return out.resize(firsts.len(), Span::default()) };
     let pairs = firsts.iter().map(|&first| &stops[first as usize + cell..][..2]);
-    if cell + 1 == layout.width || layout.rule == Width::Ragged {
+    if cell + 1 == layout.width || layout.rule.allows_fewer() {
         out.extend(pairs.map(|pair| between(block, pair[0], pair[1])));
     } else {
         out.extend(pairs.map(|pair| Span { start: pair[0].wrapping_add(1), end: pair[1] }));
@@ -227,10 +347,13 @@ fn gather(block: &[u8], stops: &[u32], firsts: &[u32], cell: Option<usize>, layo
 }
 
 /// Where a bad record spans lines, blames its first line alone and ends `part` there.
+/// One that is well-formed, and has a misfit that is not to do with its line breaks, stays whole.
 fn cut_at_first_broken_record(block: &[u8], part: &mut Decoded) -> bool {
     part.sort_bad();
     for (position, bad) in part.bad.iter_mut().enumerate() {
-        if let Some((end, next)) = line_at(block, bad.span.start as usize)
+        let is_well_formed = matches!(&bad.fault, Fault::Misfit { value, .. } if count_lines(value) == 0);
+        if !is_well_formed
+            && let Some((end, next)) = line_at(block, bad.span.start as usize)
             && end < bad.span.end as usize
         {
             bad.span.end = end as u32;
@@ -252,6 +375,8 @@ fn join(mut parts: Vec<Decoded>) -> Result<Decoded, ArrowError> {
         pieces.push(column.as_ref());
         *column = arrow_select::concat::concat(&pieces)?;
     }
+    whole.skipped += parts.iter().map(|part| part.skipped).sum::<usize>();
+    whole.tolerated = parts.iter().find_map(|part| part.tolerated.clone()).or(whole.tolerated);
     whole.rows.splice(..0, parts.iter().flat_map(|part| part.rows.iter().copied()));
     whole.bad.splice(..0, parts.into_iter().flat_map(|part| part.bad));
     Ok(whole)

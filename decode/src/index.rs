@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 
 use fearless_simd::{Level, dispatch, prelude::*, u8x64};
 
-use crate::Span;
 use crate::bits::{self, Bits, STEP};
+use crate::{Span, Syntax};
 
 /// The widest instructions of this machine; or with `WEIR_SIMD=avx2`, none wider than those.
 pub(crate) static LEVEL: LazyLock<Level> = LazyLock::new(|| match Level::new() {
@@ -19,52 +19,6 @@ pub(crate) static LEVEL: LazyLock<Level> = LazyLock::new(|| match Level::new() {
     widest => widest,
 });
 
-/// The bytes that give delimited text its structure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Syntax {
-    /// Separates cells.
-    pub delimiter: u8,
-    /// Whether `"` at the start of a cell opens a quoted cell.
-    pub quoted: bool,
-}
-
-impl Syntax {
-    /// Comma-separated values.
-    pub const CSV: Self = Self { delimiter: b',', quoted: true };
-
-    /// The delimiters that a file may be found to have.
-    pub const DELIMITERS: [u8; 4] = *b",;\t|";
-
-    /// Plain lines, each one cell.
-    pub const LINES: Self = Self { delimiter: b'\n', quoted: false };
-
-    /// A guess at the last place where a record ends in `window`, which may start anywhere.
-    ///
-    /// The nearest quote that can only open, or only close, tells which line ends are quoted.
-    pub fn likely_record_end(self, window: &[u8]) -> Option<usize> {
-        let last = memchr::memrchr(b'\n', window)? + 1;
-        if !self.quoted {
-            return Some(last);
-        }
-        let plain = |at: usize| {
-            ![self.delimiter, b'"', b'\n', b'\r'].contains(&window[at]) && !Self::DELIMITERS.contains(&window[at])
-        };
-        let near = last.saturating_sub(4096);
-        let quotes = memchr::memrchr_iter(b'"', &window[near..last]).map(|at| near + at);
-        let telling = quotes.enumerate().find(|&(_, at)| at > 0 && plain(at - 1) != plain(at + 1));
-        let Some((later_quotes, at)) = telling else { return Some(last) };
-        let mut inside = plain(at + 1) != (later_quotes % 2 == 1);
-        for at in memchr::memrchr2_iter(b'"', b'\n', &window[..last]) {
-            match window[at] {
-                b'"' => inside = !inside,
-                _ if !inside => return Some(at + 1),
-                _ => {}
-            }
-        }
-        Some(last)
-    }
-}
-
 /// The structure of one block. Reusing an index reuses its memory.
 #[derive(Debug, Default)]
 pub struct Index {
@@ -72,8 +26,8 @@ pub struct Index {
     pub(crate) stops: Vec<u32>,
     pub(crate) stop_count: usize,
     /// For each whole record, which of `stops` is its line end.
-    ends: Vec<u32>,
-    record_count: usize,
+    pub(crate) ends: Vec<u32>,
+    pub(crate) record_count: usize,
     /// The position of each byte that wrongly follows a closing quote.
     pub(crate) after_quote: Vec<u32>,
     pub(crate) quoted_breaks: usize,
@@ -81,6 +35,8 @@ pub struct Index {
     /// Whether spaces stand between a quoted cell and a separator.
     pub(crate) padded_quotes: bool,
     pub(crate) ascii: bool,
+    /// Whether it was built a byte at a time, so that cells may have escapes, and lines may be comments.
+    pub(crate) is_bytewise: bool,
 }
 
 impl Index {
@@ -90,7 +46,12 @@ impl Index {
     }
 
     pub(crate) fn build_with(&mut self, level: Level, block: &[u8], syntax: Syntax) {
-        dispatch!(level, simd => self.scan(simd, block, syntax));
+        self.is_bytewise = !syntax.is_plain_in(block);
+        if self.is_bytewise {
+            self.scan_bytewise(block, syntax);
+        } else {
+            dispatch!(level, simd => self.scan(simd, block, syntax));
+        }
     }
 
     /// For each whole record, the position just past its line end.
@@ -100,10 +61,15 @@ impl Index {
 
     /// The cells of a record of `block`, with their quotes.
     pub fn cells(&self, block: &[u8], record: usize) -> impl ExactSizeIterator<Item = Span> {
+        let cells = self.cells_as_written(block, record);
+        cells.map(|cell| if self.padded_quotes { cell.trimmed(block) } else { cell })
+    }
+
+    /// The cells of a record of `block`, with their quotes and any spaces around those.
+    pub fn cells_as_written(&self, block: &[u8], record: usize) -> impl ExactSizeIterator<Item = Span> {
         let first = record.checked_sub(1).map_or(0, |before| self.ends[before]);
         let stops = &self.stops[first as usize..=self.ends[record] as usize];
-        let cells = stops.windows(2).map(|pair| between(block, pair[0], pair[1]));
-        cells.map(|cell| if self.padded_quotes { cell.trimmed(block) } else { cell })
+        stops.windows(2).map(|pair| between(block, pair[0], pair[1]))
     }
 
     pub(crate) fn ends(&self) -> &[u32] {

@@ -4,6 +4,7 @@
 //! and hands the wanted cells to [`Cells::convert`], a column at a time.
 
 mod bits;
+mod bytewise;
 mod column;
 mod csv;
 mod index;
@@ -11,18 +12,20 @@ mod json;
 mod lines;
 mod number;
 mod spelling;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod text;
 mod time;
 
-pub use column::{Cells, EXACT_DIGITS, Notation, Quoting, is_null_number, parse_bool};
-pub use csv::{CsvDecoder, Layout, Width};
-pub use index::{Index, Syntax};
+pub use column::{Cells, Dialect, EXACT_DIGITS, Notation, Quoting, is_null_number, parse_bool};
+pub use csv::{Blanks, CsvDecoder, Layout, Width};
+pub use index::Index;
 pub use json::{JsonCells, Nested, convert_json, scan_json};
 pub use lines::{count_lines, line_at};
 pub use number::{parse_float, parse_scaled};
 pub use spelling::{Convention, Habit, Leaning, is_code, spelled_number};
+pub use syntax::Syntax;
 pub use time::{TimeParser, is_time, local_to_utc, parse_date};
 
 use arrow_array::{ArrayRef, BooleanArray};
@@ -84,7 +87,7 @@ pub enum Fault {
     AfterQuote,
     /// It is longer than [`RECORD_LIMIT`].
     TooLong,
-    /// It seems to sum up the rows above it.
+    /// It sums up the rows above it.
     Totals,
     /// It breaks the rules of its format in another way.
     Malformed(String),
@@ -115,6 +118,10 @@ pub struct Decoded {
     pub rows: Vec<Span>,
     /// The other records, in input order.
     pub bad: Vec<BadRecord>,
+    /// How many comments and rows of bare delimiters were left out.
+    pub skipped: usize,
+    /// The first fault that cost no row, since the dialect reads NULL for it or ignores it.
+    pub tolerated: Option<Fault>,
     /// The bytes used. The rest is an unfinished record.
     pub consumed: usize,
     /// The lines in the bytes used.
@@ -129,8 +136,16 @@ impl Decoded {
         data_type: &arrow_schema::DataType,
         notation: &Notation,
     ) -> Result<(), ArrowError> {
-        let (array, misfits) = cells.convert(data_type, notation)?;
+        let (array, mut misfits) = cells.convert(data_type, notation)?;
         let column = self.columns.len();
+        // Text that is not UTF-8 is a matter of its encoding, and never NULL.
+        if notation.is_lenient
+            && *data_type != arrow_schema::DataType::Utf8View
+            && let Some(&row) = misfits.first()
+        {
+            self.tolerated.get_or_insert(Fault::Misfit { column, value: cells.content(cells.spans[row]).into_owned() });
+            misfits.clear();
+        }
         self.bad.extend(misfits.iter().map(|&row| {
             let value = cells.content(cells.spans[row]).into_owned();
             BadRecord { span: self.rows[row], fault: Fault::Misfit { column, value } }

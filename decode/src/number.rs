@@ -128,6 +128,36 @@ pub fn parse_scaled(text: &[u8], scale: i8) -> Option<i128> {
     seen_digit.then_some(if negative { -value } else { value })
 }
 
+/// A decimal number times ten to the `scale`, with halves rounded away from zero, as Hive and Spark read it.
+pub(crate) fn parse_rounded(text: &[u8], scale: i8) -> Option<i128> {
+    if let Some(exact) = parse_scaled(text, scale) {
+        return Some(exact);
+    }
+    let text = str::from_utf8(text).ok()?;
+    let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+    let unsigned = mantissa.strip_prefix(['-', '+']).unwrap_or(mantissa);
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let digits = [whole, fraction].concat();
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    let kept = whole.len() as i64 + i64::from(exponent.parse::<i32>().ok()?) + i64::from(scale);
+    let Ok(kept) = usize::try_from(kept) else { return Some(0) };
+    let rounds_up = *digits.as_bytes().get(kept)? >= b'5';
+    let value = if kept == 0 { 0 } else { digits[..kept].parse::<i128>().ok()? }.checked_add(rounds_up.into())?;
+    Some(if mantissa.starts_with('-') { -value } else { value })
+}
+
+/// An integer as Hive reads it: digits after a point are dropped.
+pub(crate) fn parse_truncated(text: &[u8]) -> Option<i128> {
+    let text = str::from_utf8(text).ok()?;
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    if !fraction.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    whole.parse().ok()
+}
+
 #[inline]
 fn times_ten_to(value: i128, power: u32) -> Option<i128> {
     match (value, power) {

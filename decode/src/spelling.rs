@@ -25,17 +25,20 @@ pub enum Habit {
     Open,
     /// It is this one.
     Known(Convention),
+    /// Values are as programs write them: numbers have a point and no other mark, and dates start with the year.
+    Plain,
 }
 
 impl Habit {
     pub(crate) fn has_point(self) -> bool {
-        matches!(self, Self::Presumed | Self::Known(Convention::American))
+        matches!(self, Self::Presumed | Self::Plain | Self::Known(Convention::American))
     }
 
     /// The value of the number `text`, by `parse`, which knows only plain numbers.
     pub(crate) fn number<V: PartialEq>(self, text: &[u8], parse: impl Fn(&[u8]) -> Option<V>) -> Option<V> {
         let read = |convention| parse(&plain_number(text, convention)?);
         match self {
+            Self::Plain => parse(text),
             Self::Known(convention) => read(convention),
             Self::Presumed if !text.contains(&b',') => read(Convention::American),
             Self::Presumed => read(Convention::American).filter(|_| read(Convention::European).is_none()),
@@ -46,6 +49,7 @@ impl Habit {
 
     pub(crate) fn time(self, text: &[u8]) -> Option<Fields> {
         match self {
+            Self::Plain => iso_fields(text),
             Self::Known(convention) => time_fields(text, convention),
             _ => time_fields(text, Convention::American)
                 .filter(|it| time_fields(text, Convention::European) == Some(*it)),
@@ -187,8 +191,7 @@ fn date(text: &mut Cursor, convention: Convention) -> Option<NaiveDate> {
                     let second = text.number(1, 2).filter(|_| separator != b' ')?;
                     text.take(&[separator])?;
                     text.take(b" ");
-                    // Nobody writes the month first with points.
-                    let is_day_first = separator == b'.' || convention == Convention::European;
+                    let is_day_first = convention == Convention::European;
                     let (month, day) = if is_day_first { (second, first) } else { (first, second) };
                     (text.number(4, 4)?, month, day)
                 }

@@ -30,22 +30,18 @@ fn reference(text: &str) -> Vec<Vec<String>> {
 
 /// Feeds `text` in random pieces, and returns the rows and the text of the bad records.
 fn decode_in_pieces(text: &str, width: usize, level: Level, rng: &mut Rng) -> (Vec<Vec<String>>, Vec<String>) {
-    let mut decoder = CsvDecoder::new(vec![DataType::Utf8View; width], Notation::default(), false);
+    decode_as(text, &Layout::of_all_cells(Syntax::CSV, width, Width::Exact), level, rng)
+}
+
+fn decode_as(text: &str, layout: &Layout, level: Level, rng: &mut Rng) -> (Vec<Vec<String>>, Vec<String>) {
+    let mut decoder = CsvDecoder::new(vec![DataType::Utf8View; layout.width], Notation::default(), false);
     decoder.level = level;
-    let layout = Layout {
-        syntax: Syntax::CSV,
-        is_padded: false,
-        width,
-        rule: Width::Exact,
-        cells: (0..width).map(Some).collect(),
-        habits: vec![Habit::Presumed; width],
-    };
     let (mut rows, mut bad, mut lines) = (Vec::new(), Vec::new(), 0);
     let (mut start, mut end, most) = (0, 0, 1 << rng.u32(..13));
     while end < text.len() {
         end = text.len().min(end + rng.usize(1..=most));
         let block = &text.as_bytes()[start..end];
-        let decoded = decoder.decode(block, &layout, end == text.len()).unwrap();
+        let decoded = decoder.decode(block, layout, end == text.len()).unwrap();
         decoded.columns.iter().for_each(|column| column.to_data().validate_full().unwrap());
         let cell = |column: &ArrayRef, row| column.as_string_view().value(row).to_owned();
         rows.extend(
@@ -93,6 +89,27 @@ fn damaged_text_reads_the_same_wherever_it_is_cut() {
             assert_eq!(decode_in_pieces(&text, 2, level, &mut rng), want, "seed {seed}");
         }
     }
+}
+
+#[test]
+fn the_bytewise_index_agrees_with_the_simd_index() {
+    let other_quote = Layout::of_all_cells(Syntax { quote: b'\'', ..Syntax::CSV }, 2, Width::Exact);
+    for seed in 0..300 {
+        let mut rng = Rng::with_seed(seed);
+        let text = text_of(&mut rng, &["a", "bc", ",", ",", "\"", "\n", "\n", "\r\n", "\r", "d,e\n"], 300) + "\n";
+        let want = format!("{:?}", decode_in_pieces(&text, 2, Level::new(), &mut rng)).replace("\\\"", "'");
+        let got = decode_as(&text.replace('"', "'"), &other_quote, Level::new(), &mut rng);
+        assert_eq!(format!("{got:?}"), want, "seed {seed}");
+    }
+}
+
+#[test]
+fn halves_round_away_from_zero() {
+    let cases = [("1.005", 101), ("-1.005", -101), ("1.0049", 100), (".995", 100), ("5e-3", 1), ("5e-9", 0)];
+    for (text, want) in cases {
+        assert_eq!(crate::number::parse_rounded(text.as_bytes(), 2), Some(want), "{text}");
+    }
+    assert_eq!(crate::number::parse_rounded(b"1.00x", 2), None);
 }
 
 #[test]
@@ -182,8 +199,11 @@ fn timestamps_read_as_chrono_reads_them() {
 }
 
 #[test]
-fn spaces_around_a_cell_are_no_part_of_it() {
-    let (rows, bad) = decode_in_pieces(" a , \"b, c\" \n\" d \",  \n , \n", 2, Level::new(), &mut Rng::with_seed(1));
+fn spaces_around_a_cell_are_padding_only_in_a_padded_layout() {
+    let (rows, _) = decode_in_pieces(" a , b\n", 2, Level::new(), &mut Rng::with_seed(1));
+    assert_eq!(rows, [[" a ", " b"]]);
+    let padded = Layout { is_padded: true, ..Layout::of_all_cells(Syntax::CSV, 2, Width::Exact) };
+    let (rows, bad) = decode_as(" a , \"b, c\" \n\" d \",  \n , \n", &padded, Level::new(), &mut Rng::with_seed(1));
     assert_eq!((rows, bad.len()), (vec![vec!["a".to_owned(), "b, c".into()], vec![" d ".into(), "".into()]], 0));
 }
 
@@ -206,7 +226,8 @@ fn a_spelling_shows_its_convention_or_is_ambiguous() {
     let times = [
         ("14/03/2025", Only(European)),
         ("3-14-2025 1:05 PM", Only(American)),
-        ("02.04.2025", Either),
+        ("02.04.2025", Ambiguous),
+        ("14.03.2025", Only(European)),
         ("Fri, 14 Mar 2025 10:00:00 GMT", Either),
         ("14/Mar/2025:10:00:00 +0100", Either),
         ("March 14, 2025", Either),

@@ -55,16 +55,14 @@ pub(crate) fn convert(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps) -> St
 
 #[inline(never)]
 fn careful(cells: &Cells, null: Option<&[u8]>, gaps: &mut Gaps, row: usize, long_text: &mut Vec<u8>) -> u128 {
-    let is_padded = cells.padding.is_some_and(|always| always || cells.spans[row].of(cells.block).starts_with(b" "));
-    let span = if is_padded { cells.spans[row].trimmed(cells.block) } else { cells.spans[row] };
-    let written = span.of(cells.block);
-    if written.is_empty() || written == b"\\N" || Some(written) == null {
+    let span = if cells.is_padded { cells.spans[row].trimmed(cells.block) } else { cells.spans[row] };
+    if cells.is_null_text(span, null) {
         gaps.nulls.push(row);
         return 0;
     }
     let text = cells.content(span);
     if simdutf8::basic::from_utf8(&text).is_err() {
-        gaps.misfits.push(row);
+        gaps.add_misfit(row);
         return 0;
     }
     store(&text, long_text)

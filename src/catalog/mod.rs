@@ -1,5 +1,7 @@
 //! The schemas, tables, streams and views that a session knows. Nothing here runs a query.
 
+mod dialect;
+mod format_options;
 mod options;
 mod partition;
 mod password;
@@ -11,6 +13,7 @@ mod warehouse;
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
+pub use dialect::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY, in_own_dialect};
 pub use options::{Document, OnBadRow, TableOptions};
 pub use partition::{escape, partition_directory, partition_value, partitions_in};
 pub use password::Verifier;

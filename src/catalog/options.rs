@@ -1,19 +1,26 @@
 //! The `WITH` options of a table or stream.
 
-use weir_decode::{Convention, Notation, Syntax, Width};
+use weir_decode::{Convention, Syntax};
 
+use super::dialect::{self, INFERS_TYPES, JSON_KEY};
+use super::format_options::{DELIMITED_OPTIONS, FORMATS, format, own_dialect};
 use crate::format::{Format, Kind, Remark};
 use crate::remote::postgres::Database;
 use crate::secret::is_secret;
 use crate::source::{Coding, Compression, Location};
-use crate::sql::java_to_strftime;
 use crate::{Error, Result};
 
-const NAMES: [&str; 19] = [
+const NAMES: [&str; 25] = [
     "location",
     "format",
     "header",
     "delimiter",
+    "quote",
+    "escape",
+    "comment",
+    "skip",
+    "record_delimiter",
+    "dialect",
     "null",
     "encoding",
     "date_format",
@@ -34,20 +41,11 @@ const NAMES: [&str; 19] = [
 /// The prefixes of the options that are passed on to a server's library.
 const FAMILIES: [&str; 5] = ["s3", "gcs", "azure", "kafka", "postgres"];
 
-const DELIMITED_OPTIONS: [&str; 6] = ["delimiter", "header", "decimal", "ragged", "optional_columns", "totals"];
-
-/// Each format's name, its kind and its delimiter, and the extensions that stand for it.
-const FORMATS: [(&str, Kind, u8, &[&str]); 6] = [
-    ("csv", Kind::Quoted, b',', &["csv"]),
-    ("tsv", Kind::Quoted, b'\t', &["tsv", "tab"]),
-    ("json", Kind::Json, b'\n', &["jsonl", "json", "ndjson"]),
-    ("parquet", Kind::Parquet, b'\n', &["parquet", "pq"]),
-    ("text", Kind::Text, b'\n', &[]),
-    ("hive", Kind::Hive, 1, &[]),
-];
-
 /// Extensions of files that must not be taken for CSV.
-const OTHER_FORMATS: [&str; 8] = ["xls", "ods", "orc", "avro", "zip", "bz2", "xz", "lz4"];
+const OTHER_FORMATS: [&str; 4] = ["xls", "ods", "orc", "avro"];
+
+/// Extensions of archives and kinds of compression that weir does not know, whatever their format.
+const OTHER_CONTAINERS: [&str; 7] = ["zip", "7z", "tar", "lz4", "lzo", "snappy", "br"];
 
 /// A file for people, which weir writes whole and does not read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,14 +86,14 @@ pub struct TableOptions {
 }
 
 /// Options as they were written.
-struct Written<'a>(&'a [(String, String)]);
+pub(super) struct Written<'a>(pub &'a [(String, String)]);
 
 impl Written<'_> {
-    fn text(&self, name: &str) -> Option<&str> {
+    pub fn text(&self, name: &str) -> Option<&str> {
         self.0.iter().rfind(|(given, _)| given == name).map(|(_, value)| value.as_str())
     }
 
-    fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
         let choose = |value: &str| {
             let chosen = choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(value));
             let unknown = || Error::unknown(&format!("`{name}`"), value, choices.iter().map(|(choice, _)| choice));
@@ -104,17 +102,7 @@ impl Written<'_> {
         self.text(name).map(choose).transpose()
     }
 
-    fn byte(&self, name: &str) -> Result<Option<u8>> {
-        let byte = |text: &str| match text.as_bytes() {
-            &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
-            _ => {
-                Err(Error::new(format!("`{name}` must be one ASCII character, and no quote or line end")).at_word(text))
-            }
-        };
-        self.text(name).map(byte).transpose()
-    }
-
-    fn flag(&self, name: &str) -> Result<Option<bool>> {
+    pub fn flag(&self, name: &str) -> Result<Option<bool>> {
         self.choice(name, &[("true", true), ("false", false)])
     }
 }
@@ -126,11 +114,13 @@ impl TableOptions {
         is_stream: bool,
         first_file: impl FnOnce(&Location) -> Option<String>,
     ) -> Result<Self> {
+        let given = options;
+        let options = &dialect::translate(given)?;
         let is_passed_on = |name: &str| {
             name.split_once('.').is_some_and(|(family, _)| FAMILIES.contains(&family)) || name == "instance_credentials"
         };
-        if let Some((name, _)) = options.iter().find(|(name, _)| !NAMES.contains(&name.as_str()) && !is_passed_on(name))
-        {
+        let is_known = |name: &str| NAMES.contains(&name) || name == INFERS_TYPES || name.starts_with(JSON_KEY);
+        if let Some((name, _)) = options.iter().find(|(name, _)| !is_known(name) && !is_passed_on(name)) {
             return Err(Error::unknown("option", name, NAMES));
         }
         let written = Written(options);
@@ -193,9 +183,12 @@ impl TableOptions {
                 Error::new(format!("`{text}` is no duration: {error}")).with_help("write it like '10s'").at_word(text)
             })
         });
-        if let Some(other) =
-            extension_of(text).filter(|it| OTHER_FORMATS.contains(&&**it) && written.text("format").is_none())
-        {
+        let is_unknown = |extension: &String| match written.text("format") {
+            None if OTHER_FORMATS.contains(&extension.as_str()) => true,
+            Some(format) if format.eq_ignore_ascii_case("parquet") => false,
+            _ => OTHER_CONTAINERS.contains(&extension.as_str()) && matches!(location, Location::Files(_)),
+        };
+        if let Some(other) = extension_of(text).filter(is_unknown) {
             return Err(Error::new(format!("weir neither reads nor writes .{other} files"))
                 .with_help("use CSV, JSON Lines or Parquet, plain or as .gz or .zst"));
         }
@@ -207,9 +200,16 @@ impl TableOptions {
         let named = written
             .choice("format", &names)?
             .or_else(|| format_of(text).or_else(|| format_of(&first_file(&location)?)));
-        let mut format = format(&written, named.filter(|_| !location.is_database()).unwrap_or(0))?;
+        let mut format = format(&written, named.filter(|_| !location.is_database()).unwrap_or(0), is_stream)?;
+        format.own_dialect = own_dialect(&format, given, named.unwrap_or(0), is_stream);
+        let is_format_open = named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none());
+        format.detects_json = is_format_open && !location.is_database();
+        if format.record_delimiter.is_some() && location.is_feed() {
+            return Err(Error::new("the records of a feed end in line ends").at_word("record_delimiter"));
+        }
         if matches!(location, Location::Postgres(_)) {
             // Its rows come as CSV that needs no judging.
+            format.is_exact = true;
             (format.header, format.totals, format.detects_delimiter) = (Some(false), Some(false), false);
             format.notation.decimal = Some(Convention::American);
         }
@@ -217,14 +217,17 @@ impl TableOptions {
             if format.kind == Kind::Parquet {
                 return Err(Error::new("the records of a topic are text").with_help("set `format` to csv or json"));
             }
+            if format.skip > 0 {
+                return Err(Error::new("a topic has no first lines to skip").at_word("skip"));
+            }
             (format.is_of_messages, format.totals) = (true, Some(false));
         }
         Ok(Self {
             format,
             document,
-            is_format_open: named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none()),
+            is_format_open,
             remarks: Vec::new(),
-            written: options.iter().filter(|(name, _)| name != "location" && !is_secret(name)).cloned().collect(),
+            written: given.iter().filter(|(name, _)| name != "location" && !is_secret(name)).cloned().collect(),
             encoding: encoding.transpose()?.filter(|&encoding| encoding != encoding_rs::UTF_8),
             compression: written.choice("compression", &compressions)?.unwrap_or(Compression::of(text)),
             location,
@@ -249,37 +252,6 @@ fn format_of(path: &str) -> Option<usize> {
     FORMATS.iter().position(|(.., extensions)| extensions.contains(&&*extension))
 }
 
-fn format(written: &Written, place: usize) -> Result<Format> {
-    let (name, kind, usual, _) = FORMATS[place];
-    let is_delimited = matches!(kind, Kind::Quoted | Kind::Hive);
-    if let Some(option) = DELIMITED_OPTIONS.iter().find(|option| !is_delimited && written.text(option).is_some()) {
-        return Err(Error::new(format!("`{option}` means nothing in the format `{name}`")).at_word(option));
-    }
-    let pattern =
-        |name| written.text(name).map(|it| java_to_strftime(it, true).map_err(|error| error.at_word(name))).transpose();
-    Ok(Format {
-        kind,
-        syntax: Syntax { delimiter: written.byte("delimiter")?.unwrap_or(usual), quoted: kind == Kind::Quoted },
-        detects_delimiter: kind == Kind::Quoted
-            && written.text("delimiter").is_none()
-            && written.text("format").is_none_or(|_| name == "csv"),
-        has_optional_columns: written.flag("optional_columns")? == Some(true),
-        totals: written.flag("totals")?,
-        is_of_messages: false,
-        blank_columns: Vec::new(),
-        header: if is_delimited { written.flag("header")? } else { Some(false) },
-        width: if written.flag("ragged")? == Some(true) { Width::Ragged } else { Width::Exact },
-        notation: Notation {
-            null: written.text("null").map(str::to_owned),
-            date_format: pattern("date_format")?,
-            timestamp_format: pattern("timestamp_format")?,
-            decimal: written.choice("decimal", &[(".", Convention::American), (",", Convention::European)])?,
-            is_guessed: false,
-        },
-        separators: [written.byte("item_delimiter")?.unwrap_or(2), written.byte("key_delimiter")?.unwrap_or(3)],
-    })
-}
-
 impl TableOptions {
     pub fn check_readable(&self) -> Result<()> {
         let way_out = match self.document {
@@ -291,7 +263,11 @@ impl TableOptions {
     }
 
     pub fn coding(&self) -> Coding {
-        Coding { encoding: self.encoding, is_json: self.format.kind == Kind::Json }
+        Coding {
+            encoding: self.encoding,
+            is_json: self.format.kind == Kind::Json,
+            record_delimiter: self.format.record_delimiter,
+        }
     }
 
     pub fn format_name(&self) -> &'static str {
@@ -310,6 +286,7 @@ impl TableOptions {
         };
         let usual = if self.format.kind == Kind::Quoted { "csv" } else { "txt" };
         let extension = FORMATS.iter().find(is_own).and_then(|(.., extensions)| extensions.first()).unwrap_or(&usual);
-        format!("{extension}{}", if self.format.kind == Kind::Parquet { "" } else { self.compression.extension() })
+        let compression = if self.format.kind == Kind::Parquet { "" } else { self.compression.extension() };
+        format!("{}{extension}{compression}", self.format.dialect_mark())
     }
 }

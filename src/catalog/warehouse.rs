@@ -48,6 +48,9 @@ pub struct Entry {
     pub schema: String,
     /// For `CREATE TABLE AS`, the query's columns as SQL.
     pub columns: Option<String>,
+    /// Whether its DDL chooses its dialect. What weir's first release stored is in weir's own, whatever it says.
+    #[serde(default)]
+    pub has_dialect: bool,
 }
 
 #[derive(Debug)]

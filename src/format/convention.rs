@@ -2,11 +2,11 @@
 
 use datafusion::arrow::datatypes::DataType;
 use parking_lot::Mutex;
-use weir_decode::{Cells, Convention, Decoded, Fault, Habit, Leaning, Quoting, scan_json};
+use weir_decode::{Cells, Convention, Decoded, Dialect, Fault, Habit, Leaning, Quoting, scan_json};
 
 use super::head::needs_value;
-use super::record::in_blocks;
-use super::{Decoder, Kind, without_mark};
+use super::record::{after_preamble, in_blocks};
+use super::{Decoder, Kind};
 use crate::Result;
 
 /// What has been learnt of one column.
@@ -66,6 +66,7 @@ impl Decoder {
     pub(super) fn leaning(&self, value: &[u8], data_type: &DataType) -> Leaning {
         let (notation, value) = (&self.format.notation, value.trim_ascii());
         match data_type {
+            _ if notation.dialect != Dialect::Weir && self.format.kind != Kind::Json => Leaning::Neither,
             _ if !value.iter().any(|byte| b".,/-".contains(byte)) => Leaning::Neither,
             DataType::Date32 if notation.date_format.is_none() => Leaning::of_time(value),
             DataType::Timestamp(..) if notation.timestamp_format.is_none() => Leaning::of_time(value),
@@ -78,6 +79,7 @@ impl Decoder {
     pub(super) fn by_convention(
         &self,
         habits: &[Habit],
+        delimiter: u8,
         mut decode: impl FnMut(&[Habit]) -> Result<Decoded>,
     ) -> Result<Decoded> {
         let mut habits = self.with_settled(habits);
@@ -85,9 +87,9 @@ impl Decoder {
             let decoded = decode(&habits)?;
             for bad in &decoded.bad {
                 if let Fault::Misfit { column, value } = &bad.fault
-                    && !matches!(habits[*column], Habit::Known(_))
+                    && !matches!(habits[*column], Habit::Known(_) | Habit::Plain)
                 {
-                    self.settle(*column, self.leaning(value, self.wanted[*column].data_type()), habits[*column]);
+                    self.settle(*column, value, habits[*column], delimiter);
                 }
             }
             let settled = if decoded.bad.is_empty() { return Ok(decoded) } else { self.with_settled(&habits) };
@@ -111,13 +113,23 @@ impl Decoder {
         habits.iter().enumerate().map(habit).collect()
     }
 
-    fn settle(&self, column: usize, leaning: Leaning, habit: Habit) {
+    fn settle(&self, column: usize, value: &[u8], habit: Habit, delimiter: u8) {
+        let data_type = self.wanted[column].data_type();
+        let leaning = self.leaning(value, data_type);
         let (settled, presumes_point) = (&self.settled[column], self.presumes_point(column, habit));
         if leaning == Leaning::Ambiguous || (leaning.proof().is_some() && !presumes_point) {
             let surveyed = *settled.surveyed.get_or_init(|| self.survey_convention(self.columns[column]));
-            let is_count = presumes_point && self.wanted[column].data_type().is_integer();
+            let is_dotted = value.iter().find(|byte| byte.is_ascii_punctuation()) == Some(&b'.');
+            let by_default = if presumes_point && data_type.is_integer() {
+                Some(Convention::American)
+            } else if data_type.is_temporal() && is_dotted && delimiter == b';' {
+                // Where spreadsheets have semicolons between cells and points in dates, the day is first.
+                Some(Convention::European)
+            } else {
+                None
+            };
             let mut convention = settled.convention.lock();
-            *convention = convention.or(surveyed).or(leaning.proof()).or(is_count.then_some(Convention::American));
+            *convention = convention.or(surveyed).or(leaning.proof()).or(by_default);
         }
     }
 
@@ -135,9 +147,10 @@ impl Decoder {
                 proofs[column].is_none()
             };
             if self.format.kind == Kind::Json {
-                let keys = kin.iter().map(|&place| self.stored[place].clone()).collect();
+                let keys = kin.iter().map(|&place| self.format.json_field(&self.stored[place])).collect();
                 let _ = in_blocks(self.texts.as_ref()?.open(&name).ok()?, 128 << 10, |block, _| {
-                    let (mark, block) = without_mark(block);
+                    let mark = after_preamble(block, 0)?;
+                    let block = &block[mark..];
                     let (found, cells) =
                         (scan_json(block, &keys, None), Cells::new(block, &[], Some(Quoting::json(block))));
                     let mut columns = kin.iter().zip(&found.cells);
@@ -146,7 +159,7 @@ impl Decoder {
                     goes_on.then_some(mark + found.decoded.consumed)
                 });
             } else {
-                self.survey(&name, |head, _, columns, _| {
+                self.survey(self.reopen(&name)?, |head, _, columns, _| {
                     let cells =
                         |place| head.place(place).and_then(|cell| columns.get(cell)).into_iter().flatten().flatten();
                     kin.iter().all(|&place| note(place, &mut cells(place).map(Vec::from)))

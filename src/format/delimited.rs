@@ -1,14 +1,15 @@
 //! Delimited text: the layout that the start of each input sets, and its rows.
 
+use std::io::Read;
 use std::sync::Arc;
 
 use datafusion::arrow::array::StringViewArray;
-use weir_decode::{Convention, Decoded, Habit, Layout, Width, count_lines};
+use weir_decode::{Convention, Decoded, Dialect, Habit, Layout, Width, count_lines};
 
 use super::convention::{Votes, number_leaning};
 use super::head::{Head, Judge};
-use super::record::{in_blocks, records, text_columns};
-use super::{Block, Decoder, Part, without_mark};
+use super::record::{after_preamble, in_blocks, records, text_columns};
+use super::{Block, Decoder, Part};
 use crate::Result;
 
 /// How much of an input's start shows how its numbers are written.
@@ -18,7 +19,9 @@ const SURVEY_BYTES: usize = 128 << 10;
 
 impl Decoder {
     pub(super) fn delimited(&self, bytes: &[u8], layout: Option<&Arc<Layout>>, part: Part) -> Result<Block> {
-        let (mut block, mut body) = (Block { layout: layout.cloned(), ..Block::default() }, 0);
+        let mut block = Block { layout: layout.cloned(), ..Block::default() };
+        let mut body = 0;
+        let mut skipped = 0;
         if layout.is_none() {
             let Some(head) = self.judge().head(bytes, part)? else {
                 // Nothing but blank lines may stay unjudged at the end.
@@ -27,24 +30,25 @@ impl Decoder {
                 return Ok(block);
             };
             block.surprise = self.unknown_name(bytes, &head);
-            (block.layout, body) = (Some(Arc::new(self.layout(&head, &bytes[head.body..], part))), head.body);
+            block.layout = Some(Arc::new(self.layout(&head, &bytes[head.body..], part)));
+            body = head.body;
+            skipped = head.skipped;
             block.notices = head.notices;
         }
         let is_start = layout.is_none();
         let Some(layout) = block.layout.clone() else { return Ok(block) };
-        block.decoded = self.by_convention(&layout.habits, |habits| match habits == layout.habits {
-            true => Ok(self.csv.decode(&bytes[body..], &layout, part.is_last)?),
-            false => Ok(self.csv.decode(
-                &bytes[body..],
-                &Layout { habits: habits.to_vec(), ..(*layout).clone() },
-                part.is_last,
-            )?),
-        })?;
+        block.decoded =
+            self.by_convention(&layout.habits, layout.syntax.delimiter, |habits| match habits == layout.habits {
+                true => Ok(self.csv.decode(&bytes[body..], &layout, part.is_last)?),
+                false => Ok(self.csv.decode(
+                    &bytes[body..],
+                    &Layout { habits: habits.to_vec(), ..(*layout).clone() },
+                    part.is_last,
+                )?),
+            })?;
         block.decoded.shift(body, count_lines(&bytes[..body]));
-        self.mind_footer(bytes, &mut block, part)?;
-        if is_start {
-            self.mind_subtotals(bytes, &block, part);
-        }
+        block.decoded.skipped += skipped;
+        self.mind_totals(bytes, &layout, &mut block, part, is_start)?;
         Ok(block)
     }
 
@@ -58,8 +62,7 @@ impl Decoder {
 
     /// The layout of an input with no header.
     pub fn usual_layout(&self) -> Arc<Layout> {
-        let head = Head { syntax: self.format.syntax, is_padded: false, body: 0, places: None, notices: Vec::new() };
-        Arc::new(self.layout(&head, b"", Part::start("")))
+        Arc::new(self.layout(&Head::of_rows(&self.format), b"", Part::start("")))
     }
 
     fn width(&self, head: &Head) -> usize {
@@ -71,6 +74,8 @@ impl Decoder {
         Layout {
             syntax: head.syntax,
             is_padded: head.is_padded,
+            blanks: head.blanks,
+            binary: None,
             width: self.width(head),
             rule: self.format.width,
             cells: self.columns.iter().map(|&column| head.place(column)).collect(),
@@ -80,6 +85,9 @@ impl Decoder {
 
     /// For each stored column, how its numbers are written: as its first values show, or else those beside it.
     fn number_habits(&self, head: &Head, sample: &[u8], part: Part) -> Vec<Habit> {
+        if self.format.notation.dialect != Dialect::Weir && self.format.notation.decimal.is_none() {
+            return vec![Habit::Plain; self.stored.len()];
+        }
         let (delimiter, is_numeric) =
             (head.syntax.delimiter, |column: usize| self.stored[column].data_type().is_numeric());
         let each = |habit: &dyn Fn(usize) -> Habit| {
@@ -116,7 +124,7 @@ impl Decoder {
     /// A name in the header that the files which were sampled do not have.
     fn unknown_name(&self, bytes: &[u8], head: &Head) -> Option<String> {
         let (known, (places, width)) = (self.known.as_ref()?, head.places.as_ref()?);
-        let above = records(&bytes[..head.body], 0, head.syntax, usize::MAX);
+        let above = records(&bytes[..head.body], after_preamble(bytes, self.format.skip)?, head.syntax, usize::MAX);
         let header = above.iter().rfind(|row| {
             row.cells.len() == *width && row.cells.iter().any(|cell| known.contains(&cell.to_lowercase()))
         })?;
@@ -124,19 +132,23 @@ impl Decoder {
         header.cells.iter().enumerate().find(is_unknown).map(|(_, name)| format!("it has a column `{name}`"))
     }
 
-    /// Reads the input `name` again from its start, as columns of text, for as long as `visit` says to go on.
+    /// The text of the input `name`, if it can be read again.
+    pub(super) fn reopen(&self, name: &str) -> Option<Box<dyn Read>> {
+        self.texts.as_ref()?.open(name).ok()
+    }
+
+    /// Reads the `text` of an input from its start, as columns of text, for as long as `visit` says to go on.
     pub(super) fn survey(
         &self,
-        name: &str,
+        text: impl Read,
         mut visit: impl FnMut(&Head, &[u8], &[StringViewArray], &Decoded) -> bool,
     ) -> Option<bool> {
-        let (text, mut head) = (self.texts.as_ref()?.open(name).ok()?, None);
+        let mut head = None;
         let take = |block: &[u8], is_last| {
             let mut start = 0;
             if head.is_none() {
-                let (mark, bytes) = without_mark(block);
-                head = self.judge().head(bytes, Part { is_last, ..Part::start(name) }).ok()?;
-                start = head.as_ref().map_or(0, |head| mark + head.body);
+                head = self.judge().head(block, Part { is_last, ..Part::start("") }).ok()?;
+                start = head.as_ref().map_or(0, |head| head.body);
             }
             let Some(head) = &head else { return Some(0) };
             let (columns, decoded) =

@@ -29,19 +29,23 @@ impl Decoder {
                 let cells = if *found == 1 { " cell, not " } else { " cells, not " };
                 reason.extend(["it has ", one.format(*found), cells, other.format(*expected)]);
                 return match found {
-                    1 => "remove the line if it is a note, or set `delimiter` if its cells have another",
+                    1 => "set `delimiter` or `format` if the input has another; `skip` or `comment` leaves notes out",
                     _ if found < expected => "set `ragged = true` to read missing cells as NULL",
                     _ => "declare the other columns, or quote the cell that holds a delimiter",
                 };
             }
             Fault::Misfit { column, value } => return self.explain_misfit(&self.wanted[*column], value, reason),
             Fault::OpenQuote => ("a quote opens a cell and nothing closes it", "close or remove the quote"),
-            Fault::AfterQuote => ("a cell goes on after its closing quote", "write a quote inside quotes as \"\""),
+            Fault::AfterQuote => (
+                "a cell goes on after its closing quote",
+                "write a quote inside quotes as \"\"; if it is written \\\", set `escape = '\\\\'`",
+            ),
             Fault::TooLong => ("it is longer than 16 MiB", "check that the input has line ends"),
             Fault::Totals => (
-                "it looks like a row of totals, and is not the sum of the rows above",
+                "it is labelled as a total, and its numbers are the sums of the rows above",
                 "set `totals = true` to leave it out, or `totals = false` to read it",
             ),
+            Fault::Malformed(cause) if let Some(help) = super::binary::help(cause) => (cause.as_str(), help),
             Fault::Malformed(cause) => (cause.as_str(), "mend the row"),
         };
         reason.push_str(cause);

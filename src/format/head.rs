@@ -1,18 +1,24 @@
 //! The start of a delimited input whose columns are known: its delimiter, notes, header and row of units.
 
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields};
-use weir_decode::{LIVE_LINE_LIMIT, Syntax, Width, count_lines};
+use weir_decode::{Blanks, LIVE_LINE_LIMIT, Syntax, Width, count_lines};
 
-use super::record::{HEAD_RECORDS, NOTES_LIKE_ROWS, Record, records, stated_delimiter};
+use super::record::{HEAD_RECORDS, NOTES_LIKE_ROWS, Record, after_preamble, records, stated_delimiter};
 use super::words::{are_units, is_null, is_value, is_word, usable_names};
 use super::{Format, Part};
 use crate::{Error, Result};
 
+/// How many records must be padded for an input to count as padded throughout.
+const PADDED_RECORDS: usize = 1000;
+
 pub struct Head {
     pub syntax: Syntax,
     pub is_padded: bool,
+    pub blanks: Blanks,
     /// Where the rows start.
     pub body: usize,
+    /// How many records above those are left out, apart from the header.
+    pub skipped: usize,
     /// If columns match by name, the cell of each, and the header's width.
     pub places: Option<(Vec<Option<usize>>, usize)>,
     pub notices: Vec<String>,
@@ -43,23 +49,72 @@ pub fn needs_value(data_type: &DataType) -> bool {
 impl Judge<'_> {
     /// `None` until `bytes`, the start of an input, are enough to tell. They are as soon as they hold a row.
     pub fn head(&self, bytes: &[u8], part: Part) -> Result<Option<Head>> {
-        let stated = stated_delimiter(bytes).filter(|_| self.format.syntax.quoted);
-        let start = stated.map_or(0, |(_, next)| next);
+        let mut head = Head::of_rows(self.format);
+        let Some(start) = after_preamble(bytes, self.format.skip) else {
+            head.body = bytes.len();
+            head.skipped = count_lines(bytes);
+            return Ok(part.is_last.then_some(head));
+        };
+        head.body = start;
+        head.skipped = self.format.skip;
+        if self.format.is_exact {
+            Ok(self.stated_head(bytes, head, part))
+        } else {
+            self.guessed_head(bytes, head, part)
+        }
+    }
+
+    /// The head of an input that is laid out as its table says, with columns by position.
+    fn stated_head(&self, bytes: &[u8], mut head: Head, part: Part) -> Option<Head> {
+        if self.format.header == Some(false) {
+            return Some(head);
+        }
+        let Some(first) = records(bytes, head.body, head.syntax, 1).pop() else {
+            let starts_blank = self.format.header.is_none() && count_lines(&bytes[head.body..]) > 0;
+            return (part.is_last || starts_blank).then_some(head);
+        };
+        if self.format.header == Some(true) {
+            head.body = first.end;
+        } else if first.start == head.body && self.is_unannounced_header(&first) {
+            head.notices.push(format!("{}: left out a line of column names: {}", part.input, first.shown(bytes)));
+            head.body = first.end;
+            head.skipped += 1;
+        }
+        Some(head)
+    }
+
+    /// Whether `row` names columns, where Hive could make nothing but NULLs of it. Hive never writes such a line.
+    fn is_unannounced_header(&self, row: &Record) -> bool {
+        let typed = || self.stored.iter().zip(&row.cells).filter(|(field, _)| needs_value(field.data_type()));
+        let is_named = |(field, cell): (&FieldRef, &String)| cell.to_lowercase().contains(field.name());
+        row.cells.len() == self.stored.len()
+            && row.cells.iter().all(|cell| is_word(cell, &self.format.notation))
+            && (typed().count() > 1 || typed().any(is_named))
+    }
+
+    fn guessed_head(&self, bytes: &[u8], mut head: Head, part: Part) -> Result<Option<Head>> {
+        let stated = stated_delimiter(bytes, head.body).filter(|_| self.format.syntax.quoted);
+        let start = stated.map_or(head.body, |(_, next)| next);
         let (syntax, found) = self.choose_syntax(bytes, start, stated.map(|(delimiter, _)| delimiter));
         let is_overdue = part.is_last || count_lines(&bytes[..bytes.len().min(1 << 16)]) >= LIVE_LINE_LIMIT;
-        let is_padded = found.first().is_some_and(|row| row.is_padded(bytes, syntax.delimiter, false));
-        let mut head = Head { syntax, is_padded, body: start, places: None, notices: Vec::new() };
+        head.syntax = syntax;
+        head.body = start;
         let (header, by_name) = match self.find(&found) {
             Finding::Nothing if found.is_empty() && bytes.trim_ascii().is_empty() => return Ok(None),
             Finding::Nothing if !is_overdue && found.len() < HEAD_RECORDS => return Ok(None),
-            Finding::Nothing | Finding::Rows => return Ok(Some(head)),
+            Finding::Nothing | Finding::Rows => {
+                head.is_padded = found.first().is_some_and(|first| is_padded(bytes, first, syntax));
+                return Ok(Some(head));
+            }
             Finding::Names(header) => (header, true),
             Finding::Words(header) => (header, false),
         };
-        let (row, name) = (&found[header], part.input);
+        let row = &found[header];
+        let name = part.input;
         if header > 0 {
             let lines = if header == 1 { "a line".to_owned() } else { format!("{header} lines") };
             head.notices.push(format!("{name}: left out {lines} above the header: {}", found[0].shown(bytes)));
+            head.skipped += header;
         }
         let places = self.places(row);
         self.check(row, &places, by_name).map_err(|(cause, help)| {
@@ -68,18 +123,28 @@ impl Judge<'_> {
         if by_name {
             head.places = Some((places, row.cells.len()));
         } else if self.format.header.is_none() {
+            head.skipped += 1;
             let shown = row.shown(bytes);
             head.notices
                 .push(format!("{name}: this line was taken for a header, and columns match by position: {shown}"));
         }
-        (head.body, head.is_padded) = (row.end, row.is_padded(bytes, syntax.delimiter, true));
+        head.body = row.end;
+        head.is_padded = is_padded(bytes, row, syntax);
+        let is_dressed = header > 0 || stated.is_some() || bytes.starts_with("\u{feff}".as_bytes());
+        if syntax.quoted && (is_dressed || is_from_spreadsheet(bytes, row, syntax)) {
+            head.blanks = Blanks::Skipped;
+        } else if syntax.quoted && row.cells.len() == 1 {
+            // This is how DuckDB writes a NULL that is alone in its row.
+            head.blanks = Blanks::All;
+        }
         match found.get(header + 1) {
-            None if !is_overdue => return Ok(None),
+            None if !is_overdue && count_lines(&bytes[row.end..]) == 0 => return Ok(None),
             Some(next)
                 if syntax.quoted && !part.is_own && are_units(self.typed_cells(next, &head), &self.format.notation) =>
             {
                 head.notices.push(format!("{name}: left out a row of units: {}", next.shown(bytes)));
                 head.body = next.end;
+                head.skipped += 1;
             }
             _ => {}
         }
@@ -97,10 +162,7 @@ impl Judge<'_> {
         let starts_plainly = |row: &Record| {
             self.is_names(row) || (is_alone && self.is_typed() && !self.format.notation.is_guessed && self.is_data(row))
         };
-        if first.first().is_some_and(starts_plainly)
-            && !first.iter().any(|row| row.follows_blank)
-            && self.stored.len() > 1
-        {
+        if first.first().is_some_and(starts_plainly) && !first.iter().any(|row| row.follows_blank) {
             return (own, first);
         }
         let end = bytes.len().min(start + (1 << 16));
@@ -112,9 +174,11 @@ impl Judge<'_> {
         let score = |(syntax, found): &(Syntax, Vec<Record>)| {
             let names = found.iter().find(|row| self.is_names(row)).map(|row| row.cells.len().min(2));
             let rows = found.iter().filter(|row| self.is_data(row) && row.cells.len() >= self.width.min(2)).count();
+            let is_rectangular = found.iter().all(|row| row.cells.len() == self.width);
             // `Bonn;12,50` is a row under either, and what ends in a number is seldom meant to be cut at the comma.
             (
                 names,
+                is_rectangular && (rows > 0 || *syntax == own),
                 rows,
                 if rows > 0 && self.is_typed() && self.width > 1 { syntax.delimiter != b',' } else { *syntax == own },
             )
@@ -127,10 +191,11 @@ impl Judge<'_> {
         let is_above = |place: usize| match place {
             _ if !self.format.syntax.quoted => place == 0,
             _ => {
-                first_data.is_none_or(|data| place <= data)
-                    || (place <= NOTES_LIKE_ROWS
-                        && (found[place].follows_blank
-                            || (self.format.notation.is_guessed && self.is_names(&found[place]))))
+                let is_set_off =
+                    found[place].follows_blank || (self.format.notation.is_guessed && self.is_names(&found[place]));
+                let has_only_notes =
+                    place <= NOTES_LIKE_ROWS || !found[..place].iter().any(|row| self.is_like_row(row));
+                first_data.is_none_or(|data| place <= data) || (is_set_off && has_only_notes)
             }
         };
         let first = |is_it: &dyn Fn(&Record) -> bool| found.iter().position(is_it).filter(|&place| is_above(place));
@@ -147,9 +212,12 @@ impl Judge<'_> {
             {
                 Finding::Words(place)
             }
-            Some(true) => {
-                Finding::Words(first(&|row| 2 * row.filled() > self.width).filter(|_| !self.is_typed()).unwrap_or(0))
+            Some(true)
+                if self.is_typed() || found[0].cells.get(self.width - 1).is_some_and(|last| !last.is_empty()) =>
+            {
+                Finding::Words(0)
             }
+            Some(true) => Finding::Words(first(&|row| 2 * row.filled() > self.width).unwrap_or(0)),
             None => rows,
         }
     }
@@ -224,6 +292,7 @@ impl Judge<'_> {
             Width::Exact => row.cells.len() >= self.width && has_no_more(),
             Width::Ragged => has_no_more(),
             Width::AtLeast => row.cells.len() >= self.width,
+            Width::Any => true,
         }
     }
 
@@ -255,7 +324,40 @@ impl Judge<'_> {
     }
 }
 
+/// Whether the records from the `first` on all have spaces beside their delimiters, as `a, b, c` has.
+fn is_padded(bytes: &[u8], first: &Record, syntax: Syntax) -> bool {
+    syntax.quoted
+        && first.is_padded
+        && first.cells.iter().skip(1).any(|cell| !cell.is_empty())
+        && records(bytes, first.end, syntax, PADDED_RECORDS).iter().all(|row| row.is_padded)
+}
+
+/// Whether rows of bare delimiters below this `header` would be the unused end of a sheet, and no rows of NULLs.
+/// Spreadsheets end lines in CRLF. A program that does too shows itself by such a row among the others.
+fn is_from_spreadsheet(bytes: &[u8], header: &Record, syntax: Syntax) -> bool {
+    if !bytes[..header.end].ends_with(b"\r\n") {
+        return false;
+    }
+    let bare_row = [&b"\n"[..], &vec![syntax.delimiter; header.cells.len() - 1], b"\r\n"].concat();
+    let body = &bytes[header.end - 1..];
+    let is_blank = |&byte: &u8| byte == syntax.delimiter || byte.is_ascii_whitespace();
+    memchr::memmem::find(body, &bare_row).is_none_or(|at| body[at..].iter().all(is_blank))
+}
+
 impl Head {
+    /// The head of an input that has nothing but rows.
+    pub fn of_rows(format: &Format) -> Self {
+        Self {
+            syntax: format.syntax,
+            is_padded: false,
+            blanks: format.blanks(),
+            body: 0,
+            skipped: 0,
+            places: None,
+            notices: Vec::new(),
+        }
+    }
+
     /// The cell that holds a stored column.
     pub fn place(&self, column: usize) -> Option<usize> {
         self.places.as_ref().map_or(Some(column), |(places, _)| places[column])

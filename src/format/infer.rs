@@ -3,19 +3,22 @@
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use datafusion::arrow::array::StringViewArray;
+use datafusion::arrow::array::{Array, StringViewArray};
 use datafusion::arrow::datatypes::{DataType, Field};
 use serde_json::Value;
 use weir_decode::{Convention, Syntax, Width};
 
-use super::footer::{FOOTER_ROWS, Sign, row_of, sign};
-use super::record::{Record, in_blocks, text_columns};
+use super::record::{Record, after_preamble, in_blocks, text_columns};
 use super::tally::{Members, Tally, member};
+use super::totals::{Footer, Sums, row_of};
 use super::words::{are_units, is_number, is_placeholder, is_value, is_word, usable_names};
-use super::{Format, Kind, sniff, without_mark};
+use super::{Format, Kind, binary, sniff};
 use crate::{Error, Result};
 
 const BLOCK_BYTES: usize = 256 << 10;
+
+/// How many blocks of a file are kept, before their numbers are added up in case it ends in totals.
+const MAX_KEPT_BLOCKS: usize = 16;
 
 /// Why a file cannot be read, and the way out.
 type Refusal = (&'static str, &'static str);
@@ -58,6 +61,20 @@ struct File {
     columns: Vec<Tally>,
     /// Whether a value of the first row stands below it too.
     first_row_recurs: bool,
+    /// The rows that are not in `sums` yet. Most files end in no label, so that they never need to be.
+    unsummed: Vec<Vec<StringViewArray>>,
+    sums: Sums,
+    /// Its last row, which is in no tally yet, if that is labelled as a total.
+    labelled: Option<Record>,
+}
+
+impl File {
+    fn add_up(&mut self) {
+        for columns in self.unsummed.drain(..) {
+            let rows = columns.first().map_or(0, |column| column.len());
+            (0..rows).for_each(|row| self.sums.add(row_of(&columns, row)));
+        }
+    }
 }
 
 impl Inference {
@@ -69,13 +86,21 @@ impl Inference {
     pub fn read(&mut self, name: &str, text: impl Read, most: usize) -> Result<bool> {
         let (mut file, mut total, mut refusal) = (None, 0, None);
         let take = |block: &[u8], last: bool| {
-            let (mark, bytes) = without_mark(block);
+            if total == 0
+                && let Some(cause) = binary::cause(name, block)
+            {
+                refusal = Some((cause, binary::help(cause).unwrap_or_default()));
+                return None;
+            }
             let used = match self.format.kind {
-                Kind::Json => self.read_json(bytes),
-                _ => self.read_delimited(&mut file, bytes, last).map_err(|error| refusal = Some(error)).ok()?,
+                Kind::Json => {
+                    let start = if total == 0 { after_preamble(block, self.format.skip) } else { Some(0) };
+                    start.map_or(0, |start| start + self.read_json(&block[start..]))
+                }
+                _ => self.read_delimited(&mut file, block, last).map_err(|error| refusal = Some(error)).ok()?,
             };
             total += used;
-            (total < most).then_some(mark + used)
+            (total < most).then_some(used)
         };
         let mut text = UntilError(text, None);
         let is_whole = in_blocks(&mut text, BLOCK_BYTES.min(most.max(1 << 16)), take).unwrap_or(false);
@@ -84,7 +109,7 @@ impl Inference {
             return Err(Error::io(format_args!("read {name}"), error));
         }
         if let Some((cause, help)) = refusal {
-            return Err(Error::in_data(format!("{name} {cause}")).with_help(help));
+            return Err(Error::in_data(format!("cannot read {name}: {cause}")).with_help(help));
         }
         file.into_iter().for_each(|file| self.end_file(name, file));
         Ok(is_whole)
@@ -105,23 +130,42 @@ impl Inference {
     fn read_delimited(&self, file: &mut Option<File>, bytes: &[u8], last: bool) -> Result<usize, Refusal> {
         let mut start = 0;
         if file.is_none() {
-            let (syntax, mut found, header) = sniff::top(bytes, &self.format);
+            let (syntax, mut found, header) = sniff::top(bytes, &self.format, last);
             let mut rows = found.drain(header.min(found.len())..);
             let Some(first) = rows.next() else { return Ok(0) };
-            check_is_text(bytes, &first)?;
+            check_is_delimited(bytes, &first)?;
             let second = rows.next().filter(|row| row.cells.len() >= first.filled());
             start = second.as_ref().unwrap_or(&first).end;
             let columns = vec![Tally::new(syntax.delimiter); first.cells.len()];
-            *file = Some(File { syntax, first, second, columns, first_row_recurs: false });
+            *file = Some(File {
+                syntax,
+                first,
+                second,
+                columns,
+                first_row_recurs: false,
+                unsummed: Vec::new(),
+                sums: Sums::default(),
+                labelled: None,
+            });
         }
         let Some(file) = file else { return Ok(0) };
-        let rule = if self.format.width == Width::Ragged { Width::Ragged } else { Width::AtLeast };
+        let rule = if self.format.width.allows_fewer() { Width::Any } else { Width::AtLeast };
         let (columns, decoded) = text_columns(&bytes[start..], file.syntax, file.columns.len(), rule, last);
-        let rows = if last && self.format.totals != Some(false) {
-            above_totals(&columns, decoded.rows.len())
-        } else {
-            decoded.rows.len()
-        };
+        let mut rows = decoded.rows.len();
+        if self.format.may_guess() && self.format.totals != Some(false) && columns.len() > 1 {
+            let has_totals = self.format.totals == Some(true);
+            if last
+                && let Some(footer) = Footer::find(&bytes[start..], &decoded, file.syntax, columns.len(), has_totals)
+                && (has_totals || footer.sign.is_label())
+            {
+                rows = decoded.rows.partition_point(|row| row.start < footer.spans[0].start);
+                file.labelled = (!has_totals).then_some(footer.first);
+            }
+            file.unsummed.push(columns.iter().map(|column| column.slice(0, rows)).collect());
+            if file.unsummed.len() > MAX_KEPT_BLOCKS || file.labelled.is_some() {
+                file.add_up();
+            }
+        }
         // A header that stands again further down, as after `cat`, is a bad row and no reason for text.
         let is_repeat = |&row: &usize| {
             columns.len() > 1
@@ -150,7 +194,8 @@ impl Inference {
     }
 
     /// Decides whether the first row of `file` was a header, and the second one of units.
-    fn end_file(&mut self, name: &str, File { syntax, first, second, mut columns, mut first_row_recurs }: File) {
+    fn end_file(&mut self, name: &str, file: File) {
+        let File { syntax, first, second, mut columns, mut first_row_recurs, mut sums, labelled, .. } = file;
         let notation = &self.format.notation;
         let add = |columns: &mut [Tally], row: &Record| {
             columns.iter_mut().zip(&row.cells).for_each(|(it, cell)| it.add_cell(cell, notation))
@@ -158,16 +203,23 @@ impl Inference {
         let is_units = |row: &Record| {
             are_units(row.cells.iter().zip(&columns).map(|(cell, it)| (&**cell, it.is_typed())), notation)
         };
-        let units = second.as_ref().filter(|row| syntax.quoted && is_units(row));
+        let units = second.as_ref().filter(|row| self.format.may_guess() && is_units(row));
         if let Some(second) = second.as_ref().filter(|_| units.is_none()) {
             first_row_recurs |=
                 first.cells.iter().zip(&second.cells).any(|(name, cell)| !name.is_empty() && name == cell);
             add(&mut columns, second);
         }
-        let is_header = self
-            .format
-            .header
-            .unwrap_or_else(|| self.is_header(name, (&first, second.as_ref()), &columns, first_row_recurs));
+        let is_header = self.format.header.unwrap_or_else(|| {
+            !self.format.is_exact && self.is_header(name, (&first, second.as_ref()), &columns, first_row_recurs)
+        });
+        if let Some(labelled) = labelled {
+            for row in second.iter().chain((!is_header).then_some(&first)) {
+                sums.add(row.cells.iter().map(String::as_str));
+            }
+            if !sums.match_row(&labelled) {
+                add(&mut columns, &labelled);
+            }
+        }
         if !is_header {
             [&first].into_iter().chain(units).for_each(|row| add(&mut columns, row));
         }
@@ -175,6 +227,7 @@ impl Inference {
         while columns.len() > 1
             && columns.last().is_some_and(|it| it.is_blank() && it.missing == 0)
             && is_header
+            && !self.format.is_exact
             && first.cells[columns.len() - 1].is_empty()
         {
             columns.pop();
@@ -215,7 +268,13 @@ impl Inference {
         if !typed.is_empty() {
             // One word among several values is a dirty cell.
             let values = typed.iter().filter(|(cell, _)| is_value(cell, notation)).count();
-            return names > 1 || (names == 1 && values < 2) || (!recurs && are_periods(first, second));
+            return names > 1
+                || (names == 1 && values < 2)
+                || (!recurs && are_periods(first, second))
+                || is_header_of_pandas(first, second, columns);
+        }
+        if is_header_of_pandas(first, second, columns) {
+            return true;
         }
         if !self.named.is_empty() {
             return first.cells.iter().any(|name| self.named.iter().any(|(known, _)| known.eq_ignore_ascii_case(name)));
@@ -243,8 +302,8 @@ impl Inference {
     /// With `is_lenient`, a few words among numbers are left to be bad rows.
     pub fn finish(mut self, zone: &Arc<str>, is_lenient: bool) -> Inferred {
         let format = &mut self.format;
-        format.notation.is_guessed = true;
         format.syntax = self.files.first().map_or(format.syntax, |(syntax, _)| *syntax);
+        format.syntax.escape = self.files.iter().find_map(|(syntax, _)| syntax.escape).or(format.syntax.escape);
         format.has_optional_columns |=
             self.files.iter().any(|(_, names)| names.is_some_and(|it| it < self.named.len()));
         if self.named.is_empty() && format.kind != Kind::Json {
@@ -256,6 +315,13 @@ impl Inference {
                 None => self.named.push((format!("_c{place}"), tally)),
             }
         }
+        if !format.infers_types {
+            let fields = self.named.iter().map(|(name, _)| Field::new(name, DataType::Utf8View, true)).collect();
+            return Inferred { fields, remarks: Vec::new(), format: self.format };
+        }
+        format.notation.is_guessed = true;
+        // A value that does not fit must widen its column, and not be NULL.
+        format.notation.is_lenient = false;
         let types: Vec<_> = self.named.iter().map(|(_, tally)| tally.data_type(zone, is_lenient)).collect();
         let columns = || self.named.iter().zip(&types).map(|((name, tally), data_type)| (name, tally, data_type));
         let mut votes =
@@ -302,31 +368,25 @@ fn are_periods(first: &Record, second: Option<&Record>) -> bool {
         && second.is_some_and(|row| years(row).len() < own.len())
 }
 
-/// How many of the last `rows` of a file stand above a row that is labelled as their total.
-fn above_totals(columns: &[StringViewArray], rows: usize) -> usize {
-    let is_footer = |&row: &usize| {
-        sign(row_of(columns, row)).is_some() || row_of(columns, row).filter(|it| !it.is_empty()).count() < 2
-    };
-    let footer = (rows.saturating_sub(FOOTER_ROWS)..rows).rev().take_while(is_footer);
-    footer
-        .filter(|&row| columns.len() > 1 && matches!(sign(row_of(columns, row)), Some(Sign::Label(_))))
-        .last()
-        .unwrap_or(rows)
+/// Whether the `first` row is what pandas writes by default: no name above its index, or the numbers of its columns.
+fn is_header_of_pandas(first: &Record, second: Option<&Record>, columns: &[Tally]) -> bool {
+    let has_index = first.cells.len() > 1 && first.cells[0].is_empty() && second.is_some_and(|row| row.cells[0] == "0");
+    let names = &first.cells;
+    if has_index {
+        return names[1..].iter().all(|name| !name.is_empty());
+    }
+    let are_numbered = names.iter().enumerate().all(|(place, name)| *name == place.to_string());
+    are_numbered && names.len() > 1 && columns.iter().any(|tally| tally.first_word.is_some() && !tally.is_typed())
 }
 
-fn check_is_text(bytes: &[u8], first: &Record) -> Result<(), Refusal> {
-    Err(match bytes {
-        [0x1f, 0x8b, ..] => ("is compressed with gzip", "give its name the ending .gz"),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => ("is compressed with zstd", "give its name the ending .zst"),
-        [b'P', b'K', 3, 4, ..] => ("is a workbook or a zip archive", "save or unpack it as CSV"),
-        _ if sniff::kind_by_content(bytes).is_some() => ("is JSON or Parquet, and not delimited text", "set `format`"),
-        _ if str::from_utf8(&bytes[first.start..first.end]).is_err()
-            || bytes[..first.end].iter().filter(|&&byte| byte == 0).count() > first.end / 3 =>
-        {
-            ("is not UTF-8", "name its encoding, such as with `encoding = 'windows-1252'` or 'utf-16le'")
-        }
-        _ => return Ok(()),
-    })
+fn check_is_delimited(bytes: &[u8], first: &Record) -> Result<(), Refusal> {
+    if sniff::kind_by_content(&bytes[first.start..]) == Some(Kind::Json) {
+        return Err(("it is JSON, and not delimited text", "set `format = 'json'`"));
+    }
+    if str::from_utf8(&bytes[first.start..first.end]).is_err() {
+        return Err(("it is not UTF-8", "name its encoding, such as with `encoding = 'windows-1252'`"));
+    }
+    Ok(())
 }
 
 /// Ends where its reader fails.

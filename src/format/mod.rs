@@ -1,18 +1,22 @@
 //! Bytes to Arrow and back. Formats know nothing of where the bytes come from.
 
 mod adapt;
+mod binary;
 mod convention;
 mod delimited;
+mod engine;
 mod fault;
-mod footer;
 mod head;
 mod infer;
+mod json;
 mod nested;
 pub mod parquet;
 mod print;
+mod quoting;
 mod record;
 mod sniff;
 mod tally;
+mod totals;
 mod words;
 mod write;
 
@@ -22,11 +26,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use adapt::from_text;
-use datafusion::arrow::datatypes::{DataType, Fields};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Fields};
 pub use infer::{Inference, Inferred, Remark};
 pub use print::{cell_text, check_times, write_json_text};
 pub use sniff::{first_row_shape, kind_by_content};
-use weir_decode::{Cells, CsvDecoder, Decoded, Habit, Layout, Notation, Quoting, Syntax, Width, scan_json};
+use weir_decode::{BadRecord, Blanks, CsvDecoder, Decoded, Dialect, Fault, Layout, Notation, Span, Syntax, Width};
 pub use write::{TextFormat, TextWriter, row_text};
 
 use crate::Result;
@@ -64,6 +68,48 @@ pub struct Format {
     pub separators: [u8; 2],
     /// The stored columns that were inferred to be text for want of any value.
     pub blank_columns: Vec<usize>,
+    /// How many lines at the start of each input are left out unread.
+    pub skip: usize,
+    /// What ends a record in place of a line end. The two have changed places in the text that is decoded.
+    pub record_delimiter: Option<u8>,
+    /// Whether a program wrote the input just as the table says, so that it has no titles, padding or totals.
+    pub is_exact: bool,
+    pub is_stream: bool,
+    /// Whether an input may turn out to be JSON, since nothing has named its format.
+    pub detects_json: bool,
+    /// Whether columns that are not declared get the types of their values, or are all text.
+    pub infers_types: bool,
+    /// The columns of JSON whose keys have other names, each with that key.
+    pub json_keys: Vec<(String, String)>,
+    /// In another engine's dialect, how to read the files that weir wrote in its own.
+    pub own_dialect: Option<Box<Format>>,
+}
+
+impl Format {
+    /// Whether an input may be as people save them, with titles, units or totals.
+    fn may_guess(&self) -> bool {
+        self.syntax.quoted && !self.is_exact
+    }
+
+    fn blanks(&self) -> Blanks {
+        match self.notation.dialect {
+            Dialect::Weir | Dialect::Spark => Blanks::WithCells,
+            Dialect::Hive | Dialect::OpenCsv | Dialect::SparkText => Blanks::All,
+        }
+    }
+
+    /// The key that holds the column `name` in JSON.
+    fn json_key<'a>(&'a self, name: &'a str) -> &'a str {
+        self.json_keys
+            .iter()
+            .find(|(column, _)| column.eq_ignore_ascii_case(name))
+            .map_or(name, |(_, key)| key.as_str())
+    }
+
+    /// `field` under the name of its key, in lower case.
+    fn json_field(&self, field: &FieldRef) -> FieldRef {
+        Arc::new(field.as_ref().clone().with_name(self.json_key(field.name()).to_lowercase()))
+    }
 }
 
 /// The inputs of a table as text, for the questions that a block cannot answer alone.
@@ -103,15 +149,20 @@ pub struct Decoder {
     /// The places of the wanted columns among those.
     columns: Vec<usize>,
     wanted: Fields,
+    /// The same, named as their keys in JSON are.
+    wanted_keys: Fields,
+    /// Whether some input has turned out to be JSON.
+    has_json: AtomicBool,
     /// For each wanted column, whether some record has had it.
     seen: Vec<AtomicBool>,
     settled: Vec<convention::Settled>,
     /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
     known: Option<HashSet<String>>,
-    ordinary: footer::Ordinary,
-    /// The warning that the user has had of a row that may be a total.
+    ordinary: totals::Ordinary,
+    /// The warning that the user has had of a row that may be a total, or of a value that was read as NULL.
     pub doubted: std::sync::OnceLock<String>,
     texts: Option<Arc<dyn Texts>>,
+    own_dialect: Option<Box<Decoder>>,
 }
 
 /// The whole records at the start of a block.
@@ -131,12 +182,6 @@ fn flat(data_type: &DataType) -> DataType {
     if data_type.is_nested() { DataType::Utf8View } else { data_type.clone() }
 }
 
-/// The length of the byte-order mark that `bytes` start with, and what follows it.
-fn without_mark(bytes: &[u8]) -> (usize, &[u8]) {
-    let rest = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    (bytes.len() - rest.len(), rest)
-}
-
 impl Decoder {
     /// A decoder of the `columns` among those `stored`. See [`CsvDecoder`] for `live`.
     pub fn new(format: &Format, stored: &Fields, columns: &[usize], live: bool, texts: Option<Arc<dyn Texts>>) -> Self {
@@ -153,6 +198,12 @@ impl Decoder {
             known: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
             ordinary: Default::default(),
             doubted: Default::default(),
+            wanted_keys: wanted.iter().map(|field| format.json_field(field)).collect(),
+            has_json: AtomicBool::new(false),
+            own_dialect: format
+                .own_dialect
+                .as_ref()
+                .map(|own| Box::new(Self::new(own, stored, columns, live, texts.clone()))),
             wanted,
             texts,
         }
@@ -160,14 +211,21 @@ impl Decoder {
 
     /// Decodes `bytes`, which start at a record; with no `layout`, at the start of the input.
     pub fn decode(&self, bytes: &[u8], layout: Option<&Arc<Layout>>, part: Part) -> Result<Block> {
-        let (mark, bytes) = if layout.is_none() { without_mark(bytes) } else { (0, bytes) };
-        let mut block = match self.format.kind {
-            Kind::Json => self.json(bytes, layout)?,
-            _ => self.delimited(bytes, layout, part)?,
+        if let Some(own) = &self.own_dialect
+            && engine::is_in_own_dialect(part.input)
+        {
+            return own.decode(bytes, layout, part);
+        }
+        let binary = layout.map_or_else(|| binary::cause(part.input, bytes), |layout| layout.binary);
+        let mut block = match binary {
+            Some(cause) => self.refuse(bytes, cause)?,
+            None if self.is_json(bytes, layout) => self.json(bytes, layout, part)?,
+            None => self.delimited(bytes, layout, part)?,
         };
+        self.restore_line_ends(&mut block.decoded);
         let surprise = nested::parse_columns(&mut block.decoded, &self.wanted, &self.format)?;
+        self.finish_as_engine(&mut block.decoded, part.input)?;
         block.surprise = block.surprise.or(surprise).or_else(|| self.first_value(&block.decoded));
-        block.decoded.shift(if block.layout.is_some() || part.is_last { mark } else { 0 }, 0);
         Ok(block)
     }
 
@@ -179,28 +237,23 @@ impl Decoder {
         Ok(quiet.decode(&[lines, b"\n"].concat(), None, Part { is_last: true, ..Part::start(name) })?.layout)
     }
 
-    fn json(&self, bytes: &[u8], layout: Option<&Arc<Layout>>) -> Result<Block> {
-        let (quoting, layout) = (Some(Quoting::json(bytes)), layout.cloned().unwrap_or_else(|| self.usual_layout()));
-        let mut surprise = None;
-        let decoded = self.by_convention(&vec![Habit::Presumed; self.wanted.len()], |habits| {
-            let weir_decode::JsonCells { mut decoded, cells, nested, seen, mut stranger } =
-                scan_json(bytes, &self.wanted, self.known.as_ref());
-            for (((spans, nested), field), &habit) in cells.iter().zip(nested).zip(&self.wanted).zip(habits) {
-                if let Some(nested) = nested {
-                    stranger = stranger.or(nested.stranger.filter(|_| self.format.notation.is_guessed));
-                    decoded.columns.push(nested.array);
-                    continue;
-                }
-                let mut cells = Cells::new(bytes, spans, quoting);
-                cells.habit = habit;
-                decoded.push_column(&cells, &flat(field.data_type()), &self.format.notation)?;
-            }
-            decoded.drop_bad_rows()?;
-            self.seen.iter().zip(seen).filter(|(_, seen)| *seen).for_each(|(flag, _)| flag.store(true, Relaxed));
-            surprise = stranger.map(|key| format!("it has a key `{key}`"));
-            Ok(decoded)
-        })?;
-        Ok(Block { decoded, layout: Some(layout), notices: Vec::new(), surprise })
+    /// Makes one bad record of `bytes`, which are no text for this `cause`.
+    fn refuse(&self, bytes: &[u8], cause: &'static str) -> Result<Block> {
+        let layout = Layout { binary: Some(cause), ..(*self.usual_layout()).clone() };
+        let mut decoded = self.csv.decode(b"", &layout, false)?;
+        decoded.consumed = bytes.len();
+        if !bytes.is_empty() {
+            decoded.bad.push(BadRecord { span: Span::new(0, bytes.len()), fault: Fault::Malformed(cause.to_owned()) });
+        }
+        Ok(Block { decoded, layout: Some(Arc::new(layout)), ..Block::default() })
+    }
+
+    fn warn_once(&self, warning: impl FnOnce() -> String) {
+        self.doubted.get_or_init(|| {
+            let warning = warning();
+            tracing::warn!("{warning}");
+            warning
+        });
     }
 
     fn first_value(&self, decoded: &Decoded) -> Option<String> {
@@ -212,7 +265,7 @@ impl Decoder {
 
     /// The wanted columns that no record has had, each with the flag that says so.
     pub fn unseen_columns(&self) -> impl Iterator<Item = (&String, &AtomicBool)> {
-        let is_by_name = matches!(self.format.kind, Kind::Json | Kind::Parquet);
+        let is_by_name = matches!(self.format.kind, Kind::Json | Kind::Parquet) || self.has_json.load(Relaxed);
         self.wanted
             .iter()
             .map(|field| field.name())

@@ -21,7 +21,10 @@ pub struct Record {
     pub start: usize,
     /// Where the next record starts.
     pub end: usize,
+    /// Whether an empty line or a row of bare delimiters stands above it.
     pub follows_blank: bool,
+    /// Whether there is a space beside each delimiter that text follows.
+    pub is_padded: bool,
 }
 
 impl Record {
@@ -34,38 +37,39 @@ impl Record {
         self.cells[0].ends_with(':')
     }
 
-    /// Whether there is a space beside each of its separators, or with `is_header`, beside any.
-    pub fn is_padded(&self, bytes: &[u8], delimiter: u8, is_header: bool) -> bool {
-        let line = &bytes[self.start..self.end];
-        let padded = line.windows(3).filter(|around| around[1] == delimiter && around.contains(&b' ')).count();
-        padded > 0
-            && !line.contains(&b'"')
-            && (is_header || padded + 1 == self.cells.len() && line.windows(2).any(|pair| pair == [b' ', delimiter]))
-    }
-
     pub fn shown(&self, bytes: &[u8]) -> String {
         excerpt(bytes[self.start..self.end].trim_ascii())
     }
 }
 
-/// Up to `most` whole records of `bytes`, from `start` on.
+/// Up to `most` whole records of `bytes`, from `start` on. Comments and blank records are passed over.
 pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, most: usize) -> Vec<Record> {
-    let (mut index, mut length, mut found, mut follows_blank) = (Index::default(), 1024, Vec::new(), false);
+    let mut index = Index::default();
+    let mut found = Vec::new();
+    let mut length = 1024;
+    let mut follows_blank = false;
     loop {
-        let (base, end) = (start, bytes.len().min(start + length));
+        let base = start;
+        let end = bytes.len().min(start + length);
         let block = &bytes[base..end];
         index.build(block, syntax);
-        let cells = Cells::new(block, &[], syntax.quoted.then(|| Quoting::doubled(true)));
         for (number, end) in index.record_ends().enumerate().map(|(number, end)| (number, base + end)) {
-            let is_blank = bytes[start..end].iter().all(|&byte| byte == syntax.delimiter || byte.is_ascii_whitespace());
-            if !is_blank {
-                let text = |span| String::from_utf8_lossy(&cells.content(span)).trim().to_owned();
-                found.push(Record { cells: index.cells(block, number).map(text).collect(), start, end, follows_blank });
+            let line = &bytes[start..end];
+            let is_blank = line.iter().all(|&byte| byte == syntax.delimiter || byte.is_ascii_whitespace());
+            if !is_blank && !syntax.is_comment(line) {
+                let written: Vec<&[u8]> = index.cells_as_written(block, number).map(|span| span.of(block)).collect();
+                let text =
+                    |cell: &&[u8]| String::from_utf8_lossy(&syntax.text_of(cell, Dialect::Weir)).trim().to_owned();
+                let is_spaced =
+                    |pair: &[&[u8]]| pair[0].ends_with(b" ") || pair[1].starts_with(b" ") || pair[1].is_empty();
+                let is_padded = written.windows(2).all(is_spaced);
+                found.push(Record { cells: written.iter().map(text).collect(), start, end, follows_blank, is_padded });
             }
             if found.len() == most {
                 return found;
             }
-            (start, follows_blank) = (end, is_blank);
+            start = end;
+            follows_blank = is_blank;
         }
         if end == bytes.len() {
             return found;
@@ -74,10 +78,22 @@ pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, most: usize) -> V
     }
 }
 
-/// The delimiter that a first line such as `sep=;` names, and where the next line starts.
-pub fn stated_delimiter(bytes: &[u8]) -> Option<(u8, usize)> {
-    let (end, next) = line_at(bytes, 0)?;
-    let (word, rest) = bytes[..end].strip_prefix(b"\"").unwrap_or(&bytes[..end]).split_at_checked(4)?;
+/// The record that a `line` without its line end is, unless it is blank.
+pub fn record_of(line: &[u8], syntax: Syntax) -> Option<Record> {
+    records(&[line, b"\n"].concat(), 0, syntax, 1).pop()
+}
+
+/// Where text goes on after its byte-order mark and `skip` lines. `None` until it has that many.
+pub fn after_preamble(bytes: &[u8], skip: usize) -> Option<usize> {
+    let mark = bytes.len() - bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).len();
+    (0..skip).try_fold(mark, |start, _| Some(line_at(bytes, start)?.1))
+}
+
+/// The delimiter that a line such as `sep=;` at `start` names, and where the next line starts.
+pub fn stated_delimiter(bytes: &[u8], start: usize) -> Option<(u8, usize)> {
+    let (end, next) = line_at(bytes, start)?;
+    let line = &bytes[start..end];
+    let (word, rest) = line.strip_prefix(b"\"").unwrap_or(line).split_at_checked(4)?;
     let (&delimiter, padding) = rest.split_first().filter(|_| word.eq_ignore_ascii_case(b"sep="))?;
     let is_alone = padding.iter().all(|&byte| byte == delimiter || byte == b'"');
     (is_alone && delimiter != b'"' && delimiter.is_ascii() && !delimiter.is_ascii_alphanumeric())
@@ -92,11 +108,8 @@ pub fn text_columns(
     rule: Width,
     last: bool,
 ) -> (Vec<StringViewArray>, Decoded) {
-    let (cells, habits) = ((0..width).map(Some).collect(), vec![Habit::default(); width]);
     let decoder = CsvDecoder::new(vec![DataType::Utf8View; width], Notation::default(), false);
-    let decoded = decoder
-        .decode(bytes, &Layout { syntax, is_padded: false, width, rule, cells, habits }, last)
-        .unwrap_or_default();
+    let decoded = decoder.decode(bytes, &Layout::of_all_cells(syntax, width, rule), last).unwrap_or_default();
     (decoded.columns.iter().map(|column| column.as_string_view().clone()).collect(), decoded)
 }
 

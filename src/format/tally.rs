@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field};
 use serde_json::Value;
-use weir_decode::{Convention, EXACT_DIGITS, Leaning, Notation, is_code, is_time, parse_date, spelled_number};
+use weir_decode::{
+    Convention, Dialect, EXACT_DIGITS, Leaning, Notation, is_code, is_time, parse_date, parse_float, spelled_number,
+};
 
 use super::convention::{Votes, number_leaning};
 use super::words::{is_null, is_placeholder};
@@ -141,8 +143,12 @@ impl Tally {
                 self.number_votes.add(Leaning::Only(Convention::American));
                 (self.numbers, self.has_fraction[0]) = (self.numbers + 1, true);
             }
-            _ if is_null(cell, notation) => self.missing += 1,
             _ if cell.eq_ignore_ascii_case("true") || cell.eq_ignore_ascii_case("false") => self.booleans += 1,
+            // Other engines know only the spellings that programs write.
+            _ if notation.dialect != Dialect::Weir && parse_float::<f64>(bytes).is_none() && !is_time(bytes, None) => {
+                self.add_word(cell, false)
+            }
+            _ if is_null(cell, notation) => self.missing += 1,
             _ if self.add_time(cell) || self.add_number(cell) => {}
             _ => self.add_word(cell, is_lookalike(cell) || (is_placeholder(cell) && self.numbers + self.times > 0)),
         }

@@ -35,18 +35,30 @@ pub fn is_unit(cell: &str) -> bool {
     let bare = cell.trim_matches(['[', ']', '(', ')']);
     let is_listed = |part: &str| UNITS.split_whitespace().any(|unit| unit.eq_ignore_ascii_case(part));
     let has_symbol = bare.contains(['°', '%', '€', '$', '£', 'µ', '²', '³']) || cell.starts_with('[');
-    cell.len() <= 16
+    (1..=16).contains(&cell.len())
         && !cell.contains(|letter: char| letter.is_ascii_digit())
         && (has_symbol || bare.split('/').all(is_listed))
 }
 
 /// Whether a row is one of units, by its cells and whether a number or date belongs in each.
+///
+/// A lone `M` above numbers may as well be a size, and an `A` beside it a grade. So text columns must say nothing,
+/// and a single unit must be one that is nothing else.
 pub fn are_units<'a>(cells: impl Iterator<Item = (&'a str, bool)>, notation: &Notation) -> bool {
-    let cells: Vec<_> = cells.filter(|(cell, _)| !is_null(cell, notation) && *cell != "-").collect();
-    let fits = |&(cell, is_typed): &(&str, bool)| {
-        is_unit(cell) || if is_typed { !is_value(cell, notation) } else { is_about_units(cell) }
+    let cells: Vec<_> = cells.collect();
+    let is_blank = |cell: &str| is_null(cell, notation) || cell == "-";
+    let is_unmistakable = |cell: &str| is_unit(cell) && !cell.chars().all(|letter| letter.is_ascii_alphabetic());
+    let fits = |&(cell, is_typed): &(&str, bool)| match is_typed {
+        true => !is_value(cell, notation),
+        false => is_blank(cell) || is_about_units(cell) || is_unmistakable(cell),
     };
-    cells.iter().all(fits) && cells.iter().any(|&(cell, is_typed)| is_typed && is_unit(cell))
+    let units: Vec<&str> = cells.iter().filter(|(cell, is_typed)| *is_typed && is_unit(cell)).map(|it| it.0).collect();
+    let is_convincing = match units[..] {
+        [] => false,
+        [unit] => is_unmistakable(unit) || (cells.len() > 1 && unit.len() > 1),
+        _ => true,
+    };
+    is_convincing && cells.iter().all(fits)
 }
 
 fn is_about_units(cell: &str) -> bool {

@@ -5,13 +5,17 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
-use weir_decode::{Convention, Notation};
+use weir_decode::{Convention, Dialect, Notation, Syntax};
 
+use super::engine::{holds_binary, to_base64};
 use super::fault::excerpt;
-use super::nested::{hive_separators, join};
-use super::print::{cell_text, delimited, json, plain, write_delimited, write_json_key};
-use super::{Format, Kind};
+use super::nested::join;
+use super::print::{cell_text, delimited, json, write_delimited, write_json_key};
+use super::{Format, Kind, quoting};
 use crate::{Error, Result};
+
+/// How Hive writes a time, and the only way in which it reads one.
+const HIVE_TIMESTAMP: &str = "%Y-%m-%d %H:%M:%S%.f";
 
 /// A format of one row to a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +61,9 @@ impl TextWriter {
             _ if self.marks_nulls => "\\N",
             _ if self.format == TextFormat::JsonLines => "null",
             Some(table) => {
-                table.notation.null.as_deref().unwrap_or(if table.kind == Kind::Quoted { "" } else { "\\N" })
+                let is_empty = table.kind == Kind::Quoted || table.notation.dialect == Dialect::SparkText;
+                let by_default = if is_empty && !table.syntax.splits_at_whitespace { "" } else { "\\N" };
+                table.notation.null.as_deref().unwrap_or(by_default)
             }
             None => "",
         }
@@ -66,13 +72,15 @@ impl TextWriter {
     /// A column as the table spells it, where that is not the usual way.
     fn respell(&self, name: &str, array: &ArrayRef) -> Result<ArrayRef> {
         let Some(table) = &self.table else { return Ok(array.clone()) };
-        let Notation { date_format, timestamp_format, decimal, .. } = &table.notation;
+        let Notation { date_format, timestamp_format, decimal, dialect, .. } = &table.notation;
+        let is_for_hive = table.kind == Kind::Hive && *dialect == Dialect::Hive;
+        let timestamp_format = timestamp_format.as_deref().or(is_for_hive.then_some(HIVE_TIMESTAMP));
         let array = match array.data_type() {
             DataType::Date32 if date_format.is_some() => {
                 formatted(array, FormatOptions::new().with_date_format(date_format.as_deref()))?
             }
             DataType::Timestamp(..) if timestamp_format.is_some() => {
-                let pattern = timestamp_format.as_ref().map(|pattern| pattern.replace("%#z", "%:z"));
+                let pattern = timestamp_format.map(|pattern| pattern.replace("%#z", "%:z"));
                 formatted(
                     array,
                     FormatOptions::new()
@@ -84,49 +92,95 @@ impl TextWriter {
                 let texts = cell_text(array)?.into_iter().map(|text| text.map(|text| text.replace('.', ",")));
                 Arc::new(texts.collect::<StringViewArray>())
             }
-            binary if binary.is_binary() => {
-                return Err(Error::new(format!("`{name}` is BINARY, which text cannot hold"))
+            binary if binary.is_binary() && table.has_base64() => to_base64(array)?,
+            binary if holds_binary(binary) => {
+                return Err(Error::new(format!("`{name}` has BINARY, which text cannot hold"))
                     .with_help("use base64(), or Parquet"));
             }
             _ => array.clone(),
         };
-        if table.syntax.quoted || table.kind == Kind::Json || array.data_type().is_numeric() {
+        let can_hold_any_text = table.kind == Kind::Json || table.syntax.quoted || table.syntax.escape.is_some();
+        if (can_hold_any_text && table.record_delimiter.is_none()) || array.data_type().is_numeric() {
             return Ok(array);
         }
-        let separators = hive_separators(table);
-        let unquoted = |text: String| {
-            let joined = match array.data_type().is_nested() {
-                true => serde_json::from_str(&text)
-                    .ok()
-                    .and_then(|value| join(&value, array.data_type(), &separators, &separators)),
-                false => Some(text.clone()),
-            };
-            joined
-                .filter(|it| {
-                    !it.contains([char::from(table.syntax.delimiter), '\n', '\r'])
-                        && (it != self.null() || it.is_empty())
-                })
-                .ok_or_else(|| {
-                    Error::in_data(format!(
-                        "`{}` in column `{name}` holds a separator or reads as NULL, and this format has no quotes",
-                        excerpt(text.as_bytes())
-                    ))
-                    .with_help("choose another delimiter, or use CSV or Parquet")
-                })
-        };
-        let texts = cell_text(&array)?.into_iter().map(|text| text.map(unquoted).transpose());
+        let texts = cell_text(&array)?.into_iter();
+        let texts = texts.map(|text| text.map(|text| self.bare_text(table, name, array.data_type(), text)).transpose());
         Ok(Arc::new(texts.collect::<Result<StringViewArray>>()?))
+    }
+
+    /// The `text` of a value of the column `name`, for a `table` that cannot set it apart from what separates cells.
+    fn bare_text(&self, table: &Format, name: &str, data_type: &DataType, text: String) -> Result<String> {
+        let joined = match data_type.is_nested() && table.kind == Kind::Hive {
+            true => serde_json::from_str(&text).ok().and_then(|value| join(&value, data_type, table, 0)),
+            false => Some(text.clone()),
+        };
+        let reads_back = |text: &String| {
+            let ends_record = text.bytes().any(|byte| byte == b'\r' || Some(byte) == table.record_delimiter);
+            let is_set_apart = table.syntax.quoted || quoting::stands_alone(text.as_bytes(), table.syntax);
+            let is_lost = if text.is_empty() { table.syntax.splits_at_whitespace } else { text == self.null() };
+            is_set_apart && !ends_record && !is_lost
+        };
+        joined.filter(reads_back).ok_or_else(|| {
+            let shown = excerpt(text.as_bytes());
+            Error::in_data(format!(
+                "`{shown}` in column `{name}` holds a separator or reads as NULL, and this format has no quotes for it"
+            ))
+            .with_help("choose another delimiter, or use CSV or Parquet")
+        })
+    }
+
+    /// The table, if its cells are not written as plain CSV has them.
+    fn unusual_table(&self) -> Option<&Format> {
+        self.table.as_ref().filter(|table| {
+            let is_plain = table.syntax == Syntax { delimiter: table.syntax.delimiter, ..Syntax::CSV };
+            !is_plain || table.notation.dialect == Dialect::OpenCsv
+        })
+    }
+
+    fn line_end(&self) -> u8 {
+        self.table.as_ref().and_then(|table| table.record_delimiter).unwrap_or(b'\n')
     }
 
     /// Appends the line of column names, in the formats that have one.
     pub fn header(&self, out: &mut Vec<u8>) {
         let TextFormat::Delimited(delimiter) = self.format else { return };
         for field in self.schema.fields() {
-            write_delimited(field.name().as_bytes(), delimiter, out);
+            match self.unusual_table() {
+                Some(table) => quoting::write_cell(field.name().as_bytes(), table, "", out),
+                None => write_delimited(field.name().as_bytes(), delimiter, out),
+            }
             out.push(delimiter);
         }
         out.pop();
-        out.push(b'\n');
+        out.push(self.line_end());
+    }
+
+    /// What a file of the table has above its rows: the lines that its readers skip, and its header.
+    pub(crate) fn start_of_file(&self) -> Vec<u8> {
+        let mut start = Vec::new();
+        let Some(table) = &self.table else { return start };
+        let has_header = table.header.unwrap_or(table.kind == Kind::Quoted);
+        // Hive skips a line where others have a header.
+        if !has_header && table.skip > 0 {
+            self.header(&mut start);
+        }
+        let empty_lines = table.skip - usize::from(!start.is_empty());
+        start.resize(start.len() + empty_lines, self.line_end());
+        if has_header {
+            self.header(&mut start);
+        }
+        start
+    }
+
+    /// What stands for a row that has one empty cell, since an empty line is seldom a row.
+    fn lone_null(&self) -> Vec<u8> {
+        let syntax = self.table.as_ref().map_or(Syntax::CSV, |table| table.syntax);
+        let is_text = self.schema.fields().iter().any(|field| field.data_type().is_string());
+        match self.table.as_ref().map_or(Dialect::Weir, |table| table.notation.dialect) {
+            Dialect::Weir if is_text || !syntax.quoted => b"\\N".to_vec(),
+            Dialect::Weir | Dialect::Spark if syntax.quoted => vec![syntax.quote; 2],
+            _ => Vec::new(),
+        }
     }
 
     /// Appends a line for each row of `batch`.
@@ -150,21 +204,23 @@ impl TextWriter {
             let print = match self.format {
                 TextFormat::Delimited(delimiter) => {
                     lead.extend((position > 0).then_some(delimiter));
-                    if self.table.as_ref().is_none_or(|table| table.syntax.quoted) {
-                        delimited(array, delimiter, self.null())?
-                    } else {
-                        plain(array)?
+                    match self.unusual_table() {
+                        Some(table) => quoting::cells(array, table, self.null())?,
+                        None => delimited(array, delimiter, self.null())?,
                     }
                 }
                 TextFormat::JsonLines => {
                     lead.push(if position > 0 { b',' } else { b'{' });
-                    write_json_key(field.name(), &mut lead);
+                    let key = self.table.as_ref().map_or(field.name().as_str(), |table| table.json_key(field.name()));
+                    write_json_key(key, &mut lead);
                     json(array)?
                 }
             };
             columns.push((lead, array.logical_nulls(), print));
         }
         let (is_json, null) = (self.format == TextFormat::JsonLines, self.null().as_bytes());
+        let lone_null = self.lone_null();
+        let line_end = self.line_end();
         for row in 0..batch.num_rows() {
             let start = out.len();
             for (lead, nulls, print) in &columns {
@@ -176,11 +232,10 @@ impl TextWriter {
             }
             if is_json {
                 out.push(b'}');
-            } else if out.len() - start < columns.len() {
-                // A row of nothing but NULLs would be a blank line, which is no row.
-                out.extend_from_slice(b"\\N");
+            } else if out.len() == start {
+                out.extend_from_slice(&lone_null);
             }
-            out.push(b'\n');
+            out.push(line_end);
             ended(out.len());
         }
         Ok(())

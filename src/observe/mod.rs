@@ -29,6 +29,8 @@ pub struct Summary {
     pub rows_late: u64,
     /// Input rows of the wrong shape, or with a value that did not fit or on which an expression failed.
     pub rows_bad: u64,
+    /// Records that are no rows, and no part of `rows_read`: titles, units, comments, and the totals of a table.
+    pub rows_skipped: u64,
     /// Result rows on which an expression failed.
     pub results_bad: u64,
     /// Micro-batches, and one for each bounded statement.
@@ -106,6 +108,7 @@ pub struct Observer {
     read: Counter,
     late: Counter,
     bad: Counter,
+    skipped: Counter,
     results_bad: Counter,
     batches: Counter,
     bytes: Counter,
@@ -121,6 +124,7 @@ impl Observer {
             read: Counter::new("weir_rows_read_total"),
             late: Counter::new("weir_rows_late_total"),
             bad: Counter::new("weir_rows_bad_total"),
+            skipped: Counter::new("weir_rows_skipped_total"),
             results_bad: Counter::new("weir_results_bad_total"),
             batches: Counter::new("weir_batches_total"),
             bytes: Counter::new("weir_read_bytes_total"),
@@ -134,6 +138,10 @@ impl Observer {
     pub fn read(&self, rows: u64, bytes: u64) {
         self.read.add(rows);
         self.bytes.add(bytes);
+    }
+
+    pub fn skip(&self, records: u64) {
+        self.skipped.add(records);
     }
 
     pub fn rows_read(&self) -> u64 {
@@ -216,6 +224,7 @@ impl Observer {
             rows_accepted: rows_read.saturating_sub(rows_late + rows_bad),
             rows_late,
             rows_bad,
+            rows_skipped: self.skipped.get(),
             results_bad: self.results_bad.get(),
             batches: self.batches.get(),
             bytes_read: self.bytes.get(),

@@ -55,6 +55,7 @@ impl<W: Work> ChunkDecoder<W> {
             bad: Vec::new(),
             bad_values: Vec::new(),
             lines: 0,
+            skipped: 0,
             rest: Vec::new(),
             layout: setting.layout.clone(),
             notices: Vec::new(),

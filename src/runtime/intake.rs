@@ -399,7 +399,7 @@ impl<W: Work> Intake<W> {
                 let joined = received.chunk.with_bytes(join);
                 let (is_unfinished, joined) = joined.map_err(|error| unreadable(&input.name, error))?;
                 received.setting.layout = input.layout.clone();
-                if is_unfinished {
+                if is_unfinished && joined.len() <= RECORD_LIMIT {
                     let mut decoded = self.decoder.nothing(&received.setting)?;
                     decoded.read.rest = joined;
                     decoded
@@ -456,7 +456,7 @@ impl<W: Work> Intake<W> {
             bad.reject.line = bad.reject.line.map(|line| first_line + line);
             bad.reject.is_provisional = self.is_finishing;
         }
-        let Read { batch, spans, bad, bad_values, surprise, rest, layout, lines, .. } = read;
+        let Read { batch, spans, bad, bad_values, surprise, rest, layout, lines, skipped, .. } = read;
         self.rows += spans.len() as u64;
         input.count += (spans.len() + bad.len()) as u64;
         input.carry = rest;
@@ -471,6 +471,7 @@ impl<W: Work> Intake<W> {
             output,
             bad,
             bad_values,
+            skipped,
             surprise,
             bytes,
             count,

@@ -42,6 +42,8 @@ pub struct Read {
     pub bad: Vec<BadRow>,
     pub bad_values: Vec<BadValue>,
     pub lines: u64,
+    /// How many records were left out as no rows: titles, units, comments and totals.
+    pub skipped: u64,
     /// The unfinished record at the end.
     pub rest: Vec<u8>,
     pub layout: Option<Arc<Layout>>,
@@ -146,6 +148,7 @@ impl Reader {
             bad: bad.into_iter().map(bad_row).collect::<Result<_>>()?,
             bad_values,
             lines: decoded.lines as u64,
+            skipped: decoded.skipped as u64,
             rest: bytes.get(decoded.consumed..).unwrap_or_default().to_vec(),
             layout: block.layout,
             notices: block.notices,

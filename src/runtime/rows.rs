@@ -28,6 +28,8 @@ pub struct Rows<T> {
     pub output: T,
     pub bad: Vec<BadRow>,
     pub bad_values: Vec<BadValue>,
+    /// How many records were left out as no rows, and are yet to be counted.
+    pub skipped: u64,
     /// What it has that inferred columns do not provide for.
     pub surprise: Option<String>,
     /// The size of the chunk.
@@ -55,8 +57,9 @@ impl<T> Rows<T> {
         self.chunk.with_content(locate).map_err(|error| Error::io(format_args!("read {}", self.name), error))?
     }
 
-    /// The bad records as rejects, or the error for the first where they are to fail.
+    /// The bad records as rejects, or the error for the first where they are to fail. Counts the skipped ones.
     pub fn take_bad(&mut self, policy: OnBadRow, observer: &Observer) -> Result<Vec<Reject>> {
+        observer.skip(std::mem::take(&mut self.skipped));
         match self.bad.first() {
             Some(BadRow { reject, way_out, .. }) if policy == OnBadRow::Fail => Err(failure(reject, way_out, observer)),
             _ => Ok(self.bad.drain(..).map(|bad| bad.reject).collect()),

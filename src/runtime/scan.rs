@@ -180,9 +180,15 @@ impl Scan {
         while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
             let Item::Rows(mut rows) = item? else { continue };
             self.check_fit(&rows)?;
+            let skipped = std::mem::take(&mut rows.skipped);
             let rejects = rows.take_bad(table.options.on_bad_row, observer);
             let mut rejects = rejects.inspect_err(|_| intake.close())?;
-            observer.read(self.shared.inputs.count_once(&table.name, &rows.name, rows.count, &mut rejects), rows.bytes);
+            let new_rows = self.shared.inputs.count_once(&table.name, &rows.name, rows.count, &mut rejects);
+            observer.read(new_rows, rows.bytes);
+            let was_read_before = new_rows == 0 && rows.batch.num_rows() > 0;
+            if !was_read_before {
+                observer.skip(skipped);
+            }
             observer.reject(&rejects)?;
             if rows.batch.num_rows() > 0 {
                 return Ok(Some(rows.batch));

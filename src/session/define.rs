@@ -34,7 +34,8 @@ impl Resolver<'_> {
     pub fn prepare(&self, create: Create, origin: &Origin) -> Result<Option<Pending>> {
         let (schema, name) = self.qualify(&create.name)?;
         let directory = std::env::current_dir().map_err(|error| Error::io("find the working directory", error))?;
-        let entry = Entry { sql: origin.text(), directory, schema: self.schema.clone(), columns: None };
+        let entry =
+            Entry { sql: origin.text(), directory, schema: self.schema.clone(), columns: None, has_dialect: true };
         let replaces = self.session.catalog.lock().find(&schema, &name, create.temporary)?;
         let replaces = replaces.filter(|old| old.create.temporary == create.temporary);
         if create.or_replace && create.kind != ObjectKind::Table && replaces.as_ref().is_some_and(holds_own_rows) {

@@ -38,6 +38,9 @@ pub fn declaration(table: &Table, location: &str) -> String {
             (format.header == Some(false) || !options.location.is_several())
                 .then(|| format!("header = {}", format.header != Some(false))),
         );
+        if let Some(escape) = format.syntax.escape {
+            written.push(format!("escape = {}", sql_string(&char::from(escape).to_string())));
+        }
         written.extend(format.has_optional_columns.then(|| "optional_columns = true".to_owned()));
         written.extend((format.notation.decimal == Some(Convention::European)).then(|| "decimal = ','".to_owned()));
     }

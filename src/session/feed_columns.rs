@@ -42,6 +42,7 @@ struct Columns {
     fields: String,
     is_json: bool,
     delimiter: u8,
+    escape: Option<u8>,
     header: Option<bool>,
     has_decimal_commas: bool,
     blank_columns: Vec<usize>,
@@ -224,6 +225,7 @@ impl Resolver<'_> {
             is_json,
             delimiter: format.syntax.delimiter,
             header: format.header,
+            escape: format.syntax.escape,
             has_decimal_commas: format.notation.decimal == Some(Convention::European),
             blank_columns: format.blank_columns,
             remarks,
@@ -274,6 +276,7 @@ impl Columns {
         if self.has_decimal_commas {
             format.notation.decimal.get_or_insert(Convention::European);
         }
+        format.syntax.escape = self.escape;
         format.blank_columns = self.blank_columns;
         options.remarks = self.remarks;
         match parse_schema(&self.fields, zone)? {

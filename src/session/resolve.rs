@@ -11,7 +11,7 @@ use datafusion::sql::sqlparser::ast;
 use weir_decode::Width;
 
 use super::Session;
-use crate::catalog::{Catalog, Definition, Relation, Table, TableOptions};
+use crate::catalog::{Catalog, Definition, Relation, Table, TableOptions, in_own_dialect};
 use crate::error::Pointer;
 use crate::secret::hide_secrets;
 use crate::source::Location;
@@ -139,6 +139,11 @@ impl Resolver<'_> {
                 found.into_iter().filter(|it| fields.iter().all(|field| !field.name().eq_ignore_ascii_case(it.name())));
             fields = stored.into_iter().chain(undeclared).chain(fields.clone()).collect();
         }
+        let is_column = |name: &String| fields.iter().any(|field| field.name().eq_ignore_ascii_case(name));
+        if let Some((name, _)) = options.format.json_keys.iter().find(|(name, _)| !is_column(name)) {
+            return Err(Error::new(format!("`mapping.{name}` names no column"))
+                .with_help("only columns can be mapped: give a field of a struct the name of its key"));
+        }
         let mut table = Table::new(&definition.name, options, &fields, &partitions, planner.zone())?;
         table.is_managed = definition.is_managed();
         table.schema_name = (!create.temporary).then(|| definition.schema.clone());
@@ -151,6 +156,9 @@ impl Resolver<'_> {
         definition.lack.clone().map_or(Ok(()), Err)?;
         let (mut written, is_stream) =
             (definition.create.options.clone(), definition.create.kind == ObjectKind::Stream);
+        if !definition.entry.has_dialect {
+            written = in_own_dialect(&written);
+        }
         if definition.is_managed() {
             let directory = self.session.catalog.lock().managed_directory(definition)?;
             written.insert(

@@ -48,6 +48,10 @@ impl FileSchema {
         if format.kind != Kind::Parquet {
             options.extend([
                 ("delimiter", format.syntax.delimiter.to_string()),
+                ("quote", format!("{:?}", format.syntax.quoted.then_some(format.syntax.quote))),
+                ("escape", format!("{:?}", format.syntax.escape)),
+                ("skip", format.skip.to_string()),
+                ("record_delimiter", format!("{:?}", format.record_delimiter)),
                 ("null", notation.null.clone().unwrap_or_default()),
                 ("date_format", notation.date_format.clone().unwrap_or_default()),
                 ("timestamp_format", notation.timestamp_format.clone().unwrap_or_default()),
@@ -202,8 +206,7 @@ fn text_conflict(split: &Split, entry: &FileEntry, is_own: bool) -> io::Result<O
         Some(format!("{name} starts with `{first_line:.200}`, and the table has the columns ({columns})"))
     };
     if is_own && split.has_header() && !allows_other_columns(split) {
-        let mut header = Vec::new();
-        TextWriter::for_table(format, split.schema.clone()).header(&mut header);
+        let header = TextWriter::for_table(format, split.schema.clone()).start_of_file();
         let plain = |text: &[u8]| String::from_utf8_lossy(text).to_lowercase().replace('"', "");
         if !plain(&start).starts_with(&plain(&header)) {
             return Ok(other_columns());
@@ -218,7 +221,11 @@ fn text_conflict(split: &Split, entry: &FileEntry, is_own: bool) -> io::Result<O
     };
     let is_wider = block.layout.is_some_and(|layout| layout.width > decoder.usual_layout().width);
     let has_no_fitting_row = block.decoded.rows.is_empty() && !block.decoded.bad.is_empty();
-    if has_no_fitting_row || (is_wider && format.width == Width::Exact && !allows_other_columns(split)) {
+    let is_unlike_own_rows = is_own && block.decoded.tolerated.is_some();
+    if has_no_fitting_row
+        || is_unlike_own_rows
+        || (is_wider && format.width == Width::Exact && !allows_other_columns(split))
+    {
         return Ok(other_columns());
     }
     Ok(None)

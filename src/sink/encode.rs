@@ -63,6 +63,9 @@ pub fn compressed(text: Vec<u8>, compression: Compression) -> io::Result<Vec<u8>
             let mut encoder = GzEncoder::new(Vec::with_capacity(text.len() / 3), flate2::Compression::new(3));
             encoder.write_all(&text).and_then(|()| encoder.finish())
         }
+        Compression::Bzip2 | Compression::Xz | Compression::Deflate => {
+            Err(io::Error::other(format!("weir reads {} files, and writes only .gz and .zst", compression.extension())))
+        }
     }
 }
 
@@ -94,12 +97,10 @@ impl Encoder {
                 let groups = RowGroups::new(schema.clone(), options.compression);
                 (Target::Parquet(groups.file(file)?.into()), Recipe::Parquet(groups))
             }
-            kind => {
-                let mut header = Vec::new();
-                if is_new && format.header.unwrap_or(kind == Kind::Quoted) {
-                    writer.header(&mut header);
+            _ => {
+                if is_new {
+                    file.write_all(&compressed(writer.start_of_file(), options.compression)?)?;
                 }
-                is_new.then(|| file.write_all(&compressed(header, options.compression)?)).transpose()?;
                 (Target::Text(file), Recipe::Text(writer, options.compression))
             }
         };

@@ -28,7 +28,9 @@ pub struct RowGroups {
 impl RowGroups {
     pub fn new(schema: SchemaRef, compression: Compression) -> Self {
         let compression = match compression {
-            Compression::None => basic::Compression::SNAPPY,
+            Compression::None | Compression::Bzip2 | Compression::Xz | Compression::Deflate => {
+                basic::Compression::SNAPPY
+            }
             Compression::Gzip => basic::Compression::GZIP(Default::default()),
             Compression::Zstd => basic::Compression::ZSTD(Default::default()),
         };

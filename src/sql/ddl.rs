@@ -98,14 +98,12 @@ fn clause(parser: &mut Parser, create: &mut Create) -> Result<bool> {
             })?;
         }
         Some(_) => {
-            for (name, value) in parenthesised(parser, option)? {
-                match name.as_str() {
-                    "partitioned_by" => {
-                        create.partitioned_by.extend(value.split(',').map(|name| Ident::new(name.trim())))
-                    }
-                    _ => create.options.extend(hive::trino_option(name, value)?),
-                }
+            let (partitions, others): (Vec<_>, Vec<_>) =
+                parenthesised(parser, option)?.into_iter().partition(|(name, _)| name == "partitioned_by");
+            for (_, names) in partitions {
+                create.partitioned_by.extend(names.split(',').map(|name| Ident::new(name.trim())));
             }
+            hive::with_options(others, &mut create.options);
         }
         None => return hive::storage_clause(parser, &mut create.options),
     }

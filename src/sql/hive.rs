@@ -6,6 +6,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::statement::{Insert, InsertRows, Statement, Target, Written};
 use super::words::{expect_any, option, parenthesised, take_any, take_words, text};
+use crate::catalog::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY};
 use crate::{Error, Result};
 
 fn pair(name: &str, value: impl Into<String>) -> (String, String) {
@@ -35,6 +36,12 @@ pub fn storage_clause(parser: &mut Parser, options: &mut Written) -> Result<bool
         "clustered by",
     ];
     let Some(clause) = take_any(parser, &clauses) else { return Ok(false) };
+    // First, so that an option that names the dialect has the last word.
+    if clause == "using" {
+        options.insert(0, pair("dialect", "spark"));
+    } else if clause.starts_with("row format") || clause == "stored as" {
+        options.insert(0, pair("dialect", "hive"));
+    }
     match clause {
         "row format delimited" => {
             options.push(pair("format", "hive"));
@@ -43,7 +50,7 @@ pub fn storage_clause(parser: &mut Parser, options: &mut Written) -> Result<bool
         "row format serde" => {
             options.push(pair("format", format_of_class(&text(parser)?)?));
             if take_words(parser, "with serdeproperties") {
-                properties(parser, options)?;
+                properties(parser, SERDE_PROPERTY, options)?;
             }
         }
         "stored as" if take_words(parser, "inputformat") => {
@@ -53,10 +60,11 @@ pub fn storage_clause(parser: &mut Parser, options: &mut Written) -> Result<bool
         }
         "stored as" => stored_as(&format_name(&text(parser)?), options),
         "location" => options.push(directory(text(parser)?)),
-        "tblproperties" => properties(parser, options)?,
+        "tblproperties" => properties(parser, TABLE_PROPERTY, options)?,
         "using" => options.push(pair("format", format_name(&text(parser)?))),
-        "options" => options
-            .extend(parenthesised(parser, option)?.into_iter().filter_map(|(name, value)| spark_option(name, value))),
+        "options" => {
+            options.extend(parenthesised(parser, option)?.into_iter().map(|(name, value)| spark_option(name, value)))
+        }
         // Buckets only lay files out, so they change no answer.
         _ => {
             while !take_words(parser, "buckets") {
@@ -119,56 +127,64 @@ fn format_of_class(class: &str) -> Result<&'static str> {
     })
 }
 
-/// Takes the properties that change how rows are read. The others are notes for Hive.
-fn properties(parser: &mut Parser, options: &mut Written) -> Result<()> {
-    for (name, value) in parenthesised(parser, option)? {
-        match (name.as_str(), value.as_str()) {
-            ("field.delim" | "separatorchar", _) => options.push(pair("delimiter", value)),
-            ("collection.delim" | "colelction.delim", _) => options.push(pair("item_delimiter", value)),
-            ("mapkey.delim", _) => options.push(pair("key_delimiter", value)),
-            ("serialization.null.format", _) => options.push(pair("null", value)),
-            ("serialization.encoding", _) => options.push(pair("encoding", value)),
-            ("skip.header.line.count", _) => options.extend(header(&name, &value)?),
-            ("quotechar", "\"") | ("skip.footer.line.count", "0") => {}
-            ("quotechar" | "skip.footer.line.count" | "escape.delim" | "timestamp.formats", _) => {
-                return Err(Error::new(format!("weir cannot follow the property `{name}`")).at_word(&name));
-            }
-            _ => {}
-        }
-    }
+/// Takes properties as options whose names start with `prefix`. The catalog knows what each means.
+fn properties(parser: &mut Parser, prefix: &str, options: &mut Written) -> Result<()> {
+    options.extend(parenthesised(parser, option)?.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value)));
     Ok(())
 }
 
-fn header(name: &str, lines: &str) -> Result<Option<(String, String)>> {
-    match lines {
-        "0" => Ok(None),
-        "1" => Ok(Some(pair("header", "true"))),
-        _ => Err(Error::new("a header is one line").at_word(name)),
-    }
-}
-
-fn spark_option(name: String, value: String) -> Option<(String, String)> {
-    Some(match name.as_str() {
+fn spark_option(name: String, value: String) -> (String, String) {
+    match name.as_str() {
         "path" => pair("location", value),
         "sep" => pair("delimiter", value),
         "nullvalue" => pair("null", value),
         "dateformat" => pair("date_format", value),
         "timestampformat" => pair("timestamp_format", value),
         "charset" => pair("encoding", value),
-        "inferschema" if value.eq_ignore_ascii_case("true") => return None,
+        "inferschema"
+        | "mode"
+        | "linesep"
+        | "multiline"
+        | "mergeschema"
+        | "enforceschema"
+        | "quoteall"
+        | "wholetext"
+        | "ignoreleadingwhitespace"
+        | "ignoretrailingwhitespace"
+        | "escapequotes" => (format!("{SPARK_OPTION}{name}"), value),
         _ => (name, value),
-    })
+    }
 }
 
-pub fn trino_option(name: String, value: String) -> Result<Option<(String, String)>> {
-    Ok(Some(match name.as_str() {
-        "external_location" => directory(value),
-        "format" => pair("format", format_name(&value)),
-        "textfile_field_separator" | "csv_separator" | "field_delimiter" => pair("delimiter", value),
-        "null_format" => pair("null", value),
-        "skip_header_line_count" => return header(&name, &value),
-        _ => (name, value),
-    }))
+/// Adds the options of a `WITH` list. If it names a format and has one of Trino's own, the table is one of Hive's.
+pub fn with_options(given: Written, options: &mut Written) {
+    let has_format = given.iter().any(|(name, _)| name == "format");
+    let mut is_of_trino = false;
+    for (name, value) in given {
+        let own = match name.as_str() {
+            "external_location" => directory(value),
+            "textfile_field_separator" | "csv_separator" | "field_delimiter" => pair("delimiter", value),
+            "csv_quote" => pair("quote", value),
+            "csv_escape" => pair("escape", value),
+            "null_format" => pair("null", value),
+            "skip_header_line_count" => (format!("{TABLE_PROPERTY}skip.header.line.count"), value),
+            "skip_footer_line_count" => (format!("{TABLE_PROPERTY}skip.footer.line.count"), value),
+            "format" => {
+                is_of_trino |= value.eq_ignore_ascii_case("textfile");
+                options.push(pair("format", format_name(&value)));
+                continue;
+            }
+            _ => {
+                options.push((name, value));
+                continue;
+            }
+        };
+        is_of_trino = true;
+        options.push(own);
+    }
+    if is_of_trino && has_format {
+        options.insert(0, pair("dialect", "hive"));
+    }
 }
 
 /// An optional `PARTITION (year = 2025, month)`.

@@ -166,7 +166,7 @@ class Reader:
     def sql(self, block):
         mode = ["check"] if OUTSIDE.search(block) else ["run", "--drain", "--warehouse", ".warehouse"]
         printed = self.finish(shlex.join(["weir", *mode, f"--execute={self.localised(block)}"]))
-        rows = iter(",".join(row).replace("\\N", "NULL") for row in csv.reader(printed.splitlines()))
+        rows = iter(",".join(row).replace("\\N", "NULL") or "NULL" for row in csv.reader(printed.splitlines()))
         for answer in re.findall(r"; +-- (\S+)$", block, re.MULTILINE):
             assert answer in rows, f"{block}\nprinted\n{printed}"
 

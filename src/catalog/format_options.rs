@@ -1,0 +1,187 @@
+//! The options that say how the bytes of a table or stream are laid out.
+
+use weir_decode::{Convention, Dialect, Notation, Syntax, Width};
+
+use super::dialect::{INFERS_TYPES, JSON_KEY, in_own_dialect};
+use super::options::Written;
+use crate::format::{Format, Kind};
+use crate::sql::java_to_strftime;
+use crate::{Error, Result};
+
+pub const DELIMITED_OPTIONS: [&str; 8] =
+    ["delimiter", "header", "decimal", "ragged", "optional_columns", "totals", "quote", "escape"];
+
+/// The most lines that `skip` may leave out.
+const MAX_SKIP: usize = 100_000;
+
+/// Each format's name, its kind and its delimiter, and the extensions that stand for it.
+pub const FORMATS: [(&str, Kind, u8, &[&str]); 6] = [
+    ("csv", Kind::Quoted, b',', &["csv"]),
+    ("tsv", Kind::Quoted, b'\t', &["tsv", "tab"]),
+    ("json", Kind::Json, b'\n', &["jsonl", "json", "ndjson"]),
+    ("parquet", Kind::Parquet, b'\n', &["parquet", "pq"]),
+    ("text", Kind::Text, b'\n', &[]),
+    ("hive", Kind::Hive, 1, &[]),
+];
+
+/// The format at this `place` in [`FORMATS`], as the `written` options vary it.
+pub fn format(written: &Written, place: usize, is_stream: bool) -> Result<Format> {
+    let (name, kind, usual_delimiter, _) = FORMATS[place];
+    let is_delimited = matches!(kind, Kind::Quoted | Kind::Hive);
+    let dialect = dialect(written, kind)?;
+    let is_exact = dialect != Dialect::Weir;
+    let applies = |option: &str| match option {
+        "quote" | "escape" => kind == Kind::Quoted,
+        "totals" | "optional_columns" => is_delimited && !is_exact,
+        "comment" | "record_delimiter" => is_delimited || kind == Kind::Text,
+        "skip" => kind != Kind::Parquet,
+        other => is_delimited || !DELIMITED_OPTIONS.contains(&other),
+    };
+    if let Some((option, _)) = written.0.iter().find(|(option, _)| !applies(option)) {
+        let whose = if is_exact { ", as Hive or Spark reads it" } else { "" };
+        return Err(Error::new(format!("`{option}` means nothing in the format `{name}`{whose}")).at_word(option));
+    }
+
+    let is_ragged = written.flag("ragged")? == Some(true);
+    // Hive and Spark make a row of any line. To ask what becomes of bad rows is to ask that there be such a thing.
+    let is_lenient = is_exact && is_delimited && !is_stream && !is_ragged && written.text("on_bad_row").is_none();
+    let skip = skip(written)?;
+    let header = match written.flag("header")? {
+        _ if !is_delimited => Some(false),
+        None if is_exact && (kind == Kind::Quoted || skip > 0) => Some(false),
+        header => header,
+    };
+    let pattern =
+        |name| written.text(name).map(|it| java_to_strftime(it, true).map_err(|error| error.at_word(name))).transpose();
+    let json_key = |(name, key): &(String, String)| Some((name.strip_prefix(JSON_KEY)?.to_owned(), key.clone()));
+    let format = Format {
+        kind,
+        syntax: syntax(written, kind, usual_delimiter, dialect)?,
+        detects_delimiter: kind == Kind::Quoted
+            && !is_exact
+            && written.text("delimiter").is_none()
+            && written.text("format").is_none_or(|_| name == "csv"),
+        has_optional_columns: written.flag("optional_columns")? == Some(true),
+        totals: written.flag("totals")?,
+        is_of_messages: false,
+        blank_columns: Vec::new(),
+        header,
+        width: match (is_lenient, is_ragged) {
+            (true, _) => Width::Any,
+            (false, true) => Width::Ragged,
+            (false, false) => Width::Exact,
+        },
+        notation: Notation {
+            null: written.text("null").map(str::to_owned),
+            date_format: pattern("date_format")?,
+            timestamp_format: pattern("timestamp_format")?,
+            decimal: written.choice("decimal", &[(".", Convention::American), (",", Convention::European)])?,
+            is_guessed: false,
+            dialect,
+            is_lenient,
+        },
+        separators: [
+            character(written, "item_delimiter")?.unwrap_or(2),
+            character(written, "key_delimiter")?.unwrap_or(3),
+        ],
+        skip,
+        record_delimiter: match written.text("record_delimiter") {
+            Some("\n" | "\r\n" | "\r") => None,
+            _ => character(written, "record_delimiter")?,
+        },
+        is_exact,
+        is_stream,
+        detects_json: false,
+        infers_types: written.flag(INFERS_TYPES)?.unwrap_or(dialect != Dialect::Spark),
+        json_keys: written.0.iter().filter_map(json_key).collect(),
+        own_dialect: None,
+    };
+    check_distinct(&format)?;
+    Ok(format)
+}
+
+/// For a table of text in another engine's dialect, with the `given` options, its format in weir's own.
+pub fn own_dialect(table: &Format, given: &[(String, String)], place: usize, is_stream: bool) -> Option<Box<Format>> {
+    if !table.is_exact || !matches!(table.kind, Kind::Quoted | Kind::Hive) {
+        return None;
+    }
+    format(&Written(&in_own_dialect(given)), place, is_stream).ok().map(Box::new)
+}
+
+fn dialect(written: &Written, kind: Kind) -> Result<Dialect> {
+    let named = [("weir", Dialect::Weir), ("hive", Dialect::Hive), ("spark", Dialect::Spark)];
+    Ok(match (written.choice("dialect", &named)?, kind) {
+        (None | Some(Dialect::Weir), _) | (_, Kind::Parquet) => Dialect::Weir,
+        (Some(Dialect::Spark), Kind::Quoted) => Dialect::Spark,
+        (_, Kind::Quoted) => Dialect::OpenCsv,
+        (_, Kind::Text) => Dialect::SparkText,
+        // All engines agree on JSON.
+        (_, Kind::Hive | Kind::Json) => Dialect::Hive,
+    })
+}
+
+fn skip(written: &Written) -> Result<usize> {
+    let Some(text) = written.text("skip") else { return Ok(0) };
+    match text.parse() {
+        Ok(lines) if lines <= MAX_SKIP => Ok(lines),
+        _ => Err(Error::new(format!("`skip` must be a number of lines, of at most {MAX_SKIP}")).at_word(text)),
+    }
+}
+
+/// An option that is one character. `None` if it is not given, or is empty where it may be, which turns it off.
+fn character(written: &Written, name: &str) -> Result<Option<u8>> {
+    let Some(text) = written.text(name) else { return Ok(None) };
+    let is_marker = ["quote", "escape", "comment"].contains(&name);
+    match text.as_bytes() {
+        b"" | b"\0" if is_marker => Ok(None),
+        b"\\t" => Ok(Some(b'\t')),
+        &[byte] if is_marker && (byte.is_ascii_alphanumeric() || byte == b' ') && name != "comment" => {
+            Err(Error::new(format!("`{name}` cannot be a letter, a digit or a space")).at_word(text))
+        }
+        &[byte] if byte != b'\r' && byte != b'\n' => Ok(Some(byte)),
+        _ => Err(Error::new(format!("`{name}` must be one ASCII character, and no line end")).at_word(text)),
+    }
+}
+
+fn syntax(written: &Written, kind: Kind, usual_delimiter: u8, dialect: Dialect) -> Result<Syntax> {
+    let splits_at_whitespace = written.text("delimiter").is_some_and(|it| it.eq_ignore_ascii_case("whitespace"));
+    let delimiter = if splits_at_whitespace { Some(b' ') } else { character(written, "delimiter")? };
+    let quote = if written.text("quote").is_some() { character(written, "quote")? } else { Some(b'"') };
+    let escape = match (dialect, written.text("escape")) {
+        // OpenCSVSerde takes a quote here for its default, which is a backslash.
+        (Dialect::Spark | Dialect::OpenCsv, None) | (Dialect::OpenCsv, Some("\"")) => Some(b'\\'),
+        _ => character(written, "escape")?,
+    };
+    Ok(Syntax {
+        delimiter: delimiter.unwrap_or(usual_delimiter),
+        splits_at_whitespace,
+        quoted: kind == Kind::Quoted && quote.is_some(),
+        quote: quote.unwrap_or(b'"'),
+        // Spark escapes nothing outside quotes.
+        escape: if escape == quote || (quote.is_none() && dialect == Dialect::Spark) { None } else { escape },
+        comment: character(written, "comment")?,
+    })
+}
+
+/// Fails if one character has two meanings, or one key two columns.
+fn check_distinct(format: &Format) -> Result<()> {
+    let syntax = format.syntax;
+    let roles = [
+        ("delimiter", Some(syntax.delimiter)),
+        ("quote", syntax.quoted.then_some(syntax.quote)),
+        ("escape", syntax.escape),
+        ("comment", syntax.comment),
+        ("record_delimiter", format.record_delimiter),
+    ];
+    for (place, (name, byte)) in roles.iter().enumerate() {
+        if let Some((other, _)) = roles[..place].iter().find(|(_, other)| byte.is_some() && other == byte) {
+            return Err(Error::new(format!("`{other}` and `{name}` must be different characters")).at_word(other));
+        }
+    }
+    for (place, (_, key)) in format.json_keys.iter().enumerate() {
+        if format.json_keys[..place].iter().any(|(_, other)| other.eq_ignore_ascii_case(key)) {
+            return Err(Error::new(format!("two columns are mapped to the key `{key}`")).at_word(key));
+        }
+    }
+    Ok(())
+}
