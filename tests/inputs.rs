@@ -269,7 +269,7 @@ fn rows_are_not_mistaken_for_notes_units_or_totals_nor_those_for_rows() {
         ("k,n\r\na,1\r\n,\r\nb,2\r\n", "count(*)", "3"),
         ("n\n1\n\n2\n", "count(*)", "3"),
         ("n,k\n1, a\n2,b \n", "sum(length(k))", "4"),
-        ("n, k\n1, a\n2, b \n", "sum(length(k))", "2"),
+        ("n, k\n1, a\n2, b \n3,\"c\"\n", "sum(length(k))", "3"),
         ("day;n\n01.02.2025;1\n", "month(day)", "2"),
         ("day,n\n01.02.2025,1\n01.13.2025,2\n", "max(month(day))", "1"),
         ("country,2020,2021\nDE,1.5,2.5\nFR,3.5,4.5\n", "sum(`2020`)", "5.0"),

@@ -327,9 +327,10 @@ impl Judge<'_> {
 /// Whether the records from the `first` on all have spaces beside their delimiters, as `a, b, c` has.
 fn is_padded(bytes: &[u8], first: &Record, syntax: Syntax) -> bool {
     syntax.quoted
-        && first.is_padded
+        && first.has_padding
+        && !first.lacks_padding
         && first.cells.iter().skip(1).any(|cell| !cell.is_empty())
-        && records(bytes, first.end, syntax, PADDED_RECORDS).iter().all(|row| row.is_padded)
+        && records(bytes, first.end, syntax, PADDED_RECORDS).iter().all(|row| !row.lacks_padding)
 }
 
 /// Whether rows of bare delimiters below this `header` would be the unused end of a sheet, and no rows of NULLs.

@@ -23,8 +23,10 @@ pub struct Record {
     pub end: usize,
     /// Whether an empty line or a row of bare delimiters stands above it.
     pub follows_blank: bool,
-    /// Whether there is a space beside each delimiter that text follows.
-    pub is_padded: bool,
+    /// Whether some delimiter has a space beside it.
+    pub has_padding: bool,
+    /// Whether some delimiter has none, though unquoted text follows it.
+    pub lacks_padding: bool,
 }
 
 impl Record {
@@ -60,10 +62,16 @@ pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, most: usize) -> V
                 let written: Vec<&[u8]> = index.cells_as_written(block, number).map(|span| span.of(block)).collect();
                 let text =
                     |cell: &&[u8]| String::from_utf8_lossy(&syntax.text_of(cell, Dialect::Weir)).trim().to_owned();
-                let is_spaced =
-                    |pair: &[&[u8]]| pair[0].ends_with(b" ") || pair[1].starts_with(b" ") || pair[1].is_empty();
-                let is_padded = written.windows(2).all(is_spaced);
-                found.push(Record { cells: written.iter().map(text).collect(), start, end, follows_blank, is_padded });
+                let has_space = |pair: &[&[u8]]| pair[0].ends_with(b" ") || pair[1].starts_with(b" ");
+                let needs_none = |cell: &[u8]| cell.first().is_none_or(|&first| first == syntax.quote);
+                found.push(Record {
+                    cells: written.iter().map(text).collect(),
+                    start,
+                    end,
+                    follows_blank,
+                    has_padding: written.windows(2).any(has_space),
+                    lacks_padding: written.windows(2).any(|pair| !has_space(pair) && !needs_none(pair[1])),
+                });
             }
             if found.len() == most {
                 return found;

@@ -54,7 +54,7 @@ pub fn row_check(table: &Table) -> Result<Option<Steps>> {
 /// Without quotes, a cell cannot hold the delimiter or a line end.
 fn has_no_quotes(split: &Split) -> bool {
     let format = &split.options.format;
-    !format.syntax.quoted && !matches!(format.kind, Kind::Json | Kind::Parquet)
+    (!format.syntax.quoted || format.record_delimiter.is_some()) && !matches!(format.kind, Kind::Json | Kind::Parquet)
 }
 
 fn check(split: &Split, batch: &RecordBatch) -> Result<()> {
