@@ -72,3 +72,14 @@ fn a_catalog_is_private_and_takes_no_key_of_any_name() {
         assert_eq!(mode_after_write(), after);
     }
 }
+
+#[test]
+fn a_connection_string_names_its_cloud() {
+    let proxy = serve(|request| Answer::of_file(request, format!("url\n{}\n", request.path).as_bytes(), usize::MAX));
+    let connection = "DefaultEndpointsProtocol=http;AccountName=north;AccountKey=a2V5;EndpointSuffix=cloud.invalid";
+    let sql = format!(
+        "CREATE TABLE t (url STRING) WITH (location = 'az://c/a.csv', 'azure.proxy_url' = '{proxy}',
+         'azure.connection_string' = '{connection}'); SELECT * FROM t"
+    );
+    assert_eq!(Folder::new().job(&sql, &[]).exits(0).rows(), ["http://north.blob.cloud.invalid/c/a.csv"]);
+}
