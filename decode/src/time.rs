@@ -2,7 +2,7 @@
 
 use arrow_array::timezone::Tz;
 use chrono::format::{Parsed, StrftimeItems};
-use chrono::{Datelike, NaiveDate, NaiveDateTime, NaiveTime, Offset, TimeDelta, TimeZone};
+use chrono::{Datelike, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, Offset, TimeDelta, TimeZone};
 
 use crate::Habit;
 use crate::number::leading_digits;
@@ -29,6 +29,11 @@ impl<'a> TimeParser<'a> {
     /// A parser of ISO 8601, or of a `strftime` `format`. A time with no offset is in `zone`.
     pub fn new(zone: Tz, format: Option<&'a str>) -> Self {
         Self { zone, format, minute: [0; 16], in_utc: None, micros: [None; 2] }
+    }
+
+    /// The offset that `zone` has at a time in UTC. [`local_to_utc`] goes the other way by the same rules.
+    pub fn offset_at(utc: NaiveDateTime, zone: &Tz) -> FixedOffset {
+        zone.offset_from_utc_datetime(&in_listed_year(utc)).fix()
     }
 
     /// The instant that `text` names.
@@ -101,10 +106,24 @@ impl<'a> TimeParser<'a> {
 /// The instant of a wall-clock time, in microseconds. As in Java, a time that the clocks showed
 /// twice is the earlier one, and a time that they skipped moves on by the length of the gap.
 pub fn local_to_utc(local: NaiveDateTime, zone: &Tz) -> i64 {
-    let offset = zone.offset_from_local_datetime(&local).earliest().unwrap_or_else(|| {
-        zone.offset_from_utc_datetime(&local.checked_sub_signed(TimeDelta::days(1)).unwrap_or(local))
+    let listed = in_listed_year(local);
+    let offset = zone.offset_from_local_datetime(&listed).earliest().unwrap_or_else(|| {
+        zone.offset_from_utc_datetime(&listed.checked_sub_signed(TimeDelta::days(1)).unwrap_or(listed))
     });
     local.and_utc().timestamp_micros() - i64::from(offset.fix().local_minus_utc()) * MICROS
+}
+
+/// `chrono-tz` lists clock changes only up to 2099. A later year has those of one with the same calendar.
+#[inline]
+fn in_listed_year(time: NaiveDateTime) -> NaiveDateTime {
+    const LAST_LISTED_YEAR: i32 = 2099;
+    if time.year() <= LAST_LISTED_YEAR {
+        return time;
+    }
+    let has_same_calendar = |other: &NaiveDateTime| {
+        other.weekday() == time.weekday() && other.date().leap_year() == time.date().leap_year()
+    };
+    (2072..=LAST_LISTED_YEAR).rev().filter_map(|year| time.with_year(year)).find(has_same_calendar).unwrap_or(time)
 }
 
 /// Reads year-month-day, or a `strftime` `format`, as days since 1970. Only midnight may follow.

@@ -23,7 +23,11 @@ mod words;
 
 #[cfg(feature = "cluster")]
 pub use function::Portable;
-pub use function::{Builder, common_type, java_to_strftime, may_fail};
+pub use function::{
+    Builder, ResultBudget, SafeguardConstants, as_written, check_constants, common_type, conjuncts, is_kernel,
+    java_to_strftime, kernel_may_fail, limit_frames, may_fail, normalize_floats, safeguard_constants,
+    safeguard_expression, safeguard_plan, time_operands,
+};
 pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};
 pub use statement::*;

@@ -204,8 +204,8 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
             };
             builder.with_clauses(&clauses).call(&listed(call.fun.name()), it.args)
         }
-        Expr::Cast(cast) => builder.cast(*cast.expr, cast.field.data_type()),
-        Expr::TryCast(cast) => builder.lenient().cast(*cast.expr, cast.field.data_type()),
+        Expr::Cast(cast) => builder.written_cast(*cast.expr, cast.field.data_type()),
+        Expr::TryCast(cast) => builder.lenient().written_cast(*cast.expr, cast.field.data_type()),
         Expr::Case(case) => {
             let condition = |when: Expr| match &case.expr {
                 Some(value) => builder.binary(&BinaryOperator::Eq, *value.clone(), when),

@@ -1,6 +1,7 @@
 //! `CAST`, with Spark's ANSI meaning: a value that does not fit is an error.
 
 use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, cast, lit};
 
 use super::Builder;
@@ -10,6 +11,11 @@ use crate::types::sql_name;
 use crate::{Error, Result};
 
 impl Builder<'_> {
+    /// A cast that the query spells out. Its result is no literal, whose digits would count beside a decimal.
+    pub fn written_cast(&self, value: Expr, to: &DataType) -> Result<Expr> {
+        Ok(as_computed(self.cast(value, to)?))
+    }
+
     pub fn cast(&self, value: Expr, to: &DataType) -> Result<Expr> {
         use DataType::*;
         let from = &self.type_of(&value)?;
@@ -23,6 +29,9 @@ impl Builder<'_> {
                     }
                     _ => cast(value, to.clone()),
                 });
+            }
+            (Utf8 | Utf8View, Date32 | Timestamp(..)) if let Some(meaning) = named_time(&value, to) => {
+                return self.cast(self.expand(meaning, &[], &[])?, to);
             }
             (Timestamp(..), _) if to.is_numeric() => {
                 let seconds =
@@ -39,7 +48,8 @@ impl Builder<'_> {
             }
             (Interval(_), _) if to.is_numeric() => return self.cast(self.kernel("interval_days", vec![value])?, to),
             (Duration(_), _) if to.is_numeric() => {
-                return self.cast(self.expand("a DIV 1000000", &[cast(value, Int64)], &[])?, to);
+                let seconds = if to.is_integer() { "a DIV 1000000" } else { "CAST(a AS DECIMAL(20)) * 0.000001" };
+                return self.cast(self.expand(seconds, &[cast(value, Int64)], &[])?, to);
             }
             _ if !is_allowed(from, to) => {
                 return Err(Error::new(format!("{} cannot be cast to {}", sql_name(from), sql_name(to))));
@@ -48,6 +58,35 @@ impl Builder<'_> {
         };
         Ok(self.apply("cast", to.clone(), body, vec![value]))
     }
+}
+
+/// Hides that `value` is an integer literal, until the optimiser folds it.
+pub fn as_computed(value: Expr) -> Expr {
+    match value.as_literal().map(ScalarValue::data_type) {
+        Some(integer) if integer.is_integer() => cast(value, integer),
+        _ => value,
+    }
+}
+
+/// The reverse of [`as_computed`].
+pub fn as_literal(value: Expr) -> Expr {
+    match value {
+        Expr::Cast(it) if it.expr.as_literal().is_some_and(|own| own.data_type() == *it.field.data_type()) => *it.expr,
+        other => other,
+    }
+}
+
+/// The template for a constant such as `'today'`, as a value of type `to`.
+fn named_time(value: &Expr, to: &DataType) -> Option<&'static str> {
+    Some(match value.as_literal()?.try_as_str()??.trim().to_lowercase().as_str() {
+        "epoch" if matches!(to, DataType::Timestamp(_, Some(_))) => "timestamp_micros(0)",
+        "epoch" => "date('1970-01-01')",
+        "now" => "now()",
+        "today" => "current_date()",
+        "tomorrow" => "date_add(current_date(), 1)",
+        "yesterday" => "date_sub(current_date(), 1)",
+        _ => return None,
+    })
 }
 
 fn is_lossless(from: &DataType, to: &DataType) -> bool {

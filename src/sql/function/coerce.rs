@@ -55,6 +55,7 @@ fn meet(a: &DataType, b: &DataType, zone: &Arc<str>) -> Option<DataType> {
             Some(((p1, s1), (p2, s2))) => decimal((p1 - s1).max(p2 - s2) + s1.max(s2), s1.max(s2), 0),
             None => Float64,
         },
+        (Date32, clock @ Timestamp(_, None)) | (clock @ Timestamp(_, None), Date32) => clock.clone(),
         (Date32 | Timestamp(..), Date32 | Timestamp(..)) => timestamp(zone),
         (Interval(_) | Duration(_), Interval(_) | Duration(_)) => if matches!(a, Interval(_)) { a } else { b }.clone(),
         (Binary | BinaryView | LargeBinary, Binary | BinaryView | LargeBinary) => Binary,

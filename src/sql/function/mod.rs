@@ -13,6 +13,8 @@
 
 mod cast;
 mod coerce;
+mod constants;
+mod date_pattern;
 mod java_regex;
 mod kernel;
 mod operator;
@@ -21,23 +23,31 @@ mod pattern;
 #[cfg(feature = "cluster")]
 mod portable;
 mod rules;
+mod safeguard;
 mod signature;
 mod sliding;
 mod template;
+mod time_operator;
 
 use std::sync::Arc;
 
 pub use coerce::common_type;
+pub use constants::check_constants;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable};
-pub use kernel::may_fail;
+pub use kernel::is_kernel;
 pub use operator::number;
 pub use over::Clauses;
 pub use pattern::java_to_strftime;
 #[cfg(feature = "cluster")]
 pub use portable::Portable;
+pub use safeguard::{
+    ResultBudget, SafeguardConstants, as_written, conjuncts, kernel_may_fail, limit_frames, may_fail, normalize_floats,
+    safeguard_constants, safeguard_expression, safeguard_plan,
+};
 pub use signature::{Family, family, function_names};
+pub use time_operator::time_operands;
 
 use crate::Result;
 
@@ -66,6 +76,12 @@ impl<'a> Builder<'a> {
     }
 
     pub fn type_of(&self, expr: &Expr) -> Result<DataType> {
+        // DataFusion would first work out the type of every operand.
+        if let Expr::ScalarFunction(call) = expr
+            && let Some(kernel) = kernel::Kernel::of(call)
+        {
+            return Ok(kernel.returns().clone());
+        }
         Ok(expr.get_type(self.schema)?)
     }
 }

@@ -3,14 +3,14 @@
 use bigdecimal::{BigDecimal, ToPrimitive};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
-use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{Case, Expr, Operator, binary_expr, cast, lit};
 use datafusion::sql::sqlparser::ast::BinaryOperator as Sql;
 
 use super::Builder;
+use super::cast::{as_computed, as_literal};
 use super::coerce::{MOST_DIGITS, common_type, decimal, digits};
 use super::kernel::{Body, arithmetic};
-use crate::types::{sql_name, timestamp};
+use crate::types::sql_name;
 use crate::{Error, Result};
 
 /// A number as written: INT, BIGINT or DECIMAL by its digits, DOUBLE with an exponent, or as its suffix says.
@@ -122,14 +122,15 @@ impl Builder<'_> {
 
     pub fn negate(&self, value: Expr) -> Result<Expr> {
         let data_type = self.type_of(&value)?;
+        let value = as_literal(value);
         Ok(match &value {
-            Expr::Literal(constant, _) if let Ok(negated) = constant.arithmetic_negate() => lit(negated),
+            Expr::Literal(constant, _) if let Ok(negated) = constant.arithmetic_negate() => as_computed(lit(negated)),
             _ if data_type.is_integer() => self.apply("negative", data_type, arithmetic::negate, vec![value]),
             _ => Expr::Negative(Box::new(value)),
         })
     }
 
-    fn arithmetic(&self, op: Operator, left: Expr, right: Expr) -> Result<Expr> {
+    pub(super) fn arithmetic(&self, op: Operator, left: Expr, right: Expr) -> Result<Expr> {
         use DataType::*;
         let types = [self.type_of(&left)?, self.type_of(&right)?];
         if types.iter().any(|it| it.is_temporal()) {
@@ -153,7 +154,8 @@ impl Builder<'_> {
             (Operator::IntegerDivide, _) => Int64,
             (_, common) => common,
         };
-        let (left, right) = (self.cast(left, &common)?, self.cast(right, &common)?);
+        let left = self.cast(left, &common)?;
+        let right = self.cast(as_literal(right), &common)?;
         let by_nonzero = || matches!(&right, Expr::Literal(value, _) if ScalarValue::new_zero(&common).is_ok_and(|zero| zero < *value));
         Ok(match op {
             Operator::Plus | Operator::Minus | Operator::Multiply if common.is_floating() => {
@@ -165,7 +167,7 @@ impl Builder<'_> {
         })
     }
 
-    fn checked(&self, op: Operator, returns: DataType, left: Expr, right: Expr) -> Expr {
+    pub(super) fn checked(&self, op: Operator, returns: DataType, left: Expr, right: Expr) -> Expr {
         let (name, body): (_, Body) = match op {
             Operator::Plus => ("add", arithmetic::add),
             Operator::Minus => ("subtract", arithmetic::subtract),
@@ -177,11 +179,12 @@ impl Builder<'_> {
     }
 
     fn decimal_arithmetic(&self, op: Operator, left: Expr, right: Expr) -> Result<Expr> {
-        // A whole literal counts with the digits that it has, and not with those of its type.
+        // A whole literal counts with the digits that it has, and not with those of its type, unless it is a TINYINT.
         let operand = |value: &Expr| match value {
-            Expr::Literal(constant, _) if constant.data_type().is_integer() && !constant.is_null() => {
-                Ok((constant.to_string().trim_start_matches('-').len() as i32, 0))
-            }
+            Expr::Literal(
+                constant @ (ScalarValue::Int16(Some(_)) | ScalarValue::Int32(Some(_)) | ScalarValue::Int64(Some(_))),
+                _,
+            ) => Ok((constant.to_string().trim_start_matches('-').len() as i32, 0)),
             _ => Ok::<_, Error>(digits(&self.type_of(value)?).unwrap_or((1, 0))),
         };
         let ((p1, s1), (p2, s2)) = (operand(&left)?, operand(&right)?);
@@ -202,60 +205,8 @@ impl Builder<'_> {
         };
         Ok(self.checked(op, returns, exact(left, p1, s1), exact(right, p2, s2)))
     }
-
-    fn time_arithmetic(&self, op: Operator, left: Expr, right: Expr, types: &[DataType; 2]) -> Result<Expr> {
-        use DataType::*;
-        use Operator::{Minus, Multiply, Plus};
-        let is_span = |it: &DataType| matches!(it, Interval(_) | Duration(_));
-        // To Spark, a multiple of days may have hours too.
-        let is_multiple = matches!(right, Expr::ScalarFunction(_));
-        let has_hours = |part: &Expr| {
-            Ok(match part {
-                Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(it)), _) => {
-                    it.nanoseconds != 0 || is_multiple && it.days != 0
-                }
-                Expr::Column(_) | Expr::ScalarSubquery(_) => self.type_of(part).is_ok_and(|it| holds_span(&it)),
-                _ => false,
-            })
-        };
-        let is_whole_days = !right.exists(has_hours)?;
-        let instant = |value| self.cast(value, &timestamp(self.zone));
-        match (op, &types[0], &types[1]) {
-            (Plus | Minus, Date32, days) if days.is_integer() || days.is_null() => {
-                self.call(if op == Plus { "date_add" } else { "date_sub" }, vec![left, right])
-            }
-            (Minus, Date32, Date32) => self.expand("INTERVAL '1' DAY * datediff(a, b)", &[left, right], &[]),
-            (Plus | Minus, Date32, Interval(_)) if is_whole_days => Ok(binary_expr(left, op, right)),
-            (Plus | Minus, a, b) if is_span(a) && is_span(b) => Ok(binary_expr(left, op, right)),
-            (Plus | Minus, time, span) if is_span(span) && !time.is_numeric() => {
-                Ok(binary_expr(instant(left)?, op, right))
-            }
-            (Minus, a, b) if !is_span(a) && !a.is_numeric() && !b.is_numeric() => {
-                Ok(binary_expr(instant(left)?, op, instant(right)?))
-            }
-            (Multiply, Interval(_), count) if count.is_integer() => Ok(self.apply(
-                "multiply",
-                types[0].clone(),
-                arithmetic::scale_interval,
-                vec![left, self.cast(right, &Int32)?],
-            )),
-            (Plus, a, Date32 | Timestamp(..)) if is_span(a) || (a.is_integer() && types[1] == Date32) => {
-                self.arithmetic(op, right, left)
-            }
-            (Multiply, count, Interval(_)) if count.is_integer() => self.arithmetic(op, right, left),
-            _ => Err(mismatch(op, types)),
-        }
-    }
 }
 
-fn holds_span(data_type: &DataType) -> bool {
-    match data_type {
-        DataType::List(item) | DataType::Map(item, _) => holds_span(item.data_type()),
-        DataType::Struct(fields) => fields.iter().any(|field| holds_span(field.data_type())),
-        other => matches!(other, DataType::Interval(_) | DataType::Duration(_)),
-    }
-}
-
-fn mismatch(op: Operator, [left, right]: &[DataType; 2]) -> Error {
+pub fn mismatch(op: Operator, [left, right]: &[DataType; 2]) -> Error {
     Error::new(format!("operator `{op}` does not take {} and {}", sql_name(left), sql_name(right)))
 }

@@ -9,9 +9,10 @@ use datafusion::logical_expr::{
     AggregateUDF, Expr, SortExpr, WindowFrame, WindowFrameBound, WindowFunctionDefinition, WindowUDF,
 };
 
+use super::Builder;
+use super::safeguard::filtered;
 use super::sliding::Afresh;
 use super::template::faulty;
-use super::{Builder, may_fail};
 use crate::{Error, Result};
 
 pub(super) static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> =
@@ -41,9 +42,7 @@ impl Builder<'_> {
         let mut clauses = self.clauses.cloned().unwrap_or_default();
         if let Some(filter) = &clauses.filter {
             // DataFusion evaluates arguments on the rows that FILTER leaves out, too.
-            for argument in args.iter_mut().filter(|argument| may_fail(argument)) {
-                *argument = datafusion::logical_expr::when(filter.clone(), argument.clone()).end()?;
-            }
+            args = args.into_iter().map(|argument| filtered(argument, filter)).collect();
         }
         let window = WINDOWS.iter().find(|it| it.name() == name).filter(|_| clauses.over.is_some());
         if prefix == "present" || prefix == "distinct" {

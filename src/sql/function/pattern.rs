@@ -1,25 +1,50 @@
-//! Java's date patterns, in the terms of `chrono`.
+//! The syntax of Java's date patterns, and their meaning in the terms of `chrono`, which the file readers use.
 
 use crate::{Error, Result};
 
-/// The `strftime` pattern for a pattern of Java's `DateTimeFormatter`, to print or to `parse` with.
-pub fn java_to_strftime(pattern: &str, parse: bool) -> Result<String> {
-    let (mut out, mut rest) = (String::new(), pattern);
-    let unsupported = |part: &str| {
-        Error::new(format!("`{part}` in the pattern '{pattern}' is not supported"))
-            .with_help("patterns are Java's, such as 'yyyy-MM-dd HH:mm:ss'; put other letters in single quotes")
-    };
-    while let Some(letter) = rest.chars().next() {
-        if letter == '\'' {
-            let (text, after) = rest[1..].split_once('\'').ok_or_else(|| unsupported("'"))?;
-            out += &if text.is_empty() { "'".to_owned() } else { text.replace('%', "%%") };
-            out.extend((!text.is_empty() && after.starts_with('\'')).then_some('\''));
+pub enum Piece<'a> {
+    Text(String),
+    /// A run of one letter, or of a mark that Java reserves.
+    Letters(&'a str),
+}
+
+pub fn unsupported(part: &str, pattern: &str) -> Error {
+    Error::new(format!("`{part}` in the pattern '{pattern}' is not supported"))
+        .with_help("patterns are Java's, such as 'yyyy-MM-dd HH:mm:ss'; put other letters in single quotes")
+}
+
+pub fn pieces(pattern: &str) -> Result<Vec<Piece<'_>>> {
+    let mut pieces = Vec::new();
+    let mut rest = pattern;
+    while let Some(first) = rest.chars().next() {
+        if first == '\'' {
+            let (quoted, after) = rest[1..].split_once('\'').ok_or_else(|| unsupported("'", pattern))?;
+            // Two quotes stand for one, also inside quoted text.
+            let quote = if quoted.is_empty() || after.starts_with('\'') { "'" } else { "" };
+            pieces.push(Piece::Text(format!("{quoted}{quote}")));
             rest = after;
             continue;
         }
-        let after = rest.trim_start_matches(letter);
-        let run = &rest[..rest.len() - after.len()];
-        let field = match (letter, run.len()) {
+        let (run, after) = rest.split_at(rest.len() - rest.trim_start_matches(first).len());
+        let is_field = first.is_ascii_alphabetic() || "[]{}#".contains(first);
+        pieces.push(if is_field { Piece::Letters(run) } else { Piece::Text(run.to_owned()) });
+        rest = after;
+    }
+    Ok(pieces)
+}
+
+/// The `strftime` pattern for a pattern of Java's `DateTimeFormatter`, to print or to `parse` with.
+pub fn java_to_strftime(pattern: &str, parse: bool) -> Result<String> {
+    let mut out = String::new();
+    for piece in pieces(pattern)? {
+        let run = match piece {
+            Piece::Letters(run) => run,
+            Piece::Text(text) => {
+                out += &text.replace('%', "%%");
+                continue;
+            }
+        };
+        let field = match (char::from(run.as_bytes()[0]), run.len()) {
             ('y' | 'u', 2) => "%y",
             ('y' | 'u', 1 | 3 | 4) => "%Y",
             ('M' | 'L', 1) => "%-m",
@@ -53,22 +78,9 @@ pub fn java_to_strftime(pattern: &str, parse: bool) -> Result<String> {
             ('X' | 'x' | 'Z', 1..=3) if parse => "%#z",
             ('Z', 1..=3) | ('x', 2) => "%z",
             ('x', 3) => "%:z",
-            ('%', _) => &"%%".repeat(run.len()),
-            _ if letter.is_ascii_alphabetic() || "[]{}#".contains(letter) => return Err(unsupported(run)),
-            _ => run,
+            _ => return Err(unsupported(run, pattern)),
         };
         out += field;
-        rest = after;
     }
     Ok(out)
-}
-
-/// How long every text is that matches `pattern`, if all its fields have a fixed width. `chrono` takes fewer digits than Java.
-pub fn fixed_length(pattern: &str) -> Option<usize> {
-    let fields: String = pattern.split('\'').step_by(2).collect::<Vec<_>>().join(" ");
-    let is_fixed = |run: &[u8]| {
-        !run[0].is_ascii_alphabetic() || matches!(run, b"yyyy" | b"yy" | b"MM" | b"MMM" | b"dd" | b"HH" | b"mm" | b"ss")
-    };
-    (fields.as_bytes().chunk_by(|a, b| a == b).all(is_fixed) && !pattern.contains("''"))
-        .then(|| pattern.replace('\'', "").len())
 }

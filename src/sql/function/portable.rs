@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::kernel::{Kernel, Parts};
 use super::over::AGGREGATES;
+use super::safeguard::{Limited, Safeguard, SizeChecked};
 use super::sliding::Afresh;
 use super::template::{DATAFUSION, SPARK, faulty};
 use crate::Result;
@@ -20,6 +21,8 @@ pub enum Portable {
     Afresh,
     Window(WindowFunction),
     Kernel(Parts),
+    Safeguard(Safeguard),
+    SizeChecked(Box<Portable>),
 }
 
 impl Portable {
@@ -28,6 +31,10 @@ impl Portable {
         Ok(match () {
             () if let Some(kernel) = inner.downcast_ref::<Kernel>() => Self::Kernel(kernel.parts()?),
             () if let Some(window) = inner.downcast_ref::<WindowFunction>() => Self::Window(window.clone()),
+            () if let Some(safeguard) = inner.downcast_ref::<Safeguard>() => Self::Safeguard(*safeguard),
+            () if let Some(checked) = inner.downcast_ref::<SizeChecked>() => {
+                Self::SizeChecked(Self::of_scalar(&checked.0)?.into())
+            }
             () if SPARK.get(name).is_some_and(|it| **it == *function) => Self::Spark,
             () if DATAFUSION.get(name).is_some_and(|it| **it == *function) => Self::DataFusion,
             () => return Err(faulty(name)),
@@ -35,6 +42,8 @@ impl Portable {
     }
 
     pub fn of_aggregate(function: &AggregateUDF) -> Self {
+        // The limit on a frame's size is one of this process.
+        let function = function.inner().downcast_ref::<Limited>().map_or(function, |limited| &limited.function);
         if function.inner().is::<Afresh>() { Self::Afresh } else { Self::DataFusion }
     }
 
@@ -42,6 +51,8 @@ impl Portable {
         match self {
             Self::Kernel(parts) => Ok(Arc::new(Kernel::of_parts(name, parts)?.into())),
             Self::Window(window) => Ok(Arc::new(window.into())),
+            Self::Safeguard(safeguard) => Ok(Arc::new(safeguard.into())),
+            Self::SizeChecked(function) => Ok(Arc::new(SizeChecked(function.scalar(name)?).into())),
             Self::Spark => SPARK.get(name).cloned().ok_or_else(|| faulty(name)),
             _ => DATAFUSION.get(name).cloned().ok_or_else(|| faulty(name)),
         }

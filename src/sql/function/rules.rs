@@ -2,11 +2,15 @@
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use datafusion::logical_expr::expr::NullTreatment;
 use datafusion::logical_expr::{Expr, cast, lit};
 
 use super::Builder;
-use super::coerce::{decimal, digits};
+use super::cast::as_literal;
+use super::coerce::{common_type, decimal, digits};
+use super::kernel::zone::has_clock_changes;
 use super::kernel::{self, Kernel};
+use super::safeguard::Safeguard;
 use super::template::faulty;
 use crate::sql::types::parse_schema;
 use crate::types::{UTC, sql_name, timestamp};
@@ -18,7 +22,7 @@ fn text_constant(value: &Expr) -> Result<String> {
 }
 
 fn int_constant(value: &Expr) -> Result<i32> {
-    match value.as_literal() {
+    match as_literal(value.clone()).as_literal() {
         Some(ScalarValue::Int32(Some(value))) => Ok(*value),
         _ => Err(Error::new("its scale must be a constant integer")),
     }
@@ -32,11 +36,23 @@ impl Builder<'_> {
     pub(super) fn rule(&self, name: &str, arguments: &[Expr]) -> Result<Expr> {
         let expand = |template: &str| self.expand(template, arguments, &[]);
         Ok(match (name, arguments) {
+            ("abs", [value]) => match self.type_of(value)? {
+                integer if integer.is_signed_integer() => {
+                    self.apply("abs", integer, kernel::arithmetic::absolute, vec![value.clone()])
+                }
+                _ => expand("df.abs(a)")?,
+            },
             ("all_or_null", [value, required @ ..]) => {
                 let present = required.iter().fold(lit(true), |all, it| all.and(it.clone().is_not_null()));
                 self.case(vec![(present, value.clone())], lit(ScalarValue::Null))?
             }
             ("refuse", [why]) => return Err(Error::new(text_constant(why)?)),
+            ("array_sort", [items, ..]) => match self.type_of(items)? {
+                DataType::List(item) if item.data_type().is_nested() => {
+                    self.apply("array_sort", DataType::List(item), kernel::statistics::sort_nested, arguments.to_vec())
+                }
+                _ => expand("df.array_sort(a, b, c)")?,
+            },
             ("concat_ws", [separator, parts @ ..]) => self.concat_ws(separator, parts)?,
             ("date_trunc", [unit, time]) => self.truncate(&text_constant(unit)?, time, usize::MAX)?,
             ("decimal_average", [value]) => {
@@ -107,7 +123,7 @@ impl Builder<'_> {
             ("format_string", [format, values @ ..]) => self.format_string(format, values)?,
             ("from_json", [text, schema]) => {
                 let returns = parse_schema(&text_constant(schema)?, self.zone)?;
-                self.apply("from_json", returns, kernel::json::from_json, vec![text.clone()])
+                self.apply("from_json", returns, kernel::from_json::from_json, vec![text.clone()])
             }
             ("kmeans", [columns @ .., _]) => {
                 let returns = [DataType::Int32, DataType::Int64, DataType::Float64]
@@ -127,15 +143,20 @@ impl Builder<'_> {
             ("map", _) => return Err(Error::new("it takes keys and values in turn")),
             ("map_value", _) => expand("try_element_at(map_values(a), nullif(array_position(map_keys(a), b), 0))")?,
             ("negate", [value]) => self.negate(value.clone())?,
+            ("normalize", [value]) => Safeguard::Normalize.call(value.clone()),
             ("now", []) => Kernel::now(self.zone),
             ("percentile", [value, share, discrete]) => self.percentile(value, share, is_true(discrete))?,
             ("quotient", [dividend, divisor]) => dividend.clone() / divisor.clone(),
             ("rank", [rank]) => cast(rank.clone(), DataType::Int32),
             ("round", [value, scale, mode]) => self.round(value, int_constant(scale)?, mode)?,
             ("row", _) => self.expand("df.struct(rest)", &[], arguments)?,
-            ("shift", [_, _, default, direction]) => match (default, text_constant(direction)?) {
+            ("sequence", _) => self.sequence(arguments)?,
+            ("shift", [_, _, default, direction]) => match (as_literal(default.clone()), text_constant(direction)?) {
                 (Expr::Literal(..), name) => expand(&format!("window.{name}(a, bigint(b), c)"))?,
                 // DataFusion takes only a constant for the default.
+                (_, name) if self.clauses.is_some_and(|it| it.null_treatment == Some(NullTreatment::IgnoreNulls)) => {
+                    expand(&format!("if(b = 0, a, coalesce({name}(a, b), c))"))?
+                }
                 (_, name) => expand(&format!("if({name}(a IS NULL, b) IS NULL, c, {name}(a, b))"))?,
             },
             ("time_zone", []) => lit(if **self.zone == *UTC { "UTC" } else { self.zone }),
@@ -161,6 +182,8 @@ impl Builder<'_> {
             ("unix_micros", [time]) => {
                 self.apply("unix_micros", DataType::Int64, kernel::convert::relabel, vec![time.clone()])
             }
+            ("wall_clock", [time]) if has_clock_changes(self.zone) => self.kernel("wall_clock", vec![time.clone()])?,
+            ("wall_clock", [time]) => time.clone(),
             _ => return Err(faulty(name)),
         })
     }
@@ -179,6 +202,18 @@ impl Builder<'_> {
             std::slice::from_ref(separator),
             &parts.iter().map(text).collect::<Result<Vec<_>>>()?,
         )
+    }
+
+    /// Integers of the type that the first, the last and any step have in common.
+    fn sequence(&self, arguments: &[Expr]) -> Result<Expr> {
+        let types = arguments.iter().map(|argument| self.type_of(argument)).collect::<Result<Vec<_>>>()?;
+        let widen = |argument: &Expr| self.cast(argument.clone(), &DataType::Int64);
+        let mut wide = arguments.iter().map(widen).collect::<Result<Vec<_>>>()?;
+        if wide.len() == 2 {
+            wide.push(widen(&self.expand("if(a <= b, 1, -1)", &wide, &[])?)?);
+        }
+        let series = self.expand("df.generate_series(a, b, kernel.sequence_step(a, b, c))", &wide, &[])?;
+        self.cast(series, &DataType::new_list(common_type(&types, self.zone)?, true))
     }
 
     /// Truncates to one of the first `units` units. Any other gives NULL, as in Spark.
@@ -275,7 +310,7 @@ fn date_field(field: &str) -> Result<&'static str> {
         "hour" | "h" | "hours" | "hr" | "hrs" => "hour(a)",
         "minute" | "m" | "min" | "mins" | "minutes" => "minute(a)",
         "second" | "s" | "sec" | "seconds" | "secs" => {
-            "CAST(pmod(unix_micros(a), 60000000) * 0.000001 AS DECIMAL(8, 6))"
+            "CAST(pmod(rule.unix_micros(rule.wall_clock(timestamp(a))), 60000000) * 0.000001 AS DECIMAL(8, 6))"
         }
         "epoch" => return Err(Error::new("weir has no field EPOCH").with_help("write unix_seconds(time)")),
         _ => return Err(Error::new(format!("`{field}` is no field of a date or time"))),

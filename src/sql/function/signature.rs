@@ -1,14 +1,15 @@
 //! The list of functions, and the choice of a signature for a call.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::logical_expr::Expr;
 
 use super::Builder;
-use super::coerce::common_type;
-use crate::types::{sql_name, timestamp};
+use super::coerce::{common_type, digits};
+use super::time_operator::is_wall_clock;
+use crate::types::{UTC, sql_name, timestamp};
 use crate::{Error, Result};
 
 /// How a function is called.
@@ -32,6 +33,24 @@ const LISTS: [(Family, &str); 5] = [
     (Family::Scalar, include_str!("list/time.txt")),
     (Family::Scalar, include_str!("list/collections.txt")),
     (Family::Aggregate, include_str!("list/aggregates.txt")),
+];
+
+/// Functions that take a `TIMESTAMP_NTZ` as it is. The others first put it into the session's zone.
+const OF_WALL_CLOCK: [&str; 14] = [
+    "date_add",
+    "date_diff",
+    "date_part",
+    "dateadd",
+    "datediff",
+    "datepart",
+    "extract",
+    "hour",
+    "minute",
+    "second",
+    "timestampadd",
+    "timestampdiff",
+    "to_unix_timestamp",
+    "unix_timestamp",
 ];
 
 static FUNCTIONS: LazyLock<BTreeMap<&str, (Family, Vec<Signature>)>> = LazyLock::new(|| {
@@ -134,12 +153,29 @@ impl Builder<'_> {
                 .with_help(format!("weir has {}", signatures.iter().map(form).collect::<Vec<_>>().join(", ")))
                 .at_word(name));
         };
-        let built = self.convert(signature, arguments, &types).and_then(|mut arguments| {
-            let rest = arguments.split_off(signature.parameters.len() - usize::from(signature.variadic));
-            let expr = self.expand(signature.template, &arguments, &rest)?;
-            self.type_of(&expr).map(|_| expr)
-        });
+        let built = if OF_WALL_CLOCK.contains(&name) && is_wall_clock(&types) {
+            Builder { zone: &Arc::from(UTC), ..*self }.call_on_wall_clock(signature, arguments, &types)
+        } else {
+            self.call_signature(signature, arguments, &types)
+        };
         built.map_err(|error| error.in_function(name))
+    }
+
+    fn call_signature(&self, signature: &Signature, arguments: Vec<Expr>, types: &[DataType]) -> Result<Expr> {
+        let mut arguments = self.convert(signature, arguments, types)?;
+        let rest = arguments.split_off(signature.parameters.len() - usize::from(signature.variadic));
+        let expr = self.expand(signature.template, &arguments, &rest)?;
+        self.type_of(&expr)?;
+        Ok(expr)
+    }
+
+    /// For a builder in UTC, whose clocks never change. A time that comes out has no zone either.
+    fn call_on_wall_clock(&self, signature: &Signature, arguments: Vec<Expr>, types: &[DataType]) -> Result<Expr> {
+        let result = self.call_signature(signature, arguments, types)?;
+        match self.type_of(&result)? {
+            DataType::Timestamp(..) => self.cast(result, &DataType::Timestamp(TimeUnit::Microsecond, None)),
+            _ => Ok(result),
+        }
     }
 
     /// Casts each argument to the type of its parameter.
@@ -162,7 +198,9 @@ impl Builder<'_> {
                 "integer" if !given.is_integer() => DataType::Int64,
                 "double" => DataType::Float64,
                 "number" if !given.is_numeric() => DataType::Float64,
-                "decimal" if !matches!(given, DataType::Decimal128(..)) => DataType::Decimal128(20, 0),
+                "decimal" if !matches!(given, DataType::Decimal128(..)) => {
+                    DataType::Decimal128(digits(given).map_or(20, |(precision, _)| precision as u8), 0)
+                }
                 "date" => DataType::Date32,
                 "timestamp" => timestamp(self.zone),
                 "same" => shared(&["same"])?,

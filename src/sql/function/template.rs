@@ -68,7 +68,9 @@ impl Builder<'_> {
             ast::Expr::IsNotNull(inner) => build(inner)?.is_not_null(),
             ast::Expr::UnaryOp { op: UnaryOperator::Minus, expr } => self.negate(build(expr)?)?,
             ast::Expr::BinaryOp { left, op, right } => self.binary(op, build(left)?, build(right)?)?,
-            ast::Expr::Cast { expr, data_type, .. } => self.cast(build(expr)?, &arrow_type(data_type, self.zone)?)?,
+            ast::Expr::Cast { expr, data_type, .. } => {
+                self.written_cast(build(expr)?, &arrow_type(data_type, self.zone)?)?
+            }
             ast::Expr::Case { conditions, else_result: Some(otherwise), .. } => {
                 let branch = |when: &ast::CaseWhen| Ok((build(&when.condition)?, build(&when.result)?));
                 self.case(conditions.iter().map(branch).collect::<Result<_>>()?, build(otherwise)?)?

@@ -10,6 +10,7 @@ use datafusion::arrow::datatypes::{ArrowNativeType, DataType};
 use datafusion::logical_expr::ColumnarValue;
 
 use crate::Result;
+use crate::sql::function::safeguard::Allowance;
 
 pub struct Args<'a> {
     /// Each argument, and the mask that turns a row into its index: 0 for a constant.
@@ -19,6 +20,8 @@ pub struct Args<'a> {
     pub zone: Tz,
     pub lenient: bool,
     pub now: i64,
+    /// For a result that can be far larger than the arguments.
+    pub allowance: Allowance,
 }
 
 impl<'a> Args<'a> {
@@ -28,6 +31,7 @@ impl<'a> Args<'a> {
         returns: &'a DataType,
         zone: &str,
         lenient: bool,
+        allowance: Allowance,
     ) -> Result<Self> {
         let value = |value: &ColumnarValue| {
             let (mut array, mask) = match value {
@@ -40,7 +44,7 @@ impl<'a> Args<'a> {
             Ok((array, mask))
         };
         let values = values.iter().map(value).collect::<Result<_>>()?;
-        Ok(Self { values, rows, returns, zone: zone.parse()?, lenient, now: crate::types::now() })
+        Ok(Self { values, rows, returns, zone: zone.parse()?, lenient, now: crate::types::now(), allowance })
     }
 
     /// The arguments of a kernel that takes `array` alone, and gives `returns`.
@@ -52,6 +56,7 @@ impl<'a> Args<'a> {
             zone: self.zone,
             lenient: self.lenient,
             now: self.now,
+            allowance: self.allowance.clone(),
         }
     }
 

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use bigdecimal::{BigDecimal, RoundingMode};
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Datum, Scalar, StringViewArray, new_null_array};
+use datafusion::arrow::array::{
+    Array, ArrayRef, ArrowNativeTypeOp, AsArray, Datum, Scalar, StringViewArray, new_null_array,
+};
 use datafusion::arrow::compute::kernels::numeric;
 use datafusion::arrow::compute::{cast, concat};
 use datafusion::arrow::datatypes::*;
 use datafusion::arrow::error::ArrowError;
 
+use super::args::Output;
 use super::{Args, Entry, Returns, convert};
 use crate::types::{DAY, sql_name};
 use crate::{Error, Result};
@@ -42,6 +45,10 @@ pub const KERNELS: &[Entry] = &[
             _ => Err(Error::new("only an interval of days can be cast to a number").with_help("use timestampdiff")),
         })
     }),
+    ("interval_within_range", Returns::Item, |args| {
+        let interval = args.native::<IntervalMonthDayNano>(0);
+        args.map(|row| within_range(interval(row)).map(Some).ok_or_else(|| overflow(args)))
+    }),
     ("interval_length", Returns::BigInt, |args| {
         let interval = args.native::<IntervalMonthDayNano>(0);
         let days = |it: IntervalMonthDayNano| i64::from(it.months) * 30 + i64::from(it.days);
@@ -50,7 +57,7 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("listed", Returns::Boolean, |args| Ok(args.array(0).0.clone())),
-    ("log1p", Returns::Double, |args| double(args, |value| (value > -1.0).then(|| value.ln_1p()))),
+    ("log1p", Returns::Double, |args| double(args, |value| (value > -1.0 || value.is_nan()).then(|| value.ln_1p()))),
     ("modest", Returns::BigInt, |args| {
         let count = args.native::<i32>(0);
         args.map(|row| modest(count(row).into()).map(Some))
@@ -65,7 +72,11 @@ pub const KERNELS: &[Entry] = &[
     }),
     ("pow", Returns::Double, |args| {
         let (base, power) = (args.native::<f64>(0), args.native::<f64>(1));
-        args.map(|row| Ok(Some(base(row).powf(power(row)))))
+        args.map(|row| {
+            // C takes these powers of 1 and -1 for 1, and Java does not.
+            let is_undefined = base(row).abs() == 1.0 && !power(row).is_finite();
+            Ok(Some(if is_undefined { f64::NAN } else { base(row).powf(power(row)) }))
+        })
     }),
     ("sequence_step", Returns::BigInt, |args| {
         let [start, stop, step] = [0, 1, 2].map(|at| args.native::<i64>(at));
@@ -77,6 +88,7 @@ pub const KERNELS: &[Entry] = &[
             _ => Err(Error::new("the step of a sequence does not lead to its end")),
         })
     }),
+    ("signum", Returns::Double, |args| double(args, |value| Some(if value == 0.0 { value } else { value.signum() }))),
     ("sqrt", Returns::Double, |args| double(args, |value| Some(if value < 0.0 { f64::NAN } else { value.sqrt() }))),
     ("unordered", Returns::Double, |args| {
         Ok(Arc::new(
@@ -86,6 +98,7 @@ pub const KERNELS: &[Entry] = &[
                 .unary::<_, Float64Type>(|bits| f64::from_bits(flip_negative(bits) as u64)),
         ))
     }),
+    ("whole_days", Returns::Item, |args| Ok(args.array(0).0.clone())),
     ("widen", Returns::Wide, |args| {
         let values = cast(args.array(0).0, &DataType::Int64)?;
         let wide = values.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(i128::from);
@@ -128,7 +141,7 @@ fn overflow(args: &Args) -> Error {
         .with_help("cast to a wider type, or use try_add, try_multiply or try_sum, which give NULL")
 }
 
-fn by_zero() -> Error {
+pub fn by_zero() -> Error {
     Error::new("division by zero").with_help("use try_divide or try_mod, which give NULL")
 }
 
@@ -186,15 +199,42 @@ pub fn negate(args: &Args) -> Result<ArrayRef> {
     numeric::neg(args.array(0).0).map_err(|_| overflow(args))
 }
 
+/// Of signed integers.
+pub fn absolute(args: &Args) -> Result<ArrayRef> {
+    fn each<T: ArrowNativeTypeOp + Output>(args: &Args) -> Result<ArrayRef> {
+        let value = args.native::<T>(0);
+        let absolute = |value: T| if value.is_lt(T::ZERO) { value.neg_checked() } else { Ok(value) };
+        args.map(|row| absolute(value(row)).map(Some).map_err(|_| overflow(args)))
+    }
+    match args.returns {
+        DataType::Int8 => each::<i8>(args),
+        DataType::Int16 => each::<i16>(args),
+        DataType::Int32 => each::<i32>(args),
+        _ => each::<i64>(args),
+    }
+}
+
+/// Spark counts the days and the time of an interval in microseconds, in 64 bits.
+fn within_range(interval: IntervalMonthDayNano) -> Option<IntervalMonthDayNano> {
+    i64::from(interval.days).checked_mul(DAY)?.checked_add(interval.nanoseconds / 1000).map(|_| interval)
+}
+
 pub fn scale_interval(args: &Args) -> Result<ArrayRef> {
     let (interval, count) = (args.native::<IntervalMonthDayNano>(0), args.native::<i32>(1));
     let times = |count: i32| IntervalMonthDayNano::new(count, count, count.into());
-    args.map(|row| interval(row).checked_mul(times(count(row))).map(Some).ok_or_else(|| overflow(args)))
+    args.map(|row| {
+        interval(row).checked_mul(times(count(row))).and_then(within_range).map(Some).ok_or_else(|| overflow(args))
+    })
 }
 
 /// Rounds the decimal digits that a number prints with, as Java's `BigDecimal` does.
 pub fn round(args: &Args) -> Result<ArrayRef> {
     let (values, scale) = (args.array(0).0, args.native::<i32>(1)(0));
+    if values.data_type().is_integer() && scale >= 0 {
+        return Ok(values.clone());
+    }
+    // A FLOAT is rounded by the digits that it has as a DOUBLE.
+    let values = &if values.data_type().is_floating() { cast(values, &DataType::Float64)? } else { values.clone() };
     let mode = match args.text(2)(0) {
         "half even" => RoundingMode::HalfEven,
         "ceiling" => RoundingMode::Ceiling,
@@ -208,10 +248,11 @@ pub fn round(args: &Args) -> Result<ArrayRef> {
     if let (Some(doubles), 0..=15) = (values.as_primitive_opt::<Float64Type>(), scale) {
         let factor = 10_f64.powi(scale);
         // Only a value that lands next to a tie needs its digits looked at.
-        return Ok(Arc::new(doubles.unary::<_, Float64Type>(|value| match value * factor {
+        let rounded = doubles.unary::<_, Float64Type>(|value| match value * factor {
             scaled if scaled.abs() < 1e9 && (scaled.fract().abs() - 0.5).abs() > 1e-5 => scaled.round() / factor + 0.0,
             _ => exactly(&value.to_string()).parse().unwrap_or(value),
-        })));
+        });
+        return Ok(cast(&rounded, args.returns)?);
     }
     let texts = cast(values, &DataType::Utf8View)?;
     let rounded: StringViewArray = texts.as_string_view().iter().map(|text| text.map(exactly)).collect();

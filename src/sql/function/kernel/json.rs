@@ -1,78 +1,75 @@
 //! Functions of JSON text.
 
-use datafusion::arrow::array::{ArrayRef, AsArray};
 use datafusion::arrow::datatypes::DataType;
-use serde_json::Value;
-use serde_json::value::RawValue;
 
-use super::{Args, Entry, Returns};
-use crate::Result;
+use super::convert::java_float_text;
+use super::json_tree::{Json, write_separated, write_string};
+use super::{Entry, Returns};
 use crate::format::cell_text;
 
 pub const KERNELS: &[Entry] = &[
     ("get_json_object", Returns::Text, |args| {
         let (text, mut path) = (args.text(0), args.prepared(1, |path| Ok(parse_path(path))));
         args.map(|row| {
-            let found =
-                path(row)?.as_ref().as_ref().zip(parse(text(row))).and_then(|(path, value)| follow(value, path));
-            Ok(found.and_then(|value| match value {
-                Value::Null => None,
-                Value::String(text) => Some(text),
-                other => Some(other.to_string()),
-            }))
+            let path = path(row)?;
+            let Some((path, document)) = path.as_deref().zip(Json::parse(text(row))) else { return Ok(None) };
+            let mut found = Vec::new();
+            Ok(follow(&document, path, Style::Bare, &mut found).then(|| found.join(" ")))
         })
     }),
     ("json_array_length", Returns::Int, |args| {
-        args.map(|row| Ok(parse(args.text(0)(row)).and_then(|value| Some(value.as_array()?.len() as i32))))
+        args.map(|row| match Json::parse(args.text(0)(row)) {
+            Some(Json::Array(items)) => Ok(Some(items.len() as i32)),
+            _ => Ok(None),
+        })
     }),
     ("json_object_keys", Returns::Texts, |args| {
-        args.map(|row| {
-            Ok(parse(args.text(0)(row))
-                .and_then(|value| Some(value.as_object()?.keys().cloned().map(Some).collect::<Vec<_>>())))
+        args.map(|row| match Json::parse(args.text(0)(row)) {
+            Some(Json::Object(members)) => Ok(Some(members.into_iter().map(|(key, _)| Some(key)).collect::<Vec<_>>())),
+            _ => Ok(None),
         })
     }),
     ("to_json", Returns::Text, |args| {
         let values = args.array(0).0;
         let texts = cell_text(values)?;
         args.map(|row| {
-            let value = texts[row].as_deref().and_then(parse);
-            Ok(value.map(|mut value| {
-                drop_null_fields(&mut value, values.data_type());
-                value.to_string()
-            }))
+            let Some(value) = texts[row].as_deref().and_then(Json::parse_with_nan) else { return Ok(None) };
+            let mut text = String::new();
+            write_typed(&value, values.data_type(), &mut text);
+            Ok(Some(text))
         })
     }),
 ];
 
-fn parse(text: &str) -> Option<Value> {
-    serde_json::Deserializer::from_str(text).into_iter().next()?.ok()
-}
-
-/// As in Spark, text that is no JSON, and a value that does not fit its field, give NULL.
-pub fn from_json(args: &Args) -> Result<ArrayRef> {
-    let broken = if matches!(args.returns, DataType::Struct(_)) { "{}" } else { "null" };
-    let first = |text| {
-        serde_json::Deserializer::from_str(text)
-            .into_iter::<&RawValue>()
-            .next()
-            .map(|it| it.map_or(broken, RawValue::get))
+/// Writes a value of `data_type` as Spark does: with Java's numbers, and without the fields that are NULL.
+fn write_typed(value: &Json, data_type: &DataType, out: &mut String) {
+    let write_member = |key: &str, value: &Json, data_type: &DataType, out: &mut String| {
+        write_string(key, out);
+        out.push(':');
+        write_typed(value, data_type, out);
     };
-    Ok(weir_decode::convert_json(args.array(0).0.as_string_view().iter().map(|text| first(text?)), args.returns)?.array)
-}
-
-fn drop_null_fields(value: &mut Value, data_type: &DataType) {
     match (value, data_type) {
-        (Value::Object(object), DataType::Struct(fields)) => {
-            object.values_mut().zip(fields).for_each(|(value, field)| drop_null_fields(value, field.data_type()));
-            object.retain(|_, value| !value.is_null());
+        (Json::Object(members), DataType::Struct(fields)) => {
+            let present = members.iter().zip(fields).filter(|((_, value), _)| !matches!(value, Json::Null));
+            write_separated(present, ['{', '}'], out, |((key, value), field), out| {
+                write_member(key, value, field.data_type(), out);
+            });
         }
-        (Value::Object(object), DataType::Map(entry, _)) if let DataType::Struct(pair) = entry.data_type() => {
-            object.values_mut().for_each(|value| drop_null_fields(value, pair[1].data_type()));
+        (Json::Object(members), DataType::Map(entry, _)) if let DataType::Struct(pair) = entry.data_type() => {
+            write_separated(members, ['{', '}'], out, |(key, value), out| {
+                write_member(key, value, pair[1].data_type(), out);
+            });
         }
-        (Value::Array(items), DataType::List(item)) => {
-            items.iter_mut().for_each(|value| drop_null_fields(value, item.data_type()))
+        (Json::Array(items), DataType::List(item)) => {
+            write_separated(items, ['[', ']'], out, |value, out| write_typed(value, item.data_type(), out));
         }
-        _ => {}
+        (Json::Float(digits), DataType::Decimal128(..)) => out.push_str(digits),
+        (Json::Float(digits), DataType::Float32)
+            if let Some(value) = digits.parse::<f32>().ok().filter(|it| it.is_finite()) =>
+        {
+            out.push_str(&java_float_text(value));
+        }
+        _ => value.write(out),
     }
 }
 
@@ -83,7 +80,8 @@ enum Segment {
 }
 
 fn parse_path(path: &str) -> Option<Vec<Segment>> {
-    let (mut rest, mut segments) = (path.strip_prefix('$')?, Vec::new());
+    let mut rest = path.strip_prefix('$')?;
+    let mut segments = Vec::new();
     while !rest.is_empty() {
         let (segment, after) = if let Some(quoted) = rest.strip_prefix("['") {
             quoted.split_once("']").map(|(key, after)| (Segment::Key(key.into()), after))?
@@ -101,22 +99,57 @@ fn parse_path(path: &str) -> Option<Vec<Segment>> {
     Some(segments)
 }
 
-fn follow(value: Value, path: &[Segment]) -> Option<Value> {
-    match (path.split_first(), value) {
-        (None, value) => Some(value),
-        (Some((Segment::Key(key), rest)), Value::Object(mut object)) => {
-            follow(object.swap_remove(key).filter(|it| !it.is_null())?, rest)
+/// How what a path leads to is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Style {
+    /// A string has no quotes, and `[*]` gives a single match without brackets.
+    Bare,
+    Quoted,
+    /// An array gives its items, as under `[*][*]`.
+    Flattened,
+}
+
+/// Adds the text of each value that `path` leads to. Says whether there was any.
+fn follow(value: &Json, path: &[Segment], style: Style, found: &mut Vec<String>) -> bool {
+    use Segment::{EveryItem, Index, Key};
+    match (value, path) {
+        (Json::Text(text), []) if style == Style::Bare => {
+            found.push(text.to_string());
+            true
         }
-        (Some((&Segment::Index(index), rest)), Value::Array(items)) => follow(items.into_iter().nth(index)?, rest),
-        (Some((Segment::EveryItem, rest)), Value::Array(items)) => {
-            let mut found: Vec<_> = items.into_iter().filter_map(|item| follow(item, rest)).collect();
-            // Spark gives a single match bare, and as JSON even where it is a string.
-            if found.len() > 1 {
-                Some(Value::Array(found))
-            } else {
-                found.pop().map(|only| Value::String(only.to_string()))
+        (Json::Array(items), []) if style == Style::Flattened => follow_each(items, path, style, found) > 0,
+        (_, []) => {
+            found.push(value.to_text());
+            true
+        }
+        (Json::Object(members), [Key(wanted), rest @ ..]) => members
+            .iter()
+            .any(|(key, member)| key == wanted && !matches!(member, Json::Null) && follow(member, rest, style, found)),
+        (Json::Array(items), [Index(index), rest @ ..]) => {
+            let style = if matches!(rest, [EveryItem, ..]) { Style::Quoted } else { style };
+            items.get(*index).is_some_and(|item| follow(item, rest, style, found))
+        }
+        (Json::Array(items), [EveryItem, EveryItem, rest @ ..]) => {
+            let mut inner = Vec::new();
+            let count = follow_each(items, rest, Style::Flattened, &mut inner);
+            found.push(format!("[{}]", inner.join(",")));
+            count > 0
+        }
+        (Json::Array(items), [EveryItem, rest @ ..]) => {
+            let mut inner = Vec::new();
+            let count = follow_each(items, rest, if style == Style::Bare { Style::Quoted } else { style }, &mut inner);
+            if count > 1 || style == Style::Quoted {
+                found.push(format!("[{}]", inner.join(",")));
+            } else if count == 1 {
+                found.push(inner.join(","));
             }
+            count > 0
         }
-        _ => None,
+        _ => false,
     }
+}
+
+/// How many of `items` the path leads anywhere from.
+fn follow_each(items: &[Json], path: &[Segment], style: Style, found: &mut Vec<String>) -> usize {
+    items.iter().filter(|item| follow(item, path, style, found)).count()
 }

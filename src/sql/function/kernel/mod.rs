@@ -4,22 +4,27 @@ pub mod analytics;
 mod args;
 pub mod arithmetic;
 pub mod convert;
-pub mod json;
+pub mod from_json;
+mod from_text;
+mod json;
+mod json_tree;
 #[cfg(feature = "cluster")]
 mod parts;
 mod regexp;
 pub mod statistics;
 mod text;
 mod time;
+mod url;
+pub mod zone;
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 pub use args::Args;
 use datafusion::arrow::array::ArrayRef;
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
-use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
@@ -28,6 +33,7 @@ use datafusion::logical_expr::{
 pub use parts::Parts;
 
 use super::Builder;
+use super::safeguard::Allowance;
 use super::template::faulty;
 use crate::Result;
 use crate::types::{sql_name, timestamp};
@@ -49,6 +55,9 @@ pub enum Returns {
     Date,
     Dates,
     Timestamp,
+    /// A timestamp without a zone.
+    WallClock,
+    Duration,
     Nothing,
     /// That of the items of its first argument.
     Item,
@@ -57,8 +66,16 @@ pub enum Returns {
 type Entry = (&'static str, Returns, Body);
 
 fn listed(name: &str) -> Option<&'static Entry> {
-    let lists =
-        [arithmetic::KERNELS, json::KERNELS, regexp::KERNELS, statistics::KERNELS, text::KERNELS, time::KERNELS];
+    let lists = [
+        arithmetic::KERNELS,
+        json::KERNELS,
+        regexp::KERNELS,
+        statistics::KERNELS,
+        text::KERNELS,
+        time::KERNELS,
+        url::KERNELS,
+        zone::KERNELS,
+    ];
     lists.into_iter().flatten().find(|entry| entry.0 == name)
 }
 
@@ -87,32 +104,24 @@ impl Hash for Kernel {
     }
 }
 
-/// Whether `expr` can fail on some row.
-pub fn may_fail(expr: &Expr) -> bool {
-    let fails = |node: &Expr| {
-        let Expr::ScalarFunction(call) = node else { return Ok(false) };
-        Ok(["parse_url", "url_decode"].contains(&call.name())
-            || call.func.inner().downcast_ref::<Kernel>().is_some_and(|it| {
-                !it.lenient
-                    && ![
-                        "array_length",
-                        "widen",
-                        "substr",
-                        "canonical",
-                        "listed",
-                        "ordered",
-                        "sqrt",
-                        "truncate",
-                        "unix_micros",
-                        "unix_date",
-                    ]
-                    .contains(&&*it.name)
-            }))
-    };
-    expr.exists(fails).unwrap_or(true)
+/// Whether `expr` is a call of one of weir's own functions.
+pub fn is_kernel(expr: &Expr) -> bool {
+    matches!(expr, Expr::ScalarFunction(call) if Kernel::of(call).is_some())
 }
 
 impl Kernel {
+    pub fn of(call: &ScalarFunction) -> Option<&Self> {
+        call.func.inner().downcast_ref()
+    }
+
+    pub fn returns(&self) -> &DataType {
+        &self.returns
+    }
+
+    pub fn is_lenient(&self) -> bool {
+        self.lenient
+    }
+
     /// The start of a bounded query, or the present in a streaming one.
     pub fn now(zone: &Arc<str>) -> Expr {
         let (name, signature) = ("now".to_owned(), Signature::nullary(Volatility::Volatile));
@@ -155,6 +164,8 @@ impl Builder<'_> {
             Returns::Dates => DataType::new_list(DataType::Date32, true),
             Returns::Date => DataType::Date32,
             Returns::Timestamp => timestamp(self.zone),
+            Returns::WallClock => DataType::Timestamp(TimeUnit::Microsecond, None),
+            Returns::Duration => DataType::Duration(TimeUnit::Microsecond),
             Returns::Nothing => DataType::Null,
             Returns::Item => match self.type_of(&arguments[0])? {
                 DataType::List(item) => item.data_type().clone(),
@@ -179,10 +190,16 @@ impl ScalarUDFImpl for Kernel {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::common::Result<ColumnarValue> {
+        // The optimiser tries conditions on a column that has no type, and takes an error for "unknown".
+        let is_untyped = call.args.iter().any(|value| value.data_type() == DataType::Null);
+        if is_untyped && !self.name.contains("cast_") {
+            return datafusion::common::exec_err!("`{}` takes no value without a type", self.name);
+        }
         let is_constant =
             call.args.iter().all(|value| matches!(value, ColumnarValue::Scalar(_))) && call.number_rows > 0;
         let rows = if is_constant { 1 } else { call.number_rows };
-        let result = (self.body)(&Args::new(&call.args, rows, &self.returns, &self.zone, self.lenient)?)?;
+        let args = Args::new(&call.args, rows, &self.returns, &self.zone, self.lenient, Allowance::of(&call))?;
+        let result = (self.body)(&args)?;
         Ok(if is_constant { ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?) } else { result.into() })
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::logical_expr::{Signature, Volatility};
 use serde::{Deserialize, Serialize};
 
-use super::{Body, Kernel, analytics, arithmetic, convert, json, listed, statistics};
+use super::{Body, Kernel, analytics, arithmetic, convert, from_json, listed, statistics};
 use crate::Result;
 use crate::sql::function::template::faulty;
 
@@ -13,6 +13,7 @@ use crate::sql::function::template::faulty;
 const UNLISTED: &[Body] = &[
     analytics::kmeans,
     analytics::pagerank,
+    arithmetic::absolute,
     arithmetic::add,
     arithmetic::divide,
     arithmetic::multiply,
@@ -24,9 +25,10 @@ const UNLISTED: &[Body] = &[
     convert::cast,
     convert::field_of_each,
     convert::relabel,
-    json::from_json,
+    from_json::from_json,
     statistics::discrete_percentiles,
     statistics::percentiles,
+    statistics::sort_nested,
 ];
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, ListArray, UInt32Array, new_null_array};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, Float64Array, ListArray, UInt32Array, make_comparator, new_null_array,
+};
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
-use datafusion::arrow::compute::{concat, partition, sort, take};
+use datafusion::arrow::compute::{SortOptions, concat, partition, sort, take};
 use datafusion::arrow::datatypes::{DataType, Float64Type};
 
 use super::{Args, Entry, Returns};
+use crate::sql::normalize_floats;
 use crate::{Error, Result};
 
 pub const KERNELS: &[Entry] = &[
@@ -45,7 +48,10 @@ fn each_sorted(args: &Args, count: usize, pick: impl Fn(usize, &ArrayRef) -> Res
     for (row, list) in lists.iter().enumerate() {
         let list = list.filter(|list| !list.is_empty());
         present.push(list.is_some());
-        picked.push(list.map_or_else(|| Ok(new_null_array(item, count)), |list| pick(row, &sort(&list, None)?))?);
+        picked.push(list.map_or_else(
+            || Ok(new_null_array(item, count)),
+            |list| pick(row, &sort(&normalize_floats(&list)?, None)?),
+        )?);
     }
     let values = concat(&picked.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
     Ok(match args.returns {
@@ -55,6 +61,19 @@ fn each_sorted(args: &Args, count: usize, pick: impl Fn(usize, &ArrayRef) -> Res
         }
         _ => values,
     })
+}
+
+/// Sorts arrays of arrays or structs. NULL items come last, but NULLs within an item are the smallest values.
+pub fn sort_nested(args: &Args) -> Result<ArrayRef> {
+    let (field, offsets, items, nulls) = args.array(0).0.as_list::<i32>().clone().into_parts();
+    let compare = make_comparator(&items, &items, SortOptions::default())?;
+    let mut order: Vec<usize> = (0..items.len()).collect();
+    for ends in offsets.windows(2) {
+        order[ends[0] as usize..ends[1] as usize]
+            .sort_by(|&a, &b| items.is_null(a).cmp(&items.is_null(b)).then_with(|| compare(a, b)));
+    }
+    let order = UInt32Array::from_iter_values(order.into_iter().map(|index| index as u32));
+    Ok(Arc::new(ListArray::try_new(field, offsets, take(&items, &order, None)?, nulls)?))
 }
 
 fn shares(args: &Args) -> Result<Vec<f64>> {

@@ -1,7 +1,7 @@
 //! Functions of text and bytes.
 
 use bigdecimal::{BigDecimal, RoundingMode, Signed};
-use datafusion::arrow::array::{ArrayRef, AsArray};
+use datafusion::arrow::array::{ArrayRef, AsArray, new_null_array};
 
 use super::{Args, Entry, Returns};
 use crate::{Error, Result};
@@ -11,13 +11,10 @@ pub const KERNELS: &[Entry] = &[
         let (list, separator, for_null) = (args.list(0), args.text(1), (args.len() > 2).then(|| args.text(2)));
         args.map(|row| {
             let (list, for_null) = (list(row), for_null.as_ref().map(|text| text(row)));
-            Ok(Some(
-                list.as_string_view()
-                    .iter()
-                    .filter_map(|item| item.or(for_null))
-                    .collect::<Vec<_>>()
-                    .join(separator(row)),
-            ))
+            let items: Vec<_> = list.as_string_view().iter().filter_map(|item| item.or(for_null)).collect();
+            let bytes = items.iter().map(|item| item.len() + separator(row).len()).sum();
+            args.allowance.spend(bytes, "joining texts")?;
+            Ok(Some(items.join(separator(row))))
         })
     }),
     ("byte_count", Returns::Int, |args| args.map(|row| Ok(Some(args.bytes(0)(row).len() as i32)))),
@@ -50,10 +47,17 @@ pub const KERNELS: &[Entry] = &[
             Ok(Some(args.text(0)(row).chars().map(mask).collect::<String>()))
         })
     }),
-    ("raise_error", Returns::Nothing, |args| args.map(|row| Err::<Option<bool>, _>(Error::new(args.text(0)(row))))),
+    ("raise_error", Returns::Nothing, |args| match args.array(0).0.as_string_view().iter().next() {
+        Some(message) if args.rows > 0 => Err(Error::new(message.unwrap_or("raise_error was called with NULL"))),
+        _ => Ok(new_null_array(args.returns, 0)),
+    }),
     ("substr", Returns::Text, |args| {
         let (text, position, length) = (args.text(0), args.native::<i32>(1), args.native::<i32>(2));
         args.map(|row| Ok(Some(substring(text(row), position(row).into(), length(row).into()))))
+    }),
+    ("substr_index", Returns::Text, |args| {
+        let (text, delimiter, count) = (args.text(0), args.text(1), args.native::<i32>(2));
+        args.map(|row| Ok(Some(substring_index(text(row), delimiter(row), count(row)))))
     }),
 ];
 
@@ -73,6 +77,20 @@ fn substring(text: &str, position: i64, length: i64) -> &str {
         false => text.char_indices().nth(at.max(0) as usize).map_or(text.len(), |(offset, _)| offset),
     };
     &text[offset(start)..offset(start + length.max(0))]
+}
+
+/// What comes before the `count`th delimiter, or after it if they are counted from the end. They may overlap.
+fn substring_index<'a>(text: &'a str, delimiter: &str, count: i32) -> &'a str {
+    if delimiter.is_empty() || count == 0 {
+        return "";
+    }
+    let mut starts = text.as_bytes().windows(delimiter.len()).enumerate().filter(|(_, it)| *it == delimiter.as_bytes());
+    let skipped = count.unsigned_abs() as usize - 1;
+    if count > 0 {
+        starts.nth(skipped).map_or(text, |(start, _)| &text[..start])
+    } else {
+        starts.nth_back(skipped).map_or(text, |(start, _)| &text[start + delimiter.len()..])
+    }
 }
 
 fn format_number(args: &Args) -> Result<ArrayRef> {

@@ -1,18 +1,15 @@
 //! Functions of dates and times.
 
-use std::fmt::Write;
-
-use chrono::format::StrftimeItems;
-use chrono::{DateTime, Datelike, Months, NaiveDate, NaiveDateTime, TimeDelta, Timelike, Weekday};
-use datafusion::arrow::array::timezone::Tz;
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Timelike, Weekday};
 use datafusion::arrow::array::{Array, ArrayRef, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::IntervalMonthDayNano;
-use weir_decode::{TimeParser, local_to_utc};
+use weir_decode::local_to_utc;
 
+use super::zone::{add_months, in_zone, local, move_on_calendar, named as zone};
 use super::{Args, Entry, Returns};
-use crate::sql::function::pattern::{fixed_length, java_to_strftime};
-use crate::types::{DAY, HOUR, INSTANTS, SECOND, parse_zone};
+use crate::sql::function::date_pattern::DatePattern;
+use crate::types::{DAY, HOUR, INSTANTS, SECOND};
 use crate::{Error, Result};
 
 pub const KERNELS: &[Entry] = &[
@@ -40,6 +37,7 @@ pub const KERNELS: &[Entry] = &[
                     + count * i64::from(step.days))
             };
             date(last)?;
+            args.allowance.spend(last.abs_diff(first) as usize * size_of::<i32>(), "`sequence`")?;
             let days = (0..)
                 .map(nth)
                 .take_while(|day: &Result<i64>| !day.as_ref().is_ok_and(|day| way * (day - i64::from(last)) > 0));
@@ -98,14 +96,17 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("parse_timestamp", Returns::Timestamp, |args| {
-        let (text, mut format) =
-            (args.text(0), args.prepared(1, |pattern| Ok((java_to_strftime(pattern, true)?, fixed_length(pattern)))));
+        let (text, mut pattern) = (args.text(0), args.prepared(1, DatePattern::for_parsing));
         // A pattern that cannot be used is an error even for the `try_` functions.
-        (args.rows > 0 && args.array(1).0.is_valid(0)).then(|| format(0)).transpose()?;
+        if args.rows > 0 && args.array(1).0.is_valid(0) {
+            pattern(0)?;
+        }
         let mut parse = |row| {
-            let (format, length) = &*format(row)?;
-            let micros = TimeParser::new(args.zone, Some(format)).parse(text(row).as_bytes());
-            Ok::<_, Error>(micros.filter(|_| length.is_none_or(|length| length == text(row).len())))
+            let instant = |(time, offset): (NaiveDateTime, Option<i64>)| match offset {
+                Some(seconds) => time.and_utc().timestamp_micros() - seconds * SECOND,
+                None => local_to_utc(time, &args.zone),
+            };
+            Ok::<_, Error>(pattern(row)?.parse(text(row)).map(instant).filter(|it| INSTANTS.contains(it)))
         };
         args.map(|row| match parse(row)? {
             Some(micros) => Ok(Some(micros)),
@@ -118,13 +119,9 @@ pub const KERNELS: &[Entry] = &[
         args.map(|row| {
             let (count, start) = (count(row), micros(row));
             let end = match *unit(row)? {
-                Unit::Months(months) => {
-                    Some(local_to_utc(add_months(local(start, &args.zone)?, count.saturating_mul(months))?, &args.zone))
-                }
+                Unit::Months(months) => Some(move_on_calendar(start, count.saturating_mul(months), 0, &args.zone)?),
                 Unit::Micros(size) if size >= DAY => {
-                    let moved = local(start, &args.zone)?
-                        .checked_add_signed(TimeDelta::microseconds(count.saturating_mul(size)));
-                    moved.map(|moved| local_to_utc(moved, &args.zone))
+                    Some(move_on_calendar(start, 0, count.saturating_mul(size / DAY), &args.zone)?)
                 }
                 Unit::Micros(size) => count.checked_mul(size).and_then(|step| start.checked_add(step)),
             };
@@ -160,26 +157,12 @@ pub fn out_of_range() -> Error {
     Error::new("overflow: a date or time is out of range")
 }
 
-fn zone(name: &str) -> Result<Tz> {
-    Ok(parse_zone(name)?.parse()?)
-}
-
 fn date(days: i32) -> Result<NaiveDate> {
     NaiveDate::from_epoch_days(days).ok_or_else(out_of_range)
 }
 
-fn local(micros: i64, zone: &Tz) -> Result<NaiveDateTime> {
-    let time = DateTime::from_timestamp_micros(micros).filter(|time| time.year().abs() < 200_000);
-    Ok(time.ok_or_else(out_of_range)?.with_timezone(zone).naive_local())
-}
-
 fn month_number(time: NaiveDateTime) -> i64 {
     i64::from(time.year()) * 12 + i64::from(time.month())
-}
-
-fn add_months(time: NaiveDateTime, count: i64) -> Result<NaiveDateTime> {
-    let months = Months::new(count.unsigned_abs().try_into().map_err(|_| out_of_range())?);
-    if count < 0 { time.checked_sub_months(months) } else { time.checked_add_months(months) }.ok_or_else(out_of_range)
 }
 
 enum Unit {
@@ -224,12 +207,10 @@ fn timestampdiff(args: &Args) -> Result<ArrayRef> {
 fn date_format(args: &Args) -> Result<ArrayRef> {
     let (times, (patterns, is_constant)) = (args.array(0).0, args.array(1));
     let print = |times: &Args| {
-        let (micros, mut items) = (times.native::<i64>(0), args.prepared(1, strftime_items));
+        let (micros, mut pattern) = (times.native::<i64>(0), args.prepared(1, DatePattern::for_printing));
         times.map(|row| {
-            let (time, mut text) =
-                (DateTime::from_timestamp_micros(micros(row)).ok_or_else(out_of_range)?, String::new());
-            write!(text, "{}", time.with_timezone(&args.zone).format_with_items(items(row)?.iter()))
-                .map_err(|_| out_of_range())?;
+            let text = pattern(row)?.print(in_zone(micros(row), &args.zone)?);
+            args.allowance.spend(text.len(), "`date_format`")?;
             Ok(Some(text))
         })
     };
@@ -244,8 +225,4 @@ fn date_format(args: &Args) -> Result<ArrayRef> {
     };
     let runs = UInt32Array::from_iter_values((0..args.rows).map(run));
     Ok(take(&print(&args.of(take(times, &UInt32Array::from(firsts), None)?, args.returns))?, &runs, None)?)
-}
-
-fn strftime_items(pattern: &str) -> Result<Vec<chrono::format::Item<'static>>> {
-    StrftimeItems::new(&java_to_strftime(pattern, false)?).parse_to_owned().map_err(|_| out_of_range())
 }
