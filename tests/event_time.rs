@@ -1,6 +1,11 @@
 //! Watermarks, late rows, and when windows are printed.
 
-use crate::support::Folder;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+
+use nix::sys::signal::Signal;
+
+use crate::support::{Folder, eventually};
 
 /// Sums `n` by the minute, over rows of seconds and `n` at `location`.
 fn minutes(location: &str, window: &str) -> String {
@@ -119,4 +124,92 @@ fn state_that_outgrows_the_memory_limit_is_named() {
     let sql = "CREATE STREAM s (n INT) WITH (location = 'in.csv'); SELECT n, count(*) FROM s GROUP BY n";
     folder.write("in.csv", (0..400_000).map(|n| format!("{n}\n")).collect::<String>());
     folder.job(sql, &["--memory-limit", "16MB"]).fails_with(&["aggregate by s.n", "--memory-limit"]);
+}
+
+#[test]
+fn a_hop_that_nothing_closes_gives_its_changes() {
+    let sql = "CREATE STREAM s (t BIGINT, ts AS timestamp(t)) WITH (location = 'in.csv');
+        SELECT count(*) FROM HOP((SELECT * FROM s WHERE t > 0), ts, INTERVAL '1' SECOND, INTERVAL '3' SECOND) GROUP BY window_end";
+    Folder::new().write("in.csv", "7\n").job(sql, &[]).await_rows(&["1", "1", "1"]);
+}
+
+#[test]
+fn a_connection_for_each_row_closes_windows() {
+    let folder = Folder::new();
+    let job = folder.job(&minutes("tcp-listen://127.0.0.1:0", TUMBLE), &[]);
+    let address = job.await_notice("listening on ");
+    for row in ["10,1\n", "70,2\n", "130,4\n"] {
+        let mut sender = TcpStream::connect(&address).unwrap();
+        sender.write_all(row.as_bytes()).unwrap();
+        sender.shutdown(Shutdown::Write).unwrap();
+        // weir closes its side once it has read to the end.
+        sender.read_to_end(&mut Vec::new()).unwrap();
+    }
+    job.await_rows(&["0,1", "60,2"]);
+}
+
+#[test]
+fn a_quiet_stream_holds_back_no_other_and_its_own_query_goes_on() {
+    let folder = Folder::new();
+    let stream = |name, more| {
+        format!(
+            "CREATE STREAM {name} (t BIGINT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = '{name}.csv'{more});"
+        )
+    };
+    let count =
+        |input| format!("SELECT bigint(window_start), count(*) FROM TUMBLE({input}, ts, INTERVAL '1' HOUR) GROUP BY 1");
+    let sql = format!(
+        "{}{} COPY ({}) TO 'both.csv'; COPY ({}) TO 'alone.csv'",
+        stream("busy", ""),
+        stream("quiet", ", idle_timeout = '100ms'"),
+        count("(SELECT ts FROM busy UNION ALL SELECT ts FROM quiet)"),
+        count("quiet"),
+    );
+    let job = folder.write("busy.csv", "1\n2\n3601\n").write("quiet.csv", "").job(&sql, &[]);
+    eventually(|| folder.read("both.csv").ends_with("\n0,2\n").then_some(()), || job.stderr());
+    job.signal(Signal::SIGTERM).exits(0);
+
+    // The window was given, so after a restart too a row for it is late. The other query has had no such row yet.
+    folder.append("quiet.csv", "5\n");
+    folder.job(&sql, &["--drain", "--summary", "summary"]).exits(0);
+    assert_eq!(folder.json("summary")[0]["rows_late"], 1);
+    assert!(folder.read("both.csv").ends_with("\n0,2\n3600,1\n"), "{}", folder.read("both.csv"));
+    assert!(folder.read("alone.csv").ends_with("\n0,1\n"), "{}", folder.read("alone.csv"));
+}
+
+#[test]
+fn a_query_says_what_it_waits_for() {
+    let folder = Folder::new();
+    folder.write("in/ahead.csv", "600,1\n700,1\n").write("in/behind.csv", "0,1\n1,1\n");
+    let on_time =
+        "CREATE STREAM one (t BIGINT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in/behind.csv');
+        SELECT count(*) FROM TUMBLE(one, ts, INTERVAL '1' DAY) GROUP BY window_start;";
+    let job = folder.job(&format!("{on_time} {}", minutes("in/", TUMBLE)), &[]);
+    job.await_notice("is waiting for in/behind.csv, which holds back the watermark of `s`");
+    assert_eq!(job.await_notice("the watermark of `one` to pass its rows; it is at "), "1970-01-01T00:00:01Z");
+}
+
+#[test]
+fn a_frame_of_one_day_reaches_back_over_a_clock_change() {
+    let folder = Folder::new();
+    let sql = "SET TIME ZONE 'America/New_York';
+        CREATE STREAM s (ts TIMESTAMP, n INT, WATERMARK FOR ts AS ts) WITH (location = 'in.csv');
+        COPY (SELECT sum(n) OVER (ORDER BY ts RANGE INTERVAL '1' DAY PRECEDING) AS total FROM s) TO 'out.csv'";
+    folder.write("in.csv", "");
+    for row in ["01 09:00,1", "02 08:10,2", "02 08:20,4", "02 08:30,8", "02 09:10,16"] {
+        folder.append("in.csv", &format!("2025-11-{}\n", row.replace(',', ":00,")));
+        folder.job(sql, &["--drain"]).exits(0);
+    }
+    assert_eq!(folder.read("out.csv"), "total\n1\n3\n7\n15\n30\n");
+}
+
+#[test]
+fn a_session_of_nulls_has_null_aggregates_beside_one_that_grows() {
+    let folder = Folder::new();
+    let sql = "CREATE STREAM s (t BIGINT, k STRING, n INT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in.csv');
+        COPY (SELECT k, sum(n) a, max(n) b, bit_or(n) c FROM SESSION(s, ts, INTERVAL '1' MINUTE) GROUP BY window_end, k) TO 'out.csv';
+        SELECT * FROM 'out.csv'";
+    folder.write("in.csv", "1,oak,3\n").job(sql, &["--drain"]).exits(0);
+    folder.append("in.csv", "2,yew,\n3,oak,4\n");
+    assert_eq!(folder.job(sql, &["--drain"]).exits(0).rows(), ["oak,7,4,7", "yew,,,"]);
 }

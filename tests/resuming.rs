@@ -91,3 +91,62 @@ fn a_last_line_in_another_encoding_is_read_once() {
     folder.append("w.csv", "c\nd\n");
     assert_eq!(drained(&folder, sql), ["bc,1", "d,1", "é,1"]);
 }
+
+#[test]
+fn an_edit_that_changes_what_an_operator_holds_is_refused_until_it_is_undone() {
+    let counts = "(SELECT k, count(*) n FROM s GROUP BY k)";
+    let ranked = "(SELECT k, bigint(rank() OVER (PARTITION BY window_end ORDER BY k)) n FROM TUMBLE(s, _arrived, INTERVAL '1' DAY))";
+    let edits = [
+        (format!("SELECT k, n FROM {counts} ? JOIN 'names.csv' USING (k)"), ["INNER", "LEFT"]),
+        (format!("SELECT k, n FROM {counts} WHERE k ? (SELECT k FROM 'names.csv')"), ["IN", "NOT IN"]),
+        (format!("SELECT k, n FROM {ranked} WHERE n BETWEEN 1 AND ?"), ["1", "2"]),
+    ];
+    for (query, [before, after]) in edits {
+        let folder = Folder::new();
+        let insert = |word| format!("INSERT INTO o {}", query.replace('?', word));
+        let rows = drained(folder.write("s.csv", "a\nb\n").write("names.csv", "k,size\na,1\n"), &insert(before));
+        let edited = format!("{TABLES} {}", insert(after));
+        folder.job(&edited, &["--drain", "--state", "state"]).fails_with(&["has changed since its checkpoint"]);
+        assert_eq!(drained(&folder, &insert(before)), rows);
+    }
+}
+
+#[test]
+fn an_edited_table_is_seen_on_either_side_of_any_join() {
+    let counts = "(SELECT k, count(*) n FROM s GROUP BY k)";
+    let cases = [
+        ("SELECT k, size FROM 'names.csv' LEFT JOIN s USING (k)".to_owned(), &["b,3", "c,4"][..]),
+        ("SELECT k, size FROM s FULL JOIN 'names.csv' USING (k)".to_owned(), &["a,", "a,", "b,3", "c,4"]),
+        (format!("SELECT * FROM {counts} WHERE k NOT IN (SELECT k FROM 'names.csv')"), &["a,2"]),
+        // These rows are final, so the one that was given stays.
+        ("SELECT k, size FROM 'names.csv' WHERE k IN (SELECT k FROM s)".to_owned(), &["a,1", "b,3"]),
+    ];
+    for (query, rows) in cases {
+        let folder = Folder::new();
+        let insert = format!("INSERT INTO o {query}");
+        drained(folder.write("s.csv", "a\nb\n").write("names.csv", "k,size\na,1\nd,2\n"), &insert);
+        folder.write("names.csv", "k,size\nb,3\nc,4\n").append("s.csv", "a\n");
+        assert_eq!(drained(&folder, &insert), rows, "{query}");
+        assert_eq!(drained(&folder, &insert), rows, "{query}");
+    }
+}
+
+#[test]
+fn a_key_with_the_clock_in_it_is_retracted_as_it_was_given() {
+    let counts = "(SELECT k, count(*) n FROM s GROUP BY k)";
+    let queries = [
+        format!("SELECT * FROM {counts} ORDER BY unix_micros(now()) + n LIMIT 9"),
+        format!("SELECT max(k), max(n) FROM {counts} GROUP BY unix_micros(now()) + n"),
+        format!("SELECT x.k, n FROM {counts} x JOIN 'start.csv' y ON unix_micros(now()) + n > y.micros"),
+    ];
+    for query in queries {
+        let folder = Folder::new();
+        let insert = format!("INSERT INTO o {query}");
+        drained(folder.write("s.csv", "a\n").write("start.csv", "micros,other\n1,2\n"), &insert);
+        folder.append("s.csv", "a\n");
+        assert_eq!(drained(&folder, &insert), ["a,2"], "{query}");
+    }
+}
+
+#[path = "neighbours.rs"]
+mod neighbours;

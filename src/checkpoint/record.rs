@@ -41,12 +41,23 @@ pub struct StatementRecord {
     /// The time zone, if it has state.
     #[serde(default)]
     pub zone: Option<String>,
+    /// A checksum of each setting of its operators. The first release stored none.
+    #[serde(default)]
+    pub settings: Option<Vec<u32>>,
 }
 
 impl StatementRecord {
-    pub fn is_like(&self, other: &Self) -> bool {
-        (&self.destination, &self.meaning, &self.operators) == (&other.destination, &other.meaning, &other.operators)
+    /// Whether the state of one is that of the other, wherever their rows go.
+    pub fn has_state_like(&self, other: &Self) -> bool {
+        self.meaning == other.meaning
+            && self.operators == other.operators
             && self.zone.as_ref().zip(other.zone.as_ref()).is_none_or(|(own, other)| own == other)
+            && self.settings.as_ref().zip(other.settings.as_ref()).is_none_or(|(own, other)| own == other)
+    }
+
+    /// Whether one can go on from the other.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.destination == other.destination && self.has_state_like(other)
     }
 }
 

@@ -29,6 +29,8 @@ pub enum Bound {
     EndOf(Box<Bound>, Window),
     Shifted(Box<Bound>, i64),
     Least(Vec<Bound>),
+    /// The same bound, on a column that may also be NULL at any time.
+    OrNull(Box<Bound>),
     /// An edge of sessions with this gap, as their operator last set it.
     Session(Arc<AtomicI64>, i64),
 }
@@ -48,6 +50,7 @@ impl Bound {
             Self::EndOf(inner, window) => within(inner, &|value| window.end_of(value)),
             Self::Shifted(inner, by) => within(inner, &|value| value.saturating_add(*by)),
             Self::Least(all) => all.iter().map(|bound| bound.at(time)).min().unwrap_or(i64::MAX),
+            Self::OrNull(inner) => inner.at(time),
             Self::Session(value, _) => value.load(Relaxed),
         }
     }
@@ -62,9 +65,18 @@ impl Bound {
         match self {
             Self::Event(_) | Self::Arrival => None,
             Self::Window(_, window, _) | Self::EndOf(_, window) => Some(window.slide),
-            Self::Shifted(inner, _) => inner.window_step(),
+            Self::Shifted(inner, _) | Self::OrNull(inner) => inner.window_step(),
             Self::Least(all) => all.iter().map(Self::window_step).min().flatten(),
             Self::Session(_, gap) => Some(*gap),
+        }
+    }
+
+    pub fn may_be_null(&self) -> bool {
+        match self {
+            Self::OrNull(_) => true,
+            Self::Event(_) | Self::Arrival | Self::Session(..) => false,
+            Self::Window(inner, ..) | Self::EndOf(inner, _) | Self::Shifted(inner, _) => inner.may_be_null(),
+            Self::Least(all) => all.iter().any(Self::may_be_null),
         }
     }
 

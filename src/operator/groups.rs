@@ -132,24 +132,25 @@ impl Aggregation {
         )
     }
 
-    /// A partial with the keys of `groups`, from `parts`: partials, with the group that each row goes to.
-    pub fn merge_by(&self, groups: &RecordBatch, parts: &[(&RecordBatch, &[usize])]) -> Result<RecordBatch> {
-        self.merged(groups, parts, &self.partial, states_of)
+    /// A partial with the keys of `groups`, from a `partial` and the group that each of its rows goes to.
+    ///
+    /// Every group must get a row. DataFusion's accumulators take a batch with no NULLs to have a value for each.
+    pub fn merge_by(&self, groups: &RecordBatch, partial: &RecordBatch, targets: &[usize]) -> Result<RecordBatch> {
+        self.merged(groups, partial, targets, &self.partial, states_of)
     }
 
     fn merged(
         &self,
         groups: &RecordBatch,
-        parts: &[(&RecordBatch, &[usize])],
+        partial: &RecordBatch,
+        targets: &[usize],
         schema: &SchemaRef,
         columns_of: ColumnsOf,
     ) -> Result<RecordBatch> {
         let mut columns = groups.columns()[..self.key_count()].to_vec();
         for (call, state) in self.calls.iter().zip(&self.states) {
             let mut accumulator = call.accumulator()?;
-            for (partial, targets) in parts.iter().filter(|(partial, _)| partial.num_rows() > 0) {
-                accumulator.merge_batch(&partial.columns()[state.clone()], targets, groups.num_rows())?;
-            }
+            accumulator.merge_batch(&partial.columns()[state.clone()], targets, groups.num_rows())?;
             columns.extend(columns_of(accumulator.as_mut())?);
         }
         batch_of(schema, columns, groups.num_rows())
@@ -167,7 +168,7 @@ impl Aggregation {
         if rows == 0 {
             return Ok(RecordBatch::new_empty(self.output.clone()));
         }
-        self.merged(partial, &[(partial, &Vec::from_iter(0..rows))], &self.output, results_of)
+        self.merged(partial, partial, &Vec::from_iter(0..rows), &self.output, results_of)
     }
 }
 

@@ -26,16 +26,18 @@ pub struct Join {
     shape: JoinShape,
     /// Whether a row with no match waits until it expires, so that nothing is ever taken back.
     waits: bool,
+    /// Whether its result may change. If not, a row that is deleted from a table only stops matching.
+    retracts: bool,
     stored: [Stored; 2],
 }
 
 impl Join {
-    pub fn new(shape: JoinShape, waits: bool) -> Result<Self> {
+    pub fn new(shape: JoinShape, waits: bool, retracts: bool) -> Result<Self> {
         let stored = |side: usize| {
             let rows = RowCodec::of(&shape.sides[side].input, 0..shape.sides[side].width)?;
             Ok::<_, crate::Error>(Stored { keys: shape.key_codec(side)?, rows, entries: Keyed::default() })
         };
-        Ok(Self { stored: [stored(0)?, stored(1)?], shape, waits })
+        Ok(Self { stored: [stored(0)?, stored(1)?], shape, waits, retracts })
     }
 
     fn report_alone(
@@ -130,7 +132,13 @@ impl Join {
         let entries = &mut self.stored[side].entries;
         if is_insert {
             let expiries = self.shape.sides[side].expiry.as_ref().map(|expiry| times(batch, expiry.column));
+            // A row with a NULL key can never match. It is kept only if it is yet to be given as unmatched.
+            let is_given_later = self.waits && !matches!(self.shape.sides[side].alone, Alone::Nothing | Alone::Semi);
+            let unmatchable = if is_given_later { None } else { self.shape.null_keys(side, batch) };
             for (row, matches) in counts.into_iter().enumerate() {
+                if unmatchable.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+                    continue;
+                }
                 // A row whose time is NULL fails the condition on time, so it need not wait.
                 let expires = expiries
                     .as_ref()
@@ -179,7 +187,11 @@ impl Operator for Join {
             out.push(true, self.expire(side, Closing::frontier(&self.shape.sides[side].expiry, context.time))?);
         }
         // A row may have come and gone within the micro-batch.
-        out.consolidated()
+        let mut out = out.consolidated()?;
+        if !self.retracts {
+            out.deleted.clear();
+        }
+        Ok(out)
     }
 
     fn size(&self) -> usize {

@@ -36,7 +36,7 @@ pub use batch::{batch_of, own_bytes, size_of_batches, take_rows, times, without_
 pub use bound::{Bound, Closing, Time};
 pub use changes::Changes;
 pub use changing::ChangingAggregate;
-pub use clock::{ClockState, InputClock, Lateness, StreamClock};
+pub use clock::{ClockState, InputClock, InputKind, Lateness, Obstacle, StreamClock};
 use datafusion::arrow::array::RecordBatch;
 pub use first_seen::{Distinct, FirstSeen};
 pub use groups::{AggregateCall, Aggregation};
@@ -54,7 +54,7 @@ pub use reloaded::Reloaded;
 pub use running::Running;
 pub use saved::{Saved, Saving};
 pub use session::SessionAggregate;
-pub use steps::{Applied, Failure, Meter, Step, Steps};
+pub use steps::{Applied, Meter, Step, Steps};
 pub use top::{Top, TopShape};
 pub use window::{Edge, Window};
 

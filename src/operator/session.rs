@@ -62,7 +62,7 @@ impl SessionAggregate {
     ) -> Result<Self> {
         let others = (0..aggregation.key_count()).filter(|key| edges.iter().all(|(edge, _)| edge != key));
         Ok(Self {
-            keys: RowCodec::of(&aggregation.partial, others)?,
+            keys: RowCodec::of_keys(&aggregation.partial, others)?,
             partials: RowCodec::new(&aggregation.partial)?,
             results: RowCodec::new(&aggregation.output)?,
             aggregation,
@@ -113,9 +113,9 @@ impl SessionAggregate {
         }
         let Merging { spans, firsts, of_rows, swallowed } = merging;
         let old = self.partials.decode(swallowed.iter().map(|(_, old)| old.partial.as_ref()))?;
-        let of_old: Vec<usize> = swallowed.iter().map(|(group, _)| *group).collect();
-        let merged =
-            self.aggregation.merge_by(&take_rows(news, firsts.clone())?, &[(&old, &of_old), (news, &of_rows)])?;
+        let parts = concat_batches(&self.aggregation.partial, [&old, news])?;
+        let targets: Vec<usize> = swallowed.iter().map(|(group, _)| *group).chain(of_rows).collect();
+        let merged = self.aggregation.merge_by(&take_rows(news, firsts.clone())?, &parts, &targets)?;
         let merged = self.aggregation.set_edges(&merged, &self.edges, &spans)?;
 
         let mut changes = Changes::default();

@@ -105,8 +105,9 @@ impl Compiler<'_> {
             calls.iter().any(|call| call.function.is_distinct() || HOLDING.contains(&call.function.fun().name()));
         let aggregation = Arc::new(Aggregation::new(keys.len(), calls, nullable(aggregate.schema.as_arrow()))?);
         let evaluated = evaluation_of(&inputs, schema)?;
-        let mut input = self.then(input, &Step::Project(inputs, evaluated));
+        let mut input = self.then(input, &Step::Project(inputs, evaluated.clone()));
         if !distincts.is_empty() {
+            self.note_stored_rows(&evaluated.project(&distincts.iter().map(|it| it.value).collect::<Vec<_>>())?);
             let (operator, freed) = (
                 FirstSeen::new(keys.len(), distincts, closing.clone()),
                 closing.as_ref().map(|_| "freed as each window closes"),
@@ -115,6 +116,7 @@ impl Compiler<'_> {
             input = Flow::of(operator, vec![input], false, Vec::new(), outline);
         }
         let input = self.then(input, &Step::PreAggregate(aggregation.clone()));
+        self.note_stored_rows(&aggregation.partial);
         if keys.iter().any(is_pending) {
             return self.aggregate_pending(aggregation, &keys, input, what);
         }
@@ -131,6 +133,7 @@ impl Compiler<'_> {
         let outline = |inputs| Outline::new(what, inputs).keeping(state, freed);
         // A distinct row is final as soon as it is first seen.
         let is_distinct = aggregate.aggr_expr.is_empty() && !keys.is_empty();
+        self.holds_rows_back |= is_final && !is_distinct;
         Ok(match is_final && !is_distinct {
             true => Flow::of(FinalAggregate::new(aggregation, closing), vec![input], false, timings, outline),
             false => {
@@ -167,6 +170,8 @@ impl Compiler<'_> {
                 let (timings, freed) =
                     (timings(&of), bound.as_ref().map(|_| "freed as the last window of each closes"));
                 let what = format!("{what}, in windows of {} every {}", duration(window.size), duration(window.slide));
+                self.holds_rows_back = true;
+                self.has_endless_panes |= bound.is_none() && !self.settings.ends;
                 let operator = HopAggregate::new(aggregation, edges, window.clone(), bound)?;
                 Ok(Flow::of(operator, vec![input], false, timings, |inputs| {
                     Outline::new(what, inputs).keeping("one row for each key of each pane", freed)
@@ -176,6 +181,7 @@ impl Compiler<'_> {
                 bound.iter().for_each(|bound| self.rely_on(bound));
                 let (is_changing, freed) =
                     (!self.is_final(false, bound.is_some()), bound.as_ref().map(|_| "freed as each session ends"));
+                self.holds_rows_back |= !is_changing;
                 let operator =
                     SessionAggregate::new(aggregation.clone(), edges.clone(), gap, bound.clone(), is_changing)?;
                 let timings = timings(&|_, edge| Bound::Session(operator.bound_on(edge), gap));

@@ -1,9 +1,11 @@
 //! What is known of the time in a column, and how that passes through expressions.
 
+use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
 
+use super::Settings;
 use crate::operator::{Bound, Closing, Edge};
 use crate::sql::{Grouped, WindowFunction, interval_micros};
 use crate::types::{DAY, HOUR, UTC};
@@ -20,6 +22,19 @@ pub enum Timing {
 impl Timing {
     pub fn bound(&self) -> Option<&Bound> {
         if let Self::Bounded(bound) = self { Some(bound) } else { None }
+    }
+
+    /// The bound, if rows that are sorted on the column with these `options` are final in that order.
+    pub fn ordered_bound(&self, options: SortOptions, settings: &Settings) -> Option<&Bound> {
+        let bound = self.bound()?;
+        // A NULL can come at any time, so no row is sure to be the next if NULLs go first.
+        let awaits_nulls = options.nulls_first && bound.may_be_null() && !settings.as_first_release;
+        (!options.descending && !awaits_nulls).then_some(bound)
+    }
+
+    /// The same, for a column that an outer join may make NULL.
+    pub fn or_null(&self) -> Self {
+        self.bound().map(|bound| Bound::OrNull(Box::new(bound.clone()))).into()
     }
 
     /// The same, if it is of the edges of windows. Those stay true above an operator that holds whole windows back.
@@ -62,12 +77,17 @@ pub fn shift_of<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<(&'a Expr, i64,
     let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::Plus | Operator::Minus), right }) = expr else {
         return None;
     };
-    let (micros, DataType::Timestamp(_, zone)) = (interval_micros(right).ok()?, left.get_type(schema).ok()?) else {
-        return None;
-    };
-    // Where the clocks change, a day is not 24 hours.
-    let slack = if micros >= DAY && zone.is_some_and(|zone| *zone != *UTC) { 2 * HOUR } else { 0 };
+    let micros = interval_micros(right).ok()?;
+    let slack = clock_change_slack(micros, &left.get_type(schema).ok()?)?;
     Some((left, if *op == Operator::Plus { micros } else { -micros }, slack))
+}
+
+/// By how much an interval of `micros` may be longer or shorter, since a day on which the clocks change is not 24 hours.
+/// `None` unless it is added to a timestamp.
+pub fn clock_change_slack(micros: i64, time: &DataType) -> Option<i64> {
+    let DataType::Timestamp(_, zone) = time else { return None };
+    let may_change = micros >= DAY && zone.as_deref().is_some_and(|zone| zone != UTC);
+    Some(if may_change { 2 * HOUR } else { 0 })
 }
 
 /// The first of some columns that holds the edges of windows.

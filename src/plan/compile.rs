@@ -1,5 +1,7 @@
 //! The walk over an optimised plan that builds its pipeline.
 
+use std::collections::BTreeMap;
+
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::DFSchema;
@@ -9,12 +11,13 @@ use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, TableScan, Unne
 use super::columns::{Timing, column_of};
 use super::expression::{nullable, physical, project};
 use super::outline::{Outline, duration, listed};
-use super::rerun::{Partitioning, Slot};
+use super::rerun::Slot;
 use super::{Branch, Node, Pipeline, relations};
 use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
 use crate::operator::{Bound, Function, Lateness, Loaded, Operator, Step, Steps};
 use crate::sql::Emit;
+use crate::types::sql_name;
 
 pub struct Settings<'a> {
     pub emit: Option<Emit>,
@@ -22,14 +25,25 @@ pub struct Settings<'a> {
     pub ends: bool,
     /// Whether a later run may go on from its state.
     pub is_durable: bool,
+    /// Whether to plan as the first release did, for a statement that goes on from one of its checkpoints. A few
+    /// queries keep other state today, which cannot be made from what was stored.
+    pub as_first_release: bool,
     pub props: &'a ExecutionProps,
     /// Makes a function of a bounded plan that reads these slots.
     pub function: &'a dyn Fn(LogicalPlan, Vec<Slot>) -> Function,
 }
 
 pub fn compile(plan: &LogicalPlan, settings: &Settings) -> Result<Pipeline> {
-    let mut compiler =
-        Compiler { settings, branches: Vec::new(), tables: Vec::new(), follows_clock: false, is_repeatable: true };
+    let mut compiler = Compiler {
+        settings,
+        branches: Vec::new(),
+        tables: Vec::new(),
+        follows_clock: false,
+        is_repeatable: true,
+        holds_rows_back: false,
+        has_endless_panes: false,
+        state_settings: Vec::new(),
+    };
     let Flow { mut node, is_changing, order, outline, .. } = compiler.flow(plan)?;
     if is_changing && settings.emit == Some(Emit::Final) {
         let way_out = "group by the window_start of a window on a WATERMARK column or on _arrived; or use EMIT CHANGES, or --drain";
@@ -40,8 +54,20 @@ pub fn compile(plan: &LogicalPlan, settings: &Settings) -> Result<Pipeline> {
     if is_changing && matches!(&node, Node::Steps(steps, _) if steps.0.iter().any(|it| !matches!(it, Step::Count(_)))) {
         node = Node::Consolidate(Box::new(node));
     }
-    let Compiler { branches, tables, follows_clock, is_repeatable, .. } = compiler;
-    Ok(Pipeline { branches, tables, root: node, is_changing, order, follows_clock, is_repeatable, outline })
+    compiler.note_watermarks();
+    Ok(Pipeline {
+        branches: compiler.branches,
+        tables: compiler.tables,
+        root: node,
+        is_changing,
+        order,
+        follows_clock: compiler.follows_clock,
+        is_repeatable: compiler.is_repeatable,
+        holds_rows_back: compiler.holds_rows_back,
+        has_endless_panes: compiler.has_endless_panes,
+        state_settings: compiler.state_settings,
+        outline,
+    })
 }
 
 /// A compiled part of a query.
@@ -76,6 +102,9 @@ pub struct Compiler<'a> {
     tables: Vec<(LogicalPlan, Loaded)>,
     follows_clock: bool,
     pub is_repeatable: bool,
+    pub holds_rows_back: bool,
+    pub has_endless_panes: bool,
+    state_settings: Vec<String>,
 }
 
 pub fn streams(plan: &LogicalPlan) -> Result<Vec<Relation>> {
@@ -108,20 +137,14 @@ impl Compiler<'_> {
             LogicalPlan::Filter(filter) => {
                 let input = self.flow(&filter.input)?;
                 if input.is_changing && filter.predicate.is_volatile() {
-                    let columns = (0..input.timings.len()).map(|column| (column, column)).collect();
-                    return self.remembering(plan, input, columns);
+                    return self.remembered_filter(input, &filter.predicate, filter.input.schema());
                 }
                 self.filter(input, &filter.predicate, filter.input.schema())
             }
             LogicalPlan::Projection(projection) => {
                 let input = self.flow(&projection.input)?;
                 if input.is_changing && projection.expr.iter().any(Expr::is_volatile) {
-                    let passed = |(place, expr)| Some((column_of(expr, projection.input.schema())?, place));
-                    return self.remembering(
-                        plan,
-                        input,
-                        projection.expr.iter().enumerate().filter_map(passed).collect(),
-                    );
+                    return self.remembered_projection(input, &projection.expr, projection.input.schema());
                 }
                 self.project(input, &projection.expr, projection.input.schema(), projection.schema.as_arrow())
             }
@@ -159,12 +182,31 @@ impl Compiler<'_> {
         }
     }
 
-    /// Keeps what a step with a clock or a random number in it gave, since a row must be taken back as it was given.
-    fn remembering(&mut self, plan: &LogicalPlan, input: Flow, columns: Vec<(usize, usize)>) -> Result<Flow> {
-        let place = |column: usize| columns.iter().find(|(from, _)| *from == column).map(|(_, to)| *to);
-        let order = input.order.iter().map_while(|&(column, options)| Some((place(column)?, options))).collect();
-        let what = format!("evaluate {}", listed(plan.expressions().iter().filter(|expr| expr.is_volatile())));
-        Ok(Flow { order, ..self.rerun(plan, vec![input], Partitioning { columns, what })? })
+    /// Notes a setting of an operator. An edit that changes it is refused, since the stored state would not fit.
+    pub fn note_setting(&mut self, setting: String) {
+        self.state_settings.push(setting);
+    }
+
+    /// Notes that an operator stores rows with the columns of `schema`.
+    pub fn note_stored_rows(&mut self, schema: &Schema) {
+        let types: Vec<_> = schema.fields().iter().map(|field| sql_name(field.data_type())).collect();
+        self.note_setting(format!("rows of {}", types.join(", ")));
+    }
+
+    /// Notes which watermarks the query relies on, once that is known of every branch.
+    fn note_watermarks(&mut self) {
+        let column_of = |branch: &Branch| {
+            let column = &branch.table.columns[branch.watermark_column()?];
+            Some((branch.table.name.clone(), column.field.name().clone()))
+        };
+        let columns: BTreeMap<String, String> = self.branches.iter().filter_map(column_of).collect();
+        let streams = columns.keys().cloned().collect::<Vec<_>>().join(", ");
+        for branch in &mut self.branches {
+            branch.awaited_streams.clone_from(&streams);
+        }
+        for (stream, column) in columns {
+            self.note_setting(format!("a watermark on {stream}.{column}"));
+        }
     }
 
     /// Has a bounded plan run when the job starts.
@@ -196,17 +238,31 @@ impl Compiler<'_> {
             watermark.unwrap_or_default()
         );
         let event_times = relation.event_times.clone();
-        self.branches.push(Branch { table, columns, event_times, steps: Steps::default(), lateness: Vec::new() });
+        self.branches.push(Branch {
+            table,
+            columns,
+            event_times,
+            steps: Steps::default(),
+            lateness: Vec::new(),
+            query: 0,
+            awaited_streams: String::new(),
+        });
         let outline = Outline::new(what, Vec::new());
         self.counted(Flow { node: Node::Branch(branch), is_changing: false, timings, order: Vec::new(), outline })
     }
 
     pub fn filter(&mut self, input: Flow, predicate: &Expr, schema: &DFSchema) -> Result<Flow> {
+        if self.must_remember(&input, std::slice::from_ref(predicate)) {
+            return self.remembered_filter(input, predicate, schema);
+        }
         let step = Step::Filter(physical(predicate, schema, self.settings.props)?);
         Ok(self.described(input, &step, format!("filter {}", listed([predicate]))))
     }
 
     pub fn project(&mut self, input: Flow, exprs: &[Expr], schema: &DFSchema, output: &Schema) -> Result<Flow> {
+        if self.must_remember(&input, exprs) {
+            return self.remembered_projection(input, exprs, schema);
+        }
         let step = project(exprs, schema, output, self.settings.props)?;
         let timings = exprs.iter().map(|expr| Timing::of(expr, schema, &input.timings)).collect();
         let place = |column: usize| exprs.iter().position(|expr| column_of(expr, schema) == Some(column));
@@ -242,6 +298,7 @@ impl Compiler<'_> {
             Bound::Window(inner, window, _) => self.set_aside(inner, &Lateness::Window(window.clone())),
             Bound::EndOf(inner, _) | Bound::Shifted(inner, _) => self.rely_on(inner),
             Bound::Least(all) => all.iter().for_each(|bound| self.set_aside(bound, rule)),
+            Bound::OrNull(inner) => self.set_aside(inner, rule),
             Bound::Session(..) => {}
         }
     }

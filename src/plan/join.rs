@@ -10,7 +10,9 @@ use datafusion::logical_expr::{self, BinaryExpr, Expr, ExprSchemable, LogicalPla
 use super::columns::{Timing, column_of, shift_of};
 use super::compile::{Compiler, Flow, reads_a_stream};
 use super::expression::{nullable, physical};
+use super::meaning::step_meaning;
 use super::outline::{Outline, listed};
+use super::rerun::Partitioning;
 use crate::Result;
 use crate::operator::{Alone, Bound, Closing, Join, JoinShape, Lookup, Reloaded, Side, Step, Steps};
 
@@ -77,28 +79,53 @@ impl Compiler<'_> {
             JoinType::LeftMark | JoinType::RightMark => "mark rows with a match",
         };
         let what = condition.map_or(kind.to_owned(), |it| format!("{kind} on {}", listed([&it])));
+        // A row must be retracted as it was given. So a pair that the condition once let through must be remembered, if
+        // the condition reads the clock; and so must a table, which may have changed by the next run.
+        let is_volatile = join.filter.as_ref().is_some_and(Expr::is_volatile) && !self.settings.as_first_release;
         let mut flows = [None, None];
+        let mut tables = [false, false];
         for side in [1, 0] {
-            if alone[1 - side] == Alone::Nothing && !reads_a_stream(plans[1 - side])? {
-                let input = self.flow(plans[side])?;
-                // A row must be taken back as it was given, and by the next run the table may have changed.
-                if !(input.is_changing && self.settings.is_durable) || join.null_aware {
-                    return self.look_up(join, side, input, what);
-                }
-                (flows[side], flows[1 - side]) = (Some(input), Some(self.reloaded(plans[1 - side])?));
+            tables[1 - side] = !reads_a_stream(plans[1 - side])?;
+            if !tables[1 - side] {
+                continue;
             }
-        }
-        if join.null_aware {
-            return self.rerun_whole(plan);
+            let can_look_up = alone[1 - side] == Alone::Nothing;
+            if !can_look_up && (!self.settings.is_durable || self.settings.as_first_release) {
+                continue;
+            }
+            let input = self.flow(plans[side])?;
+            let keeps_table = self.settings.is_durable && !(join.null_aware && self.settings.as_first_release);
+            if can_look_up && !(input.is_changing && (keeps_table || is_volatile)) {
+                return self.look_up(join, side, input, what);
+            }
+            flows[1 - side] = Some(self.reloaded(plans[1 - side])?);
+            flows[side] = Some(input);
         }
         let mut input = |side: usize| flows[side].take().map_or_else(|| self.flow(plans[side]), Ok);
         let inputs = [input(0)?, input(1)?];
+        if tables.contains(&true) {
+            self.note_setting(step_meaning(plan)?);
+        }
+        if join.null_equality == NullEquality::NullEqualsNull || join.null_aware {
+            self.note_setting(format!(
+                "a {} that {} NULL keys",
+                join.join_type,
+                if join.null_aware { "minds" } else { "matches" }
+            ));
+        }
+        let input_changes = inputs.iter().any(|input| input.is_changing);
+        if join.null_aware || (is_volatile && input_changes) {
+            return self.rerun(plan, inputs.into(), Partitioning { columns: Vec::new(), what });
+        }
         let expiries =
             [0, 1].map(|side| expiry(join, plans[side].schema(), plans[1 - side].schema(), &inputs[1 - side].timings));
-        let input_changes = inputs.iter().any(|input| input.is_changing);
+        // An edited table brings a changing result up to date. Rows that were final stay as they were given.
+        let stream_changes = (0..2).any(|side| inputs[side].is_changing && !tables[side]);
         let has_unmatched = |side: &usize| matches!(alone[*side], Alone::Outer | Alone::Anti | Alone::Mark);
-        let waits = self.is_final(input_changes, (0..2).filter(has_unmatched).all(|side| expiries[side].is_some()));
-        let is_changing = input_changes || (!waits && (0..2).any(|side| has_unmatched(&side)));
+        let waits = self.is_final(stream_changes, (0..2).filter(has_unmatched).all(|side| expiries[side].is_some()));
+        let gives_unmatched = (0..2).any(|side| has_unmatched(&side));
+        let is_changing = stream_changes || (!waits && gives_unmatched);
+        self.holds_rows_back |= waits && gives_unmatched;
 
         let (mut timings, mut sides, mut flows) = ([Vec::new(), Vec::new()], Vec::new(), Vec::new());
         for (side, input) in inputs.into_iter().enumerate() {
@@ -111,6 +138,7 @@ impl Compiler<'_> {
             let expiry = expiries[side]
                 .as_ref()
                 .map(|(_, bound)| Closing { column: width + join.on.len(), bound: bound.clone() });
+            self.note_stored_rows(&input);
             sides.push(Side { input, width, alone: alone[side], expiry });
             flows.push(flow);
         }
@@ -122,7 +150,7 @@ impl Compiler<'_> {
             [false, true] => ("the rows of its left side, as its condition bounds time one way only", None),
         };
         let timings = output_timings(&shape, timings);
-        Ok(Flow::of(Join::new(shape, waits)?, flows, is_changing, timings, |inputs| {
+        Ok(Flow::of(Join::new(shape, waits, is_changing)?, flows, is_changing, timings, |inputs| {
             Outline::new(what, inputs).keeping(state, freed)
         }))
     }
@@ -221,7 +249,13 @@ fn held_timings(timings: &[Timing], schema: &DFSchema, expiry: Option<&(Expr, Bo
     held
 }
 
-fn output_timings(shape: &JoinShape, [left, right]: [Vec<Timing>; 2]) -> Vec<Timing> {
+fn output_timings(shape: &JoinShape, mut timings: [Vec<Timing>; 2]) -> Vec<Timing> {
+    for (timings, other) in timings.iter_mut().zip(shape.sides.iter().rev()) {
+        if other.alone == Alone::Outer {
+            *timings = timings.iter().map(Timing::or_null).collect();
+        }
+    }
+    let [left, right] = timings;
     let mut timings = match shape.gives_pairs() {
         true => [left, right].concat(),
         false if shape.sides[0].alone != Alone::Nothing => left,

@@ -17,10 +17,17 @@ pub fn meaning(plan: &LogicalPlan, is_changing: bool) -> Result<Vec<String>> {
     streams.sort();
     streams.dedup();
     let mut lines = vec![format!("reading {}", streams.join(", "))];
-    let result = trace(plan, &mut lines)?;
+    let result = trace(plan, false, &mut lines)?;
     // Rows that were given must be taken back as they were given.
     lines.extend(is_changing.then(|| format!("giving {}", result.rows())));
     Ok(lines)
+}
+
+/// The line for the top step of `plan`, which has state although not all of its inputs are streams.
+pub fn step_meaning(plan: &LogicalPlan) -> Result<String> {
+    let mut lines = Vec::new();
+    trace(plan, true, &mut lines)?;
+    Ok(lines.pop().unwrap_or_default())
 }
 
 /// Where the columns of a plan come from.
@@ -37,8 +44,8 @@ impl Lineage {
     }
 }
 
-fn trace(plan: &LogicalPlan, lines: &mut Vec<String>) -> Result<Lineage> {
-    let inputs = plan.inputs().into_iter().map(|input| trace(input, lines)).collect::<Result<Vec<_>>>()?;
+fn trace(plan: &LogicalPlan, is_known_to_have_state: bool, lines: &mut Vec<String>) -> Result<Lineage> {
+    let inputs = plan.inputs().into_iter().map(|input| trace(input, false, lines)).collect::<Result<Vec<_>>>()?;
     let schemas: Vec<&DFSchema> = plan.inputs().into_iter().map(|input| input.schema().as_ref()).collect();
     let source = |column: &Column| {
         let find =
@@ -48,7 +55,7 @@ fn trace(plan: &LogicalPlan, lines: &mut Vec<String>) -> Result<Lineage> {
     let exprs = plan.expressions().into_iter().map(|expr| describe(expr, &source)).collect::<Result<Vec<_>>>()?;
     let mut filters = inputs.iter().filter_map(|input| input.filters.clone()).reduce(|a, b| [a, b].concat());
     let streams = plan.inputs().into_iter().map(reads_a_stream).collect::<Result<Vec<_>>>()?;
-    let has_state = !streams.is_empty() && streams.iter().all(|&is_stream| is_stream);
+    let has_state = is_known_to_have_state || (!streams.is_empty() && streams.iter().all(|&is_stream| is_stream));
     let rows = || inputs.iter().map(Lineage::rows).collect::<Vec<_>>().join(" and ");
     let mut keep = |line: String| {
         lines.extend(has_state.then_some(line));

@@ -15,6 +15,7 @@ mod pushdown;
 mod rerun;
 mod scan;
 mod top;
+mod volatile;
 mod windows;
 
 use std::sync::Arc;
@@ -30,7 +31,7 @@ pub use outline::{Outline, StepFigures};
 pub use prepare::{guard_conditions, keep_sorts_under_aggregates, mark_event_times, relations};
 pub use pushdown::{copy_statement, postgres_type};
 pub use rerun::Slot;
-pub use scan::ScanPlan;
+pub use scan::{ScanPlan, missing_time_cause};
 pub use windows::{Running, expand_windows};
 
 use crate::catalog::Table;
@@ -47,6 +48,17 @@ pub struct Branch {
     pub steps: Steps,
     /// A row is late once any of these says so.
     pub lateness: Vec<Lateness>,
+    /// The number of its query in the job.
+    pub query: usize,
+    /// The names of the streams whose watermarks its query relies on.
+    pub awaited_streams: String,
+}
+
+impl Branch {
+    /// The column of the table's watermark, if the branch relies on that.
+    pub fn watermark_column(&self) -> Option<usize> {
+        if self.lateness.is_empty() { None } else { self.table.watermark.map(|watermark| watermark.column) }
+    }
 }
 
 /// The part of a query that runs once a micro-batch.
@@ -82,5 +94,11 @@ pub struct Pipeline {
     pub follows_clock: bool,
     /// Whether the same rows always leave its operators with the same state.
     pub is_repeatable: bool,
+    /// Whether rows wait in it until time has passed them, or the input ends.
+    pub holds_rows_back: bool,
+    /// Whether it has a `HOP` in panes that nothing closes, and so must be planned without panes.
+    pub has_endless_panes: bool,
+    /// One line for each setting that decides what an operator's state holds, beside those of [`meaning`].
+    pub state_settings: Vec<String>,
     pub outline: Outline,
 }

@@ -1,15 +1,20 @@
 //! A pipeline in words, as a tree: what each step is, what it keeps, and what frees that.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, ident};
+use regex::Regex;
 
 use super::Node;
 use crate::format::cell_text;
 use crate::operator::{Loaded, Meter, Operator};
 use crate::secret::hide_secrets;
+
+/// A list of expressions is cut after this many characters.
+const MAX_LIST_LENGTH: usize = 90;
 
 #[derive(Clone, Debug, Default)]
 pub struct Outline {
@@ -32,7 +37,17 @@ pub struct StepFigures {
 
 /// Expressions as a list for people.
 pub fn listed<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> String {
-    exprs.into_iter().map(|expr| with_plain_constants(expr).human_display().to_string()).collect::<Vec<_>>().join(", ")
+    let texts: Vec<_> = exprs.into_iter().map(|expr| with_plain_constants(expr).human_display().to_string()).collect();
+    // The names that DataFusion gives to subqueries and to computed columns have its own words in them.
+    static INTERNAL: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"\b__(?:correlated|scalar)_sq_\d+\.|\b(?:U?Int\d+|Float\d+|Utf8(?:View)?|Boolean)\(([^()]*)\)")
+            .expect("the pattern is valid")
+    });
+    let text = INTERNAL.replace_all(&texts.join(", "), "$1").into_owned();
+    match text.char_indices().nth(MAX_LIST_LENGTH) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text,
+    }
 }
 
 /// `expr` with each constant as a name that reads as SQL, where DataFusion would show its type and fields.

@@ -6,13 +6,13 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{
-    Expr, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
+    Expr, ExprSchemable, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
 };
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_planner::create_window_expr;
 
 use super::aggregate::{evaluation_of, lower_call};
-use super::columns::{Timing, column_of};
+use super::columns::{Timing, clock_change_slack, column_of};
 use super::compile::{Compiler, Flow};
 use super::expression::{nullable, physical};
 use super::outline::{Outline, listed};
@@ -80,15 +80,14 @@ impl Compiler<'_> {
         let (partition, order) = (&calls[0].params.partition_by, &calls[0].params.order_by);
         let is_alike =
             calls.iter().all(|call| call.params.partition_by == *partition && call.params.order_by == *order);
-        let in_time = order
-            .first()
-            .filter(|by| by.asc && is_alike && !input.is_changing)
-            .map(|by| Timing::of(&by.expr, schema, &input.timings));
+        let in_time = order.first().filter(|_| is_alike && !input.is_changing).and_then(|by| {
+            Timing::of(&by.expr, schema, &input.timings).ordered_bound(sort_options(by), self.settings).cloned()
+        });
         let by_window =
             shared.iter().any(|key| Timing::of(key, schema, &input.timings).if_windowed().bound().is_some());
-        match (in_time.as_ref().and_then(Timing::bound), calls.iter().map(need).collect::<Option<Vec<_>>>()) {
+        match (in_time, calls.iter().map(need).collect::<Option<Vec<_>>>()) {
             (Some(bound), Some(needs)) if !by_window => {
-                self.over_in_time(window, input, bound.clone(), calls.iter().zip(needs), what)
+                self.over_in_time(window, input, bound, calls.iter().zip(needs), what)
             }
             _ => {
                 let columns =
@@ -137,8 +136,12 @@ impl Compiler<'_> {
         let numbered = evaluation_of(&inputs, schema)?;
         let named = schema.fields().iter().chain(&numbered.fields()[width..]).cloned().collect::<Vec<_>>();
         let evaluated = nullable(&datafusion::arrow::datatypes::Schema::new(named));
+        let time_type = first.order_by[0].expr.get_type(schema)?;
+        reach.micros = reach.micros.map(|micros| micros + clock_change_slack(micros, &time_type).unwrap_or(0));
 
         self.rely_on(&bound);
+        self.holds_rows_back = true;
+        self.note_stored_rows(&evaluated);
         let keys = first.partition_by.len();
         let mut timings = vec![Timing::Unknown; window.schema.fields().len()];
         column_of(&first.order_by[0].expr, schema)

@@ -52,6 +52,7 @@ impl Compiler<'_> {
     /// The one node `plan` as a function of its inputs' rows.
     fn function(&mut self, plan: &LogicalPlan) -> Result<Function> {
         self.is_repeatable &= !plan.expressions().iter().any(Expr::is_volatile);
+        plan.inputs().iter().for_each(|input| self.note_stored_rows(input.schema().as_arrow()));
         let mut slots = Vec::new();
         let from_slot = |input: LogicalPlan| {
             let numbered = input
@@ -125,6 +126,7 @@ impl Compiler<'_> {
         let (function, input_changes) = (self.function(plan)?, inputs.iter().any(|input| input.is_changing));
         if self.is_final(input_changes, closing.is_some()) {
             let operator = Deferred::new(function, closing, inputs.len());
+            self.holds_rows_back = true;
             return Ok(Flow::of(operator, inputs, false, timings, |inputs| {
                 Outline::new(what, inputs).keeping("the rows of its input", freed)
             }));
@@ -148,6 +150,7 @@ impl Compiler<'_> {
         }
         let freed = closing.as_ref().map(|_| "freed as time passes");
         let operator = Deferred::new(self.function(plan)?, closing, 1);
+        self.holds_rows_back = true;
         Ok(Flow::of(operator, vec![input], false, timings, |inputs| {
             Outline::new(what, inputs).keeping("the rows of its input", freed)
         }))

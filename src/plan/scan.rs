@@ -31,6 +31,11 @@ pub struct ScanPlan {
     pub schema: SchemaRef,
 }
 
+/// Why a row is bad that has NULL in `column`, which a query needs as its event time.
+pub fn missing_time_cause(table: &Table, column: usize) -> String {
+    format!("it has no event time: `{}` is NULL", table.columns[column].spelling)
+}
+
 impl ScanPlan {
     /// A plan for `columns` of `table`, on which a row fails if one of `event_times` is NULL.
     pub fn new(table: &Arc<Table>, columns: &[usize], event_times: &[usize], props: &ExecutionProps) -> Result<Self> {
@@ -58,7 +63,7 @@ impl ScanPlan {
         for (place, column) in computed.iter().enumerate() {
             let name = &table.columns[*column].spelling;
             if event_times.contains(column) {
-                steps.push(Step::Require(place, format!("it has no event time: `{name}` is NULL")));
+                steps.push(Step::Require(place, missing_time_cause(table, *column)));
             } else if table.not_null.contains(column) {
                 steps.push(Step::Require(place, format!("`{name}` is NULL, and is declared NOT NULL")));
             }

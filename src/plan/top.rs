@@ -103,13 +103,12 @@ impl Compiler<'_> {
 
         let by_window = closing_among(&flow.timings, width..width + keys);
         // The first rows in time are final once time has passed them. For event time that means waiting, so it must be asked for.
-        let by_time =
-            order.first().filter(|(_, options)| !options.descending && !flow.is_changing).and_then(|&(column, _)| {
-                let bound = flow.timings[column]
-                    .bound()
-                    .filter(|it| matches!(it, Bound::Arrival) || self.settings.emit == Some(Emit::Final))?;
-                Some(Closing { column, bound: bound.clone() })
-            });
+        let by_time = order.first().filter(|_| !flow.is_changing).and_then(|&(column, options)| {
+            let bound = flow.timings[column]
+                .ordered_bound(options, self.settings)
+                .filter(|it| matches!(it, Bound::Arrival) || self.settings.emit == Some(Emit::Final))?;
+            Some(Closing { column, bound: bound.clone() })
+        });
         let is_final = self.is_final(flow.is_changing, by_window.is_some() || by_time.is_some());
         let closing = by_window.clone().or(by_time.filter(|_| is_final));
         closing.iter().for_each(|closing| self.rely_on(&closing.bound));
@@ -143,6 +142,9 @@ impl Compiler<'_> {
             .map(|key| (key, SortOptions::default()))
             .chain(wanted.order.iter().map(|by| (&by.expr, sort_options(by))));
         let shown = shown.map_while(|(expr, options)| Some((column_of(expr, schema)?, options))).collect();
+        self.holds_rows_back |= is_final;
+        self.note_stored_rows(&appended);
+        self.note_setting(format!("the rows ranked {} to {count}", wanted.ranks.start()));
         let shape = TopShape {
             input: appended,
             output: nullable(output.schema().as_arrow()),
@@ -176,11 +178,12 @@ impl Compiler<'_> {
             // Changes have no order. A live table shows their rows in this one.
             return Ok(Flow { order, ..input });
         }
-        let in_time =
-            order.first().filter(|(column, options)| !options.descending && input.timings[*column].bound().is_some());
+        let in_time = order
+            .first()
+            .filter(|(column, options)| input.timings[*column].ordered_bound(*options, self.settings).is_some());
         if in_time.is_none() && !self.settings.ends {
             return Err(Error::new("ORDER BY would never print: a stream with no end has no first row")
-                .with_help("add a LIMIT, order by window_start or the WATERMARK column first, or run with --drain")
+                .with_help("add a LIMIT, order by window_start or the WATERMARK column first (with NULLS LAST after an outer join), or run with --drain")
                 .at_word("order"));
         }
         let closing =

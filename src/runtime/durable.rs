@@ -21,6 +21,9 @@ const HELD_BYTES: usize = 64 << 20;
 /// The rows for a database or a topic go through the checkpoint, and are copied about this often on the way.
 const LOGGED_COPIES: usize = 4;
 
+/// A commit copies the rejects about this often.
+const REJECT_COPIES: usize = 8;
+
 /// The room that is assumed while a commit is under way: enough that what is held decides first.
 const ROOM_DURING_COMMIT: u64 = HELD_BYTES as u64;
 
@@ -92,7 +95,7 @@ impl Durable {
         for &place in &added {
             let (new, query) = (&statements[place], &queries[place]);
             if let Some(old) = stored.iter().find(|old| old.destination == new.record.destination) {
-                return Err(statement::refuse_edit(old, &new.record, &query.meaning, &query.label));
+                return Err(statement::refuse_edit(old, &new.record, query));
             }
             new.sink.iter().for_each(|&sink| sinks[sink].is_due = true);
         }
@@ -191,7 +194,7 @@ impl Durable {
     }
 
     pub(super) fn is_due(&self, shared: &Shared) -> bool {
-        self.held_bytes + shared.observer.held_reject_bytes() >= HELD_BYTES
+        self.held_bytes + REJECT_COPIES * shared.observer.held_reject_bytes() >= HELD_BYTES
             || self.deadline().is_some_and(|at| at <= Instant::now())
     }
 

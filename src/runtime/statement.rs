@@ -10,13 +10,27 @@ use crate::plan::Node;
 use crate::{Error, Result};
 
 pub fn record(query: &mut Query) -> StatementRecord {
-    let (root, meaning) = (&mut query.pipeline.root, &query.meaning);
+    let root = &mut query.pipeline.root;
+    let meaning = &query.meaning;
     StatementRecord {
         destination: query.sink.as_ref().map(|(_, destination)| destination.clone()),
         wording: Some(query.wording),
         zone: (meaning.len() > 1).then(|| query.zone.clone()),
-        meaning: meaning.iter().map(|line| crc32fast::hash(line.as_bytes())).collect(),
+        meaning: checksums(meaning),
+        settings: Some(checksums(&query.pipeline.state_settings)),
         operators: operators(root).iter().filter_map(|operator| operator.state_name()).map(str::to_owned).collect(),
+    }
+}
+
+fn checksums(lines: &[String]) -> Vec<u32> {
+    lines.iter().map(|line| crc32fast::hash(line.as_bytes())).collect()
+}
+
+impl Query {
+    /// Whether it could go on from the state of one of the `stored` statements.
+    pub fn can_resume(&mut self, stored: &[StatementRecord]) -> bool {
+        let own = record(self);
+        stored.iter().any(|stored| stored.has_state_like(&own))
     }
 }
 
@@ -24,7 +38,8 @@ pub fn record(query: &mut Query) -> StatementRecord {
 pub fn pair(new: &[StatementRecord], old: &[StatementRecord], queries: &[Query]) -> Result<Vec<Option<usize>>> {
     let mut pairs = vec![None; new.len()];
     for (place, record) in new.iter().enumerate() {
-        pairs[place] = (0..old.len()).find(|&it| old[it] == *record && !pairs.contains(&Some(it)));
+        let is_unedited = |old: &StatementRecord| old.is_like(record) && old.wording == record.wording;
+        pairs[place] = (0..old.len()).find(|&it| is_unedited(&old[it]) && !pairs.contains(&Some(it)));
     }
     for (place, record) in new.iter().enumerate() {
         if pairs[place].is_some() {
@@ -44,18 +59,24 @@ pub fn pair(new: &[StatementRecord], old: &[StatementRecord], queries: &[Query])
 }
 
 /// The error for a statement that was `old`, and is `new` now.
-pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, meaning: &[String], label: &str) -> Error {
+pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, query: &Query) -> Error {
+    let label = &query.label;
     if old.wording.is_none() && old.meaning == new.meaning {
         return Error::in_data(format!(
             "the checkpoint of the statement at {label} lacks what it takes to replace its rows"
         ))
         .with_help(START_OVER);
     }
-    let line = meaning.iter().zip(&new.meaning).find(|(_, sum)| !old.meaning.contains(sum));
-    let cause = match line {
-        Some((line, _)) if line.starts_with("order ") => "its ORDER BY or its LIMIT is another".to_owned(),
-        Some((line, _)) => format!("it holds no state for `{:.300}`", without_inner_calls(line)),
-        None if let Some(zone) = old.zone.as_ref().filter(|_| old.operators == new.operators) => {
+    let new_line = |lines: &[String], stored: &[u32]| {
+        let mut lines = lines.iter().zip(checksums(lines));
+        lines.find(|(_, sum)| !stored.contains(sum)).map(|(line, _)| line.clone())
+    };
+    let line = new_line(&query.meaning, &old.meaning)
+        .or_else(|| new_line(&query.pipeline.state_settings, old.settings.as_ref()?));
+    let cause = match &line {
+        Some(line) if line.starts_with("order ") => "its ORDER BY or its LIMIT is another".to_owned(),
+        Some(line) => format!("it holds no state for `{:.300}`", without_inner_calls(line)),
+        None if let Some(zone) = old.zone.as_ref().filter(|_| old.zone != new.zone) => {
             format!("its state is of the time zone {zone}")
         }
         None => format!("it keeps other state than {}", old.operators.join(" and ")),

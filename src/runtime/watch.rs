@@ -84,7 +84,7 @@ impl Watch {
             name: self.name.clone(),
             at,
             summary: shared.observer.summary(),
-            streams: feeds.iter().map(|feed| feed.figures(at)).collect(),
+            streams: feeds.iter().map(Feed::figures).collect(),
             state_bytes: self.state_bytes,
             checkpoint_at: durable.and_then(|durable| durable.committed_at),
             rejects: shared.observer.latest_rejects(),

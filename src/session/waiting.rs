@@ -8,6 +8,7 @@ use datafusion::logical_expr::LogicalPlan;
 use super::write::Write;
 use super::{Session, state};
 use crate::catalog::Relation;
+use crate::checkpoint::StatementRecord;
 use crate::observe::ShownQuery;
 use crate::operator::Held;
 use crate::page::Sheet;
@@ -47,17 +48,32 @@ impl Waiting {
 
     /// Its pipeline, and the plan that that was made of. With a checkpoint, a later run may always bring more rows.
     pub fn pipeline(&self, is_durable: bool) -> Result<(Pipeline, LogicalPlan)> {
-        let (ends, emit, state) = (self.has_end && !is_durable, self.emit, &self.state);
-        let has_clocks = |stream: &Relation| stream.event_times.iter().all(|&column| stream.table.is_clock(column));
-        // Without a watermark or an end, no window would close.
-        let closes = ends || streams(&self.plan)?.iter().all(has_clocks);
-        let running = Running { is_streaming: true, shares_panes: closes && emit != Some(Emit::Changes) };
-        let plan = state::optimize_streaming(expand_windows(self.plan.clone(), running)?, state)?;
+        self.pipeline_as(is_durable, false)
+    }
+
+    fn pipeline_as(&self, is_durable: bool, as_first_release: bool) -> Result<(Pipeline, LogicalPlan)> {
+        let state = &self.state;
         let function = |plan, slots| runtime::function(plan, slots, state);
-        let mut pipeline = plan::compile(
-            &plan,
-            &Settings { emit, ends, is_durable, props: state.execution_props(), function: &function },
-        )?;
+        let settings = Settings {
+            emit: self.emit,
+            ends: self.has_end && !is_durable,
+            is_durable,
+            as_first_release,
+            props: state.execution_props(),
+            function: &function,
+        };
+        let compile = |shares_panes: bool| {
+            let running = Running { is_streaming: true, shares_panes };
+            let plan = state::optimize_streaming(expand_windows(self.plan.clone(), running)?, state)?;
+            Ok::<_, Error>((plan::compile(&plan, &settings)?, plan))
+        };
+        // Panes give only final rows, and without a watermark or an end, no window would close.
+        let has_clocks = |stream: &Relation| stream.event_times.iter().all(|&column| stream.table.is_clock(column));
+        let may_close = settings.ends || streams(&self.plan)?.iter().all(has_clocks);
+        let (mut pipeline, mut plan) = compile(may_close && self.emit != Some(Emit::Changes))?;
+        if pipeline.has_endless_panes && !as_first_release {
+            (pipeline, plan) = compile(false)?;
+        }
         let Some(Write { table, replace, .. }) = &self.write else { return Ok((pipeline, plan)) };
 
         if *replace == Replace::Written {
@@ -76,9 +92,29 @@ impl Waiting {
         Ok((pipeline, plan))
     }
 
-    /// The query to run, and its rows unless they go to a table.
     pub fn query(&self, is_durable: bool) -> Result<(Query, Option<Rows>)> {
-        let (pipeline, plan) = self.pipeline(is_durable)?;
+        self.query_after(is_durable, &[])
+    }
+
+    /// The query to run after the `stored` statements of a checkpoint, and its rows unless they go to a table.
+    pub fn query_after(&self, is_durable: bool, stored: &[StatementRecord]) -> Result<(Query, Option<Rows>)> {
+        let mut current = self.query_as(is_durable, false);
+        if stored.is_empty() || current.as_mut().is_ok_and(|(query, _)| query.can_resume(stored)) {
+            return current;
+        }
+        let Ok((mut query, rows)) = self.query_as(is_durable, true) else { return current };
+        if !query.can_resume(stored) {
+            return current;
+        }
+        tracing::warn!(
+            "the statement at {} goes on as weir 0.1.0 planned it, which had a fault for such queries; see the changelog",
+            query.label
+        );
+        Ok((query, rows))
+    }
+
+    fn query_as(&self, is_durable: bool, as_first_release: bool) -> Result<(Query, Option<Rows>)> {
+        let (pipeline, plan) = self.pipeline_as(is_durable, as_first_release)?;
         let kind = if pipeline.is_changing { ResultKind::Changing } else { ResultKind::Growing };
         let (outlet, mut rows) =
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();

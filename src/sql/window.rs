@@ -79,6 +79,10 @@ impl ScalarUDFImpl for WindowFunction {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::common::Result<ColumnarValue> {
+        // The optimiser tries a filter on an untyped NULL, to learn whether an outer join's added rows can pass it.
+        if call.args[0].data_type().is_null() {
+            return Ok(ColumnarValue::Scalar(ScalarValue::try_new_null(call.return_type())?));
+        }
         let times = call.args[0].to_array(call.number_rows)?;
         let (data_type, values, nulls) = times.as_primitive::<TimestampMicrosecondType>().clone().into_parts();
         let edges = |window: &Window, edge| {

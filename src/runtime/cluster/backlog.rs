@@ -45,7 +45,7 @@ impl Backlog {
         let branches = self.branches.iter().map(|it| it.receive(table, &context)).collect::<Result<Vec<_>>>()?;
         let ending = if self.is_final { Some(Ending::Complete) } else { entry.object.as_ref().map(|_| Ending::ForNow) };
         let start = Start::Piece(
-            StreamRecord { clock: self.clock, ..StreamRecord::default() },
+            StreamRecord { clock: self.clock.clone(), ..StreamRecord::default() },
             entry.clone(),
             reading.files.clone(),
             ending,
@@ -119,7 +119,7 @@ pub async fn read_backlog(
         }
     };
     let link = Link::open(scheduler, state.config()).await?;
-    let work = Work::Backlog(Backlog { branches: sent_branches, clock: stream.clock, is_final });
+    let work = Work::Backlog(Backlog { branches: sent_branches, clock: stream.clock.clone(), is_final });
     let task = link.task((0, 0), sent, work, Batches(Arc::new(Schema::empty()), Vec::new()))?;
     let count = shard_count(text_size(table, &files)).max(shared.options.threads.get()).min(files.len());
     let done = link.run(0, &ShardExec::of(task, &shards(table, &files, count, false))?).await;
@@ -130,7 +130,8 @@ pub async fn read_backlog(
     for ((_, file, _), (_, account)) in accounts {
         let Some(Outcome { stream: own, partials }) = account.backlog else { continue };
         outputs.iter_mut().zip(partials).for_each(|(all, Batches(_, batches))| all.extend(batches));
-        stream.clock = own.clock.map(|clock| clock.after_backlog(stream.clock));
+        let before = stream.clock.take();
+        stream.clock = own.clock.map(|clock| clock.after_backlog(before));
         for mut input in own.inputs.into_values().flatten() {
             // A file on a shared drive has another identity on each machine.
             input.state.position.iter_mut().for_each(|position| position.entry = files[file].clone());

@@ -195,6 +195,8 @@ pub struct SentBranch {
     columns: Vec<usize>,
     event_times: Vec<usize>,
     lateness: Vec<Lateness>,
+    query: usize,
+    awaited_streams: String,
     steps: Vec<SentStep>,
 }
 
@@ -261,6 +263,8 @@ impl SentBranch {
             columns: branch.columns.clone(),
             event_times: branch.event_times.clone(),
             lateness: branch.lateness.clone(),
+            query: branch.query,
+            awaited_streams: branch.awaited_streams.clone(),
             steps,
         })
     }
@@ -283,8 +287,15 @@ impl SentBranch {
                 }
             }
         }
-        let (columns, event_times, lateness) = (self.columns.clone(), self.event_times.clone(), self.lateness.clone());
-        Ok(Branch { table: table.clone(), columns, event_times, steps: Steps(steps), lateness })
+        Ok(Branch {
+            table: table.clone(),
+            columns: self.columns.clone(),
+            event_times: self.event_times.clone(),
+            steps: Steps(steps),
+            lateness: self.lateness.clone(),
+            query: self.query,
+            awaited_streams: self.awaited_streams.clone(),
+        })
     }
 }
 

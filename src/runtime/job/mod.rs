@@ -1,5 +1,8 @@
 //! The micro-batch loop, for the streaming queries that start together.
 
+mod stall;
+mod streams;
+
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
@@ -14,14 +17,14 @@ use futures::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use self::stall::Stall;
+use self::streams::{BranchPlace, Stream};
 use super::Shared;
-use super::feed::{Branches, Feed, Start};
-use super::intake::Work;
-use super::rows::Item;
+use super::feed::{Feed, FeedItem, GUARD_IT, Start};
 use super::tree::{Lap, is_done, open_rows, sizes, step};
 use super::watch::Watch;
 use super::{Bounded, Durable, explain_failure};
-use crate::catalog::Table;
+use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::format::row_text;
 use crate::observe::{Reject, RejectKind, RejectMaker, ShownQuery};
@@ -38,6 +41,9 @@ const SLOWEST_CADENCE: Duration = Duration::from_millis(250);
 
 /// How often a job that follows the wall clock looks at it, in microseconds.
 const CLOCK_TICK: i64 = 50_000;
+
+/// How often the streams' clocks are told that the job is listening.
+const LISTENING_TICK: Duration = Duration::from_millis(100);
 
 /// How often open rows are shown, at most.
 const PREVIEW_CADENCE: Duration = Duration::from_millis(100);
@@ -64,8 +70,8 @@ pub struct Query {
 
 pub(super) struct Running {
     pub query: Query,
-    /// For each branch, its feed and its place there.
-    branches: Vec<(usize, usize)>,
+    branches: Vec<BranchPlace>,
+    stall: Stall,
 }
 
 impl Running {
@@ -87,6 +93,7 @@ pub struct Job {
     /// When open rows may next be shown, and whether they have changed.
     preview: (Instant, bool),
     next_feed: usize,
+    next_tick: Instant,
     /// While input keeps coming, how long rows wait for their micro-batch.
     cadence: Duration,
     /// How much has gone to the operators since their state was last measured.
@@ -101,6 +108,7 @@ impl Job {
         state: &SessionState,
         shared: &Arc<Shared>,
     ) -> Result<Self> {
+        let (streams, places) = streams::gather(&queries, durable.is_some())?;
         let tables: Vec<_> = queries.iter().flat_map(|query| query.pipeline.tables.clone()).collect();
         for (plan, loaded) in tables {
             let schema = nullable(plan.schema().as_arrow());
@@ -109,27 +117,10 @@ impl Job {
             let _ = loaded.set(concat_batches(&schema, &batches)?);
         }
         let props = state.execution_props();
-        let mut streams: Vec<(Arc<Table>, Vec<Branch>)> = Vec::new();
-        let mut place = |branch: &Branch| {
-            let feed = streams.iter().position(|(table, _)| *table == branch.table).unwrap_or(streams.len());
-            if feed == streams.len() {
-                streams.push((branch.table.clone(), Vec::new()));
-            }
-            streams[feed].1.push(branch.clone());
-            (feed, streams[feed].1.len() - 1)
-        };
-        let running =
-            |query: Query| Running { branches: query.pipeline.branches.iter().map(&mut place).collect(), query };
-        let mut queries: Vec<Running> = queries.into_iter().map(running).collect();
+        let running = |(query, branches)| Running { query, branches, stall: Stall::default() };
+        let mut queries: Vec<Running> = queries.into_iter().zip(places).map(running).collect();
         let mut feeds = Vec::new();
-        for (table, branches) in streams {
-            if durable.is_some() && feeds.iter().any(|feed: &Feed| feed.table.name == table.name) {
-                return Err(Error::new(format!(
-                    "two streams are called `{}`, and a checkpoint knows them by name",
-                    table.name
-                ))
-                .with_help("rename one of them"));
-            }
+        for Stream { table, branches } in streams {
             let was = durable.as_mut().and_then(|durable| durable.stream(&table.name));
             let (start, outputs) = start_of(&table, &branches, was, state, shared).await?;
             let mut feed = Feed::start(table, branches, props, start, shared)?;
@@ -147,6 +138,7 @@ impl Job {
             next_batch: shared.options.trigger.map(|trigger| Instant::now() + trigger),
             preview: (Instant::now(), false),
             next_feed: 0,
+            next_tick: Instant::now() + LISTENING_TICK,
             cadence: BUSY_CADENCE,
             unmeasured_bytes: 0,
         })
@@ -184,7 +176,7 @@ impl Job {
         while self.queries.iter().any(Running::is_wanted) && !self.feeds.iter().all(|feed| feed.ended) {
             let (deadline, has_room) = (self.deadline(), self.held_bytes < HELD_BYTES || stopping);
             let ahead: Vec<bool> = (0..self.feeds.len()).map(|feed| self.is_ahead(feed)).collect();
-            let next_look = self.watch.as_ref().map(|watch| watch.next);
+            let next_look = self.watch.as_ref().map(|watch| watch.next).into_iter().chain(self.tick_due()).min();
             let Self { feeds, queries, next_feed, durable, .. } = self;
             let unread: Vec<_> = queries.iter().filter_map(|it| it.query.outlet.as_ref().map(Outlet::closed)).collect();
             let (only_prints, is_committing) = (
@@ -223,6 +215,9 @@ impl Job {
                 () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {}
                 _ = futures::future::join_all(unread), if only_prints => return Ok(()),
             }
+            if self.next_tick <= Instant::now() {
+                self.tick(|feed| has_room && !ahead[feed]);
+            }
             if let Some(watch) = self.watch.as_mut().filter(|watch| watch.next <= Instant::now()) {
                 watch.show_figures(&self.queries, &self.feeds, self.durable.as_ref(), &self.shared);
                 watch.show_rows(&mut self.queries, false)?;
@@ -244,6 +239,29 @@ impl Job {
         if stopping && has_end { Err(Error::interrupted()) } else { Ok(()) }
     }
 
+    /// When [`Self::tick`] must run, even if no input comes.
+    fn tick_due(&self) -> Option<Instant> {
+        let is_needed = self.feeds.iter().filter_map(Feed::clock).any(|clock| clock.needs_ticks())
+            || self.queries.iter().any(|running| running.stall.is_waiting());
+        is_needed.then_some(self.next_tick)
+    }
+
+    /// Does what the passing of time calls for: lets go of quiet inputs and streams, and says what queries wait for.
+    fn tick(&mut self, was_polled: impl Fn(usize) -> bool) {
+        let mut has_moved = false;
+        for (place, feed) in self.feeds.iter_mut().enumerate() {
+            has_moved |= was_polled(place) && feed.tick();
+        }
+        for Running { query, branches, stall } in &mut self.queries {
+            has_moved |= streams::release_quiet(&mut self.feeds, &query.pipeline.branches, branches);
+            stall.report(query, branches, &self.feeds);
+        }
+        if has_moved {
+            self.next_batch.get_or_insert_with(Instant::now);
+        }
+        self.next_tick = Instant::now() + LISTENING_TICK;
+    }
+
     /// Whether every row has gone somewhere. If it only prints, a job must not commit rows that nobody read.
     fn has_given_all(&self) -> bool {
         self.queries
@@ -261,6 +279,7 @@ impl Job {
 
     /// The end of the input closes nothing in a checkpoint. What it gives is written, for the next run to replace.
     async fn commit_last(&mut self, has_ended: bool) -> Result<()> {
+        self.tick(|_| false);
         self.micro_batch(false).await?;
         let has_given_all = self.has_given_all();
         let Some(durable) = self.durable.as_mut().filter(|_| has_given_all) else { return Ok(()) };
@@ -284,7 +303,7 @@ impl Job {
         Ok(())
     }
 
-    fn absorb(&mut self, feed: usize, item: Item<<Branches as Work>::Output>) -> Result<()> {
+    fn absorb(&mut self, feed: usize, item: FeedItem) -> Result<()> {
         self.durable.iter_mut().for_each(Durable::note_input);
         if let Some((received, size)) = self.feeds[feed].absorb(item, &self.shared)? {
             self.oldest.get_or_insert(received);
@@ -298,8 +317,8 @@ impl Job {
     /// Whether a query reads `feed` with another that is further back in time and has rows on the way.
     /// Reading that one first keeps a join of two backlogs from holding the whole of one.
     fn is_ahead(&self, feed: usize) -> bool {
-        let together = self.queries.iter().filter(|running| running.branches.iter().any(|(own, _)| *own == feed));
-        together.flat_map(|running| &running.branches).map(|(other, _)| &self.feeds[*other]).any(|other| {
+        let together = self.queries.iter().filter(|running| running.branches.iter().any(|own| own.feed == feed));
+        together.flat_map(|running| &running.branches).map(|other| &self.feeds[other.feed]).any(|other| {
             !other.intake.is_idle()
                 && other.progress().zip(self.feeds[feed].progress()).is_some_and(|(theirs, own)| theirs < own)
         })
@@ -337,8 +356,7 @@ impl Job {
         if self.shared.options.trigger.is_some() {
             return self.next_batch;
         }
-        let follows_clock = self.queries.iter().any(|running| running.query.pipeline.follows_clock)
-            || self.feeds.iter().any(Feed::follows_clock);
+        let follows_clock = self.queries.iter().any(|running| running.query.pipeline.follows_clock);
         let tick = || Instant::now() + Duration::from_micros((CLOCK_TICK - types::now().rem_euclid(CLOCK_TICK)) as u64);
         [
             self.next_batch,
@@ -353,7 +371,6 @@ impl Job {
 
     async fn micro_batch(&mut self, ended: bool) -> Result<()> {
         let (started, now) = (Instant::now(), types::now());
-        let watermarks: Vec<i64> = self.feeds.iter_mut().map(|feed| feed.watermark(now)).collect();
         let arrival = self.feeds.iter_mut().map(|feed| feed.intake.arrival_watermark()).min().unwrap_or(now);
         let mut outputs: Vec<Vec<_>> =
             self.feeds.iter_mut().map(|feed| feed.outputs.iter_mut().map(std::mem::take).collect()).collect();
@@ -361,11 +378,13 @@ impl Job {
         let previewing = self.preview.1 && self.preview.0 <= started;
 
         let mut stepping = Duration::ZERO;
-        for (number, Running { query, branches }) in self.queries.iter_mut().enumerate() {
-            let time =
-                Time { watermarks: branches.iter().map(|&(feed, _)| watermarks[feed]).collect(), arrival, ended };
-            let mut inputs: Vec<_> =
-                branches.iter().map(|&(feed, place)| std::mem::take(&mut outputs[feed][place])).collect();
+        for (number, Running { query, branches, stall }) in self.queries.iter_mut().enumerate() {
+            let placed = query.pipeline.branches.iter().zip(&*branches);
+            let watermarks = placed.map(|(branch, place)| self.feeds[place.feed].watermark(branch)).collect();
+            let time = Time { watermarks, arrival, ended };
+            let mut inputs: Vec<Vec<RecordBatch>> =
+                branches.iter().map(|place| std::mem::take(&mut outputs[place.feed][place.branch])).collect();
+            let had_rows = inputs.iter().flatten().any(|batch| batch.num_rows() > 0);
             let mut context = Context { time: &time, failed: Vec::new() };
             let (began, root) = (Instant::now(), &mut query.pipeline.root);
             let mut lap = self.durable.as_ref().map(|_| Lap {
@@ -375,12 +394,24 @@ impl Job {
                 is_repeatable: query.pipeline.is_repeatable,
             });
             let changes = step(root, &mut inputs, &mut context, &mut lap)?;
-            self.shared.observer.reject(&result_rejects(context.failed, &query.label)?)?;
+            let rejects = result_rejects(context.failed, &query.label)?;
+            if let Some(reject) = rejects.first()
+                && query.pipeline.branches.iter().any(|branch| branch.table.options.on_bad_row == OnBadRow::Fail)
+            {
+                return Err(Error::in_data(format!("bad result of the query at {}: {}", query.label, reject.reason()))
+                    .with_help(format!(
+                        "{GUARD_IT}; or set `on_bad_row = 'reject'` to set such rows aside and go on"
+                    )));
+            }
+            self.shared.observer.reject(&rejects)?;
             if let Some((durable, lap)) = self.durable.as_mut().zip(lap) {
                 durable.note(number, lap, &changes);
             }
             self.watch.iter_mut().try_for_each(|watch| watch.note(number, &changes, self.oldest.is_some()))?;
             let gave_rows = changes.inserted.iter().any(|batch| batch.num_rows() > 0);
+            if query.pipeline.holds_rows_back {
+                stall.note(had_rows, gave_rows);
+            }
             let show = query.outlet.is_some() && (previewing || (self.shared.options.show_open_rows && gave_rows));
             let open = show.then(|| open_rows(root)).transpose()?;
             stepping += began.elapsed();
@@ -421,7 +452,9 @@ async fn start_of<'a>(
     #[cfg(not(feature = "cluster"))]
     let outputs = None;
     #[cfg(feature = "cluster")]
-    let outputs = {
+    let outputs = if branches.iter().any(|branch| *branch.table != *table) {
+        None
+    } else {
         let (is_final, mut unsaved) =
             (was.is_none() && shared.options.mode == crate::Mode::Drain, StreamRecord::default());
         let stream = was.as_mut().map_or(&mut unsaved, |(stream, _)| stream);

@@ -1,54 +1,55 @@
 //! One stream of a job, read once for all the branches on it.
 
+mod query_input;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
 
+use self::query_input::{Behind, Chunk, ColumnSubset, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
 use super::Shared;
 use super::intake::{Intake, Work};
 use super::opening::reading;
 use super::reading::Reader;
-use super::rows::{Item, Rows, failure};
+use super::rows::{Item, failure};
 use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
 use crate::observe::{RejectKind, StreamFigures};
-use crate::operator::{Applied, Failure, StreamClock, take_rows, times, without_rows};
+use crate::operator::{InputKind, StreamClock, times};
 use crate::plan::{Branch, ScanPlan};
 use crate::source::{self, InputId, Known, Location, Reading, Source};
-use crate::types::{self, SECOND};
+use crate::types;
 use crate::{Error, Mode, Result};
 
-/// The branches on a stream, each with the places of its columns among those read.
-pub struct Branches(Vec<(Branch, Vec<usize>)>);
+/// About how much memory a reject takes while it waits for a commit.
+const BYTES_PER_REJECT: usize = 200;
 
-impl Work for Branches {
-    type Output = Vec<Applied>;
+/// The way out for a row on which an expression fails.
+pub const GUARD_IT: &str = "mend the row, or guard the expression, such as with try_cast or try_divide";
 
-    fn apply(&self, batch: &RecordBatch) -> Result<Self::Output> {
-        self.0.iter().map(|(branch, columns)| branch.steps.apply(&batch.project(columns)?)).collect()
-    }
-}
+/// What the intake of a stream gives.
+pub type FeedItem = Item<<QueryInputs as Work>::Output>;
 
-/// A row that came too late, and the watermark delay that would have kept it.
-struct Late {
-    row: usize,
-    delay_needed: Duration,
+/// The watermark of a stream, and the column that it follows.
+struct EventTime {
+    clock: StreamClock<InputId>,
+    column: ColumnSubset,
 }
 
 pub struct Feed {
-    pub intake: Intake<Branches>,
+    pub intake: Intake<QueryInputs>,
     pub table: Arc<Table>,
     pub ended: bool,
     /// Whether it ended because its input did, so that no row can ever follow.
     pub is_exhausted: bool,
     /// What each branch has given since the last micro-batch.
     pub outputs: Vec<Vec<RecordBatch>>,
-    branches: Arc<Branches>,
-    /// The stream's clock and the place of its event time, where a branch relies on it.
-    clock: Option<(StreamClock<InputId>, usize)>,
+    queries: Arc<QueryInputs>,
+    /// `None` unless a branch relies on the watermark.
+    event_time: Option<EventTime>,
     /// The inputs that have been announced and have not ended, and those that changed since the last commit.
     inputs: BTreeSet<InputId>,
     changed: BTreeSet<InputId>,
@@ -79,13 +80,7 @@ impl Feed {
         start: Start,
         shared: &Shared,
     ) -> Result<Self> {
-        let watermark = table.watermark.filter(|_| branches.iter().any(|branch| !branch.lateness.is_empty()));
-        let mut event_times: Vec<usize> = branches.iter().flat_map(|branch| branch.event_times.clone()).collect();
-        event_times.extend(watermark.map(|watermark| watermark.column));
-        let used = branches.iter().flat_map(|branch| &branch.columns).chain(&event_times).copied();
-        let columns: Vec<usize> = used.collect::<BTreeSet<_>>().into_iter().collect();
-        let place = |column: &usize| columns.partition_point(|other| other < column);
-
+        let columns: Vec<usize> = branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>().into_iter().collect();
         let options = &table.options;
         let follow = shared.options.mode == Mode::Follow;
         let mut live = true;
@@ -108,12 +103,26 @@ impl Feed {
             }
             _ => None,
         };
-        let reader = Reader::new(ScanPlan::new(&table, &columns, &event_times, props)?, live, files);
-        let placed = |branch: Branch| {
-            let places = branch.columns.iter().map(place).collect();
-            (branch, places)
-        };
-        let branches = Arc::new(Branches(branches.into_iter().map(placed).collect()));
+        let new_reader = |plan| Reader::new(plan, live, files.clone());
+        let reader = new_reader(ScanPlan::new(&table, &columns, &[], props)?);
+        let decoding = Decoding { reader: &reader, columns: &columns, new_reader: &new_reader, props };
+        let by_query = branches.chunk_by(|one, other| one.query == other.query && one.table == other.table);
+        let queries = by_query.map(|branches| QueryInput::new(branches, &decoding)).collect::<Result<_>>()?;
+        let queries = Arc::new(QueryInputs(queries));
+        let mut event_time = None;
+        if let Some(watermark) = table.watermark
+            && branches.iter().any(|branch| branch.watermark_column().is_some())
+        {
+            event_time = Some(EventTime {
+                clock: StreamClock::new(
+                    input_kind(&options.location),
+                    watermark.delay,
+                    options.idle_timeout,
+                    types::now(),
+                ),
+                column: ColumnSubset::new(&table, &[watermark.column], &decoding)?,
+            });
+        }
         let reading = reading(options, reader.stored_names(), follow);
         let (source, backlog, was) = match start {
             Start::Afresh => (shared.inputs.open(options, reading)?, Vec::new(), None),
@@ -129,12 +138,12 @@ impl Feed {
             }
         };
         let mut feed = Self {
-            intake: Intake::new(source, Arc::new(reader), branches.clone(), shared.options.threads.get(), None),
+            intake: Intake::new(source, Arc::new(reader), queries.clone(), shared.options.threads.get(), None),
             ended: false,
             is_exhausted: false,
-            outputs: vec![Vec::new(); branches.0.len()],
-            branches,
-            clock: watermark.map(|it| (StreamClock::new(it.delay, options.idle_timeout), place(&it.column))),
+            outputs: vec![Vec::new(); branches.len()],
+            queries,
+            event_time,
             inputs: BTreeSet::new(),
             changed: BTreeSet::new(),
             next_input: 0,
@@ -151,7 +160,9 @@ impl Feed {
         self.inputs.extend(known.iter().map(|(id, _)| *id));
         (self.next_input, self.has_caught_up, self.is_durable) = (stream.next_input, stream.has_caught_up, true);
         let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
-        self.clock.iter_mut().for_each(|(clock, _)| clock.restore(stream.clock, clocks.clone(), types::now()));
+        if let Some(clock) = self.clock_mut() {
+            clock.restore(stream.clock, clocks);
+        }
         self.intake.restore(
             known.into_iter().map(|(id, it)| (id, it.state)).collect(),
             stream.events,
@@ -163,21 +174,24 @@ impl Feed {
     /// Takes what a cluster made of the files that it starts after.
     pub fn adopt(&mut self, outputs: Vec<Vec<RecordBatch>>) {
         (self.outputs, self.changed) = (outputs, self.inputs.clone());
-        self.clock.iter_mut().for_each(|(clock, _)| clock.advance(types::now()));
+        if let Some(clock) = self.clock_mut() {
+            clock.advance();
+        }
     }
 
     /// Where it stands: with every input if that is to be `whole`, else with those that changed.
     pub fn record(&mut self, whole: bool) -> StreamRecord {
-        let (changed, clock) = (std::mem::take(&mut self.changed), self.clock.as_ref().map(|(clock, _)| clock));
+        let changed = std::mem::take(&mut self.changed);
+        let arrived = self.intake.arrival_watermark();
+        let clock = self.clock();
         let input = |&id: &InputId| {
             let state = self.intake.input(id).filter(|_| self.inputs.contains(&id));
             (id, state.map(|state| InputRecord { state, clock: clock.and_then(|clock| clock.input(&id)) }))
         };
         let inputs = if whole { &self.inputs } else { &changed }.iter().map(input).collect();
-        let (name, events, arrived) = (self.table.name.clone(), self.intake.events, self.intake.arrival_watermark());
         StreamRecord {
-            name,
-            events,
+            name: self.table.name.clone(),
+            events: self.intake.events,
             arrived,
             next_input: self.next_input,
             has_caught_up: self.has_caught_up,
@@ -186,19 +200,22 @@ impl Feed {
         }
     }
 
+    /// Its clock, if a branch relies on that.
+    pub fn clock(&self) -> Option<&StreamClock<InputId>> {
+        self.event_time.as_ref().map(|time| &time.clock)
+    }
+
+    pub fn clock_mut(&mut self) -> Option<&mut StreamClock<InputId>> {
+        self.event_time.as_mut().map(|time| &mut time.clock)
+    }
+
     /// How far its event time has come, if a branch relies on that.
     pub fn progress(&self) -> Option<i64> {
-        self.clock.as_ref().map(|(clock, _)| clock.watermark())
+        self.clock().map(StreamClock::watermark)
     }
 
-    /// Whether the wall clock alone may move its watermark on.
-    pub fn follows_clock(&self) -> bool {
-        self.table.options.idle_timeout.is_some()
-            || self.clock.as_ref().is_some_and(|(clock, _)| clock.awaits_quiet(types::now()))
-    }
-
-    pub fn figures(&self, now: i64) -> StreamFigures {
-        let slowest = self.clock.as_ref().and_then(|(clock, _)| clock.slowest(now));
+    pub fn figures(&self) -> StreamFigures {
+        let slowest = self.clock().and_then(StreamClock::slowest);
         StreamFigures {
             name: self.table.name.clone(),
             watermark: self.progress().filter(|&watermark| watermark > i64::MIN),
@@ -206,40 +223,46 @@ impl Feed {
         }
     }
 
-    /// The watermark as of `now` on the wall clock.
-    pub fn watermark(&mut self, now: i64) -> i64 {
-        let Some((clock, _)) = &mut self.clock else { return i64::MIN };
-        if self.is_exhausted {
-            return i64::MAX;
+    /// The watermark for `branch`.
+    pub fn watermark(&self, branch: &Branch) -> i64 {
+        match self.clock() {
+            None => i64::MIN,
+            Some(_) if self.is_exhausted => i64::MAX,
+            Some(clock) => clock.watermark().max(clock.floor(&branch.awaited_streams)),
         }
-        if self.intake.is_idle() {
-            clock.tick(now);
+    }
+
+    /// To be called when the intake has just been polled. Says whether the watermark moved with the wall clock.
+    pub fn tick(&mut self) -> bool {
+        let before = self.progress();
+        if self.intake.is_idle()
+            && let Some(clock) = self.clock_mut()
+        {
+            clock.tick(types::now());
         }
-        clock.watermark()
+        self.progress() > before
     }
 
     /// Takes the next item of the intake. For rows, gives when they were received and their size in memory.
-    pub fn absorb(
-        &mut self,
-        item: Item<<Branches as Work>::Output>,
-        shared: &Shared,
-    ) -> Result<Option<(Instant, usize)>> {
+    pub fn absorb(&mut self, item: FeedItem, shared: &Shared) -> Result<Option<(Instant, usize)>> {
         if self.is_durable {
             self.note(&item);
         }
-        let clock = self.clock.as_mut().map(|(clock, _)| clock);
-        match (item, clock) {
-            (Item::Rows(rows), _) => return self.absorb_rows(*rows, shared).map(Some),
+        if let Some(clock) = self.clock_mut() {
+            clock.note_event(types::now());
+        }
+        match (item, self.clock_mut()) {
+            (Item::Rows(chunk), _) => return self.absorb_rows(*chunk, shared).map(Some),
             (Item::Opened(input), Some(clock)) => clock.open(input),
             (Item::Behind(input), Some(clock)) => clock.fell_behind(&input),
-            (Item::CaughtUp(input), Some(clock)) => clock.caught_up(&input, types::now()),
-            (Item::Ended(input), Some(clock)) => clock.end(&input, types::now()),
+            (Item::CaughtUp(input), Some(clock)) => clock.caught_up(&input),
+            (Item::Ended(input), Some(clock)) => clock.end(&input),
             (_, None) => {}
         }
         Ok(None)
     }
 
-    fn note(&mut self, item: &Item<<Branches as Work>::Output>) {
+    fn note(&mut self, item: &FeedItem) {
         let input = match item {
             Item::Rows(rows) => rows.input,
             Item::Opened(input) | Item::Behind(input) | Item::CaughtUp(input) | Item::Ended(input) => *input,
@@ -254,84 +277,81 @@ impl Feed {
         self.next_input = self.next_input.max(input.0 + 1);
     }
 
-    fn absorb_rows(&mut self, mut rows: Rows<<Branches as Work>::Output>, shared: &Shared) -> Result<(Instant, usize)> {
-        let (policy, observer) = (self.table.options.on_bad_row, &shared.observer);
-        let mut rejects = rows.take_bad(policy, observer)?;
-        if let Some(surprise) = rows.surprise.as_ref().filter(|_| !std::mem::replace(&mut self.was_surprised, true)) {
+    /// Moves the watermark on with the times in `chunk`, and gives the rows that were behind it.
+    fn observe_times(&mut self, chunk: &Chunk) -> Result<Vec<Behind>> {
+        let Some(EventTime { clock, column }) = &mut self.event_time else { return Ok(Vec::new()) };
+        let own = column.decode_again(chunk)?;
+        let (batch, spans) = match &own {
+            Some(own) => (own.batch.clone(), &own.spans),
+            None => (column.of_shared(chunk)?, &chunk.spans),
+        };
+        let behind = clock.observe(&chunk.input, &times(&batch, 0), types::now());
+        Ok(behind.into_iter().map(|(row, watermark)| Behind { start: spans[row].start, watermark }).collect())
+    }
+
+    fn absorb_rows(&mut self, mut chunk: Chunk, shared: &Shared) -> Result<(Instant, usize)> {
+        let policy = self.table.options.on_bad_row;
+        let observer = &shared.observer;
+        let mut rejects = chunk.take_bad(policy, observer)?;
+        if let Some(surprise) = &chunk.surprise
+            && !std::mem::replace(&mut self.was_surprised, true)
+        {
             tracing::warn!(
                 "{}: {surprise}, unlike the rows that its columns were inferred from; declare them",
-                rows.name
+                chunk.name
             );
         }
-        let behind = match &mut self.clock {
-            Some((clock, column)) => clock.observe(&rows.input, &times(&rows.batch, *column), types::now()),
-            None => Vec::new(),
-        };
-        // A row counts once, whichever branches set it aside. Bad outranks late.
-        let mut aside: BTreeMap<usize, Result<Duration, String>> = BTreeMap::new();
-        let mut size = 0;
-        for (place, mut applied) in std::mem::take(&mut rows.output).into_iter().enumerate() {
-            let (branch, columns) = &self.branches.0[place];
-            let failures = std::mem::take(&mut applied.failures);
-            let late = self.late_rows(place, &rows.batch, &behind, &failures)?;
-            if !late.is_empty() {
-                let on_time = without_rows(&rows.batch.project(columns)?, late.iter().map(|late| late.row))?;
-                applied = branch.steps.apply(&on_time)?;
-            }
-            for Late { row, delay_needed } in late {
-                aside.entry(row).or_insert(Ok(delay_needed));
-            }
-            aside.extend(failures.into_iter().map(|failure| (failure.row, Err(failure.cause))));
-            let output = applied.counted();
-            size += output.get_array_memory_size();
-            self.outputs[place].push(output);
+        // With one query, a row that is bad is of no use to anyone, and its time does not count.
+        if self.queries.0.len() == 1 {
+            chunk.bad_values.clear();
         }
-        let describe = |(&row, why): (&usize, &Result<Duration, String>)| match why {
-            Ok(delay) => {
-                let reason =
-                    format!("time had moved past it; a watermark delay of {} s would have kept it", delay.as_secs());
-                (row, RejectKind::Late, reason)
+        let behind = self.observe_times(&chunk)?;
+        let clock = self.event_time.as_ref().map(|time| (&time.clock, &behind[..]));
+        let mut rejections = BTreeMap::new();
+        let mut outputs = self.outputs.iter_mut();
+        let mut size = 0;
+        for (query, applied) in self.queries.0.iter().zip(std::mem::take(&mut chunk.output)) {
+            for (batch, output) in query.take(&chunk, applied, clock, &mut rejections)?.into_iter().zip(&mut outputs) {
+                size += batch.get_array_memory_size();
+                output.push(batch);
             }
-            Err(cause) => (row, RejectKind::Bad, cause.clone()),
+        }
+        let rows_read = chunk.batch.num_rows() + rejects.len();
+
+        let describe = |(&row, rejection): (&usize, &Rejection)| match rejection {
+            Rejection::Late(delay) => {
+                let delay = format!("{} s", delay.as_secs());
+                (
+                    row,
+                    RejectKind::Late,
+                    format!("time had moved past it; a watermark delay of {delay} would have kept it"),
+                )
+            }
+            Rejection::Bad(cause) => (row, RejectKind::Bad, cause.clone()),
         };
-        for (mut reject, why) in rows.rejects(aside.iter().map(describe).collect())?.into_iter().zip(aside.values()) {
-            if why.is_err() && policy == OnBadRow::Fail {
-                return Err(failure(&reject, "guard the expression, such as with try_cast or try_divide", observer));
+        let described = chunk.rejects(rejections.iter().map(describe).collect())?;
+        for (mut reject, rejection) in described.into_iter().zip(rejections.values()) {
+            match rejection {
+                Rejection::Late(delay) => reject.delay_needed = Some(*delay),
+                Rejection::Bad(_) if policy == OnBadRow::Fail => return Err(failure(&reject, GUARD_IT, observer)),
+                Rejection::Bad(_) => {}
             }
-            reject.delay_needed = why.as_ref().ok().copied();
             rejects.push(reject);
         }
         rejects.sort_by_key(|reject| reject.line);
-        observer.read((rows.batch.num_rows() + rejects.len() - aside.len()) as u64, rows.bytes);
+        observer.read(rows_read as u64, chunk.bytes);
         observer.reject(&rejects)?;
-        Ok((rows.received, size))
+        Ok((chunk.received, size + BYTES_PER_REJECT * rejects.len()))
     }
+}
 
-    /// The rows among those `behind` the watermark that a branch would use, and no longer can.
-    fn late_rows(
-        &self,
-        place: usize,
-        batch: &RecordBatch,
-        behind: &[(usize, i64)],
-        failures: &[Failure],
-    ) -> Result<Vec<Late>> {
-        let (branch, columns) = &self.branches.0[place];
-        let Some((clock, column)) = self.clock.as_ref().filter(|_| !behind.is_empty()) else { return Ok(Vec::new()) };
-        let times = times(batch, *column);
-        let late = |&(row, watermark): &(usize, i64)| {
-            let deadline = branch.lateness.iter().map(|rule| rule.deadline(times[row])).min()?;
-            let seconds = watermark.saturating_sub(deadline).saturating_add(clock.delay()) / SECOND + 1;
-            (deadline <= watermark && failures.binary_search_by_key(&row, |failure| failure.row).is_err())
-                .then(|| Late { row, delay_needed: Duration::from_secs(seconds as u64) })
-        };
-        let mut late: Vec<Late> = behind.iter().filter_map(late).collect();
-        if !late.is_empty() {
-            let rows: Vec<u32> = late.iter().map(|late| late.row as u32).collect();
-            let (_, used, _) = branch.steps.select(&take_rows(&batch.project(columns)?, rows)?)?;
-            let mut places = 0..;
-            late.retain(|_| places.next().is_some_and(|place| used.binary_search(&place).is_ok()));
-        }
-        Ok(late)
+fn input_kind(location: &Location) -> InputKind {
+    if location.has_files() {
+        InputKind::Files
+    } else if matches!(location, Location::Kafka(_)) {
+        InputKind::Partitions
+    } else {
+        InputKind::Senders
     }
 }
 
