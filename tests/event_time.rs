@@ -156,8 +156,11 @@ fn a_quiet_stream_holds_back_no_other_and_its_own_query_goes_on() {
             "CREATE STREAM {name} (t BIGINT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = '{name}.csv'{more});"
         )
     };
-    let count =
-        |input| format!("SELECT bigint(window_start), count(*) FROM TUMBLE({input}, ts, INTERVAL '1' HOUR) GROUP BY 1");
+    let count = |input| {
+        format!(
+            "SELECT bigint(window_start), count(*) FROM TUMBLE({input}, ts, INTERVAL '1' HOUR) GROUP BY window_start"
+        )
+    };
     let sql = format!(
         "{}{} COPY ({}) TO 'both.csv'; COPY ({}) TO 'alone.csv'",
         stream("busy", ""),
@@ -182,7 +185,7 @@ fn a_query_says_what_it_waits_for() {
     let folder = Folder::new();
     folder.write("in/ahead.csv", "600,1\n700,1\n").write("in/behind.csv", "0,1\n1,1\n");
     let on_time =
-        "CREATE STREAM one (t BIGINT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in/behind.csv');
+        "CREATE STREAM one (t BIGINT, n INT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in/behind.csv');
         SELECT count(*) FROM TUMBLE(one, ts, INTERVAL '1' DAY) GROUP BY window_start;";
     let job = folder.job(&format!("{on_time} {}", minutes("in/", TUMBLE)), &[]);
     job.await_notice("is waiting for in/behind.csv, which holds back the watermark of `s`");

@@ -87,7 +87,12 @@ impl Window {
 
     pub fn end_of(&self, start: i64) -> i64 {
         let zone = self.zone();
-        Self::instant(Self::wall(start, zone).saturating_add(self.size), zone)
+        let mut wall = Self::wall(start, zone);
+        // A day whose midnight the clocks skip starts at 01:00, and its window still ends at midnight.
+        if zone.is_some() {
+            wall -= wall.rem_euclid(DAY);
+        }
+        Self::instant(wall.saturating_add(self.size), zone)
     }
 
     /// [`Self::around`] for many times of windows that do not overlap, which is quick while they stay in one.

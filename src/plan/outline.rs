@@ -40,7 +40,7 @@ pub fn listed<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> String {
     let texts: Vec<_> = exprs.into_iter().map(|expr| with_plain_constants(expr).human_display().to_string()).collect();
     // The names that DataFusion gives to subqueries and to computed columns have its own words in them.
     static INTERNAL: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"\b__(?:correlated|scalar)_sq_\d+\.|\b(?:U?Int\d+|Float\d+|Utf8(?:View)?|Boolean)\(([^()]*)\)")
+        Regex::new(r"\b__(?:correlated|scalar)_sq_\d+\.|\b__common_expr_\d+ AS |\b(?:U?Int\d+|Float\d+|Utf8(?:View)?|Boolean)\(([^()]*)\)")
             .expect("the pattern is valid")
     });
     let text = INTERNAL.replace_all(&texts.join(", "), "$1").into_owned();

@@ -12,10 +12,10 @@ use crate::checkpoint::StatementRecord;
 use crate::observe::ShownQuery;
 use crate::operator::Held;
 use crate::page::Sheet;
-use crate::plan::{self, Pipeline, Running, Settings, expand_windows, nullable, streams};
+use crate::plan::{self, Node, Pipeline, Running, Settings, expand_windows, nullable, streams};
 use crate::results::Outlet;
 use crate::runtime::{self, Query};
-use crate::sink::{Destination, Replace};
+use crate::sink::{self, Destination, Replace};
 use crate::source::{self, Location};
 use crate::sql::{Emit, Origin};
 use crate::{Error, Mode, Result, ResultKind, Rows};
@@ -88,6 +88,9 @@ impl Waiting {
                 .keeping("its rows, to write them again", None);
             let held = Held::new(&nullable(plan.schema().as_arrow()))?;
             pipeline.root = pipeline.outline.operator(held, vec![pipeline.root]);
+        }
+        if let Some(check) = sink::row_check(table)? {
+            pipeline.root = Node::Steps(check, Box::new(pipeline.root));
         }
         Ok((pipeline, plan))
     }

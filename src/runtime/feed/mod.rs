@@ -320,7 +320,7 @@ impl Feed {
 
         let describe = |(&row, rejection): (&usize, &Rejection)| match rejection {
             Rejection::Late(delay) => {
-                let delay = format!("{} s", delay.as_secs());
+                let delay = types::readable_seconds(delay.as_secs());
                 (
                     row,
                     RejectKind::Late,
