@@ -1,4 +1,4 @@
-//! The first promise: a random query over random rows gives one answer, streamed in any pieces or in batch mode.
+//! A query for each streaming operator, filled in at random, so that every run of the tests reaches them all.
 
 use std::fmt::Write as _;
 use std::io::Write as _;
