@@ -64,8 +64,8 @@ pub fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 /// Bytes that are stored in JSON as text, with one character for each.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "String", into = "String")]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "String")]
 pub struct Blob(pub Vec<u8>);
 
 impl From<String> for Blob {
@@ -74,9 +74,13 @@ impl From<String> for Blob {
     }
 }
 
-impl From<Blob> for String {
-    fn from(blob: Blob) -> Self {
-        blob.0.into_iter().map(char::from).collect()
+impl Serialize for Blob {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match str::from_utf8(&self.0) {
+            // It may be megabytes long, and mostly needs no copy.
+            Ok(text) if text.is_ascii() => serializer.serialize_str(text),
+            _ => serializer.serialize_str(&self.0.iter().copied().map(char::from).collect::<String>()),
+        }
     }
 }
 

@@ -207,12 +207,12 @@ fn senders_past_the_limit_wait_and_lose_nothing() {
 fn the_longest_half_lines_give_way() {
     let folder = Folder::new();
     let job = folder.job(&(stream(LISTEN) + "SELECT length(k), n FROM s"), &["--summary", "summary"]);
-    let mut senders = [15, 10, 10].map(|megabytes| send(&job, "x".repeat(megabytes << 20)));
+    let mut senders = [12, 5, 5].map(|megabytes| send(&job, "x".repeat(megabytes << 20)));
     job.await_notice("unfinished lines");
     for sender in &mut senders {
         sender.write_all(b",1\nash,2\n").unwrap();
     }
-    job.await_rows(&["10485760,1", "10485760,1", "3,2", "3,2", "3,2"]);
+    job.await_rows(&["3,2", "3,2", "3,2", "5242880,1", "5242880,1"]);
     job.signal(Signal::SIGTERM).exits(0);
     assert_eq!(folder.json("summary")[0]["rows_bad"], 1);
 }

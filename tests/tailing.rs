@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, symlink};
 use std::process::{Command, Stdio};
 
-use crate::support::{Folder, Process};
+use crate::support::{Folder, Process, eventually};
 
 fn select(location: &str) -> String {
     format!("CREATE STREAM s (k STRING, n BIGINT) WITH (location = '{location}'); SELECT * FROM s")
@@ -189,4 +189,40 @@ fn a_rotation_that_cannot_be_found_is_told_of() {
     assert_eq!(run.rows(), ["fir,3"]);
     assert!(run.stderr().contains("in/a.log is another file now") && run.stderr().contains("in/b.log went"));
     assert!(!catch_up(&folder, "in/").stderr().contains("warning"));
+}
+
+#[test]
+fn a_rotation_that_was_packed_with_xz_is_followed() {
+    let folder = Folder::new();
+    catch_up(folder.write("a.log", "ash,1\n"), "a.log");
+    let packed = liblzma::encode_all(&b"ash,1\nelm,2\n"[..], 1).unwrap();
+    fs::remove_file(folder.path("a.log")).unwrap();
+    folder.write("a.log.1.xz", packed).write("a.log", "fir,3\n");
+    assert_eq!(catch_up(&folder, "a.log").rows(), ["elm,2", "fir,3"]);
+}
+
+#[test]
+fn a_job_tells_of_the_files_that_its_table_has_lost() {
+    let folder = Folder::new();
+    let sql = "CREATE STREAM s (k STRING, n INT) WITH (location = 'in.csv');
+        CREATE TABLE o (n INT, k STRING) PARTITIONED BY (k) WITH (location = 'o/'); INSERT INTO o SELECT n, k FROM s";
+    let run = || folder.job(sql, &["--drain"]).exits(0).stderr();
+    folder.write("in.csv", "ash,1\nelm,2\nfir,3");
+    run();
+    assert!(!run().contains("lacks"));
+    fs::remove_dir_all(folder.path("o/k=ash")).unwrap();
+    assert!(run().contains("lacks 1 of the 2 files"));
+}
+
+#[test]
+fn a_kill_in_a_flood_of_bad_rows_loses_and_doubles_nothing() {
+    let folder = Folder::new();
+    let sql = "CREATE STREAM s (k STRING, n INT) WITH (location = 'in.csv'); COPY (SELECT n FROM s) TO 'o.csv'";
+    folder.write("in.csv", (0..150).map(|n| format!("row,{n}\n{}", "?\n".repeat(1000))).collect::<String>());
+    let job = folder.job(sql, &["--rejects", "rejects"]);
+    eventually(|| (!folder.read("rejects").is_empty()).then_some(()), || job.stderr());
+    drop(job);
+    folder.job(sql, &["--drain", "--rejects", "rejects"]).exits(0);
+    assert!(folder.read("o.csv").lines().skip(1).eq((0..150).map(|n| n.to_string())));
+    assert_eq!(folder.read("rejects").lines().count(), 150_000);
 }

@@ -5,13 +5,16 @@ use std::task::Context;
 use weir_decode::count_lines;
 
 use super::unfinished::MAX_UNFINISHED_BYTES;
-use super::{Intake, Pending, Work, input_of, whole_lines};
+use super::{Intake, Pending, Received, Work, input_of, whole_lines};
 use crate::Result;
 use crate::observe::excerpt_of;
 use crate::runtime::decoding::bad_row;
 use crate::runtime::reading::Read;
 use crate::runtime::rows::Item;
-use crate::source::InputId;
+use crate::source::{Chunk, InputId};
+
+/// How much of a chunk that is full of bad rows is decoded at a time. Its rejects take hundreds of times that.
+const SLICE_BYTES: usize = 32 << 10;
 
 /// Why a record is not left to wait.
 #[derive(Clone, Copy)]
@@ -22,6 +25,8 @@ pub enum Release {
     Overdue,
     /// It is the longest of those that take too much memory together.
     Excess,
+    /// It is no one record, but what is left of a chunk that is read in slices.
+    Remainder,
 }
 
 impl<W: Work> Intake<W> {
@@ -53,9 +58,36 @@ impl<W: Work> Intake<W> {
     pub(super) fn release(&mut self, id: InputId, release: Release, arrived: i64) -> Result<Option<Item<W::Output>>> {
         match release {
             Release::Excess => self.drop_longest(arrived),
+            Release::Remainder => {
+                let Some(input) = self.inputs.get_mut(&id) else { return Ok(None) };
+                let remainder = std::mem::take(&mut input.carry);
+                let received = self.made_up(id, Vec::new(), arrived)?;
+                self.read_slice(received, remainder).map(Some)
+            }
             Release::AtReturn => self.read_held_lines(id, false, arrived),
             Release::Overdue => self.read_held_lines(id, true, arrived),
         }
+    }
+
+    /// Reads the first lines of `bytes`, which start at a record, and queues the others.
+    ///
+    /// Those wait as the input's unfinished record, so a checkpoint between two slices has them.
+    pub(super) fn read_slice(&mut self, mut received: Received, bytes: Vec<u8>) -> Result<Item<W::Output>> {
+        if bytes.len() > SLICE_BYTES {
+            let (slice, remainder) = bytes.split_at(whole_lines(&bytes[..SLICE_BYTES]));
+            received.chunk = Chunk::Bytes(slice.to_vec().into());
+            let mut decoded = self.decode_in_turn(&received)?;
+            if decoded.read.lines > 0 {
+                decoded.read.rest.extend_from_slice(remainder);
+                let next = Pending::Release(received.input, Release::Remainder, received.setting.arrived);
+                let item = self.deliver(received, decoded)?;
+                self.pending.push_front(next);
+                return Ok(item);
+            }
+        }
+        received.chunk = Chunk::Bytes(bytes.into());
+        let decoded = self.decode_in_turn(&received)?;
+        self.deliver(received, decoded)
     }
 
     /// Reads the whole lines of an unfinished record. If it `is_overdue`, no quote in them may stay open.

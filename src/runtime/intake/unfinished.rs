@@ -10,7 +10,7 @@ use tokio::time::{Sleep, sleep};
 use crate::source::InputId;
 
 /// The most bytes that the unfinished records of a feed's senders may take together.
-pub const MAX_UNFINISHED_BYTES: usize = 32 << 20;
+pub const MAX_UNFINISHED_BYTES: usize = 20 << 20;
 
 /// A record may hold whole lines back for this many ticks. Time is counted in ticks of waiting for the source, so that
 /// a pause of weir's own, or a backlog, makes no record overdue.
