@@ -200,6 +200,13 @@ fn the_order_of_day_and_month_is_settled_by_a_later_file() {
 }
 
 #[test]
+fn a_first_row_of_text_that_the_other_files_lack_is_no_header() {
+    let folder = Folder::new();
+    folder.write("in/part-0.csv", "oak,tall\nyew,old\n").write("in/part-1.csv", "ash,grey\nelm,rare\n");
+    assert_eq!(folder.job("SELECT count(_c0) FROM 'in/'", &[]).exits(0).rows(), ["4"]);
+}
+
+#[test]
 fn a_last_row_that_only_resembles_totals_is_data() {
     for content in ["k,n\noak,1\nyew,2\n,3\n", "k,n\nShell,1\nBP,1\nTotal,4\n"] {
         let job = Folder::new().write("in.csv", content).job("SELECT sum(n) FROM 'in.csv'", &[]).exits(0);

@@ -220,7 +220,8 @@ impl CsvDecoder {
             let text = span.of(block);
             let found = index.cells(block, record).len();
             if is_no_record(text, found, layout) {
-                if found > 1 || !text.trim_ascii().is_empty() {
+                let is_of_lines = layout.syntax.delimiter == b'\n';
+                if found > 1 || is_of_lines || !text.trim_ascii().is_empty() {
                     skipped.push(span.start);
                 }
                 firsts[record] = NO_ROW;

@@ -50,6 +50,8 @@ pub struct Inference {
     unnamed: Vec<Tally>,
     /// The syntax of each file, and how many names its header has.
     files: Vec<(Syntax, Option<usize>)>,
+    /// The first row of the first file, if it was taken for a header with nothing but text below it.
+    doubtful_header: Option<Record>,
 }
 
 /// A delimited file, as far as it has been read.
@@ -79,7 +81,7 @@ impl File {
 
 impl Inference {
     pub fn new(format: Format) -> Self {
-        Self { format, named: vec![], unnamed: vec![], files: vec![] }
+        Self { format, named: vec![], unnamed: vec![], files: vec![], doubtful_header: None }
     }
 
     /// Reads about `most` bytes of the file `name`, and says whether those were all.
@@ -238,12 +240,16 @@ impl Inference {
             && notation.decimal.is_none()
             && columns.iter().any(|it| it.is_typed() && it.number_votes.winner() == Some(Convention::American));
         columns.iter_mut().for_each(|tally| tally.settle(convention, has_points));
+        let is_doubtful = self.files.is_empty() && self.format.header.is_none() && !columns.iter().any(Tally::is_typed);
         self.files.push((syntax, is_header.then_some(columns.len())));
         if is_header {
             usable_names(&first.cells)
                 .iter()
                 .zip(columns)
                 .for_each(|(name, tally)| member(&mut self.named, name).merge(tally));
+            if is_doubtful {
+                self.doubtful_header = Some(first);
+            }
         } else {
             self.unnamed.resize(self.unnamed.len().max(columns.len()), Tally::default());
             self.unnamed.iter_mut().zip(columns).for_each(|(known, tally)| known.merge(tally));
@@ -299,8 +305,22 @@ impl Inference {
         is_header
     }
 
+    /// Makes a row of a doubtful header that no other file has, as in the parts that Spark writes.
+    fn review_header(&mut self) {
+        let is_alone = self.files.len() > 1 && self.files[1..].iter().all(|(_, names)| names.is_none());
+        let Some(first) = self.doubtful_header.take() else { return };
+        if !is_alone || self.unnamed.len() != self.named.len() {
+            return;
+        }
+        for ((known, (_, tally)), cell) in self.unnamed.iter_mut().zip(self.named.drain(..)).zip(&first.cells) {
+            known.merge(tally);
+            known.add_cell(cell, &self.format.notation);
+        }
+    }
+
     /// With `is_lenient`, a few words among numbers are left to be bad rows.
     pub fn finish(mut self, zone: &Arc<str>, is_lenient: bool) -> Inferred {
+        self.review_header();
         let format = &mut self.format;
         format.syntax = self.files.first().map_or(format.syntax, |(syntax, _)| *syntax);
         format.syntax.escape = self.files.iter().find_map(|(syntax, _)| syntax.escape).or(format.syntax.escape);
