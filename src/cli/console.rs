@@ -72,7 +72,9 @@ impl Console {
             }
         };
         let dashboard = output.ui.as_deref().map(start).transpose()?;
-        dashboard.iter().for_each(|dashboard| tracing::info!("the dashboard is at {}", dashboard.url()));
+        if let Some(dashboard) = &dashboard {
+            report::notice_with_secret(&screen, &format!("the dashboard is at {}", dashboard.url()));
+        }
         Ok(Self { runtime, session, server: None, _dashboard: dashboard, screen, format })
     }
 

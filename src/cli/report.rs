@@ -78,10 +78,17 @@ impl<S: Subscriber> Layer<S> for Notices {
         event.record(&mut |_: &_, value: &dyn fmt::Debug| {
             let _ = write!(message, "{value:?}");
         });
-        let (level, message) = (*event.metadata().level(), weir::hide_secrets(&message));
-        let label = if level == Level::INFO { "" } else { "warning: " };
-        let line =
-            as_json(level, event.metadata().target(), &message).unwrap_or(label.to_owned() + &printable(&message));
-        let _ = self.0.above(|| writeln!(io::stderr(), "{line}"));
+        show(&self.0, *event.metadata().level(), event.metadata().target(), &weir::hide_secrets(&message));
     }
+}
+
+/// Shows a notice as it is, for the one secret that is meant for whoever started weir: the dashboard's token.
+pub fn notice_with_secret(screen: &Screen, message: &str) {
+    show(screen, Level::INFO, "weir", message);
+}
+
+fn show(screen: &Screen, level: Level, target: &str, message: &str) {
+    let label = if level == Level::INFO { "" } else { "warning: " };
+    let line = as_json(level, target, message).unwrap_or(label.to_owned() + &printable(message));
+    let _ = screen.above(|| writeln!(io::stderr(), "{line}"));
 }
