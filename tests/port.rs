@@ -31,6 +31,7 @@ async fn settings_are_undone_as_in_postgresql() {
     let server = start(&folder, &[]);
     for (messages, want) in [
         (&["SET search_path TO \"$user\", absent, shop"][..], "2"),
+        (&["CREATE SCHEMA empty", "SET search_path TO empty, shop, public"], "2"),
         (&["SET search_path TO shop", "RESET search_path"], "1"),
         (&["SET search_path TO shop", "SET search_path TO DEFAULT"], "1"),
         (&["USE shop", "RESET ALL"], "1"),

@@ -74,6 +74,8 @@ pub struct Catalog {
     /// These last for the session, and hide others of their name unless that is given with its schema.
     temporary: BTreeMap<String, Entry>,
     current: String,
+    /// Where else a name with no schema is looked for, in order: the rest of a client's `search_path`.
+    pub later_schemas: Vec<String>,
 }
 
 impl Catalog {
@@ -83,6 +85,7 @@ impl Catalog {
             warehouse: Warehouse::open(warehouse, trial)?,
             temporary: BTreeMap::new(),
             current: DEFAULT_SCHEMA.into(),
+            later_schemas: Vec::new(),
         })
     }
 
@@ -98,6 +101,20 @@ impl Catalog {
                 Err(Error::new(format!("a name is needed here, and '{path}' is a location")).at_word(path))
             }
         }
+    }
+
+    /// `name`, with its schema if it has none and only one of the later schemas has such an object.
+    pub fn search(&self, name: &TableName) -> Result<TableName> {
+        let TableName::Named(None, table) = name else { return Ok(name.clone()) };
+        if self.later_schemas.is_empty() || self.find(&self.current, table, true)?.is_some() {
+            return Ok(name.clone());
+        }
+        for schema in &self.later_schemas {
+            if self.find(schema, table, false)?.is_some() {
+                return Ok(TableName::Named(Some(schema.clone()), table.clone()));
+            }
+        }
+        Ok(name.clone())
     }
 
     /// What is stored under a name, or with `or_temporary`, first what lasts for the session.

@@ -107,7 +107,7 @@ impl Views {
     /// Returns once the view's streams have started. `schema` is the one that the client uses.
     pub async fn create(&self, create: &Create, script: Script, schema: &str) -> Result<()> {
         let (name, mut jobs) = (Catalog::qualify(&TableName::of(&create.name)?, schema)?, self.jobs.lock().await);
-        self.try_out(std::slice::from_ref(&name), &script, schema).await?;
+        self.try_out(std::slice::from_ref(&name), &script, self.session(&name, schema, false, true)?).await?;
         let exists = self.owner.catalog().find(&name.0, &name.1, false)?.is_some();
         if exists && !create.or_replace {
             return Ok(());
@@ -138,13 +138,14 @@ impl Views {
     pub fn removed_by(&self, statement: &Statement, session: &Session) -> Result<Vec<Name>> {
         let schema = session.catalog().current_schema().to_owned();
         let qualified = |name| Catalog::qualify(&TableName::of(name)?, &schema);
+        let found = |name| Catalog::qualify(&session.catalog().search(&TableName::of(name)?)?, &schema);
         let names = match statement {
             Statement::Create(create) if create.or_replace => vec![qualified(&create.name)?],
             Statement::Insert(insert) if let Target::Table(name) = &insert.target => {
-                self.has(&qualified(name)?)?;
+                self.has(&found(name)?)?;
                 Vec::new()
             }
-            Statement::Drop { names, .. } => names.iter().map(qualified).collect::<Result<_>>()?,
+            Statement::Drop { names, .. } => names.iter().map(found).collect::<Result<_>>()?,
             Statement::DropSchema { name, cascade: true, .. } => {
                 let objects = session.visible()?.into_iter().map(|it| (it.schema, it.name));
                 objects.filter(|(schema, _)| *schema == name.value.to_lowercase()).collect()
@@ -158,9 +159,8 @@ impl Views {
     }
 
     /// Fails if `script`, which drops or replaces `names`, would fail, or would leave another view without what it reads.
-    pub async fn try_out(&self, names: &[Name], script: &Script, schema: &str) -> Result<()> {
-        let Some(first) = names.first() else { return Ok(()) };
-        let trial = self.session(first, schema, false, true)?;
+    /// `trial` is a session that only plans.
+    pub async fn try_out(&self, names: &[Name], script: &Script, trial: Session) -> Result<()> {
         trial.execute(script.clone()).await?;
         self.check_others(&trial, names).await
     }

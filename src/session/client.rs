@@ -37,6 +37,10 @@ impl Session {
     pub(crate) fn trial(&self) -> Result<Self> {
         let options = Options { check_only: true, ..self.options().clone() };
         let trial = metrics::with_local_recorder(&metrics::NoopRecorder, || self.sibling(options, Access::Owner))?;
+        let schema = self.catalog().current_schema().to_owned();
+        // A schema that has been dropped leaves the default one in use.
+        let _ = trial.catalog().use_schema(&schema);
+        trial.catalog().later_schemas = self.catalog().later_schemas.clone();
         for definition in self.temporary_definitions()? {
             trial.catalog().put(&definition, None, || Ok(()))?;
         }
@@ -92,7 +96,8 @@ impl Session {
             _ => return,
         };
         let catalog = self.catalog();
-        let qualified = |name| Catalog::qualify(&TableName::of(name).ok()?, catalog.current_schema()).ok();
+        let qualified =
+            |name| Catalog::qualify(&catalog.search(&TableName::of(name).ok()?).ok()?, catalog.current_schema()).ok();
         for (schema, name) in names.iter().filter_map(qualified) {
             let filled = if fills { catalog.find(&schema, &name, false).ok().flatten() } else { None };
             board.table_changed((schema, name), filled.map(|definition| definition.entry));

@@ -31,6 +31,7 @@ pub struct Resolver<'a> {
 
 impl Tables for Resolver<'_> {
     fn resolve(&self, name: &TableName) -> Result<Resolved> {
+        let name = &self.search(name)?;
         self.check_readable(name)?;
         // What is wrong with a definition is not for a role to hear.
         self.find(name).map_err(|error| if self.is_restricted() { error.pointing(Pointer::Data) } else { error })
@@ -85,7 +86,13 @@ impl Resolver<'_> {
     }
 
     pub fn definition(&self, name: &TableName) -> Result<Definition> {
-        self.session.catalog.lock().get(name, &self.schema)
+        let name = self.search(name)?;
+        self.session.catalog.lock().get(&name, &self.schema)
+    }
+
+    /// A view means the same to every client, so its names are not searched for in other schemas.
+    pub fn search(&self, name: &TableName) -> Result<TableName> {
+        if self.views.is_empty() { self.session.catalog.lock().search(name) } else { Ok(name.clone()) }
     }
 
     /// A view's plan, made afresh so that it follows its tables, and its columns' names.

@@ -94,7 +94,7 @@ impl Client {
     }
 
     /// The schemas of `search_path` that exist and that it may see. There is at least one.
-    pub fn schemas(&self, session: &Session, path: &str) -> PgWireResult<Vec<String>> {
+    fn schemas(&self, session: &Session, path: &str) -> PgWireResult<Vec<String>> {
         let existing = session.catalog().schemas()?;
         let mut found = Vec::new();
         for name in path.split(',').map(|name| name.trim().trim_matches('"').to_lowercase()) {
@@ -116,12 +116,16 @@ impl Client {
         Ok(found)
     }
 
+    /// Has `session` look names up as `search_path` says.
+    pub fn follow_search_path(&self, session: &Session, transaction: &Transaction) -> PgWireResult<()> {
+        let mut schemas = self.schemas(session, &transaction.get(settings::SEARCH_PATH))?;
+        let mut catalog = session.catalog();
+        catalog.later_schemas = schemas.split_off(1);
+        Ok(catalog.use_schema(&schemas[0])?)
+    }
+
     fn check_search_path(&self) -> PgWireResult<()> {
-        if let [first, second, ..] = &self.schemas(&self.session, &self.setting(settings::SEARCH_PATH))?[..] {
-            let second = shown_schema(&self.session, second)?;
-            self.warn(format!("names are looked up only in {first}; write {second}.name for a table of {second}"));
-        }
-        Ok(())
+        self.follow_search_path(&self.session, &self.transaction.lock())
     }
 
     /// Parses a statement of weir's and checks that it may run. `session` gets the schema and the zone of the settings.
@@ -141,8 +145,7 @@ impl Client {
         session.set_time_zone(&zone::to_weir(&transaction.get(settings::TIME_ZONE)))?;
         // Once its schema has been dropped, a client can still make or choose another.
         if !matches!(statement, Statement::Use(_) | Statement::CreateSchema { .. } | Statement::DropSchema { .. }) {
-            let schemas = self.schemas(session, &transaction.get(settings::SEARCH_PATH))?;
-            session.catalog().use_schema(&schemas[0])?;
+            self.follow_search_path(session, transaction)?;
         }
         Ok((statement, script))
     }
@@ -245,7 +248,9 @@ impl Client {
         }
         let views = &self.port.views;
         let removed = views.removed_by(&statement, &session)?;
-        views.try_out(&removed, &script, &schema).await?;
+        if !removed.is_empty() {
+            views.try_out(&removed, &script, session.trial()?).await?;
+        }
         for name in &removed {
             if views.has(name)? {
                 views.end(name).await?;

@@ -53,7 +53,7 @@ impl Client {
                 Kind::Catalog => {}
                 Kind::Command(command) => {
                     transaction.run(command)?;
-                    self.schemas(&trial, &transaction.get(super::settings::SEARCH_PATH))?;
+                    self.follow_search_path(&trial, &transaction)?;
                     // What has been committed stays in PostgreSQL too.
                     has_changed &= !matches!(command, Command::End { .. });
                 }
