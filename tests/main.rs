@@ -22,6 +22,7 @@ mod resuming;
 mod serve;
 mod slt;
 mod sources;
+mod sqlite;
 mod storage;
 mod support;
 mod tailing;

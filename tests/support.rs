@@ -198,20 +198,6 @@ impl Drop for Process {
     }
 }
 
-/// The variable that `scripts/servers.py` sets for a server. Without it, the test says that it is skipped.
-pub fn server(variable: &str) -> Option<String> {
-    let value = std::env::var(variable).ok();
-    if value.is_none() {
-        // Straight to standard error, which the harness does not hide.
-        let _ = writeln!(
-            std::io::stderr(),
-            "skipped {}: {variable} is not set",
-            std::thread::current().name().unwrap_or_default()
-        );
-    }
-    value
-}
-
 /// The variable that `scripts/servers.py` sets for a server. A test that needs one is marked `#[ignore]`.
 #[track_caller]
 pub fn server_variable(name: &str) -> String {

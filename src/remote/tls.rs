@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustls::client::WebPkiServerVerifier;
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::server::ParsedCertificate;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
@@ -83,9 +84,13 @@ impl ServerCertVerifier for Verifier {
                 Ok(ServerCertVerified::assertion())
             }
             // A self-signed certificate, as PostgreSQL's manual makes it, calls itself a CA, which webpki refuses.
-            Some(Err(rustls::Error::InvalidCertificate(Other(_))))
-                if !self.checks_name && self.roots.iter().any(|root| root.as_ref() == own.as_ref()) =>
-            {
+            Some(Err(rustls::Error::InvalidCertificate(Other(_)))) => {
+                if self.roots.iter().all(|root| root.as_ref() != own.as_ref()) {
+                    return Err(CertificateError::UnknownIssuer.into());
+                }
+                if self.checks_name {
+                    verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
+                }
                 Ok(ServerCertVerified::assertion())
             }
             verdict => verdict.unwrap_or(Ok(ServerCertVerified::assertion())),

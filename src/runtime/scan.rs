@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use datafusion::arrow::array::{AsArray, RecordBatch};
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -144,7 +144,9 @@ impl Scan {
         let options = &self.reader.plan.table.options;
         let reading = reading(options, self.reader.stored_names(), false);
         let source = match &options.location {
-            database @ Location::Sqlite { .. } => Source::open(database, reading)?,
+            Location::Sqlite { path, table } => {
+                Source::sqlite(path.clone(), table.clone(), sqlite_times(&self.reader.plan.table), reading)
+            }
             Location::Postgres(database) if let Some(copy) = self.copy.clone() => {
                 Source::postgres(database.clone(), copy, reading)
             }
@@ -340,4 +342,13 @@ impl ExecutionPlan for ScanExec {
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
     }
+}
+
+/// The columns that are read as SQLite's date functions would read them.
+fn sqlite_times(table: &Table) -> Vec<String> {
+    if table.options.format.notation.timestamp_format.is_some() {
+        return Vec::new();
+    }
+    let is_time = |field: &&FieldRef| matches!(field.data_type(), DataType::Timestamp(_, Some(_)));
+    table.stored.iter().filter(is_time).map(|field| field.name().clone()).collect()
 }

@@ -29,10 +29,7 @@ impl Resolver<'_> {
         options.check_readable()?;
         let shared = &self.session.shared;
         let stored = match (&options.location, options.format.kind) {
-            (Location::Sqlite { path, table }, _) => sqlite_columns(path, table)?
-                .into_iter()
-                .map(|(name, declared)| Field::new(name, self.sqlite_type(&declared), true))
-                .collect(),
+            (Location::Sqlite { path, table }, _) => sqlite_columns(path, table, &self.zone())?,
             (Location::Postgres(database), _) => database
                 .stored_columns()?
                 .into_iter()
@@ -64,19 +61,6 @@ impl Resolver<'_> {
             }
         };
         Ok((stored, Vec::new()))
-    }
-
-    fn sqlite_type(&self, declared: &str) -> DataType {
-        let has = |parts: &[&str]| parts.iter().any(|part| declared.contains(part));
-        match () {
-            () if has(&["INT"]) => DataType::Int64,
-            () if has(&["REAL", "FLOA", "DOUB", "NUM", "DEC"]) => DataType::Float64,
-            () if has(&["BOOL"]) => DataType::Boolean,
-            () if has(&["TIMESTAMP", "DATETIME"]) => timestamp(&self.zone()),
-            () if has(&["DATE"]) => DataType::Date32,
-            () if has(&["BLOB"]) => DataType::Binary,
-            () => DataType::Utf8View,
-        }
     }
 
     /// The columns of all the files, so that one which was added later is not lost.

@@ -138,10 +138,11 @@ impl Resolver<'_> {
         Ok(partitions.iter().map(directory).collect::<Result<Vec<_>>>()?.join("/"))
     }
 
-    /// A write of `plan`, whose columns go to `targets`. Other columns get their `fixed` value, or NULL.
+    /// A write of `plan`, whose columns go to `targets`. Other columns get their `fixed` value, or NULL; in a
+    /// database they are left alone.
     pub fn write(
         &self,
-        table: Table,
+        mut table: Table,
         plan: LogicalPlan,
         targets: &[usize],
         fixed: Vec<(usize, Expr)>,
@@ -165,6 +166,10 @@ impl Resolver<'_> {
         }
         let builder = Builder::new(plan.schema(), &zone);
         let values: Vec<_> = targets.iter().copied().zip(given.into_iter().map(Expr::Column)).chain(fixed).collect();
+        if table.options.location.is_database() {
+            table.omitted = table.written_columns();
+            table.omitted.retain(|column| values.iter().all(|(target, _)| target != column));
+        }
         let convert = |column: usize| {
             let (name, field) = (&table.columns[column].spelling, &table.columns[column].field);
             let value =

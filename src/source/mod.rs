@@ -33,7 +33,7 @@ use std::time::Instant;
 
 pub use chunk::{Chunk, Content, Cut};
 pub use entry::{FileEntry, pin_newest};
-pub use listing::{REPLACEABLE, is_left_out, is_own_part, list_present};
+pub use listing::{REPLACEABLE, is_left_out, is_own_part};
 pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};
 pub use replayed::open_for_replay;
@@ -169,8 +169,7 @@ impl Source {
             _ if location.has_files() && reading.follow => Self::resume(location, Known::default(), reading),
             Location::Files(_) | Location::Objects(_) => Self::files(location.files()?, reading),
             Location::Kafka(_) => Self::resume(location, Known::default(), reading),
-            Location::Sqlite { path, table } => Self::spawn(reading, |outlet| sqlite::read(path, table, outlet)),
-            Location::Postgres(_) => return Err(Error::new("a database cannot be a stream")),
+            Location::Sqlite { .. } | Location::Postgres(_) => return Err(Error::new("a database cannot be a stream")),
             Location::Stdin => Self::spawn(reading, stdin::read),
             Location::Connect(address) => Self::spawn(reading, |outlet| socket::connect(address, outlet)),
             Location::Listen(address) => Self::spawn(reading, |outlet| socket::listen(address, outlet)),
@@ -191,6 +190,11 @@ impl Source {
             files::send_piece(&entry, range, objects::begin(&entry, &outlet.reading), input, &outlet).await?;
             outlet.send(ending.map_or(Event::CaughtUp(input), |ending| Event::Ended(input, ending))).await
         })
+    }
+
+    /// Reads a table whose columns with these names are `times`.
+    pub fn sqlite(path: String, table: String, times: Vec<String>, reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| sqlite::read(path, table, times, outlet))
     }
 
     /// Reads what a `copy` statement gives.
