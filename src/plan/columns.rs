@@ -7,7 +7,7 @@ use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
 
 use super::Settings;
 use crate::operator::{Bound, Closing, Edge};
-use crate::sql::{Grouped, WindowFunction, interval_micros};
+use crate::sql::{Grouped, WindowFunction, as_written, interval_micros, time_operands};
 use crate::types::{DAY, HOUR, UTC};
 
 #[derive(Clone, Debug, Default)]
@@ -74,12 +74,15 @@ impl From<Option<Bound>> for Timing {
 
 /// For a time plus or minus an interval: the time, the microseconds added, and by how much that may be off.
 pub fn shift_of<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<(&'a Expr, i64, i64)> {
-    let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::Plus | Operator::Minus), right }) = expr else {
-        return None;
+    let (left, op, right) = match expr {
+        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::Plus | Operator::Minus), right }) => {
+            (&**left, *op, &**right)
+        }
+        _ => time_operands(expr)?,
     };
     let micros = interval_micros(right).ok()?;
     let slack = clock_change_slack(micros, &left.get_type(schema).ok()?)?;
-    Some((left, if *op == Operator::Plus { micros } else { -micros }, slack))
+    Some((left, if op == Operator::Plus { micros } else { -micros }, slack))
 }
 
 /// By how much an interval of `micros` may be longer or shorter, since a day on which the clocks change is not 24 hours.
@@ -98,5 +101,5 @@ pub fn closing_among(timings: &[Timing], columns: impl IntoIterator<Item = usize
 }
 
 pub fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
-    schema.maybe_index_of_column(expr.clone().unalias().try_as_col()?)
+    schema.maybe_index_of_column(as_written(expr.clone().unalias()).try_as_col()?)
 }

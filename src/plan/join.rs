@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
 use datafusion::common::{DFSchema, JoinType, NullEquality};
-use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{self, BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator};
 
 use super::columns::{Timing, column_of, shift_of};
@@ -15,6 +14,7 @@ use super::outline::{Outline, listed};
 use super::rerun::Partitioning;
 use crate::Result;
 use crate::operator::{Alone, Bound, Closing, Join, JoinShape, Lookup, Reloaded, Side, Step, Steps};
+use crate::sql::conjuncts;
 
 fn alone(kind: JoinType) -> [Alone; 2] {
     use Alone::*;
@@ -39,7 +39,7 @@ fn keys(join: &logical_expr::Join, side: usize) -> Vec<Expr> {
 /// Each pair of expressions of which the condition says that the first is at most the second.
 fn orderings(join: &logical_expr::Join) -> Vec<(&Expr, &Expr)> {
     let mut pairs: Vec<_> = join.on.iter().flat_map(|(left, right)| [(left, right), (right, left)]).collect();
-    for condition in join.filter.iter().flat_map(split_conjunction) {
+    for condition in join.filter.iter().flat_map(conjuncts) {
         let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
         pairs.extend(matches!(op, Operator::Lt | Operator::LtEq | Operator::Eq).then_some((&**left, &**right)));
         pairs.extend(matches!(op, Operator::Gt | Operator::GtEq | Operator::Eq).then_some((&**right, &**left)));

@@ -8,7 +8,7 @@ use super::compile::reads_a_stream;
 use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
 use crate::operator::Window;
-use crate::sql::{Grouped, WindowFunction};
+use crate::sql::{Grouped, WindowFunction, as_written};
 use crate::types::sql_name;
 
 /// One line for the streams of `plan`, one for each step with state, and one for a result that `is_changing`.
@@ -118,6 +118,7 @@ fn trace(plan: &LogicalPlan, is_known_to_have_state: bool, lines: &mut Vec<Strin
 
 fn describe(expr: Expr, source: &dyn Fn(&Column) -> Option<String>) -> Result<String> {
     let spell = |part: Expr| {
+        let part = as_written(part);
         Ok(Transformed::yes(match (&part, WindowFunction::of(&part)) {
             (Expr::Alias(_), _) => part.unalias(),
             (Expr::Column(column), _) => ident(source(column).unwrap_or_else(|| column.name.clone())),

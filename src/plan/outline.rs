@@ -12,6 +12,7 @@ use super::Node;
 use crate::format::cell_text;
 use crate::operator::{Loaded, Meter, Operator};
 use crate::secret::hide_secrets;
+use crate::sql::as_written;
 
 /// A list of expressions is cut after this many characters.
 const MAX_LIST_LENGTH: usize = 90;
@@ -53,7 +54,8 @@ pub fn listed<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> String {
 /// `expr` with each constant as a name that reads as SQL, where DataFusion would show its type and fields.
 fn with_plain_constants(expr: &Expr) -> Expr {
     let plain = |part: Expr| {
-        let Expr::Literal(value, _) = &part else { return Ok(Transformed::no(part)) };
+        let part = as_written(part);
+        let Expr::Literal(value, _) = &part else { return Ok(Transformed::yes(part)) };
         let text = value.to_array().ok().and_then(|array| cell_text(&array).ok()?.pop()?);
         Ok(Transformed::yes(ident(match text {
             Some(text) if !value.data_type().is_numeric() && value.data_type() != DataType::Boolean => {

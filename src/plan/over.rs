@@ -20,7 +20,7 @@ use super::rerun::Partitioning;
 use super::top::sort_options;
 use crate::Result;
 use crate::operator::{Closing, Over, OverCall, Ranking, Reach, Running, Step};
-use crate::sql::interval_micros;
+use crate::sql::{interval_micros, kernel_may_fail};
 
 /// What a call needs of the rows before the current one.
 enum Need {
@@ -115,7 +115,7 @@ impl Compiler<'_> {
             .partition_by
             .iter()
             .chain(first.order_by.iter().map(|by| &by.expr))
-            .chain(arguments.filter(|it| crate::sql::may_fail(it)));
+            .chain(arguments.filter(|it| kernel_may_fail(it)));
         let mut inputs =
             own.chain(added.cloned()).map(|expr| physical(&expr, schema, props)).collect::<Result<Vec<_>>>()?;
         let (mut reach, mut lowered) = (Reach::default(), Vec::new());

@@ -14,6 +14,7 @@ use super::expression::project;
 use crate::Result;
 use crate::catalog::{ColumnKind, Table};
 use crate::operator::{Step, Steps};
+use crate::sql::{safeguard_constants, safeguard_expression};
 
 #[derive(Debug)]
 pub struct ScanPlan {
@@ -55,7 +56,10 @@ impl ScanPlan {
         let context =
             props.config_options.clone().into_iter().fold(context, |it, config| it.with_config_options(config));
         let simplifier = ExprSimplifier::new(context.build());
-        let simplify = |expr| simplifier.simplify(simplifier.coerce(expr, &input)?);
+        let simplify = |expr| {
+            let coerced = safeguard_constants(simplifier.coerce(expr, &input)?, &input)?;
+            safeguard_expression(simplifier.simplify(coerced)?, &input)
+        };
         let exprs = exprs.into_iter().map(simplify).collect::<Result<Vec<_>, _>>()?;
 
         let computed_schema = table.schema(&computed);

@@ -4,7 +4,6 @@ use std::ops::RangeInclusive;
 
 use datafusion::arrow::compute::SortOptions;
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
     BinaryExpr, Expr, FetchType, LogicalPlan, Operator, Projection, SkipType, Sort, SortExpr,
 };
@@ -15,7 +14,7 @@ use super::expression::nullable;
 use super::outline::{Outline, listed};
 use super::rerun::Partitioning;
 use crate::operator::{Bound, Closing, Limit, Ranking, Top, TopShape};
-use crate::sql::Emit;
+use crate::sql::{Emit, conjuncts};
 use crate::{Error, Result};
 
 /// The first rows of each partition.
@@ -76,10 +75,8 @@ impl Compiler<'_> {
             (Some(column), Some(projection)) => column_of(bare(&projection.expr[column]), &window.schema) == Some(last),
             (column, _) => column == Some(last) && between.is_none(),
         };
-        let highest = split_conjunction(&filter.predicate)
-            .into_iter()
-            .filter_map(|condition| highest_rank(condition, &is_rank))
-            .min();
+        let highest =
+            conjuncts(&filter.predicate).into_iter().filter_map(|condition| highest_rank(condition, &is_rank)).min();
         let (Some(highest), ranking @ Some(_)) = (highest, Ranking::named(call.fun.name())) else { return Ok(None) };
 
         let wanted =

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use super::feed_columns::FeedColumns;
 use super::write::Write;
 use crate::catalog::Table;
-use crate::checkpoint::{Checkpoint, Recovered, START_OVER};
+use crate::checkpoint::{Checkpoint, Recovered, START_OVER, StatementRecord};
 use crate::runtime::{Durable, Query, Shared};
 use crate::sink::{self, Destination, Replace};
 use crate::sql::{ObjectKind, Origin, Statement, Target};
@@ -77,6 +77,12 @@ impl Resume {
 
     pub fn is_asked_for(&self) -> bool {
         self.shared.options.state.is_some()
+    }
+
+    /// The statements of the checkpoint that the streams which come next go on from.
+    pub fn stored_statements(&self) -> Vec<StatementRecord> {
+        let stored = self.opened.iter().flat_map(|(_, recovered)| &recovered.statements);
+        stored.map(|(record, _)| record.clone()).collect()
     }
 
     fn stage_directory(&self) -> Option<PathBuf> {
