@@ -29,7 +29,8 @@ fn ask(folder: &Folder, sql: &str) -> String {
         Value::Text(text) => text,
         other => format!("{other:?}"),
     };
-    let line = |row: &rusqlite::Row| Ok((0..width).map(|place| cell(row.get_unwrap(place))).collect::<Vec<_>>().join("|"));
+    let line =
+        |row: &rusqlite::Row| Ok((0..width).map(|place| cell(row.get_unwrap(place))).collect::<Vec<_>>().join("|"));
     statement.query_map([], line).unwrap().map(Result::unwrap).collect::<Vec<_>>().join(" ")
 }
 
@@ -88,7 +89,8 @@ fn a_refusal_that_is_to_stop_the_job_commits_nothing() {
 #[test]
 fn a_rejected_result_shows_its_values() {
     let folder = Folder::new();
-    let sql = declare("(k STRING PRIMARY KEY, n DOUBLE)") + STREAM + "INSERT INTO t SELECT k, max(n / 4) FROM s GROUP BY k";
+    let sql =
+        declare("(k STRING PRIMARY KEY, n DOUBLE)") + STREAM + "INSERT INTO t SELECT k, max(n / 4) FROM s GROUP BY k";
     folder.write("in.csv", "oak,1\n,10\n").job(&sql, &["--drain", "--rejects", "bad"]).exits(0);
     assert_eq!(folder.json("bad")[0]["raw"], ",2.5");
 }
@@ -151,7 +153,10 @@ fn an_added_column_is_added_to_an_own_table_and_refused_for_another() {
 #[test]
 fn columns_that_an_insert_leaves_out_are_left_to_the_database() {
     let folder = Folder::new();
-    execute(&folder, "CREATE TABLE t (k TEXT PRIMARY KEY, tag TEXT DEFAULT 'fresh', n INT); INSERT INTO t VALUES ('oak', 'old', 0)");
+    execute(
+        &folder,
+        "CREATE TABLE t (k TEXT PRIMARY KEY, tag TEXT DEFAULT 'fresh', n INT); INSERT INTO t VALUES ('oak', 'old', 0)",
+    );
     let table = declare("(k STRING PRIMARY KEY, tag STRING, n INT)");
     rows(&folder, &(table.clone() + "INSERT INTO t (n, k) VALUES (1, 'oak'), (2, 'yew')"));
     rows(folder.write("in.csv", "oak,3\nelm,4"), &(table + STREAM + "INSERT INTO t (k, n) SELECT * FROM s"));
@@ -163,7 +168,8 @@ fn times_are_written_as_sqlite_compares_them_and_found_however_they_were_written
     let folder = Folder::new();
     let table = declare("(at TIMESTAMP PRIMARY KEY, n INT)");
     let upsert = |zone: &str, n: u32| {
-        let values = format!("('2031-07-04 09:00:00Z', {n}), ('2031-07-04 09:00:00.25Z', {n}), ('2031-07-04 11:00:00Z', {n})");
+        let values =
+            format!("('2031-07-04 09:00:00Z', {n}), ('2031-07-04 09:00:00.25Z', {n}), ('2031-07-04 11:00:00Z', {n})");
         rows(&folder, &format!("SET TIME ZONE '{zone}'; {table} INSERT INTO t VALUES {values}"));
     };
     upsert("Asia/Tokyo", 1);
@@ -171,7 +177,10 @@ fn times_are_written_as_sqlite_compares_them_and_found_however_they_were_written
     let earlier = "SELECT count(*), max(at), min(n) FROM t WHERE at < datetime('2031-07-04 10:00')";
     assert_eq!(ask(&folder, earlier), "2|2031-07-04 09:00:00.250|2");
 
-    execute(&folder, "DELETE FROM t; INSERT INTO t VALUES ('2031-07-04T09:00:00Z', 0), ('2031-07-04T18:00:00.250+09:00', 0)");
+    execute(
+        &folder,
+        "DELETE FROM t; INSERT INTO t VALUES ('2031-07-04T09:00:00Z', 0), ('2031-07-04T18:00:00.250+09:00', 0)",
+    );
     upsert("America/Lima", 3);
     assert_eq!(ask(&folder, "SELECT count(*), min(n), sum(at GLOB '*T*') FROM t"), "3|3|3");
 }

@@ -157,7 +157,12 @@ fn scan(
         {
             for (place, builder) in builders.iter_mut().enumerate() {
                 match row.get_ref(place)? {
-                    value if is_time[place] && let Some(text) = respelled_time(value) => builder.append_value(text),
+                    value
+                        if is_time[place]
+                            && let Some(text) = respelled_time(value) =>
+                    {
+                        builder.append_value(text)
+                    }
                     ValueRef::Null => builder.append_null(),
                     ValueRef::Integer(value) => builder.append_value(itoa::Buffer::new().format(value)),
                     ValueRef::Real(value) => builder.append_value(zmij::Buffer::new().format(value)),
