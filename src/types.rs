@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use chrono::{DateTime, Datelike, FixedOffset};
+use datafusion::arrow::array::timezone::Tz;
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 
 /// The time zone of a session until `SET TIME ZONE`.
@@ -17,6 +19,12 @@ pub const INSTANTS: std::ops::RangeInclusive<i64> = -95_000_000 * DAY..=95_000_0
 /// An instant in microseconds, shown and taken apart in `zone`.
 pub fn timestamp(zone: &Arc<str>) -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some(zone.clone()))
+}
+
+/// An instant with the offset that `zone` has then. Arrow's own conversions know no daylight saving time after 2099.
+pub fn in_zone(micros: i64, zone: &Tz) -> Option<DateTime<FixedOffset>> {
+    let time = DateTime::from_timestamp_micros(micros).filter(|time| time.year().abs() < 262_000)?;
+    Some(time.with_timezone(&weir_decode::TimeParser::offset_at(time.naive_utc(), zone)))
 }
 
 /// The wall clock, in microseconds since 1970.
@@ -84,7 +92,7 @@ pub fn parse_zone(name: &str) -> crate::Result<Arc<str>> {
         [sign @ (b'+' | b'-'), hour] => format!("{}0{}:00", char::from(*sign), char::from(*hour)),
         _ => offset.to_owned(),
     };
-    match zone.parse::<datafusion::arrow::array::timezone::Tz>() {
+    match zone.parse::<Tz>() {
         Ok(_) => Ok(zone.into()),
         Err(_) => Err(crate::Error::unknown("time zone", name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name()))),
     }

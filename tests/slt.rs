@@ -51,6 +51,11 @@ fn tables_and_the_catalog() {
 }
 
 #[test]
+fn functions_refuse_results_past_the_memory_limit() {
+    run_all("limits", Options { memory_limit: Some(64 << 20), ..Options::default() });
+}
+
+#[test]
 fn streams_when_drained() {
     run_all("streams", Options { mode: Mode::Drain, ..Options::default() });
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::logical_expr::{Expr, ExprSchemable, lit};
 use datafusion::sql::sqlparser::ast;
 
 use super::TableOptions;
 use crate::format::Kind;
-use crate::sql::{ColumnDefinition, Create, Planner, arrow_type};
+use crate::sql::{Builder, ColumnDefinition, Create, Planner, arrow_type};
 use crate::types::{sql_name, timestamp};
 use crate::{Error, Result};
 
@@ -24,6 +24,8 @@ pub struct Table {
     pub watermark: Option<Watermark>,
     pub primary_key: Vec<usize>,
     pub not_null: Vec<usize>,
+    /// Each column of type `VARCHAR(n)` or `CHAR(n)`, with its `n`.
+    pub max_lengths: Vec<(usize, i64)>,
     /// The columns that an `INSERT` into a database does not name.
     pub omitted: Vec<usize>,
     /// Whether weir chose its location, so that no files there means no rows.
@@ -93,6 +95,7 @@ impl Table {
             watermark: None,
             primary_key: vec![],
             not_null: vec![],
+            max_lengths: vec![],
             omitted: vec![],
             is_managed: false,
             schema_name: None,
@@ -144,6 +147,13 @@ impl Table {
                 self.columns[place..].rotate_right(1);
             }
         }
+        for column in &definition.columns {
+            if let ColumnDefinition::Stored(name, sql) = column
+                && let Some(length) = max_length(sql)
+            {
+                self.max_lengths.push((self.find(name)?, length));
+            }
+        }
         let find_all = |names: &[ast::Ident]| names.iter().map(|name| self.find(name)).collect::<Result<Vec<_>>>();
         (self.primary_key, self.not_null) = (find_all(&definition.primary_key)?, find_all(&definition.not_null)?);
         if let Some((name, delay)) = &definition.watermark {
@@ -178,6 +188,12 @@ impl Table {
             expr = expr.cast_to(&timestamp(planner.zone()), &schema)?;
         }
         Ok(Column::new(&name.value, expr.get_type(&schema)?, ColumnKind::Computed(expr)))
+    }
+
+    /// `value`, as an expression that fails if it is too long to be written to `column`.
+    pub fn within_length(&self, column: usize, value: Expr, builder: Builder) -> Result<Expr> {
+        let Some(&(_, length)) = self.max_lengths.iter().find(|(own, _)| *own == column) else { return Ok(value) };
+        builder.expand("kernel.within_length(a, b, c)", &[value, lit(length), lit(&self.columns[column].spelling)], &[])
     }
 
     fn add(&mut self, column: Column) -> Result<()> {
@@ -219,5 +235,14 @@ impl Table {
 
     pub fn schema(&self, columns: &[usize]) -> Schema {
         Schema::new(columns.iter().map(|&column| self.columns[column].field.clone()).collect::<Fields>())
+    }
+}
+
+fn max_length(sql: &ast::DataType) -> Option<i64> {
+    use ast::DataType::{Char, Character, CharacterVarying, Varchar};
+    let (Char(length) | Character(length) | CharacterVarying(length) | Varchar(length)) = sql else { return None };
+    match length {
+        Some(ast::CharacterLength::IntegerLength { length, .. }) => i32::try_from(*length).ok().map(i64::from),
+        _ => None,
     }
 }

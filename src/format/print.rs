@@ -3,13 +3,14 @@
 use std::cell::Cell;
 use std::io::Write;
 
-use chrono::{DateTime, Datelike, NaiveDate, Timelike};
+use chrono::{DateTime, Datelike, NaiveDate, SecondsFormat, Timelike};
+use datafusion::arrow::array::timezone::Tz;
 use datafusion::arrow::array::{Array, AsArray};
 use datafusion::arrow::compute::{max, min};
 use datafusion::arrow::datatypes::*;
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 
-use crate::types::{DAY, INSTANTS, SECOND, UTC};
+use crate::types::{DAY, INSTANTS, SECOND, UTC, in_zone};
 use crate::{Error, Result};
 
 /// Appends the text of one value, which is not NULL.
@@ -74,9 +75,19 @@ pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
                 DataType::Timestamp(TimeUnit::Microsecond, Some(zone)) if **zone == *UTC => {
                     utc_timestamps(array.as_primitive::<TimestampMicrosecondType>().values(), general)
                 }
+                DataType::Timestamp(TimeUnit::Microsecond, Some(zone)) => {
+                    zoned_timestamps(array.as_primitive::<TimestampMicrosecondType>().values(), zone.parse()?, general)
+                }
                 _ => general,
             }
         }
+    })
+}
+
+fn zoned_timestamps<'a>(micros: &'a [i64], zone: Tz, general: Printer<'a>) -> Printer<'a> {
+    Box::new(move |row, out| match in_zone(micros[row], &zone) {
+        Some(time) => out.extend_from_slice(time.to_rfc3339_opts(SecondsFormat::AutoSi, true).as_bytes()),
+        None => general(row, out),
     })
 }
 

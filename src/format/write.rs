@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringViewArray};
-use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::arrow::array::timezone::Tz;
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
+use datafusion::arrow::datatypes::{DataType, SchemaRef, TimeUnit, TimestampMicrosecondType};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use weir_decode::{Convention, Dialect, Notation, Syntax};
 
@@ -12,6 +13,7 @@ use super::fault::excerpt;
 use super::nested::join;
 use super::print::{cell_text, delimited, json, write_delimited, write_json_key};
 use super::{Format, Kind, quoting};
+use crate::types::in_zone;
 use crate::{Error, Result};
 
 /// How Hive writes a time, and the only way in which it reads one.
@@ -79,14 +81,11 @@ impl TextWriter {
             DataType::Date32 if date_format.is_some() => {
                 formatted(array, FormatOptions::new().with_date_format(date_format.as_deref()))?
             }
+            DataType::Timestamp(TimeUnit::Microsecond, Some(zone)) if let Some(pattern) = timestamp_format => {
+                formatted_in_zone(array, &zone.parse()?, &pattern.replace("%#z", "%:z"))?
+            }
             DataType::Timestamp(..) if timestamp_format.is_some() => {
-                let pattern = timestamp_format.map(|pattern| pattern.replace("%#z", "%:z"));
-                formatted(
-                    array,
-                    FormatOptions::new()
-                        .with_timestamp_tz_format(pattern.as_deref())
-                        .with_timestamp_format(pattern.as_deref()),
-                )?
+                formatted(array, FormatOptions::new().with_timestamp_format(timestamp_format))?
             }
             number if number.is_numeric() && *decimal == Some(Convention::European) => {
                 let texts = cell_text(array)?.into_iter().map(|text| text.map(|text| text.replace('.', ",")));
@@ -255,6 +254,18 @@ impl Lines {
     pub fn get(&self, row: usize) -> &[u8] {
         &self.text[self.starts[row]..self.starts[row + 1] - 1]
     }
+}
+
+fn formatted_in_zone(times: &dyn Array, zone: &Tz, pattern: &str) -> Result<ArrayRef> {
+    let text = |micros| {
+        let mut text = String::new();
+        in_zone(micros, zone)
+            .and_then(|time| time.format(pattern).write_to(&mut text).ok())
+            .ok_or_else(|| Error::in_data("a time cannot be written in the table's timestamp_format"))?;
+        Ok(text)
+    };
+    let texts = times.as_primitive::<TimestampMicrosecondType>().iter().map(|micros| micros.map(text).transpose());
+    Ok(Arc::new(texts.collect::<Result<StringViewArray>>()?))
 }
 
 fn formatted(array: &dyn Array, options: FormatOptions) -> Result<ArrayRef> {

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use chrono::DateTime;
 use datafusion::arrow::array::timezone::Tz;
+use weir_decode::TimeParser;
 
-use crate::types::{DAY, UTC};
+use crate::types::{DAY, SECOND, UTC};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Edge {
@@ -58,7 +59,8 @@ impl Window {
 
     fn wall(time: i64, zone: Option<Tz>) -> i64 {
         let local = zone.zip(DateTime::from_timestamp_micros(time).filter(|_| time.abs() < i64::MAX / 4));
-        local.map_or(time, |(zone, time)| time.with_timezone(&zone).naive_local().and_utc().timestamp_micros())
+        let Some((zone, utc)) = local else { return time };
+        time + i64::from(TimeParser::offset_at(utc.naive_utc(), &zone).local_minus_utc()) * SECOND
     }
 
     fn instant(wall: i64, zone: Option<Tz>) -> i64 {

@@ -2,6 +2,7 @@
 
 mod access;
 mod client;
+mod constants;
 mod define;
 mod describe;
 mod discover;

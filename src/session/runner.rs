@@ -174,6 +174,7 @@ impl Runner {
 
     fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
         plan::check_ordering(&plan)?;
+        super::constants::check(&plan, &self.session.state())?;
         let plan = plan::mark_event_times(plan)?;
         let reads_a_stream = plan::reads_a_stream(&plan)?;
         if self.session.access != Access::Owner && reads_a_stream {

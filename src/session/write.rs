@@ -177,6 +177,7 @@ impl Resolver<'_> {
             let mut value = builder
                 .cast(value, field.data_type())
                 .map_err(|error| Error::new(format!("column `{name}`: {}", error.message())))?;
+            value = table.within_length(column, value, builder)?;
             if table.primary_key.contains(&column) || table.not_null.contains(&column) {
                 value = builder.expand(
                     "coalesce(a, raise_error(b))",

@@ -5,11 +5,10 @@ use std::io;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Date32Type, Schema, TimestampMicrosecondType};
-use datafusion::arrow::temporal_conversions::as_datetime_with_timezone;
 use rust_xlsxwriter::{Format, Workbook, Worksheet, XlsxError};
 
 use crate::format::cell_text;
-use crate::types::{DAY, UTC};
+use crate::types::{DAY, UTC, in_zone};
 use crate::{Error, Result};
 
 const SHEET_ROWS: usize = 1 << 20;
@@ -47,7 +46,7 @@ fn numbers(column: &ArrayRef, texts: &[Option<String>]) -> Result<(Vec<Option<f6
         DataType::Timestamp(_, zone) if let Some(times) = column.as_primitive_opt::<TimestampMicrosecondType>() => {
             let zone = zone.as_deref().unwrap_or(UTC).parse()?;
             let local = |micros| {
-                let local = as_datetime_with_timezone::<TimestampMicrosecondType>(micros, zone)?.naive_local();
+                let local = in_zone(micros, &zone)?.naive_local();
                 day(local.and_utc().timestamp_micros() as f64 / DAY as f64)
             };
             (times.iter().map(|time| local(time?)).collect(), shown_as("yyyy-mm-dd hh:mm:ss"))

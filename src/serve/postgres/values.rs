@@ -1,7 +1,7 @@
 //! The values that the library would encode wrongly: decimals of over 28 digits, offsets of part of an hour, years
 //! before 1, NULL intervals, and infinities.
 
-use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Offset, TimeZone, Timelike};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Timelike};
 use datafusion::arrow::array::timezone::Tz;
 use datafusion::arrow::array::{ArrayRef, AsArray, BinaryArray};
 use datafusion::arrow::compute::cast;
@@ -77,7 +77,7 @@ impl Encoding {
             return Some((micros - MICROS_TO_2000).to_be_bytes().to_vec());
         }
         let utc = DateTime::from_timestamp_micros(micros)?.naive_utc();
-        let offset = zone.map(|zone| zone.offset_from_utc_datetime(&utc).fix());
+        let offset = zone.map(|zone| weir_decode::TimeParser::offset_at(utc, &zone));
         let local: NaiveDateTime = offset.map_or(Some(utc), |offset| utc.checked_add_offset(offset))?;
         let clock =
             clock_text(u64::from(local.num_seconds_from_midnight()) * 1_000_000 + micros.rem_euclid(SECOND) as u64);

@@ -114,7 +114,7 @@ impl DatePattern {
         let mut rest = text;
         let mut found = Found::default();
         for (index, field) in self.0.iter().enumerate() {
-            // A number leaves their digits to those of fixed width right after it, as in `Mddyyyy`.
+            // A number leaves their digits to those of fixed width right after it, as in `Hmm`.
             let reserved = self.0[index + 1..].iter().map_while(Field::fixed_digits).sum();
             field.parse(&mut rest, reserved, &mut found)?;
         }
@@ -157,7 +157,7 @@ impl Field {
 
     fn fixed_digits(&self) -> Option<usize> {
         match *self {
-            Self::Number { unit: Unit::Year, min_digits: digits @ 4.., .. } | Self::Fraction { digits } => Some(digits),
+            Self::Fraction { digits } => Some(digits),
             Self::Number { min_digits, max_digits, .. } if min_digits == max_digits => Some(min_digits),
             Self::TwoDigitYear | Self::ClockHour { digits: 2, .. } => Some(2),
             _ => None,

@@ -29,7 +29,7 @@ mod sliding;
 mod template;
 mod time_operator;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use coerce::common_type;
 pub use constants::check_constants;
@@ -50,6 +50,7 @@ pub use signature::{Family, family, function_names};
 pub use time_operator::time_operands;
 
 use crate::Result;
+use crate::types::UTC;
 
 /// Builds expressions whose operands are in `schema`.
 #[derive(Clone, Copy)]
@@ -60,11 +61,13 @@ pub struct Builder<'a> {
     clauses: Option<&'a Clauses>,
     /// Whether a row on which the expression would fail gives NULL.
     lenient: bool,
+    /// Whether `zone` is not the session's, but UTC standing in for no zone.
+    is_zoneless: bool,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(schema: &'a DFSchema, zone: &'a Arc<str>) -> Self {
-        Self { schema, zone, clauses: None, lenient: false }
+        Self { schema, zone, clauses: None, lenient: false, is_zoneless: false }
     }
 
     pub fn with_clauses(self, clauses: &'a Clauses) -> Self {
@@ -73,6 +76,12 @@ impl<'a> Builder<'a> {
 
     pub fn lenient(self) -> Self {
         Self { lenient: true, ..self }
+    }
+
+    /// A builder for times without a zone. It takes them for times in UTC, whose clocks never change.
+    fn zoneless(self) -> Self {
+        static ZONE: LazyLock<Arc<str>> = LazyLock::new(|| UTC.into());
+        Self { zone: &ZONE, is_zoneless: true, ..self }
     }
 
     pub fn type_of(&self, expr: &Expr) -> Result<DataType> {

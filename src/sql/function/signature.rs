@@ -1,7 +1,7 @@
 //! The list of functions, and the choice of a signature for a call.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::logical_expr::Expr;
@@ -9,7 +9,7 @@ use datafusion::logical_expr::Expr;
 use super::Builder;
 use super::coerce::{common_type, digits};
 use super::time_operator::is_wall_clock;
-use crate::types::{UTC, sql_name, timestamp};
+use crate::types::{sql_name, timestamp};
 use crate::{Error, Result};
 
 /// How a function is called.
@@ -154,7 +154,7 @@ impl Builder<'_> {
                 .at_word(name));
         };
         let built = if OF_WALL_CLOCK.contains(&name) && is_wall_clock(&types) {
-            Builder { zone: &Arc::from(UTC), ..*self }.call_on_wall_clock(signature, arguments, &types)
+            self.zoneless().call_on_wall_clock(signature, arguments, &types)
         } else {
             self.call_signature(signature, arguments, &types)
         };
@@ -169,7 +169,7 @@ impl Builder<'_> {
         Ok(expr)
     }
 
-    /// For a builder in UTC, whose clocks never change. A time that comes out has no zone either.
+    /// For a zoneless builder. A time that comes out has no zone either.
     fn call_on_wall_clock(&self, signature: &Signature, arguments: Vec<Expr>, types: &[DataType]) -> Result<Expr> {
         let result = self.call_signature(signature, arguments, types)?;
         match self.type_of(&result)? {

@@ -1,7 +1,5 @@
 //! `+`, `-` and `*` on dates, timestamps and intervals.
 
-use std::sync::Arc;
-
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNode;
@@ -12,7 +10,7 @@ use super::kernel::arithmetic;
 use super::kernel::zone::has_clock_changes;
 use super::operator::mismatch;
 use crate::Result;
-use crate::types::{DAY, UTC, timestamp};
+use crate::types::{DAY, timestamp};
 
 /// The operands and the operator, if `expr` adds to a timestamp or subtracts from one by the wall clock.
 pub fn time_operands(expr: &Expr) -> Option<(&Expr, Operator, &Expr)> {
@@ -52,7 +50,7 @@ impl Builder<'_> {
             (Plus | Minus, time, span) if is_span(span) && !time.is_numeric() => self.shift(left, op, right),
             (Minus, a, b) if !is_span(a) && !a.is_numeric() && !b.is_numeric() => {
                 if is_wall_clock(types) {
-                    Builder { zone: &Arc::from(UTC), ..*self }.difference(left, right)
+                    self.zoneless().difference(left, right)
                 } else {
                     self.difference(left, right)
                 }

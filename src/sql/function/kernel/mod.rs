@@ -38,6 +38,9 @@ use super::template::faulty;
 use crate::Result;
 use crate::types::{sql_name, timestamp};
 
+/// Ends the name of a cast to UTC as a stand-in for no zone, which must differ from that of a cast to the session's.
+const ZONELESS: &str = "_zoneless";
+
 pub type Body = fn(&Args) -> Result<ArrayRef>;
 
 /// The type that a kernel of the function list gives.
@@ -79,7 +82,7 @@ fn listed(name: &str) -> Option<&'static Entry> {
     lists.into_iter().flatten().find(|entry| entry.0 == name)
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Kernel {
     /// With the type and the leniency where those vary, since DataFusion tells calls apart by name.
     name: String,
@@ -114,6 +117,11 @@ impl Kernel {
         call.func.inner().downcast_ref()
     }
 
+    /// For a zoneless cast, the same under the name of a plain one.
+    pub fn under_plain_name(&self) -> Option<Self> {
+        Some(Self { name: self.name.strip_suffix(ZONELESS)?.to_owned(), ..self.clone() })
+    }
+
     pub fn returns(&self) -> &DataType {
         &self.returns
     }
@@ -141,6 +149,7 @@ impl Builder<'_> {
     ) -> Expr {
         let try_ = if self.lenient { "try_" } else { "" };
         let name = match name {
+            "cast" if self.is_zoneless && returns == timestamp(self.zone) => format!("{try_}cast_timestamp{ZONELESS}"),
             "cast" | "from_json" => format!("{try_}{name}_{}", sql_name(&returns).to_lowercase()),
             _ => format!("{try_}{name}"),
         };

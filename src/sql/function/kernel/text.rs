@@ -59,6 +59,7 @@ pub const KERNELS: &[Entry] = &[
         let (text, delimiter, count) = (args.text(0), args.text(1), args.native::<i32>(2));
         args.map(|row| Ok(Some(substring_index(text(row), delimiter(row), count(row)))))
     }),
+    ("within_length", Returns::Text, within_length),
 ];
 
 fn utf8_only(charset: &str) -> Result<()> {
@@ -77,6 +78,19 @@ fn substring(text: &str, position: i64, length: i64) -> &str {
         false => text.char_indices().nth(at.max(0) as usize).map_or(text.len(), |(offset, _)| offset),
     };
     &text[offset(start)..offset(start + length.max(0))]
+}
+
+/// A text for a column of limited length. As in Spark, spaces past the limit are dropped.
+fn within_length(args: &Args) -> Result<ArrayRef> {
+    let (text, limit, column) = (args.text(0), args.native::<i64>(1), args.text(2));
+    args.map(|row| {
+        let kept = substring(text(row), 1, limit(row));
+        if text(row)[kept.len()..].bytes().all(|byte| byte == b' ') {
+            return Ok(Some(kept));
+        }
+        Err(Error::new(format!("`{}` takes at most {} characters", column(row), limit(row)))
+            .with_help("declare it as STRING, or shorten the text with left(…)"))
+    })
 }
 
 /// What comes before the `count`th delimiter, or after it if they are counted from the end. They may overlap.

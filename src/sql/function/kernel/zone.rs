@@ -1,10 +1,10 @@
 //! Instants to wall-clock times and back, and arithmetic on the wall clock.
 
-use chrono::{DateTime, Datelike, FixedOffset, Months, NaiveDateTime, TimeDelta};
+use chrono::{DateTime, FixedOffset, Months, NaiveDateTime, TimeDelta};
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::array::timezone::Tz;
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano};
-use weir_decode::{TimeParser, local_to_utc};
+use weir_decode::local_to_utc;
 
 use super::time::out_of_range;
 use super::{Args, Entry, Returns};
@@ -72,9 +72,7 @@ pub fn has_clock_changes(zone: &str) -> bool {
 
 /// An instant with the offset that `zone` has then.
 pub fn in_zone(micros: i64, zone: &Tz) -> Result<DateTime<FixedOffset>> {
-    let time = DateTime::from_timestamp_micros(micros).filter(|time| time.year().abs() < 262_000);
-    let time = time.ok_or_else(out_of_range)?;
-    Ok(time.with_timezone(&TimeParser::offset_at(time.naive_utc(), zone)))
+    crate::types::in_zone(micros, zone).ok_or_else(out_of_range)
 }
 
 /// What the clocks of `zone` show at an instant.

@@ -31,6 +31,7 @@ pub use sizes::SizeChecked;
 pub use sizes::{Allowance, ResultBudget};
 
 use super::constants::is_constant;
+use super::kernel::Kernel;
 
 /// A function that gives the value of its one argument, or one that SQL takes for the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -202,6 +203,9 @@ pub fn as_written(expr: Expr) -> Expr {
         (Some((_, value)), _) => value.clone(),
         (None, Expr::ScalarFunction(call)) if ["wall_clock", "whole_days", "within_length"].contains(&call.name()) => {
             call.args[0].clone()
+        }
+        (None, Expr::ScalarFunction(call)) if let Some(cast) = Kernel::of(call).and_then(Kernel::under_plain_name) => {
+            ScalarUDF::from(cast).call(call.args.clone())
         }
         _ => expr,
     }
