@@ -237,6 +237,13 @@ impl Decoder {
         Ok(quiet.decode(&[lines, b"\n"].concat(), None, Part { is_last: true, ..Part::start(name) })?.layout)
     }
 
+    /// Whether whole `lines` end inside a quoted cell.
+    pub fn ends_in_open_quote(&self, lines: &[u8]) -> bool {
+        let mut index = weir_decode::Index::default();
+        index.build(lines, self.format.syntax);
+        index.record_ends().last() != Some(lines.len())
+    }
+
     /// Makes one bad record of `bytes`, which are no text for this `cause`.
     fn refuse(&self, bytes: &[u8], cause: &'static str) -> Result<Block> {
         let layout = Layout { binary: Some(cause), ..(*self.usual_layout()).clone() };

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use crate::support::{Folder, Process};
+use crate::support::{Folder, Process, eventually};
 
 /// Runs `sql` until it has read all of `input` from a pipe.
 fn piped(folder: &Folder, sql: &str, input: &[u8]) -> Process {
@@ -59,6 +59,16 @@ fn skipped_lines_stay_skipped_when_a_stream_goes_on() {
     folder.append("in.csv", "2;yew\n");
     folder.start(&["run", "job.sql", "--drain"]).exits(0);
     assert_eq!(folder.job("SELECT * FROM 'out/'", &[]).exits(0).rows(), ["oak,1", "yew,2"]);
+}
+
+#[test]
+fn a_followed_file_with_no_line_like_a_row_is_not_awaited_in_silence() {
+    let folder = Folder::new();
+    let sql = "CREATE STREAM s (n INT) WITH (location = 'in.csv'); SELECT * FROM s";
+    let job = folder.write("in.csv", "0,1\n1,1\n").job(sql, &["--rejects", "rejects"]);
+    eventually(|| (folder.read("rejects").matches("2 cells").count() == 2).then_some(()), || job.stderr());
+    folder.append("in.csv", "n\n7\n");
+    job.await_rows(&["7"]);
 }
 
 #[test]

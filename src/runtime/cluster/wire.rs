@@ -83,6 +83,7 @@ pub struct SentTable {
 struct Inferred {
     kind: Kind,
     delimiter: u8,
+    escape: Option<u8>,
     header: Option<bool>,
     has_optional_columns: bool,
     has_decimal_commas: bool,
@@ -128,6 +129,7 @@ impl SentTable {
             inferred: Inferred {
                 kind: format.kind,
                 delimiter: format.syntax.delimiter,
+                escape: format.syntax.escape,
                 header: format.header,
                 has_optional_columns: format.has_optional_columns,
                 has_decimal_commas: format.notation.decimal == Some(Convention::European),
@@ -146,6 +148,7 @@ impl SentTable {
             options.set_kind(inferred.kind);
         }
         let format = &mut options.format;
+        format.syntax.escape = inferred.escape;
         (format.syntax.delimiter, format.header, format.has_optional_columns) =
             (inferred.delimiter, inferred.header, inferred.has_optional_columns);
         (format.notation.is_guessed, format.blank_columns, options.is_sampled) =

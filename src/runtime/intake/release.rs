@@ -103,13 +103,15 @@ impl<W: Work> Intake<W> {
         if ends_in_return {
             lines.push(b'\n');
         }
+        // Lines that are like no row wait too, since they may be titles above a header.
+        let awaits_header = input.layout.is_none() && !self.reader.decoder.ends_in_open_quote(&lines);
         let mut received = self.made_up(id, lines, arrived)?;
         received.setting.last = is_overdue;
         let mut decoded = self.decode_in_turn(&received)?;
         let read = &mut decoded.read;
         // A buffered writer may pause anywhere, even in a cell of several lines. Then only rows below the quote show
         // that it is a stray one.
-        let may_be_buffered = self.has_files || !half_line.is_empty();
+        let may_be_buffered = !awaits_header && (self.has_files || !half_line.is_empty());
         let is_convincing = !is_overdue || !read.spans.is_empty() || (!may_be_buffered && !read.bad.is_empty());
         if !read.rest.is_empty() || !is_convincing {
             return Ok(None);
