@@ -262,6 +262,7 @@ impl Checkpoint {
         })?;
         destination.rehearse(table, &[])?;
         let (writes, parts) = stored.map(|sink| (sink.writes, sink.parts.clone())).unwrap_or_default();
+        parts.check_edit(&destination, table)?;
         let sink = SinkRecord { destination, writes, parts, staged: None };
         self.sinks.push((sink, table.clone()));
         Ok((self.sinks.len() - 1, stored.is_none()))

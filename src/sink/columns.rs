@@ -30,6 +30,9 @@ pub struct FileSchema {
     /// The options that the files must also be read with, each with its value.
     options: Vec<(String, String)>,
     extension: String,
+    /// The columns that only older files have. If one comes back, its type must still go with those.
+    #[serde(default)]
+    dropped: Vec<(String, String)>,
 }
 
 fn in_sql(fields: &Fields) -> Vec<(String, String)> {
@@ -64,7 +67,16 @@ impl FileSchema {
             partitions: in_sql(&split.partitions),
             options: options.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
             extension: split.options.extension(),
+            dropped: Vec::new(),
         }
+    }
+
+    /// The schema of `split`, for a job whose files so far were written with this one.
+    pub fn followed_by(&self, split: &Split) -> Self {
+        let mut next = Self::of(split);
+        let known = self.dropped.iter().chain(&self.columns);
+        next.dropped = known.filter(|(name, _)| next.columns.iter().all(|it| it.0 != *name)).cloned().collect();
+        next
     }
 
     /// Why the rows of `split` cannot join files that were written with this, if they cannot.
@@ -82,7 +94,8 @@ impl FileSchema {
             let old = names(&self.columns);
             return Some(format!("its files have the columns ({old}), and the table has ({})", names(&new.columns)));
         }
-        type_conflict(&self.columns, &new.columns).or_else(|| type_conflict(&self.partitions, &new.partitions))
+        type_conflict(&[&self.columns[..], &self.dropped].concat(), &new.columns)
+            .or_else(|| type_conflict(&self.partitions, &new.partitions))
     }
 }
 

@@ -20,6 +20,7 @@ mod shape;
 mod split;
 mod sqlite;
 mod streamed;
+mod swap;
 mod workbook;
 
 pub use commit::{Journal, new_stem};

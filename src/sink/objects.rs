@@ -14,10 +14,11 @@ use tempfile::TempDir;
 use super::commit::{Journal, new_stem, not_own};
 use super::files::FileSink;
 use super::mark::{self, StoredMark, is_mark};
-use super::parts::{JOB_DIRECTORY, Parts, Swap, check_turn};
+use super::parts::Parts;
 use super::place::{Place, key};
 use super::split::Split;
 use super::streamed::{Mark, Output};
+use super::swap::{JOB_DIRECTORY, Swap};
 use super::{Replace, Sink, write_failure};
 use crate::Result;
 use crate::catalog::Table;
@@ -222,7 +223,7 @@ pub fn stage(store: &Store, parts: &mut Parts, split: &Split, job: &str, output:
 
 pub fn apply(store: &Store, swap: &Swap, mark: &Mark) -> io::Result<()> {
     let place = Place::Store(store);
-    let present = check_turn(place, JOB_DIRECTORY.as_ref(), mark)?;
+    let present = swap.check_turn(place, JOB_DIRECTORY.as_ref(), mark)?;
     let (staged, finished): (Vec<_>, Vec<_>) =
         swap.renames.iter().cloned().partition(|(from, _)| from.starts_with(JOB_DIRECTORY));
     carry_out(store, &Journal { renames: Vec::new(), removals: swap.removals.clone() })?;

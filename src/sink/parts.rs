@@ -12,25 +12,20 @@ use serde::{Deserialize, Serialize};
 use super::columns::{FileSchema, conflict_with_file, conflict_with_files, refusal};
 use super::commit::{Journal, not_own};
 use super::encode::Encoder;
-use super::mark::{self, StoredMark, is_mark};
+use super::mark::{self, is_mark};
 use super::place::Place;
 use super::split::Split;
 use super::streamed::{Destination, Mark, Output};
+use super::swap::{APPLYING, Swap, directories, lost};
 use crate::Error;
-use crate::checkpoint::START_OVER;
-use crate::disk::{
-    Settling, append_at, lock_directory, make_directory, parent, sync_directory, take_place, unless_absent,
-};
+use crate::catalog::Table;
+use crate::disk::{Settling, lock_directory, make_directory, parent, sync_directory, unless_absent};
 use crate::format::Kind;
 use crate::source::{FileEntry, REPLACEABLE};
 use crate::types::{self, HOUR};
 
 /// A file of a directory grows until it has this size, or is an hour old.
 const PART_BYTES: u64 = 1 << 20;
-
-/// The directory of a job's mark and its staged files.
-pub(super) const JOB_DIRECTORY: &str = "_weir-job";
-const APPLYING: &str = "applying";
 
 /// What a job remembers of its files. Paths are from the table's directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -59,26 +54,6 @@ pub struct Parts {
     schema: Option<FileSchema>,
 }
 
-/// How staged files take their places.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Swap {
-    pub(super) removals: Vec<PathBuf>,
-    pub(super) renames: Vec<(PathBuf, PathBuf)>,
-    /// For one large file, where the staged bytes replace the rest of it.
-    append_at: Option<u64>,
-}
-
-/// The directory that `destination` is in or is, and from there the one for the mark and the staged files.
-fn directories(destination: &Destination) -> (&Path, PathBuf) {
-    match destination {
-        Destination::File(path) => {
-            (parent(path), format!("{JOB_DIRECTORY}-{}", path.file_name().unwrap_or_default().display()).into())
-        }
-        Destination::Directory(path) => (path, JOB_DIRECTORY.into()),
-        Destination::Sqlite { .. } | Destination::Server(_) => (Path::new(""), PathBuf::new()),
-    }
-}
-
 pub fn mark(destination: &Destination) -> io::Result<Option<Mark>> {
     let (root, own) = directories(destination);
     Ok(mark::find(Place::Disk(root), &own)?.map(|stored| stored.mark))
@@ -89,22 +64,6 @@ pub fn is_as_written(path: &Path) -> Option<bool> {
     let own = directories(&Destination::File(path.into())).1;
     let stored = mark::find(Place::Disk(parent(path)), &own).ok()??;
     Some(stored.size? == path.metadata().ok().filter(|it| it.len() > 0)?.len())
-}
-
-/// The error for a table that was deleted or replaced while its job ran.
-fn lost(table: impl std::fmt::Display) -> io::Error {
-    let error = Error::in_data(format!("{table} no longer holds what this job wrote"));
-    io::Error::other(error.with_help(format!("put back what was lost; or {START_OVER}")))
-}
-
-/// Fails unless the table's mark is the one before `next`. Gives the names in the job's `own` directory.
-pub(super) fn check_turn(place: Place, own: &Path, next: &Mark) -> io::Result<Vec<String>> {
-    let names = place.names_in(own)?;
-    match mark::read(place, own, &names)? {
-        None if next.writes == 1 => Ok(names),
-        Some(found) if found.mark.job == next.job && found.mark.writes + 1 == next.writes => Ok(names),
-        _ => Err(lost(place)),
-    }
 }
 
 pub fn take_back(destination: &Destination, job: &str) -> io::Result<()> {
@@ -194,11 +153,14 @@ impl Parts {
         }
         self.writes = Some(writes + 1);
 
-        let schema = FileSchema::of(split);
+        let schema = match &self.schema {
+            Some(old) if self.has_final_rows() => old.followed_by(split),
+            _ => FileSchema::of(split),
+        };
         if self.schema.as_ref() == Some(&schema) {
             return Ok(());
         }
-        let has_final_rows = self.count > 0 || self.sizes.0 > 0;
+        let has_final_rows = self.has_final_rows();
         let conflict = match (&self.schema, file) {
             (Some(old), _) if has_final_rows => old.conflict(split),
             (_, Some(path)) if has_final_rows => {
@@ -219,6 +181,21 @@ impl Parts {
         Ok(())
     }
 
+    fn has_final_rows(&self) -> bool {
+        self.count > 0 || self.sizes.0 > 0
+    }
+
+    /// Fails if `table` has been edited so that its rows do not go with those that the job wrote to `destination`.
+    pub fn check_edit(&self, destination: &Destination, table: &Table) -> crate::Result<()> {
+        if let Some(old) = &self.schema
+            && self.has_final_rows()
+            && let Some(cause) = old.conflict(&Split::new(table)?)
+        {
+            return Err(destination.failed()(refusal(destination, &cause)));
+        }
+        Ok(())
+    }
+
     /// Whether any of the files that `job` wrote is still at `place`. Others may have been archived.
     pub(super) fn has_files_in(&self, place: Place, job: &str) -> io::Result<bool> {
         let unplaced = self.growing.values().filter(|(name, _)| !place.can_hold(name)).count() as u64;
@@ -227,7 +204,7 @@ impl Parts {
             return Ok(true);
         }
         match self.newest.as_ref().or(open) {
-            Some(name) if place.exists(name)? => Ok(true),
+            Some(name) if place.size(name)?.is_some() => Ok(true),
             _ => Ok(!place.files_of(job)?.is_empty()),
         }
     }
@@ -248,7 +225,9 @@ impl Parts {
         let put = |swap: &mut Swap, name: &Path, old, batches| {
             let staged = own.join(swap.renames.len().to_string());
             swap.renames.push((staged.clone(), name.to_owned()));
-            write_part(&root.join(staged), old, split, batches)
+            let size = write_part(&root.join(&staged), old, split, batches)?;
+            swap.sizes.insert(staged, size);
+            io::Result::Ok(size)
         };
         if let Some(open) = output.open {
             swap.removals = std::mem::take(&mut self.open);
@@ -339,7 +318,7 @@ impl Parts {
         }
         self.sizes.1 = before + file.stream_position()?;
         file.sync_all()?;
-        Ok(Swap { append_at: (!is_small).then_some(settled), ..Swap::default() })
+        Ok(Swap { append_at: (!is_small).then_some(settled), file_size: Some(self.sizes.1), ..Swap::default() })
     }
 
     pub fn is_intact(&self, destination: &Destination, job: &str) -> io::Result<bool> {
@@ -348,30 +327,5 @@ impl Parts {
             Destination::File(path) => path.metadata().map_or(0, |it| it.len()) == self.sizes.1,
             _ => self.has_files_in(Place::Disk(root), job)?,
         })
-    }
-}
-
-impl Swap {
-    pub fn apply(&self, destination: &Destination, mark: &Mark) -> io::Result<()> {
-        let (root, own) = directories(destination);
-        let present = check_turn(Place::Disk(root), &own, mark)?;
-        make_directory(&root.join(&own))?;
-        let _lock = lock_directory(root)?;
-        let staged = root.join(&own).join("0");
-        match (destination, self.append_at) {
-            (Destination::File(path), Some(at)) => append_at(path, at, &mut File::open(&staged)?)?,
-            (Destination::File(path), None) => {
-                unless_absent(take_place(&staged, path))?;
-                sync_directory(root)?;
-            }
-            _ => {
-                // Rows that have become final go from among the open ones first, so that none shows twice.
-                Journal { renames: Vec::new(), removals: self.removals.clone() }.carry_out(root)?;
-                Journal { renames: self.renames.clone(), removals: Vec::new() }.carry_out(root)?;
-            }
-        }
-        let size = if let Destination::File(path) = destination { Some(path.metadata()?.len()) } else { None };
-        mark::write(Place::Disk(root), &own, present, &StoredMark { mark: mark.clone(), size })?;
-        unless_absent(fs::remove_file(root.join(own).join(APPLYING))).map(drop)
     }
 }

@@ -112,10 +112,11 @@ impl Place<'_> {
         }
     }
 
-    pub fn exists(self, name: &Path) -> io::Result<bool> {
+    /// `None` if there is no such file.
+    pub fn size(self, name: &Path) -> io::Result<Option<u64>> {
         match self {
-            Self::Disk(root) => root.join(name).try_exists(),
-            Self::Store(store) => Ok(store.find(&key(name))?.is_some()),
+            Self::Disk(root) => Ok(unless_absent(root.join(name).metadata())?.map(|metadata| metadata.len())),
+            Self::Store(store) => Ok(store.find(&key(name))?.map(|object| object.size)),
         }
     }
 

@@ -12,10 +12,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use self::pending::{PendingWrite, Refusals, RefusedRow};
-use super::parts::{self, Parts, Swap};
+use super::parts::{self, Parts};
 use super::server::Server;
 use super::shape::Shape;
 use super::split::Split;
+use super::swap::Swap;
 use super::{check_writable, sqlite, write_failure};
 use crate::catalog::Table;
 use crate::format::Kind;

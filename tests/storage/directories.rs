@@ -219,6 +219,21 @@ fn an_edit_of_the_columns_goes_on_or_can_be_undone() {
 }
 
 #[test]
+fn a_column_that_comes_back_keeps_its_type() {
+    let folder = Folder::new();
+    let job = |columns: &str, picked: &str| {
+        let table = format!("CREATE TABLE o ({columns}) WITH (location = 'o/', format = 'json');");
+        format!("{STREAM} {table} INSERT INTO o SELECT {picked} FROM s")
+    };
+    folder.write("in.csv", "1,oak\n").job(&job("n INT, k STRING", "n, k"), &["--drain"]).exits(0);
+    folder.append("in.csv", "2,elm\n");
+    folder.job(&job("n INT", "n"), &["--drain"]).exits(0);
+    // A following job does not wait for a row to say so.
+    folder.job(&job("n INT, k INT", "n, n"), &[]).fails_with(&["`k` is STRING"]);
+    folder.job(&job("n INT, k STRING", "n, k"), &["--drain"]).exits(0);
+}
+
+#[test]
 fn an_insert_must_go_with_the_files_that_stay() {
     let folder = Folder::new();
     folder.write("theirs/a.csv", "n,k,m\n1,oak,1\n").write("bare.csv", "1,oak\n");
