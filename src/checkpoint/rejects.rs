@@ -47,7 +47,7 @@ impl Rejects {
 
 impl Addition {
     pub fn apply(&self) -> Result<()> {
-        self.with_file(|file| file.write_all(&[&self.lines.0[..], &self.open.0].concat()))
+        self.with_file(|file| file.write_all(&self.lines.0).and_then(|()| file.write_all(&self.open.0)))
     }
 
     /// Adds the lines that a crash kept out, and takes the open ones back.

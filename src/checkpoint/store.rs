@@ -78,9 +78,15 @@ impl Store {
 }
 
 fn put_record(record: &Record, out: &mut Vec<u8>) -> io::Result<()> {
-    let (start, manifest) = (out.len(), serde_json::to_vec(&record.manifest)?);
-    out.extend([0; 12]);
-    for part in [&manifest].into_iter().chain(&record.blobs) {
+    let start = out.len();
+    // The record's length and checksum, and the manifest's length, are filled in once they are known.
+    out.extend([0; 12 + 8]);
+    // It is written in place, since it may hold megabytes of rejects and half lines.
+    let manifest_start = out.len();
+    serde_json::to_writer(&mut *out, &record.manifest)?;
+    let manifest_length = (out.len() - manifest_start) as u64;
+    out[manifest_start - 8..manifest_start].copy_from_slice(&manifest_length.to_le_bytes());
+    for part in &record.blobs {
         out.extend((part.len() as u64).to_le_bytes());
         out.extend_from_slice(part);
     }

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weir_decode::{Layout, line_at};
+use weir_decode::{Layout, RECORD_LIMIT, line_at};
 
 use crate::Result;
 use crate::disk::Blob;
 use crate::format::Decoder;
 use crate::source::Position;
+
+/// A record this long gets room for the longest at once, since each step of growing would leave a copy behind.
+const LONG_RECORD_BYTES: usize = 1 << 20;
 
 pub struct Input {
     pub name: Arc<str>,
@@ -154,6 +157,9 @@ impl Input {
             self.line += u64::from(!self.skipping);
         }
         let mut joined = std::mem::take(&mut self.carry);
+        if joined.len() >= LONG_RECORD_BYTES {
+            joined.reserve_exact(RECORD_LIMIT.saturating_sub(joined.len()));
+        }
         joined.extend_from_slice(bytes);
         joined
     }
