@@ -189,12 +189,8 @@ impl Error {
             return Self::new(format!("not supported: {what}"));
         };
         match dump.split(|letter: char| !letter.is_alphanumeric()).next().unwrap_or_default() {
-            "InSubquery" | "Exists" => Self::new("IN (query) and EXISTS work only as conditions of WHERE and HAVING")
-                .with_help("write a LEFT JOIN, or (SELECT count(*) …) > 0"),
-            "OuterReferenceColumn" => Self::new("this subquery cannot use a column of the query around it")
-                .with_help("write a join, or LATERAL VIEW"),
-            "ScalarSubquery" => {
-                Self::new("this subquery can be tied to the query around it only by `=`").with_help("write a join")
+            "InSubquery" | "Exists" | "OuterReferenceColumn" | "ScalarSubquery" => {
+                Self::new("a subquery cannot stand here").with_help("compute it in FROM, and join it")
             }
             "Lambda" => Self::new("this function takes no lambda").at_word("->"),
             node => Self::new(format!("weir has no {}", node.to_uppercase())).at_word(node),
@@ -220,10 +216,6 @@ impl From<DataFusionError> for Error {
                 SchemaError::AmbiguousReference { field } => Self::new(format!("`{}` is ambiguous", field.name))
                     .with_help("put its table's name before it")
                     .at_word(&field.name),
-                SchemaError::DuplicateUnqualifiedField { name } if name.ends_with(')') => {
-                    Self::new("two calls differ only in a cast that loses nothing")
-                        .with_help("give both the same argument, and cast the result")
-                }
                 other => Self::new(other.to_string()),
             },
             DataFusionError::NotImplemented(what) => Self::unsupported(what),
@@ -232,15 +224,6 @@ impl From<DataFusionError> for Error {
                 ArrowError::CastError(cause) | ArrowError::ParseError(cause) => cause.clone(),
                 other => other.to_string(),
             }),
-            DataFusionError::Plan(cause)
-                if let Some((_, rest)) = cause.split_once("must be in GROUP BY or an aggregate function")
-                    && let Some(column) = rest.split('"').nth(1) =>
-            {
-                let name = column.rsplit('.').next().unwrap_or(column);
-                Self::new(format!("`{name}` is neither in GROUP BY nor in an aggregate"))
-                    .with_help(format!("group by it too, or write any_value({name})"))
-                    .at_word(name)
-            }
             other => Self::new(other.message()),
         };
         match first.diagnostic().and_then(|diagnostic| diagnostic.span) {

@@ -42,6 +42,7 @@ mod sink;
 mod source;
 mod sql;
 mod types;
+mod workarounds;
 
 pub use datafusion::arrow;
 pub use error::{Error, Place, Result};

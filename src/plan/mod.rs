@@ -28,7 +28,7 @@ pub use expression::nullable;
 pub use meaning::meaning;
 pub use ordering::check_ordering;
 pub use outline::{Outline, StepFigures};
-pub use prepare::{guard_conditions, keep_sorts_under_aggregates, mark_event_times, relations};
+pub use prepare::{keep_sorts_under_aggregates, mark_event_times, relations};
 pub use pushdown::{copy_statement, postgres_type};
 pub use rerun::Slot;
 pub use scan::{ScanPlan, missing_time_cause};

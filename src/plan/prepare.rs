@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, Sort, lit, when};
+use datafusion::logical_expr::{Expr, LogicalPlan, Sort};
 
 use crate::Result;
 use crate::catalog::Relation;
-use crate::sql::{WindowFunction, may_fail};
+use crate::sql::WindowFunction;
 
 /// Every table and stream that `plan` reads.
 pub fn relations(plan: &LogicalPlan) -> Result<Vec<Relation>> {
@@ -61,29 +60,6 @@ fn mark(
         // Below a filter, a row with no time may be one that the query drops on purpose.
         _ => Ok(Transformed::no(plan)),
     }
-}
-
-/// Makes `AND` and `OR` skip a right side that can fail, on the rows that the left side decides.
-///
-/// DataFusion evaluates both, so `b <> 0 AND a / b > 1` would fail. This must follow its optimiser,
-/// which needs to see the plain conditions.
-pub fn guard_conditions(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let guard = |expr: Expr| match &expr {
-        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) if may_fail(right) => {
-            let decisive = *op == Operator::Or;
-            let decided = if decisive { left.clone().is_true() } else { left.clone().is_false() };
-            Ok(Transformed::yes(when(decided, lit(decisive)).otherwise(expr)?))
-        }
-        _ => Ok(Transformed::no(expr)),
-    };
-    let guard_node = |node: LogicalPlan| {
-        let names = NamePreserver::new(&node);
-        node.map_expressions(|expr| {
-            let name = names.save(&expr);
-            Ok(expr.transform_up(guard)?.update_data(|expr| name.restore(expr)))
-        })
-    };
-    Ok(plan.transform_up_with_subqueries(guard_node)?.data)
 }
 
 /// Keeps a subquery's `ORDER BY` where `collect_list`, `first` or `last` above it would see the order.

@@ -147,6 +147,9 @@ impl Resolver<'_> {
             Ok(it) if !is_table && holds_own_rows(&it) => {
                 Err(Error::new(format!("`{}` is a table", it.name)).with_help("write DROP TABLE").at_word(&it.name))
             }
+            Ok(it) if is_table && it.create.kind == ObjectKind::View && !it.create.temporary => {
+                Err(Error::new(format!("`{}` is a view", it.name)).with_help("write DROP VIEW").at_word(&it.name))
+            }
             found => self.remove(&found?),
         }
     }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::optimizer::{Optimizer, OptimizerContext};
-use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::optimizer::OptimizerContext;
 use datafusion::prelude::SessionConfig;
 
 use crate::Result;
-use crate::plan::guard_conditions;
 use crate::runtime::{BySize, Pool, Shared};
+use crate::sql::{ResultBudget, SafeguardConstants, safeguard_plan};
 use crate::types::{UTC, parse_zone};
+use crate::workarounds::{self, with_chains_folded};
 
 pub fn build(shared: &Shared) -> Result<SessionState> {
     let threads = shared.options.threads.get();
@@ -23,15 +23,17 @@ pub fn build(shared: &Shared) -> Result<SessionState> {
     settings.execution.time_zone = Some(UTC.to_owned());
     settings.execution.skip_physical_aggregate_schema_check = true;
     settings.execution.sort_spill_reservation_bytes = (pool / (16 * threads)).min(10 << 20);
-    settings.sql_parser.enable_subquery_sort_elimination = false;
-    settings.sql_parser.collect_spans = true;
     settings.sql_parser.default_null_ordering = "nulls_min".to_owned();
+    settings.extensions.insert(ResultBudget::new(shared.memory_limit, threads));
+    let mut logical_rules = workarounds::logical_rules();
+    logical_rules.insert(0, Arc::new(SafeguardConstants));
     let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(Pool::new(pool))).build_arc()?;
-    let mut rules = PhysicalOptimizer::new().rules;
+    let mut rules = workarounds::physical_rules();
     let by_size =
         Arc::new(BySize { memory_limit: shared.memory_limit, is_distributed: shared.options.cluster.is_some() });
     rules.iter_mut().filter(|rule| rule.name() == "join_selection").for_each(|rule| *rule = by_size.clone());
     let mut state = SessionStateBuilder::new()
+        .with_optimizer_rules(logical_rules)
         .with_physical_optimizer_rules(rules)
         .with_config(config)
         .with_runtime_env(runtime)
@@ -50,12 +52,17 @@ pub fn in_time_zone(state: &SessionState, zone: &str) -> Result<SessionState> {
 
 /// Optimises a streaming plan, leaving out what would add state to it or freeze its clock.
 pub fn optimize_streaming(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
-    let plan = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?;
     let rules = state.optimizers().iter().filter(|rule| rule.name() != "single_distinct_aggregation_to_group_by");
     let mut settings = state.config_options().as_ref().clone();
     // As a join, a subquery can change as its stream does.
     settings.optimizer.enable_physical_uncorrelated_scalar_subquery = false;
     let context = OptimizerContext::new_with_config_options(settings.into());
     let context = context.without_query_execution_start_time();
-    guard_conditions(Optimizer::with_rules(rules.cloned().collect()).optimize(plan, &context, |_, _| {})?)
+    let zone = state.config_options().execution.time_zone.as_deref().unwrap_or(UTC).into();
+    let plan = workarounds::require_one_row(plan, &zone)?;
+    let optimize = |plan| {
+        let plan = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?;
+        workarounds::optimize_moving_fields(plan, rules.cloned().collect(), &context)
+    };
+    safeguard_plan(with_chains_folded(plan, optimize)?)
 }

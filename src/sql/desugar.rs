@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::*;
 
-use super::function::{Family, family, function_names};
+use super::function::{family, function_names};
+use super::generator::GENERATORS;
 use super::typed::{LISTED, Mark, mark, unmark_number};
 use super::window::arguments;
 use crate::{Error, Result};
@@ -96,12 +97,7 @@ pub fn plain(expr: Expr) -> Result<Expr> {
             format: None,
         },
         Expr::CompoundFieldAccess { root, mut access_chain } => {
-            // The names before the first subscript are those of a table and a column.
-            let path = access_chain
-                .iter()
-                .take_while(|it| matches!((&*root, it), (Expr::Identifier(_), AccessExpr::Dot(_))))
-                .count();
-            names_as_fields(&mut access_chain[path..]);
+            names_as_fields(&mut access_chain);
             Expr::CompoundFieldAccess { root, access_chain }
         }
         Expr::Like { negated, any: true, expr, pattern, escape_char } => {
@@ -116,11 +112,6 @@ pub fn plain(expr: Expr) -> Result<Expr> {
             Expr::Nested(Box::new(
                 patterns.into_iter().map(like).reduce(|a, b| binary(a, BinaryOperator::Or, b)).unwrap_or(string("")),
             ))
-        }
-        Expr::AtTimeZone { .. } => {
-            return Err(Error::new("weir has no AT TIME ZONE")
-                .with_help("write from_utc_timestamp(time, zone), or SET TIME ZONE")
-                .at_word("zone"));
         }
         Expr::Lambda(mut lambda) => {
             let parameters: Vec<_> = lambda.params.iter().map(|it| it.name.value.to_lowercase()).collect();
@@ -223,9 +214,7 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
             mark(string(format!("{digits}{}", if *long { "L" } else { "" })), Mark::Number)
         }
         Expr::Value(ValueWithSpan { value: Value::DoubleQuotedString(_), .. }) => mark(expr, Mark::DoubleQuoted),
-        Expr::Interval(Interval { value: operand, .. })
-        | Expr::AnyOp { right: operand, .. }
-        | Expr::AllOp { right: operand, .. } => {
+        Expr::Interval(Interval { value: operand, .. }) => {
             if let Expr::BinaryOp { left, op: BinaryOperator::Custom(_), .. } = operand.as_ref() {
                 *operand = left.clone();
             }
@@ -238,18 +227,15 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
                 return Ok(expr);
             }
             let refuse = |cause: &str| Err(Error::new(format!("function `{name}` {cause}")).at_word(&name));
-            let is_distinct =
-                matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some());
             match family(&name) {
-                None if name == "explode" => {}
+                None if GENERATORS.contains(&name.as_str()) => {
+                    return refuse("makes rows, so it must be a whole item of the select list, or follow LATERAL VIEW");
+                }
                 None if name == "to_char" => {
                     return refuse("is not in weir: write date_format(time, 'yyyy-MM-dd HH:mm')");
                 }
                 None => {
                     return Err(Error::unknown("function", &name, function_names().chain(WITH_LAMBDA.map(|it| it.0))));
-                }
-                Some(Family::Scalar) if function.over.is_some() || function.filter.is_some() || is_distinct => {
-                    return refuse("is no aggregate, so it takes no OVER, FILTER or DISTINCT");
                 }
                 Some(_) => {}
             }
@@ -259,19 +245,14 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
             function.name = vec![Ident::new(format!("{LISTED}{name}"))].into();
             mark(expr, Mark::Expression)
         }
-        Expr::Cast { .. }
-        | Expr::Case { .. }
-        | Expr::InList { .. }
-        | Expr::Like { .. }
-        | Expr::ILike { .. }
-        | Expr::InSubquery { .. }
-        | Expr::Subquery(_)
-        | Expr::Exists { .. } => mark(expr, Mark::Expression),
+        Expr::Cast { .. } | Expr::Case { .. } | Expr::InList { .. } | Expr::Like { .. } | Expr::ILike { .. } => {
+            mark(expr, Mark::Expression)
+        }
         _ => expr,
     })
 }
 
-pub fn unmark_frame(window: &mut WindowSpec) {
+fn unmark_frame(window: &mut WindowSpec) {
     let bounds = window
         .window_frame
         .iter_mut()

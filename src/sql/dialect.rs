@@ -3,11 +3,18 @@
 use std::any::TypeId;
 use std::cell::Cell;
 
-use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr};
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, UnaryOperator};
 use datafusion::sql::sqlparser::dialect::{Dialect, Precedence, SparkSqlDialect};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+
+use super::nesting::{MAX_BRACKETS, is_too_deep};
+
+/// How tightly operators bind, where `sqlparser`'s scale has another order than Spark's. On that scale `+` is 30,
+/// `&` is 23, comparisons are 20 and `LIKE` is 19.
+const SHIFT_PRECEDENCE: u8 = 25;
+const BETWEEN_PRECEDENCE: u8 = 19;
 
 thread_local! {
     /// How many more operands the parser may try. It backtracks, so a mistake deep in nested calls could take hours.
@@ -59,12 +66,34 @@ impl Dialect for Weir {
     }
 
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
-        (parser.peek_token_ref().token == Token::StringConcat).then(|| Ok(self.prec_value(Precedence::PlusMinus)))
+        match parser.peek_token_ref().token {
+            Token::StringConcat => Some(Ok(self.prec_value(Precedence::PlusMinus))),
+            Token::ShiftLeft | Token::ShiftRight => Some(Ok(SHIFT_PRECEDENCE)),
+            _ => None,
+        }
     }
 
-    fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
-        let left = ATTEMPTS.replace(ATTEMPTS.get().saturating_sub(1));
-        (left == 0).then_some(Err(ParserError::RecursionLimitExceeded))
+    fn prec_value(&self, precedence: Precedence) -> u8 {
+        match precedence {
+            Precedence::Between => BETWEEN_PRECEDENCE,
+            other => SparkSqlDialect.prec_value(other),
+        }
+    }
+
+    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        if ATTEMPTS.replace(ATTEMPTS.get().saturating_sub(1)) == 0 {
+            return Some(Err(ParserError::RecursionLimitExceeded));
+        }
+        // The parser would take `~a * b` for `~(a * b)`, and `NOT EXISTS (…) IS NULL` for `(NOT EXISTS (…)) IS NULL`.
+        let (op, precedence) = if parser.consume_token(&Token::Tilde) {
+            (UnaryOperator::BitwiseNot, Precedence::MulDivModOp)
+        } else if parser.parse_keywords(&[Keyword::NOT, Keyword::EXISTS]) {
+            parser.prev_token();
+            (UnaryOperator::Not, Precedence::UnaryNot)
+        } else {
+            return None;
+        };
+        Some(parser.parse_subexpr(self.prec_value(precedence)).map(|expr| Expr::UnaryOp { op, expr: Box::new(expr) }))
     }
 
     /// The parser's own forms of these take all that follows for their right side.
@@ -78,13 +107,17 @@ impl Dialect for Weir {
             () if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) => Expr::IsNotDistinctFrom,
             () => return None,
         };
+        // Copying `left` takes stack in proportion to its depth.
+        if is_too_deep(left) {
+            return Some(Err(ParserError::RecursionLimitExceeded));
+        }
         Some(parser.parse_subexpr(precedence).map(|right| build(Box::new(left.clone()), Box::new(right))))
     }
 }
 
 pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
     ATTEMPTS.set(20_000 + 50 * tokens.len());
-    Parser::new(&Weir).with_recursion_limit(200).with_tokens_with_locations(tokens)
+    Parser::new(&Weir).with_recursion_limit(MAX_BRACKETS).with_tokens_with_locations(tokens)
 }
 
 /// A parser of SQL that weir itself has written.

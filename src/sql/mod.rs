@@ -1,18 +1,18 @@
 //! The dialect: scripts to statements, and queries to logical plans. Nothing here does I/O.
 
+mod admit;
 mod analytics;
+mod bind;
 mod ddl;
 mod desugar;
 mod dialect;
 mod function;
 mod generator;
 mod hive;
+mod nesting;
 mod parse;
 mod planner;
-mod relation;
-mod rewrite;
 mod roles;
-mod scope;
 mod script;
 mod statement;
 mod tokens;
@@ -28,6 +28,7 @@ pub use function::{
     java_to_strftime, kernel_may_fail, limit_frames, may_fail, normalize_floats, safeguard_constants,
     safeguard_expression, safeguard_plan, time_operands,
 };
+pub use nesting::check_catalog_query;
 pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};
 pub use statement::*;

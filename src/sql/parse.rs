@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use super::statement::*;
 use super::tokens::{is_word, tokenize};
 use super::words::{expect_any, last_name, option, parenthesised, take_any, take_words, text};
-use super::{ddl, dialect, hive, roles};
+use super::{ddl, dialect, hive, nesting, roles};
 use crate::{Error, Result};
 
 const FIRST_WORDS: [&str; 16] = [
@@ -16,7 +16,42 @@ const FIRST_WORDS: [&str; 16] = [
     "load", "truncate", "grant", "revoke",
 ];
 
-pub fn parse(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
+pub fn parse(tokens: Vec<TokenWithSpan>) -> Result<Statement> {
+    let stack = nesting::stack_to_parse(tokens.iter().map(|it| &it.token))?;
+    stacker::maybe_grow(stack, stack, || {
+        let mut statement = whole_statement(tokens)?;
+        limit_depth(&mut statement)?;
+        Ok(statement)
+    })
+}
+
+/// Makes each syntax tree of `statement` shallow, or refuses it.
+fn limit_depth(statement: &mut Statement) -> Result<()> {
+    match statement {
+        Statement::Query(query, _) | Statement::Explain { query, .. } | Statement::Describe(Subject::Query(query)) => {
+            nesting::flatten(query)
+        }
+        Statement::Create(create) => {
+            for column in &mut create.columns {
+                if let ColumnDefinition::Computed(_, expr) = column {
+                    nesting::flatten(expr)?;
+                }
+            }
+            create.watermark.iter_mut().try_for_each(|(_, delay)| nesting::flatten(delay))?;
+            nesting::flatten(&mut create.query)
+        }
+        Statement::Insert(insert) => {
+            insert.partition.iter_mut().try_for_each(|(_, value)| nesting::flatten(value))?;
+            match &mut insert.rows {
+                InsertRows::Query(query, _) => nesting::flatten(query),
+                InsertRows::Files(_) | InsertRows::None => Ok(()),
+            }
+        }
+        _ => Ok(()),
+    }
+}
+
+fn whole_statement(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
     let emit = take_emit(&mut tokens)?;
     let parser = &mut dialect::parser(tokens);
     let statement = statement(parser, emit)?;
@@ -124,7 +159,8 @@ fn drop(parser: &mut Parser) -> Result<Statement> {
 fn insert(parser: &mut Parser, emit: Option<Emit>) -> Result<Insert> {
     let overwrite = expect_any(parser, &["into", "overwrite"])? == "overwrite";
     let target = if overwrite && take_any(parser, &["local directory", "directory"]).is_some() {
-        let mut options = vec![hive::directory(text(parser)?), ("format".into(), "hive".into())];
+        let mut options =
+            vec![hive::directory(text(parser)?), ("format".into(), "hive".into()), ("dialect".into(), "hive".into())];
         while hive::storage_clause(parser, &mut options)? {}
         Target::Location(options)
     } else {

@@ -1,34 +1,30 @@
 //! Gives expressions their meaning once the types of their operands are known.
 //!
-//! DataFusion shows a planner the schema only for binary operators. So the rewrite wraps calls,
+//! DataFusion shows a planner the schema only for binary operators. So the binder wraps calls,
 //! casts and literals in operators of its own, and [`Typed`] unwraps them. Inside such a wrapper a
 //! call is of a [`Placeholder`], which only carries the name and the arguments.
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{Column, DFSchema, ScalarValue, TableReference};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::functions::core::expr_fn::get_field;
-use datafusion::logical_expr::expr::{InList, Unnest};
+use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr};
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDFImpl, ColumnarValue, Expr, GetFieldAccess, LogicalPlan, LogicalPlanBuilder,
-    ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility, lit,
+    Accumulator, AggregateUDFImpl, ColumnarValue, Expr, GetFieldAccess, ScalarFunctionArgs, ScalarUDFImpl, Signature,
+    Volatility, lit,
 };
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator};
 
-use super::function::{Builder, Clauses, common_type, number};
-use super::relation::settle_types;
+use super::function::{Builder, Clauses, number};
 use crate::types::sql_name;
 use crate::{Error, Result};
 
 /// Starts the name of a call that the function list is to resolve.
 pub const LISTED: &str = "listed:";
-
-/// Starts the alias of a `USING` key that `*` is to show first. Its place follows.
-pub const LEADING: &str = "leading key ";
 
 /// What a wrapper holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,37 +33,21 @@ pub enum Mark {
     /// A number, as text.
     Number,
     DoubleQuoted,
-    /// A name, and what it means if no column has it.
-    ElseAlias,
-    /// A `USING` key that the leftmost table always has, and any place for it in `*`.
-    LeftKey,
-    /// One that a row may have from either side.
-    EitherKey,
 }
 
-const MARKS: [(Mark, &str); 6] = [
-    (Mark::Expression, "expression"),
-    (Mark::Number, "number"),
-    (Mark::DoubleQuoted, "quoted"),
-    (Mark::ElseAlias, "alias"),
-    (Mark::LeftKey, "left"),
-    (Mark::EitherKey, "either"),
-];
+const MARKS: [(Mark, &str); 3] =
+    [(Mark::Expression, "expression"), (Mark::Number, "number"), (Mark::DoubleQuoted, "quoted")];
 
 /// Wraps `expr` so that [`Typed`] gets to see it.
 pub fn mark(expr: ast::Expr, mark: Mark) -> ast::Expr {
-    mark_with(expr, mark, ast::Expr::value(ast::Value::Null))
-}
-
-pub fn mark_with(expr: ast::Expr, mark: Mark, other: ast::Expr) -> ast::Expr {
     ast::Expr::BinaryOp {
         left: Box::new(expr),
         op: BinaryOperator::Custom(MARKS[mark as usize].1.into()),
-        right: Box::new(other),
+        right: Box::new(ast::Expr::value(ast::Value::Null)),
     }
 }
 
-/// Unwraps a number, where the grammar needs to see it bare: as a position, or a frame's bound.
+/// Unwraps a number, where the grammar needs to see it bare: as a frame's bound.
 pub fn unmark_number(expr: &mut ast::Expr) {
     if let ast::Expr::BinaryOp { left, op: BinaryOperator::Custom(name), .. } = expr
         && name == MARKS[Mark::Number as usize].1
@@ -101,22 +81,6 @@ impl ExprPlanner for Typed {
                     .into());
             }
             Some((Mark::DoubleQuoted, _)) => raw.left,
-            Some((Mark::ElseAlias, _)) => match raw.left.try_as_col() {
-                Some(column) if !schema.has_column_with_unqualified_name(&column.name) => raw.right,
-                _ => raw.left,
-            },
-            Some((mark @ (Mark::LeftKey | Mark::EitherKey), _)) => {
-                let name = raw.left.qualified_name().1;
-                let mut sides: Vec<_> =
-                    schema.columns_with_unqualified_name(&name).into_iter().map(Expr::Column).collect();
-                sides.truncate(if *mark == Mark::LeftKey { 1 } else { usize::MAX });
-                let key =
-                    if sides.len() > 1 { builder.call("coalesce", sides)? } else { sides.pop().unwrap_or(raw.left) };
-                match raw.right.as_literal().and_then(ScalarValue::try_as_str).flatten() {
-                    Some(place) => key.alias(format!("{LEADING}{place}")),
-                    None => key,
-                }
-            }
             Some((Mark::Expression, _)) => resolve(raw.left, builder)?,
         }))
     }
@@ -135,22 +99,10 @@ impl ExprPlanner for Typed {
         };
         Ok(PlannerResult::Planned(subscript(raw.expr, key, Builder::new(schema, &self.0))?))
     }
-
-    fn plan_compound_identifier(
-        &self,
-        field: &Field,
-        qualifier: Option<&TableReference>,
-        path: &[String],
-    ) -> datafusion::common::Result<PlannerResult<Vec<Expr>>> {
-        let schema =
-            DFSchema::new_with_metadata(vec![(qualifier.cloned(), Arc::new(field.clone()))], Default::default())?;
-        let column = Expr::Column(Column::new(qualifier.cloned(), field.name()));
-        let builder = Builder::new(&schema, &self.0);
-        Ok(PlannerResult::Planned(path.iter().try_fold(column, |value, name| subscript(value, lit(name), builder))?))
-    }
 }
 
-fn subscript(value: Expr, key: Expr, builder: Builder) -> Result<Expr> {
+/// A field of a struct, or an item of an array or a map.
+pub fn subscript(value: Expr, key: Expr, builder: Builder) -> Result<Expr> {
     match (builder.type_of(&value)?, key.as_literal().and_then(ScalarValue::try_as_str).flatten()) {
         (DataType::Struct(fields), Some(name)) => {
             match fields.iter().find(|field| field.name().to_lowercase() == name.to_lowercase()) {
@@ -168,10 +120,7 @@ fn subscript(value: Expr, key: Expr, builder: Builder) -> Result<Expr> {
 fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
     let listed = |name: &str| name.trim_start_matches(LISTED).to_owned();
     match expr {
-        Expr::ScalarFunction(call) => match listed(call.name()).as_str() {
-            "explode" => Ok(Expr::Unnest(Unnest::new(call.args.into_iter().next().unwrap_or_default()))),
-            name => builder.call(name, call.args),
-        },
+        Expr::ScalarFunction(call) => builder.call(&listed(call.name()), call.args),
         Expr::AggregateFunction(call) => {
             let it = call.params;
             if it
@@ -222,35 +171,6 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
             // Hidden from DataFusion's simplifier, which forgets NULLs when it merges two lists.
             builder.expand("kernel.listed(a)", &[found], &[])
         }
-        Expr::ScalarSubquery(mut query) => {
-            query.subquery = settle_types(Arc::unwrap_or_clone(query.subquery), builder.zone)?.into();
-            Ok(Expr::ScalarSubquery(query))
-        }
-        Expr::InSubquery(mut test) => {
-            let inner = Arc::new(settle_types(test.subquery.subquery.as_ref().clone(), builder.zone)?);
-            test.subquery.subquery = inner.clone();
-            if let [column] = &inner.schema().columns()[..] {
-                let common = common_type(
-                    &[builder.type_of(&test.expr)?, inner.schema().field(0).data_type().clone()],
-                    builder.zone,
-                )?;
-                *test.expr = builder.cast(*test.expr, &common)?;
-                if let item @ (Expr::Cast(_) | Expr::ScalarFunction(_)) =
-                    Builder::new(inner.schema(), builder.zone).cast(column.clone().into(), &common)?
-                {
-                    test.subquery.subquery =
-                        LogicalPlanBuilder::from(inner.clone()).project([item.alias("item")])?.build()?.into();
-                }
-            }
-            Ok(Expr::InSubquery(test))
-        }
-        // An aggregate with no keys has a row even for no input, which DataFusion's join for EXISTS would miss.
-        Expr::Exists(test) => Ok(match test.subquery.subquery.as_ref() {
-            LogicalPlan::Projection(top) if matches!(top.input.as_ref(), LogicalPlan::Aggregate(it) if it.group_expr.is_empty()) => {
-                lit(!test.negated)
-            }
-            _ => Expr::Exists(test),
-        }),
         Expr::Like(mut like) => {
             *like.expr = builder.cast(*like.expr, &DataType::Utf8View)?;
             if !builder.type_of(&like.pattern)?.is_string() {

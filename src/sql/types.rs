@@ -105,7 +105,9 @@ impl TypePlanner for Types {
 /// The type that `from_json` is told of: a type, or a list of columns.
 pub fn parse_schema(text: &str, zone: &Arc<str>) -> Result<DataType> {
     let parse = |text: &str| {
-        let mut parser = dialect::parser(tokenize(text).map_err(|error| Error::new(error.message))?);
+        let tokens = tokenize(text).map_err(|error| Error::new(error.message))?;
+        super::nesting::stack_to_parse(tokens.iter().map(|it| &it.token))?;
+        let mut parser = dialect::parser(tokens);
         let sql = parser.parse_data_type()?;
         parser.expect_token(&Token::EOF)?;
         arrow_type(&sql, zone)

@@ -19,7 +19,7 @@ use super::login::VERSION;
 use super::request::PUBLIC;
 use super::rows::plain;
 use crate::catalog::{DEFAULT_SCHEMA, Definition, Entry};
-use crate::sql::ObjectKind;
+use crate::sql::{ObjectKind, check_catalog_query};
 use crate::types::sql_identifier;
 use crate::{Error, Result, Script, Session};
 
@@ -101,6 +101,7 @@ impl PgCatalog {
     }
 
     pub async fn plan(&self, sql: &str) -> Result<DataFrame> {
+        check_catalog_query(sql)?;
         let statement = self.parser.parse(sql)?.pop().ok_or_else(|| Error::new("a query is needed here"))?;
         let plan = self.context.state().statement_to_plan(Statement::Statement(Box::new(statement))).await?;
         SQLOptions::new()

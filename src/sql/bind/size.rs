@@ -1,0 +1,123 @@
+//! Limits on what a query grows to, once its views, common tables, aliases and functions are written out.
+//!
+//! A short text can stand for a huge plan. Every later pass walks all of it, and most of them by recursion.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+use crate::sql::nesting::{MAX_DEPTH, MAX_TYPE_DEPTH};
+use crate::{Error, Result};
+
+/// The most operations and names in one expression. Constants do not count.
+pub const MAX_EXPRESSION_SIZE: usize = 50_000;
+
+/// The most steps in a plan, and the most operations and names in all of them.
+const MAX_STEPS: usize = 20_000;
+const MAX_PLAN_SIZE: usize = 500_000;
+
+/// The most operations that a value may pass through, one inside another. The optimiser may merge them all.
+const MAX_OPERATION_DEPTH: usize = 4 * MAX_DEPTH;
+
+pub fn expression_too_large() -> Error {
+    Error::new(format!("written out, an expression has more than {MAX_EXPRESSION_SIZE} operations"))
+        .with_help("compute a part of it in a subquery")
+}
+
+pub fn check_expression(expr: &Expr) -> Result<()> {
+    let extent = extent(expr)?;
+    if extent.size > MAX_EXPRESSION_SIZE {
+        return Err(expression_too_large());
+    }
+    if extent.depth > MAX_OPERATION_DEPTH {
+        return Err(too_deep());
+    }
+    Ok(())
+}
+
+pub fn check_plan(plan: &LogicalPlan) -> Result<()> {
+    Totals::default().add(plan, 1, 0)
+}
+
+fn too_deep() -> Error {
+    Error::new("the query is nested too deeply, with its joins, subqueries and views")
+        .with_help("keep a part of it in a table, with CREATE TABLE … AS")
+}
+
+#[derive(Default)]
+struct Extent {
+    size: usize,
+    depth: usize,
+}
+
+fn extent(expr: &Expr) -> datafusion::common::Result<Extent> {
+    let mut whole = Extent::default();
+    let mut last_size = 0;
+    expr.apply_children(|operand| {
+        let operand = extent(operand)?;
+        whole.size = whole.size.saturating_add(operand.size);
+        whole.depth = whole.depth.max(operand.depth);
+        last_size = operand.size;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    match expr {
+        Expr::Literal(..) | Expr::Alias(_) => return Ok(whole),
+        Expr::Column(_) => return Ok(Extent { size: 1, depth: 0 }),
+        // It will become a `CASE` that tests each argument but the last, and then gives it.
+        Expr::ScalarFunction(call) if call.name() == "coalesce" => {
+            whole.size = whole.size.saturating_mul(2) - last_size
+        }
+        _ => {}
+    }
+    Ok(Extent { size: whole.size.saturating_add(1), depth: whole.depth + 1 })
+}
+
+#[derive(Default)]
+struct Totals {
+    steps: usize,
+    size: usize,
+}
+
+impl Totals {
+    /// Counts `plan`, which is `depth` steps and `operation_depth` operations below the top.
+    fn add(&mut self, plan: &LogicalPlan, depth: usize, operation_depth: usize) -> Result<()> {
+        let mut deepest = 0;
+        if !matches!(plan, LogicalPlan::Values(_)) {
+            plan.apply_expressions(|expr| {
+                let extent = extent(expr)?;
+                self.size = self.size.saturating_add(extent.size);
+                deepest = deepest.max(extent.depth);
+                Ok(TreeNodeRecursion::Continue)
+            })?;
+        }
+        self.steps += 1;
+        if self.steps > MAX_STEPS || self.size > MAX_PLAN_SIZE {
+            let limits = format!("{MAX_STEPS} steps or {MAX_PLAN_SIZE} operations");
+            return Err(Error::new(format!(
+                "with each view and WITH written out where it is read, the query has more than {limits}"
+            ))
+            .with_help("keep a part of it in a table, with CREATE TABLE … AS"));
+        }
+        let operation_depth = operation_depth + deepest;
+        if depth > MAX_DEPTH || operation_depth > MAX_OPERATION_DEPTH {
+            return Err(too_deep());
+        }
+        if deepest > 0 && plan.schema().fields().iter().any(|field| type_depth(field.data_type()) > MAX_TYPE_DEPTH) {
+            return Err(crate::sql::nesting::type_too_deep());
+        }
+        plan.apply_subqueries(|subquery| {
+            self.add(subquery, depth + 1, operation_depth)?;
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        plan.inputs().into_iter().try_for_each(|input| self.add(input, depth + 1, operation_depth))
+    }
+}
+
+fn type_depth(data_type: &DataType) -> usize {
+    match data_type {
+        DataType::List(item) => 1 + type_depth(item.data_type()),
+        DataType::Map(entries, _) => type_depth(entries.data_type()),
+        DataType::Struct(fields) => 1 + fields.iter().map(|field| type_depth(field.data_type())).max().unwrap_or(0),
+        _ => 0,
+    }
+}

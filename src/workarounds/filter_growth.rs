@@ -1,0 +1,73 @@
+//! Stops a filter from sinking through projections once that has made it large.
+//!
+//! Below a projection, a condition holds a copy of a column's expression for each use of the column. After ten
+//! subqueries that each compute `CASE WHEN v > 0 THEN v - 1 ELSE v END AS v`, that is 59,049 copies.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::utils::{conjunction, split_conjunction};
+use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+
+/// A condition may grow to this many nodes.
+const MAX_GROWN_SIZE: usize = 100;
+
+/// DataFusion's rule that pushes filters down, held to that limit.
+#[derive(Debug)]
+pub struct BoundedPushDown(pub Arc<dyn OptimizerRule + Send + Sync>);
+
+impl OptimizerRule for BoundedPushDown {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        self.0.apply_order()
+    }
+
+    fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
+        // The rule merges filters that follow one another, and moves them on in the same call.
+        let mut conditions = Vec::new();
+        let mut below = &plan;
+        while let LogicalPlan::Filter(filter) = below {
+            conditions.splice(..0, split_conjunction(&filter.predicate));
+            below = &filter.input;
+        }
+        let LogicalPlan::Projection(projection) = below else { return self.0.rewrite(plan, config) };
+        let Some(first_held) = conditions.iter().position(|condition| would_outgrow(condition, projection)) else {
+            return self.0.rewrite(plan, config);
+        };
+        // Later conditions stay too, since an earlier one may be what keeps them from failing.
+        let mut split = below.clone();
+        for part in [&conditions[..first_held], &conditions[first_held..]] {
+            if let Some(condition) = conjunction(part.iter().copied().cloned()) {
+                split = LogicalPlan::Filter(Filter::try_new(condition, Arc::new(split))?);
+            }
+        }
+        Ok(Transformed::yes(split))
+    }
+}
+
+fn would_outgrow(condition: &Expr, projection: &Projection) -> bool {
+    let definition_size = |column: &Expr| {
+        let place = column.try_as_col().and_then(|column| projection.schema.maybe_index_of_column(column));
+        place.map_or(1, |place| size(&projection.expr[place], &|_| 1))
+    };
+    size(condition, &definition_size) > size(condition, &|_| 1).max(MAX_GROWN_SIZE)
+}
+
+/// The nodes of `expr`, where each column counts as `column_size` says.
+fn size(expr: &Expr, column_size: &dyn Fn(&Expr) -> usize) -> usize {
+    let mut size = 0;
+    let _ = expr.apply(|part| {
+        size += match part {
+            Expr::Alias(_) => 0,
+            Expr::Column(_) => column_size(part),
+            _ => 1,
+        };
+        Ok(TreeNodeRecursion::Continue)
+    });
+    size
+}

@@ -1,0 +1,99 @@
+//! Where DataFusion 55 gives wrong rows, or takes too long to plan, and what weir does about it.
+//!
+//! | Fault | Remedy |
+//! |---|---|
+//! | A physical filter is moved below a join by its columns' names, which both sides may have | [`physical_rules`] |
+//! | Moving a struct's field towards its table confuses the names of views and subqueries | [`logical_rules`] |
+//! | A filter that is moved below a projection repeats its expressions, which compounds | [`filter_growth`] |
+//! | A long chain of calls costs the cube of its length | [`chains`] |
+//! | Many correlated subqueries become the wrong join | [`is_simple_subquery`] |
+//! | As a join, a subquery for one value may have any number of rows | [`require_one_row`] |
+//! | Expressions that differ only in casts or brackets get the same column name | [`name_apart`] |
+//! | Sorts are moved or dropped on wrong grounds | [`sorting`] |
+//! | A recursive query may never end | [`recursion`] |
+
+mod chains;
+mod filter_growth;
+mod one_row;
+mod recursion;
+mod sorting;
+mod subqueries;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+pub use chains::with_chains_folded;
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::optimizer::{Optimizer, OptimizerConfig, OptimizerRule};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+pub use one_row::require_one_row;
+pub use subqueries::{Use, is_simple_subquery};
+
+const FIELD_RULES: [&str; 2] = ["extract_leaf_expressions", "push_down_leaf_projections"];
+
+/// DataFusion's logical rules, less those that move the fields of structs. weir's scans read whole structs anyway.
+pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
+    let mut rules = Optimizer::new().rules;
+    rules.retain(|rule| !FIELD_RULES.contains(&rule.name()));
+    for rule in rules.iter_mut().filter(|rule| rule.name() == "push_down_filter") {
+        *rule = Arc::new(filter_growth::BoundedPushDown(rule.clone()));
+    }
+    rules
+}
+
+/// Optimises with `rules`, and with those that move the fields of structs too, unless they fail on `plan`.
+///
+/// That is for streaming plans. Their joins and rankings then keep only the fields that are used, as checkpoints have them.
+pub fn optimize_moving_fields(
+    plan: LogicalPlan,
+    rules: Vec<Arc<dyn OptimizerRule + Send + Sync>>,
+    config: &dyn OptimizerConfig,
+) -> Result<LogicalPlan> {
+    let mut all = rules.clone();
+    // The last rule drops the columns that are no longer needed.
+    let place = all.len().saturating_sub(1);
+    all.splice(place..place, Optimizer::new().rules.into_iter().filter(|rule| FIELD_RULES.contains(&rule.name())));
+    let optimize = |rules| Optimizer::with_rules(rules).optimize(plan.clone(), config, |_, _| {});
+    optimize(all).or_else(|_| optimize(rules))
+}
+
+/// DataFusion's physical rules, less those that move filters. The logical rules have moved them already, and
+/// weir's scans take none.
+pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+    let mut rules = PhysicalOptimizer::new().rules;
+    rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
+    rules.insert(0, Arc::new(sorting::ForgetBelowGroupingSets));
+    // The last rule only checks the plan.
+    rules.insert(rules.len() - 1, Arc::new(sorting::RestoreSorts));
+    rules.push(Arc::new(recursion::LimitRecursion));
+    rules
+}
+
+/// Makes the column names of `exprs` differ. A call stays a call, and gets its name from aliases on its operands.
+pub fn name_apart(exprs: &mut [Expr]) -> Result<()> {
+    let columns = exprs.iter().filter(|expr| expr.try_as_col().is_some());
+    let mut taken: HashSet<_> = columns.map(|column| column.schema_name().to_string()).collect();
+    for (position, expr) in exprs.iter_mut().enumerate() {
+        if expr.try_as_col().is_some() || taken.insert(expr.schema_name().to_string()) {
+            continue;
+        }
+        let numbered = |part: Expr| {
+            let name = format!("{} #{position}", part.schema_name());
+            part.alias(name)
+        };
+        *expr = match std::mem::take(expr) {
+            call @ (Expr::AggregateFunction(_) | Expr::WindowFunction(_)) => {
+                let rename = |operand: Expr| match operand {
+                    Expr::Literal(..) => Ok(Transformed::no(operand)),
+                    _ => Ok(Transformed::yes(numbered(operand))),
+                };
+                call.map_children(rename)?.data
+            }
+            other => numbered(other),
+        };
+    }
+    Ok(())
+}

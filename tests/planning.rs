@@ -1,0 +1,81 @@
+//! Long and deep statements. Each is answered promptly, or refused by a stated limit, and none overflows a stack.
+
+use crate::support::{Folder, Process};
+
+/// Runs `sql` on a table `t` and on a stream `t`, which have the rows `v` = 1 and `v` = 2.
+fn runs(sql: &str) -> [Process; 2] {
+    ["TABLE", "STREAM"].map(|kind| {
+        let folder = Folder::new();
+        folder
+            .write("t.csv", "v\n1\n2\n")
+            .write("job.sql", format!("CREATE {kind} t (v BIGINT) WITH (location = 't.csv');\n{sql}"));
+        let mut process = folder.start(&["run", "--drain", "job.sql"]);
+        process.child.wait().unwrap();
+        process
+    })
+}
+
+#[track_caller]
+fn assert_rows(sql: &str, want: &[&str]) {
+    for process in runs(sql) {
+        assert_eq!(process.exits(0).rows(), want, "{sql:.200}");
+    }
+}
+
+#[track_caller]
+fn assert_refused(sql: &str, words: &str) {
+    let folder = Folder::new();
+    folder.write("job.sql", format!("CREATE VIEW t AS SELECT 1 AS v;\n{sql}"));
+    folder.start(&["run", "--log-format", "json", "job.sql"]).fails_with(&[words]);
+}
+
+fn joined(count: usize, separator: &str, part: impl Fn(usize) -> String) -> String {
+    (0..count).map(part).collect::<Vec<_>>().join(separator)
+}
+
+/// `count` common tables, of which each has `step` as its query, with `before` for the name of the one before.
+fn chain(count: usize, step: &str) -> String {
+    let steps = joined(count, ", ", |at| format!("s{} AS ({})", at + 1, step.replace("before", &format!("s{at}"))));
+    format!("WITH s0 AS (SELECT v FROM t), {steps} SELECT * FROM s{count}")
+}
+
+#[test]
+fn long_lists_and_chains_are_answered() {
+    assert_rows(&format!("SELECT {} AS x FROM t", joined(200, " + ", |_| "v".into())), &["200", "400"]);
+    assert_rows(&format!("SELECT sum({}) AS x FROM t", joined(100, " - ", |_| "v * 0.5D".into())), &["-147.0"]);
+    assert_rows(&format!("SELECT v FROM t WHERE {}", joined(1000, " OR ", |at| format!("v * 2 = {}", at + 3))), &["2"]);
+    assert_rows(&format!("SELECT length({}) AS x FROM t WHERE v = 1", joined(600, " || ", |_| "v".into())), &["600"]);
+    let union = joined(600, " UNION ALL ", |at| format!("SELECT {at} AS n"));
+    assert_rows(&format!("SELECT count(*) AS x FROM ({union}) JOIN t ON n < v"), &["3"]);
+}
+
+#[test]
+fn a_filter_after_a_chain_of_common_tables_stays_small() {
+    let query = chain(24, "SELECT CASE WHEN v > 1 THEN v + 1 ELSE v END AS v FROM before");
+    assert_rows(&format!("{query} WHERE v > 1"), &["26"]);
+    let query = chain(24, "SELECT coalesce(nullif(v, 1), 0) AS v FROM before");
+    assert_rows(&format!("{query} WHERE v < 1"), &["0"]);
+}
+
+#[test]
+fn deep_statements_are_refused() {
+    for link in [" + v", " DIV v", " IS NULL", "::INT", " = true", " BETWEEN 1 AND 2"] {
+        assert_refused(&format!("SELECT v{} FROM t", link.repeat(30_000)), "nested too deeply");
+    }
+    assert_refused(&format!("SELECT v{} + FROM", " + v".repeat(100_000)), "expected");
+    assert_refused(&format!("SELECT 1{}", " EXCEPT SELECT 1".repeat(20_000)), "nested too deeply");
+    assert_refused(&format!("SELECT {}1", "(".repeat(20_000)), "nested too deeply");
+    assert_refused(&format!("SELECT {}'1' DAY", "INTERVAL ".repeat(20_000)), "nested too deeply");
+    assert_refused(&format!("CREATE TABLE u (a {}INT)", "ARRAY<".repeat(20_000)), "nested too deeply");
+    assert_refused(&format!("SELECT from_json('1', '{}INT')", "ARRAY<".repeat(20_000)), "nested too deeply");
+    assert_refused(&format!("SELECT 1 FROM t{}", joined(2000, "", |at| format!(", t t{at}"))), "nested too deeply");
+    assert_refused(&chain(2000, "SELECT v FROM before"), "nested too deeply");
+    assert_refused(&chain(40, "SELECT array(v) AS v FROM before"), "nested too deeply");
+}
+
+#[test]
+fn short_statements_that_stand_for_huge_ones_are_refused() {
+    assert_refused(&chain(40, "SELECT v FROM before UNION ALL SELECT v FROM before"), "written out");
+    let doublings = joined(40, ", ", |at| format!("x{at} AND x{at} AS x{}", at + 1));
+    assert_refused(&format!("SELECT v > 0 AS x0, {doublings} FROM t"), "written out");
+}
