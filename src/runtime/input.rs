@@ -8,7 +8,7 @@ use weir_decode::{Layout, RECORD_LIMIT, line_at};
 use crate::Result;
 use crate::disk::Blob;
 use crate::format::Decoder;
-use crate::source::Position;
+use crate::source::{KnownPartition, Origin, Position, Records};
 
 /// A record this long gets room for the longest at once, since each step of growing would leave a copy behind.
 const LONG_RECORD_BYTES: usize = 1 << 20;
@@ -31,8 +31,9 @@ pub struct Input {
     pub line: u64,
     pub count: u64,
     pub started: bool,
-    /// Of a Kafka partition, the offset to go on from.
-    pub offset: Option<i64>,
+    /// Of a Kafka partition, the offset to go on from, and the log that it is of.
+    offset: Option<i64>,
+    origin: Option<Origin>,
     pub position: Option<Position>,
 }
 
@@ -47,16 +48,22 @@ pub struct InputState {
     line: u64,
     pub position: Option<Position>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub offset: Option<i64>,
+    offset: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    origin: Option<Origin>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     follows_return: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     refusal: Option<String>,
 }
 
-#[cfg(feature = "cluster")]
 impl InputState {
+    pub fn partition(&self) -> KnownPartition {
+        KnownPartition { name: self.name.clone(), offset: self.offset, origin: self.origin.clone() }
+    }
+
     /// How many lines have been read. `None` in the middle of a record.
+    #[cfg(feature = "cluster")]
     pub fn whole_lines(&self) -> Option<u64> {
         (self.carry.0.is_empty() && !self.skipping).then_some(self.line - 1)
     }
@@ -77,8 +84,18 @@ impl Input {
             count: 0,
             started: false,
             offset: None,
+            origin: None,
             position: None,
         }
+    }
+
+    /// Moves a Kafka partition on past these `records`.
+    pub fn pass_records(&mut self, records: &Records) {
+        if let Some(name) = &records.restarted_as {
+            *self = Self::new(name.clone());
+        }
+        self.offset = Some(records.next_offset);
+        self.origin = Some(records.origin.clone());
     }
 
     pub fn state(&self) -> InputState {
@@ -91,13 +108,14 @@ impl Input {
             line: *line,
             position: position.clone(),
             offset: self.offset,
+            origin: self.origin.clone(),
             follows_return: self.follows_return,
             refusal: self.refusal.clone(),
         }
     }
 
     pub fn restored(
-        InputState { name, start, carry, skipping, line, position, offset, follows_return, refusal }: InputState,
+        InputState { name, start, carry, skipping, line, position, offset, origin, follows_return, refusal }: InputState,
         decoder: &Decoder,
     ) -> Result<Self> {
         let layout =
@@ -115,6 +133,7 @@ impl Input {
             line,
             position,
             offset,
+            origin,
             ..Self::new(name.into())
         })
     }

@@ -24,6 +24,7 @@ use crate::source::{Backlog, Chunk, Ending, Event, InputId, Marks, Position, Sou
 use crate::{Error, Result, types};
 
 mod confirm;
+mod records;
 mod release;
 mod unfinished;
 
@@ -256,7 +257,8 @@ impl<W: Work> Intake<W> {
         let Some(input) = self.inputs.get_mut(&id) else { return };
         let layout = input.started.then(|| input.layout.as_ref().unwrap_or(&self.last_layout).clone());
         input.started = true;
-        let setting = Setting { input: input.name.clone(), layout, arrived, last: false };
+        let last = matches!(&chunk, Chunk::Records(_, records) if records.is_one_record);
+        let setting = Setting { input: input.name.clone(), layout, arrived, last };
         let guess = tokio::spawn({
             let decoder = self.decoder.clone();
             let chunk = chunk.clone();
@@ -280,6 +282,7 @@ impl<W: Work> Intake<W> {
                 }
                 Ok(Item::Behind(id))
             }
+            Event::Lagging(id) => Ok(Item::Behind(id)),
             Event::Checksummed(id, checksum) => {
                 if let Some(position) = self.inputs.get_mut(&id).and_then(|input| input.position.as_mut()) {
                     position.marks.checksum = checksum;

@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use datafusion::arrow::array::RecordBatch;
 use tokio::sync::mpsc;
 
-use super::{InputId, Marks, Outlet};
+use super::{InputId, Marks, Outlet, Records};
 use crate::{Error, Result};
 
 /// The size that chunks aim for.
@@ -31,9 +31,9 @@ pub type Cut = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
 pub enum Chunk {
     Bytes(Bytes),
     File(Arc<File>, Range<u64>),
-    /// Records of a Kafka partition as lines, and the offset of the next.
+    /// Records of a Kafka partition as lines.
     #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
-    Records(Bytes, i64),
+    Records(Bytes, Arc<Records>),
     /// Rows with types of their own, how to get them, and their size as stored.
     Rows(Arc<dyn Fn() -> io::Result<RecordBatch> + Send + Sync>, usize),
 }

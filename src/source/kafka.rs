@@ -1,17 +1,31 @@
 //! The records of a Kafka topic, as lines. Each partition is an input, numbered as the partition is.
+//!
+//! Kafka orders records only within a partition, and hands over one partition's backlog at a time. So a partition counts
+//! as behind, and holds the watermark back, unless the brokers have just said that it has nothing more.
 
-use std::collections::BTreeMap;
+mod brokers;
+mod partition;
+mod resume;
+mod watcher;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{Message, Offset, TopicPartitionList};
+use rdkafka::consumer::Consumer;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{ClientConfig, Message};
 use weir_decode::Index;
 
-use super::chunk::CHUNK_BYTES;
-use super::{Chunk, Ending, Event, InputId, Outlet, Reading};
+use self::brokers::{Brokers, is_transient};
+use self::partition::{Partition, fingerprint};
+use self::resume::Survey;
+use self::watcher::Watcher;
+use super::records::{KnownPartition, Origin};
+use super::{Ending, Event, InputId, Outlet};
+use crate::checkpoint::START_OVER;
 use crate::remote::Address;
-use crate::remote::kafka::{PATIENCE, Reports};
 use crate::{Error, Result};
 
 const DEFAULTS: [(&str, &str); 7] = [
@@ -25,262 +39,362 @@ const DEFAULTS: [(&str, &str); 7] = [
     ("fetch.wait.max.ms", "100"),
 ];
 
-/// How often the topic is asked for new partitions.
-const LOOK: Duration = Duration::from_secs(5);
+/// For how long the brokers' word on where the partitions end is believed.
+const MAX_REPORT_AGE: Duration = Duration::from_secs(2);
 
-/// Some brokers understate where a partition ends, so a read goes on to its true end, unless that keeps moving.
-const PAST_THE_END: Duration = Duration::from_secs(1);
+/// How long a read that does not follow the topic goes on trying without a record.
+const MAX_OUTAGE: Duration = Duration::from_secs(60);
+
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// How long records are gathered while more keep coming.
 const GATHERING: Duration = Duration::from_millis(2);
 
-#[derive(Default)]
-struct Partition {
-    lines: Vec<u8>,
-    /// The offset to go on from, if it has moved since that was last told.
-    next: Option<i64>,
-    /// Where it ends, for a read that does not follow it.
-    end: Option<i64>,
-    passed_end: Option<Instant>,
-    is_done: bool,
-    /// Whether its last record may have left a quote open, which must not swallow the next.
-    is_unbalanced: bool,
+/// Where to go on from when an offset cannot be used: `auto.offset.reset`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reset {
+    Refuse,
+    Earliest,
+    Latest,
 }
 
-impl Partition {
-    fn push(&mut self, value: &[u8], reading: &Reading, index: &mut Index) {
-        // A tombstone has no value, and is no row.
-        if value.trim_ascii().is_empty() {
-            return;
-        }
-        let start = self.lines.len();
-        self.lines.extend_from_slice(value);
-        if reading.coding.is_json && memchr::memchr2(b'\n', b'\r', value).is_some() {
-            self.lines[start..].iter_mut().filter(|byte| b"\r\n".contains(byte)).for_each(|byte| *byte = b' ');
-        }
-        self.lines.extend((self.lines.last() != Some(&b'\n')).then_some(b'\n'));
-        // By their count too, since the delimiter may turn out to be another.
-        self.is_unbalanced =
-            !reading.coding.is_json && reading.syntax.quoted && memchr::memchr(b'"', value).is_some() && {
-                index.build(&self.lines[start..], reading.syntax);
-                index.record_ends().last() != Some(self.lines.len() - start)
-                    || memchr::memchr_iter(b'"', value).count() % 2 == 1
-            };
-    }
+/// Why reading through one consumer has ended.
+enum Outcome {
+    Finished,
+    /// The topic may have changed, so it must be looked at anew.
+    Reconnect,
 }
 
 struct Topic {
-    consumer: BaseConsumer<Reports>,
     address: Address,
     name: String,
-    /// For each partition that an earlier run knew, the offset to go on from.
-    known: BTreeMap<InputId, Option<i64>>,
+    config: ClientConfig,
+    reset: Reset,
+    /// The inputs that the job has been told of, in this run or an earlier one.
+    opened: BTreeSet<i32>,
     partitions: BTreeMap<i32, Partition>,
-    skips_lost: bool,
+    /// Whether the brokers have answered in this run.
+    has_started: bool,
+    has_warned: bool,
+    /// When a record last came, and when the ends of the partitions were last asked for.
+    progressed_at: Instant,
+    reported_at: Instant,
     index: Index,
     outlet: Outlet,
 }
 
-pub async fn read(address: Address, known: BTreeMap<InputId, Option<i64>>, outlet: Outlet) -> Result<()> {
+pub async fn read(address: Address, known: BTreeMap<InputId, KnownPartition>, outlet: Outlet) -> Result<()> {
     let (name, mut config) = address.kafka(&DEFAULTS)?;
     config.set("enable.partition.eof", "true");
-    let consumer =
-        config.create_with_context(Reports::default()).map_err(|error| address.kafka_failure("read", error, None))?;
-    let skips_lost = config.get("auto.offset.reset") != Some("error");
+    let reset = match config.get("auto.offset.reset") {
+        Some("earliest" | "smallest" | "beginning") => Reset::Earliest,
+        Some("latest" | "largest" | "end") => Reset::Latest,
+        _ => Reset::Refuse,
+    };
+    if reset != Reset::Refuse {
+        // librdkafka would reset an offset in silence.
+        config.set("auto.offset.reset", "error");
+    }
+    let restored = |(input, known): (&InputId, &KnownPartition)| Some((input.0 as i32, Partition::restored(known)?));
     let mut topic = Topic {
-        consumer,
         address,
         name,
-        known,
-        partitions: BTreeMap::new(),
-        skips_lost,
+        config,
+        reset,
+        opened: known.keys().map(|input| input.0 as i32).collect(),
+        partitions: known.iter().filter_map(restored).collect(),
+        has_started: false,
+        has_warned: false,
+        progressed_at: Instant::now(),
+        reported_at: Instant::now(),
         index: Index::default(),
         outlet,
     };
-    let read = move || {
-        let done = topic.run();
-        // Closing takes a tenth of a second, and there is nothing to commit.
-        let consumer = topic.consumer;
-        std::thread::spawn(move || drop(consumer));
-        done
-    };
-    tokio::task::spawn_blocking(read).await?
+    tokio::task::spawn_blocking(move || topic.run()).await?
+}
+
+fn input(number: i32) -> InputId {
+    InputId(number as u64)
 }
 
 impl Topic {
+    fn run(&mut self) -> Result<()> {
+        while !self.outlet.sender.is_closed() {
+            self.announce(|_| true)?;
+            let brokers = self.connect()?;
+            let outcome = self.read_from(&brokers);
+            brokers.close();
+            match outcome? {
+                Outcome::Finished => break,
+                Outcome::Reconnect => {
+                    self.announce(|_| true)?;
+                    std::thread::sleep(RETRY_PAUSE);
+                }
+            }
+        }
+        self.partitions.keys().try_for_each(|&number| self.send(Event::Ended(input(number), Ending::ForNow)))
+    }
+
+    fn connect(&self) -> Result<Brokers> {
+        Brokers::new(&self.config, &self.name).map_err(|error| self.address.kafka_failure("read", error, None))
+    }
+
     fn send(&self, event: Event) -> Result<()> {
         self.outlet.sender.blocking_send(Ok(event)).map_err(|_| Error::interrupted())
     }
 
-    fn failure(&self, error: KafkaError) -> Error {
-        // The causes wait in the consumer's queue.
-        while self.partitions.is_empty() && self.consumer.poll(Duration::from_millis(1)).is_some() {}
-        self.address.kafka_failure("read", error, Some(self.consumer.context()))
+    /// Warns once of an `error` that is to be waited out, and fails on any other.
+    fn tolerate(&mut self, error: KafkaError, brokers: &Brokers) -> Result<()> {
+        let has_time = self.outlet.reading.follow || self.progressed_at.elapsed() < MAX_OUTAGE;
+        let is_tolerable = is_transient(&error) && self.has_started && has_time;
+        let error = self.address.kafka_failure("read", error, Some(brokers.consumer.context()));
+        if !is_tolerable {
+            return Err(error);
+        }
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!("{}; trying again", error.message());
+        }
+        Ok(())
     }
 
-    fn run(&mut self) -> Result<()> {
+    fn read_from(&mut self, brokers: &Brokers) -> Result<Outcome> {
         let follow = self.outlet.reading.follow;
-        if !self.find_partitions(self.outlet.reading.from_end)? {
-            if !follow {
-                return Err(Error::in_data(format!("there is no topic at {}", self.address)));
+        let from_end = self.outlet.reading.from_end && !self.has_started;
+        self.reported_at = Instant::now();
+        let survey = match Survey::take(brokers, &self.partitions, from_end) {
+            Ok(survey) => survey,
+            Err(error) => {
+                brokers.take_in_errors();
+                return self.tolerate(error, brokers).map(|()| Outcome::Reconnect);
             }
-            tracing::info!("waiting for the topic at {}", self.address);
+        };
+        match &survey {
+            Some(survey) => self.take_positions(survey, from_end)?,
+            None if !follow => return Err(Error::in_data(format!("there is no topic at {}", self.address))),
+            None if !std::mem::replace(&mut self.has_warned, true) => {
+                tracing::info!("waiting for the topic at {}", self.address);
+            }
+            None => {}
         }
-        self.send(Event::CaughtUp(InputId::ALL))?;
-        let (mut looked, mut has_warned) = (Instant::now(), false);
-        while !self.outlet.sender.is_closed() && (follow || !self.partitions.values().all(|it| it.is_done)) {
-            match self.gather() {
-                Ok(has_records) => has_warned &= !has_records,
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.send(Event::CaughtUp(InputId::ALL))?;
+        }
+        if survey.is_none() {
+            return Ok(Outcome::Reconnect);
+        }
+        let unfinished = self.partitions.iter().filter(|(_, it)| !it.is_done).map(|(&number, it)| (number, it.next));
+        brokers.assign(unfinished).map_err(|error| self.address.kafka_failure("read", error, None))?;
+        let watcher = if follow { Some(Watcher::start(self.connect()?, self.partitions.len() as i32)) } else { None };
+        self.consume(brokers, watcher.as_ref())
+    }
+
+    /// Decides where each partition of the `survey` is read from, and tells the job.
+    fn take_positions(&mut self, survey: &Survey, from_end: bool) -> Result<()> {
+        let strangers = survey.strangers(&self.name, &self.partitions);
+        if let Some((_, cause)) = strangers.iter().find(|&(number, _)| self.partitions[number].next > 0) {
+            self.permit_reset(format!("the job's offsets are not those of {}: {cause}", self.address))?;
+        }
+        let count = survey.ends.len() as i32;
+        for number in 0..count {
+            let first = survey.firsts[number as usize];
+            let end = survey.ends[number as usize];
+            let name: Arc<str> = format!("{}/{number}", self.address).into();
+            let reset_offset = if self.reset == Reset::Latest { end } else { first };
+            let known = self.partitions.remove(&number);
+            let is_new = known.is_none();
+            let mut partition = known.unwrap_or_default();
+            let mut last_record = survey.last_records.get(&number).copied();
+            if is_new {
+                partition.next = if from_end { end } else { first };
+            } else if strangers.contains_key(&number) {
+                partition.next = reset_offset;
+                partition.restarted_as = Some(name.clone());
+                last_record = None;
+            } else if partition.next < first {
+                self.permit_reset(format!(
+                    "offset {} of partition {number} of {}, which holds {first} to {end}, has been removed by retention",
+                    partition.next, self.address
+                ))?;
+                partition.next = reset_offset;
+            }
+            partition.origin = Origin { topic: self.name.clone(), cluster: survey.cluster.clone(), last_record };
+            partition.first_end = end;
+            partition.latest_end = end;
+            partition.is_at_eof = false;
+            partition.is_done |= !self.outlet.reading.follow && partition.next == end;
+            partition.has_moved = true;
+            self.partitions.insert(number, partition);
+            if self.opened.insert(number) {
+                self.send(Event::Opened(input(number), name))?;
+            }
+        }
+        self.announce(|_| true)?;
+        self.partitions.retain(|&number, _| number < count);
+        for gone in self.opened.split_off(&count) {
+            self.send(Event::Ended(input(gone), Ending::Complete))?;
+        }
+        self.flush()
+    }
+
+    /// Fails with `problem`, unless the stream's options say where to go on from.
+    fn permit_reset(&self, problem: String) -> Result<()> {
+        if self.reset == Reset::Refuse {
+            return Err(Error::in_data(problem).with_help(format!(
+                "check the location; or set `'kafka.auto.offset.reset' = 'earliest'` to go on with the records that \
+                 are there; or {START_OVER}"
+            )));
+        }
+        tracing::warn!("{problem}; going on as `kafka.auto.offset.reset` says");
+        Ok(())
+    }
+
+    fn consume(&mut self, brokers: &Brokers, watcher: Option<&Watcher>) -> Result<Outcome> {
+        use RDKafkaErrorCode::{AllBrokersDown, AutoOffsetReset, UnknownPartition, UnknownTopicOrPartition};
+        while !self.outlet.sender.is_closed() && !self.partitions.values().all(|it| it.is_done) {
+            let gathered = self.gather(brokers);
+            self.flush()?;
+            match gathered {
+                Ok(()) => {}
                 Err(KafkaError::PartitionEOF(number)) => {
-                    self.partitions.entry(number).or_default().is_done = !follow;
-                    self.flush()?;
-                    self.send(Event::CaughtUp(InputId(number as u64)))?;
-                }
-                Err(error) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) => {
-                    return Err(self.lost("records that were next to be read"));
-                }
-                Err(error) if is_passing(&error) && (follow || looked.elapsed() < 6 * PATIENCE) => {
-                    if !std::mem::replace(&mut has_warned, true) {
-                        tracing::warn!("{}; trying again", self.failure(error).message());
+                    if let Some(partition) = self.partitions.get_mut(&number) {
+                        partition.is_at_eof = true;
+                        partition.is_done = watcher.is_none();
+                    }
+                    if watcher.is_none() {
+                        self.skip_markers(brokers)?;
                     }
                 }
-                Err(error) => return Err(self.failure(error)),
-            }
-            if self.flush()? && !follow {
-                looked = Instant::now();
-            }
-            if follow && looked.elapsed() >= if self.partitions.is_empty() { LOOK / 10 } else { LOOK } {
-                // Brokers that are away are waited for.
-                if self.consumer.fetch_metadata(Some(&self.name), LOOK / 5).is_ok() {
-                    self.find_partitions(false)?;
+                Err(error) if error.rdkafka_error_code() == Some(AutoOffsetReset) => {
+                    // The next survey finds the cause. If it finds none, this must not go on for ever.
+                    let timed_out = KafkaError::MessageConsumption(RDKafkaErrorCode::OffsetNotAvailable);
+                    return self.tolerate(timed_out, brokers).map(|()| Outcome::Reconnect);
                 }
-                looked = Instant::now();
+                Err(error) => {
+                    let code = error.rdkafka_error_code();
+                    self.tolerate(error, brokers)?;
+                    if matches!(code, Some(AllBrokersDown | UnknownTopicOrPartition | UnknownPartition)) {
+                        return Ok(Outcome::Reconnect);
+                    }
+                }
             }
+            if let Some(report) = watcher.and_then(Watcher::take_report) {
+                match report.ends {
+                    Ok(ends) if ends.len() > self.partitions.len() => return Ok(Outcome::Reconnect),
+                    Ok(ends) => {
+                        self.partitions.values_mut().zip(ends).for_each(|(partition, end)| partition.latest_end = end);
+                        self.reported_at = report.asked_at;
+                        self.skip_markers(brokers)?;
+                    }
+                    Err(error) => self.tolerate(error, brokers)?,
+                }
+            }
+            self.announce_lag()?;
         }
-        self.partitions.keys().try_for_each(|&number| self.send(Event::Ended(InputId(number as u64), Ending::ForNow)))
+        Ok(Outcome::Finished)
     }
 
-    /// Takes the records that are at hand, or waits a moment for one. Says whether there were any.
-    fn gather(&mut self) -> Result<bool, KafkaError> {
-        let (mut wait, mut started, mut count) = (Duration::from_millis(100), None, 0_u32);
-        while let Some(record) = self.consumer.poll(std::mem::take(&mut wait)).transpose()? {
-            let partition = self.partitions.entry(record.partition()).or_default();
-            if !partition.is_done {
-                partition.push(record.payload().unwrap_or_default(), &self.outlet.reading, &mut self.index);
-                partition.next = Some(record.offset() + 1);
-            }
-            if partition.end.is_some_and(|end| record.offset() + 1 >= end) {
-                partition.is_done |= partition.passed_end.get_or_insert_with(Instant::now).elapsed() >= PAST_THE_END;
+    /// Takes the records that are at hand, or waits a moment for one.
+    fn gather(&mut self, brokers: &Brokers) -> KafkaResult<()> {
+        let mut wait = Duration::from_millis(100);
+        let mut started = None;
+        let mut count = 0_u32;
+        // Only the last of a run of records from one partition needs a fingerprint.
+        let mut previous: Option<BorrowedMessage> = None;
+        let result = loop {
+            let record = match brokers.consumer.poll(std::mem::take(&mut wait)) {
+                Some(Ok(record)) => record,
+                Some(Err(error)) => break Err(error),
+                None => break Ok(()),
+            };
+            let number = record.partition();
+            let mut is_full = false;
+            if let Some(partition) = self.partitions.get_mut(&number)
+                && !partition.is_done
+                && record.offset() >= partition.next
+            {
+                partition.push(&record, &self.outlet.reading, &mut self.index);
+                is_full = partition.is_full();
+                if let Some(last) = previous.replace(record)
+                    && last.partition() != number
+                {
+                    self.note_last_record(&last);
+                }
             }
             count += 1;
             let started = *started.get_or_insert_with(Instant::now);
-            if partition.is_unbalanced
-                || partition.lines.len() >= CHUNK_BYTES
-                || (count % 256 == 0 && started.elapsed() >= GATHERING)
-            {
-                break;
+            if is_full || (count.is_multiple_of(256) && started.elapsed() >= GATHERING) {
+                break Ok(());
             }
-        }
-        Ok(count > 0)
-    }
-
-    /// Passes on what has been gathered, and says whether there was anything.
-    fn flush(&mut self) -> Result<bool> {
-        let take = |(&number, it): (&i32, &mut Partition)| {
-            Some((number, it.next.take()?, std::mem::take(&mut it.lines), std::mem::take(&mut it.is_unbalanced)))
         };
-        let moved: Vec<_> = self.partitions.iter_mut().filter_map(take).collect();
-        let has_moved = !moved.is_empty();
-        for (number, next, lines, is_unbalanced) in moved {
-            self.send(Event::Data(InputId(number as u64), Chunk::Records(lines.into(), next), Instant::now()))?;
-            if is_unbalanced {
-                self.send(Event::Ended(InputId(number as u64), Ending::ForNow))?;
-            }
+        if let Some(last) = previous {
+            self.note_last_record(&last);
+            self.progressed_at = Instant::now();
+            self.has_warned = false;
         }
-        Ok(has_moved)
+        result
     }
 
-    /// Starts on each partition that is new, and says whether the topic exists.
-    fn find_partitions(&mut self, from_end: bool) -> Result<bool> {
-        let metadata = self.consumer.fetch_metadata(Some(&self.name), PATIENCE).map_err(|error| self.failure(error))?;
-        let mut numbers: Vec<_> = metadata.topics().iter().flat_map(|it| it.partitions()).map(|it| it.id()).collect();
-        if let Some(code) = metadata.topics().iter().find_map(|it| it.error().map(RDKafkaErrorCode::from))
-            && !is_passing(&KafkaError::MetadataFetch(code))
-        {
-            return Err(self.failure(KafkaError::MetadataFetch(code)));
+    fn note_last_record(&mut self, record: &BorrowedMessage) {
+        if let Some(partition) = self.partitions.get_mut(&record.partition()) {
+            partition.origin.last_record = Some(fingerprint(record));
         }
-        numbers.retain(|number| !self.partitions.contains_key(number));
-        let (mut assigned, mut found) = (TopicPartitionList::new(), Vec::new());
-        let ask = |which| self.offsets(&numbers, which).map_err(|error| self.failure(error));
-        for ((&number, first), end) in numbers.iter().zip(ask(Offset::Beginning)?).zip(ask(Offset::End)?) {
-            let (input, known) = (InputId(number as u64), self.known.get(&InputId(number as u64)).copied());
-            let start = match known.flatten() {
-                Some(next) if next < first && !self.skips_lost => {
-                    return Err(
-                        self.lost(&format!("offset {next} of partition {number}, which holds {first} to {end},"))
-                    );
+    }
+
+    /// Moves partitions on over the markers of transactions at their ends, which are never delivered.
+    fn skip_markers(&mut self, brokers: &Brokers) -> Result<()> {
+        if !self.partitions.values().any(|it| it.is_at_eof && it.next < it.latest_end) {
+            return Ok(());
+        }
+        let positions = brokers.positions().map_err(|error| self.address.kafka_failure("read", error, None))?;
+        for (number, position) in positions {
+            if let Some(partition) = self.partitions.get_mut(&number).filter(|it| it.is_at_eof) {
+                // A read that is done with a partition drops what still comes of it.
+                partition.skip_to(if partition.is_done { position.min(partition.first_end) } else { position });
+            }
+        }
+        self.flush()
+    }
+
+    /// Passes on what has been gathered.
+    fn flush(&mut self) -> Result<()> {
+        let moved: Vec<_> = self.partitions.iter().filter(|(_, it)| it.has_moved).map(|(&number, _)| number).collect();
+        for number in moved {
+            for chunk in self.partitions.get_mut(&number).map(Partition::take_chunks).unwrap_or_default() {
+                // The process may have been held up since the last chunk, while every partition got records.
+                if self.is_report_stale() {
+                    self.announce(|_| true)?;
                 }
-                next => next.unwrap_or(if from_end { end } else { first }),
-            };
-            if known.is_none() {
-                self.send(Event::Opened(input, format!("{}/{number}", self.address).into()))?;
+                self.send(Event::Data(input(number), chunk, Instant::now()))?;
             }
-            assigned
-                .add_partition_offset(&self.name, number, Offset::Offset(start))
-                .map_err(|error| self.failure(error))?;
-            let end = (!self.outlet.reading.follow).then_some(end);
-            found.push((
-                number,
-                Partition { next: Some(start), end, is_done: end == Some(start), ..Partition::default() },
-            ));
         }
-        if !found.is_empty() {
-            self.consumer.incremental_assign(&assigned).map_err(|error| self.failure(error))?;
-        }
-        self.partitions.extend(found);
-        self.flush().map(|_| !self.partitions.is_empty())
+        Ok(())
     }
 
-    /// Where each of the partitions with these `numbers` begins or ends, in one request.
-    fn offsets(&self, numbers: &[i32], which: Offset) -> Result<Vec<i64>, KafkaError> {
-        if numbers.is_empty() {
-            return Ok(Vec::new());
+    fn is_report_stale(&self) -> bool {
+        self.outlet.reading.follow && self.reported_at.elapsed() > MAX_REPORT_AGE
+    }
+
+    fn announce_lag(&mut self) -> Result<()> {
+        match self.outlet.reading.follow {
+            true if self.is_report_stale() => self.announce(|_| true),
+            true => self.announce(Partition::has_backlog),
+            false => self.announce(|partition| !partition.is_done),
         }
-        let mut asked = TopicPartitionList::new();
-        numbers.iter().try_for_each(|&number| asked.add_partition_offset(&self.name, number, which))?;
-        let told = self.consumer.offsets_for_times(asked, PATIENCE)?;
-        let offset =
-            |&number: &i32| match told.find_partition(&self.name, number).map(|it| it.error().map(|()| it.offset())) {
-                Some(Ok(Offset::Offset(offset))) => Ok(offset),
-                Some(Err(error)) => Err(error),
-                _ => Err(KafkaError::OffsetFetch(RDKafkaErrorCode::OffsetNotAvailable)),
-            };
-        numbers.iter().map(offset).collect()
     }
 
-    fn lost(&self, what: &str) -> Error {
-        Error::in_data(format!(
-            "{what} can no longer be had from {}: retention has removed them, or the topic was made anew",
-            self.address
-        ))
-        .with_help(
-            "set `'kafka.auto.offset.reset' = 'earliest'` to go on without them, or run with --fresh to start over",
-        )
+    /// Tells the job of each partition that has fallen behind, and then of each that has caught up.
+    fn announce(&mut self, is_behind: impl Fn(&Partition) -> bool) -> Result<()> {
+        let mut events = Vec::new();
+        for (&number, partition) in &mut self.partitions {
+            if partition.is_behind != is_behind(partition) {
+                partition.is_behind = !partition.is_behind;
+                events.push((partition.is_behind, input(number)));
+            }
+        }
+        events.sort_by_key(|&(is_behind, _)| !is_behind);
+        for (is_behind, input) in events {
+            self.send(if is_behind { Event::Lagging(input) } else { Event::CaughtUp(input) })?;
+        }
+        Ok(())
     }
-}
-
-fn is_passing(error: &KafkaError) -> bool {
-    use RDKafkaErrorCode::*;
-    let passing = [
-        BrokerTransportFailure,
-        AllBrokersDown,
-        Resolve,
-        OperationTimedOut,
-        RequestTimedOut,
-        LeaderNotAvailable,
-        NotLeaderForPartition,
-        UnknownTopicOrPartition,
-        NetworkException,
-    ];
-    error.rdkafka_error_code().is_some_and(|code| passing.contains(&code))
 }

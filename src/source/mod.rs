@@ -15,6 +15,7 @@ mod log;
 mod neighbours;
 mod objects;
 mod postgres;
+mod records;
 mod replayed;
 mod rotation;
 mod socket;
@@ -36,6 +37,7 @@ pub use entry::{FileEntry, pin_newest};
 pub use listing::{REPLACEABLE, is_left_out, is_own_part};
 pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};
+pub use records::{KnownPartition, Origin, Records};
 pub use replayed::open_for_replay;
 pub use rotation::{Checksum, Marks};
 use serde::{Deserialize, Serialize};
@@ -73,9 +75,8 @@ pub struct Position {
 #[derive(Default)]
 pub struct Known {
     pub files: Vec<(InputId, Position)>,
-    /// For each partition of a topic, the offset to go on from.
     #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
-    pub partitions: BTreeMap<InputId, Option<i64>>,
+    pub partitions: BTreeMap<InputId, KnownPartition>,
     /// The number for the next new file.
     pub next_input: u64,
 }
@@ -116,6 +117,9 @@ pub enum Event {
     Checksummed(InputId, Checksum),
     /// The input cannot be read on. Others can, so it is for the reader to say whether that ends the work.
     Failed(InputId, Trouble, Error),
+    /// The input, which is no file, may have more that has not been sent yet.
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
+    Lagging(InputId),
     /// The input has nothing more for now.
     CaughtUp(InputId),
     Ended(InputId, Ending),
@@ -129,6 +133,7 @@ impl Event {
         | Self::Behind(input, _)
         | Self::Checksummed(input, _)
         | Self::Failed(input, ..)
+        | Self::Lagging(input)
         | Self::CaughtUp(input)
         | Self::Ended(input, _)) = self;
         input

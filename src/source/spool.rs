@@ -34,7 +34,11 @@ impl Spool {
                     }
                 }
                 Event::Failed(_, _, error) => return Err(error),
-                Event::CaughtUp(_) | Event::Skipped(..) | Event::Behind(..) | Event::Checksummed(..) => {}
+                Event::Lagging(_)
+                | Event::CaughtUp(_)
+                | Event::Skipped(..)
+                | Event::Behind(..)
+                | Event::Checksummed(..) => {}
                 Event::Ended(input, _) => {
                     if let Some((name, file)) = open.remove(&input) {
                         let mut entry = FileEntry::new(file.path().into(), &file.path().metadata().map_err(failed)?);

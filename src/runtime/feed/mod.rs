@@ -372,7 +372,7 @@ fn resume(
                 partitions: stream
                     .inputs
                     .iter()
-                    .filter_map(|(&id, input)| Some((id, input.as_ref()?.state.offset)))
+                    .filter_map(|(&id, input)| Some((id, input.as_ref()?.state.partition())))
                     .collect(),
                 next_input: stream.next_input,
             };

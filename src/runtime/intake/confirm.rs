@@ -48,13 +48,15 @@ impl<W: Work> Intake<W> {
         if let Some(position) = &mut input.position {
             position.marks.add(&received.chunk).map_err(|error| position.entry.unreadable(error))?;
         }
-        if let Chunk::Records(_, next) = received.chunk {
-            input.offset = Some(next);
+        let mut records = None;
+        if let Chunk::Records(_, of_chunk) = &received.chunk {
+            input.pass_records(of_chunk);
+            records = Some(of_chunk.clone());
         }
         let is_text = !matches!(received.chunk, Chunk::Rows(..));
         let is_guessed_rightly = !is_text || input.confirms(received.setting.layout.as_ref());
         let was_given_up = guess.is_none();
-        let decoded = match guess {
+        let mut decoded = match guess {
             Some(guess) if is_guessed_rightly => guess,
             _ if !is_text => self.decode_in_turn(&received)?,
             _ => {
@@ -67,7 +69,7 @@ impl<W: Work> Intake<W> {
                     let mut decoded = self.decoder.nothing(&received.setting)?;
                     decoded.read.rest = joined;
                     decoded
-                } else if was_given_up {
+                } else if was_given_up && records.is_none() {
                     return self.read_slice(received, joined);
                 } else {
                     received.chunk = Chunk::Bytes(joined.into());
@@ -75,6 +77,10 @@ impl<W: Work> Intake<W> {
                 }
             }
         };
+        if let Some(records) = records {
+            decoded =
+                super::records::account_for(&self.decoder, &records, &received.chunk, &received.setting, decoded)?;
+        }
         self.deliver(received, decoded)
     }
 
