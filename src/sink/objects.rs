@@ -243,7 +243,7 @@ fn clear(store: &Store, unwanted: fn(&str) -> bool) -> io::Result<()> {
 /// Also clears away what a killed run had staged.
 pub fn is_intact(store: &Store, job: &str, parts: &Parts) -> io::Result<bool> {
     clear(store, |name| !is_mark(name))?;
-    parts.has_files_in(Place::Store(store), job)
+    parts.is_intact_in(Place::Store(store), job)
 }
 
 pub fn take_back(store: &Store, job: &str) -> io::Result<()> {

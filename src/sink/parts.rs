@@ -198,15 +198,35 @@ impl Parts {
 
     /// Whether any of the files that `job` wrote is still at `place`. Others may have been archived.
     pub(super) fn has_files_in(&self, place: Place, job: &str) -> io::Result<bool> {
-        let unplaced = self.growing.values().filter(|(name, _)| !place.can_hold(name)).count() as u64;
         let open = self.open.iter().find(|name| place.can_hold(name));
-        if self.count <= self.set_aside + unplaced && open.is_none() {
+        if self.count <= self.set_aside + self.unplaced(place) && open.is_none() {
             return Ok(true);
         }
         match self.newest.as_ref().or(open) {
             Some(name) if place.size(name)?.is_some() => Ok(true),
             _ => Ok(!place.files_of(job)?.is_empty()),
         }
+    }
+
+    /// The same when a job resumes, which is also when it tells of the files that have gone.
+    pub(super) fn is_intact_in(&self, place: Place, job: &str) -> io::Result<bool> {
+        if !self.has_files_in(place, job)? {
+            return Ok(false);
+        }
+        let written = self.count.saturating_sub(self.set_aside + self.unplaced(place));
+        let present = place.files_of(job)?.iter().filter(|name| !self.open.contains(name)).count() as u64;
+        if present < written {
+            tracing::warn!(
+                "{place} lacks {} of the {written} files that the job wrote; unless they were archived, their rows are lost",
+                written - present
+            );
+        }
+        Ok(true)
+    }
+
+    /// How many of the files that still grow have names that `place` cannot hold.
+    fn unplaced(&self, place: Place) -> u64 {
+        self.growing.values().filter(|(name, _)| !place.can_hold(name)).count() as u64
     }
 
     /// Stages files for the table at `place`, in `own` under the local directory `root`.
@@ -325,7 +345,7 @@ impl Parts {
         let (root, _) = directories(destination);
         Ok(match destination {
             Destination::File(path) => path.metadata().map_or(0, |it| it.len()) == self.sizes.1,
-            _ => self.has_files_in(Place::Disk(root), job)?,
+            _ => self.is_intact_in(Place::Disk(root), job)?,
         })
     }
 }
