@@ -123,7 +123,7 @@ fn a_line_is_a_row_at_its_return() {
     job.await_rows(&["elm,1", "fir,2"]);
     sender.write_all(b"\",3\rash\r").unwrap();
     assert!(job.await_notice("bad row at").contains(":5: "));
-    assert!(job.stdout().contains("\"oak\r\",3"));
+    eventually(|| job.stdout().contains("\"oak\r\",3").then_some(()), || job.stdout());
 
     let job = folder.write("in.csv", "elm,1\r").job(&(stream("in.csv") + "SELECT * FROM s"), &[]);
     job.await_rows(&["elm,1"]);

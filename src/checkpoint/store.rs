@@ -77,15 +77,29 @@ impl Store {
     }
 }
 
+/// Counts what is written to it.
+struct ByteCount(usize);
+
+impl io::Write for ByteCount {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 fn put_record(record: &Record, out: &mut Vec<u8>) -> io::Result<()> {
+    // The manifest may hold megabytes of rejects and half lines, so it is measured first and then written in place.
+    let mut manifest = ByteCount(0);
+    serde_json::to_writer(&mut manifest, &record.manifest)?;
+    out.reserve_exact(12 + 8 + manifest.0 + record.blobs.iter().map(|blob| 8 + blob.len()).sum::<usize>());
     let start = out.len();
-    // The record's length and checksum, and the manifest's length, are filled in once they are known.
-    out.extend([0; 12 + 8]);
-    // It is written in place, since it may hold megabytes of rejects and half lines.
-    let manifest_start = out.len();
+    out.extend([0; 12]);
+    out.extend((manifest.0 as u64).to_le_bytes());
     serde_json::to_writer(&mut *out, &record.manifest)?;
-    let manifest_length = (out.len() - manifest_start) as u64;
-    out[manifest_start - 8..manifest_start].copy_from_slice(&manifest_length.to_le_bytes());
     for part in &record.blobs {
         out.extend((part.len() as u64).to_le_bytes());
         out.extend_from_slice(part);
