@@ -27,7 +27,11 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 # As in tests/equivalence/export.rs: so many seeds in a row share their data.
 QUERIES_PER_DATA = 50
 # What weir says of the generated queries that docs/sql.md lists as refused. Any other error is a failure.
-REFUSALS = ["correlated NOT IN"]
+REFUSALS = [
+    "cannot be applied to rows that depend on",
+    "needs the rows of the outer query twice",
+    "can use the columns of only one side",
+]
 MAX_REFUSED_PERCENT = 3
 MAX_SHOWN = 8
 TIMEOUT_SECONDS = 120

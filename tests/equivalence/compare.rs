@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::data::{Data, Flaws};
 use super::job::{Edit, Job};
 use super::query::Query;
-use super::run::{Runner, in_batch_mode};
+use super::run::{Runner, in_batch_mode, older_binary};
 
 /// How many rows of a difference are shown.
 const MAX_SHOWN_ROWS: usize = 8;
@@ -18,6 +18,8 @@ pub enum Problem {
     Refused(String),
     /// Batch mode gives an error, so there is nothing to compare with.
     NoBatchAnswer(String),
+    /// The older binary gets it wrong by itself, so it says nothing about an upgrade.
+    WrongBefore,
     /// weir ended with an error.
     Failed { headline: String, errors: String, is_crash: bool },
     /// weir did something wrong. Shrinking keeps the `kind` the same.
@@ -32,7 +34,7 @@ impl Problem {
     /// The kind and the detail of a problem that fails the test.
     pub fn as_failure(&self) -> Option<(&str, &str)> {
         match self {
-            Self::Refused(_) | Self::NoBatchAnswer(_) => None,
+            Self::Refused(_) | Self::NoBatchAnswer(_) | Self::WrongBefore => None,
             Self::Failed { headline, errors, .. } => Some((headline.as_str(), errors.as_str())),
             Self::Fault { kind, detail } => Some((kind.as_str(), detail.as_str())),
         }
@@ -97,6 +99,23 @@ fn plain(cell: &Value) -> String {
 pub type Coverage = BTreeSet<&'static str>;
 
 pub fn check(job: &Job) -> Result<Coverage, Problem> {
+    let runs = job.runs.len();
+    if older_binary().is_none() || runs == 1 {
+        return check_runs(job, 0);
+    }
+    match check_runs(job, runs - 1) {
+        Ok(mut coverage) => {
+            coverage.insert("an upgrade");
+            Ok(coverage)
+        }
+        Err(problem @ Problem::NoBatchAnswer(_)) => Err(problem),
+        Err(_) if check_runs(job, usize::MAX).is_err() => Err(Problem::WrongBefore),
+        Err(Problem::Refused(why)) => Err(Problem::fault("it refuses a job that the older binary runs", why)),
+        Err(problem) => Err(problem),
+    }
+}
+
+fn check_runs(job: &Job, older_runs: usize) -> Result<Coverage, Problem> {
     // First, so that a query that cannot be answered at all is not blamed on streaming.
     let mut wanted = Vec::new();
     for statement in &job.statements {
@@ -104,6 +123,7 @@ pub fn check(job: &Job) -> Result<Coverage, Problem> {
     }
     let mut coverage = Coverage::new();
     let mut runner = Runner::new(job);
+    runner.older_runs = older_runs;
     let (last, earlier) = job.runs.split_last().unwrap();
     runner.run_all(earlier)?;
     match &job.edit {

@@ -151,12 +151,12 @@ impl Job {
 
         // Late rows are rejected with no word of the query, so only one statement of a job may have any.
         let neighbour = choices.part(40, || {
-            let query = if flaws == Flaws::None && choices.percent(40) {
-                streaming_query(&generator, "n")
-            } else {
-                plain_neighbour(&choices)
-            };
-            let zone = choices.part(10, || "Asia/Tokyo").unwrap_or(data.zone);
+            if flaws == Flaws::None && choices.percent(40) {
+                return statement(streaming_query(&generator, "n"));
+            }
+            let query = plain_neighbour(&choices);
+            // Only a statement that does not wait on the watermark may be in another zone.
+            let zone = choices.part(15, || "Asia/Tokyo").unwrap_or(data.zone);
             Statement { zone, ..statement(query) }
         });
         let mut edit = None;

@@ -76,6 +76,7 @@ fn report(outcomes: &BTreeMap<u64, Result<Coverage, Problem>>) -> String {
                 continue;
             }
             Err(Problem::Refused(why)) => format!("refused, {why}"),
+            Err(Problem::WrongBefore) => "wrong on the older binary alone too".into(),
             Err(Problem::NoBatchAnswer(why)) => format!("no answer in batch mode, {why}"),
             Err(Problem::Failed { headline: kind, .. } | Problem::Fault { kind, .. }) => format!("FAILED, {kind}"),
         };
@@ -104,7 +105,7 @@ fn generated_jobs_equal_batch() {
             panic!("{}", shrink::reproduction(*seed, kind, detail));
         }
     }
-    let unchecked = problems.len();
+    let unchecked = problems.iter().filter(|(_, problem)| !matches!(problem, Problem::WrongBefore)).count();
     assert!(100 * unchecked <= MAX_UNCHECKED_PERCENT * outcomes.len(), "{unchecked} jobs could not be checked");
 }
 

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::net::TcpListener;
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
@@ -21,6 +22,11 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// Prints the id of each row. Once that is seen, the row's micro-batch is over, and the next piece starts another.
 const ECHOES: &str = "SELECT id AS echo_a FROM a;\nSELECT id AS echo_b FROM b;\n";
 
+/// An older release, which makes all runs of a job but the last if `WEIR_TEST_OLDER` names it.
+pub fn older_binary() -> Option<PathBuf> {
+    std::env::var_os("WEIR_TEST_OLDER").map(PathBuf::from)
+}
+
 /// A job under way, in a folder of its own.
 pub struct Runner {
     pub job: Job,
@@ -30,13 +36,15 @@ pub struct Runner {
     printed: String,
     /// The summary of each run that has written one.
     pub summaries: Vec<Value>,
+    /// How many of the next runs the [`older_binary`] makes.
+    pub older_runs: usize,
 }
 
 impl Runner {
     pub fn new(job: &Job) -> Self {
         let folder = Folder::new();
         folder.write("a.csv", "").write("b.csv", "");
-        Self { job: job.clone(), folder, sent: [0; 2], printed: String::new(), summaries: Vec::new() }
+        Self { job: job.clone(), folder, sent: [0; 2], printed: String::new(), summaries: Vec::new(), older_runs: 0 }
     }
 
     pub fn run_all(&mut self, runs: &[Run]) -> Result<(), Problem> {
@@ -46,6 +54,7 @@ impl Runner {
     pub fn run(&mut self, run: &Run) -> Result<(), Problem> {
         self.folder.write("p.csv", self.job.data.table.concat()).write("summary.json", "");
         let mut process = if self.job.uses_sockets { self.feed_sockets(run)? } else { self.feed_files(run)? };
+        self.older_runs = self.older_runs.saturating_sub(1);
         match run.ending {
             Ending::Drain => {}
             Ending::Stop => process = process.signal(Signal::SIGTERM),
@@ -74,7 +83,15 @@ impl Runner {
         if !self.job.uses_sockets {
             arguments.extend(["--state", "state"]);
         }
-        self.folder.write("job.sql", script).start(&arguments)
+        self.folder.write("job.sql", script);
+        match older_binary() {
+            Some(older) if self.older_runs > 0 => {
+                let mut command = Command::new(older);
+                command.args(&arguments).current_dir(self.folder.path("")).stdin(Stdio::null());
+                Process::start(command)
+            }
+            _ => self.folder.start(&arguments),
+        }
     }
 
     fn feed_files(&mut self, run: &Run) -> Result<Process, Problem> {
