@@ -13,6 +13,7 @@ mod feeds;
 mod inputs;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod neighbours;
 mod objects;
 mod parquet;
 mod port;

@@ -1,8 +1,9 @@
 //! Jobs whose statements, tables or files have changed between two runs.
 
 use std::fs;
+use std::path::Path;
 
-use crate::support::Folder;
+use crate::support::{Folder, Process};
 
 const TABLES: &str = "CREATE STREAM s (k STRING) WITH (location = 's.csv');
     CREATE STREAM other (k STRING) WITH (location = 'other.csv');
@@ -98,6 +99,7 @@ fn an_edit_that_changes_what_an_operator_holds_is_refused_until_it_is_undone() {
     let ranked = "(SELECT k, bigint(rank() OVER (PARTITION BY window_end ORDER BY k)) n FROM TUMBLE(s, _arrived, INTERVAL '1' DAY))";
     let edits = [
         (format!("SELECT k, n FROM {counts} ? JOIN 'names.csv' USING (k)"), ["INNER", "LEFT"]),
+        ("SELECT k, size FROM (SELECT DISTINCT k FROM s) ? JOIN 'names.csv' USING (k)".to_owned(), ["INNER", "LEFT"]),
         (format!("SELECT k, n FROM {counts} WHERE k ? (SELECT k FROM 'names.csv')"), ["IN", "NOT IN"]),
         (format!("SELECT k, n FROM {ranked} WHERE n BETWEEN 1 AND ?"), ["1", "2"]),
     ];
@@ -148,5 +150,17 @@ fn a_key_with_the_clock_in_it_is_retracted_as_it_was_given() {
     }
 }
 
-#[path = "neighbours.rs"]
-mod neighbours;
+/// `tests/stored/format-1-plans` was left by the first release, which kept other state for these queries.
+#[test]
+fn a_statement_that_is_planned_otherwise_today_goes_on_from_format_1() {
+    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1-plans"));
+    for (row, changes) in
+        [("b\n", ["delete,b,", "insert,b,b", "insert,b,1"]), ("c\n", ["delete,c,1", "insert,c,2", "_op,k,n"])]
+    {
+        let mut command = folder.write("more", row).command(&["run", "job.sql", "--state", "state"]);
+        command.stdin(fs::File::open(folder.path("more")).unwrap());
+        let job = Process::start(command).exits(0);
+        assert!(changes.iter().all(|change| job.stdout().lines().any(|line| line == *change)), "{}", job.stdout());
+        assert_eq!(job.stderr().matches("as weir 0.1.0 planned it").count(), 2);
+    }
+}

@@ -6,6 +6,7 @@ use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
 use datafusion::common::{DFSchema, JoinType, NullEquality};
 use datafusion::logical_expr::{self, BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator};
 
+use super::Node;
 use super::columns::{Timing, column_of, shift_of};
 use super::compile::{Compiler, Flow, reads_a_stream};
 use super::expression::{nullable, physical};
@@ -60,6 +61,15 @@ fn expiry(join: &logical_expr::Join, own: &DFSchema, other: &DFSchema, timings: 
     })
 }
 
+fn has_operators(node: &Node) -> bool {
+    match node {
+        Node::Branch(_) | Node::Table(_) => false,
+        Node::Union(inputs) => inputs.iter().any(has_operators),
+        Node::Steps(_, input) | Node::Consolidate(input) => has_operators(input),
+        Node::Operator { .. } => true,
+    }
+}
+
 impl Compiler<'_> {
     pub fn join(&mut self, plan: &LogicalPlan, join: &logical_expr::Join) -> Result<Flow> {
         let (plans, alone) = ([&join.left, &join.right], alone(join.join_type));
@@ -96,6 +106,10 @@ impl Compiler<'_> {
             let input = self.flow(plans[side])?;
             let keeps_table = self.settings.is_durable && !(join.null_aware && self.settings.as_first_release);
             if can_look_up && !(input.is_changing && (keeps_table || is_volatile)) {
+                // The rows that an operator gave before an edit do not come again, to be joined in the new way.
+                if has_operators(&input.node) {
+                    self.note_setting(format!("a {} join of a result with a table", join.join_type).to_lowercase());
+                }
                 return self.look_up(join, side, input, what);
             }
             flows[1 - side] = Some(self.reloaded(plans[1 - side])?);

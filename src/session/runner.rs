@@ -340,8 +340,9 @@ impl Runner {
         let has_end = waiting.iter().all(|query| query.has_end);
         let is_durable = self.resume.is_asked_for() || waiting.iter().any(|query| query.write.is_some());
         let (mut queries, mut results, mut writes) = (Vec::new(), Vec::new(), Vec::new());
+        let stored = self.resume.stored_statements();
         for waiting in waiting {
-            let (query, rows) = waiting.query(is_durable).map_err(|error| waiting.origin.locate(error))?;
+            let (query, rows) = waiting.query(is_durable, &stored).map_err(|error| waiting.origin.locate(error))?;
             let mut write = waiting.write;
             for Write { table, .. } in write.iter_mut().filter(|it| it.table.options.location.is_feed()) {
                 table.takes_changes = query.pipeline.is_changing;

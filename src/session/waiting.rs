@@ -95,12 +95,8 @@ impl Waiting {
         Ok((pipeline, plan))
     }
 
-    pub fn query(&self, is_durable: bool) -> Result<(Query, Option<Rows>)> {
-        self.query_after(is_durable, &[])
-    }
-
     /// The query to run after the `stored` statements of a checkpoint, and its rows unless they go to a table.
-    pub fn query_after(&self, is_durable: bool, stored: &[StatementRecord]) -> Result<(Query, Option<Rows>)> {
+    pub fn query(&self, is_durable: bool, stored: &[StatementRecord]) -> Result<(Query, Option<Rows>)> {
         let mut current = self.query_as(is_durable, false);
         if stored.is_empty() || current.as_mut().is_ok_and(|(query, _)| query.can_resume(stored)) {
             return current;
