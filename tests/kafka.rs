@@ -6,8 +6,10 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::Headers;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
-use rdkafka::types::RDKafkaApiKey;
-use rdkafka::types::RDKafkaRespErr::{RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, RD_KAFKA_RESP_ERR_NO_ERROR, RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART};
+use rdkafka::types::RDKafkaRespErr::{
+    RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, RD_KAFKA_RESP_ERR_NO_ERROR, RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART,
+};
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use crate::postgres::Database;
@@ -196,7 +198,10 @@ fn every_record_is_one_row_or_one_bad_row() {
     let folder = Folder::new();
     brokers.send(0, ["1,a\r\n", "2,b\n3,forged", "", " ", "4,\"x\n5,forged\n\"y", "6,c\r7,forged", "8,d"]);
     let sql = brokers.stream("n INT, v STRING", "") + "SELECT * FROM s";
-    assert_eq!(folder.job(&sql, &["--drain", "--rejects", "bad", "--summary", "summary"]).exits(0).rows(), ["1,a", "8,d"]);
+    assert_eq!(
+        folder.job(&sql, &["--drain", "--rejects", "bad", "--summary", "summary"]).exits(0).rows(),
+        ["1,a", "8,d"]
+    );
     let summary = &folder.json("summary")[0];
     assert_eq!([&summary["rows_read"], &summary["rows_bad"]], [7, 5]);
     assert!(folder.read("bad").contains("offset 2 is a tombstone"), "{}", folder.read("bad"));
@@ -206,7 +211,8 @@ fn every_record_is_one_row_or_one_bad_row() {
 fn a_backlog_is_not_late_however_long_its_partitions_were_quiet() {
     let brokers = Brokers::with_partitions(3);
     let folder = Folder::new();
-    let sql = brokers.stream("second BIGINT, at AS timestamp(second), WATERMARK FOR at AS at", ", idle_timeout = '1ms'")
+    let sql = brokers
+        .stream("second BIGINT, at AS timestamp(second), WATERMARK FOR at AS at", ", idle_timeout = '1ms'")
         + "CREATE TABLE t (n BIGINT) WITH (location = 'out/');
            INSERT INTO t SELECT count(*) FROM TUMBLE(s, at, INTERVAL '10' SECOND) GROUP BY window_start;
            SELECT sum(n) FROM t";
@@ -241,15 +247,13 @@ fn offsets_are_not_applied_to_another_log() {
 }
 
 #[test]
-fn a_following_job_goes_on_after_an_outage() {
+fn a_following_job_goes_on_after_its_connection_is_cut() {
     let brokers = Brokers::new();
     let folder = Folder::new();
     brokers.send(0, ["1"]);
     let job = folder.job(&(brokers.stream("n INT", "") + "SELECT n FROM s"), &[]);
     job.await_rows(&["1"]);
-    brokers.cluster.broker_down(1).unwrap();
-    job.await_notice("trying again");
-    brokers.cluster.broker_up(1).unwrap();
+    brokers.cluster.request_errors(RDKafkaApiKey::Fetch, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR__TRANSPORT]);
     brokers.send(0, ["2"]);
     brokers.send(1, ["3"]);
     job.await_rows(&["1", "2", "3"]);
@@ -274,4 +278,13 @@ fn a_row_that_a_topic_refuses_is_a_reject_and_costs_no_other() {
     lengths.sort();
     assert_eq!(lengths, [1, 2, 3, 4]);
     assert_eq!(folder.json("bad").len(), 1);
+}
+
+#[test]
+fn a_declared_quote_swallows_no_other_record() {
+    let brokers = Brokers::new();
+    let folder = Folder::new();
+    brokers.send(0, ["1,|open", "2,shut|", "3,|a,b|"]);
+    let sql = brokers.stream("n INT, v STRING", ", quote = '|', delimiter = ','") + "SELECT n FROM s";
+    assert_eq!(folder.job(&sql, &["--drain"]).exits(0).rows(), ["2", "3"]);
 }

@@ -175,7 +175,9 @@ fn the_trusted_certificates_in_the_home_directory_are_used() {
     database.url += "?sslmode=require";
     database.folder.variables.push(("HOME", database.folder.path("").display().to_string()));
     let sql = database.declare("(n INT)") + "INSERT INTO t VALUES (1)";
-    database.folder.write(".postgresql/root.crt", std::fs::read(server_variable("WEIR_TEST_POSTGRES_CERTIFICATE")).unwrap());
+    database
+        .folder
+        .write(".postgresql/root.crt", std::fs::read(server_variable("WEIR_TEST_POSTGRES_CERTIFICATE")).unwrap());
     database.folder.job(&sql, &[]).exits(0);
     let mut other = Command::new("openssl");
     other.args("req -x509 -newkey rsa:2048 -nodes -keyout key -out .postgresql/root.crt -subj /CN=other".split(' '));
@@ -225,7 +227,9 @@ fn types_that_weir_lacks_keep_their_order_and_their_equality() {
 #[ignore = "needs PostgreSQL"]
 fn columns_that_an_insert_leaves_out_are_left_to_the_database() {
     let database = Database::new();
-    database.psql("CREATE TABLE @ (k int PRIMARY KEY, n int, tag text DEFAULT 'fresh'); INSERT INTO @ VALUES (1, 0, 'old')");
+    database.psql(
+        "CREATE TABLE @ (k int PRIMARY KEY, n int, tag text DEFAULT 'fresh'); INSERT INTO @ VALUES (1, 0, 'old')",
+    );
     let columns = "(k INT PRIMARY KEY, n INT, tag STRING)";
     database.rows(columns, "INSERT INTO t (n, k) VALUES (5, 1), (6, 2)");
     assert_eq!(database.psql("SELECT * FROM @ ORDER BY k"), "1|5|old\n2|6|fresh");
@@ -233,7 +237,7 @@ fn columns_that_an_insert_leaves_out_are_left_to_the_database() {
     database.rows(columns, "CREATE STREAM s (k INT) WITH (location = 'in.csv'); INSERT INTO t (k) SELECT k FROM s");
     assert_eq!(database.psql("SELECT * FROM @ ORDER BY k"), "1|5|old\n2|6|fresh\n3||fresh");
     let by_other_key = database.declare("(n INT, tag STRING PRIMARY KEY)") + "INSERT INTO t VALUES (9, 'fresh')";
-    database.folder.job(&by_other_key, &[]).fails_with(&["lacks the declared PRIMARY KEY"]);
+    Folder::new().job(&by_other_key, &[]).fails_with(&["lacks the declared PRIMARY KEY"]);
 }
 
 #[test]

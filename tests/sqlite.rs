@@ -183,6 +183,13 @@ fn times_are_written_as_sqlite_compares_them_and_found_however_they_were_written
     );
     upsert("America/Lima", 3);
     assert_eq!(ask(&folder, "SELECT count(*), min(n), sum(at GLOB '*T*') FROM t"), "3|3|3");
+
+    execute(&folder, "DELETE FROM t; INSERT INTO t VALUES ('2031-07-04T09:00:00.250', 0)");
+    rows(
+        &folder,
+        &(declare("(at TIMESTAMP_NTZ PRIMARY KEY, n INT)") + "INSERT INTO t VALUES ('2031-07-04 09:00:00.25', 4)"),
+    );
+    assert_eq!(ask(&folder, "SELECT * FROM t"), "2031-07-04T09:00:00.250|4");
 }
 
 #[test]

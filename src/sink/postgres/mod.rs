@@ -35,6 +35,7 @@ pub fn column_type(data_type: &DataType) -> String {
         DataType::Float64 => "double precision",
         DataType::Decimal128(precision, scale) => return format!("numeric({precision}, {scale})"),
         DataType::Date32 => "date",
+        DataType::Timestamp(_, None) => "timestamp",
         DataType::Timestamp(..) => "timestamptz",
         DataType::Binary => "bytea",
         nested if nested.is_nested() => "jsonb",

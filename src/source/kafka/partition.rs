@@ -7,6 +7,7 @@ use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 use weir_decode::{Index, count_lines};
 
+use crate::source::chunk::CHUNK_BYTES;
 use crate::source::records::{EmptyRecord, Fingerprint, KnownPartition, Origin, Records};
 use crate::source::{Chunk, Reading};
 
@@ -49,7 +50,7 @@ pub struct Partition {
 
 struct IsolatedRecord {
     line: Vec<u8>,
-    /// The state of the partition before it.
+    /// The offset to go on from before it.
     previous_next: i64,
 }
 
@@ -107,14 +108,14 @@ impl Partition {
                 let copy = &mut self.lines[start..start + value.len()];
                 copy.iter_mut().filter(|byte| b"\r\n".contains(byte)).for_each(|byte| *byte = b' ');
             }
-        } else if has_line_break || may_leave_quote_open(&self.lines[start..], reading, index) {
+        } else if has_line_break || may_run_on(&self.lines[start..], reading, index) {
             self.isolated = Some(IsolatedRecord { line: self.lines.split_off(start), previous_next: self.next });
         }
     }
 
     /// Whether what it holds must be passed on before it takes another record.
     pub fn is_full(&self) -> bool {
-        self.isolated.is_some() || self.lines.len() >= crate::source::chunk::CHUNK_BYTES
+        self.isolated.is_some() || self.lines.len() >= CHUNK_BYTES
     }
 
     /// What has been gathered since the last call.
@@ -140,11 +141,16 @@ impl Partition {
     }
 }
 
-fn may_leave_quote_open(line: &[u8], reading: &Reading, index: &mut Index) -> bool {
-    if !reading.syntax.quoted || memchr::memchr(b'"', line).is_none() {
+/// Whether an open quote or an escape may join the next record to this `line`.
+fn may_run_on(line: &[u8], reading: &Reading, index: &mut Index) -> bool {
+    let syntax = reading.syntax;
+    let has = |byte: u8| memchr::memchr(byte, line).is_some();
+    let has_quote = syntax.quoted && has(syntax.quote);
+    if !has_quote && !syntax.escape.is_some_and(has) {
         return false;
     }
-    index.build(line, reading.syntax);
+    index.build(line, syntax);
     // By their count too, since the delimiter may turn out to be another.
-    index.record_ends().last() != Some(line.len()) || memchr::memchr_iter(b'"', line).count() % 2 == 1
+    index.record_ends().last() != Some(line.len())
+        || (has_quote && memchr::memchr_iter(syntax.quote, line).count() % 2 == 1)
 }
