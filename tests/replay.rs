@@ -112,7 +112,10 @@ fn stored_forms_are_sent_as_text_or_refused() {
     assert_eq!(joined(&[b"\xFF\xFEa\0,\x001\0\n\0"], &[]), "a,1\n");
     assert_eq!(joined(&[b"[{\"n\":1},\n{\"n\":2}]"], &[]).trim_end(), "{\"n\":1}\n{\"n\":2}");
     assert_eq!(joined(&[b"ORCL,1\n"], &[]), "ORCL,1\n");
-    folder.write("t.xz", b"\xfd7zXZ\0\0\x04").start(&["replay", "t.xz", "--to", "-"]).fails_with(&["xz"]);
+    let mut packed = Vec::new();
+    bzip2::read::BzEncoder::new(&b"a,1\n"[..], Default::default()).read_to_end(&mut packed).unwrap();
+    assert_eq!(joined(&[&packed], &[]), "a,1\n");
+    folder.write("t", b"PK\x03\x04\x14\0").start(&["replay", "t", "--to", "-"]).fails_with(&["zip archive"]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::{Coding, Compression, START_BYTES};
 use crate::format::parquet::{ParquetFile, Piece};
 use crate::format::{Kind, TextFormat, TextWriter, kind_by_content};
 
-/// Opens a file for a [`Replay`](weir_replay::Replay), by its content and whatever it is called.
+/// Opens a file for a [`Replay`](weir_replay::Replay). Its content tells what it is.
 pub fn open_for_replay(path: &Path) -> io::Result<Text> {
     let file = File::open(path)?;
     let (start, bytes) = peek(Box::new(file.try_clone()?))?;
@@ -22,6 +22,10 @@ pub fn open_for_replay(path: &Path) -> io::Result<Text> {
     let compression = match start[..] {
         [0x1f, 0x8b, ..] => Compression::Gzip,
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Compression::Zstd,
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Compression::Xz,
+        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', b'S', b'Y', ..] => Compression::Bzip2,
+        // Text can start as zlib's streams do.
+        [0x78, ..] if Compression::of(&path.to_string_lossy()) == Compression::Deflate => Compression::Deflate,
         _ => Compression::None,
     };
     let (start, bytes) = match compression {

@@ -3,12 +3,12 @@
 
 const POLL_MS = 500;
 
-const token = new URLSearchParams(location.search).get("token");
+const accessToken = new URLSearchParams(location.search).get("token");
 
 // The page may have been opened with a login in its address, which a request may not repeat.
 function address(path) {
   const url = new URL(location.origin + location.pathname + path);
-  if (token) url.searchParams.set("token", token);
+  if (accessToken) url.searchParams.set("token", accessToken);
   return url.href;
 }
 
