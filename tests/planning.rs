@@ -45,6 +45,10 @@ fn long_lists_and_chains_are_answered() {
     assert_rows(&format!("SELECT sum({}) AS x FROM t", joined(100, " - ", |_| "v * 0.5D".into())), &["-147.0"]);
     assert_rows(&format!("SELECT v FROM t WHERE {}", joined(1000, " OR ", |at| format!("v * 2 = {}", at + 3))), &["2"]);
     assert_rows(&format!("SELECT length({}) AS x FROM t WHERE v = 1", joined(600, " || ", |_| "v".into())), &["600"]);
+    assert_rows(
+        &format!("SELECT v FROM t WHERE {}", joined(2000, " AND ", |at| format!("v * 2 <> {}", at + 3))),
+        &["1"],
+    );
     let union = joined(600, " UNION ALL ", |at| format!("SELECT {at} AS n"));
     assert_rows(&format!("SELECT count(*) AS x FROM ({union}) JOIN t ON n < v"), &["3"]);
 }
@@ -69,6 +73,14 @@ fn deep_statements_are_refused() {
     assert_refused(&format!("CREATE TABLE u (a {}INT)", "ARRAY<".repeat(20_000)), "nested too deeply");
     assert_refused(&format!("SELECT from_json('1', '{}INT')", "ARRAY<".repeat(20_000)), "nested too deeply");
     assert_refused(&format!("SELECT 1 FROM t{}", joined(2000, "", |at| format!(", t t{at}"))), "nested too deeply");
+    assert_refused(
+        &format!("SELECT 1 FROM t WHERE {}", joined(9000, " AND ", |at| format!("v <> {at}"))),
+        "conditions",
+    );
+    assert_refused(&format!("SELECT 1 FROM t WHERE true{}", " AND v IN (SELECT 1)".repeat(600)), "nested too deeply");
+    assert_refused(&format!("SELECT count(v{}) FROM t", ", v".repeat(20_000)), "at most 500 arguments");
+    let views = joined(101, "", |at| format!("CREATE VIEW t{} AS SELECT * FROM t{at};", at + 1));
+    assert_refused(&format!("CREATE VIEW t0 AS SELECT 1 AS v; {views}"), "nested too deeply");
     assert_refused(&chain(2000, "SELECT v FROM before"), "nested too deeply");
     assert_refused(&chain(40, "SELECT array(v) AS v FROM before"), "nested too deeply");
 }

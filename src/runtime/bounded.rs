@@ -16,7 +16,7 @@ use super::scan::{Provider, text_size};
 use crate::catalog::Relation;
 use crate::plan::{keep_sorts_under_aggregates, relations, settle_barriers};
 use crate::sql::{limit_frames, safeguard_plan};
-use crate::workarounds::with_chains_folded;
+use crate::workarounds::{compute_partition_keys, with_chains_folded};
 use crate::{Error, Result};
 
 /// A bounded query that is ready to run. It reads every table and stream in it to its end.
@@ -48,7 +48,7 @@ impl Bounded {
         let build_sides = sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0);
         settings.optimizer.prefer_hash_join = build_sides < shared.memory_limit / 8;
         let plan = with_chains_folded(bind(plan, shared)?, |plan| state.optimize(&plan))?;
-        let plan = safeguard_plan(settle_barriers(plan)?)?;
+        let plan = compute_partition_keys(safeguard_plan(settle_barriers(plan)?)?)?;
         let plan = limit_frames(plan, state.config_options())?;
         if has_lambda(&plan)? {
             // When DataFusion merges two projections, it loses track of a lambda's parameter.

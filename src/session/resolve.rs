@@ -18,6 +18,9 @@ use crate::source::Location;
 use crate::sql::{ColumnDefinition, Mentions, ObjectKind, Planner, Resolved, TableName, Tables, Written, parse_schema};
 use crate::{Error, Result};
 
+/// How many views may stand one inside another. It is Spark's limit too.
+const MAX_VIEW_DEPTH: usize = 100;
+
 #[derive(Clone)]
 pub struct Resolver<'a> {
     pub session: &'a Session,
@@ -35,6 +38,10 @@ impl Tables for Resolver<'_> {
         self.check_readable(name)?;
         // What is wrong with a definition is not for a role to hear.
         self.find(name).map_err(|error| if self.is_restricted() { error.pointing(Pointer::Data) } else { error })
+    }
+
+    fn current_schema(&self) -> &str {
+        &self.schema
     }
 }
 
@@ -98,6 +105,12 @@ impl Resolver<'_> {
     /// A view's plan, made afresh so that it follows its tables, and its columns' names.
     pub fn view(&self, view: &Definition) -> Result<(LogicalPlan, Vec<String>)> {
         view.lack.clone().map_or(Ok(()), Err)?;
+        if self.views.len() >= MAX_VIEW_DEPTH {
+            return Err(Error::new(format!(
+                "views are nested too deeply: more than {MAX_VIEW_DEPTH} read one another"
+            ))
+            .with_help("keep the rows of one in a table, with CREATE TABLE … AS"));
+        }
         let mut inner =
             Resolver { mentions: view.origin.mentions(), schema: view.entry.schema.clone(), ..self.clone() };
         inner.views.push((view.schema.clone(), view.name.clone()));

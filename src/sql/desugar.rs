@@ -51,6 +51,11 @@ pub fn not_if(negated: bool, expr: Expr) -> Expr {
     if negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: Box::new(expr) } } else { expr }
 }
 
+/// `conditions` with `OR` between them, in a tree that stays shallow however many they are.
+fn any_of(conditions: Vec<Expr>) -> Option<Expr> {
+    super::nesting::balanced(conditions, |left, right| binary(left, BinaryOperator::Or, right))
+}
+
 /// The plain form of `expr`, before its operands are visited.
 pub fn plain(expr: Expr) -> Result<Expr> {
     use BinaryOperator::{And, GtEq, LtEq, Minus, Spaceship};
@@ -109,9 +114,7 @@ pub fn plain(expr: Expr) -> Result<Expr> {
                 escape_char: escape_char.clone(),
             };
             let patterns = if let Expr::Tuple(patterns) = *pattern { patterns } else { vec![*pattern] };
-            Expr::Nested(Box::new(
-                patterns.into_iter().map(like).reduce(|a, b| binary(a, BinaryOperator::Or, b)).unwrap_or(string("")),
-            ))
+            Expr::Nested(Box::new(any_of(patterns.into_iter().map(like).collect()).unwrap_or(string(""))))
         }
         Expr::Lambda(mut lambda) => {
             let parameters: Vec<_> = lambda.params.iter().map(|it| it.name.value.to_lowercase()).collect();

@@ -62,6 +62,7 @@ impl Dialect for Weir {
         supports_string_literal_concatenation,
         supports_struct_literal,
         supports_values_as_table_factor,
+        supports_window_clause_named_window_reference,
         supports_window_function_null_treatment_arg,
     }
 

@@ -65,10 +65,11 @@ impl Generator {
         let kept = input.schema().columns().into_iter().map(Expr::Column);
         let lists = self.columns.into_iter().map(|column| column.list.alias(column.name));
         let options = UnnestOptions::new().with_preserve_nulls(self.keeps_empty);
-        Ok(LogicalPlanBuilder::from(input)
+        let plan = LogicalPlanBuilder::from(input)
             .project(kept.chain(lists))?
             .unnest_columns_with_options(names, options)?
-            .build()?)
+            .build()?;
+        Ok(crate::workarounds::forget_uniqueness(plan)?)
     }
 }
 

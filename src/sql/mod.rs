@@ -21,6 +21,7 @@ mod types;
 mod window;
 mod words;
 
+pub use bind::is_random;
 #[cfg(feature = "cluster")]
 pub use function::Portable;
 pub use function::{
@@ -28,7 +29,7 @@ pub use function::{
     java_to_strftime, kernel_may_fail, limit_frames, may_fail, normalize_floats, safeguard_constants,
     safeguard_expression, safeguard_plan, time_operands,
 };
-pub use nesting::check_catalog_query;
+pub use nesting::{balanced, check_catalog_query};
 pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};
 pub use statement::*;

@@ -213,7 +213,7 @@ fn set_depth(body: &SetExpr) -> usize {
 }
 
 /// Joins `operands`, which are in order, in pairs and pairs of pairs.
-fn balanced<T>(mut operands: Vec<T>, join: impl Fn(T, T) -> T) -> Option<T> {
+pub fn balanced<T>(mut operands: Vec<T>, join: impl Fn(T, T) -> T) -> Option<T> {
     while operands.len() > 1 {
         let mut rest = std::mem::take(&mut operands).into_iter();
         while let Some(left) = rest.next() {

@@ -54,9 +54,7 @@ pub trait Tables {
     fn resolve(&self, name: &TableName) -> Result<Resolved>;
 
     /// The schema that a table's name is looked up in, if it comes with none.
-    fn current_schema(&self) -> &str {
-        "default"
-    }
+    fn current_schema(&self) -> &str;
 }
 
 /// Plans one statement.

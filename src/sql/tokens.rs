@@ -46,6 +46,10 @@ pub fn mend(raw: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
             {
                 *token = Token::make_word(&word.value, Some('`'));
             }
+            // `top` is a name, unless it starts another database's `TOP 10`.
+            (Token::Word(word), [next, _]) if word.keyword == Keyword::TOP && !matches!(next, Token::Number(..)) => {
+                *token = Token::make_word(&word.value, Some('`'));
+            }
             (_, [from, _]) if is_any(token, &["both", "leading", "trailing"]) && is_word(from, "from") => {
                 drop(tokens.remove(at + 1))
             }

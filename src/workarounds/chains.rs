@@ -9,12 +9,13 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, Result, internal_err};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::{split_conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
     Volatility,
 };
 
-use crate::sql::is_kernel;
+use crate::sql::{balanced, is_kernel};
 
 /// A chain of at least this many links is folded.
 const MIN_LINKS: usize = 32;
@@ -26,12 +27,26 @@ pub fn with_chains_folded(
 ) -> Result<LogicalPlan> {
     let folded = plan.transform_up_with_subqueries(fold_node)?;
     let optimized = optimize(folded.data)?;
+    let optimized = optimized.transform_up_with_subqueries(balance_conditions)?.data;
     if !folded.transformed {
         return Ok(optimized);
     }
     let unfold_node =
         |node| rewrite_keeping_names(node, |part| as_chain(part).is_some(), |expr| expr.transform_up(unfold));
     Ok(optimized.transform_up_with_subqueries(unfold_node)?.data)
+}
+
+/// The optimiser takes a condition apart at each `AND`, and puts it together as one chain. This balances a long one.
+fn balance_conditions(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    if !matches!(node, LogicalPlan::Filter(_) | LogicalPlan::Join(_)) {
+        return Ok(Transformed::no(node));
+    }
+    node.map_expressions(|condition| {
+        if split_conjunction(&condition).len() < MIN_LINKS {
+            return Ok(Transformed::no(condition));
+        }
+        Ok(Transformed::yes(balanced(split_conjunction_owned(condition), Expr::and).unwrap_or_default()))
+    })
 }
 
 fn fold_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {

@@ -1,7 +1,10 @@
-//! Stops a filter from sinking through projections once that has made it large.
+//! Stops a filter from sinking where that would make it large, or change its meaning.
 //!
 //! Below a projection, a condition holds a copy of a column's expression for each use of the column. After ten
 //! subqueries that each compute `CASE WHEN v > 0 THEN v - 1 ELSE v END AS v`, that is 59,049 copies.
+//!
+//! A random condition must be tested on the rows for which it is written, and not on those that they are made of. And
+//! an aggregate with no keys has a row even if a condition below it drops all of its input.
 
 use std::sync::Arc;
 
@@ -11,10 +14,12 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
+use crate::sql::is_random;
+
 /// A condition may grow to this many nodes.
 const MAX_GROWN_SIZE: usize = 100;
 
-/// DataFusion's rule that pushes filters down, held to that limit.
+/// DataFusion's rule that pushes filters down, held to those bounds.
 #[derive(Debug)]
 pub struct BoundedPushDown(pub Arc<dyn OptimizerRule + Send + Sync>);
 
@@ -35,8 +40,15 @@ impl OptimizerRule for BoundedPushDown {
             conditions.splice(..0, split_conjunction(&filter.predicate));
             below = &filter.input;
         }
-        let LogicalPlan::Projection(projection) = below else { return self.0.rewrite(plan, config) };
-        let Some(first_held) = conditions.iter().position(|condition| would_outgrow(condition, projection)) else {
+        let must_stay = |condition: &&Expr| match below {
+            LogicalPlan::Projection(projection) => would_outgrow(condition, projection),
+            LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => true,
+            LogicalPlan::Aggregate(_) | LogicalPlan::Distinct(_) | LogicalPlan::Window(_) | LogicalPlan::Unnest(_) => {
+                is_random(condition).unwrap_or(true)
+            }
+            _ => false,
+        };
+        let Some(first_held) = conditions.iter().position(must_stay) else {
             return self.0.rewrite(plan, config);
         };
         // Later conditions stay too, since an earlier one may be what keeps them from failing.

@@ -4,20 +4,26 @@
 //! |---|---|
 //! | A physical filter is moved below a join by its columns' names, which both sides may have | [`physical_rules`] |
 //! | Moving a struct's field towards its table confuses the names of views and subqueries | [`logical_rules`] |
-//! | A filter that is moved below a projection repeats its expressions, which compounds | [`filter_growth`] |
-//! | A long chain of calls costs the cube of its length | [`chains`] |
+//! | A filter is moved below a projection however much it grows, or below an aggregate whatever it reads | [`filter_growth`] |
+//! | A long chain of calls costs the cube of its length, and one of `AND` is as deep as it is long | [`chains`] |
 //! | Many correlated subqueries become the wrong join | [`is_simple_subquery`] |
 //! | As a join, a subquery for one value may have any number of rows | [`require_one_row`] |
 //! | Expressions that differ only in casts or brackets get the same column name | [`name_apart`] |
 //! | Sorts are moved or dropped on wrong grounds | [`sorting`] |
+//! | A window cannot find the order of a computed key | [`compute_partition_keys`] |
+//! | A column is still taken for unique after `explode` | [`uniqueness`] |
+//! | Join keys on `=` and on `<=>` are mixed up | [`null_safe_keys`] |
 //! | A recursive query may never end | [`recursion`] |
 
 mod chains;
 mod filter_growth;
+mod null_safe_keys;
 mod one_row;
 mod recursion;
 mod sorting;
 mod subqueries;
+mod uniqueness;
+mod window_keys;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -31,6 +37,8 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 pub use one_row::require_one_row;
 pub use subqueries::{Use, is_simple_subquery};
+pub use uniqueness::forget_uniqueness;
+pub use window_keys::compute_partition_keys;
 
 const FIELD_RULES: [&str; 2] = ["extract_leaf_expressions", "push_down_leaf_projections"];
 
@@ -41,7 +49,12 @@ pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     for rule in rules.iter_mut().filter(|rule| rule.name() == "push_down_filter") {
         *rule = Arc::new(filter_growth::BoundedPushDown(rule.clone()));
     }
-    rules
+    for place in (0..rules.len()).rev() {
+        if uniqueness::RELYING_RULES.contains(&rules[place].name()) {
+            rules.insert(place, Arc::new(uniqueness::ForgetUniqueness));
+        }
+    }
+    rules.into_iter().flat_map(null_safe_keys::around).collect()
 }
 
 /// Optimises with `rules`, and with those that move the fields of structs too, unless they fail on `plan`.
@@ -53,8 +66,8 @@ pub fn optimize_moving_fields(
     config: &dyn OptimizerConfig,
 ) -> Result<LogicalPlan> {
     let mut all = rules.clone();
-    // The last rule drops the columns that are no longer needed.
-    let place = all.len().saturating_sub(1);
+    // The last two rules drop the columns that are no longer needed.
+    let place = all.len().saturating_sub(2);
     all.splice(place..place, Optimizer::new().rules.into_iter().filter(|rule| FIELD_RULES.contains(&rule.name())));
     let optimize = |rules| Optimizer::with_rules(rules).optimize(plan.clone(), config, |_, _| {});
     optimize(all).or_else(|_| optimize(rules))

@@ -5,11 +5,15 @@ use datafusion::sql::sqlparser::ast::*;
 use super::{plain_arguments, refuse, refuse_any, refuse_with, sort_keys, window};
 use crate::sql::function::{Family, family};
 use crate::sql::generator::is_generator;
+use crate::sql::nesting::MAX_DEPTH;
 use crate::{Error, Result};
 
 /// The functions that take `IGNORE NULLS` and `RESPECT NULLS`.
 const WITH_NULL_TREATMENT: [&str; 8] =
     ["lag", "lead", "first", "last", "first_value", "last_value", "nth_value", "any_value"];
+
+/// The most arguments of a call. Some functions take time or stack in proportion to more than their number.
+const MAX_ARGUMENTS: usize = 2000;
 
 /// Checks `expr` itself. Its operands are checked as the walk comes to them.
 pub fn check(expr: &Expr) -> Result<()> {
@@ -221,6 +225,11 @@ fn call(function: &Function) -> Result<()> {
         FunctionArguments::None | FunctionArguments::Subquery(_) => {}
         FunctionArguments::List(FunctionArgumentList { duplicate_treatment, args, clauses }) => {
             has_aggregate_clause |= duplicate_treatment.is_some();
+            let is_aggregate = family(&name) == Some(Family::Aggregate);
+            let most = if is_aggregate { MAX_DEPTH } else { MAX_ARGUMENTS };
+            if args.len() > most && !["array", "map"].contains(&name.as_str()) {
+                return Err(Error::new(format!("function `{name}` takes at most {most} arguments")).at_word(&name));
+            }
             if is_generator(written) {
                 plain_arguments(args)?;
             }

@@ -11,7 +11,7 @@ use datafusion::common::{Column, JoinType, NullEquality};
 use datafusion::functions_window::row_number::row_number;
 use datafusion::logical_expr::{
     Aggregate, Distinct, Expr, ExprFunctionExt, FetchType, Filter, Join, Limit, LogicalPlan, LogicalPlanBuilder,
-    Operator, SkipType, Sort, SubqueryAlias, Union, Window, binary_expr, ident, lit, when,
+    Operator, SkipType, Sort, SubqueryAlias, Union, Window, WindowFrame, binary_expr, ident, lit, when,
 };
 
 use super::Binder;
@@ -239,7 +239,12 @@ impl<'a> Domain<'a> {
             input.plan = Arc::unwrap_or_clone(sort.input);
         }
         let name = self.binder.unique_name("row number");
-        let number = row_number().partition_by(input.key_columns()?).order_by(order).build()?.alias(&name);
+        let number = row_number()
+            .partition_by(input.key_columns()?)
+            .order_by(order)
+            .window_frame(WindowFrame::new(None))
+            .build()?
+            .alias(&name);
         let mut is_kept = ident(&name).gt(lit(skip as u64));
         if let Some(fetch) = fetch {
             is_kept = is_kept.and(ident(&name).lt_eq(lit(skip.saturating_add(fetch) as u64)));

@@ -11,13 +11,14 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::expr::{Exists, InSubquery};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, FetchType, LogicalPlan};
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast::{
     self, AccessExpr, BinaryOperator, FunctionArguments, Ident, NamedWindowExpr, Value, VisitMut, VisitorMut,
     WindowSpec, WindowType,
 };
 
+use super::correlated::is_correlated;
 use super::names::{Names, Precedence};
 use super::provider::Provider;
 use super::scope::{columns_of, lower, project};
@@ -191,7 +192,8 @@ impl Walk<'_> {
                 self.stand_in(Part::Whole(value), None)
             }
             ast::Expr::Exists { subquery, negated } => {
-                let test = Expr::Exists(Exists::new(subquery_of(self.subquery(*subquery)?)?, negated));
+                let test =
+                    Expr::Exists(Exists::new(subquery_of(without_order_or_limit(self.subquery(*subquery)?))?, negated));
                 self.stand_in(Part::Whole(test), None)
             }
             ast::Expr::InSubquery { expr, subquery, negated } => self.is_in(*expr, *subquery, negated)?,
@@ -278,6 +280,22 @@ impl Walk<'_> {
             ast::Expr::Value(_) => Frame::default(),
             _ => Frame { reads_input: self.repeats_a_key(expr), ..Frame::default() },
         }
+    }
+}
+
+/// `rows` without the last steps that make no difference to whether there are any.
+fn without_order_or_limit(rows: LogicalPlan) -> LogicalPlan {
+    match rows {
+        LogicalPlan::Sort(sort) => Arc::unwrap_or_clone(sort.input),
+        LogicalPlan::Limit(limit)
+            if limit.skip.is_none() && matches!(limit.get_fetch_type(), Ok(FetchType::Literal(Some(1..)))) =>
+        {
+            if is_correlated(&limit.input).unwrap_or(false) {
+                return without_order_or_limit(Arc::unwrap_or_clone(limit.input));
+            }
+            LogicalPlan::Limit(limit)
+        }
+        other => other,
     }
 }
 

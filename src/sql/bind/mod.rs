@@ -23,6 +23,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, TableAlias};
 
 use self::names::Names;
+pub use self::names::is_random;
 pub use self::scope::Rows;
 use self::scope::{Scope, lower};
 use super::function::Builder;

@@ -73,7 +73,7 @@ impl Binder<'_> {
                 Err(error) => input()?.map(Some).ok_or(error),
             },
             Precedence::GroupedInput => match input() {
-                Ok(Some(column)) if names.keys.contains(&column) => Ok(Some(column)),
+                Ok(Some(column)) if names.keys.iter().any(|key| is_or_holds(key, &column)) => Ok(Some(column)),
                 column => result()?.map_or(column, |found| repeatable(found, &path[0]).map(Some)),
             },
             Precedence::InputOrFirstResult => match (input()?, results.0.iter().find(|it| it.name == path[0])) {
@@ -100,6 +100,11 @@ impl Binder<'_> {
     fn fields_of(self, column: &Named, fields: &[String], schema: &DFSchema) -> Result<Expr> {
         fields.iter().try_fold(column.expr.clone(), |value, field| subscript(value, lit(field), self.builder(schema)))
     }
+}
+
+/// Whether `value`, which is a column or a field of one, is `key` or a field of that.
+fn is_or_holds(key: &Expr, value: &Expr) -> bool {
+    key.as_literal().is_none() && value.exists(|part| Ok(part == key)).unwrap_or(false)
 }
 
 /// `expr`, which is over `schema`, as a subquery writes it.

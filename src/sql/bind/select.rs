@@ -146,7 +146,7 @@ impl Binder<'_> {
                 SelectItem::QualifiedWildcard(other, _) => return Err(Error::new(format!("weir has no `{other}`"))),
             };
             let names = Names { schema: &list.schema, results: Some(&list.aliases), ..names };
-            let columns = match expr {
+            let columns: Vec<Named> = match expr {
                 ast::Expr::Function(ast::Function { name, args: FunctionArguments::List(call), .. })
                     if is_generator(&name) =>
                 {
@@ -160,7 +160,8 @@ impl Binder<'_> {
                 }
                 expr => vec![self.select_item(expr, &aliases, names)?],
             };
-            if !aliases.is_empty() {
+            // The name of a field is an alias too.
+            if !aliases.is_empty() || columns.iter().any(|column| column.expr.try_as_col().is_none()) {
                 list.aliases.0.extend(columns.iter().cloned());
             }
             list.results.0.extend(columns);

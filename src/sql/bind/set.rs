@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Schema};
-use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::cte_worktable::CteWorkTable;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Union};
@@ -88,18 +88,19 @@ impl Binder<'_> {
         let common_tables = [self.common_tables, &[own]].concat();
         let step = Binder { common_tables: &common_tables, ..self }.body(step, None)?;
 
+        let is_read =
+            |node: &LogicalPlan| matches!(node, LogicalPlan::TableScan(scan) if Arc::ptr_eq(&scan.source, &source));
         let mut reads = 0;
         step.plan.apply_with_subqueries(|node| {
-            reads += usize::from(matches!(node, LogicalPlan::TableScan(scan) if Arc::ptr_eq(&scan.source, &source)));
+            reads += usize::from(is_read(node));
             Ok(TreeNodeRecursion::Continue)
         })?;
-        match reads {
-            0 => return self.union(anchor, std::iter::once(Ok(step)), is_distinct),
-            1 => {}
-            _ => {
-                let cause = format!("`{name}` can read its own rows only once, and not under such a subquery");
-                return Err(Error::new(cause).at_word(&name));
-            }
+        if reads == 0 {
+            return self.union(anchor, std::iter::once(Ok(step)), is_distinct);
+        }
+        if reads > 1 || !step.plan.exists(|node| Ok(is_read(node)))? {
+            let cause = format!("`{name}` can read its own rows only once, in FROM, and not under such a subquery");
+            return Err(Error::new(cause).at_word(&name));
         }
         let types = types_of(&anchor.plan);
         for (first, wider) in types.iter().zip(self.common_types(&types, &step.plan, SetOperator::Union)?) {

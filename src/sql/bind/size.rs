@@ -4,6 +4,7 @@
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
 use crate::sql::nesting::{MAX_DEPTH, MAX_TYPE_DEPTH};
@@ -18,6 +19,9 @@ const MAX_PLAN_SIZE: usize = 500_000;
 
 /// The most operations that a value may pass through, one inside another. The optimiser may merge them all.
 const MAX_OPERATION_DEPTH: usize = 4 * MAX_DEPTH;
+
+/// The most conditions, joined by `AND`, that a row may pass through. The optimiser may make one chain of them all.
+const MAX_CONDITIONS: usize = 3000;
 
 pub fn expression_too_large() -> Error {
     Error::new(format!("written out, an expression has more than {MAX_EXPRESSION_SIZE} operations"))
@@ -36,7 +40,7 @@ pub fn check_expression(expr: &Expr) -> Result<()> {
 }
 
 pub fn check_plan(plan: &LogicalPlan) -> Result<()> {
-    Totals::default().add(plan, 1, 0)
+    Totals::default().add(plan, Depth::default())
 }
 
 fn too_deep() -> Error {
@@ -78,38 +82,57 @@ struct Totals {
     size: usize,
 }
 
+/// What lies between a step and the top of the plan.
+#[derive(Clone, Copy, Default)]
+struct Depth {
+    steps: usize,
+    operations: usize,
+    conditions: usize,
+}
+
 impl Totals {
-    /// Counts `plan`, which is `depth` steps and `operation_depth` operations below the top.
-    fn add(&mut self, plan: &LogicalPlan, depth: usize, operation_depth: usize) -> Result<()> {
+    fn add(&mut self, plan: &LogicalPlan, mut depth: Depth) -> Result<()> {
         let mut deepest = 0;
         if !matches!(plan, LogicalPlan::Values(_)) {
             plan.apply_expressions(|expr| {
                 let extent = extent(expr)?;
                 self.size = self.size.saturating_add(extent.size);
                 deepest = deepest.max(extent.depth);
+                if matches!(plan, LogicalPlan::Filter(_) | LogicalPlan::Join(_)) {
+                    depth.conditions += split_conjunction(expr).len();
+                }
                 Ok(TreeNodeRecursion::Continue)
             })?;
         }
         self.steps += 1;
         if self.steps > MAX_STEPS || self.size > MAX_PLAN_SIZE {
             let limits = format!("{MAX_STEPS} steps or {MAX_PLAN_SIZE} operations");
-            return Err(Error::new(format!(
-                "with each view and WITH written out where it is read, the query has more than {limits}"
-            ))
-            .with_help("keep a part of it in a table, with CREATE TABLE … AS"));
+            let cause =
+                format!("with each view and WITH written out where it is read, the query has more than {limits}");
+            return Err(Error::new(cause).with_help("keep a part of it in a table, with CREATE TABLE … AS"));
         }
-        let operation_depth = operation_depth + deepest;
-        if depth > MAX_DEPTH || operation_depth > MAX_OPERATION_DEPTH {
+        if depth.conditions > MAX_CONDITIONS {
+            let cause = format!("a row would have to meet more than {MAX_CONDITIONS} conditions");
+            return Err(Error::new(cause).with_help("write NOT IN (…), or join a table of the values"));
+        }
+        // Each subquery will become a join.
+        plan.apply_subqueries(|_| {
+            depth.steps += 1;
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        depth.steps += 1;
+        depth.operations += deepest;
+        if depth.steps > MAX_DEPTH || depth.operations > MAX_OPERATION_DEPTH {
             return Err(too_deep());
         }
         if deepest > 0 && plan.schema().fields().iter().any(|field| type_depth(field.data_type()) > MAX_TYPE_DEPTH) {
             return Err(crate::sql::nesting::type_too_deep());
         }
         plan.apply_subqueries(|subquery| {
-            self.add(subquery, depth + 1, operation_depth)?;
+            self.add(subquery, depth)?;
             Ok(TreeNodeRecursion::Continue)
         })?;
-        plan.inputs().into_iter().try_for_each(|input| self.add(input, depth + 1, operation_depth))
+        plan.inputs().into_iter().try_for_each(|input| self.add(input, depth))
     }
 }
 

@@ -70,6 +70,8 @@ fn reads_only(expr: &Expr, plan: &LogicalPlan) -> Result<bool> {
 enum Step {
     Filter,
     Projection,
+    /// The condition of a join.
+    On,
     Other,
 }
 
@@ -128,7 +130,7 @@ impl Binder<'_> {
                             "a subquery in the ON of an outer, semi or anti join can use the columns of only one side";
                         return Err(Error::new(cause).at_word("on").into());
                     }
-                    *side = self.join_subqueries(side.clone(), [&mut it])?;
+                    *side = Joiner::new(self, side.clone(), Step::On).values([&mut it])?;
                     Ok(Transformed::yes(it))
                 };
                 during.push(part.transform_up(join_to_its_side)?.data);
@@ -222,17 +224,40 @@ impl<'a> Joiner<'a> {
                 true if is_required => self.required_not_in(test),
                 true => self.with_unknown(test),
             },
-            other => self.spell_out(other),
+            other => Ok(self.spell_out(other)?),
         }
     }
 
     /// Gives each `IN (query)` in `expr` its NULL result. A join says only whether the value was found.
-    fn spell_out(&self, expr: Expr) -> Result<Expr> {
-        let spell = |part| match part {
-            Expr::InSubquery(test) => Ok(Transformed::yes(self.with_unknown(test)?)),
-            other => Ok(Transformed::no(other)),
-        };
-        Ok(expr.transform_up(spell)?.data)
+    fn spell_out(&self, expr: Expr) -> datafusion::common::Result<Expr> {
+        if !expr.exists(|part| Ok(matches!(part, Expr::InSubquery(_))))? {
+            return Ok(expr);
+        }
+        match expr {
+            Expr::Case(mut case) if case.expr.is_none() => {
+                for (condition, result) in &mut case.when_then_expr {
+                    **condition = self.spell_out_condition(std::mem::take(condition.as_mut()), false)?;
+                    **result = self.spell_out(std::mem::take(result.as_mut()))?;
+                }
+                case.else_expr = case.else_expr.map(|result| self.spell_out(*result).map(Box::new)).transpose()?;
+                Ok(Expr::Case(case))
+            }
+            Expr::IsTrue(condition) => Ok(self.spell_out_condition(*condition, false)?.is_true()),
+            other => match other.map_children(|operand| self.spell_out(operand).map(Transformed::yes))?.data {
+                Expr::InSubquery(test) if matches!(self.step, Step::Filter | Step::On) => Ok(self.with_unknown(test)?),
+                Expr::InSubquery(test) => Ok(self.as_result(test)?),
+                other => Ok(other),
+            },
+        }
+    }
+
+    /// `IN (query)` as a value. Where SQL says NULL, Spark gives false, so neither answer could be trusted.
+    fn as_result(&self, test: InSubquery) -> Result<Expr> {
+        let value = self.with_unknown(test)?;
+        let cause =
+            "IN (query) has met a NULL outside WHERE, where SQL gives NULL and Spark false: add IS TRUE after it";
+        let refusal = self.binder.builder(self.schema()).call("raise_error", vec![lit(cause)])?;
+        self.binder.builder(self.schema()).case(vec![(value.clone().is_null(), refusal)], value)
     }
 
     /// A `NOT IN` that every row must pass, as one anti join where that is possible.
@@ -317,7 +342,9 @@ impl<'a> Joiner<'a> {
             |subquery: &Subquery, how| Ok::<_, Error>(is_simple_subquery(&subquery.subquery, self.schema(), how)?);
         Ok(match expr {
             Expr::ScalarSubquery(subquery) if subquery.outer_ref_columns.is_empty() => true,
-            Expr::ScalarSubquery(subquery) => self.step != Step::Other && is_simple(subquery, Use::Value)?,
+            Expr::ScalarSubquery(subquery) => {
+                matches!(self.step, Step::Filter | Step::Projection) && is_simple(subquery, Use::Value)?
+            }
             Expr::InSubquery(test) if test.expr.contains_outer() => false,
             Expr::Exists(Exists { subquery, .. }) | Expr::InSubquery(InSubquery { subquery, .. }) => {
                 self.step == Step::Filter && (subquery.outer_ref_columns.is_empty() || is_simple(subquery, Use::Rows)?)
