@@ -16,6 +16,7 @@ mod kafka;
 mod neighbours;
 mod objects;
 mod parquet;
+mod planning;
 mod port;
 mod postgres;
 mod replay;

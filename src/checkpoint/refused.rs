@@ -5,9 +5,9 @@
 //! follows it, and only then into the file.
 
 use super::Rejects;
+use crate::Error;
 use crate::observe::{Observer, RejectKind, RejectMaker};
 use crate::sink::{Destination, RefusedRow};
-use crate::Error;
 
 /// The rows that one sink has refused.
 pub struct Refused {

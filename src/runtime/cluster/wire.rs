@@ -98,6 +98,10 @@ impl Tables for NoTables {
     fn resolve(&self, _: &TableName) -> Result<Resolved> {
         Err(Error::new("a computed column cannot read a table"))
     }
+
+    fn current_schema(&self) -> &str {
+        "default"
+    }
 }
 
 impl SentTable {
