@@ -94,14 +94,14 @@ pub fn append_at(path: &Path, at: u64, bytes: &mut impl io::Read) -> io::Result<
 }
 
 /// A file that is to be synced. What has been written goes to the disk meanwhile, so that little is left for the end.
-pub struct Settling {
+pub struct BackgroundSyncFile {
     file: File,
     /// `None` if it need not outlast a crash after all.
     unsynced: Option<usize>,
     syncing: Option<JoinHandle<io::Result<()>>>,
 }
 
-impl Settling {
+impl BackgroundSyncFile {
     const STEP_BYTES: usize = 16 << 20;
 
     pub fn new(file: File, is_lasting: bool) -> Self {
@@ -120,7 +120,7 @@ impl Settling {
     }
 }
 
-impl io::Write for Settling {
+impl io::Write for BackgroundSyncFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.unsynced >= Some(Self::STEP_BYTES) && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
             let file = self.wait().and_then(|()| self.file.try_clone())?;

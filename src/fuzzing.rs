@@ -8,7 +8,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Fields};
 
 use crate::Script;
 use crate::catalog::{Table, TableOptions};
-use crate::format::{Decoder, Inference, Part, Texts};
+use crate::formats::{Decoder, Inference, Part, Texts};
 use crate::sql::Statement;
 use crate::types::{UTC, timestamp};
 

@@ -19,34 +19,41 @@
 //! Notices and warnings are `tracing` events, and counters go to the `metrics` recorder.
 
 mod analytics;
+mod batch;
 mod catalog;
 mod checkpoint;
+#[cfg(feature = "cluster")]
+mod cluster;
+mod context;
 mod disk;
 mod error;
-mod format;
+mod formats;
 #[doc(hidden)]
 pub mod fuzzing;
+mod ingest;
 mod observe;
 mod open_files;
-mod operator;
+mod operators;
 mod options;
 mod page;
-mod plan;
+mod planner;
 mod remote;
 mod results;
-mod runtime;
 mod secret;
-mod serve;
+mod server;
 mod session;
 mod sink;
 mod source;
 mod sql;
+mod stream;
 mod types;
 mod workarounds;
 
+#[cfg(feature = "cluster")]
+pub use cluster::{run_executor, run_scheduler};
 pub use datafusion::arrow;
 pub use error::{Error, Place, Result};
-pub use format::{TextFormat, TextWriter, cell_text};
+pub use formats::{TextFormat, TextWriter, cell_text};
 pub use observe::{Board, Latencies, Percentiles, Summary};
 pub use open_files::raise_open_file_limit;
 pub use options::{Mode, Options};
@@ -54,10 +61,8 @@ pub use options::{Mode, Options};
 pub use remote::kafka::Producer;
 pub use remote::missing_feature;
 pub use results::{ResultKind, Rows, Run, Update};
-#[cfg(feature = "cluster")]
-pub use runtime::{run_executor, run_scheduler};
 pub use secret::hide_secrets;
-pub use serve::{Dashboard, Logins, Server};
+pub use server::{Dashboard, Logins, Server};
 pub use session::Session;
 pub use source::open_for_replay;
 pub use sql::Script;

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Result;
-use crate::operator::{Changes, batch_of};
+use crate::operators::{Changes, batch_of};
 
 /// A running script: a stream of its queries, each as it starts. Dropping it stops the script.
 ///

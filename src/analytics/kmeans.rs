@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 const STARTS: usize = 10;
 const SAMPLE_POINTS: usize = 20_000;
-const MOST_ROUNDS: usize = 100;
+const MAX_ROUNDS: usize = 100;
 
 /// The share of the cost that a round must save for another to follow.
 const TOLERANCE: f64 = 1e-6;
@@ -74,7 +74,7 @@ fn start(points: &[f64], width: usize, count: usize, mut centres: Vec<f64>, rng:
 
 fn refine(points: &[f64], width: usize, mut centres: Vec<f64>) -> Vec<Cluster> {
     let (mut clusters, mut last_cost) = (Vec::new(), f64::INFINITY);
-    for _ in 0..MOST_ROUNDS {
+    for _ in 0..MAX_ROUNDS {
         clusters = assign(points, width, &centres);
         centres = clusters.iter().flat_map(|cluster| cluster.centre.iter().copied()).collect();
         let cost = total_cost(&clusters);

@@ -4,7 +4,7 @@ const DAMPING: f64 = 0.85;
 
 /// The mean change of a rank at which the iteration stops.
 const TOLERANCE: f64 = 1e-9;
-const MOST_ROUNDS: usize = 200;
+const MAX_ROUNDS: usize = 200;
 
 /// The ranks of vertices `0..count`, which sum to `count`. An edge that stands twice counts twice.
 pub fn pagerank(count: usize, sources: &[u32], targets: &[u32]) -> Vec<f64> {
@@ -20,7 +20,7 @@ pub fn pagerank(count: usize, sources: &[u32], targets: &[u32]) -> Vec<f64> {
     }
 
     let (mut ranks, mut shares) = (vec![1.0; count], vec![0.0; count]);
-    for _ in 0..MOST_ROUNDS {
+    for _ in 0..MAX_ROUNDS {
         // A vertex with no way out gives its rank to all.
         let mut stranded = 0.0;
         for ((share, &rank), &degree) in shares.iter_mut().zip(&ranks).zip(&out_degrees) {

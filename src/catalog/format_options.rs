@@ -4,7 +4,7 @@ use weir_decode::{Convention, Dialect, Notation, Syntax, Width};
 
 use super::dialect::{INFERS_TYPES, JSON_KEY, in_own_dialect};
 use super::options::Written;
-use crate::format::{Format, Kind};
+use crate::formats::{Format, Kind};
 use crate::sql::java_to_strftime;
 use crate::{Error, Result};
 

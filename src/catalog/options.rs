@@ -4,7 +4,7 @@ use weir_decode::{Convention, Syntax};
 
 use super::dialect::{self, INFERS_TYPES, JSON_KEY};
 use super::format_options::{DELIMITED_OPTIONS, FORMATS, format, own_dialect};
-use crate::format::{Format, Kind, Remark};
+use crate::formats::{Format, Kind, Remark};
 use crate::remote::postgres::Database;
 use crate::secret::is_secret;
 use crate::source::{Coding, Compression, Location};

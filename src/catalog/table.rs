@@ -9,7 +9,7 @@ use datafusion::logical_expr::{Expr, ExprSchemable, lit};
 use datafusion::sql::sqlparser::ast;
 
 use super::TableOptions;
-use crate::format::Kind;
+use crate::formats::Kind;
 use crate::sql::{Builder, ColumnDefinition, Create, Planner, arrow_type};
 use crate::types::{sql_name, timestamp};
 use crate::{Error, Result};

@@ -19,10 +19,10 @@ use self::record::{Manifest, Record};
 use self::refused::Refused;
 use self::store::Store;
 use crate::catalog::Table;
+use crate::context::RuntimeContext;
 use crate::disk::{make_directory, unless_absent};
-use crate::operator::Saving;
-use crate::runtime::Shared;
-use crate::sink::{self, Destination, Mark, Output, Staged};
+use crate::operators::StateWriter;
+use crate::sink::{self, CommitMarker, Destination, Output, Staged};
 use crate::source::{Backlog, Log};
 use crate::{Error, Result};
 
@@ -41,10 +41,10 @@ pub struct Recovered {
 }
 
 /// All that one commit is to make durable.
-pub struct Draft {
+pub struct PendingCheckpoint {
     /// Whether it holds all state, and not only what changed.
     pub is_snapshot: bool,
-    pub statements: Vec<(StatementRecord, Saving)>,
+    pub statements: Vec<(StatementRecord, StateWriter)>,
     pub streams: Vec<StreamRecord>,
     /// For each sink that was claimed, anything new.
     pub outputs: Vec<Option<Output>>,
@@ -58,8 +58,8 @@ struct LastWrite {
     rows: Vec<u8>,
 }
 
-fn mark(job: &str, directory: &Path, writes: u64) -> Mark {
-    Mark { job: job.to_owned(), state: fs::canonicalize(directory).unwrap_or_default(), writes }
+fn mark(job: &str, directory: &Path, writes: u64) -> CommitMarker {
+    CommitMarker { job: job.to_owned(), state: fs::canonicalize(directory).unwrap_or_default(), writes }
 }
 
 impl LastWrite {
@@ -103,7 +103,7 @@ pub struct Checkpoint {
     strict_sinks: Vec<usize>,
     /// What sinks refused of the last commit of an earlier run, for the next commit to report.
     unreported: Vec<Refused>,
-    shared: Arc<Shared>,
+    shared: Arc<RuntimeContext>,
     logs: Vec<(String, Arc<Log>)>,
     _lock: File,
 }
@@ -114,7 +114,7 @@ impl Checkpoint {
     }
 
     /// Locks `directory` and finishes its last commit; or with `--fresh`, takes back all that it wrote.
-    pub fn open(directory: PathBuf, shared: &Arc<Shared>) -> Result<(Self, Recovered)> {
+    pub fn open(directory: PathBuf, shared: &Arc<RuntimeContext>) -> Result<(Self, Recovered)> {
         let is_fresh = shared.options.fresh;
         let failed = |error| {
             Error::io(format_args!("keep a checkpoint in {}", directory.display()), error)
@@ -195,7 +195,7 @@ impl Checkpoint {
         self.store.sizes()
     }
 
-    fn mark(&self, writes: u64) -> Mark {
+    fn mark(&self, writes: u64) -> CommitMarker {
         mark(&self.job, &self.directory, writes)
     }
 
@@ -278,11 +278,11 @@ impl Checkpoint {
     }
 
     /// Makes `draft` durable. After an error the job must stop; its next run finds this commit whole, or not at all.
-    pub fn commit(&mut self, draft: Draft) -> Result<()> {
+    pub fn commit(&mut self, draft: PendingCheckpoint) -> Result<()> {
         let (statements, states): (Vec<_>, Vec<_>) = draft.statements.into_iter().unzip();
-        let mut blobs = states.into_iter().map(Saving::into_bytes).collect::<Result<Vec<_>>>()?;
+        let mut blobs = states.into_iter().map(StateWriter::into_bytes).collect::<Result<Vec<_>>>()?;
         for ((sink, table), output) in self.sinks.iter_mut().zip(draft.outputs) {
-            let mut rows = Saving::default();
+            let mut rows = StateWriter::default();
             let stage = |output| sink.destination.stage(table, &self.job, &mut sink.parts, output, &mut rows);
             sink.staged = output.map(stage).transpose()?;
             sink.writes += u64::from(sink.staged.is_some());

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Recovered;
 use super::rejects::Addition;
-use crate::operator::{ClockState, InputClock};
-use crate::runtime::InputState;
+use crate::ingest::InputState;
+use crate::operators::{ClockState, InputProgress};
 use crate::sink::{Destination, Parts, Staged};
 use crate::source::InputId;
 
@@ -79,7 +79,7 @@ pub struct StreamRecord {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct InputRecord {
     pub state: InputState,
-    pub clock: Option<InputClock>,
+    pub clock: Option<InputProgress>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

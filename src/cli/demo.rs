@@ -15,7 +15,7 @@ const SECONDS: f64 = 10.0;
 const LAP_ROWS: u64 = 20_000;
 
 /// The most rows that are played, so that a rate which the machine cannot hold still ends soon.
-const MOST_ROWS: u64 = if cfg!(debug_assertions) { 1_000_000 } else { 10_000_000 };
+const MAX_ROWS: u64 = if cfg!(debug_assertions) { 1_000_000 } else { 10_000_000 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,8 +31,8 @@ pub struct Arguments {
 
 pub fn command(Arguments { kind, rate, output }: Arguments) -> Result<ExitCode> {
     let rows = match rate {
-        Rate::PerSecond(rate) => ((rate * SECONDS) as u64).clamp(1, MOST_ROWS),
-        Rate::Max => MOST_ROWS,
+        Rate::PerSecond(rate) => ((rate * SECONDS) as u64).clamp(1, MAX_ROWS),
+        Rate::Max => MAX_ROWS,
     };
     // Ten seconds are too few to open a browser in.
     let is_endless = output.ui.is_some() && std::io::IsTerminal::is_terminal(&std::io::stderr());

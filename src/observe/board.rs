@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::Summary;
 use crate::catalog::{Entry, Table};
 use crate::page::Sheet;
-use crate::plan::StepFigures;
+use crate::planner::StepFigures;
 use crate::secret::hide_secrets;
 use crate::sql::Origin;
 

@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use weir_decode::RECORD_LIMIT;
 
 use super::rotation::{rotate, rotated_name};
-use crate::format::write_json_text;
+use crate::formats::write_json_text;
 use crate::types::readable_seconds;
 use crate::{Error, Result};
 

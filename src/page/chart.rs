@@ -7,13 +7,13 @@ use serde::Serialize;
 
 use super::sheet::{DESCENDING, Selection};
 use crate::Result;
-use crate::format::cell_text;
-use crate::operator::take_rows;
+use crate::formats::cell_text;
+use crate::operators::take_rows;
 
-const MOST_CHARTS: usize = 6;
-const MOST_LINES: usize = 10;
-const MOST_BARS: usize = 25;
-const MOST_POINTS: usize = 4000;
+const MAX_CHARTS: usize = 6;
+const MAX_LINES: usize = 10;
+const MAX_BARS: usize = 25;
+const MAX_POINTS: usize = 4000;
 
 /// Whole numbers whose names end so tell things apart, and measure nothing.
 const KEY_WORDS: [&str; 8] = ["id", "key", "code", "year", "month", "hour", "room", "number"];
@@ -73,18 +73,18 @@ impl Roles {
     pub fn charts(&self, selection: &Selection) -> Result<Vec<Chart>> {
         let count = selection.batch.num_rows();
         if let Some((longitude, latitude)) = self.place {
-            let latest = (count.saturating_sub(MOST_POINTS) as u32..count as u32).collect();
+            let latest = (count.saturating_sub(MAX_POINTS) as u32..count as u32).collect();
             return Ok(vec![self.chart("points", selection, latest, Some(longitude), latitude)?]);
         }
-        let latest = self.time.map(|time| selection.first_by(&[(time, DESCENDING)], MOST_POINTS)).transpose()?;
+        let latest = self.time.map(|time| selection.first_by(&[(time, DESCENDING)], MAX_POINTS)).transpose()?;
         let chart = |&measure: &usize| match &latest {
             Some(latest) => self.chart("lines", selection, latest.iter().rev().copied().collect(), self.time, measure),
             None => {
-                self.chart("bars", selection, selection.first_by(&[(measure, DESCENDING)], MOST_BARS)?, None, measure)
+                self.chart("bars", selection, selection.first_by(&[(measure, DESCENDING)], MAX_BARS)?, None, measure)
             }
         };
         let has_axis = self.time.is_some() || !self.keys.is_empty();
-        self.measures.iter().take(if has_axis { MOST_CHARTS } else { 0 }).map(chart).collect()
+        self.measures.iter().take(if has_axis { MAX_CHARTS } else { 0 }).map(chart).collect()
     }
 
     /// With an `x`, each key has a series. Without, the keys are the `x` of one.
@@ -112,12 +112,12 @@ impl Roles {
         }
         let (mut series, mut is_partial): (Vec<_>, _) =
             (groups.into_values().collect(), batch.num_rows() < selection.batch.num_rows());
-        if series.len() > MOST_LINES && kind == "points" {
+        if series.len() > MAX_LINES && kind == "points" {
             series = vec![series.into_iter().fold(Series::default(), Series::joined)];
-        } else if series.len() > MOST_LINES {
+        } else if series.len() > MAX_LINES {
             let weight = |series: &Series| series.y.iter().flatten().map(|y| y.abs()).sum::<f64>();
             series.sort_by(|a, b| weight(b).total_cmp(&weight(a)));
-            series.truncate(MOST_LINES);
+            series.truncate(MAX_LINES);
             series.sort_by(|a, b| a.key.cmp(&b.key));
             is_partial = true;
         }

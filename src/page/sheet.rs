@@ -10,8 +10,8 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use serde::Serialize;
 
 use super::chart::{Chart, Roles};
-use crate::format::cell_text;
-use crate::operator::{batch_of, take_rows};
+use crate::formats::cell_text;
+use crate::operators::{batch_of, take_rows};
 use crate::{Result, ResultKind};
 
 pub const DESCENDING: SortOptions = SortOptions { descending: true, nulls_first: false };

@@ -14,7 +14,7 @@ use super::Address;
 use crate::{Error, Result};
 
 /// How long the brokers have to answer a question.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The header that has the same value on a record and on each repeat of it.
 const SEQUENCE: &str = "weir-sequence";
@@ -148,7 +148,7 @@ impl Producer {
         let client: ThreadedProducer<Reports> = config
             .create_with_context(Reports::default())
             .map_err(|error| address.kafka_failure("write", error, None))?;
-        let reached = client.client().fetch_metadata(Some(&topic), PATIENCE);
+        let reached = client.client().fetch_metadata(Some(&topic), TIMEOUT);
         reached.map_err(|error| address.kafka_failure("write", error, Some(client.context())))?;
         Ok(Self { client, address: address.clone(), topic })
     }
@@ -220,7 +220,7 @@ impl Producer {
     fn pause(&self, waited: &mut u128) {
         std::thread::sleep(Duration::from_millis(1));
         *waited += 1;
-        if *waited == PATIENCE.as_millis() / 2 {
+        if *waited == TIMEOUT.as_millis() / 2 {
             let cause = self.client.context().last_error.lock().clone().unwrap_or("it does not answer".into());
             tracing::warn!("still trying to write {}: {cause}", self.address);
         }

@@ -14,7 +14,7 @@ use super::{Address, wait, with_causes};
 use crate::{Error, Result};
 
 /// How long a statement waits for a server that is down.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For each server, a connection that is in no transaction.
 static IDLE: LazyLock<Mutex<HashMap<Address, Client>>> = LazyLock::new(Mutex::default);
@@ -113,7 +113,7 @@ impl Database {
     }
 
     pub fn stored_columns(&self) -> Result<Vec<(String, String)>> {
-        let columns = self.run("read", PATIENCE, |database, client| Box::pin(database.columns(client)))?;
+        let columns = self.run("read", TIMEOUT, |database, client| Box::pin(database.columns(client)))?;
         Some(columns)
             .filter(|it| !it.is_empty())
             .ok_or_else(|| Error::in_data(format!("{} has no table `{}`", self.address, self.table)))
@@ -144,7 +144,7 @@ impl Database {
 
     /// A connection of its own.
     pub async fn connect(&self, action: &str) -> Result<Client> {
-        self.persist(action, PATIENCE, || connect(&self.address)).await
+        self.persist(action, TIMEOUT, || connect(&self.address)).await
     }
 
     async fn persist<T, F: Future<Output = Result<T, Failure>>>(

@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Access, Session, state};
 use crate::catalog::{Catalog, Definition};
+use crate::context::RuntimeContext;
 use crate::page::Sheet;
-use crate::runtime::Shared;
 use crate::sql::{ObjectKind, Statement, TableName, Target};
 use crate::types::UTC;
 use crate::{Options, Result, ResultKind, Script};
@@ -20,7 +20,7 @@ impl Session {
     /// A session on the same warehouse and in the same memory limit, with a schema and a time zone of its own.
     pub(crate) fn sibling(&self, options: Options, access: Access) -> Result<Self> {
         let catalog = Arc::new(Mutex::new(Catalog::open(options.warehouse.clone(), options.check_only)?));
-        let (shared, state) = (Shared::new(options), Arc::new(Mutex::new(self.state())));
+        let (shared, state) = (RuntimeContext::new(options), Arc::new(Mutex::new(self.state())));
         let (seen_columns, running, started) = Default::default();
         Ok(Self { shared, catalog, state, access, seen_columns, running, started, ..self.clone() })
     }
@@ -29,7 +29,7 @@ impl Session {
     pub(crate) fn afresh(&self) -> Self {
         let options = Options { memory_limit: Some(self.shared.memory_limit), ..self.options().clone() };
         // The process's metrics are of its jobs.
-        let shared = metrics::with_local_recorder(&metrics::NoopRecorder, || Shared::new(options));
+        let shared = metrics::with_local_recorder(&metrics::NoopRecorder, || RuntimeContext::new(options));
         Self { shared, rows_written: Arc::default(), ..self.clone() }
     }
 

@@ -8,7 +8,7 @@ use datafusion::logical_expr::utils::merge_schema;
 
 use crate::Result;
 use crate::catalog::{ColumnKind, Table};
-use crate::plan::relations;
+use crate::planner::relations;
 use crate::sql::check_constants;
 
 /// Checks the expressions of `plan`, and the computed columns of the tables that it reads.

@@ -10,7 +10,7 @@ use super::resolve::Resolver;
 use super::write::Write;
 use crate::catalog::{DEFAULT_SCHEMA, Definition, Entry};
 use crate::disk::real_path;
-use crate::plan::reads_a_stream;
+use crate::planner::reads_a_stream;
 use crate::sink::{self, Replace};
 use crate::sql::{ColumnDefinition, Create, ObjectKind, Origin, TableName, parse_schema};
 use crate::types::sql_name;

@@ -3,7 +3,7 @@
 use weir_decode::Convention;
 
 use crate::catalog::{ColumnKind, Table};
-use crate::format::{Kind, Remark};
+use crate::formats::{Kind, Remark};
 use crate::types::{sql_identifier, sql_name, sql_string};
 
 /// The `CREATE` of a `table` that was given by its `location` alone.

@@ -30,7 +30,7 @@ use self::feed_columns::FeedColumns;
 use self::resolve::Resolver;
 pub(crate) use self::show::text_table;
 use crate::catalog::{Catalog, Table};
-use crate::runtime::Shared;
+use crate::context::RuntimeContext;
 use crate::sink::Destination;
 use crate::sql::Origin;
 use crate::{Error, Options, Result, Rows, Run, Script, Summary};
@@ -40,7 +40,7 @@ use crate::{Error, Options, Result, Rows, Run, Script, Summary};
 /// Its work runs on the tokio runtime that it is used from.
 #[derive(Clone, Debug)]
 pub struct Session {
-    shared: Arc<Shared>,
+    shared: Arc<RuntimeContext>,
     catalog: Arc<Mutex<Catalog>>,
     state: Arc<Mutex<Arc<SessionState>>>,
     /// The columns of the tables that statements have read.
@@ -73,7 +73,8 @@ impl Session {
         if options.state.as_ref().is_some_and(|state| state.to_string_lossy().contains("://")) {
             return Err(Error::new("a checkpoint is kept on a disk").with_help("give --state a directory"));
         }
-        let (catalog, shared) = (Catalog::open(options.warehouse.clone(), options.check_only)?, Shared::new(options));
+        let (catalog, shared) =
+            (Catalog::open(options.warehouse.clone(), options.check_only)?, RuntimeContext::new(options));
         Ok(Self {
             state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),
             owner_board: shared.options.board.clone(),

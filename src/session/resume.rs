@@ -9,9 +9,11 @@ use super::feed_columns::FeedColumns;
 use super::write::Write;
 use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, Recovered, START_OVER, StatementRecord};
-use crate::runtime::{Durable, Query, Shared};
+use crate::context::RuntimeContext;
 use crate::sink::{self, Destination, Replace};
 use crate::sql::{ObjectKind, Origin, Statement, Target};
+use crate::stream::CheckpointCoordinator;
+use crate::stream::Query;
 use crate::{Error, Mode, Result, Script};
 
 pub struct Resume {
@@ -27,7 +29,7 @@ pub struct Resume {
     /// Whether a stream goes on from an earlier run.
     pub has_resumed: bool,
     feed_columns: Arc<FeedColumns>,
-    shared: Arc<Shared>,
+    shared: Arc<RuntimeContext>,
 }
 
 impl Resume {
@@ -35,7 +37,7 @@ impl Resume {
         scripts: &[Script],
         statements: &[(Statement, Origin)],
         feed_columns: Arc<FeedColumns>,
-        shared: Arc<Shared>,
+        shared: Arc<RuntimeContext>,
     ) -> Self {
         let target = |(statement, _): &(Statement, Origin)| match statement {
             Statement::Insert(insert) => Some(match &insert.target {
@@ -140,7 +142,7 @@ impl Resume {
         queries: &mut [Query],
         writes: Vec<Option<Write>>,
         scratch: Option<&Path>,
-    ) -> Result<Option<Durable>> {
+    ) -> Result<Option<CheckpointCoordinator>> {
         self.start_over()?;
         let is_passing = |write: &&Write| {
             scratch.is_some_and(|it| Path::new(&write.table.options.location.to_string()).starts_with(it))
@@ -181,7 +183,7 @@ impl Resume {
         }
         self.feed_columns.save(checkpoint.directory())?;
         self.shared.observer.hold_rejects(is_wanted.then(|| checkpoint.default_rejects()));
-        Durable::resume(checkpoint, recovered, queries).map(Some)
+        CheckpointCoordinator::resume(checkpoint, recovered, queries).map(Some)
     }
 
     /// Fails if statements were skipped for the sake of streams that never came.

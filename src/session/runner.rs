@@ -10,18 +10,20 @@ use tokio::sync::mpsc;
 
 use super::resume::Resume;
 use super::show::text_table;
-use super::waiting::Waiting;
+use super::waiting::PendingQuery;
 use super::write::Write;
 use super::{Access, Session, state};
+use crate::batch::Bounded;
+use crate::batch::explain_failure;
 use crate::catalog::Relation;
 use crate::observe::ShownQuery;
-use crate::operator::{Changes, Recent};
+use crate::operators::{Changes, Recent};
 use crate::page::Sheet;
-use crate::plan::{self, Outline, Running, expand_windows};
+use crate::planner::{self, ExplainNode, Running, expand_windows};
 use crate::results::Outlet;
-use crate::runtime::{Bounded, Job, explain_failure};
 use crate::secret::hide_secrets;
 use crate::sql::{Emit, Origin, Statement};
+use crate::stream::Job;
 use crate::{Error, Mode, Result, ResultKind, Rows, Script};
 
 /// A job that goes on from its checkpoint has had good rows before, so a few bad ones alone say nothing against it.
@@ -40,14 +42,14 @@ pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<R
 }
 
 enum Compiled {
-    Streaming(Box<Waiting>),
+    Streaming(Box<PendingQuery>),
     Bounded(Box<LogicalPlan>),
 }
 
 struct Runner {
     session: Session,
     queries: mpsc::Sender<Result<Rows>>,
-    waiting: Vec<Waiting>,
+    waiting: Vec<PendingQuery>,
     resume: Resume,
     /// How many results have been handed to the caller.
     announced: usize,
@@ -185,7 +187,7 @@ impl Runner {
             let running = Running { is_streaming: false, shares_panes: false };
             return Ok(Compiled::Bounded(Box::new(expand_windows(plan, running)?)));
         }
-        Ok(Compiled::Streaming(Box::new(Waiting::new(plan, emit, origin, &self.session)?)))
+        Ok(Compiled::Streaming(Box::new(PendingQuery::new(plan, emit, origin, &self.session)?)))
     }
 
     async fn query(
@@ -242,9 +244,9 @@ impl Runner {
             Compiled::Bounded(plan) => {
                 self.check_reachable(&plan)?;
                 let read = |it: &Relation| {
-                    Outline::new(format!("table {} from {}", it.table.name, it.table.options.location), Vec::new())
+                    ExplainNode::new(format!("table {} from {}", it.table.name, it.table.options.location), Vec::new())
                 };
-                Outline::new(
+                ExplainNode::new(
                     format!("{}: {sink}, once", origin.label()),
                     plan::relations(&plan)?.iter().map(read).collect(),
                 )
@@ -253,7 +255,7 @@ impl Runner {
             Compiled::Streaming(query) => {
                 let (pipeline, _) = query.pipeline(query.write.is_some())?;
                 let rows = if pipeline.is_changing { "each change" } else { "each row once" };
-                let outline = Outline::new(format!("{}: {sink}, {rows}", origin.label()), vec![pipeline.outline]);
+                let outline = ExplainNode::new(format!("{}: {sink}, {rows}", origin.label()), vec![pipeline.outline]);
                 let warn = |state: &String| format!("warning: {state}, and nothing frees it before the input ends\n");
                 self.waiting.push(*query);
                 outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()

@@ -9,12 +9,14 @@ use datafusion::optimizer::OptimizerContext;
 use datafusion::prelude::SessionConfig;
 
 use crate::Result;
-use crate::runtime::{BySize, Pool, Shared};
+use crate::batch::BySize;
+use crate::batch::Pool;
+use crate::context::RuntimeContext;
 use crate::sql::{ResultBudget, SafeguardConstants, safeguard_plan};
 use crate::types::{UTC, parse_zone};
 use crate::workarounds::{self, with_chains_folded};
 
-pub fn build(shared: &Shared) -> Result<SessionState> {
+pub fn build(shared: &RuntimeContext) -> Result<SessionState> {
     let threads = shared.options.threads.get();
     // The rest is for what DataFusion does not count: chunks in flight, and the batches between operators.
     let pool = (shared.memory_limit / 5 * 3) as usize;

@@ -10,17 +10,17 @@ use super::{Session, state};
 use crate::catalog::Relation;
 use crate::checkpoint::StatementRecord;
 use crate::observe::ShownQuery;
-use crate::operator::Held;
+use crate::operators::Materialize;
 use crate::page::Sheet;
-use crate::plan::{self, Node, Pipeline, Running, Settings, expand_windows, nullable, streams};
+use crate::planner::{self, Node, Pipeline, Running, Settings, expand_windows, nullable, streams};
 use crate::results::Outlet;
-use crate::runtime::{self, Query};
 use crate::sink::{self, Destination, Replace};
 use crate::source::{self, Location};
 use crate::sql::{Emit, Origin};
+use crate::stream::Query;
 use crate::{Error, Mode, Result, ResultKind, Rows};
 
-pub struct Waiting {
+pub struct PendingQuery {
     pub plan: LogicalPlan,
     emit: Option<Emit>,
     state: Arc<SessionState>,
@@ -38,7 +38,7 @@ fn ends_by_itself(stream: &Relation) -> bool {
     }
 }
 
-impl Waiting {
+impl PendingQuery {
     pub fn new(plan: LogicalPlan, emit: Option<Emit>, origin: &Origin, session: &Session) -> Result<Self> {
         let options = &session.shared.options;
         let has_end = options.mode == Mode::Drain || streams(&plan)?.iter().all(ends_by_itself);
@@ -53,7 +53,7 @@ impl Waiting {
 
     fn pipeline_as(&self, is_durable: bool, as_first_release: bool) -> Result<(Pipeline, LogicalPlan)> {
         let state = &self.state;
-        let function = |plan, slots| runtime::function(plan, slots, state);
+        let function = |plan, slots| crate::batch::function(plan, slots, state);
         let settings = Settings {
             emit: self.emit,
             ends: self.has_end && !is_durable,
@@ -84,9 +84,9 @@ impl Waiting {
         let destination = Destination::of(table)?;
         destination.check(table, pipeline.is_changing)?;
         if pipeline.is_changing && !destination.takes_changes() {
-            pipeline.outline = plan::Outline::new("the whole result", vec![pipeline.outline])
+            pipeline.outline = plan::ExplainNode::new("the whole result", vec![pipeline.outline])
                 .keeping("its rows, to write them again", None);
-            let held = Held::new(&nullable(plan.schema().as_arrow()))?;
+            let held = Materialize::new(&nullable(plan.schema().as_arrow()))?;
             pipeline.root = pipeline.outline.operator(held, vec![pipeline.root]);
         }
         if let Some(check) = sink::row_check(table)? {

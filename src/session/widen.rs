@@ -5,10 +5,10 @@ use datafusion::logical_expr::LogicalPlan;
 
 use super::{Session, state};
 use crate::Result;
+use crate::batch::check_sample;
 use crate::catalog::Relation;
-use crate::format::Kind;
-use crate::plan::{self, Running, expand_windows};
-use crate::runtime::check_sample;
+use crate::formats::Kind;
+use crate::planner::{self, Running, expand_windows};
 
 impl Session {
     /// Reads what `plan` needs of each sampled table. A value that does not fit fails, and has the statement start again.

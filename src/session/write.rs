@@ -12,11 +12,12 @@ use tokio::sync::mpsc;
 
 use super::Session;
 use super::resolve::Resolver;
+use crate::batch::Bounded;
+use crate::batch::explain_failure;
 use crate::catalog::{ColumnKind, Relation, Table, partition_directory};
 use crate::disk::real_path;
-use crate::format::cell_text;
-use crate::format::parquet::column_type;
-use crate::runtime::{Bounded, explain_failure};
+use crate::formats::cell_text;
+use crate::formats::parquet::column_type;
 use crate::sink::{self, Replace};
 use crate::source::Location;
 use crate::sql::{Builder, Emit, Insert, InsertRows, ObjectKind, TableName, Target};
@@ -131,7 +132,7 @@ impl Resolver<'_> {
                 .find(|(given, _)| *given == column)
                 .ok_or_else(|| Error::new(format!("`{name}` needs a value")))?;
             let value = Builder::new(&schema, &zone).cast(value.1.clone(), field.data_type())?;
-            let no_columns = crate::operator::batch_of(schema.inner(), vec![], 1)?;
+            let no_columns = crate::operators::batch_of(schema.inner(), vec![], 1)?;
             let value = self.state.create_physical_expr(value, &schema)?.evaluate(&no_columns)?.into_array(1)?;
             Ok(partition_directory(name, cell_text(&value)?[0].as_deref()))
         };

@@ -14,8 +14,8 @@ use super::place::{TableFile, key};
 use super::split::Split;
 use crate::Error;
 use crate::catalog::partitions_in;
-use crate::format::parquet::{ParquetFile, column_type};
-use crate::format::{Decoder, Kind, Part, TextWriter};
+use crate::formats::parquet::{ParquetFile, column_type};
+use crate::formats::{Decoder, Kind, Part, TextWriter};
 use crate::source::{FileEntry, is_own_part};
 use crate::types::{UTC, sql_name};
 

@@ -16,9 +16,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::document::DocumentWriter;
 use super::row_group::RowGroups;
 use crate::catalog::TableOptions;
-use crate::disk::Settling;
-use crate::format::{Kind, TextWriter};
-use crate::operator::{own_bytes, without_slack};
+use crate::disk::BackgroundSyncFile;
+use crate::formats::{Kind, TextWriter};
+use crate::operators::{own_bytes, without_slack};
 use crate::source::Compression;
 
 /// Row groups are this small so that a reader can give one to each core.
@@ -40,8 +40,8 @@ enum Piece {
 }
 
 enum Target {
-    Text(Settling),
-    Parquet(Box<SerializedFileWriter<Settling>>),
+    Text(BackgroundSyncFile),
+    Parquet(Box<SerializedFileWriter<BackgroundSyncFile>>),
     Document(DocumentWriter),
 }
 
@@ -85,7 +85,12 @@ impl Recipe {
 
 impl Encoder {
     /// Writes to `file`. Text starts with a header if the format has one, and the file `is_new`.
-    pub fn new(mut file: Settling, options: &TableOptions, schema: &SchemaRef, is_new: bool) -> io::Result<Self> {
+    pub fn new(
+        mut file: BackgroundSyncFile,
+        options: &TableOptions,
+        schema: &SchemaRef,
+        is_new: bool,
+    ) -> io::Result<Self> {
         let (format, writer) = (&options.format, TextWriter::for_table(&options.format, schema.clone()));
         let (target, recipe) = match format.kind {
             _ if let Some(document) = options.document => {

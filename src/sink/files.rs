@@ -15,8 +15,8 @@ use super::place::Place;
 use super::split::Split;
 use super::{Replace, Sink, write_failure};
 use crate::catalog::Table;
-use crate::disk::{Settling, lock_directory, parent, through_link};
-use crate::format::{Decoder, Kind};
+use crate::disk::{BackgroundSyncFile, lock_directory, parent, through_link};
+use crate::formats::{Decoder, Kind};
 use crate::source::{Coding, Compression, FileEntry};
 use crate::{Error, Result};
 
@@ -174,7 +174,7 @@ impl FileSink {
     }
 
     fn encoder(&self, file: File, is_new: bool) -> io::Result<Encoder> {
-        Encoder::new(Settling::new(file, self.is_lasting), &self.split.options, &self.split.schema, is_new)
+        Encoder::new(BackgroundSyncFile::new(file, self.is_lasting), &self.split.options, &self.split.schema, is_new)
     }
 
     fn finish(&self, encoder: Encoder) -> io::Result<()> {

@@ -13,8 +13,8 @@ use super::streamed::pending::{NumberedRows, Operation, PendingWrite, Refusals};
 use super::{Sink, new_stem};
 use crate::Result;
 use crate::catalog::Table;
-use crate::format::{Format, TextFormat, TextWriter};
-use crate::operator::batch_of;
+use crate::formats::{Format, TextFormat, TextWriter};
+use crate::operators::batch_of;
 use crate::remote::Address;
 use crate::remote::kafka::{Producer, Record};
 

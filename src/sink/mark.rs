@@ -1,4 +1,4 @@
-//! How a directory bears the [`Mark`] of the job that writes it.
+//! How a directory bears the [`CommitMarker`] of the job that writes it.
 //!
 //! The mark is all in the names of empty files, since those are what every other reader passes over: polars fails on a
 //! hidden file that has bytes. `mark-JOB-WRITES-SIZE-CRC` is the mark itself, and the names `path-CRC-NN-…` spell the
@@ -16,7 +16,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::Deserialize;
 
 use super::place::Place;
-use super::streamed::Mark;
+use super::streamed::CommitMarker;
 
 const JSON_FILE: &str = "mark";
 
@@ -26,7 +26,7 @@ const PATH_PIECE_BYTES: usize = 120;
 #[derive(Deserialize)]
 pub struct StoredMark {
     #[serde(flatten)]
-    pub mark: Mark,
+    pub mark: CommitMarker,
     /// The size of a table that is one file.
     pub size: Option<u64>,
 }
@@ -60,12 +60,12 @@ fn parse(name: &str, names: &[String]) -> Option<StoredMark> {
     let mut pieces: Vec<_> = names.iter().filter_map(|it| it.strip_prefix(&prefix)?.split_once('-')).collect();
     pieces.sort_unstable();
     let path = pieces.iter().flat_map(|(_, piece)| URL_SAFE_NO_PAD.decode(piece).unwrap_or_default()).collect();
-    Some(StoredMark { mark: Mark { job, state: OsString::from_vec(path).into(), writes }, size })
+    Some(StoredMark { mark: CommitMarker { job, state: OsString::from_vec(path).into(), writes }, size })
 }
 
 /// Puts `stored` in the place of whatever mark is among the `present` names of `directory`.
 pub fn write(place: Place, directory: &Path, present: Vec<String>, stored: &StoredMark) -> io::Result<()> {
-    let Mark { job, state, writes } = &stored.mark;
+    let CommitMarker { job, state, writes } = &stored.mark;
     let path = state.as_os_str().as_bytes();
     let crc = crc32fast::hash(path);
     let piece =

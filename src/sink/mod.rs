@@ -29,7 +29,7 @@ pub use objects::COMMITS;
 pub use parts::Parts;
 pub use row_check::row_check;
 pub use streamed::pending::RefusedRow;
-pub use streamed::{Destination, Mark, Output, Staged};
+pub use streamed::{CommitMarker, Destination, Output, Staged};
 
 use crate::catalog::Table;
 use crate::source::Location;

@@ -17,7 +17,7 @@ use super::mark::{self, StoredMark, is_mark};
 use super::parts::Parts;
 use super::place::{Place, key};
 use super::split::Split;
-use super::streamed::{Mark, Output};
+use super::streamed::{CommitMarker, Output};
 use super::swap::{JOB_DIRECTORY, Swap};
 use super::{Replace, Sink, write_failure};
 use crate::Result;
@@ -203,7 +203,7 @@ impl Sink for ObjectSink {
     }
 }
 
-pub fn mark(store: &Store) -> io::Result<Option<Mark>> {
+pub fn mark(store: &Store) -> io::Result<Option<CommitMarker>> {
     Ok(mark::find(Place::Store(store), JOB_DIRECTORY.as_ref())?.map(|stored| stored.mark))
 }
 
@@ -221,7 +221,7 @@ pub fn stage(store: &Store, parts: &mut Parts, split: &Split, job: &str, output:
     Ok(swap)
 }
 
-pub fn apply(store: &Store, swap: &Swap, mark: &Mark) -> io::Result<()> {
+pub fn apply(store: &Store, swap: &Swap, mark: &CommitMarker) -> io::Result<()> {
     let place = Place::Store(store);
     let present = swap.check_turn(place, JOB_DIRECTORY.as_ref(), mark)?;
     let (staged, finished): (Vec<_>, Vec<_>) =

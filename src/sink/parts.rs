@@ -15,12 +15,12 @@ use super::encode::Encoder;
 use super::mark::{self, is_mark};
 use super::place::Place;
 use super::split::Split;
-use super::streamed::{Destination, Mark, Output};
+use super::streamed::{CommitMarker, Destination, Output};
 use super::swap::{APPLYING, Swap, directories, lost};
 use crate::Error;
 use crate::catalog::Table;
-use crate::disk::{Settling, lock_directory, make_directory, parent, sync_directory, unless_absent};
-use crate::format::Kind;
+use crate::disk::{BackgroundSyncFile, lock_directory, make_directory, parent, sync_directory, unless_absent};
+use crate::formats::Kind;
 use crate::source::{FileEntry, REPLACEABLE};
 use crate::types::{self, HOUR};
 
@@ -54,7 +54,7 @@ pub struct Parts {
     schema: Option<FileSchema>,
 }
 
-pub fn mark(destination: &Destination) -> io::Result<Option<Mark>> {
+pub fn mark(destination: &Destination) -> io::Result<Option<CommitMarker>> {
     let (root, own) = directories(destination);
     Ok(mark::find(Place::Disk(root), &own)?.map(|stored| stored.mark))
 }
@@ -93,7 +93,8 @@ fn by_partition(split: &Split, batches: &[RecordBatch]) -> io::Result<BTreeMap<S
 
 /// Adds `batches` to `file`, after a header if it `is_new`, and gives its size.
 fn encode(file: &mut File, split: &Split, batches: &[RecordBatch], is_new: bool) -> io::Result<u64> {
-    let mut encoder = Encoder::new(Settling::new(file.try_clone()?, true), &split.options, &split.schema, is_new)?;
+    let mut encoder =
+        Encoder::new(BackgroundSyncFile::new(file.try_clone()?, true), &split.options, &split.schema, is_new)?;
     batches.iter().try_for_each(|batch| encoder.write(batch))?;
     encoder.finish()?.stream_position()
 }

@@ -15,8 +15,8 @@ use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use super::split::Split;
 use crate::Result;
 use crate::catalog::Table;
-use crate::format::{Kind, TextWriter, check_times};
-use crate::operator::{Step, Steps, batch_of};
+use crate::formats::{Kind, TextWriter, check_times};
+use crate::operators::{Step, Steps, batch_of};
 
 const NAME: &str = "is_writable";
 

@@ -10,11 +10,11 @@ use super::shape::Shape;
 use super::split::Split;
 use super::streamed::pending::Refusals;
 use super::streamed::progress::Progress;
-use super::streamed::{Mark, Output, Staged};
+use super::streamed::{CommitMarker, Output, Staged};
 use super::{objects, postgres, write_failure};
 use crate::catalog::Table;
 use crate::disk::{replace_file, unless_absent};
-use crate::operator::Saving;
+use crate::operators::StateWriter;
 use crate::remote::Store;
 use crate::remote::postgres::Database;
 use crate::source::Location;
@@ -74,7 +74,7 @@ impl Server {
         state.join(format!("topic-{:08x}", crc32fast::hash(self.name.as_bytes())))
     }
 
-    pub fn mark(&self, state: &Path) -> Result<Option<Mark>> {
+    pub fn mark(&self, state: &Path) -> Result<Option<CommitMarker>> {
         match self.kind()? {
             Kind::Objects(store) => objects::mark(&store).map_err(self.failed()),
             Kind::Postgres(database) => postgres::job::mark(database),
@@ -87,7 +87,7 @@ impl Server {
         bytes.map(|bytes| Progress::parse(&bytes, &self.name)).transpose()
     }
 
-    pub fn stage(&self, job: &str, parts: &mut Parts, mut output: Output, rows: &mut Saving) -> Result<Staged> {
+    pub fn stage(&self, job: &str, parts: &mut Parts, mut output: Output, rows: &mut StateWriter) -> Result<Staged> {
         let table = self.table()?;
         match self.kind()? {
             Kind::Objects(store) => {
@@ -115,7 +115,7 @@ impl Server {
         }
     }
 
-    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<Refusals> {
+    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &CommitMarker) -> Result<Refusals> {
         match (self.kind()?, staged) {
             (Kind::Objects(store), Staged::Files(swap)) => {
                 objects::apply(&store, swap, mark).map(|()| Refusals::new()).map_err(self.failed())
@@ -134,14 +134,14 @@ impl Server {
     }
 
     #[cfg(feature = "kafka")]
-    fn produce(&self, rows: &[u8], mark: &Mark) -> Result<Refusals> {
+    fn produce(&self, rows: &[u8], mark: &CommitMarker) -> Result<Refusals> {
         let table = self.table()?;
         let Location::Kafka(address) = &table.options.location else { return Ok(Refusals::new()) };
         super::kafka::apply(address, table, &format!("{}/{}", mark.job, mark.writes), rows)
     }
 
     #[cfg(not(feature = "kafka"))]
-    fn produce(&self, _: &[u8], _: &Mark) -> Result<Refusals> {
+    fn produce(&self, _: &[u8], _: &CommitMarker) -> Result<Refusals> {
         Err(crate::remote::missing_feature("kafka"))
     }
 

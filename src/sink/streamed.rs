@@ -19,8 +19,8 @@ use super::split::Split;
 use super::swap::Swap;
 use super::{check_writable, sqlite, write_failure};
 use crate::catalog::Table;
-use crate::format::Kind;
-use crate::operator::{Changes, Saving};
+use crate::formats::Kind;
+use crate::operators::{Changes, StateWriter};
 use crate::source::Location;
 use crate::{Error, Result};
 
@@ -35,7 +35,7 @@ pub enum Destination {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Mark {
+pub struct CommitMarker {
     /// The checkpoint's name for itself, and where it was kept.
     pub job: String,
     pub state: PathBuf,
@@ -51,7 +51,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub(super) fn save(self, rows: &mut Saving) -> Result<()> {
+    pub(super) fn save(self, rows: &mut StateWriter) -> Result<()> {
         rows.changes(&self.changes.consolidated()?);
         rows.changes(&self.open.unwrap_or_default());
         Ok(())
@@ -122,7 +122,7 @@ impl Destination {
     }
 
     /// `state` is the directory of the checkpoint that asks.
-    pub fn mark(&self, state: &Path) -> Result<Option<Mark>> {
+    pub fn mark(&self, state: &Path) -> Result<Option<CommitMarker>> {
         match self {
             Self::Server(server) => server.mark(state),
             Self::Sqlite { path, table } => sqlite::job::mark(path, table),
@@ -137,7 +137,7 @@ impl Destination {
         job: &str,
         parts: &mut Parts,
         output: Output,
-        rows: &mut Saving,
+        rows: &mut StateWriter,
     ) -> Result<Staged> {
         match self {
             Self::Server(server) => server.stage(job, parts, output, rows),
@@ -160,7 +160,7 @@ impl Destination {
     }
 
     /// Gives the rows that were refused. A database or a topic that has had this write already only gives those.
-    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &Mark) -> Result<Vec<RefusedRow>> {
+    pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &CommitMarker) -> Result<Vec<RefusedRow>> {
         let refusals = match (self, staged) {
             (Self::Server(server), _) => server.apply(staged, rows, mark)?,
             (Self::Sqlite { path, table }, Staged::Rows(shape)) => sqlite::job::apply(path, table, shape, rows, mark)?,

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::commit::Journal;
 use super::mark::{self, StoredMark};
 use super::place::{Place, key};
-use super::streamed::{Destination, Mark};
+use super::streamed::{CommitMarker, Destination};
 use crate::Error;
 use crate::checkpoint::START_OVER;
 use crate::disk::{append_at, lock_directory, make_directory, parent, sync_directory, take_place, unless_absent};
@@ -60,7 +60,7 @@ impl Swap {
     /// A backup from just before the write has that mark too, and not the files.
     ///
     /// Gives the names in the job's `own` directory.
-    pub(super) fn check_turn(&self, place: Place, own: &Path, next: &Mark) -> io::Result<Vec<String>> {
+    pub(super) fn check_turn(&self, place: Place, own: &Path, next: &CommitMarker) -> io::Result<Vec<String>> {
         let names = place.names_in(own)?;
         let is_its_turn = match mark::read(place, own, &names)? {
             Some(found) => found.mark.job == next.job && found.mark.writes + 1 == next.writes,
@@ -83,7 +83,7 @@ impl Swap {
         Ok(names)
     }
 
-    pub fn apply(&self, destination: &Destination, mark: &Mark) -> io::Result<()> {
+    pub fn apply(&self, destination: &Destination, mark: &CommitMarker) -> io::Result<()> {
         let (root, own) = directories(destination);
         let place = Place::Disk(root);
         let present = self.check_turn(place, &own, mark)?;

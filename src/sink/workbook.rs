@@ -7,7 +7,7 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Date32Type, Schema, TimestampMicrosecondType};
 use rust_xlsxwriter::{Format, Workbook, Worksheet, XlsxError};
 
-use crate::format::cell_text;
+use crate::formats::cell_text;
 use crate::types::{DAY, UTC, in_zone};
 use crate::{Error, Result};
 

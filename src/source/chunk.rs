@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use datafusion::arrow::array::RecordBatch;
 use tokio::sync::mpsc;
 
-use super::{InputId, Marks, Outlet, Records};
+use super::{FileFingerprint, InputId, Outlet, Records};
 use crate::{Error, Result};
 
 /// The size that chunks aim for.
@@ -55,11 +55,11 @@ impl Chunk {
         }
     }
 
-    pub fn marks(&self) -> io::Result<Marks> {
+    pub fn marks(&self) -> io::Result<FileFingerprint> {
         match self {
-            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(Marks::of_bytes(bytes)),
-            Self::File(file, range) => Marks::of_range(file, range.clone()),
-            Self::Rows(_, size) => Ok(Marks::of_ends(&[], *size)),
+            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(FileFingerprint::of_bytes(bytes)),
+            Self::File(file, range) => FileFingerprint::of_range(file, range.clone()),
+            Self::Rows(_, size) => Ok(FileFingerprint::of_ends(&[], *size)),
         }
     }
 

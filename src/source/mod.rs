@@ -39,7 +39,7 @@ pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};
 pub use records::{KnownPartition, Origin, Records};
 pub use replayed::open_for_replay;
-pub use rotation::{Checksum, Marks};
+pub use rotation::{Checksum, FileFingerprint};
 use serde::{Deserialize, Serialize};
 pub use spool::Spool;
 pub use sqlite::{sqlite_columns, sqlite_name};
@@ -68,7 +68,7 @@ pub struct Position {
     pub entry: FileEntry,
     pub is_read: bool,
     /// Of the text that it has given.
-    pub marks: Marks,
+    pub marks: FileFingerprint,
 }
 
 /// Where the inputs of a stream were.
@@ -110,7 +110,7 @@ pub enum Event {
     /// The input's next bytes, and when they were received.
     Data(InputId, Chunk, Instant),
     /// The start of an input whose rows so far are passed over, and the marks of those.
-    Skipped(InputId, Chunk, Marks),
+    Skipped(InputId, Chunk, FileFingerprint),
     /// The input is this file now, and may have more.
     Behind(InputId, Box<FileEntry>),
     /// The input is not text, and its file is known by this checksum.

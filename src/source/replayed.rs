@@ -9,8 +9,8 @@ use datafusion::arrow::array::RecordBatch;
 use weir_replay::Text;
 
 use super::{Coding, Compression, START_BYTES};
-use crate::format::parquet::{ParquetFile, Piece};
-use crate::format::{Kind, TextFormat, TextWriter, kind_by_content};
+use crate::formats::parquet::{ParquetFile, Piece};
+use crate::formats::{Kind, TextFormat, TextWriter, kind_by_content};
 
 /// Opens a file for a [`Replay`](weir_replay::Replay). Its content tells what it is.
 pub fn open_for_replay(path: &Path) -> io::Result<Text> {

@@ -75,7 +75,7 @@ impl Read for FileStart<'_> {
 
 /// What the first `length` bytes of a file are known by: their ends, which are quick to check, and a checksum.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Marks {
+pub struct FileFingerprint {
     pub length: u64,
     first: Blob,
     last: Blob,
@@ -84,7 +84,7 @@ pub struct Marks {
     pub checksum: Checksum,
 }
 
-impl Marks {
+impl FileFingerprint {
     pub fn of(file: &File, length: u64) -> io::Result<Self> {
         Self::of_range(file, 0..length)
     }
@@ -177,7 +177,7 @@ impl FileEntry {
             };
             return start(other).starts_with(&start(self));
         }
-        let marks = self.open().ok().flatten().and_then(|file| Marks::of(&file, self.size).ok());
+        let marks = self.open().ok().flatten().and_then(|file| FileFingerprint::of(&file, self.size).ok());
         marks.zip(other.open().ok().flatten()).is_some_and(|(marks, other)| marks.fit(&other))
     }
 

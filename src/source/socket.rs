@@ -16,7 +16,7 @@ use crate::open_files::max_senders;
 use crate::{Error, Result};
 
 /// How long a job with an end waits for a peer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LAST_RETRY: Duration = Duration::from_secs(1);
 
@@ -69,7 +69,7 @@ pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
                 }
                 announced = closed.has_sent;
             }
-            Err(error) if !outlet.reading.follow && started.elapsed() >= PATIENCE => {
+            Err(error) if !outlet.reading.follow && started.elapsed() >= TIMEOUT => {
                 return Err(Error::io(format_args!("connect to {name} within 10 s"), error)
                     .with_help("start the feed first, or check the address"));
             }
@@ -85,7 +85,7 @@ pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
 }
 
 async fn dial(address: &str) -> io::Result<TcpStream> {
-    let stream = timeout(PATIENCE / 2, TcpStream::connect(address)).await??;
+    let stream = timeout(TIMEOUT / 2, TcpStream::connect(address)).await??;
     // Dialling a closed local port again and again can, by chance, connect a socket to itself.
     match stream.local_addr()? == stream.peer_addr()? {
         true => Err(io::ErrorKind::ConnectionRefused.into()),
@@ -102,7 +102,7 @@ pub async fn listen(address: String, outlet: Outlet) -> Result<()> {
     SockRef::from(&listener).listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
     tracing::info!("listening on {}", listener.local_addr().map_err(cannot_listen)?);
     let mut senders = JoinSet::new();
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let mut received = false;
     let mut next_warning = Instant::now();
     loop {

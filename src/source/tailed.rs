@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::chunk::CHUNK_BYTES;
 use super::entry::Identity;
 use super::files;
-use super::rotation::{Checksum, MARK_BYTES, MAX_CHECKSUM_BYTES, Marks};
+use super::rotation::{Checksum, FileFingerprint, MARK_BYTES, MAX_CHECKSUM_BYTES};
 use super::{Chunk, Coding, Compression, Event, FileEntry, InputId, Outlet, Position, Reading, Trouble};
 use crate::Result;
 
@@ -25,7 +25,7 @@ pub struct Tailed {
     pub file: Option<Arc<File>>,
     /// How many bytes it has given.
     pub sent: u64,
-    marks: Marks,
+    marks: FileFingerprint,
     /// Whether the marks are of the text that it gave, which for a file that is not plain are not its bytes.
     marks_are_of_text: bool,
     /// Whether what it holds at first is to be skipped.
@@ -63,7 +63,7 @@ impl Tailed {
             entry,
             file: None,
             sent: 0,
-            marks: Marks::default(),
+            marks: FileFingerprint::default(),
             marks_are_of_text: false,
             skips: false,
             stale: true,
@@ -142,7 +142,7 @@ impl Tailed {
         if self.sent > 0 {
             return self.is_start_of(entry, reading);
         }
-        let marks = self.file.as_ref().and_then(|file| Marks::of(file, file.metadata().ok()?.len()).ok());
+        let marks = self.file.as_ref().and_then(|file| FileFingerprint::of(file, file.metadata().ok()?.len()).ok());
         marks.filter(|marks| marks.length > 0).map_or(Some(false), |marks| marks.fit_text(entry, Coding::default()))
     }
 
@@ -213,7 +213,7 @@ impl Tailed {
         let is_at_rest = outlet.reading.is_once && self.entry.is_quiet();
         while self.sent < size {
             if is_at_rest && self.sent >= MAX_CHECKSUM_BYTES {
-                let Ok(rest) = Marks::of_range(file, self.sent..size) else { return Ok(false) };
+                let Ok(rest) = FileFingerprint::of_range(file, self.sent..size) else { return Ok(false) };
                 files::send_range(file, &self.entry, self.sent..size, self.input, outlet).await?;
                 self.marks.extend(rest);
                 self.sent = size;
@@ -239,7 +239,7 @@ impl Tailed {
     /// The same for a file that is compressed, in another encoding, or not text.
     async fn read_decoded(&mut self, file: &File, outlet: &Outlet) -> Result<bool> {
         let size = self.entry.size;
-        let (Ok(mut marks), Ok(checksum)) = (Marks::of(file, size), Checksum::of_file(file, size)) else {
+        let (Ok(mut marks), Ok(checksum)) = (FileFingerprint::of(file, size), Checksum::of_file(file, size)) else {
             return Ok(false);
         };
         marks.checksum = checksum;
@@ -254,13 +254,13 @@ impl Tailed {
     }
 
     /// The start of the file, where a header may be, and the marks of its whole lines.
-    fn skip(&self, file: &Arc<File>) -> io::Result<(Chunk, Marks)> {
+    fn skip(&self, file: &Arc<File>) -> io::Result<(Chunk, FileFingerprint)> {
         let size = self.entry.size;
         let window_start = size.saturating_sub(SKIP_WINDOW);
         let window = Chunk::File(file.clone(), window_start..size);
         let last_line_end = window.with_bytes(|bytes| memchr::memrchr2(b'\n', b'\r', bytes))?;
         let end = last_line_end.map_or(window_start, |at| window_start + at as u64 + 1);
         let start = Chunk::File(file.clone(), 0..end.min(SKIP_WINDOW)).with_bytes(bytes::Bytes::copy_from_slice)?;
-        Ok((Chunk::Bytes(start), Marks::of(file, end)?))
+        Ok((Chunk::Bytes(start), FileFingerprint::of(file, end)?))
     }
 }

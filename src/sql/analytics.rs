@@ -22,7 +22,7 @@ use crate::{Error, Result};
 
 pub const NAMES: [&str; 3] = ["kmeans", "pagerank", "range"];
 
-const MOST_CLUSTERS: i32 = 10_000;
+const MAX_CLUSTERS: i32 = 10_000;
 
 pub fn plan(
     name: &str,
@@ -39,7 +39,7 @@ pub fn plan(
     let schema = input.schema().clone();
     let builder = Builder::new(&schema, zone);
     let (columns, constant, names): (Vec<Expr>, _, Vec<String>) = match (name, &values[..]) {
-        ("kmeans", [count @ Expr::Literal(ScalarValue::Int32(Some(1..=MOST_CLUSTERS)), _), columns @ ..])
+        ("kmeans", [count @ Expr::Literal(ScalarValue::Int32(Some(1..=MAX_CLUSTERS)), _), columns @ ..])
             if !columns.is_empty() =>
         {
             let name = |(column, written): (&Expr, &&ast::Expr)| {
@@ -56,7 +56,7 @@ pub fn plan(
         ("range", [_] | [_, _] | [_, _, _]) => return range(values, input, builder),
         _ => {
             return Err(Error::new(format!("{} does not take these arguments", name.to_uppercase())).with_help(format!(
-                "write KMEANS(table, k, column, …) with k up to {MOST_CLUSTERS}, PAGERANK(table, source, target), or range(start, end, step)"
+                "write KMEANS(table, k, column, …) with k up to {MAX_CLUSTERS}, PAGERANK(table, source, target), or range(start, end, step)"
             )));
         }
     };

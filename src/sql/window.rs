@@ -14,15 +14,15 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor};
 
 use super::function::Builder;
-use crate::operator::{Edge, Window};
+use crate::operators::{Edge, Window};
 use crate::types::{DAY, sql_name, timestamp};
 use crate::{Error, Result};
 
 /// The most hopping windows that one row may be in.
-const MOST_OVERLAP: i64 = 1_000_000;
+const MAX_OVERLAP: i64 = 1_000_000;
 
 /// The most pairs of a row and a window that are made of one batch.
-const MOST_EXPANDED: i64 = 200_000_000;
+const MAX_EXPANDED: i64 = 200_000_000;
 
 /// Windows that a row is not simply in one of.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -98,7 +98,7 @@ impl ScalarUDFImpl for WindowFunction {
             Self::Pending(Grouped::Session(_), _) => values,
             Self::EndOf(window) => values.iter().map(|&start| window.end_of(start)).collect(),
             Self::Starts(window) => {
-                if values.len() as i64 * (window.size / window.slide + 1) > MOST_EXPANDED {
+                if values.len() as i64 * (window.size / window.slide + 1) > MAX_EXPANDED {
                     return Err(Error::new("too many hopping windows to list each row in each")
                         .with_help("GROUP BY window_start, with no EMIT CHANGES")
                         .into());
@@ -196,8 +196,8 @@ pub fn plan(
     if slide == 0 || size == 0 {
         return Err(Error::new("a window must be at least a microsecond long"));
     }
-    if slide > size || size / slide > MOST_OVERLAP {
-        return Err(Error::new(format!("the size of a HOP must be from 1 to {MOST_OVERLAP} times its slide"))
+    if slide > size || size / slide > MAX_OVERLAP {
+        return Err(Error::new(format!("the size of a HOP must be from 1 to {MAX_OVERLAP} times its slide"))
             .with_help("the slide comes first: HOP(table, time, slide, size)"));
     }
     let function = |edge| match name {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio_postgres::Config;
 use tokio_postgres::config::SslMode;
 
-use super::{Failure, PATIENCE};
+use super::{Failure, TIMEOUT};
 use crate::remote::Address;
 use crate::remote::tls::{Roots, Verification};
 use crate::{Error, Result};
@@ -62,7 +62,7 @@ pub fn configuration(
     let pair =
         |(name, value): (&String, &String)| format!("{name}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'"));
     let mut config: Config = settings.iter().map(pair).collect::<String>().parse()?;
-    config.ssl_mode(mode).application_name("weir").connect_timeout(PATIENCE).keepalives_idle(Duration::from_secs(30));
+    config.ssl_mode(mode).application_name("weir").connect_timeout(TIMEOUT).keepalives_idle(Duration::from_secs(30));
     Ok((config, verification))
 }
 

@@ -10,14 +10,14 @@ use super::judge::{find_refusals, may_be_of_a_row};
 use super::target::{BEGIN, Target, key_hash, lock};
 use super::{Done, cells};
 use crate::Result;
-use crate::remote::postgres::{Database, PATIENCE, quoted};
+use crate::remote::postgres::{Database, TIMEOUT, quoted};
 use crate::sink::shape::Shape;
-use crate::sink::streamed::Mark;
+use crate::sink::streamed::CommitMarker;
 use crate::sink::streamed::pending::{Operation, PendingWrite, Refusals};
 use crate::sink::streamed::progress::{JobRecord, Progress, RowDigest, Tally, lost_mark, lost_rows};
 
 /// How long a streaming job waits for its server, before it fails and leaves the rest to its next run.
-const JOB_PATIENCE: Duration = Duration::from_secs(600);
+const JOB_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How often a write may fail though no row of it is refused alone, as when another writer adds the same key.
 const MAX_UNEXPLAINED_FAILURES: usize = 2;
@@ -57,8 +57,8 @@ async fn job(database: &Database, client: &Client) -> Done<Option<(JobRecord, Re
     Ok(Some((JobRecord { progress, own_rows: row.get(1), had_rows: row.get(2) }, table)))
 }
 
-pub fn mark(database: &Database) -> Result<Option<Mark>> {
-    database.run("write", 3 * PATIENCE, |database, client| {
+pub fn mark(database: &Database) -> Result<Option<CommitMarker>> {
+    database.run("write", 3 * TIMEOUT, |database, client| {
         Box::pin(async { Ok(job(database, client).await?.map(|(job, _)| job.progress.mark)) })
     })
 }
@@ -87,7 +87,7 @@ async fn check_rows(database: &Database, client: &Client, job: &JobRecord, table
 }
 
 pub fn is_intact(database: &Database) -> Result<bool> {
-    database.run("write", PATIENCE, |database, client| {
+    database.run("write", TIMEOUT, |database, client| {
         Box::pin(async {
             let Some((job, table)) = job(database, client).await? else { return Ok(false) };
             check_rows(database, client, &job, &table).await.map(|()| true)
@@ -98,7 +98,7 @@ pub fn is_intact(database: &Database) -> Result<bool> {
 /// Fails if the table cannot take rows of this `shape`, and gives those of `rows` that it would refuse.
 pub fn rehearse(database: &Database, shape: &Shape, rows: &[u8]) -> Result<Refusals> {
     let write = PendingWrite::read(rows)?.for_table(shape, &Refusals::new())?;
-    let patience = if rows.is_empty() { PATIENCE } else { JOB_PATIENCE };
+    let patience = if rows.is_empty() { TIMEOUT } else { JOB_TIMEOUT };
     let shared = Arc::new((shape.clone(), write));
     database.run("write", patience, move |database, client| {
         let shared = shared.clone();
@@ -146,9 +146,9 @@ async fn judge(database: &Database, client: &Client, shape: &Shape, write: &Pend
 }
 
 /// Writes the `rows` that the table takes, unless it has them already, and gives the others.
-pub fn apply(database: &Database, shape: &Shape, rows: &[u8], mark: &Mark) -> Result<Refusals> {
+pub fn apply(database: &Database, shape: &Shape, rows: &[u8], mark: &CommitMarker) -> Result<Refusals> {
     let shared = Arc::new((shape.clone(), PendingWrite::read(rows)?, mark.clone()));
-    database.run("write", JOB_PATIENCE, move |database, client| {
+    database.run("write", JOB_TIMEOUT, move |database, client| {
         let shared = shared.clone();
         Box::pin(async move { apply_accepted(database, client, &shared.0, &shared.1, &shared.2).await })
     })
@@ -159,7 +159,7 @@ async fn apply_accepted(
     client: &Client,
     shape: &Shape,
     whole: &PendingWrite,
-    mark: &Mark,
+    mark: &CommitMarker,
 ) -> Done<Refusals> {
     let mut refusals = Refusals::new();
     let mut unexplained = 0;
@@ -198,7 +198,7 @@ async fn commit(
     shape: &Shape,
     write: &PendingWrite,
     previous: Option<JobRecord>,
-    mark: &Mark,
+    mark: &CommitMarker,
     refusals: &Refusals,
 ) -> Done {
     let target = open(database, client, shape).await?;
@@ -267,7 +267,7 @@ async fn summand(database: &Database, client: &Client, job: &JobRecord, table: &
 }
 
 pub fn take_back(database: &Database) -> Result<()> {
-    database.run("write", PATIENCE, |database, client| {
+    database.run("write", TIMEOUT, |database, client| {
         Box::pin(async move {
             client.batch_execute(BEGIN).await?;
             if let Some((job, table)) = job(database, client).await? {

@@ -18,7 +18,7 @@ use self::target::{BEGIN, Target};
 use super::shape::Shape;
 use super::{Replace, Sink};
 use crate::catalog::Table;
-use crate::format::{TextWriter, cell_text};
+use crate::formats::{TextWriter, cell_text};
 use crate::remote::postgres::{Database, Failure};
 use crate::remote::spawn;
 use crate::{Error, Result};

@@ -8,7 +8,7 @@ use rusqlite::{ErrorCode, OptionalExtension, params, params_from_iter};
 use super::foreign_keys;
 use super::target::{RowWriter, Target, elements, names, parameters};
 use crate::sink::shape::Shape;
-use crate::sink::streamed::Mark;
+use crate::sink::streamed::CommitMarker;
 use crate::sink::streamed::pending::{NumberedRows, Operation, PendingWrite, Refusals};
 use crate::sink::streamed::progress::{JobRecord, Progress, Tally, lost_mark, lost_rows};
 use crate::source::sqlite_name;
@@ -267,7 +267,7 @@ fn check_not_emptied(target: &Target, job: &JobRecord) -> Result<()> {
     if job.own_rows > 0 && !has_rows(target)? { Err(lost_rows(&target.place)) } else { Ok(()) }
 }
 
-pub fn mark(path: &str, table: &str) -> Result<Option<Mark>> {
+pub fn mark(path: &str, table: &str) -> Result<Option<CommitMarker>> {
     if !Path::new(path).exists() {
         return Ok(None);
     }
@@ -296,7 +296,7 @@ pub fn rehearse(path: &str, table: &str, shape: &Shape, rows: &[u8]) -> Result<R
 }
 
 /// Writes the `rows` that the table takes, unless it has them already, and gives the others.
-pub fn apply(path: &str, table: &str, shape: &Shape, rows: &[u8], mark: &Mark) -> Result<Refusals> {
+pub fn apply(path: &str, table: &str, shape: &Shape, rows: &[u8], mark: &CommitMarker) -> Result<Refusals> {
     if mark.writes > 1 && !Path::new(path).exists() {
         return Err(lost_mark(format_args!("{path}:{table}")));
     }

@@ -10,7 +10,7 @@ use rusqlite::{CachedStatement, Connection, params_from_iter};
 
 use super::time::Spelling;
 use crate::disk::{make_directory, parent};
-use crate::format::{cell_text, check_times};
+use crate::formats::{cell_text, check_times};
 use crate::sink::shape::{Shape, lacks_column, lacks_key};
 use crate::source::sqlite_name;
 use crate::{Error, Result};

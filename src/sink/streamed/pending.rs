@@ -12,8 +12,8 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::row::{RowConverter, SortField};
 
 use crate::Result;
-use crate::format::{cell_text, row_text};
-use crate::operator::{Changes, Saved};
+use crate::formats::{cell_text, row_text};
+use crate::operators::{Changes, StateReader};
 use crate::sink::shape::Shape;
 
 /// A server's reason may quote the whole row.
@@ -95,7 +95,7 @@ impl PendingWrite {
         if bytes.is_empty() {
             return Ok(Self { closed: Vec::new(), open: Vec::new() });
         }
-        let mut saved = Saved::new(bytes)?;
+        let mut saved = StateReader::new(bytes)?;
         let mut numbers = 0..;
         let mut numbered = |changes: Changes| {
             let deleted = changes.deleted.into_iter().map(|batch| (Operation::Delete, batch));

@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use super::Mark;
+use super::CommitMarker;
 use super::pending::Refusals;
 use crate::checkpoint::START_OVER;
 use crate::{Error, Result};
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 #[derive(Serialize, Deserialize)]
 pub struct Progress {
     #[serde(flatten)]
-    pub mark: Mark,
+    pub mark: CommitMarker,
     /// Those of the last write, so that a kill cannot keep them from the rejects file.
     #[serde(default, skip_serializing_if = "Refusals::is_empty")]
     pub refusals: Refusals,
@@ -72,7 +72,7 @@ impl Tally {
 }
 
 impl Progress {
-    pub fn new(mark: &Mark) -> Self {
+    pub fn new(mark: &CommitMarker) -> Self {
         Self { mark: mark.clone(), refusals: Refusals::new(), checksum: None, table_id: None, last_row: None }
     }
 
@@ -85,24 +85,24 @@ impl Progress {
     }
 
     /// Whether the write with this `mark` is the last that was applied.
-    pub fn is_at(&self, mark: &Mark) -> bool {
+    pub fn is_at(&self, mark: &CommitMarker) -> bool {
         self.mark.job == mark.job && self.mark.writes == mark.writes
     }
 
-    pub fn is_just_before(&self, mark: &Mark) -> bool {
+    pub fn is_just_before(&self, mark: &CommitMarker) -> bool {
         self.mark.job == mark.job && self.mark.writes + 1 == mark.writes
     }
 }
 
 impl JobRecord {
     /// Before the job's first write. `columns` are to be summed.
-    pub fn first(mark: &Mark, columns: Vec<String>, had_rows: bool) -> Self {
+    pub fn first(mark: &CommitMarker, columns: Vec<String>, had_rows: bool) -> Self {
         let checksum = Some(Checksum { columns, closed: 0, open: 0 });
         Self { progress: Progress { checksum, ..Progress::new(mark) }, own_rows: 0, had_rows }
     }
 
     /// Notes a write, which took back open rows that added `undone` to the table's.
-    pub fn advance(&mut self, mark: &Mark, undone: i64, closed: Tally, open: Tally, refusals: &Refusals) {
+    pub fn advance(&mut self, mark: &CommitMarker, undone: i64, closed: Tally, open: Tally, refusals: &Refusals) {
         self.own_rows += undone + closed.rows + open.rows;
         self.progress.mark = mark.clone();
         self.progress.refusals = refusals.clone();

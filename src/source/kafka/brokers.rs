@@ -8,7 +8,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use super::partition::fingerprint;
-use crate::remote::kafka::{PATIENCE, Reports};
+use crate::remote::kafka::{Reports, TIMEOUT};
 use crate::source::records::Fingerprint;
 
 pub struct Brokers {
@@ -43,7 +43,7 @@ impl Brokers {
     }
 
     pub fn cluster_id(&self) -> Option<String> {
-        self.consumer.client().fetch_cluster_id(PATIENCE)
+        self.consumer.client().fetch_cluster_id(TIMEOUT)
     }
 
     fn list(&self, offsets: impl IntoIterator<Item = (i32, Offset)>) -> KafkaResult<TopicPartitionList> {
@@ -100,7 +100,7 @@ impl Brokers {
                     wanted.keys().copied().filter(|number| wanted[number] > ends[*number as usize]).collect()
                 }
                 Some(Err(error)) if !is_transient(&error) => return Err(error),
-                _ if last_answer.elapsed() >= PATIENCE => {
+                _ if last_answer.elapsed() >= TIMEOUT => {
                     return Err(KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut));
                 }
                 _ => Vec::new(),

@@ -10,7 +10,7 @@ use rdkafka::error::KafkaResult;
 
 use super::brokers::Brokers;
 use super::partition::Partition;
-use crate::remote::kafka::PATIENCE;
+use crate::remote::kafka::TIMEOUT;
 use crate::source::records::Fingerprint;
 
 /// A topic as the brokers have it now.
@@ -34,12 +34,12 @@ enum Evidence {
 impl Survey {
     /// `None` if there is no such topic. With `from_end`, a partition that is not among the `known` counts as read.
     pub fn take(brokers: &Brokers, known: &BTreeMap<i32, Partition>, from_end: bool) -> KafkaResult<Option<Self>> {
-        let count = brokers.partition_count(PATIENCE)?;
+        let count = brokers.partition_count(TIMEOUT)?;
         if count == 0 {
             return Ok(None);
         }
-        let firsts = brokers.offsets(count, Offset::Beginning, PATIENCE)?;
-        let ends = brokers.offsets(count, Offset::End, PATIENCE)?;
+        let firsts = brokers.offsets(count, Offset::Beginning, TIMEOUT)?;
+        let ends = brokers.offsets(count, Offset::End, TIMEOUT)?;
         let next = |number: i32| match known.get(&number) {
             Some(partition) => partition.next,
             None if from_end => ends[number as usize],

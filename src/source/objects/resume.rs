@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::remote::{Download, Transfers};
 use crate::source::chunk::CHUNK_BYTES;
-use crate::source::{Chunk, FileEntry, Marks, Position, Reading};
+use crate::source::{Chunk, FileEntry, FileFingerprint, Position, Reading};
 
 /// How much of its end an object that was skipped is known by.
 const END_BYTES: u64 = 4 << 10;
@@ -50,7 +50,7 @@ pub enum Resume {
 pub struct Lines {
     /// The first of them, where a header may be.
     pub start: Chunk,
-    pub marks: Marks,
+    pub marks: FileFingerprint,
     pub seen: SeenText,
 }
 
@@ -170,7 +170,7 @@ fn compare_text(position: &Position, entry: &FileEntry, reading: &Reading) -> io
 /// Goes on after the last line end of `text`.
 fn whole_lines(mut text: impl Read) -> io::Result<Resume> {
     let mut start = None;
-    let mut marks = Marks::default();
+    let mut marks = FileFingerprint::default();
     let mut digest = Digest::default();
     let mut block = Vec::new();
     while text.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut block)? > 0 {

@@ -17,7 +17,9 @@ use crate::Result;
 use crate::remote::{Address, Download, Transfers, is_gone};
 use crate::source::chunk::pump;
 use crate::source::listing::is_replaceable_part;
-use crate::source::{Chunk, Compression, Ending, Event, FileEntry, InputId, Marks, Outlet, Position, Trouble, files};
+use crate::source::{
+    Chunk, Compression, Ending, Event, FileEntry, FileFingerprint, InputId, Outlet, Position, Trouble, files,
+};
 
 /// How often a prefix is listed, at most.
 const POLL: Duration = Duration::from_secs(1);
@@ -147,7 +149,7 @@ impl Watcher {
     async fn note(&mut self, entry: FileEntry) -> Result<InputId> {
         let (input, marks) = match self.objects.remove(&entry.name) {
             Some(followed) => (followed.input, followed.position.marks),
-            None => (self.outlet.open(&entry.name).await?, Marks::default()),
+            None => (self.outlet.open(&entry.name).await?, FileFingerprint::default()),
         };
         let position = Position { entry: entry.clone(), is_read: false, marks };
         self.objects.insert(entry.name.clone(), Followed { input, position, read_at: Instant::now() });
@@ -324,7 +326,7 @@ impl Watcher {
 /// How far the thread that reads an object has come.
 #[derive(Default)]
 struct Progress {
-    marks: Marks,
+    marks: FileFingerprint,
     /// Of all of its text so far.
     digest: Digest,
     last_chunk: Option<bytes::Bytes>,

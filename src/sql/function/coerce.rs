@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Fields};
 use crate::types::{sql_name, timestamp};
 use crate::{Error, Result};
 
-pub const MOST_DIGITS: i32 = 38;
+pub const MAX_DIGITS: i32 = 38;
 
 pub fn common_type(types: &[DataType], zone: &Arc<str>) -> Result<DataType> {
     types.iter().try_fold(DataType::Null, |so_far, next| {
@@ -32,8 +32,8 @@ pub fn digits(data_type: &DataType) -> Option<(i32, i32)> {
 
 /// The decimal for a result of these digits. Past 38, it gives up fraction digits, but keeps `least_scale`.
 pub fn decimal(precision: i32, scale: i32, least_scale: i32) -> DataType {
-    let scale = scale.min((MOST_DIGITS - (precision - scale)).max(least_scale));
-    DataType::Decimal128(precision.clamp(1, MOST_DIGITS) as u8, scale as i8)
+    let scale = scale.min((MAX_DIGITS - (precision - scale)).max(least_scale));
+    DataType::Decimal128(precision.clamp(1, MAX_DIGITS) as u8, scale as i8)
 }
 
 fn meet(a: &DataType, b: &DataType, zone: &Arc<str>) -> Option<DataType> {

@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::ast::BinaryOperator as Sql;
 
 use super::Builder;
 use super::cast::{as_computed, as_literal};
-use super::coerce::{MOST_DIGITS, common_type, decimal, digits};
+use super::coerce::{MAX_DIGITS, common_type, decimal, digits};
 use super::kernel::{Body, arithmetic};
 use crate::types::sql_name;
 use crate::{Error, Result};
@@ -19,11 +19,11 @@ pub fn number(text: &str) -> Result<Expr> {
     let bare = lower.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let exact = || {
         let value =
-            bare.parse::<BigDecimal>().ok().filter(|it| it.fractional_digit_count().abs() <= MOST_DIGITS.into())?;
+            bare.parse::<BigDecimal>().ok().filter(|it| it.fractional_digit_count().abs() <= MAX_DIGITS.into())?;
         let (value, scale) = value.with_scale(value.fractional_digit_count().max(0)).into_bigint_and_exponent();
         let value = value.to_i128()?;
         let precision = (value.unsigned_abs().checked_ilog10().unwrap_or(0) as i64 + 1).max(scale);
-        (precision <= MOST_DIGITS.into()).then_some(ScalarValue::Decimal128(Some(value), precision as u8, scale as i8))
+        (precision <= MAX_DIGITS.into()).then_some(ScalarValue::Decimal128(Some(value), precision as u8, scale as i8))
     };
     let value = match &lower[bare.len()..] {
         "y" => bare.parse::<i8>().ok().map(Into::into),
@@ -198,7 +198,7 @@ impl Builder<'_> {
         let result_scale = digits(&returns).map_or(0, |(_, scale)| scale);
         // Arrow cuts a quotient off four digits past its dividend's scale; one more than the result's is enough.
         let s1 = if op == Operator::Divide { s1.max(result_scale - 3) } else { s1 };
-        let fits = precision <= MOST_DIGITS && matches!(op, Operator::Plus | Operator::Minus | Operator::Multiply);
+        let fits = precision <= MAX_DIGITS && matches!(op, Operator::Plus | Operator::Minus | Operator::Multiply);
         let exact = |value, precision: i32, scale: i32| match fits {
             true => cast(value, DataType::Decimal128(precision as u8, scale as i8)),
             false => cast(value, DataType::Decimal256(76, scale as i8)),

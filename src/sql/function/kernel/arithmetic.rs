@@ -17,7 +17,7 @@ use crate::types::{DAY, sql_name};
 use crate::{Error, Result};
 
 /// The most items or characters that a function makes from a count.
-const MOST_ITEMS: i64 = 100_000_000;
+const MAX_ITEMS: i64 = 100_000_000;
 
 pub const KERNELS: &[Entry] = &[
     ("canonical", Returns::Double, |args| {
@@ -126,7 +126,7 @@ fn flip_negative(bits: i64) -> i64 {
 }
 
 fn modest(count: i64) -> Result<i64> {
-    (count <= MOST_ITEMS)
+    (count <= MAX_ITEMS)
         .then_some(count.max(0))
         .ok_or_else(|| Error::new(format!("a count of {count} is past the limit of 100 million")))
 }

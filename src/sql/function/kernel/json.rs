@@ -5,7 +5,7 @@ use datafusion::arrow::datatypes::DataType;
 use super::convert::java_float_text;
 use super::json_tree::{Json, write_separated, write_string};
 use super::{Entry, Returns};
-use crate::format::cell_text;
+use crate::formats::cell_text;
 
 pub const KERNELS: &[Entry] = &[
     ("get_json_object", Returns::Text, |args| {

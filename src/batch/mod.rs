@@ -1,0 +1,16 @@
+//! Runs bounded queries on DataFusion, with weir's scan and its in-memory sorts.
+
+pub mod bounded;
+pub mod physical;
+pub mod pool;
+pub mod rank;
+pub mod rerun;
+pub mod scan;
+pub mod sort;
+pub mod sort_keys;
+
+pub use bounded::{Bounded, explain_failure};
+pub use physical::BySize;
+pub use pool::Pool;
+pub use rerun::function;
+pub use scan::check_sample;

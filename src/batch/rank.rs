@@ -1,0 +1,155 @@
+//! `row_number`, `rank` and `dense_rank` in memory. Only the keys are sorted; the rows stay where they are.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{RecordBatch, UInt64Array};
+use datafusion::arrow::datatypes::{Field, Schema};
+use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::execution::TaskContext;
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExprRef};
+use datafusion::physical_plan::aggregates::group_values::new_group_values;
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::windows::BoundedWindowAggExec;
+use datafusion::physical_plan::*;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::sort_keys::{KeyMaker, LongKeys, Place, places};
+use crate::operators::Ranking;
+
+#[derive(Debug)]
+pub struct RankExec {
+    input: Arc<dyn ExecutionPlan>,
+    call: Arc<dyn WindowExpr>,
+    ranking: Ranking,
+    properties: Arc<PlanProperties>,
+}
+
+impl RankExec {
+    /// The stand-in for `plan`, if that only ranks rows within partitions.
+    pub fn replacing(plan: &Arc<dyn ExecutionPlan>) -> Option<Arc<dyn ExecutionPlan>> {
+        let window = plan.downcast_ref::<BoundedWindowAggExec>()?;
+        let [call] = window.window_expr() else { return None };
+        let ranking = Ranking::named(call.name().split('(').next()?)?;
+        let fits = !call.partition_by().is_empty() && !call.order_by().is_empty();
+        fits.then(|| Self::over(window.input().clone(), call.clone(), ranking, plan.schema()))
+    }
+
+    fn over(
+        input: Arc<dyn ExecutionPlan>,
+        call: Arc<dyn WindowExpr>,
+        ranking: Ranking,
+        schema: Arc<Schema>,
+    ) -> Arc<dyn ExecutionPlan> {
+        let partitioning = input.output_partitioning().clone();
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            partitioning,
+            EmissionType::Final,
+            Boundedness::Bounded,
+        );
+        Arc::new(Self { input, call, ranking, properties: Arc::new(properties) })
+    }
+}
+
+/// The rank of each row of each batch.
+fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Result<Vec<Vec<u64>>> {
+    let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(Vec::new()) };
+    let key_field = |key: &PhysicalExprRef| Ok(Field::new("", key.data_type(&schema)?, true));
+    let key_schema = Schema::new(call.partition_by().iter().map(key_field).collect::<Result<Vec<_>>>()?);
+    let (mut table, maker) =
+        (new_group_values(key_schema.into(), &GroupOrdering::None)?, KeyMaker::new(call.order_by(), &schema)?);
+
+    // The partitions are counted first, since growing them would take fresh memory twice over.
+    let (mut sizes, mut members, mut groups) = (Vec::new(), Vec::new(), Vec::new());
+    for batch in batches {
+        let evaluate = |expr: &PhysicalExprRef| expr.evaluate(batch)?.into_array(batch.num_rows());
+        table.intern(&call.partition_by().iter().map(evaluate).collect::<Result<Vec<_>>>()?, &mut groups)?;
+        sizes.resize(table.len(), 0);
+        groups.iter().for_each(|&group| sizes[group] += 1);
+        members.push(groups.iter().map(|&group| group as u32).collect::<Vec<_>>());
+    }
+    let mut partitions: Vec<Vec<Place>> = sizes.into_iter().map(Vec::with_capacity).collect();
+    let mut long_keys = LongKeys::default();
+    for (number, (batch, groups)) in batches.iter().zip(members).enumerate() {
+        let keys = maker.keys(batch)?;
+        places(&keys, number).zip(groups).for_each(|(place, group)| partitions[group as usize].push(place));
+        long_keys.push(keys);
+    }
+
+    let mut ranks: Vec<_> = batches.iter().map(|batch| vec![0; batch.num_rows()]).collect();
+    for mut places in partitions {
+        long_keys.sort(&mut places);
+        let mut rank = 0;
+        for (number, place) in places.iter().enumerate() {
+            rank = ranking.next(
+                rank,
+                number as u64 + 1,
+                number > 0 && long_keys.compare(&places[number - 1], place).is_eq(),
+            );
+            ranks[place.batch as usize][place.row as usize] = rank;
+        }
+    }
+    Ok(ranks)
+}
+
+impl DisplayAs for RankExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Rank: {}", self.call.name())
+    }
+}
+
+impl ExecutionPlan for RankExec {
+    fn name(&self) -> &str {
+        "Rank"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.input]
+    }
+
+    fn input_distribution_requirements(&self) -> InputDistributionRequirements {
+        InputDistributionRequirements::new(vec![Distribution::KeyPartitioned(self.call.partition_by().to_vec())])
+    }
+
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.call
+            .partition_by()
+            .iter()
+            .chain(self.call.order_by().iter().map(|by| &by.expr))
+            .try_for_each(|expr| visit(expr).map(drop))?;
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, mut inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Self::over(inputs.remove(0), self.call.clone(), self.ranking, self.schema()))
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let (input, call, ranking, schema) =
+            (self.input.execute(partition, context)?, self.call.clone(), self.ranking, self.schema());
+        let ranked = async move {
+            let batches: Vec<RecordBatch> = input.try_collect().await?;
+            let work = tokio::task::spawn_blocking(move || {
+                ranks(call.as_ref(), ranking, &batches).map(|ranks| batches.into_iter().zip(ranks))
+            });
+            Result::<_>::Ok(stream::iter(work.await.map_err(crate::Error::from)??).map(move |(batch, ranks)| {
+                Ok(RecordBatch::try_new(
+                    schema.clone(),
+                    batch.columns().iter().cloned().chain([Arc::new(UInt64Array::from(ranks)) as _]).collect(),
+                )?)
+            }))
+        };
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), stream::once(ranked).try_flatten())))
+    }
+}

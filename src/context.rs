@@ -1,0 +1,41 @@
+//! What all the work of one session shares.
+
+use std::sync::Arc;
+
+use crate::Options;
+use crate::ingest::Inputs;
+use crate::observe::Observer;
+
+/// What all the work of a session shares.
+#[derive(Debug)]
+pub struct RuntimeContext {
+    pub options: Options,
+    /// In bytes.
+    pub memory_limit: u64,
+    pub observer: Observer,
+    pub inputs: Inputs,
+    /// When the session began, which is every row's `_arrived` in batch mode.
+    pub started: i64,
+}
+
+impl RuntimeContext {
+    pub fn new(options: Options) -> Arc<Self> {
+        let (observer, started) = (Observer::new(options.rejects.clone()), crate::types::now());
+        Arc::new(Self {
+            memory_limit: options.memory_limit.unwrap_or_else(usable_memory),
+            options,
+            observer,
+            inputs: Inputs::default(),
+            started,
+        })
+    }
+}
+
+/// Most of what the machine, or the process's cgroup, has.
+fn usable_memory() -> u64 {
+    let total = sysinfo::System::new().ok().and_then(|mut system| {
+        system.refresh_memory();
+        Some(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)).filter(|&it| it > 0)
+    });
+    total.unwrap_or(4 << 30) / 5 * 4
+}

@@ -1,0 +1,372 @@
+//! A source's chunks to rows: guessed in parallel, confirmed in order.
+//!
+//! A core works on a chunk as if it started at a record, under the layout last seen. The chunks
+//! before it decide whether that was so. The rare chunk for which it was not is done again.
+//!
+//! A stream goes on past one input that cannot be read: its lines become bad rows.
+
+use std::collections::{HashMap, VecDeque};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use tokio_util::task::AbortOnDropHandle;
+use weir_decode::Layout;
+
+use super::decoding::{ChunkDecoder, Decoded, unreadable, unreadable_part};
+use super::input::{Input, InputState};
+use super::reading::{Reader, Setting};
+use super::rows::Item;
+use crate::catalog::OnBadRow;
+use crate::source::{Backlog, Chunk, Ending, Event, FileFingerprint, InputId, Position, Source, Trouble};
+use crate::{Error, Result, types};
+
+mod confirm;
+mod records;
+mod release;
+mod unfinished;
+
+use self::release::Release;
+use self::unfinished::Unfinished;
+
+/// What is done with a chunk's rows while they are still in the cache.
+pub trait Work: Send + Sync + 'static {
+    type Output: Send + Unpin + 'static;
+
+    fn apply(&self, batch: &RecordBatch) -> Result<Self::Output>;
+}
+
+impl Work for () {
+    type Output = ();
+
+    fn apply(&self, _: &RecordBatch) -> Result<()> {
+        Ok(())
+    }
+}
+
+enum Pending<T> {
+    /// With its time of arrival.
+    Event(Event, i64),
+    Chunk(Received, AbortOnDropHandle<Option<Decoded<T>>>),
+    Release(InputId, Release, i64),
+}
+
+/// A chunk of an input, and what it is decoded with.
+struct Received {
+    input: InputId,
+    chunk: Chunk,
+    setting: Setting,
+    at: Instant,
+    /// How many bytes the source gave for it.
+    bytes: u64,
+}
+
+pub struct Intake<W: Work> {
+    source: Option<Source>,
+    pub reader: Arc<Reader>,
+    decoder: Arc<ChunkDecoder<W>>,
+    /// Whether the inputs are files, which can be read again.
+    has_files: bool,
+    /// Of a stream that is read as one, and not in batch mode.
+    unfinished: Option<Unfinished>,
+    /// Whether it has begun to take last lines for rows, which a later run reads again.
+    is_finishing: bool,
+    inputs: HashMap<InputId, Input>,
+    pending: VecDeque<Pending<W::Output>>,
+    /// How many events may be pending.
+    depth: usize,
+    last_layout: Arc<Layout>,
+    rows: u64,
+    /// The newest `_arrived`, and whether it moves with the clock.
+    arrived: (i64, bool),
+    /// Logged events of an earlier run, which come before those of the source.
+    backlog: VecDeque<(Event, i64)>,
+    /// Whether it keeps what a checkpoint needs.
+    is_durable: bool,
+    /// How many events have been delivered, in this run and those before.
+    pub events: u64,
+    /// Whether notices are left to another reading of the same input.
+    pub is_quiet: bool,
+    /// The notices that it has kept quiet about.
+    pub unsaid: Vec<String>,
+}
+
+impl<W: Work> Intake<W> {
+    /// With `arrived`, that is every row's `_arrived`.
+    pub fn new(source: Source, reader: Arc<Reader>, work: Arc<W>, threads: usize, arrived: Option<i64>) -> Self {
+        Self {
+            source: Some(source),
+            last_layout: reader.decoder.usual_layout(),
+            decoder: Arc::new(ChunkDecoder { reader: reader.clone(), work }),
+            has_files: reader.plan.table.options.location.has_files(),
+            unfinished: arrived.is_none().then(Unfinished::default),
+            is_finishing: false,
+            reader,
+            inputs: HashMap::new(),
+            pending: VecDeque::new(),
+            depth: 6 * threads,
+            rows: 0,
+            arrived: (arrived.unwrap_or(i64::MIN), arrived.is_none()),
+            backlog: VecDeque::new(),
+            is_durable: false,
+            events: 0,
+            is_quiet: false,
+            unsaid: Vec::new(),
+        }
+    }
+
+    /// Goes on after a checkpoint of these `inputs`, which covers `events` events and every row that `arrived` earlier.
+    pub fn restore(
+        &mut self,
+        inputs: Vec<(InputId, InputState)>,
+        events: u64,
+        arrived: i64,
+        backlog: Backlog,
+    ) -> Result<()> {
+        for (id, state) in inputs {
+            let input = Input::restored(state, &self.reader.decoder)?;
+            if let Some(unfinished) = &mut self.unfinished {
+                unfinished.note(id, &input.carry, true);
+            }
+            if whole_lines(&input.carry) > 0 {
+                self.pending.push_back(Pending::Release(id, Release::Remainder, arrived));
+            }
+            self.inputs.insert(id, input);
+        }
+        (self.is_durable, self.events, self.arrived.0, self.backlog) = (true, events, arrived, backlog.into());
+        Ok(())
+    }
+
+    pub fn name_of(&self, id: InputId) -> Option<Arc<str>> {
+        self.inputs.get(&id).map(|input| input.name.clone())
+    }
+
+    pub fn input(&self, id: InputId) -> Option<InputState> {
+        self.inputs.get(&id).map(Input::state)
+    }
+
+    /// Takes each last line that has no line end for a row.
+    pub fn finish_lines(&mut self) {
+        self.is_finishing = true;
+        let arrived = self.stamp();
+        let unfinished = self.inputs.iter().filter(|(_, input)| !input.carry.is_empty());
+        self.pending.extend(unfinished.map(|(&id, _)| Pending::Event(Event::Ended(id, Ending::Complete), arrived)));
+    }
+
+    /// Takes nothing more from the source. What was taken is still delivered.
+    pub fn close(&mut self) {
+        self.source = None;
+        self.backlog.clear();
+    }
+
+    /// Whether everything that was received has been delivered.
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty() && self.backlog.is_empty()
+    }
+
+    /// No row that is yet to be delivered has an earlier `_arrived` than this.
+    pub fn arrival_watermark(&mut self) -> i64 {
+        match self.pending.front() {
+            Some(Pending::Chunk(received, _)) => received.setting.arrived,
+            Some(Pending::Event(_, arrived) | Pending::Release(_, _, arrived)) => *arrived,
+            None => self.stamp(),
+        }
+    }
+
+    fn stamp(&mut self) -> i64 {
+        if self.arrived.1 {
+            self.arrived.0 = self.arrived.0.max(self.backlog.front().map_or_else(types::now, |(_, arrived)| *arrived));
+        }
+        self.arrived.0
+    }
+
+    pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Item<W::Output>>>> {
+        loop {
+            self.fill(cx)?;
+            let guess = match self.pending.front_mut() {
+                Some(Pending::Chunk(_, guess)) => ready!(Pin::new(guess).poll(cx))?,
+                _ => None,
+            };
+            let item = match self.pending.pop_front() {
+                Some(Pending::Chunk(received, _)) => {
+                    self.events += 1;
+                    self.confirm(received, guess)?
+                }
+                Some(Pending::Event(event, arrived)) => {
+                    let item = self.pass(event, arrived)?;
+                    // Rows come of a logged event only if it is to be passed again.
+                    self.events += u64::from(!matches!(item, Item::Rows(_)));
+                    item
+                }
+                Some(Pending::Release(id, release, arrived)) => match self.release(id, release, arrived)? {
+                    Some(item) => item,
+                    None => continue,
+                },
+                None if self.source.is_some() => return Poll::Pending,
+                None => {
+                    self.warn_of_missing_columns(1);
+                    return Poll::Ready(None);
+                }
+            };
+            return Poll::Ready(Some(Ok(item)));
+        }
+    }
+
+    /// Takes what the backlog and then the source have, as far as there is room.
+    fn fill(&mut self, cx: &mut Context) -> Result<()> {
+        while self.pending.len() < self.depth {
+            if !self.backlog.is_empty() {
+                let arrived = self.stamp();
+                if let Some((event, _)) = self.backlog.pop_front() {
+                    self.dispatch(event, arrived);
+                }
+                continue;
+            }
+            let Some(source) = &mut self.source else { break };
+            match source.poll_next(cx) {
+                Poll::Ready(Some(event)) => {
+                    let arrived = self.stamp();
+                    self.dispatch(event?, arrived);
+                }
+                Poll::Ready(None) => self.close(),
+                Poll::Pending => {
+                    self.queue_overdue(cx);
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Warns of columns that no record has had, if at least `enough` rows have been read to tell.
+    fn warn_of_missing_columns(&self, enough: u64) {
+        if self.rows >= enough && !self.is_quiet {
+            self.reader.decoder.warn_of_missing_columns(&self.reader.plan.table.name);
+        }
+    }
+
+    fn dispatch(&mut self, event: Event, arrived: i64) {
+        if let Event::Opened(id, name) = &event {
+            self.inputs.insert(*id, Input::new(name.clone()));
+        }
+        let Event::Data(id, chunk, received) = event else {
+            return self.pending.push_back(Pending::Event(event, arrived));
+        };
+        let Some(input) = self.inputs.get_mut(&id) else { return };
+        let layout = input.started.then(|| input.layout.as_ref().unwrap_or(&self.last_layout).clone());
+        input.started = true;
+        let last = matches!(&chunk, Chunk::Records(_, records) if records.is_one_record);
+        let setting = Setting { input: input.name.clone(), layout, arrived, last };
+        let guess = tokio::spawn({
+            let decoder = self.decoder.clone();
+            let chunk = chunk.clone();
+            let setting = setting.clone();
+            async move { decoder.guess(&chunk, &setting) }
+        });
+        let received = Received { input: id, bytes: chunk.len() as u64, chunk, setting, at: received };
+        self.pending.push_back(Pending::Chunk(received, AbortOnDropHandle::new(guess)));
+    }
+
+    fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
+        match event {
+            Event::Opened(id, _) => Ok(Item::Opened(id)),
+            Event::Behind(id, entry) => {
+                if let Some(input) = self.inputs.get_mut(&id) {
+                    input.is_caught_up = false;
+                    if self.is_durable {
+                        let marks =
+                            input.position.take().map_or_else(FileFingerprint::default, |position| position.marks);
+                        input.position = Some(Position { entry: *entry, is_read: false, marks });
+                    }
+                }
+                Ok(Item::Behind(id))
+            }
+            Event::Lagging(id) => Ok(Item::Behind(id)),
+            Event::Checksummed(id, checksum) => {
+                if let Some(position) = self.inputs.get_mut(&id).and_then(|input| input.position.as_mut()) {
+                    position.marks.checksum = checksum;
+                }
+                Ok(Item::Behind(id))
+            }
+            Event::Skipped(id, start, marks) => self.skip(id, &start, marks).map(|()| Item::Behind(id)),
+            Event::Failed(id, trouble, error) => self.fail(id, trouble, error, arrived),
+            Event::CaughtUp(id) | Event::Data(id, ..) => {
+                if let Some(input) = self.inputs.get_mut(&id) {
+                    input.is_caught_up = true;
+                    if let Some(position) = &mut input.position {
+                        position.is_read = true;
+                    }
+                }
+                self.warn_of_missing_columns(100);
+                Ok(Item::CaughtUp(id))
+            }
+            Event::Ended(id, ending) if self.inputs.get(&id).is_some_and(|input| !input.carry.is_empty()) => {
+                self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
+                self.read_last_record(id, ending, arrived)
+            }
+            Event::Ended(id, Ending::ForNow) => self.pass(Event::CaughtUp(id), arrived),
+            Event::Ended(id, _) => {
+                self.inputs.remove(&id);
+                Ok(Item::Ended(id))
+            }
+        }
+    }
+
+    /// Whether the work goes on when the input `id` cannot be read.
+    ///
+    /// Not if it is the one file that a stream was declared for: the declaration is then more likely at fault, and the
+    /// rows are still there once that is mended.
+    fn goes_on_without(&self, id: InputId) -> bool {
+        let options = &self.reader.plan.table.options;
+        let is_only_file = self.has_files && id == InputId(0) && !options.location.is_several();
+        options.is_stream && options.on_bad_row == OnBadRow::Reject && !is_only_file
+    }
+
+    /// Learns the layout of an input from its `start`, whose rows are passed over.
+    fn skip(&mut self, id: InputId, start: &Chunk, marks: FileFingerprint) -> Result<()> {
+        let may_refuse = self.goes_on_without(id);
+        let Some(input) = self.inputs.get_mut(&id) else { return Ok(()) };
+        let start = start.with_bytes(<[u8]>::to_vec).map_err(|error| unreadable(&input.name, error))?;
+        match self.reader.decoder.layout_of(&start, &input.name) {
+            Ok(layout) => {
+                if let Some(layout) = &layout {
+                    input.keep_start(&start, layout, &self.reader.decoder);
+                }
+                input.layout = layout;
+            }
+            Err(error) if may_refuse => input.refusal = Some(error.message().to_owned()),
+            Err(error) => return Err(error),
+        }
+        if let Some(position) = &mut input.position {
+            position.marks = marks;
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, id: InputId, trouble: Trouble, error: Error, arrived: i64) -> Result<Item<W::Output>> {
+        if trouble != Trouble::Lost && !self.goes_on_without(id) {
+            return Err(error);
+        }
+        if trouble == Trouble::Unavailable {
+            tracing::warn!("{}; it is read once it can be", error.message());
+            // It holds back no other input, and its position still says that it has more.
+            return Ok(Item::CaughtUp(id));
+        }
+        let received = self.made_up(id, Vec::new(), arrived)?;
+        let mut decoded = self.decoder.nothing(&received.setting)?;
+        decoded.read.rest = std::mem::take(&mut input_of(&mut self.inputs, id)?.carry);
+        decoded.read.bad.push(unreadable_part(&received.setting.input, error.message()));
+        self.deliver(received, decoded)
+    }
+}
+
+fn input_of(inputs: &mut HashMap<InputId, Input>, id: InputId) -> Result<&mut Input> {
+    inputs.get_mut(&id).ok_or_else(|| Error::in_data("internal error: bytes of an unknown input"))
+}
+
+/// How many of `bytes` are whole lines.
+fn whole_lines(bytes: &[u8]) -> usize {
+    memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |at| at + 1)
+}

@@ -1,0 +1,157 @@
+//! A chunk whose turn it is: its guess is accepted or done again, and its input moves on.
+
+use std::time::Instant;
+
+use weir_decode::RECORD_LIMIT;
+
+use super::{Intake, Received, Work, input_of, whole_lines};
+use crate::Result;
+use crate::ingest::decoding::{Decoded, bad_row, unreadable};
+use crate::ingest::reading::{Read, Setting};
+use crate::ingest::rows::{Item, Rows};
+use crate::source::{Chunk, Ending, InputId};
+
+impl<W: Work> Intake<W> {
+    /// Reads what an input has left unfinished at its end. If it was cut off, half a line is no row.
+    pub(super) fn read_last_record(&mut self, id: InputId, ending: Ending, arrived: i64) -> Result<Item<W::Output>> {
+        let mut record = std::mem::take(&mut input_of(&mut self.inputs, id)?.carry);
+        let whole = if ending == Ending::Cut { whole_lines(&record) } else { record.len() };
+        let half_line = record.split_off(whole);
+        if record.last().is_some_and(|&last| last != b'\n') {
+            record.push(b'\n');
+        }
+        let mut received = self.made_up(id, record, arrived)?;
+        received.setting.last = true;
+        let mut decoded = self.decode_in_turn(&received)?;
+        if !half_line.trim_ascii().is_empty() {
+            let reason = "the input was cut off in the middle of it";
+            let name = &received.setting.input;
+            decoded.read.bad.push(bad_row(name, decoded.read.lines, reason, &half_line, "send whole lines"));
+        }
+        self.deliver(received, decoded)
+    }
+
+    /// A chunk of `bytes` that the input `id` gave earlier.
+    pub(super) fn made_up(&mut self, id: InputId, bytes: Vec<u8>, arrived: i64) -> Result<Received> {
+        let input = input_of(&mut self.inputs, id)?;
+        let setting = Setting { input: input.name.clone(), layout: input.layout.clone(), arrived, last: false };
+        Ok(Received { input: id, chunk: Chunk::Bytes(bytes.into()), setting, at: Instant::now(), bytes: 0 })
+    }
+
+    /// Gives the rows of a chunk whose turn it is: those of the `guess`, if that was right.
+    pub(super) fn confirm(
+        &mut self,
+        mut received: Received,
+        guess: Option<Decoded<W::Output>>,
+    ) -> Result<Item<W::Output>> {
+        let input = input_of(&mut self.inputs, received.input)?;
+        if let Some(position) = &mut input.position {
+            position.marks.add(&received.chunk).map_err(|error| position.entry.unreadable(error))?;
+        }
+        let mut records = None;
+        if let Chunk::Records(_, of_chunk) = &received.chunk {
+            input.pass_records(of_chunk);
+            records = Some(of_chunk.clone());
+        }
+        let is_text = !matches!(received.chunk, Chunk::Rows(..));
+        let is_guessed_rightly = !is_text || input.confirms(received.setting.layout.as_ref());
+        let was_given_up = guess.is_none();
+        let mut decoded = match guess {
+            Some(guess) if is_guessed_rightly => guess,
+            _ if !is_text => self.decode_in_turn(&received)?,
+            _ => {
+                let skips_hole = self.reader.plan.table.options.format.syntax.delimiter != 0;
+                let join = |bytes: &[u8]| (input.is_only_extended_by(bytes), input.join(bytes, skips_hole));
+                let joined = received.chunk.with_bytes(join);
+                let (is_unfinished, joined) = joined.map_err(|error| unreadable(&input.name, error))?;
+                received.setting.layout = input.layout.clone();
+                if is_unfinished && joined.len() <= RECORD_LIMIT {
+                    let mut decoded = self.decoder.nothing(&received.setting)?;
+                    decoded.read.rest = joined;
+                    decoded
+                } else if was_given_up && records.is_none() {
+                    return self.read_slice(received, joined);
+                } else {
+                    received.chunk = Chunk::Bytes(joined.into());
+                    self.decode_in_turn(&received)?
+                }
+            }
+        };
+        if let Some(records) = records {
+            decoded =
+                super::records::account_for(&self.decoder, &records, &received.chunk, &received.setting, decoded)?;
+        }
+        self.deliver(received, decoded)
+    }
+
+    /// Decodes a chunk that is known to begin at a record.
+    pub(super) fn decode_in_turn(&mut self, received: &Received) -> Result<Decoded<W::Output>> {
+        let Received { input: id, chunk, setting, .. } = received;
+        if let Some(reason) = &input_of(&mut self.inputs, *id)?.refusal {
+            return self.decoder.refuse(chunk, setting, reason);
+        }
+        let error = match self.decoder.decode(chunk, setting)? {
+            Ok(decoded) => return Ok(decoded),
+            Err(error) if self.goes_on_without(*id) => error,
+            Err(error) => return Err(error),
+        };
+        // Without its header, no later line of the input can be read either.
+        if setting.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
+            input_of(&mut self.inputs, *id)?.refusal = Some(error.message().to_owned());
+        }
+        self.decoder.refuse(chunk, setting, error.message())
+    }
+
+    /// Moves the input on past a chunk, and gives its rows.
+    pub(super) fn deliver(&mut self, received: Received, decoded: Decoded<W::Output>) -> Result<Item<W::Output>> {
+        let Received { input: id, chunk, setting, at, bytes } = received;
+        let Decoded { mut read, output } = decoded;
+        if read.rest.len() > RECORD_LIMIT {
+            let mut reason = String::new();
+            let way_out = self.reader.decoder.explain(&weir_decode::Fault::TooLong, &mut reason);
+            self.drop_unfinished(id, &mut read, &reason, way_out)?;
+        }
+        if self.is_quiet {
+            self.unsaid.append(&mut read.notices);
+        }
+        read.notices.iter().for_each(|notice| tracing::info!("{notice}"));
+        let input = input_of(&mut self.inputs, id)?;
+        if let Some(layout) = &read.layout {
+            self.last_layout = layout.clone();
+            if self.is_durable && input.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
+                let kept = chunk.with_bytes(|bytes| input.keep_start(bytes, layout, &self.reader.decoder));
+                kept.map_err(|error| unreadable(&input.name, error))?;
+            }
+        }
+        let first_line = input.line;
+        for bad in &mut read.bad {
+            bad.reject.line = bad.reject.line.map(|line| first_line + line);
+            bad.reject.is_provisional = self.is_finishing;
+        }
+        let Read { batch, spans, bad, bad_values, surprise, rest, layout, lines, skipped, .. } = read;
+        self.rows += spans.len() as u64;
+        input.count += (spans.len() + bad.len()) as u64;
+        input.carry = rest;
+        input.layout = layout;
+        input.line += lines;
+        let count = input.count;
+        self.watch_unfinished(id, lines > 0, bytes > 0, setting.arrived);
+        Ok(Item::Rows(Box::new(Rows {
+            input: id,
+            name: setting.input.clone(),
+            batch,
+            output,
+            bad,
+            bad_values,
+            skipped,
+            surprise,
+            bytes,
+            count,
+            received: at,
+            chunk,
+            setting,
+            spans,
+            first_line,
+        })))
+    }
+}

@@ -1,0 +1,31 @@
+//! Each record of a topic gives one row, or one bad row. The decoder sees only lines, so that is made sure of here.
+
+use super::Work;
+use crate::Result;
+use crate::ingest::decoding::{ChunkDecoder, Decoded, bad_row, unreadable};
+use crate::ingest::reading::Setting;
+use crate::source::{Chunk, Records};
+
+/// Amends what was `decoded` of a `chunk` with these `records`.
+pub fn account_for<W: Work>(
+    decoder: &ChunkDecoder<W>,
+    records: &Records,
+    chunk: &Chunk,
+    setting: &Setting,
+    mut decoded: Decoded<W::Output>,
+) -> Result<Decoded<W::Output>> {
+    let input = &setting.input;
+    let count = decoded.read.spans.len() + decoded.read.bad.len() + decoded.read.skipped as usize;
+    if records.is_one_record && count > 1 {
+        let lines = decoded.read.lines;
+        let reason = "it has a line break that is not within a quoted cell, so it would be several rows";
+        let way_out = "send one row in each record, and quote a cell that has a line break";
+        let bad = chunk.with_bytes(|bytes| bad_row(input, 0, reason, bytes.trim_ascii_end(), way_out));
+        decoded = decoder.nothing(setting)?;
+        decoded.read.lines = lines;
+        decoded.read.bad.push(bad.map_err(|error| unreadable(input, error))?);
+    }
+    let empty = records.empty.iter().map(|it| bad_row(input, it.line, &it.reason, b"", "send a row in each record"));
+    decoded.read.bad.extend(empty);
+    Ok(decoded)
+}

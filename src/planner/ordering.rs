@@ -1,0 +1,102 @@
+//! Refuses to order by a column that is text only because a few of its numbers are dirty.
+
+use std::collections::HashMap;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
+
+use crate::catalog::Relation;
+use crate::formats::Remark;
+use crate::types::sql_identifier;
+use crate::{Error, Result};
+
+const ORDERING_FUNCTIONS: [&str; 4] = ["max", "min", "greatest", "least"];
+
+const TIDYING_FUNCTIONS: [&str; 6] = ["nullif", "coalesce", "btrim", "ltrim", "rtrim", "replace"];
+
+/// Fails if `plan` would compare the text of a column that is mostly numbers or dates. Warns if it only reads as those.
+pub fn check_ordering(plan: &LogicalPlan) -> Result<()> {
+    // By the name that a column has at this point: its own name, its table's, and what is wrong with it.
+    let mut doubtful = HashMap::<String, (String, String, Remark)>::new();
+    let mut nodes = Vec::new();
+    plan.apply_with_subqueries(|node| {
+        nodes.push(node.clone());
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    for node in nodes.iter().rev() {
+        match node {
+            LogicalPlan::TableScan(scan) if let Some(Relation { table, .. }) = Relation::of(scan) => {
+                let remarks =
+                    table.options.remarks.iter().filter(|(_, remark)| !matches!(remark, Remark::DateOrder(_)));
+                doubtful
+                    .extend(remarks.map(|(name, it)| (name.clone(), (name.clone(), table.name.clone(), it.clone()))));
+            }
+            _ if doubtful.is_empty() => continue,
+            _ => {}
+        }
+        for name in ordered_columns(node)? {
+            let Some((column, table, remark)) = doubtful.remove(&name) else { continue };
+            let spelled = sql_identifier(&column);
+            match remark {
+                Remark::Mixed(word) => {
+                    return Err(Error::new(format!("`{column}` of {table} holds `{word}` among its numbers or dates, so it would be ordered as text"))
+                        .with_help(format!("mend that value, write try_cast({spelled} AS DOUBLE), or declare the column's type"))
+                        .at_word(&name));
+                }
+                Remark::Lookalike(word) => {
+                    tracing::warn!("`{column}` of {table} is text, such as `{word}`, and is ordered as text")
+                }
+                Remark::DateOrder(_) => {}
+            }
+        }
+        for expr in node.expressions() {
+            if let Expr::Alias(alias) = &expr {
+                match column_under(&alias.expr).and_then(|column| doubtful.get(column)).cloned() {
+                    Some(origin) => doubtful.insert(alias.name.clone(), origin),
+                    None => doubtful.remove(&alias.name),
+                };
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The names of the columns that `node` orders or compares as they are.
+fn ordered_columns(node: &LogicalPlan) -> Result<Vec<String>> {
+    let mut ordered: Vec<Expr> = if matches!(node, LogicalPlan::Sort(_)) { node.expressions() } else { Vec::new() };
+    let mut note = |expr: &Expr| {
+        match expr {
+            Expr::BinaryExpr(it) if matches!(it.op, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq) => {
+                ordered.extend([*it.left.clone(), *it.right.clone()]);
+            }
+            Expr::Between(it) => ordered.push(*it.expr.clone()),
+            Expr::ScalarFunction(it) if ORDERING_FUNCTIONS.contains(&it.name()) => ordered.extend(it.args.clone()),
+            Expr::AggregateFunction(it) => {
+                ordered.extend(it.params.args.iter().filter(|_| ORDERING_FUNCTIONS.contains(&it.func.name())).cloned());
+                ordered.extend(it.params.order_by.iter().map(|sort| sort.expr.clone()));
+            }
+            Expr::WindowFunction(it) => {
+                ordered.extend(it.params.args.iter().filter(|_| ORDERING_FUNCTIONS.contains(&it.fun.name())).cloned());
+                ordered.extend(it.params.order_by.iter().map(|sort| sort.expr.clone()));
+            }
+            _ => {}
+        }
+        Ok(TreeNodeRecursion::Continue)
+    };
+    node.apply_expressions(|expr| expr.apply(&mut note))?;
+    Ok(ordered.into_iter().filter_map(|expr| column_under(&expr).cloned()).collect())
+}
+
+/// The column whose text `expr` is, but for spaces and NULLs.
+fn column_under(expr: &Expr) -> Option<&String> {
+    match expr {
+        Expr::Column(column) => Some(&column.name),
+        Expr::Alias(alias) => column_under(&alias.expr),
+        Expr::ScalarFunction(call) if TIDYING_FUNCTIONS.contains(&call.name()) => column_under(call.args.first()?),
+        Expr::Case(case) => {
+            case.else_expr.iter().chain(case.when_then_expr.iter().map(|it| &it.1)).find_map(|it| column_under(it))
+        }
+        Expr::Cast(cast) if cast.field.data_type().is_string() => column_under(&cast.expr),
+        _ => None,
+    }
+}

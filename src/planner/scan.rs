@@ -1,0 +1,92 @@
+//! How to get some columns of a table from its input.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::DFSchema;
+use datafusion::execution::context::ExecutionProps;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{Expr, ident};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+
+use super::expression::project;
+use crate::Result;
+use crate::catalog::{ColumnKind, Table};
+use crate::operators::{Step, Steps};
+use crate::sql::{safeguard_constants, safeguard_expression};
+
+#[derive(Debug)]
+pub struct ScanPlan {
+    pub table: Arc<Table>,
+    /// The columns that it was asked for, and those that are event times.
+    #[cfg(feature = "cluster")]
+    pub columns: Vec<usize>,
+    #[cfg(feature = "cluster")]
+    pub event_times: Vec<usize>,
+    /// The columns of the table that are read or filled in, in the table's order.
+    pub sources: Vec<usize>,
+    pub source_schema: SchemaRef,
+    /// From those to the wanted columns.
+    pub steps: Steps,
+    pub schema: SchemaRef,
+}
+
+/// Why a row is bad that has NULL in `column`, which a query needs as its event time.
+pub fn missing_time_cause(table: &Table, column: usize) -> String {
+    format!("it has no event time: `{}` is NULL", table.columns[column].spelling)
+}
+
+impl ScanPlan {
+    /// A plan for `columns` of `table`, on which a row fails if one of `event_times` is NULL.
+    pub fn new(table: &Arc<Table>, columns: &[usize], event_times: &[usize], props: &ExecutionProps) -> Result<Self> {
+        let expression = |&column: &usize| match &table.columns[column].kind {
+            ColumnKind::Computed(expr) => expr.clone(),
+            _ => ident(table.columns[column].field.name()),
+        };
+        let mut computed = columns.to_vec();
+        computed.extend(event_times.iter().filter(|column| !columns.contains(column)));
+        let exprs: Vec<Expr> = computed.iter().map(expression).collect();
+        let used = exprs.iter().flat_map(Expr::column_refs).filter_map(|column| table.position(&column.name));
+        let sources: Vec<usize> = used.collect::<BTreeSet<_>>().into_iter().collect();
+        let source_schema = Arc::new(table.schema(&sources));
+
+        let input = Arc::new(DFSchema::try_from(source_schema.clone())?);
+        let context = SimplifyContext::builder().with_schema(input.clone());
+        let context =
+            props.config_options.clone().into_iter().fold(context, |it, config| it.with_config_options(config));
+        let simplifier = ExprSimplifier::new(context.build());
+        let simplify = |expr| {
+            let coerced = safeguard_constants(simplifier.coerce(expr, &input)?, &input)?;
+            safeguard_expression(simplifier.simplify(coerced)?, &input)
+        };
+        let exprs = exprs.into_iter().map(simplify).collect::<Result<Vec<_>, _>>()?;
+
+        let computed_schema = table.schema(&computed);
+        let mut steps = vec![project(&exprs, &input, &computed_schema, props)?];
+        for (place, column) in computed.iter().enumerate() {
+            let name = &table.columns[*column].spelling;
+            if event_times.contains(column) {
+                steps.push(Step::Require(place, missing_time_cause(table, *column)));
+            } else if table.not_null.contains(column) {
+                steps.push(Step::Require(place, format!("`{name}` is NULL, and is declared NOT NULL")));
+            }
+        }
+        let schema = table.schema(columns);
+        if computed.len() > columns.len() {
+            let kept: Vec<Expr> = schema.fields().iter().map(|field| ident(field.name())).collect();
+            steps.push(project(&kept, &computed_schema.try_into()?, &schema, props)?);
+        }
+        Ok(Self {
+            table: table.clone(),
+            #[cfg(feature = "cluster")]
+            columns: columns.to_vec(),
+            #[cfg(feature = "cluster")]
+            event_times: event_times.to_vec(),
+            sources,
+            source_schema,
+            steps: Steps(steps),
+            schema: schema.into(),
+        })
+    }
+}

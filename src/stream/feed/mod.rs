@@ -1,0 +1,407 @@
+//! One stream of a job, read once for all the branches on it.
+
+mod query_input;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::execution::context::ExecutionProps;
+
+use self::query_input::{Behind, Chunk, ColumnSubset, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
+use crate::catalog::{OnBadRow, Table};
+use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
+use crate::context::RuntimeContext;
+use crate::ingest::intake::{Intake, Work};
+use crate::ingest::opening::reading;
+use crate::ingest::reading::Reader;
+use crate::ingest::rows::{Item, failure};
+use crate::observe::{RejectKind, StreamFigures};
+use crate::operators::{InputKind, WatermarkTracker, times};
+use crate::planner::{Branch, ScanPlan};
+use crate::source::{self, InputId, Known, Location, Reading, Source};
+use crate::types;
+use crate::{Error, Mode, Result};
+
+/// About how much memory a reject takes while it waits for a commit.
+const BYTES_PER_REJECT: usize = 200;
+
+/// The way out for a row on which an expression fails.
+pub const GUARD_IT: &str = "mend the row, or guard the expression, such as with try_cast or try_divide";
+
+/// What the intake of a stream gives.
+pub type FeedItem = Item<<QueryInputs as Work>::Output>;
+
+/// The watermark of a stream, and the column that it follows.
+struct EventTime {
+    clock: WatermarkTracker<InputId>,
+    column: ColumnSubset,
+}
+
+pub struct Feed {
+    pub intake: Intake<QueryInputs>,
+    pub table: Arc<Table>,
+    pub ended: bool,
+    /// Whether it ended because its input did, so that no row can ever follow.
+    pub is_exhausted: bool,
+    /// What each branch has given since the last micro-batch.
+    pub outputs: Vec<Vec<RecordBatch>>,
+    queries: Arc<QueryInputs>,
+    /// `None` unless a branch relies on the watermark.
+    event_time: Option<EventTime>,
+    /// The inputs that have been announced and have not ended, and those that changed since the last commit.
+    inputs: BTreeSet<InputId>,
+    changed: BTreeSet<InputId>,
+    next_input: u64,
+    has_caught_up: bool,
+    is_durable: bool,
+    was_surprised: bool,
+}
+
+/// Where a stream starts.
+pub enum Start<'a> {
+    Afresh,
+    /// Where it was at a checkpoint, or where a cluster left it.
+    After(StreamRecord, Option<&'a mut Checkpoint>),
+    /// At its end, which a cluster has read it to.
+    #[cfg(feature = "cluster")]
+    AtEnd,
+    /// On an executor, in one of these files, which is to have this ending.
+    #[cfg(feature = "cluster")]
+    Piece(StreamRecord, source::FileEntry, Vec<source::FileEntry>, Option<source::Ending>),
+}
+
+impl Feed {
+    pub fn start(
+        table: Arc<Table>,
+        branches: Vec<Branch>,
+        props: &ExecutionProps,
+        start: Start,
+        shared: &RuntimeContext,
+    ) -> Result<Self> {
+        let columns: Vec<usize> = branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>().into_iter().collect();
+        let options = &table.options;
+        let follow = shared.options.mode == Mode::Follow;
+        let mut live = true;
+        if let Location::Files(pattern) = &options.location
+            && !follow
+            && matches!(start, Start::Afresh)
+        {
+            if options.from_end {
+                return Err(Error::new("with `start = 'latest'` there is nothing to drain")
+                    .with_help("leave out that option, or --drain"));
+            }
+            shared.observer.expect_bytes(options.location.files()?.iter().map(|file| file.size).sum());
+            live = source::is_pipe(pattern);
+        }
+        let files = match &start {
+            #[cfg(feature = "cluster")]
+            Start::Piece(_, _, files, ending) => {
+                live = *ending != Some(source::Ending::Complete);
+                Some(files.clone())
+            }
+            _ => None,
+        };
+        let new_reader = |plan| Reader::new(plan, live, files.clone());
+        let reader = new_reader(ScanPlan::new(&table, &columns, &[], props)?);
+        let decoding = Decoding { reader: &reader, columns: &columns, new_reader: &new_reader, props };
+        let by_query = branches.chunk_by(|one, other| one.query == other.query && one.table == other.table);
+        let queries = by_query.map(|branches| QueryInput::new(branches, &decoding)).collect::<Result<_>>()?;
+        let queries = Arc::new(QueryInputs(queries));
+        let mut event_time = None;
+        if let Some(watermark) = table.watermark
+            && branches.iter().any(|branch| branch.watermark_column().is_some())
+        {
+            event_time = Some(EventTime {
+                clock: WatermarkTracker::new(
+                    input_kind(&options.location),
+                    watermark.delay,
+                    options.idle_timeout,
+                    types::now(),
+                ),
+                column: ColumnSubset::new(&table, &[watermark.column], &decoding)?,
+            });
+        }
+        let reading = reading(options, reader.stored_names(), follow);
+        let (source, backlog, was) = match start {
+            Start::Afresh => (shared.inputs.open(options, reading)?, Vec::new(), None),
+            Start::After(mut stream, checkpoint) => {
+                let (source, backlog) = resume(&table, &mut stream, checkpoint, reading, shared)?;
+                (source, backlog, Some(stream))
+            }
+            #[cfg(feature = "cluster")]
+            Start::AtEnd => (Source::files(Vec::new(), reading), Vec::new(), None),
+            #[cfg(feature = "cluster")]
+            Start::Piece(stream, entry, _, ending) => {
+                (Source::piece(entry.clone(), 0..entry.size, ending, reading), Vec::new(), Some(stream))
+            }
+        };
+        let mut feed = Self {
+            intake: Intake::new(source, Arc::new(reader), queries.clone(), shared.options.threads.get(), None),
+            ended: false,
+            is_exhausted: false,
+            outputs: vec![Vec::new(); branches.len()],
+            queries,
+            event_time,
+            inputs: BTreeSet::new(),
+            changed: BTreeSet::new(),
+            next_input: 0,
+            has_caught_up: false,
+            is_durable: false,
+            was_surprised: false,
+            table,
+        };
+        was.map(|stream| feed.restore(stream, backlog)).transpose().map(|_| feed)
+    }
+
+    fn restore(&mut self, stream: StreamRecord, backlog: source::Backlog) -> Result<()> {
+        let known: Vec<_> = stream.inputs.into_iter().filter_map(|(id, input)| Some((id, input?))).collect();
+        self.inputs.extend(known.iter().map(|(id, _)| *id));
+        (self.next_input, self.has_caught_up, self.is_durable) = (stream.next_input, stream.has_caught_up, true);
+        let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
+        if let Some(clock) = self.clock_mut() {
+            clock.restore(stream.clock, clocks);
+        }
+        self.intake.restore(
+            known.into_iter().map(|(id, it)| (id, it.state)).collect(),
+            stream.events,
+            stream.arrived,
+            backlog,
+        )
+    }
+
+    /// Takes what a cluster made of the files that it starts after.
+    pub fn adopt(&mut self, outputs: Vec<Vec<RecordBatch>>) {
+        (self.outputs, self.changed) = (outputs, self.inputs.clone());
+        if let Some(clock) = self.clock_mut() {
+            clock.advance();
+        }
+    }
+
+    /// Where it stands: with every input if that is to be `whole`, else with those that changed.
+    pub fn record(&mut self, whole: bool) -> StreamRecord {
+        let changed = std::mem::take(&mut self.changed);
+        let arrived = self.intake.arrival_watermark();
+        let clock = self.clock();
+        let input = |&id: &InputId| {
+            let state = self.intake.input(id).filter(|_| self.inputs.contains(&id));
+            (id, state.map(|state| InputRecord { state, clock: clock.and_then(|clock| clock.input(&id)) }))
+        };
+        let inputs = if whole { &self.inputs } else { &changed }.iter().map(input).collect();
+        StreamRecord {
+            name: self.table.name.clone(),
+            events: self.intake.events,
+            arrived,
+            next_input: self.next_input,
+            has_caught_up: self.has_caught_up,
+            clock: clock.map(WatermarkTracker::state),
+            inputs,
+        }
+    }
+
+    /// Its clock, if a branch relies on that.
+    pub fn clock(&self) -> Option<&WatermarkTracker<InputId>> {
+        self.event_time.as_ref().map(|time| &time.clock)
+    }
+
+    pub fn clock_mut(&mut self) -> Option<&mut WatermarkTracker<InputId>> {
+        self.event_time.as_mut().map(|time| &mut time.clock)
+    }
+
+    /// How far its event time has come, if a branch relies on that.
+    pub fn progress(&self) -> Option<i64> {
+        self.clock().map(WatermarkTracker::watermark)
+    }
+
+    pub fn figures(&self) -> StreamFigures {
+        let slowest = self.clock().and_then(WatermarkTracker::slowest);
+        StreamFigures {
+            name: self.table.name.clone(),
+            watermark: self.progress().filter(|&watermark| watermark > i64::MIN),
+            slowest_input: slowest.and_then(|(&input, _)| self.intake.name_of(input)),
+        }
+    }
+
+    /// The watermark for `branch`.
+    pub fn watermark(&self, branch: &Branch) -> i64 {
+        match self.clock() {
+            None => i64::MIN,
+            Some(_) if self.is_exhausted => i64::MAX,
+            Some(clock) => clock.watermark().max(clock.floor(&branch.awaited_streams)),
+        }
+    }
+
+    /// To be called when the intake has just been polled. Says whether the watermark moved with the wall clock.
+    pub fn tick(&mut self) -> bool {
+        let before = self.progress();
+        if self.intake.is_idle()
+            && let Some(clock) = self.clock_mut()
+        {
+            clock.tick(types::now());
+        }
+        self.progress() > before
+    }
+
+    /// Takes the next item of the intake. For rows, gives when they were received and their size in memory.
+    pub fn absorb(&mut self, item: FeedItem, shared: &RuntimeContext) -> Result<Option<(Instant, usize)>> {
+        if self.is_durable {
+            self.note(&item);
+        }
+        if let Some(clock) = self.clock_mut() {
+            clock.note_event(types::now());
+        }
+        match (item, self.clock_mut()) {
+            (Item::Rows(chunk), _) => return self.absorb_rows(*chunk, shared).map(Some),
+            (Item::Opened(input), Some(clock)) => clock.open(input),
+            (Item::Behind(input), Some(clock)) => clock.fell_behind(&input),
+            (Item::CaughtUp(input), Some(clock)) => clock.caught_up(&input),
+            (Item::Ended(input), Some(clock)) => clock.end(&input),
+            (_, None) => {}
+        }
+        Ok(None)
+    }
+
+    fn note(&mut self, item: &FeedItem) {
+        let input = match item {
+            Item::Rows(rows) => rows.input,
+            Item::Opened(input) | Item::Behind(input) | Item::CaughtUp(input) | Item::Ended(input) => *input,
+        };
+        match item {
+            _ if input == InputId::ALL => return self.has_caught_up = true,
+            Item::Opened(_) => drop(self.inputs.insert(input)),
+            Item::Ended(_) => drop(self.inputs.remove(&input)),
+            _ => {}
+        }
+        self.changed.insert(input);
+        self.next_input = self.next_input.max(input.0 + 1);
+    }
+
+    /// Moves the watermark on with the times in `chunk`, and gives the rows that were behind it.
+    fn observe_times(&mut self, chunk: &Chunk) -> Result<Vec<Behind>> {
+        let Some(EventTime { clock, column }) = &mut self.event_time else { return Ok(Vec::new()) };
+        let own = column.decode_again(chunk)?;
+        let (batch, spans) = match &own {
+            Some(own) => (own.batch.clone(), &own.spans),
+            None => (column.of_shared(chunk)?, &chunk.spans),
+        };
+        let behind = clock.observe(&chunk.input, &times(&batch, 0), types::now());
+        Ok(behind.into_iter().map(|(row, watermark)| Behind { start: spans[row].start, watermark }).collect())
+    }
+
+    fn absorb_rows(&mut self, mut chunk: Chunk, shared: &RuntimeContext) -> Result<(Instant, usize)> {
+        let policy = self.table.options.on_bad_row;
+        let observer = &shared.observer;
+        let mut rejects = chunk.take_bad(policy, observer)?;
+        if let Some(surprise) = &chunk.surprise
+            && !std::mem::replace(&mut self.was_surprised, true)
+        {
+            tracing::warn!(
+                "{}: {surprise}, unlike the rows that its columns were inferred from; declare them",
+                chunk.name
+            );
+        }
+        // With one query, a row that is bad is of no use to anyone, and its time does not count.
+        if self.queries.0.len() == 1 {
+            chunk.bad_values.clear();
+        }
+        let behind = self.observe_times(&chunk)?;
+        let clock = self.event_time.as_ref().map(|time| (&time.clock, &behind[..]));
+        let mut rejections = BTreeMap::new();
+        let mut outputs = self.outputs.iter_mut();
+        let mut size = 0;
+        for (query, applied) in self.queries.0.iter().zip(std::mem::take(&mut chunk.output)) {
+            for (batch, output) in query.take(&chunk, applied, clock, &mut rejections)?.into_iter().zip(&mut outputs) {
+                size += batch.get_array_memory_size();
+                output.push(batch);
+            }
+        }
+        let rows_read = chunk.batch.num_rows() + rejects.len();
+
+        let describe = |(&row, rejection): (&usize, &Rejection)| match rejection {
+            Rejection::Late(delay) => {
+                let delay = types::readable_seconds(delay.as_secs());
+                (
+                    row,
+                    RejectKind::Late,
+                    format!("time had moved past it; a watermark delay of {delay} would have kept it"),
+                )
+            }
+            Rejection::Bad(cause) => (row, RejectKind::Bad, cause.clone()),
+        };
+        let described = chunk.rejects(rejections.iter().map(describe).collect())?;
+        for (mut reject, rejection) in described.into_iter().zip(rejections.values()) {
+            match rejection {
+                Rejection::Late(delay) => reject.delay_needed = Some(*delay),
+                Rejection::Bad(_) if policy == OnBadRow::Fail => return Err(failure(&reject, GUARD_IT, observer)),
+                Rejection::Bad(_) => {}
+            }
+            rejects.push(reject);
+        }
+        rejects.sort_by_key(|reject| reject.line);
+        observer.read(rows_read as u64, chunk.bytes);
+        observer.reject(&rejects)?;
+        Ok((chunk.received, size + BYTES_PER_REJECT * rejects.len()))
+    }
+}
+
+fn input_kind(location: &Location) -> InputKind {
+    if location.has_files() {
+        InputKind::Files
+    } else if matches!(location, Location::Kafka(_)) {
+        InputKind::Partitions
+    } else {
+        InputKind::Senders
+    }
+}
+
+/// The source of `table` from where its `stream` was, and the logged events that come first.
+fn resume(
+    table: &Table,
+    stream: &mut StreamRecord,
+    checkpoint: Option<&mut Checkpoint>,
+    reading: Reading,
+    shared: &RuntimeContext,
+) -> Result<(Source, source::Backlog)> {
+    let position = |input: &Option<InputRecord>| input.as_ref()?.state.position.clone();
+    match &table.options.location {
+        location if location.has_files() || matches!(location, Location::Kafka(_)) => {
+            stream.inputs.retain(|_, input| position(input).is_some() || (input.is_some() && location.is_feed()));
+            let known = Known {
+                files: stream.inputs.iter().filter_map(|(&id, input)| Some((id, position(input)?))).collect(),
+                partitions: stream
+                    .inputs
+                    .iter()
+                    .filter_map(|(&id, input)| Some((id, input.as_ref()?.state.partition())))
+                    .collect(),
+                next_input: stream.next_input,
+            };
+            if !reading.follow && !stream.has_caught_up && location.has_files() {
+                let files = if reading.from_end { location.present_files() } else { location.files() }?;
+                shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
+            }
+            let reading = Reading { from_end: reading.from_end && !stream.has_caught_up, ..reading };
+            Ok((Source::resume(location, known, reading), Vec::new()))
+        }
+        _ => {
+            let checkpoint =
+                checkpoint.ok_or_else(|| Error::in_data("internal error: a feed goes on only from a checkpoint"))?;
+            let (log, backlog) = checkpoint.log(&stream.name, stream.events)?;
+            let mut open: BTreeSet<_> =
+                stream.inputs.iter().filter_map(|(&id, input)| input.as_ref().map(|_| id)).collect();
+            let mut first_input = stream.next_input;
+            for (event, _) in &backlog {
+                match event {
+                    source::Event::Opened(input, _) => {
+                        (_, first_input) = (open.insert(*input), first_input.max(input.0 + 1))
+                    }
+                    source::Event::Ended(input, _) => drop(open.remove(input)),
+                    _ => {}
+                }
+            }
+            let (source, next) =
+                (shared.inputs.open(&table.options, reading.clone())?, stream.events + backlog.len() as u64);
+            Ok((source.logged(log, next, (open.into_iter().collect(), first_input), reading), backlog))
+        }
+    }
+}
