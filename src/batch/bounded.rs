@@ -25,7 +25,7 @@ pub struct Bounded {
     context: Arc<TaskContext>,
     /// The same plan for a cluster, if it is to run there.
     #[cfg(feature = "cluster")]
-    distributed: Option<Arc<super::cluster::Distributed>>,
+    distributed: Option<Arc<crate::cluster::Distributed>>,
 }
 
 impl Bounded {
@@ -38,7 +38,7 @@ impl Bounded {
         let sizes = table_sizes(&plan, shared).await?;
         #[cfg(feature = "cluster")]
         if shared.options.cluster.is_some() {
-            super::cluster::configure(settings, &plan, sizes.iter().sum());
+            crate::cluster::configure(settings, &plan, sizes.iter().sum());
         }
         if is_sorted_for_aggregate || keeps_input_order(&plan)? {
             // The scan still decodes on every core.
@@ -61,7 +61,7 @@ impl Bounded {
         #[cfg(feature = "cluster")]
         let distributed = match shared.options.cluster.as_ref().filter(|_| !sizes.is_empty()) {
             Some(scheduler) => {
-                super::cluster::Distributed::plan(&physical, scheduler, state.config(), shared).await?.map(Arc::new)
+                crate::cluster::Distributed::plan(&physical, scheduler, state.config(), shared).await?.map(Arc::new)
             }
             None => None,
         };

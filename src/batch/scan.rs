@@ -122,7 +122,7 @@ impl Provider {
 }
 
 #[derive(Debug)]
-pub(super) struct Scan {
+pub struct Scan {
     pub reader: Arc<Reader>,
     pub files: Vec<FileEntry>,
     /// For a table of PostgreSQL, the statement that gives its rows.
@@ -239,7 +239,7 @@ pub async fn check_sample(
 
 /// One partition gives the rows in input order. Several take turns at the same intake.
 pub struct ScanExec {
-    pub(super) scan: Arc<Scan>,
+    pub scan: Arc<Scan>,
     intake: OnceLock<crate::Result<Arc<Mutex<Intake<()>>>>>,
     properties: Arc<PlanProperties>,
 }

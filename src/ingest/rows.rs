@@ -38,10 +38,10 @@ pub struct Rows<T> {
     pub count: u64,
     pub received: Instant,
     /// The bytes that the spans lie in, and how they were read.
-    pub(super) chunk: Chunk,
-    pub(super) setting: Setting,
-    pub(super) spans: Vec<Span>,
-    pub(super) first_line: u64,
+    pub chunk: Chunk,
+    pub setting: Setting,
+    pub spans: Vec<Span>,
+    pub first_line: u64,
 }
 
 impl<T> Rows<T> {

@@ -175,10 +175,10 @@ impl Runner {
     }
 
     fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
-        plan::check_ordering(&plan)?;
+        planner::check_ordering(&plan)?;
         super::constants::check(&plan, &self.session.state())?;
-        let plan = plan::mark_event_times(plan)?;
-        let reads_a_stream = plan::reads_a_stream(&plan)?;
+        let plan = planner::mark_event_times(plan)?;
+        let reads_a_stream = planner::reads_a_stream(&plan)?;
         if self.session.access != Access::Owner && reads_a_stream {
             return Err(Error::new("a query of a stream never ends")
                 .with_help("write CREATE MATERIALIZED VIEW v AS that query, and select from v"));
@@ -213,7 +213,7 @@ impl Runner {
 
     async fn write(&mut self, mut write: Write, origin: &Origin) -> Result<()> {
         // Rows from a stand-in for the stream must not reach the real table.
-        if self.session.shared.options.stream_location.is_some() && plan::reads_a_stream(&write.plan)? {
+        if self.session.shared.options.stream_location.is_some() && planner::reads_a_stream(&write.plan)? {
             let names = write.plan.schema().fields().iter().map(|field| field.name().clone()).collect();
             return self.query(write.plan, names, write.emit, origin).await;
         }
@@ -248,7 +248,7 @@ impl Runner {
                 };
                 ExplainNode::new(
                     format!("{}: {sink}, once", origin.label()),
-                    plan::relations(&plan)?.iter().map(read).collect(),
+                    planner::relations(&plan)?.iter().map(read).collect(),
                 )
                 .render()
             }
@@ -322,7 +322,7 @@ impl Runner {
 
     /// Whether `plan` reads data. It is an error if it does, after a query that never ends.
     fn check_reachable(&self, plan: &LogicalPlan) -> Result<bool> {
-        if plan::relations(plan)?.is_empty() {
+        if planner::relations(plan)?.is_empty() {
             return Ok(false);
         }
         if let Some(endless) = self.waiting.iter().find(|waiting| !waiting.has_end) {

@@ -65,7 +65,7 @@ impl PendingQuery {
         let compile = |shares_panes: bool| {
             let running = Running { is_streaming: true, shares_panes };
             let plan = state::optimize_streaming(expand_windows(self.plan.clone(), running)?, state)?;
-            Ok::<_, Error>((plan::compile(&plan, &settings)?, plan))
+            Ok::<_, Error>((planner::compile(&plan, &settings)?, plan))
         };
         // Panes give only final rows, and without a watermark or an end, no window would close.
         let has_clocks = |stream: &Relation| stream.event_times.iter().all(|&column| stream.table.is_clock(column));
@@ -84,7 +84,7 @@ impl PendingQuery {
         let destination = Destination::of(table)?;
         destination.check(table, pipeline.is_changing)?;
         if pipeline.is_changing && !destination.takes_changes() {
-            pipeline.outline = plan::ExplainNode::new("the whole result", vec![pipeline.outline])
+            pipeline.outline = planner::ExplainNode::new("the whole result", vec![pipeline.outline])
                 .keeping("its rows, to write them again", None);
             let held = Materialize::new(&nullable(plan.schema().as_arrow()))?;
             pipeline.root = pipeline.outline.operator(held, vec![pipeline.root]);
@@ -119,7 +119,7 @@ impl PendingQuery {
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
         rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
         let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC).to_owned();
-        let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
+        let meaning = if is_durable { planner::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
         let keys = self
             .plan
             .schema()

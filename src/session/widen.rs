@@ -13,7 +13,7 @@ use crate::planner::{self, Running, expand_windows};
 impl Session {
     /// Reads what `plan` needs of each sampled table. A value that does not fit fails, and has the statement start again.
     pub(super) async fn check_samples(&self, plan: &LogicalPlan) -> Result<()> {
-        if !plan::relations(plan)?.iter().any(|it| self.shared.inputs.is_in_doubt(&it.table)) {
+        if !planner::relations(plan)?.iter().any(|it| self.shared.inputs.is_in_doubt(&it.table)) {
             return Ok(());
         }
         let bounded = expand_windows(plan.clone(), Running { is_streaming: false, shares_panes: false })?;

@@ -460,7 +460,7 @@ async fn start_of<'a>(
         let (is_final, mut unsaved) =
             (was.is_none() && shared.options.mode == crate::Mode::Drain, StreamRecord::default());
         let stream = was.as_mut().map_or(&mut unsaved, |(stream, _)| stream);
-        let outputs = super::cluster::read_backlog(table, branches, stream, is_final, state, shared).await?;
+        let outputs = crate::cluster::read_backlog(table, branches, stream, is_final, state, shared).await?;
         if outputs.is_some() && was.is_none() {
             return Ok((if is_final { Start::AtEnd } else { Start::After(unsaved, None) }, outputs));
         }

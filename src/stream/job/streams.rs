@@ -71,7 +71,7 @@ pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, V
         places.push(own_places);
     }
     for (plan, _) in queries.iter().flat_map(|query| &query.pipeline.tables) {
-        for relation in plan::relations(plan)? {
+        for relation in planner::relations(plan)? {
             streams.iter().try_for_each(|stream| check_one_reader(&stream.table, &relation.table))?;
         }
     }
