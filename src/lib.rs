@@ -24,6 +24,7 @@ mod catalog;
 mod checkpoint;
 #[cfg(feature = "cluster")]
 mod cluster;
+mod connectors;
 mod context;
 mod disk;
 mod error;
@@ -37,13 +38,10 @@ mod operators;
 mod options;
 mod page;
 mod planner;
-mod remote;
 mod results;
 mod secret;
 mod server;
 mod session;
-mod sink;
-mod source;
 mod sql;
 mod stream;
 mod types;
@@ -51,18 +49,18 @@ mod workarounds;
 
 #[cfg(feature = "cluster")]
 pub use cluster::{run_executor, run_scheduler};
+#[cfg(feature = "kafka")]
+pub use connectors::kafka::client::Producer;
+pub use connectors::remote::missing_feature;
+pub use connectors::source::open_for_replay;
 pub use datafusion::arrow;
 pub use error::{Error, Place, Result};
 pub use formats::{TextFormat, TextWriter, cell_text};
 pub use observe::{Board, Latencies, Percentiles, Summary};
 pub use open_files::raise_open_file_limit;
 pub use options::{Mode, Options};
-#[cfg(feature = "kafka")]
-pub use remote::kafka::Producer;
-pub use remote::missing_feature;
 pub use results::{ResultKind, Rows, Run, Update};
 pub use secret::hide_secrets;
 pub use server::{Dashboard, Logins, Server};
 pub use session::Session;
-pub use source::open_for_replay;
 pub use sql::Script;

@@ -21,6 +21,7 @@ use tokio::sync::Mutex;
 
 use crate::Error;
 use crate::catalog::{ColumnKind, Relation, Table};
+use crate::connectors::source::{Compression, FileEntry, Location, Source};
 use crate::context::RuntimeContext;
 use crate::formats::Kind;
 use crate::ingest::intake::Intake;
@@ -28,7 +29,6 @@ use crate::ingest::opening::reading;
 use crate::ingest::reading::{Reader, constant};
 use crate::ingest::rows::{Item, Rows};
 use crate::planner::{ScanPlan, copy_statement};
-use crate::source::{Compression, FileEntry, Location, Source};
 
 /// What a table on a server is taken to weigh, when a join chooses the side to keep in memory.
 const ASSUMED_DATABASE_BYTES: u64 = 32 << 20;
@@ -160,7 +160,7 @@ impl Scan {
         &self,
         entry: &FileEntry,
         range: std::ops::Range<u64>,
-        ending: Option<crate::source::Ending>,
+        ending: Option<crate::connectors::source::Ending>,
     ) -> Intake<()> {
         let reading = reading(&self.reader.plan.table.options, self.reader.stored_names(), false);
         self.intake(Source::piece(entry.clone(), range, ending, reading))

@@ -4,10 +4,10 @@ use weir_decode::{Convention, Syntax};
 
 use super::dialect::{self, INFERS_TYPES, JSON_KEY};
 use super::format_options::{DELIMITED_OPTIONS, FORMATS, format, own_dialect};
+use crate::connectors::postgres::client::Database;
+use crate::connectors::source::{Coding, Compression, Location};
 use crate::formats::{Format, Kind, Remark};
-use crate::remote::postgres::Database;
 use crate::secret::is_secret;
-use crate::source::{Coding, Compression, Location};
 use crate::{Error, Result};
 
 const NAMES: [&str; 25] = [

@@ -15,9 +15,9 @@ use tempfile::TempDir;
 
 use super::DEFAULT_SCHEMA;
 use super::roles::Role;
+use crate::connectors::remote::Store;
+use crate::connectors::source::Location;
 use crate::disk::{lock_directory, replace_private_file, unless_absent};
-use crate::remote::Store;
-use crate::source::Location;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;

@@ -19,11 +19,12 @@ use self::record::{Manifest, Record};
 use self::refused::Refused;
 use self::store::Store;
 use crate::catalog::Table;
+use crate::connectors::sink;
+use crate::connectors::sink::{CommitMarker, Destination, Output, Staged};
+use crate::connectors::source::{Backlog, Log};
 use crate::context::RuntimeContext;
 use crate::disk::{make_directory, unless_absent};
 use crate::operators::StateWriter;
-use crate::sink::{self, CommitMarker, Destination, Output, Staged};
-use crate::source::{Backlog, Log};
 use crate::{Error, Result};
 
 pub const START_OVER: &str = "run with --fresh to take back what the job wrote and start over";

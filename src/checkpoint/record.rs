@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Recovered;
 use super::rejects::Addition;
+use crate::connectors::sink::{Destination, Parts, Staged};
+use crate::connectors::source::InputId;
 use crate::ingest::InputState;
 use crate::operators::{ClockState, InputProgress};
-use crate::sink::{Destination, Parts, Staged};
-use crate::source::InputId;
 
 pub struct Record {
     pub manifest: Manifest,

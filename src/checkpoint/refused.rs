@@ -6,8 +6,8 @@
 
 use super::Rejects;
 use crate::Error;
+use crate::connectors::sink::{Destination, RefusedRow};
 use crate::observe::{Observer, RejectKind, RejectMaker};
-use crate::sink::{Destination, RefusedRow};
 
 /// The rows that one sink has refused.
 pub struct Refused {

@@ -17,10 +17,10 @@ use super::wire::{Batches, SentBranch, SentTable};
 use crate::batch::scan::text_size;
 use crate::catalog::{ColumnKind, Table};
 use crate::checkpoint::StreamRecord;
+use crate::connectors::source::{Ending, FileEntry, InputId, Location, is_replaceable_part};
 use crate::context::RuntimeContext;
 use crate::operators::{ClockState, Step};
 use crate::planner::Branch;
-use crate::source::{Ending, FileEntry, InputId, Location, is_replaceable_part};
 use crate::stream::feed::{Feed, Start};
 use crate::{Error, Result};
 

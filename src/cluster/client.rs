@@ -31,11 +31,11 @@ use super::shard::{Account, Piece, Report, ShardExec, Task, Work};
 use super::wire::{Batches, SentTable, from_json};
 use crate::batch::scan::ScanExec;
 use crate::catalog::Table;
+use crate::connectors::source::FileEntry;
 use crate::context::RuntimeContext;
 use crate::formats::warn_of_missing_column;
 use crate::ingest::opening::reading;
 use crate::observe::Reject;
-use crate::source::FileEntry;
 use crate::{Error, Result};
 
 /// About how much text one task reads.
@@ -95,7 +95,7 @@ pub fn shards(table: &Table, files: &[FileEntry], count: usize, divides: bool) -
             let cut = plain
                 .as_ref()
                 .filter(|_| border < entry.size)
-                .and_then(|file| crate::source::record_end_before(file, border, &reading.cut).ok()?);
+                .and_then(|file| crate::connectors::source::record_end_before(file, border, &reading.cut).ok()?);
             let end = cut.filter(|&cut| cut > start.max(1 << 16)).unwrap_or(entry.size);
             shards[shard as usize].push(Piece(number, start..end));
             start = end;
@@ -177,7 +177,8 @@ impl Link {
 
     /// An error says whether it was only the fetching that failed.
     async fn submit(&self, plan: &Arc<dyn ExecutionPlan>) -> Result<File, (Error, bool)> {
-        let (url, session, codec) = (format!("http://{}", self.scheduler), crate::sink::new_stem(), Codec::default());
+        let (url, session, codec) =
+            (format!("http://{}", self.scheduler), crate::connectors::sink::new_stem(), Codec::default());
         let job = execute_physical_plan::<PhysicalPlanNode>(
             url,
             &self.config.ballista_config(),

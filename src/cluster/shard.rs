@@ -26,12 +26,12 @@ use super::backlog::{Backlog, Outcome};
 use super::wire::{Batches, SentTable, from_json, to_json};
 use crate::batch::scan::Scan;
 use crate::catalog::Table;
+use crate::connectors::source::{Ending, FileEntry, InputId};
 use crate::context::RuntimeContext;
 use crate::disk::Blob;
 use crate::ingest::intake::{self, Intake};
 use crate::ingest::rows::Item;
 use crate::planner::ScanPlan;
-use crate::source::{Ending, FileEntry, InputId};
 use crate::{Error, Mode, Options, Result};
 
 /// The most bytes of late and bad rows that one shard sends back.

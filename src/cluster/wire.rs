@@ -24,11 +24,11 @@ use weir_decode::Convention;
 
 use super::codec::Codec;
 use crate::catalog::{Table, TableOptions};
+use crate::connectors::source::{FileEntry, Location};
 use crate::disk::Blob;
 use crate::formats::Kind;
 use crate::operators::{AggregateCall, Aggregation, Lateness, Step, Steps};
 use crate::planner::Branch;
-use crate::source::{FileEntry, Location};
 use crate::sql::{Planner, Portable, Resolved, Statement, TableName, Tables, Written};
 use crate::{Error, Result, Script};
 

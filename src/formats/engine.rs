@@ -13,7 +13,7 @@ use weir_decode::{Decoded, Dialect, Fault};
 
 use super::{Decoder, Format, Kind};
 use crate::Result;
-use crate::source::is_own_part;
+use crate::connectors::source::is_own_part;
 
 /// What the name of a file that weir writes in another engine's dialect has before its extension.
 const HIVE_MARK: &str = "hive.";

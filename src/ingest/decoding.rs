@@ -7,8 +7,8 @@ use weir_decode::{Span, line_at};
 
 use super::intake::Work;
 use super::reading::{BadRow, Locator, Read, Reader, Setting};
+use crate::connectors::source::{Chunk, Content};
 use crate::observe::{RejectKind, RejectMaker};
-use crate::source::{Chunk, Content};
 use crate::{Error, Result};
 
 /// A chunk with more bad rows than this is left for its turn, so that only one flood of them is in memory at a time.

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use weir_decode::{Layout, RECORD_LIMIT, line_at};
 
 use crate::Result;
+use crate::connectors::source::{KnownPartition, Origin, Position, Records};
 use crate::disk::Blob;
 use crate::formats::Decoder;
-use crate::source::{KnownPartition, Origin, Position, Records};
 
 /// A record this long gets room for the longest at once, since each step of growing would leave a copy behind.
 const LONG_RECORD_BYTES: usize = 1 << 20;

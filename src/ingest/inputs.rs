@@ -9,9 +9,9 @@ use tokio::sync::OnceCell;
 use super::opening::reading;
 use super::sample::{Sample, Sampler};
 use crate::catalog::{Table, TableOptions};
+use crate::connectors::sink;
+use crate::connectors::source::{Coding, FileEntry, Location, Reading, Source, Spool, pin_newest};
 use crate::observe::Reject;
-use crate::sink;
-use crate::source::{Coding, FileEntry, Location, Reading, Source, Spool, pin_newest};
 use crate::{Error, Result};
 
 /// How much of one input of a table has been counted.

@@ -20,7 +20,7 @@ use super::input::{Input, InputState};
 use super::reading::{Reader, Setting};
 use super::rows::Item;
 use crate::catalog::OnBadRow;
-use crate::source::{Backlog, Chunk, Ending, Event, FileFingerprint, InputId, Position, Source, Trouble};
+use crate::connectors::source::{Backlog, Chunk, Ending, Event, FileFingerprint, InputId, Position, Source, Trouble};
 use crate::{Error, Result, types};
 
 mod confirm;

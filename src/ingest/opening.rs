@@ -5,10 +5,10 @@ use std::io;
 use std::sync::Arc;
 
 use crate::catalog::TableOptions;
+use crate::connectors::sink;
+use crate::connectors::source::{Chunk, Coding, FileEntry, Location, Reading};
 use crate::formats::parquet::{ParquetFile, Piece};
 use crate::formats::{Kind, Texts};
-use crate::sink;
-use crate::source::{Chunk, Coding, FileEntry, Location, Reading};
 
 /// How to read the `columns` of a table with these `options`.
 pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {

@@ -8,11 +8,11 @@ use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
 use super::opening::TableTexts;
 use crate::catalog::{ColumnKind, Table, partition_value};
+use crate::connectors::source::{Content, FileEntry, is_own_part};
 use crate::formats::{Block, Decoder, Part, from_text, row_text};
 use crate::observe::{Reject, RejectKind, RejectMaker};
 use crate::operators::batch_of;
 use crate::planner::ScanPlan;
-use crate::source::{Content, FileEntry, is_own_part};
 use crate::{Error, Result};
 
 /// A bad record of a block.

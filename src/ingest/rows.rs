@@ -8,8 +8,8 @@ use weir_decode::Span;
 
 use super::reading::{BadRow, BadValue, Locator, Setting};
 use crate::catalog::OnBadRow;
+use crate::connectors::source::{Chunk, Content, InputId};
 use crate::observe::{Observer, Reject, RejectKind};
-use crate::source::{Chunk, Content, InputId};
 use crate::{Error, Result};
 
 pub enum Item<T> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout, timeout_at};
 use weir_decode::{RECORD_LIMIT, count_lines};
 
-use crate::source::{InputId, Location, Source};
+use crate::connectors::source::{InputId, Location, Source};
 use crate::{Error, Result};
 
 const MAX_SAMPLE_BYTES: usize = 2 << 20;

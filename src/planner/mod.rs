@@ -11,7 +11,6 @@ mod ordering;
 mod outline;
 mod over;
 mod prepare;
-mod pushdown;
 mod rerun;
 mod scan;
 mod top;
@@ -20,6 +19,7 @@ mod windows;
 
 use std::sync::Arc;
 
+pub use crate::connectors::postgres::pushdown::{copy_statement, postgres_type};
 pub use barrier::{behind_barrier, settle_barriers};
 pub use compile::{Settings, compile, reads_a_stream, streams};
 use datafusion::arrow::compute::SortOptions;
@@ -29,7 +29,6 @@ pub use meaning::meaning;
 pub use ordering::check_ordering;
 pub use outline::{ExplainNode, StepFigures};
 pub use prepare::{keep_sorts_under_aggregates, mark_event_times, relations};
-pub use pushdown::{copy_statement, postgres_type};
 pub use rerun::Slot;
 pub use scan::{ScanPlan, missing_time_cause};
 pub use windows::{Running, expand_windows};

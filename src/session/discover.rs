@@ -8,10 +8,10 @@ use tokio::runtime::Handle;
 use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions, partition_value, partitions_in};
+use crate::connectors::source::{FileEntry, Location, START_BYTES, sqlite_columns};
 use crate::formats::parquet::{ParquetFile, column_type, merge_fields};
 use crate::formats::{Inference, Inferred, Kind, kind_by_content};
 use crate::planner::postgres_type;
-use crate::source::{FileEntry, Location, START_BYTES, sqlite_columns};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 

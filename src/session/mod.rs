@@ -30,8 +30,8 @@ use self::feed_columns::FeedColumns;
 use self::resolve::Resolver;
 pub(crate) use self::show::text_table;
 use crate::catalog::{Catalog, Table};
+use crate::connectors::sink::Destination;
 use crate::context::RuntimeContext;
-use crate::sink::Destination;
 use crate::sql::Origin;
 use crate::{Error, Options, Result, Rows, Run, Script, Summary};
 

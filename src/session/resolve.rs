@@ -12,9 +12,9 @@ use weir_decode::Width;
 
 use super::Session;
 use crate::catalog::{Catalog, Definition, Relation, Table, TableOptions, in_own_dialect};
+use crate::connectors::source::Location;
 use crate::error::Pointer;
 use crate::secret::hide_secrets;
-use crate::source::Location;
 use crate::sql::{ColumnDefinition, Mentions, ObjectKind, Planner, Resolved, TableName, Tables, Written, parse_schema};
 use crate::{Error, Result};
 

@@ -15,11 +15,12 @@ use super::resolve::Resolver;
 use crate::batch::Bounded;
 use crate::batch::explain_failure;
 use crate::catalog::{ColumnKind, Relation, Table, partition_directory};
+use crate::connectors::sink;
+use crate::connectors::sink::Replace;
+use crate::connectors::source::Location;
 use crate::disk::real_path;
 use crate::formats::cell_text;
 use crate::formats::parquet::column_type;
-use crate::sink::{self, Replace};
-use crate::source::Location;
 use crate::sql::{Builder, Emit, Insert, InsertRows, ObjectKind, TableName, Target};
 use crate::{Error, Result};
 

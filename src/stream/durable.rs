@@ -10,9 +10,9 @@ use super::job::{Query, Running};
 use super::statement;
 use super::tree::{BatchLogEntry, whole_result};
 use crate::checkpoint::{Checkpoint, PendingCheckpoint, Recovered, Rejects, START_OVER, StatementRecord, StreamRecord};
+use crate::connectors::sink::{Destination, Output};
 use crate::context::RuntimeContext;
 use crate::operators::{Changes, size_of_batches};
-use crate::sink::{Destination, Output};
 use crate::{Error, Result};
 
 /// A commit is due at once when this much is held for it.

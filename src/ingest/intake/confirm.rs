@@ -6,10 +6,10 @@ use weir_decode::RECORD_LIMIT;
 
 use super::{Intake, Received, Work, input_of, whole_lines};
 use crate::Result;
+use crate::connectors::source::{Chunk, Ending, InputId};
 use crate::ingest::decoding::{Decoded, bad_row, unreadable};
 use crate::ingest::reading::{Read, Setting};
 use crate::ingest::rows::{Item, Rows};
-use crate::source::{Chunk, Ending, InputId};
 
 impl<W: Work> Intake<W> {
     /// Reads what an input has left unfinished at its end. If it was cut off, half a line is no row.

@@ -2,9 +2,9 @@
 
 use super::Work;
 use crate::Result;
+use crate::connectors::source::{Chunk, Records};
 use crate::ingest::decoding::{ChunkDecoder, Decoded, bad_row, unreadable};
 use crate::ingest::reading::Setting;
-use crate::source::{Chunk, Records};
 
 /// Amends what was `decoded` of a `chunk` with these `records`.
 pub fn account_for<W: Work>(

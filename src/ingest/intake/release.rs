@@ -7,11 +7,11 @@ use weir_decode::count_lines;
 use super::unfinished::MAX_UNFINISHED_BYTES;
 use super::{Intake, Pending, Received, Work, input_of, whole_lines};
 use crate::Result;
+use crate::connectors::source::{Chunk, InputId};
 use crate::ingest::decoding::bad_row;
 use crate::ingest::reading::Read;
 use crate::ingest::rows::Item;
 use crate::observe::excerpt_of;
-use crate::source::{Chunk, InputId};
 
 /// How much of a chunk that is full of bad rows is decoded at a time. Its rejects take hundreds of times that.
 const SLICE_BYTES: usize = 32 << 10;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Sleep, sleep};
 
-use crate::source::InputId;
+use crate::connectors::source::InputId;
 
 /// The most bytes that the unfinished records of a feed's senders may take together.
 pub const MAX_UNFINISHED_BYTES: usize = 20 << 20;

@@ -66,7 +66,7 @@ fn acceptor((certificate, key): (&Path, &Path)) -> Result<TlsAcceptor> {
     let chain =
         CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect).map_err(|it| failed(certificate, it))?;
     let key = PrivateKeyDer::from_pem_file(key).map_err(|error| failed(key, error))?;
-    let settings = rustls::ServerConfig::builder_with_provider(crate::remote::cryptography())
+    let settings = rustls::ServerConfig::builder_with_provider(crate::connectors::remote::cryptography())
         .with_safe_default_protocol_versions()
         .and_then(|it| it.with_no_client_auth().with_single_cert(chain, key));
     Ok(Arc::new(settings.map_err(|error| Error::io("set up TLS", error))?).into())

@@ -12,6 +12,8 @@ use datafusion::execution::context::ExecutionProps;
 use self::query_input::{Behind, Chunk, ColumnSubset, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
 use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
+use crate::connectors::source;
+use crate::connectors::source::{InputId, Known, Location, Reading, Source};
 use crate::context::RuntimeContext;
 use crate::ingest::intake::{Intake, Work};
 use crate::ingest::opening::reading;
@@ -20,7 +22,6 @@ use crate::ingest::rows::{Item, failure};
 use crate::observe::{RejectKind, StreamFigures};
 use crate::operators::{InputKind, WatermarkTracker, times};
 use crate::planner::{Branch, ScanPlan};
-use crate::source::{self, InputId, Known, Location, Reading, Source};
 use crate::types;
 use crate::{Error, Mode, Result};
 

@@ -12,12 +12,12 @@ use datafusion::execution::context::ExecutionProps;
 use weir_decode::{Layout, Span};
 
 use crate::catalog::{ColumnKind, Table};
+use crate::connectors::source::InputId;
 use crate::ingest::intake::Work;
 use crate::ingest::reading::{Reader, Setting};
 use crate::ingest::rows::Rows;
 use crate::operators::{Applied, WatermarkTracker, take_rows, times, without_rows};
 use crate::planner::{Branch, ScanPlan, missing_time_cause};
-use crate::source::InputId;
 use crate::types::SECOND;
 use crate::{Error, Result};
 

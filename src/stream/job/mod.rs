@@ -26,13 +26,13 @@ use crate::batch::Bounded;
 use crate::batch::explain_failure;
 use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, StreamRecord};
+use crate::connectors::sink::Destination;
 use crate::context::RuntimeContext;
 use crate::formats::row_text;
 use crate::observe::{Reject, RejectKind, RejectMaker, ShownQuery};
 use crate::operators::{Context, Time};
 use crate::planner::{Branch, Node, Pipeline, nullable};
 use crate::results::Outlet;
-use crate::sink::Destination;
 use crate::stream::CheckpointCoordinator;
 use crate::{Error, Result, types};
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Query;
 use crate::catalog::Table;
+use crate::connectors::source::{Location, is_pipe};
 use crate::planner::{self, Branch};
-use crate::source::{Location, is_pipe};
 use crate::stream::feed::Feed;
 use crate::{Error, Result};
 

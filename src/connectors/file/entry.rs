@@ -1,0 +1,193 @@
+//! A file or an object, as it was listed.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::connectors::object_store::source::Seen;
+use crate::connectors::remote::{Download, Object};
+use crate::connectors::source::text::{Coding, Compression, START_BYTES};
+use crate::connectors::source::{InputId, Reading};
+use crate::disk::unless_absent;
+
+const PINNED_FILES: usize = 100;
+
+/// What a rename keeps of a file: its device and inode, and when it was made, since inodes are used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Identity(u64, u64, u64);
+
+impl Identity {
+    fn of(metadata: &Metadata) -> Self {
+        let made = metadata.created().ok().and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Self(metadata.dev(), metadata.ino(), made.unwrap_or_default().as_nanos() as u64)
+    }
+
+    /// One that no file has, for an input whose file has become another.
+    pub fn of_lost(input: InputId) -> Self {
+        Self(u64::MAX, input.0, 0)
+    }
+}
+
+/// A file as it was when it was listed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredEntry", into = "StoredEntry")]
+pub struct FileEntry {
+    pub path: PathBuf,
+    /// What messages and `_file` call it.
+    pub name: Arc<str>,
+    pub size: u64,
+    pub modified: Option<SystemTime>,
+    pub identity: Identity,
+    pub is_regular: bool,
+    /// Where it is on a server, if it is.
+    pub object: Option<Arc<Object>>,
+    /// What a stream has made of that object.
+    pub seen: Option<Seen>,
+    pinned: Pinned,
+}
+
+/// A file that is kept open, so that it can be read whatever becomes of its name.
+#[derive(Clone, Debug, Default)]
+struct Pinned(Option<Arc<File>>);
+
+impl PartialEq for Pinned {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// Opens those of `files` that a running job may replace at any moment: the newest.
+pub fn pin_newest(files: &mut [FileEntry]) {
+    let is_alone = files.len() == 1;
+    let mut own: Vec<_> = files
+        .iter_mut()
+        .filter(|it| it.is_regular && (is_alone || crate::connectors::source::is_own_part(&it.path)))
+        .collect();
+    own.sort_by_key(|file| std::cmp::Reverse(file.modified));
+    for file in own.into_iter().take(PINNED_FILES) {
+        file.pinned = Pinned(file.open().ok().flatten().map(Arc::new));
+    }
+}
+
+/// The name, the identity, the size, when it was last changed, and what was seen of an object.
+#[derive(Serialize, Deserialize)]
+struct StoredEntry(
+    String,
+    Identity,
+    u64,
+    Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")] Option<Seen>,
+);
+
+impl From<FileEntry> for StoredEntry {
+    fn from(entry: FileEntry) -> Self {
+        let modified = entry.modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Self(
+            entry.name.to_string(),
+            entry.identity,
+            entry.size,
+            modified.map(|time| time.as_nanos() as u64),
+            entry.seen,
+        )
+    }
+}
+
+impl From<StoredEntry> for FileEntry {
+    fn from(StoredEntry(name, identity, size, modified, seen): StoredEntry) -> Self {
+        let modified = modified.map(|nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos));
+        Self {
+            path: name.clone().into(),
+            name: name.into(),
+            size,
+            modified,
+            identity,
+            is_regular: true,
+            object: None,
+            seen,
+            pinned: Pinned(None),
+        }
+    }
+}
+
+impl FileEntry {
+    pub fn new(path: PathBuf, metadata: &Metadata) -> Self {
+        Self {
+            name: path.to_string_lossy().into(),
+            path,
+            size: metadata.len(),
+            modified: metadata.modified().ok(),
+            identity: Identity::of(metadata),
+            is_regular: metadata.is_file(),
+            object: None,
+            seen: None,
+            pinned: Pinned(None),
+        }
+    }
+
+    /// An object is known by its name, so its identity stands for its version.
+    pub fn of_object(object: Object) -> Self {
+        let identity = Identity(u64::MAX - 1, crc32fast::hash(object.version.as_bytes()).into(), object.size);
+        let (path, name) = (object.name.clone().into(), object.name.as_str().into());
+        Self {
+            path,
+            name,
+            size: object.size,
+            modified: None,
+            identity,
+            is_regular: true,
+            object: Some(object.into()),
+            seen: None,
+            pinned: Pinned(None),
+        }
+    }
+
+    /// The file; or for an object, one of its size that has only the ranges that are then [fetched](Self::fetch).
+    pub fn open_in_parts(&self) -> io::Result<File> {
+        match &self.object {
+            Some(_) => tempfile::tempfile().and_then(|file| file.set_len(self.size).map(|()| file)),
+            None => self.open_by_name(),
+        }
+    }
+
+    fn open_by_name(&self) -> io::Result<File> {
+        self.pinned.0.as_ref().map_or_else(|| File::open(&self.path), |file| file.try_clone())
+    }
+
+    pub fn fetch(&self, file: &File, ranges: &[Range<u64>]) -> io::Result<()> {
+        self.object.as_ref().map_or(Ok(()), |object| object.fill(file, ranges))
+    }
+
+    /// `None` if its name has gone, or gone to another file.
+    pub fn open(&self) -> io::Result<Option<File>> {
+        let Some(file) = unless_absent(self.open_by_name())? else { return Ok(None) };
+        Ok((Identity::of(&file.metadata()?) == self.identity).then_some(file))
+    }
+
+    pub fn unreadable(&self, cause: io::Error) -> Error {
+        Error::io(format_args!("read {}", self.name), cause)
+    }
+
+    /// Its text from the start, if it is still there under its name.
+    pub fn text(&self, coding: Coding) -> io::Result<Box<dyn Read>> {
+        match self.object.clone() {
+            Some(object) => coding.open(Download::start(object), &self.name),
+            None => coding.open(File::open(&self.path)?, &self.name),
+        }
+    }
+
+    /// Whether `file`, which is this one, holds lines of UTF-8 that can be read in any order.
+    pub fn is_plain(&self, file: &File, reading: &Reading) -> bool {
+        let mut start = [0; START_BYTES];
+        self.is_regular
+            && reading.pieces.is_none()
+            && Compression::of(&self.name) == Compression::None
+            && file.read_at(&mut start, 0).is_ok_and(|count| reading.coding.is_plain(&start[..count]))
+    }
+}

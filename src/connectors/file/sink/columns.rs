@@ -1,0 +1,245 @@
+//! Whether a table's rows can join the files that its location has, so that all of them read back as one table.
+//!
+//! JSON and Parquet name the columns in each file, so those may come and go. Delimited text must keep its columns.
+//! In every format a type may only widen, and the partitions stay as they are.
+
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+
+use datafusion::arrow::datatypes::{DataType, Fields};
+use serde::{Deserialize, Serialize};
+use weir_decode::{Convention, Width};
+
+use super::place::{TableFile, key};
+use super::split::Split;
+use crate::Error;
+use crate::catalog::partitions_in;
+use crate::connectors::source::{FileEntry, is_own_part};
+use crate::formats::parquet::{ParquetFile, column_type};
+use crate::formats::{Decoder, Kind, Part, TextWriter};
+use crate::types::{UTC, sql_name};
+
+/// How much of a text file is tried.
+const SAMPLE_BYTES: u64 = 256 << 10;
+
+/// What a job's files are written with, as its checkpoint keeps it. Columns are a name and a type in SQL.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileSchema {
+    columns: Vec<(String, String)>,
+    partitions: Vec<(String, String)>,
+    /// The options that the files must also be read with, each with its value.
+    options: Vec<(String, String)>,
+    extension: String,
+    /// The columns that only older files have. If one comes back, its type must still go with those.
+    #[serde(default)]
+    dropped: Vec<(String, String)>,
+}
+
+fn in_sql(fields: &Fields) -> Vec<(String, String)> {
+    fields.iter().map(|field| (field.name().to_lowercase(), sql_name(field.data_type()))).collect()
+}
+
+fn names(columns: &[(String, String)]) -> String {
+    columns.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
+}
+
+impl FileSchema {
+    pub fn of(split: &Split) -> Self {
+        let format = &split.options.format;
+        let notation = &format.notation;
+        let mut options = vec![("format", split.options.format_name().to_owned())];
+        if format.kind != Kind::Parquet {
+            options.extend([
+                ("delimiter", format.syntax.delimiter.to_string()),
+                ("quote", format!("{:?}", format.syntax.quoted.then_some(format.syntax.quote))),
+                ("escape", format!("{:?}", format.syntax.escape)),
+                ("skip", format.skip.to_string()),
+                ("record_delimiter", format!("{:?}", format.record_delimiter)),
+                ("null", notation.null.clone().unwrap_or_default()),
+                ("date_format", notation.date_format.clone().unwrap_or_default()),
+                ("timestamp_format", notation.timestamp_format.clone().unwrap_or_default()),
+                ("decimal", (notation.decimal == Some(Convention::European)).to_string()),
+                ("header", split.has_header().to_string()),
+            ]);
+        }
+        Self {
+            columns: in_sql(split.schema.fields()),
+            partitions: in_sql(&split.partitions),
+            options: options.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
+            extension: split.options.extension(),
+            dropped: Vec::new(),
+        }
+    }
+
+    /// The schema of `split`, for a job whose files so far were written with this one.
+    pub fn followed_by(&self, split: &Split) -> Self {
+        let mut next = Self::of(split);
+        let known = self.dropped.iter().chain(&self.columns);
+        next.dropped = known.filter(|(name, _)| next.columns.iter().all(|it| it.0 != *name)).cloned().collect();
+        next
+    }
+
+    /// Why the rows of `split` cannot join files that were written with this, if they cannot.
+    pub fn conflict(&self, split: &Split) -> Option<String> {
+        let new = Self::of(split);
+        let has_changed =
+            |(name, value): &&(String, String)| self.options.iter().any(|it| it.0 == *name && it.1 != *value);
+        if let Some((name, _)) = new.options.iter().find(has_changed) {
+            return Some(format!("its files were written with another `{name}`"));
+        }
+        if names(&self.partitions) != names(&new.partitions) {
+            return Some(other_partitions("its files are", &names(&self.partitions), split));
+        }
+        if !allows_other_columns(split) && names(&self.columns) != names(&new.columns) {
+            let old = names(&self.columns);
+            return Some(format!("its files have the columns ({old}), and the table has ({})", names(&new.columns)));
+        }
+        type_conflict(&[&self.columns[..], &self.dropped].concat(), &new.columns)
+            .or_else(|| type_conflict(&self.partitions, &new.partitions))
+    }
+}
+
+fn allows_other_columns(split: &Split) -> bool {
+    let format = &split.options.format;
+    let is_by_header = format.has_optional_columns && split.has_header() && split.is_directory;
+    matches!(format.kind, Kind::Json | Kind::Parquet) || is_by_header
+}
+
+fn other_partitions(subject: &str, found: &str, split: &Split) -> String {
+    let describe = |names: &str| match names {
+        "" => "not partitioned".to_owned(),
+        _ => format!("partitioned by ({names})"),
+    };
+    format!("{subject} {}, and the table is {}", describe(found), describe(&names(&in_sql(&split.partitions))))
+}
+
+fn type_conflict(old: &[(String, String)], new: &[(String, String)]) -> Option<String> {
+    new.iter().find_map(|(name, new_type)| {
+        let (_, old_type) = old.iter().find(|(own, _)| own == name)?;
+        let conflict = format!("`{name}` is {old_type} in its files, and {new_type} in the table");
+        (!holds_all_of(new_type, old_type)).then_some(conflict)
+    })
+}
+
+/// Whether the SQL type `new` holds each value of `old` as it is.
+fn holds_all_of(new: &str, old: &str) -> bool {
+    let widens = |order: &[&str]| {
+        let rank = |name: &str| order.iter().position(|it| *it == name);
+        rank(old).zip(rank(new)).is_some_and(|(old, new)| old <= new)
+    };
+    let decimal = |name: &str| {
+        let (precision, scale) = name.strip_prefix("DECIMAL(")?.strip_suffix(')')?.split_once(',')?;
+        let scale: i32 = scale.parse().ok()?;
+        Some((precision.parse::<i32>().ok()? - scale, scale))
+    };
+    new.eq_ignore_ascii_case(old)
+        || (old.starts_with("TIMESTAMP") && new.starts_with("TIMESTAMP"))
+        || widens(&["TINYINT", "SMALLINT", "INT", "BIGINT"])
+        || widens(&["TINYINT", "SMALLINT", "INT", "DOUBLE"])
+        || widens(&["FLOAT", "DOUBLE"])
+        || decimal(old).zip(decimal(new)).is_some_and(|(old, new)| old.0 <= new.0 && old.1 <= new.1)
+}
+
+/// The error for rows that cannot be added to `place`.
+pub fn refusal(place: impl std::fmt::Display, cause: &str) -> io::Error {
+    let error = Error::in_data(format!("rows cannot be added to {place}: {cause}"));
+    io::Error::other(error.with_help("declare the table as its files were written, or give it a new location"))
+}
+
+/// Why the rows of `split` cannot join these `files`, if they cannot. The first, the last and weir's newest are tried.
+pub fn conflict_with_files(split: &Split, files: &[&TableFile]) -> Option<String> {
+    let files: Vec<&TableFile> = files.iter().copied().filter(|file| file.entry.size > 0).collect();
+    let own = files.iter().filter(|file| is_own_part(&file.name));
+    let newest = own.max_by_key(|file| (file.entry.modified, file.name.file_name()));
+    let mut sample: Vec<_> = [files.first(), newest, files.last()].into_iter().flatten().collect();
+    sample.dedup_by(|a, b| a.name == b.name);
+    sample.into_iter().find_map(|file| {
+        let name = key(&file.name);
+        let found: Vec<_> = partitions_in(&name).map(|(column, _)| column.to_lowercase()).collect();
+        if found.join(", ") != names(&in_sql(&split.partitions)) {
+            return Some(other_partitions(&format!("{name} is"), &found.join(", "), split));
+        }
+        conflict_with_file(split, &file.entry, is_own_part(&file.name))
+    })
+}
+
+/// The same for one file. One that cannot be read proves nothing: a writer may not be allowed to, or it has just gone.
+pub fn conflict_with_file(split: &Split, entry: &FileEntry, is_own: bool) -> Option<String> {
+    if split.options.format.kind == Kind::Parquet {
+        parquet_conflict(split, entry).ok()?
+    } else {
+        text_conflict(split, entry, is_own).ok()?
+    }
+}
+
+fn parquet_conflict(split: &Split, entry: &FileEntry) -> io::Result<Option<String>> {
+    let file = entry.open_in_parts()?;
+    let mut magic = [0; 4];
+    let end = entry.size.saturating_sub(4)..entry.size;
+    entry.fetch(&file, std::slice::from_ref(&end))?;
+    if file.read_exact_at(&mut magic, end.start).is_err() || !magic.starts_with(b"PAR") {
+        return Ok(Some(format!("{} is not Parquet", entry.name)));
+    }
+    let file = ParquetFile::open(file, &|file: &_, ranges: &_| entry.fetch(file, ranges))?;
+    let zone = UTC.into();
+    // Both sides are taken as a reader would find them.
+    let as_read = |fields: &Fields| -> Vec<_> {
+        let typed = fields.iter().filter(|field| *field.data_type() != DataType::Null);
+        typed.map(|field| (field.name().to_lowercase(), sql_name(&column_type(field.data_type(), &zone)))).collect()
+    };
+    let old = as_read(file.schema().fields());
+    let new = as_read(split.schema.fields());
+    if !old.iter().any(|(name, _)| split.schema.fields().iter().any(|it| it.name().to_lowercase() == *name)) {
+        return Ok(Some(format!(
+            "{} has the columns ({}), and the table has ({})",
+            entry.name,
+            names(&old),
+            names(&new)
+        )));
+    }
+    Ok(type_conflict(&old, &new))
+}
+
+fn text_conflict(split: &Split, entry: &FileEntry, is_own: bool) -> io::Result<Option<String>> {
+    let format = &split.options.format;
+    let name = &*entry.name;
+    let mut start = Vec::new();
+    entry.text(split.options.coding())?.take(SAMPLE_BYTES).read_to_end(&mut start)?;
+    if start.starts_with(b"PAR1") && name.ends_with(".parquet") {
+        return Ok(Some(format!("{name} is Parquet, and the table is not")));
+    }
+    let is_last = (start.len() as u64) < SAMPLE_BYTES;
+    if is_last && !start.ends_with(b"\n") {
+        start.push(b'\n');
+    }
+    let first_line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let other_columns = || {
+        let first_line = String::from_utf8_lossy(first_line);
+        let columns = names(&in_sql(split.schema.fields()));
+        Some(format!("{name} starts with `{first_line:.200}`, and the table has the columns ({columns})"))
+    };
+    if is_own && split.has_header() && !allows_other_columns(split) {
+        let header = TextWriter::for_table(format, split.schema.clone()).start_of_file();
+        let plain = |text: &[u8]| String::from_utf8_lossy(text).to_lowercase().replace('"', "");
+        if !plain(&start).starts_with(&plain(&header)) {
+            return Ok(other_columns());
+        }
+    }
+
+    let columns: Vec<_> = (0..split.stored.len()).collect();
+    let decoder = Decoder::new(format, &split.stored, &columns, false, None);
+    let block = match decoder.decode(&start, None, Part { is_last, ..Part::start(name) }) {
+        Ok(block) => block,
+        Err(error) => return Ok(Some(error.message().to_owned())),
+    };
+    let is_wider = block.layout.is_some_and(|layout| layout.width > decoder.usual_layout().width);
+    let has_no_fitting_row = block.decoded.rows.is_empty() && !block.decoded.bad.is_empty();
+    let is_unlike_own_rows = is_own && block.decoded.tolerated.is_some();
+    if has_no_fitting_row
+        || is_unlike_own_rows
+        || (is_wider && format.width == Width::Exact && !allows_other_columns(split))
+    {
+        return Ok(other_columns());
+    }
+    Ok(None)
+}

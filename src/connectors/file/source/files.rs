@@ -1,0 +1,198 @@
+//! Files, read to where they end now.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::connectors::object_store::source as objects;
+use crate::connectors::remote::Download;
+use crate::connectors::source::chunk;
+use crate::connectors::source::chunk::CHUNK_BYTES;
+use crate::connectors::source::text::Compression;
+use crate::connectors::source::{Chunk, Cut, Ending, Event, FileEntry, InputId, Outlet, Reading, Trouble};
+use crate::{Error, Result};
+
+/// How many bytes before a chunk's end are searched for the end of a record.
+const CUT_WINDOW: usize = 4 << 10;
+
+pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
+    // All are announced first, so that an unread file holds event time back.
+    let mut inputs = Vec::with_capacity(files.len());
+    for entry in &files {
+        inputs.push(outlet.open(&entry.name).await?);
+    }
+    for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &outlet.reading, true)) {
+        if !entry.is_regular {
+            // A pipe has nothing until its writer sends it.
+            outlet.send(Event::CaughtUp(input)).await?;
+        }
+        send_piece(entry, 0..entry.size, download, input, &outlet).await?;
+        outlet.send(Event::Ended(input, Ending::Complete)).await?;
+    }
+    Ok(())
+}
+
+/// Sends `range` of a file, which is all of it unless the file is plain.
+pub async fn send_piece(
+    entry: &FileEntry,
+    range: Range<u64>,
+    download: Option<Download>,
+    input: InputId,
+    outlet: &Outlet,
+) -> Result<()> {
+    if entry.object.is_some() {
+        return objects::read(entry, download, input, outlet).await;
+    }
+    let replaced =
+        || entry.unreadable(io::Error::other("it was replaced after the query began")).with_help("run the query again");
+    // Opening a pipe waits for its writer.
+    let opened = if entry.is_regular {
+        entry.open()
+    } else {
+        let pipe = entry.clone();
+        tokio::task::spawn_blocking(move || pipe.open()).await?
+    };
+    let file = match opened {
+        Ok(file) => Arc::new(file.ok_or_else(replaced)?),
+        Err(error) => return fail(entry, entry.unreadable(error), input, outlet).await,
+    };
+    if !entry.is_plain(&file, &outlet.reading) {
+        return send_decoded(&file, entry, 0, input, outlet).await.map(drop);
+    }
+    if range.start > 0 {
+        let start = Chunk::File(file.clone(), 0..range.start.min(CHUNK_BYTES as u64));
+        outlet.send(Event::Skipped(input, start, Default::default())).await?;
+    }
+    send_range(&file, entry, range, input, outlet).await
+}
+
+/// Leaves it to the reader whether one file that cannot be read ends the work. A pipe is all of its input.
+async fn fail(entry: &FileEntry, error: Error, input: InputId, outlet: &Outlet) -> Result<()> {
+    if error.is_interrupted() || !entry.is_regular {
+        return Err(error);
+    }
+    outlet.send(Event::Failed(input, Trouble::Damaged, error)).await
+}
+
+/// For each of `files`, its download if it has one and that `is_wanted`. They begin some files ahead.
+pub fn downloads<'a>(
+    files: &'a [FileEntry],
+    reading: &'a Reading,
+    is_wanted: bool,
+) -> impl Iterator<Item = Option<Download>> + 'a {
+    let (mut later, mut begun) = (files.iter(), VecDeque::new());
+    std::iter::from_fn(move || {
+        begun.extend(
+            later
+                .by_ref()
+                .take(objects::AHEAD - begun.len())
+                .map(|it| is_wanted.then(|| objects::begin(it, reading))?),
+        );
+        begun.pop_front()
+    })
+}
+
+/// The `pieces` of a file after those of its first `sent` bytes.
+pub fn after(pieces: Vec<Chunk>, sent: u64) -> impl Iterator<Item = Chunk> {
+    let mut passed = 0;
+    pieces.into_iter().filter(move |piece| {
+        passed += piece.len() as u64;
+        passed > sent
+    })
+}
+
+pub fn explain_cut(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        io::Error::other("it is cut off; download or copy it again")
+    } else {
+        error
+    }
+}
+
+/// Sends a file that is not plain, less the `sent` bytes that it gave before. Gives how many it adds.
+///
+/// While it is followed, a file that breaks off is still being written: the rest comes later.
+pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: InputId, outlet: &Outlet) -> Result<u64> {
+    let mut file = file.try_clone().map_err(|error| entry.unreadable(error))?;
+    let (name, reading, is_regular) = (entry.name.clone(), outlet.reading.clone(), entry.is_regular);
+    let (may_grow, own) = (reading.follow && is_regular, entry.clone());
+    let added = Arc::new(AtomicU64::new(0));
+    let counter = added.clone();
+    let work = move |pass_on: &dyn Fn(Chunk) -> io::Result<()>| {
+        let send = &|chunk: Chunk| {
+            counter.fetch_add(chunk.len() as u64, Relaxed);
+            pass_on(chunk)
+        };
+        if let Some(pieces) = &reading.pieces {
+            return match pieces(&own) {
+                Err(error) if may_grow => {
+                    tracing::info!("waiting for the rest of {name}: {error}");
+                    Ok(())
+                }
+                pieces => after(pieces?, sent).try_for_each(send),
+            };
+        }
+        is_regular.then(|| file.rewind()).transpose()?;
+        let is_compressed = Compression::of(&name) != Compression::None;
+        let rest = reading.coding.open(file, &name).and_then(|mut text| {
+            io::copy(&mut text.by_ref().take(sent), &mut io::sink())?;
+            chunk::send_lines(text, reading.cut, send)
+        });
+        match rest {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && may_grow => {
+                if reading.is_once {
+                    tracing::warn!("{name} is cut off; a later run reads the rest of it, if that has come");
+                }
+                Ok(())
+            }
+            rest => rest
+                .map_err(explain_cut)?
+                .filter(|_| is_compressed || !may_grow || reading.is_once)
+                .map_or(Ok(()), send),
+        }
+    };
+    if let Err(error) = chunk::pump(work, &entry.name, input, outlet).await {
+        fail(entry, error, input, outlet).await?;
+    }
+    Ok(added.load(Relaxed))
+}
+
+/// Where, by the look of it, the last record before `end` ends.
+pub fn record_end_before(file: &File, end: u64, cut: &Cut) -> io::Result<Option<u64>> {
+    let (mut window, from) = ([0; CUT_WINDOW], end.saturating_sub(CUT_WINDOW as u64));
+    let window = &mut window[..(end - from) as usize];
+    file.read_exact_at(window, from).map(|()| cut(window).map(|at| from + at as u64))
+}
+
+/// Sends `range` of a file as chunks that each, by the look of it, end with a record.
+pub async fn send_range(
+    file: &Arc<File>,
+    entry: &FileEntry,
+    mut range: Range<u64>,
+    input: InputId,
+    outlet: &Outlet,
+) -> Result<()> {
+    while !range.is_empty() {
+        let mut end = range.start;
+        // Long lines stretch a chunk, up to a point.
+        for _ in 0..16 {
+            end = range.end.min(end + CHUNK_BYTES as u64);
+            if end == range.end {
+                break;
+            }
+            if let Some(cut) =
+                record_end_before(file, end, &outlet.reading.cut).map_err(|error| entry.unreadable(error))?
+            {
+                end = cut;
+                break;
+            }
+        }
+        outlet.data(input, Chunk::File(file.clone(), range.start..end)).await?;
+        range.start = end;
+    }
+    Ok(())
+}

@@ -1,0 +1,248 @@
+//! The files of a tailed location, told apart through renames, copies, truncation and compression.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use super::neighbours::{Archives, Neighbours};
+use super::rotation::{earlier_names, is_rotation_of, original_name};
+use super::tailed::Tailed;
+use crate::connectors::file::entry::Identity;
+use crate::connectors::source::Compression;
+use crate::connectors::source::{FileEntry, Reading};
+
+pub struct Followed {
+    pub files: HashMap<Identity, Tailed>,
+    pub reading: Reading,
+    pub archives: Archives,
+}
+
+/// A file that is none of those that are followed.
+pub struct Newcomer {
+    pub entry: FileEntry,
+    /// Whether the location names it. If not, it is a rotation of a file that the location names.
+    pub is_listed: bool,
+    /// Whether it is a copy, all of whose rows have been read.
+    pub is_spent: bool,
+}
+
+/// The files that a newcomer may be a copy of.
+struct Known<'a> {
+    /// By each name that they have, or had at the last look.
+    by_name: HashMap<&'a str, Vec<Identity>>,
+    lost: Vec<Identity>,
+    /// The newcomers themselves.
+    fresh: HashMap<Arc<str>, FileEntry>,
+}
+
+/// How a file stood at the last look.
+struct Before {
+    name: Arc<str>,
+    modified: Option<SystemTime>,
+}
+
+impl Followed {
+    /// Brings the files up to date with what the location has `listed`, and gives the new ones, rotations first.
+    pub fn look(&mut self, listed: Vec<FileEntry>) -> Vec<Newcomer> {
+        let mut neighbours = Neighbours::new(&listed, std::mem::take(&mut self.archives));
+        let (mut before, mut unknown) = (HashMap::new(), Vec::new());
+        let unlisted: Vec<_> =
+            self.files.keys().filter(|identity| !neighbours.listed.contains(identity)).copied().collect();
+        for identity in unlisted {
+            let Some(file) = self.files.get_mut(&identity) else { continue };
+            before.insert(identity, Before { name: file.entry.name.clone(), modified: file.entry.modified });
+            file.unlisted_since.get_or_insert_with(Instant::now);
+            file.is_awaited = false;
+            self.locate(identity, &mut neighbours, &mut before);
+        }
+        for entry in listed {
+            if let Some(file) = self.files.get_mut(&entry.identity) {
+                file.unlisted_since = None;
+                file.is_lost = false;
+                file.was_searched_for = false;
+                file.was_missed = false;
+            }
+            unknown.extend(self.recognise(entry, &mut before));
+        }
+        self.search_archives(&mut neighbours, &mut before);
+        let mut newcomers = self.rotations(&before, &mut neighbours);
+        newcomers.extend(unknown.into_iter().map(|entry| Newcomer { entry, is_listed: true, is_spent: false }));
+        self.archives = neighbours.archives;
+        self.without_copies(newcomers, &before)
+    }
+
+    /// Finds a file that the location no longer names among its neighbours, or else notes that it is lost.
+    fn locate(&mut self, identity: Identity, neighbours: &mut Neighbours, before: &mut HashMap<Identity, Before>) {
+        let Some(file) = self.files.get_mut(&identity) else { return };
+        let here = file.entry.path.metadata().map(|metadata| file.entry.refreshed(&metadata));
+        let here = here.ok().filter(|entry| entry.identity == identity);
+        let found = here.or_else(|| neighbours.of(&file.entry).get(&identity).cloned());
+        file.is_lost = found.is_none();
+        if let Some(entry) = found {
+            self.recognise(entry, before);
+        }
+    }
+
+    /// Looks in other directories for the files that may have been rotated since the last look.
+    fn search_archives(&mut self, neighbours: &mut Neighbours, before: &mut HashMap<Identity, Before>) {
+        let changed: Vec<Identity> = before.keys().copied().collect();
+        for identity in changed {
+            let Some(file) = self.files.get_mut(&identity) else { continue };
+            if file.is_lost && !file.was_searched_for {
+                // Where files are removed once they are read, a search for each would be wasted.
+                let has_successor = Path::new(original_name(&file.entry.name)).exists();
+                if has_successor || self.reading.is_once || neighbours.listed.is_empty() {
+                    file.was_searched_for = true;
+                    neighbours.find_archive(file, &self.reading);
+                    self.locate(identity, neighbours, before);
+                }
+            } else if file.is_slight() && file.unlisted_since.is_none() {
+                // It fits its marks even if it has been copied and truncated.
+                neighbours.find_archive(file, &self.reading);
+            }
+        }
+    }
+
+    /// Updates the file that `entry` is, and notes how it stood `before`. Gives the entry back if it is another.
+    fn recognise(&mut self, entry: FileEntry, before: &mut HashMap<Identity, Before>) -> Option<FileEntry> {
+        let Some(file) = self.files.get_mut(&entry.identity) else { return Some(entry) };
+        if !file.stale && entry == file.entry {
+            return None;
+        }
+        let stood = Before { name: file.entry.name.clone(), modified: file.entry.modified };
+        if !file.has_changed(&entry) || file.is_start_of(&entry, &self.reading) != Some(false) {
+            before.insert(entry.identity, stood);
+            file.update(entry);
+            return None;
+        }
+        let mut file = self.files.remove(&entry.identity)?;
+        file.was_cut_short = file.has_unread_bytes();
+        (file.is_rewritten, file.is_lost, file.stale, file.file) = (true, true, false, None);
+        (file.entry.identity, file.unlisted_since) = (Identity::of_lost(file.input), Some(Instant::now()));
+        before.insert(file.entry.identity, stood);
+        self.files.insert(file.entry.identity, file);
+        Some(entry)
+    }
+
+    /// The unlisted files that a rotation may have made since the last look, oldest first. Of these, one that
+    /// is only of interest as the copy of a lost file comes as spent.
+    fn rotations(&self, before: &HashMap<Identity, Before>, neighbours: &mut Neighbours) -> Vec<Newcomer> {
+        let in_place = self.files.values().filter(|file| file.unlisted_since.is_none() && !file.is_lost);
+        let in_place: HashSet<&str> =
+            in_place.take_while(|_| !before.is_empty()).map(|file| &*file.entry.name).collect();
+        let mut found = HashMap::<Identity, Newcomer>::new();
+        for (file, stood) in before.iter().filter_map(|(identity, stood)| Some((self.files.get(identity)?, stood))) {
+            let original = original_name(&stood.name);
+            // A file that held no more than a header fits its marks even after it has been truncated.
+            let may_have_rotated = !in_place.contains(original) || file.is_slight() && *file.entry.name == *original;
+            if !may_have_rotated && !file.is_lost {
+                continue;
+            }
+            for entry in neighbours.of(&file.entry).values().filter(|it| !self.files.contains_key(&it.identity)) {
+                let is_later = may_have_rotated
+                    && is_rotation_of(&entry.name, original)
+                    && stood.modified.is_some_and(|time| entry.modified > Some(time));
+                let may_be_it = file.is_lost
+                    && (!file.is_slight() || entry.modified >= stood.modified)
+                    && earlier_names(&entry.name).any(|name| name == *stood.name || name == original);
+                if is_later || may_be_it {
+                    let new = Newcomer { entry: entry.clone(), is_listed: false, is_spent: true };
+                    found.entry(entry.identity).or_insert(new).is_spent &= !is_later;
+                }
+            }
+        }
+        let mut found: Vec<_> = found.into_values().collect();
+        found.sort_by_key(|new| new.entry.modified);
+        found
+    }
+
+    /// Lets each lost file go on in its copy, and leaves out the copies of files that are still in use.
+    fn without_copies(&mut self, mut newcomers: Vec<Newcomer>, before: &HashMap<Identity, Before>) -> Vec<Newcomer> {
+        let (mut by_name, mut lost) = (HashMap::<&str, Vec<Identity>>::new(), Vec::new());
+        let names: Vec<_> = self
+            .files
+            .values()
+            .take_while(|_| !newcomers.is_empty())
+            .map(|it| (it.entry.identity, it.entry.name.clone(), it.is_lost))
+            .collect();
+        for (identity, name, is_lost) in &names {
+            let earlier = before.get(identity).map(|stood| &*stood.name).filter(|earlier| *earlier != &**name);
+            earlier.into_iter().chain([&**name]).for_each(|name| by_name.entry(name).or_default().push(*identity));
+            lost.extend(is_lost.then_some(*identity));
+        }
+        let fresh: HashMap<Arc<str>, FileEntry> =
+            newcomers.iter().map(|new| (new.entry.name.clone(), new.entry.clone())).collect();
+        let known = Known { by_name, lost, fresh };
+        newcomers.retain_mut(|new| self.is_to_be_taken_on(new, &known));
+        newcomers
+    }
+
+    fn is_to_be_taken_on(&mut self, new: &mut Newcomer, known: &Known) -> bool {
+        let entry = new.entry.clone();
+        let mut names: Vec<String> = earlier_names(&entry.name).collect();
+        // It may lie in an archive that is part of the location, one directory below its original.
+        if let Some((directory, name)) = entry.path.parent().and_then(Path::parent).zip(entry.path.file_name()) {
+            names.extend(earlier_names(&directory.join(name).to_string_lossy()));
+        }
+        let is_compressed = Compression::of(&entry.name) != Compression::None;
+        let new_originals = || names.iter().filter_map(|name| known.fresh.get(name.as_str()));
+        // It is being compressed, or its original has just gone.
+        if new_originals().any(|original| (is_compressed && entry.is_start_of(original)) || !original.path.exists()) {
+            return false;
+        }
+        let named = names.iter().filter_map(|name| known.by_name.get(name.as_str())).flatten();
+        let replaced = known.by_name.get(&*entry.name).into_iter().flatten();
+        let replaced = replaced.filter(|identity| self.files.get(identity).is_some_and(Tailed::may_be_replaced));
+        let lost = known.lost.iter().take_while(|_| is_compressed || !new.is_listed);
+        let mut originals: Vec<_> = named.chain(replaced).chain(lost).copied().collect();
+        originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
+        match originals.into_iter().find_map(|identity| self.settle_by(identity, new)) {
+            Some(is_taken_on) => is_taken_on,
+            None if new_originals().any(|original| entry.is_start_of(original)) => {
+                new.settle_as_copy(self.reading.is_once)
+            }
+            None => !new.is_spent,
+        }
+    }
+
+    /// Whether to take `new` on, if it is or may be a copy of the file with this `identity`.
+    fn settle_by(&mut self, identity: Identity, new: &mut Newcomer) -> Option<bool> {
+        let file = self.files.get_mut(&identity)?;
+        if !file.is_lost {
+            return file
+                .is_copied_by(&new.entry, &self.reading)
+                .map_or(Some(false), |is| is.then(|| new.settle_as_copy(self.reading.is_once)));
+        }
+        match file.goes_on_in(&new.entry, &self.reading) {
+            Some(true) => self.move_file(identity, new.entry.clone(), new.is_listed),
+            // The file grew between its copying and its truncation.
+            Some(false) if file.copy == Some(new.entry.identity) => {
+                new.is_spent = true;
+                return Some(true);
+            }
+            Some(false) => return None,
+            None => file.is_awaited = true,
+        }
+        Some(false)
+    }
+
+    fn move_file(&mut self, from: Identity, to: FileEntry, is_listed: bool) {
+        if let Some(mut file) = self.files.remove(&from).map(|file| file.moved_to(to)) {
+            file.unlisted_since = (!is_listed).then(Instant::now);
+            self.files.insert(file.entry.identity, file);
+        }
+    }
+}
+
+impl Newcomer {
+    /// Whether to take a copy on, as spent. One that may still grow, or take its original's place, is left for later.
+    fn settle_as_copy(&mut self, is_last_look: bool) -> bool {
+        self.is_spent = true;
+        let is_settled = Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet();
+        if (is_settled || is_last_look) && self.is_listed {
+            tracing::info!("{} is left unread, since by its name and its rows it is a copy", self.entry.name);
+        }
+        is_settled
+    }
+}

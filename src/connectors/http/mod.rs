@@ -1,0 +1,3 @@
+//! One file on a web server.
+
+pub mod client;

@@ -1,0 +1,5 @@
+//! Kafka topics.
+
+pub mod client;
+pub mod sink;
+pub mod source;

@@ -1,0 +1,360 @@
+//! A stream of objects: their location is listed again and again, and what is new is read.
+//!
+//! A last line with no line end may be half a row. On a web server, and in an object that has been seen to grow, it
+//! waits for its end, as in a local file. Other objects are most likely whole, so there it waits only briefly.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+
+use super::resume::{Digest, Resume, Seen, SeenText, compare, end_of, is_line_end, monitored};
+use super::{Listing, chunks, list_for};
+use crate::Result;
+use crate::connectors::file::listing::is_replaceable_part;
+use crate::connectors::file::source::files;
+use crate::connectors::remote::{Address, Download, Transfers, is_gone};
+use crate::connectors::source::chunk::pump;
+use crate::connectors::source::{
+    Chunk, Compression, Ending, Event, FileEntry, FileFingerprint, InputId, Outlet, Position, Trouble,
+};
+
+/// How often a prefix is listed, at most.
+const POLL: Duration = Duration::from_secs(1);
+
+/// How long an object must stay as it is before a last line with no line end counts as a row.
+const LAST_LINE_DELAY: Duration = Duration::from_secs(5);
+
+/// After this many polls in a row at which an object changed while it was read, the user is told.
+const MAX_QUIET_RETRIES: u32 = 4;
+
+/// With `start = 'latest'`, this many of the newest objects can be known again if they grow. Each costs a request.
+const MAX_SKIPPED_WITH_CHECKSUM: usize = 1000;
+
+struct Followed {
+    input: InputId,
+    position: Position,
+    /// When it was last read, or the run began.
+    read_at: Instant,
+}
+
+struct Watcher {
+    objects: BTreeMap<Arc<str>, Followed>,
+    is_web: bool,
+    is_once: bool,
+    outlet: Outlet,
+}
+
+/// Why a poll left an object unread.
+enum Setback {
+    /// It was replaced or removed after it was listed.
+    Changed(crate::Error),
+    Failed(crate::Error),
+}
+
+impl From<crate::Error> for Setback {
+    fn from(error: crate::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Follows the objects at `address`, from the `known` positions of an earlier run. With `once`, it only catches up.
+pub async fn watch(address: Address, known: Vec<(InputId, Position)>, once: bool, outlet: Outlet) -> Result<()> {
+    let restore = |(input, position): (InputId, Position)| {
+        (position.entry.name.clone(), Followed { input, position, read_at: Instant::now() })
+    };
+    let objects = known.into_iter().map(restore).collect();
+    let mut watcher = Watcher { objects, is_web: address.family() == "http", is_once: once, outlet };
+    let mut is_first = true;
+    let mut setbacks = 0;
+    let mut has_warned = false;
+    loop {
+        let started = Instant::now();
+        let own = address.clone();
+        let purpose = if is_first { Listing::FirstPoll } else { Listing::LaterPoll };
+        let listed = tokio::task::spawn_blocking(move || list_for(&own, purpose)).await?;
+        let pause = POLL.max(10 * started.elapsed());
+        let polled = match listed {
+            Ok(listed) => watcher.poll(listed, is_first && watcher.outlet.reading.from_end).await,
+            Err(error) => Err(Setback::Failed(error)),
+        };
+        setbacks = if polled.is_ok() { 0 } else { setbacks + 1 };
+        match polled {
+            Ok(()) => has_warned = false,
+            Err(Setback::Changed(_)) if setbacks <= MAX_QUIET_RETRIES => {
+                tokio::time::sleep(pause).await;
+                continue;
+            }
+            Err(Setback::Failed(error)) if once || is_first || error.is_interrupted() => return Err(error),
+            Err(Setback::Changed(error)) if once => return Err(error),
+            Err(Setback::Changed(error) | Setback::Failed(error)) => {
+                if !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!("{}; trying again", error.message());
+                }
+            }
+        }
+        if std::mem::take(&mut is_first) {
+            watcher.outlet.send(Event::CaughtUp(InputId::ALL)).await?;
+        }
+        if once {
+            return Ok(());
+        }
+        tokio::time::sleep(pause).await;
+    }
+}
+
+impl Watcher {
+    /// Reads what is new among the `listed` objects, or `skips` it. One that cannot be read keeps no other waiting.
+    async fn poll(&mut self, mut listed: Vec<FileEntry>, skips: bool) -> Result<(), Setback> {
+        let is_listed = |name: &Arc<str>| listed.is_empty() || listed.binary_search_by(|it| it.name.cmp(name)).is_ok();
+        let removed: Vec<_> = self.objects.extract_if(.., |name, _| !is_listed(name)).collect();
+        for (_, followed) in removed {
+            self.outlet.send(Event::Ended(followed.input, Ending::Complete)).await?;
+        }
+        listed.retain(|entry| !is_replaceable_part(&entry.path) && !self.is_read(entry));
+        if skips {
+            return Ok(self.skip(listed).await?);
+        }
+
+        let mut outcome = Ok(());
+        let mut due = Vec::new();
+        // All are announced first, so that an unread object holds event time back.
+        for entry in &listed {
+            match self.announce(entry.clone()).await {
+                Ok(true) => due.push(monitored(entry)),
+                Ok(false) => {}
+                Err(setback) => outcome = outcome.and(Err(setback)),
+            }
+        }
+        let reading = self.outlet.reading.clone();
+        let entries: Vec<_> = due.iter().map(|(entry, _)| entry.clone()).collect();
+        for ((entry, transfers), download) in due.iter().zip(files::downloads(&entries, &reading, true)) {
+            match self.read(entry, download, transfers).await {
+                Err(Setback::Failed(error)) if error.is_interrupted() => return Err(error.into()),
+                read => outcome = outcome.and(read),
+            }
+        }
+        self.take_last_lines(&listed).await?;
+        outcome
+    }
+
+    fn is_read(&self, entry: &FileEntry) -> bool {
+        let position = self.objects.get(&entry.name).map(|followed| &followed.position);
+        position.is_some_and(|it| it.is_read && it.entry.identity == entry.identity)
+    }
+
+    /// Says that the input of `entry` is that version now, and may have more. It is opened if it is new.
+    async fn note(&mut self, entry: FileEntry) -> Result<InputId> {
+        let (input, marks) = match self.objects.remove(&entry.name) {
+            Some(followed) => (followed.input, followed.position.marks),
+            None => (self.outlet.open(&entry.name).await?, FileFingerprint::default()),
+        };
+        let position = Position { entry: entry.clone(), is_read: false, marks };
+        self.objects.insert(entry.name.clone(), Followed { input, position, read_at: Instant::now() });
+        self.outlet.send(Event::Behind(input, Box::new(entry))).await?;
+        Ok(input)
+    }
+
+    /// Says that all of `entry` has been dealt with, as its `seen` has it.
+    async fn note_read(&mut self, entry: FileEntry) -> Result<()> {
+        let name = entry.name.clone();
+        let holds_last_line = matches!(entry.seen, Some(Seen::Text(seen)) if seen.holds_last_line);
+        let input = self.note(entry).await?;
+        if let Some(followed) = self.objects.get_mut(&name) {
+            followed.position.is_read = true;
+        }
+        self.outlet
+            .send(if holds_last_line { Event::CaughtUp(input) } else { Event::Ended(input, Ending::ForNow) })
+            .await
+    }
+
+    async fn skip(&mut self, mut listed: Vec<FileEntry>) -> Result<()> {
+        listed.sort_by_key(|entry| std::cmp::Reverse(entry.object.as_ref().map(|object| object.modified)));
+        let newest = listed.iter().take(MAX_SKIPPED_WITH_CHECKSUM);
+        let objects: Vec<_> = newest.filter_map(|entry| entry.object.clone()).collect();
+        let requests =
+            objects.into_iter().map(|object| async move { object.checksum_of(end_of(object.size)).await.ok() });
+        let requests: Vec<_> = requests.collect();
+        let ends: Vec<Option<u32>> = futures::stream::iter(requests).buffered(4 * super::AHEAD).collect().await;
+        for (number, mut entry) in listed.into_iter().enumerate() {
+            entry.seen = Some(Seen::Skipped(ends.get(number).copied().flatten()));
+            self.note_read(entry).await?;
+        }
+        Ok(())
+    }
+
+    /// Finds where to go on in `entry`, and says whether it has anything to read.
+    async fn announce(&mut self, mut entry: FileEntry) -> Result<bool, Setback> {
+        let Some(followed) = self.objects.get_mut(&entry.name) else {
+            self.note(entry).await?;
+            return Ok(true);
+        };
+        let input = followed.input;
+        let old = followed.position.clone();
+        entry.seen = old.entry.seen;
+        let resume = match entry.seen {
+            Some(Seen::Skipped(_)) if old.entry.identity == entry.identity => Resume::Unchanged,
+            _ if old.entry.identity == entry.identity => Resume::AfterWhatWasRead,
+            _ => {
+                let own = entry.clone();
+                let reading = self.outlet.reading.clone();
+                let compared = tokio::task::spawn_blocking(move || compare(&old, &own, &reading)).await;
+                compared.map_err(crate::Error::from)?.map_err(|error| {
+                    let setback = if is_gone(&error) { Setback::Changed } else { Setback::Failed };
+                    setback(entry.unreadable(error))
+                })?
+            }
+        };
+        match resume {
+            Resume::Unchanged => {
+                self.note_read(entry).await?;
+                return Ok(false);
+            }
+            Resume::AfterWhatWasRead => {}
+            Resume::AfterLines(lines) => {
+                entry.seen = Some(Seen::Text(lines.seen));
+                followed.position.marks = lines.marks.clone();
+                self.outlet.send(Event::Skipped(input, lines.start, lines.marks)).await?;
+            }
+            Resume::FromStart => {
+                tracing::warn!("{} was replaced, and is read from its start", entry.name);
+                self.objects.remove(&entry.name);
+                entry.seen = None;
+                self.outlet.send(Event::Ended(input, Ending::Complete)).await?;
+            }
+        }
+        self.note(entry).await?;
+        Ok(true)
+    }
+
+    /// Reads the rest of an object that has been announced.
+    async fn read(
+        &mut self,
+        entry: &FileEntry,
+        download: Option<Download>,
+        transfers: &Transfers,
+    ) -> Result<(), Setback> {
+        let Some(followed) = self.objects.get_mut(&entry.name) else { return Ok(()) };
+        let sent = followed.position.marks.length;
+        let progress = Arc::new(Mutex::new(Progress { marks: followed.position.marks.clone(), ..Progress::default() }));
+        let work = {
+            let progress = progress.clone();
+            let entry = entry.clone();
+            let reading = self.outlet.reading.clone();
+            move |send: &dyn Fn(Chunk) -> io::Result<()>| {
+                let noting = |chunk: Chunk| {
+                    progress.lock().add(&chunk)?;
+                    send(chunk)
+                };
+                let done = chunks(&entry, download, (sent, &mut Passed(&progress)), &reading, &noting);
+                progress.lock().is_system_failure = done.as_ref().is_err_and(|it| it.raw_os_error().is_some());
+                done
+            }
+        };
+        let done = pump(work, &entry.name, followed.input, &self.outlet).await;
+        let progress = std::mem::take(&mut *progress.lock());
+        followed.position.marks = progress.marks.clone();
+        let mut entry = followed.position.entry.clone();
+        if let Err(error) = done {
+            let failure = transfers.failure();
+            if failure.is_some_and(|kind| is_gone(&kind.into())) {
+                return Err(Setback::Changed(error));
+            }
+            if failure.is_some() || progress.is_system_failure || error.is_interrupted() {
+                return Err(Setback::Failed(error));
+            }
+            // Its content is at fault, so only another version is worth another try.
+            self.outlet.send(Event::Failed(followed.input, Trouble::Damaged, error)).await?;
+            return Ok(self.note_read(entry).await?);
+        }
+
+        let before = if let Some(Seen::Text(seen)) = entry.seen { seen } else { SeenText::default() };
+        entry.seen = Some(if self.outlet.reading.pieces.is_some() {
+            Seen::Rows(transfers.checksum())
+        } else {
+            let holds_last_line = match &progress.last_chunk {
+                Some(bytes) => self.may_end_in_half_line(&entry, bytes),
+                None => before.holds_last_line,
+            };
+            let has_grown = before.has_grown || (before.length > 0 && progress.last_chunk.is_some());
+            Seen::Text(SeenText {
+                length: progress.digest.length,
+                crc: progress.digest.crc(),
+                holds_last_line,
+                has_grown,
+            })
+        });
+        Ok(self.note_read(entry).await?)
+    }
+
+    fn may_end_in_half_line(&self, entry: &FileEntry, end: &[u8]) -> bool {
+        let line = end.rsplit(|&byte| is_line_end(byte)).next().unwrap_or_default();
+        let is_whole_object = self.outlet.reading.coding.is_json
+            && line.trim_ascii_start().starts_with(b"{")
+            && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok();
+        !line.is_empty() && !is_whole_object && Compression::of(&entry.name) == Compression::None
+    }
+
+    /// Takes for rows the last lines that have waited long enough. The `changed` objects are those of this poll.
+    async fn take_last_lines(&mut self, changed: &[FileEntry]) -> Result<()> {
+        let mut due = Vec::new();
+        for Followed { position, read_at, .. } in self.objects.values() {
+            let Some(Seen::Text(seen)) = position.entry.seen else { continue };
+            if !seen.holds_last_line || !position.is_read {
+                continue;
+            }
+            let is_changed = changed.binary_search_by(|it| it.name.cmp(&position.entry.name)).is_ok();
+            if self.is_web || seen.has_grown {
+                if is_changed && !seen.has_grown && !self.is_once {
+                    tracing::info!("the last line of {} has no line end, and waits for one", position.entry.name);
+                }
+            } else if self.is_once || (!is_changed && read_at.elapsed() >= LAST_LINE_DELAY) {
+                let mut entry = position.entry.clone();
+                entry.seen = Some(Seen::Text(SeenText { holds_last_line: false, ..seen }));
+                due.push(entry);
+            }
+        }
+        for entry in due {
+            self.note_read(entry).await?;
+        }
+        Ok(())
+    }
+}
+
+/// How far the thread that reads an object has come.
+#[derive(Default)]
+struct Progress {
+    marks: FileFingerprint,
+    /// Of all of its text so far.
+    digest: Digest,
+    last_chunk: Option<bytes::Bytes>,
+    is_system_failure: bool,
+}
+
+impl Progress {
+    fn add(&mut self, chunk: &Chunk) -> io::Result<()> {
+        self.marks.extend(chunk.marks()?);
+        if let Chunk::Bytes(bytes) = chunk {
+            self.digest.add(bytes);
+            self.last_chunk = Some(bytes.clone());
+        }
+        Ok(())
+    }
+}
+
+/// Takes the text that an earlier reading has sent.
+struct Passed<'a>(&'a Mutex<Progress>);
+
+impl io::Write for Passed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().digest.add(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,181 @@
+//! Connections to PostgreSQL, with TLS as libpq's `sslmode` means it, and patience for a server that restarts.
+
+pub mod settings;
+pub mod tls;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio_postgres::Client;
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use crate::connectors::remote::{Address, wait, with_causes};
+use crate::{Error, Result};
+
+/// How long a statement waits for a server that is down.
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// For each server, a connection that is in no transaction.
+static IDLE: LazyLock<Mutex<HashMap<Address, Client>>> = LazyLock::new(Mutex::default);
+
+/// One table of a database.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Database {
+    pub address: Address,
+    /// With its schema and a point before it, if it has one.
+    pub table: String,
+}
+
+pub enum Failure {
+    Server(tokio_postgres::Error),
+    Own(Error),
+}
+
+impl From<tokio_postgres::Error> for Failure {
+    fn from(error: tokio_postgres::Error) -> Self {
+        Self::Server(error)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Own(error)
+    }
+}
+
+impl Failure {
+    /// Whether the server is away, starting or stopping, or gave up on a deadlock.
+    fn is_passing(&self) -> bool {
+        let Self::Server(error) = self else { return false };
+        let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
+        match error.code() {
+            Some(state) => ["08", "40", "57P"].iter().any(|class| state.code().starts_with(class)),
+            None => error.is_closed() || cause.is_some_and(|cause| cause.kind() != std::io::ErrorKind::InvalidData),
+        }
+    }
+
+    pub fn into_error(self, action: &str, database: &Database) -> Error {
+        match self {
+            Self::Own(error) => error,
+            Self::Server(error) => {
+                let place =
+                    error.as_db_error().and_then(|it| it.where_()).map(|it| format!(" ({it})")).unwrap_or_default();
+                let cause = error.as_db_error().map_or_else(|| with_causes(&error), |it| it.message().to_owned());
+                Error::io(format_args!("{action} {database}"), format_args!("{cause}{place}"))
+            }
+        }
+    }
+}
+
+impl std::fmt::Display for Database {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}, table {}", self.address, self.table)
+    }
+}
+
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+impl Database {
+    /// The table's name in SQL; or with a `prefix`, that of one beside it.
+    pub fn name(&self, prefix: &str) -> String {
+        let (schema, table) =
+            self.table.split_once('.').map_or((None, &*self.table), |(schema, table)| (Some(schema), table));
+        self.beside(schema, &format!("{prefix}{table}"))
+    }
+
+    pub fn sibling(&self, table: &str) -> String {
+        self.beside(self.table.split_once('.').map(|(schema, _)| schema), table)
+    }
+
+    fn beside(&self, schema: Option<&str>, table: &str) -> String {
+        schema.into_iter().chain([table]).map(quoted).collect::<Vec<_>>().join(".")
+    }
+
+    /// The name and the type of each column, with the type under a domain in place of that. There are none if there is
+    /// no such table.
+    pub async fn columns(&self, client: &Client) -> Result<Vec<(String, String)>, Failure> {
+        let list = "
+            WITH RECURSIVE typed (place, name, kind, modifier, is_array, depth) AS (
+                SELECT attnum, attname, atttypid, atttypmod, false, 0 FROM pg_attribute
+                WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+                UNION ALL
+                SELECT place, name, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
+                    greatest(modifier, typtypmod), is_array OR typtype <> 'd', depth + 1
+                FROM typed JOIN pg_type ON pg_type.oid = kind
+                WHERE typtype = 'd' OR format_type(kind, NULL) LIKE '%[]'
+            )
+            SELECT DISTINCT ON (place) name::text, format_type(kind, modifier) || CASE WHEN is_array THEN '[]' ELSE '' END
+            FROM typed ORDER BY place, depth DESC";
+        Ok(client.query(list, &[&self.name("")]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    pub fn stored_columns(&self) -> Result<Vec<(String, String)>> {
+        let columns = self.run("read", TIMEOUT, |database, client| Box::pin(database.columns(client)))?;
+        Some(columns)
+            .filter(|it| !it.is_empty())
+            .ok_or_else(|| Error::in_data(format!("{} has no table `{}`", self.address, self.table)))
+    }
+
+    /// Blocks until `work` is done. While the server is away, it is tried again from its start, for up to `patience`.
+    pub fn run<T: Send + 'static>(
+        &self,
+        action: &'static str,
+        patience: Duration,
+        work: impl for<'a> Fn(&'a Self, &'a Client) -> futures::future::BoxFuture<'a, Result<T, Failure>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<T> {
+        let database = self.clone();
+        wait(async move {
+            let attempt = || async {
+                let idle = IDLE.lock().remove(&database.address).filter(|client| !client.is_closed());
+                let client = if let Some(client) = idle { client } else { connect(&database.address).await? };
+                let done = work(&database, &client).await?;
+                IDLE.lock().insert(database.address.clone(), client);
+                Ok(done)
+            };
+            database.persist(action, patience, attempt).await
+        })
+    }
+
+    /// A connection of its own.
+    pub async fn connect(&self, action: &str) -> Result<Client> {
+        self.persist(action, TIMEOUT, || connect(&self.address)).await
+    }
+
+    async fn persist<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        action: &str,
+        patience: Duration,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        let (mut first_failure, mut pause) = (None, Duration::from_millis(25));
+        loop {
+            match attempt().await {
+                Err(failure)
+                    if failure.is_passing() && first_failure.is_none_or(|at: Instant| at.elapsed() < patience) =>
+                {
+                    if first_failure.replace(first_failure.unwrap_or_else(Instant::now)).is_none() {
+                        tracing::warn!("{}; trying again", failure.into_error(action, self).message());
+                    }
+                }
+                done => return done.map_err(|failure| failure.into_error(action, self)),
+            }
+            tokio::time::sleep(pause).await;
+            pause = (2 * pause).min(Duration::from_secs(1));
+        }
+    }
+}
+
+async fn connect(address: &Address) -> Result<Client, Failure> {
+    let (config, tls) = settings::configuration(address, |name| std::env::var(name).ok())?;
+    let (client, connection) = config.connect(MakeRustlsConnect::new(tls.configuration()?)).await?;
+    tokio::spawn(connection);
+    client.batch_execute("SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET extra_float_digits = 1; SET standard_conforming_strings = on; SET client_min_messages = error").await?;
+    Ok(client)
+}

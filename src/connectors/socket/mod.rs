@@ -1,0 +1,3 @@
+//! TCP feeds.
+
+pub mod source;

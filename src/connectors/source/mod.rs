@@ -1,0 +1,289 @@
+//! Bytes from sockets, files and standard input. Sources know nothing of formats.
+//!
+//! A source is a task that sends [`Event`]s through a short channel, so a slow reader slows it.
+
+pub mod chunk;
+pub mod document;
+pub mod location;
+pub mod log;
+pub mod records;
+pub mod spool;
+pub mod text;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+pub use crate::connectors::file::entry::{FileEntry, pin_newest};
+#[cfg(feature = "cluster")]
+pub use crate::connectors::file::listing::is_replaceable_part;
+pub use crate::connectors::file::listing::{REPLACEABLE, is_left_out, is_own_part};
+pub use crate::connectors::file::replayed::open_for_replay;
+#[cfg(feature = "cluster")]
+pub use crate::connectors::file::source::files::record_end_before;
+pub use crate::connectors::file::source::rotation::{Checksum, FileFingerprint};
+pub use crate::connectors::sqlite::source::{sqlite_columns, sqlite_name};
+pub use chunk::{Chunk, Content, Cut};
+pub use location::{Location, is_pipe};
+pub use log::{Backlog, Log};
+pub use records::{KnownPartition, Origin, Records};
+use serde::{Deserialize, Serialize};
+pub use spool::Spool;
+pub use text::{Coding, Compression, START_BYTES};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::connectors::postgres::client::Database;
+use crate::{Error, Result};
+
+/// One file or connection of a source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct InputId(pub u64);
+
+impl InputId {
+    /// Stands for all the files that a location had when it was first looked at.
+    pub const ALL: Self = Self(u64::MAX);
+}
+
+/// How far a file has been read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Position {
+    /// The file as it was last seen, and whether all of that was read.
+    pub entry: FileEntry,
+    pub is_read: bool,
+    /// Of the text that it has given.
+    pub marks: FileFingerprint,
+}
+
+/// Where the inputs of a stream were.
+#[derive(Default)]
+pub struct Known {
+    pub files: Vec<(InputId, Position)>,
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
+    pub partitions: BTreeMap<InputId, KnownPartition>,
+    /// The number for the next new file.
+    pub next_input: u64,
+}
+
+/// How an input came to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// All of it was read, so a last line with no line end is whole.
+    Complete,
+    /// It was cut off, so such a line may be half a row.
+    Cut,
+    /// As if it were complete, but it is remembered, and may yet go on.
+    ForNow,
+}
+
+/// What has kept one file from being read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// It cannot be opened now, and is tried again.
+    Unavailable,
+    /// The rest of it cannot be read, unless it changes.
+    Damaged,
+    /// It went before the rest of it was read.
+    Lost,
+}
+
+/// What happens at a source, in order.
+pub enum Event {
+    /// An input exists, under this name. Its bytes may come much later.
+    Opened(InputId, Arc<str>),
+    /// The input's next bytes, and when they were received.
+    Data(InputId, Chunk, Instant),
+    /// The start of an input whose rows so far are passed over, and the marks of those.
+    Skipped(InputId, Chunk, FileFingerprint),
+    /// The input is this file now, and may have more.
+    Behind(InputId, Box<FileEntry>),
+    /// The input is not text, and its file is known by this checksum.
+    Checksummed(InputId, Checksum),
+    /// The input cannot be read on. Others can, so it is for the reader to say whether that ends the work.
+    Failed(InputId, Trouble, Error),
+    /// The input, which is no file, may have more that has not been sent yet.
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
+    Lagging(InputId),
+    /// The input has nothing more for now.
+    CaughtUp(InputId),
+    Ended(InputId, Ending),
+}
+
+impl Event {
+    pub fn input_mut(&mut self) -> &mut InputId {
+        let (Self::Opened(input, _)
+        | Self::Data(input, ..)
+        | Self::Skipped(input, ..)
+        | Self::Behind(input, _)
+        | Self::Checksummed(input, _)
+        | Self::Failed(input, ..)
+        | Self::Lagging(input)
+        | Self::CaughtUp(input)
+        | Self::Ended(input, _)) = self;
+        input
+    }
+}
+
+pub type Pieces = Arc<dyn Fn(&FileEntry) -> std::io::Result<Vec<Chunk>> + Send + Sync>;
+
+/// How a source is read.
+#[derive(Clone)]
+pub struct Reading {
+    /// Whether to wait for more at the end of what is there now.
+    pub follow: bool,
+    /// Whether the files are looked at only once, even if they are then left open as followed ones are.
+    pub is_once: bool,
+    /// Whether to skip what the files hold at the start.
+    pub from_end: bool,
+    pub cut: Cut,
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
+    pub syntax: weir_decode::Syntax,
+    pub coding: Coding,
+    /// For a format that is not text, cuts a whole file into chunks of rows.
+    pub pieces: Option<Pieces>,
+    /// The columns to ask a database for.
+    pub columns: Vec<String>,
+}
+
+/// A running source. Dropping it stops it.
+pub struct Source {
+    peeked: VecDeque<Event>,
+    events: mpsc::Receiver<Result<Event>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Source {
+    pub fn open(location: &Location, reading: Reading) -> Result<Self> {
+        Ok(match location.clone() {
+            _ if location.has_files() && reading.follow => Self::resume(location, Known::default(), reading),
+            Location::Files(_) | Location::Objects(_) => Self::files(location.files()?, reading),
+            Location::Kafka(_) => Self::resume(location, Known::default(), reading),
+            Location::Sqlite { .. } | Location::Postgres(_) => return Err(Error::new("a database cannot be a stream")),
+            Location::Stdin => Self::spawn(reading, crate::connectors::stdin::source::read),
+            Location::Connect(address) => {
+                Self::spawn(reading, |outlet| crate::connectors::socket::source::connect(address, outlet))
+            }
+            Location::Listen(address) => {
+                Self::spawn(reading, |outlet| crate::connectors::socket::source::listen(address, outlet))
+            }
+        })
+    }
+
+    /// Reads these files to their ends.
+    pub fn files(files: Vec<FileEntry>, reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| crate::connectors::file::source::files::read_all(files, outlet))
+    }
+
+    /// Reads `range` of one file, and gives it that `ending` or leaves it open.
+    #[cfg(feature = "cluster")]
+    pub fn piece(entry: FileEntry, range: std::ops::Range<u64>, ending: Option<Ending>, reading: Reading) -> Self {
+        Self::spawn(reading, async move |outlet| {
+            let input = outlet.open(&entry.name).await?;
+            outlet.send(Event::Behind(input, Box::new(entry.clone()))).await?;
+            crate::connectors::file::source::files::send_piece(
+                &entry,
+                range,
+                crate::connectors::object_store::source::begin(&entry, &outlet.reading),
+                input,
+                &outlet,
+            )
+            .await?;
+            outlet.send(ending.map_or(Event::CaughtUp(input), |ending| Event::Ended(input, ending))).await
+        })
+    }
+
+    /// Reads a table whose columns with these names are `times`.
+    pub fn sqlite(path: String, table: String, times: Vec<String>, reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| crate::connectors::sqlite::source::read(path, table, times, outlet))
+    }
+
+    /// Reads what a `copy` statement gives.
+    pub fn postgres(database: Database, copy: String, reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| crate::connectors::postgres::source::read(database, copy, outlet))
+    }
+
+    /// Goes on with the files or partitions of `location` from where they are `known` to be, and leaves them open.
+    /// Unless it is to `follow` them, it stops where they end now.
+    pub fn resume(location: &Location, known: Known, reading: Reading) -> Self {
+        let (once, location) = (reading.is_once, location.clone());
+        Self::spawn(reading, async move |mut outlet| {
+            outlet.inputs.store(known.next_input, Ordering::Relaxed);
+            match location {
+                Location::Objects(address) => {
+                    crate::connectors::object_store::source::watch(address, known.files, once, outlet).await
+                }
+                #[cfg(feature = "kafka")]
+                Location::Kafka(address) => {
+                    crate::connectors::kafka::source::read(address, known.partitions, outlet).await
+                }
+                _ => {
+                    outlet.reading.follow = true;
+                    crate::connectors::file::source::tail::follow(location.to_string(), known.files, once, outlet).await
+                }
+            }
+        })
+    }
+
+    /// The same events, each written to `log` first. See [`Log::record`].
+    pub fn logged(self, log: Arc<Log>, next: u64, inputs: (Vec<InputId>, u64), reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| log.record(self, next, inputs, outlet))
+    }
+
+    fn spawn<F>(reading: Reading, run: impl FnOnce(Outlet) -> F) -> Self
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let (sender, events) = mpsc::channel(8);
+        let work = run(Outlet { sender: sender.clone(), inputs: Arc::default(), reading });
+        let task = tokio::spawn(async move {
+            if let Err(error) = work.await {
+                let _ = sender.send(Err(error)).await;
+            }
+        });
+        Self { peeked: VecDeque::new(), events, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Event>>> {
+        match self.peeked.pop_front() {
+            Some(event) => Poll::Ready(Some(Ok(event))),
+            None => self.events.poll_recv(cx),
+        }
+    }
+
+    /// Waits for more bytes and shows them. They are still delivered in their turn. It may be cancelled.
+    pub async fn peek(&mut self) -> Result<Option<(InputId, Chunk)>> {
+        while let Some(event) = self.events.recv().await {
+            self.peeked.push_back(event?);
+            if let Some(Event::Data(input, chunk, _)) = self.peeked.back() {
+                return Ok(Some((*input, chunk.clone())));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The sending half of a source.
+#[derive(Clone)]
+pub struct Outlet {
+    pub sender: mpsc::Sender<Result<Event>>,
+    pub inputs: Arc<AtomicU64>,
+    pub reading: Reading,
+}
+
+impl Outlet {
+    pub async fn send(&self, event: Event) -> Result<()> {
+        self.sender.send(Ok(event)).await.map_err(|_| Error::interrupted())
+    }
+
+    pub async fn open(&self, name: &str) -> Result<InputId> {
+        let input = InputId(self.inputs.fetch_add(1, Ordering::Relaxed));
+        self.send(Event::Opened(input, name.into())).await?;
+        Ok(input)
+    }
+
+    pub async fn data(&self, input: InputId, chunk: Chunk) -> Result<()> {
+        self.send(Event::Data(input, chunk, Instant::now())).await
+    }
+}

@@ -1,0 +1,4 @@
+//! Tables of a SQLite database.
+
+pub mod sink;
+pub mod source;

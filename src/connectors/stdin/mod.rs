@@ -1,0 +1,3 @@
+//! Standard input.
+
+pub mod source;
