@@ -12,6 +12,7 @@ mod resume;
 mod runner;
 mod show;
 mod state;
+mod status;
 mod waiting;
 mod widen;
 mod write;

@@ -10,6 +10,7 @@ use tokio::sync::mpsc;
 
 use super::resume::Resume;
 use super::show::text_table;
+use super::status::StatusReporter;
 use super::waiting::PendingQuery;
 use super::write::Write;
 use super::{Access, Session, state};
@@ -23,7 +24,7 @@ use crate::planner::{self, ExplainNode, Running, expand_windows};
 use crate::results::Outlet;
 use crate::secret::hide_secrets;
 use crate::sql::{Emit, Origin, Statement};
-use crate::stream::Job;
+use crate::stream::{Job, JobListener};
 use crate::{Error, Mode, Result, ResultKind, Rows, Script};
 
 /// A job that goes on from its checkpoint has had good rows before, so a few bad ones alone say nothing against it.
@@ -341,7 +342,10 @@ impl Runner {
         let Some(first) = waiting.first().map(|first| first.origin.clone()) else { return Ok(()) };
         let has_end = waiting.iter().all(|query| query.has_end);
         let is_durable = self.resume.is_asked_for() || waiting.iter().any(|query| query.write.is_some());
-        let (mut queries, mut results, mut writes) = (Vec::new(), Vec::new(), Vec::new());
+        let mut queries = Vec::new();
+        let mut results = Vec::new();
+        let mut statuses = Vec::new();
+        let mut writes = Vec::new();
         let stored = self.resume.stored_statements();
         for waiting in waiting {
             let (query, rows) = waiting.query(is_durable, &stored).map_err(|error| waiting.origin.locate(error))?;
@@ -350,6 +354,7 @@ impl Runner {
                 table.takes_changes = query.pipeline.is_changing;
             }
             writes.push(write);
+            statuses.push(query.shown.clone());
             queries.push(query);
             results.extend(rows);
         }
@@ -357,7 +362,12 @@ impl Runner {
         let (session, scratch) = (self.session.clone(), self.session.catalog.lock().scratch());
         let durable =
             self.resume.start(&mut queries, writes, scratch.as_deref()).map_err(|error| first.locate(error))?;
-        let job = session.until_stopped(Job::start(queries, durable, &session.state(), &session.shared)).await;
+        let mut listener: Option<Box<dyn JobListener>> = None;
+        if let Some(board) = session.shared.options.board.clone() {
+            listener = Some(Box::new(StatusReporter::new(board, statuses, session.shared.clone())));
+        }
+        let job =
+            session.until_stopped(Job::start(queries, durable, listener, &session.state(), &session.shared)).await;
         let job = job.map_err(|error| first.locate(error))?;
         for rows in results {
             self.announce(rows).await;

@@ -5,8 +5,9 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use super::Query;
 use super::feed::Feed;
-use super::job::{Query, Running};
+use super::job::RunningQuery;
 use super::statement;
 use super::tree::{BatchLogEntry, whole_result};
 use crate::checkpoint::{Checkpoint, PendingCheckpoint, Recovered, Rejects, START_OVER, StatementRecord, StreamRecord};
@@ -201,7 +202,7 @@ impl CheckpointCoordinator {
     /// Gathers a commit. No micro-batch may be half done, and no commit under way.
     pub(super) fn draft(
         &mut self,
-        queries: &mut [Running],
+        queries: &mut [RunningQuery],
         feeds: &mut [Feed],
         shared: &RuntimeContext,
     ) -> Result<PendingCheckpoint> {
@@ -243,7 +244,7 @@ impl CheckpointCoordinator {
     }
 
     /// The results that replace the open rows of `sink`.
-    fn whole_results(&self, sink: usize, queries: &mut [Running]) -> Result<Changes> {
+    fn whole_results(&self, sink: usize, queries: &mut [RunningQuery]) -> Result<Changes> {
         let mut rows = Vec::new();
         for (_, running) in
             self.statements.iter().zip(queries).filter(|(it, _)| it.sink == Some(sink) && it.is_replaced_whole)
@@ -257,7 +258,7 @@ impl CheckpointCoordinator {
     pub(super) fn add_open_rows(
         &mut self,
         draft: &mut PendingCheckpoint,
-        queries: &mut [Running],
+        queries: &mut [RunningQuery],
         shared: &RuntimeContext,
     ) -> Result<()> {
         for (place, output) in draft.outputs.iter_mut().enumerate() {

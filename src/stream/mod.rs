@@ -3,9 +3,12 @@
 pub mod durable;
 pub mod feed;
 pub mod job;
+mod listener;
+mod query;
 pub mod statement;
 pub mod tree;
-pub mod watch;
 
 pub use durable::CheckpointCoordinator;
-pub use job::{Job, Query};
+pub use job::Job;
+pub use listener::{JobListener, JobView};
+pub use query::Query;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Query;
-use super::streams::BranchPlace;
+use super::streams::BranchId;
 use crate::operators::Obstacle;
 use crate::stream::feed::Feed;
 
@@ -47,11 +47,11 @@ impl Stall {
     }
 
     /// Says what `query` waits for, if it has done so for long and the user has not just been told.
-    pub fn report(&mut self, query: &Query, places: &[BranchPlace], feeds: &[Feed]) {
+    pub fn report(&mut self, query: &Query, ids: &[BranchId], feeds: &[Feed]) {
         if self.since.take_if(|since| since.elapsed() >= MAX_SILENCE).is_none() {
             return;
         }
-        let Some((cause, what)) = awaited(query, places, feeds) else { return };
+        let Some((cause, what)) = awaited(query, ids, feeds) else { return };
         if self.said.get(&cause).is_some_and(|at| cause == Cause::Usual || at.elapsed() < REPEAT_AFTER) {
             return;
         }
@@ -69,14 +69,14 @@ fn shown(time: i64) -> String {
 }
 
 /// `None` if the query only waits for files that are being read to their end.
-fn awaited(query: &Query, places: &[BranchPlace], feeds: &[Feed]) -> Option<(Cause, String)> {
-    let relying = query.pipeline.branches.iter().zip(places).filter(|(branch, _)| branch.watermark_column().is_some());
-    let watermarks = relying.map(|(branch, place)| (feeds[place.feed].watermark(branch), &feeds[place.feed]));
+fn awaited(query: &Query, ids: &[BranchId], feeds: &[Feed]) -> Option<(Cause, String)> {
+    let relying = query.pipeline.branches.iter().zip(ids).filter(|(branch, _)| branch.watermark_column().is_some());
+    let watermarks = relying.map(|(branch, id)| (feeds[id.feed].watermark(branch), &feeds[id.feed]));
     let Some((watermark, feed)) = watermarks.min_by_key(|(watermark, _)| *watermark) else {
         if query.pipeline.follows_clock {
             return Some((Cause::Usual, "the wall clock to pass its rows' window".to_owned()));
         }
-        let is_live = places.iter().any(|place| !feeds[place.feed].table.options.location.has_files());
+        let is_live = ids.iter().any(|id| !feeds[id.feed].table.options.location.has_files());
         return is_live.then(|| (Cause::Usual, "the end of its input; EMIT CHANGES gives rows before that".to_owned()));
     };
     let stream = &feed.table.name;

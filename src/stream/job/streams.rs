@@ -18,7 +18,7 @@ pub struct Stream {
 
 /// Where a branch of a query gets its rows.
 #[derive(Clone, Copy)]
-pub struct BranchPlace {
+pub struct BranchId {
     pub feed: usize,
     /// Among the branches on that stream.
     pub branch: usize,
@@ -41,13 +41,13 @@ fn has_one_reader(location: &Location) -> bool {
     matches!(location, Location::Stdin | Location::Listen(_)) || matches!(location, Location::Files(it) if is_pipe(it))
 }
 
-/// Sorts the branches of `queries` by stream. Gives the streams, and for each query the places of its branches.
-pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, Vec<Vec<BranchPlace>>)> {
+/// Sorts the branches of `queries` by stream. Gives the streams, and for each query the ids of its branches.
+pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, Vec<Vec<BranchId>>)> {
     let mut streams: Vec<Stream> = Vec::new();
-    let mut places = Vec::new();
+    let mut ids = Vec::new();
     for (number, query) in queries.iter().enumerate() {
         let branches = &query.pipeline.branches;
-        let mut own_places = Vec::new();
+        let mut own_ids = Vec::new();
         for branch in branches {
             let relies = branches.iter().any(|it| it.table == branch.table && it.watermark_column().is_some());
             // A stream has one watermark, and so its time can be read in only one zone.
@@ -65,17 +65,17 @@ pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, V
             if relies {
                 stream.table = branch.table.clone();
             }
-            own_places.push(BranchPlace { feed, branch: stream.branches.len() });
+            own_ids.push(BranchId { feed, branch: stream.branches.len() });
             stream.branches.push(Branch { query: number, ..branch.clone() });
         }
-        places.push(own_places);
+        ids.push(own_ids);
     }
     for (plan, _) in queries.iter().flat_map(|query| &query.pipeline.tables) {
         for relation in planner::relations(plan)? {
             streams.iter().try_for_each(|stream| check_one_reader(&stream.table, &relation.table))?;
         }
     }
-    Ok((streams, places))
+    Ok((streams, ids))
 }
 
 /// Fails unless `second` can be read beside `first`, with a source of its own.
@@ -109,11 +109,11 @@ fn check_one_reader(first: &Table, second: &Table) -> Result<()> {
 }
 
 /// Moves the watermark of each quiet stream of a query on with those of its other streams. Says whether any moved.
-pub fn release_quiet(feeds: &mut [Feed], branches: &[Branch], places: &[BranchPlace]) -> bool {
-    let awaited = || branches.iter().zip(places).filter(|(branch, _)| branch.watermark_column().is_some());
+pub fn release_quiet(feeds: &mut [Feed], branches: &[Branch], ids: &[BranchId]) -> bool {
+    let awaited = || branches.iter().zip(ids).filter(|(branch, _)| branch.watermark_column().is_some());
     let Some((first, _)) = awaited().next() else { return false };
     let streams = &first.awaited_streams;
-    let clocks = || awaited().filter_map(|(_, place)| feeds[place.feed].clock());
+    let clocks = || awaited().filter_map(|(_, id)| feeds[id.feed].clock());
     let watermarks = |is_quiet: bool| {
         let alike = clocks().filter(move |clock| clock.is_quiet() == is_quiet);
         alike.map(|clock| clock.watermark().max(clock.floor(streams)))
@@ -124,8 +124,8 @@ pub fn release_quiet(feeds: &mut [Feed], branches: &[Branch], places: &[BranchPl
         None => return false,
     };
     let mut has_moved = false;
-    for (_, place) in awaited() {
-        if let Some(clock) = feeds[place.feed].clock_mut()
+    for (_, id) in awaited() {
+        if let Some(clock) = feeds[id.feed].clock_mut()
             && clock.is_quiet()
         {
             has_moved |= clock.raise_floor(streams, floor);

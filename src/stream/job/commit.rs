@@ -1,0 +1,63 @@
+//! The points in a job's loop at which it takes a checkpoint.
+
+use std::future::poll_fn;
+
+use super::Job;
+use crate::Result;
+
+impl Job {
+    pub(super) fn is_checkpoint_due(&self) -> bool {
+        self.coordinator.as_ref().is_some_and(|coordinator| coordinator.is_due(&self.context))
+    }
+
+    /// Whether every row has gone somewhere. A job that only prints must not commit rows that nobody read.
+    pub(super) fn has_delivered_all(&self) -> bool {
+        let mut queries = self.queries.iter().map(|running| &running.query);
+        queries.any(|query| query.sink.is_some() || query.outlet.is_some() || query.is_finished())
+    }
+
+    /// Starts a checkpoint, once the one before it is complete. It is written beside the loop.
+    pub(super) async fn checkpoint(&mut self) -> Result<()> {
+        let Some(coordinator) = &mut self.coordinator else { return Ok(()) };
+        coordinator.settle().await?;
+        let pending = coordinator.draft(&mut self.queries, &mut self.feeds, &self.context)?;
+        coordinator.begin(pending);
+        Ok(())
+    }
+
+    /// Starts the last checkpoint of a run.
+    ///
+    /// The next run may bring more rows, so the stored state is that from before the end of the input. The rows that
+    /// the end itself gives, such as those of open windows, are written too, and the next run replaces them.
+    pub(super) async fn last_checkpoint(&mut self, was_stopped: bool) -> Result<()> {
+        self.tick(|_| false);
+        self.run_micro_batch().await?;
+        if !self.has_delivered_all() {
+            return Ok(());
+        }
+        let Some(coordinator) = &mut self.coordinator else { return Ok(()) };
+        coordinator.settle().await?;
+        let mut pending = coordinator.draft(&mut self.queries, &mut self.feeds, &self.context)?;
+        if !was_stopped && self.has_input_ended() {
+            self.read_unterminated_lines().await?;
+            self.run_final_micro_batch().await?;
+            if let Some(coordinator) = &mut self.coordinator {
+                coordinator.add_open_rows(&mut pending, &mut self.queries, &self.context)?;
+            }
+        }
+        if let Some(coordinator) = &mut self.coordinator {
+            coordinator.begin(pending);
+        }
+        Ok(())
+    }
+
+    async fn read_unterminated_lines(&mut self) -> Result<()> {
+        for feed in 0..self.feeds.len() {
+            self.feeds[feed].intake.finish_lines();
+            while let Some(item) = poll_fn(|cx| self.feeds[feed].intake.poll_next(cx)).await {
+                self.absorb(feed, item?)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! How a running job is observed from outside, as by the dashboard.
+
+use datafusion::arrow::array::RecordBatch;
+use tokio::time::Instant;
+
+use super::feed::Feed;
+use super::job::RunningQuery;
+use super::tree::{open_rows, sizes, whole_result};
+use crate::Result;
+use crate::observe::StreamFigures;
+use crate::operators::Changes;
+use crate::planner::StepFigures;
+
+/// Hears what a job does. Queries are numbered in the order in which the job was given them.
+///
+/// The job calls it on its own thread, and reads no input meanwhile, so every call must be short.
+/// An error from a call ends the job.
+pub trait JobListener: Send {
+    /// Called once, before the first micro-batch.
+    fn on_start(&mut self, job: &mut JobView) -> Result<()>;
+
+    /// Called with what each micro-batch changed in each query's result, even if that is nothing.
+    fn on_changes(&mut self, query: usize, changes: &Changes, had_input: bool) -> Result<()>;
+
+    /// When the job should next call [`Self::inspect`]. The job wakes for it if no input comes.
+    fn next_inspection(&self) -> Instant;
+
+    /// Called between two micro-batches.
+    fn inspect(&mut self, job: &mut JobView) -> Result<()>;
+
+    /// Called once, when the job has ended. The state of a job that has failed may be half updated.
+    fn on_end(&mut self, job: &mut JobView, has_succeeded: bool) -> Result<()>;
+}
+
+/// What a [`JobListener`] can read of a job.
+pub struct JobView<'a> {
+    pub(super) queries: &'a mut [RunningQuery],
+    pub(super) feeds: &'a [Feed],
+    /// When this run last completed a checkpoint, in microseconds since 1970.
+    pub checkpoint_at: Option<i64>,
+}
+
+impl JobView<'_> {
+    /// The size of all operators' state. This walks all of it.
+    pub fn state_bytes(&self) -> usize {
+        let operators = self.queries.iter().flat_map(|running| sizes(&running.query.pipeline.root));
+        operators.map(|(size, _)| size).sum()
+    }
+
+    pub fn stream_metrics(&self) -> Vec<StreamFigures> {
+        self.feeds.iter().map(Feed::figures).collect()
+    }
+
+    pub fn pipeline_metrics(&self, query: usize) -> StepFigures {
+        self.queries[query].query.pipeline.outline.figures()
+    }
+
+    /// Whether the query may retract rows.
+    pub fn is_updating(&self, query: usize) -> bool {
+        self.queries[query].query.pipeline.is_changing
+    }
+
+    /// Whether the query's operators hold its whole result, so that [`Self::current_result`] can give it.
+    pub fn holds_result(&mut self, query: usize) -> Result<bool> {
+        Ok(whole_result(&mut self.queries[query].query.pipeline.root, false)?.is_some())
+    }
+
+    pub fn current_result(&mut self, query: usize) -> Result<Vec<RecordBatch>> {
+        Ok(whole_result(&mut self.queries[query].query.pipeline.root, true)?.unwrap_or_default())
+    }
+
+    /// The rows of the query's windows that have not closed, as they stand.
+    pub fn open_rows(&mut self, query: usize) -> Result<Vec<RecordBatch>> {
+        open_rows(&mut self.queries[query].query.pipeline.root)
+    }
+}

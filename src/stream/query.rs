@@ -1,0 +1,38 @@
+//! A streaming query, as it is handed to a job.
+
+use std::sync::Arc;
+
+use super::tree::is_done;
+use crate::connectors::sink::Destination;
+use crate::observe::ShownQuery;
+use crate::planner::Pipeline;
+use crate::results::Outlet;
+
+/// A streaming query, and where its rows go.
+pub struct Query {
+    pub pipeline: Pipeline,
+    /// `None` if it writes a table, or nobody reads any more.
+    pub outlet: Option<Outlet>,
+    /// The number that the checkpoint has for its table, and where that is.
+    pub sink: Option<(usize, Destination)>,
+    /// What its state means.
+    pub meaning: Vec<String>,
+    /// A checksum of its text.
+    pub wording: u32,
+    pub zone: String,
+    /// What rejects and messages call it.
+    pub label: Arc<str>,
+    pub shown: ShownQuery,
+}
+
+impl Query {
+    /// Whether it has given all its rows, as when a `LIMIT` is reached.
+    pub fn is_finished(&self) -> bool {
+        is_done(&self.pipeline.root)
+    }
+
+    /// Whether a reader or a table still waits for its rows.
+    pub fn is_wanted(&self) -> bool {
+        self.outlet.is_some() || (self.sink.is_some() && !self.is_finished())
+    }
+}
