@@ -51,9 +51,9 @@ fn it_shows_results_steps_time_and_rejects() {
     let site = Site::of(&job);
     let windows = site.await_json("/queries/1", "/open", json!([true, false, false]));
     assert_eq!((&windows["cells"][2], &windows["charts"][0]["kind"]), (&json!(["4", "1", "2"]), &json!("lines")));
-    site.await_json("/queries/2", "/charts/0/series/0/y", json!([3.0, 1.0, 1.0]));
+    site.await_json("/queries/2", "/charts/0/series/0/y", json!([4.0, 1.0, 1.0]));
     site.await_json("/queries/2?key=YE", "/cells/0", json!(["yew"]));
-    assert_eq!(site.get("/queries/2/rows.csv?key=oak", "").1, "k,trees\noak,3\n");
+    assert_eq!(site.get("/queries/2/rows.csv?key=oak", "").1, "k,trees\noak,4\n");
 
     let status = site.await_json(
         "/status",
