@@ -149,6 +149,49 @@ fn a_connection_for_each_row_closes_windows() {
 }
 
 #[test]
+fn senders_that_connect_while_the_job_is_paused_make_each_other_no_row_late() {
+    let folder = Folder::new();
+    let job = folder.job(&minutes("tcp-listen://127.0.0.1:0", TUMBLE), &[]);
+    let address = job.await_notice("listening on ");
+    let job = job.signal(Signal::SIGSTOP);
+    // The first to be read has the latest rows.
+    for start in [120, 60, 0].into_iter().flat_map(|start| [start; 50]) {
+        write!(TcpStream::connect(&address).unwrap(), "{start},1\n{},0\n", start + 10).unwrap();
+    }
+    let job = job.signal(Signal::SIGCONT);
+    let mut last = TcpStream::connect(&address).unwrap();
+    last.write_all(b"300,0\n301,0\n").unwrap();
+    job.await_rows(&["0,50", "120,50", "60,50"]);
+}
+
+#[test]
+fn the_senders_of_the_last_run_are_waited_for() {
+    let folder = Folder::new();
+    let sql = minutes("tcp-listen://127.0.0.1:0", TUMBLE);
+    let connect = |address: &str, rows: &str| {
+        let mut sender = TcpStream::connect(address).unwrap();
+        sender.write_all(rows.as_bytes()).unwrap();
+        sender
+    };
+    let job = folder.job(&sql, &["--state", "state"]);
+    let address = job.await_notice("listening on ");
+    let mut senders = [connect(&address, ""), connect(&address, ",0\n")];
+    // Senders are accepted in order, so both are known once the second's row is rejected.
+    job.await_notice("bad row");
+    senders.iter_mut().for_each(|sender| sender.write_all(b"1,1\n70,0\n").unwrap());
+    job.await_rows(&["0,2"]);
+    job.signal(Signal::SIGTERM).exits(0);
+
+    let job = folder.job(&sql, &["--state", "state"]);
+    let address = job.await_notice("listening on ");
+    let mut first = connect(&address, "71,1\n200,0\n");
+    first.shutdown(Shutdown::Write).unwrap();
+    first.read_to_end(&mut Vec::new()).unwrap();
+    let _second = connect(&address, "72,2\n200,0\n");
+    job.await_rows(&["60,3"]);
+}
+
+#[test]
 fn a_quiet_stream_holds_back_no_other_and_its_own_query_goes_on() {
     let folder = Folder::new();
     let stream = |name, more| {

@@ -1,14 +1,16 @@
 //! TCP feeds, connected to or listened for.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use futures::FutureExt;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::chunk::Gatherer;
 use super::{Ending, Event, InputId, Outlet};
@@ -29,6 +31,9 @@ const LISTEN_BACKLOG: i32 = 4096;
 
 /// How often a listener says that it holds senders back.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How long a sender's first line may lack its end before the user is told.
+const MAX_SILENCE: Duration = Duration::from_secs(8);
 
 /// A permit for each sender that may be connected, shared by all listeners.
 static SENDER_SLOTS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(max_senders()));
@@ -57,7 +62,8 @@ pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
                 if announced {
                     tracing::info!("connected to {name}");
                 }
-                let closed = receive(stream, &name, &outlet).await?;
+                let input = announce(&name, &outlet).await?;
+                let closed = receive(stream, input, &name, &outlet).await?;
                 if !outlet.reading.follow {
                     let cut_off = |error| Err(Error::io(format_args!("read {name} to its end"), error));
                     return closed.failure.map_or(Ok(()), cut_off);
@@ -114,20 +120,14 @@ pub async fn listen(address: String, outlet: Outlet) -> Result<()> {
             next_warning = Instant::now() + WARNING_INTERVAL;
         }
         let may_end = !outlet.reading.follow && senders.is_empty();
-        let accept = async { (SENDER_SLOTS.acquire().await, listener.accept().await) };
         tokio::select! {
             biased;
             Some(done) = senders.join_next() => received |= done??,
-            (slot, accepted) = accept => match accepted {
-                Ok((stream, peer)) => {
-                    let outlet = outlet.clone();
-                    senders.spawn(async move {
-                        let name = format!("tcp://{peer}");
-                        let closed = receive(stream, &name, &outlet).await?;
-                        drop(slot);
-                        closed.warn_if_lost(&name);
-                        Ok::<_, Error>(closed.has_sent)
-                    });
+            accepted = accept(&listener) => match accepted {
+                Ok(first) => {
+                    for sender in announce_waiting(first, &listener, &outlet).await? {
+                        senders.spawn(sender);
+                    }
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a sender on {address}: {error}");
@@ -143,14 +143,56 @@ pub async fn listen(address: String, outlet: Outlet) -> Result<()> {
     }
 }
 
-/// Reads one connection to its end.
-async fn receive(stream: TcpStream, name: &str, outlet: &Outlet) -> Result<Closed> {
-    // This fails only on a socket that is already dead, which the first read reports.
-    let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
+/// A sender's connection, its address, and its place under the limit.
+type Accepted = (TcpStream, SocketAddr, SemaphorePermit<'static>);
+
+async fn accept(listener: &TcpListener) -> io::Result<Accepted> {
+    let slot = SENDER_SLOTS.acquire().await.map_err(io::Error::other)?;
+    let (stream, peer) = listener.accept().await?;
+    Ok((stream, peer, slot))
+}
+
+/// Announces the `first` sender and all that wait behind it. Gives the work of reading each, which says whether it sent.
+///
+/// None is read until all are announced. After a pause each has a backlog, and the first would make the others' late.
+async fn announce_waiting(
+    first: Accepted,
+    listener: &TcpListener,
+    outlet: &Outlet,
+) -> Result<Vec<impl Future<Output = Result<bool>> + use<>>> {
+    let mut senders = Vec::new();
+    let mut next = Some(first);
+    while let Some((stream, peer, slot)) = next.take() {
+        let name = format!("tcp://{peer}");
+        let input = announce(&name, outlet).await?;
+        let outlet = outlet.clone();
+        senders.push(async move {
+            let closed = receive(stream, input, &name, &outlet).await?;
+            drop(slot);
+            closed.warn_if_lost(&name);
+            Ok::<_, Error>(closed.has_sent)
+        });
+        if senders.len() <= LISTEN_BACKLOG as usize {
+            // Unconstrained, since tokio's budget for a task would make a waiting sender look like none.
+            next = tokio::task::coop::unconstrained(accept(listener)).now_or_never().and_then(io::Result::ok);
+        }
+    }
+    Ok(senders)
+}
+
+/// Makes a connection known as an input, which holds the watermark from now on.
+async fn announce(name: &str, outlet: &Outlet) -> Result<InputId> {
     let input = outlet.open(name).await?;
     outlet.send(Event::CaughtUp(input)).await?;
+    Ok(input)
+}
+
+/// Reads one connection to its end.
+async fn receive(stream: TcpStream, input: InputId, name: &str, outlet: &Outlet) -> Result<Closed> {
+    // This fails only on a socket that is already dead, which the first read reports.
+    let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
     let mut gatherer = Gatherer::new(outlet.reading.cut.clone());
-    let closed = forward(&stream, &mut gatherer, input, outlet).await?;
+    let closed = forward(&stream, &mut gatherer, input, name, outlet).await?;
     if let Some(chunk) = gatherer.take_rest() {
         outlet.data(input, chunk).await?;
     }
@@ -160,9 +202,23 @@ async fn receive(stream: TcpStream, name: &str, outlet: &Outlet) -> Result<Close
 }
 
 /// Passes on the records of `stream` until it closes.
-async fn forward(stream: &TcpStream, gatherer: &mut Gatherer, input: InputId, outlet: &Outlet) -> Result<Closed> {
+async fn forward(
+    stream: &TcpStream,
+    gatherer: &mut Gatherer,
+    input: InputId,
+    name: &str,
+    outlet: &Outlet,
+) -> Result<Closed> {
     let mut last_read = 0;
+    // Set from the first byte until the first line end.
+    let mut line_end_due = None;
     let failure = loop {
+        if let Some(due) = line_end_due
+            && timeout_at(due, stream.readable()).await.is_err()
+        {
+            tracing::warn!("waiting for {name} to end its first line; a row is read only once it has a line end");
+            line_end_due = None;
+        }
         if let Err(error) = stream.readable().await {
             break Some(error);
         }
@@ -171,6 +227,9 @@ async fn forward(stream: &TcpStream, gatherer: &mut Gatherer, input: InputId, ou
         let chunk = match stream.try_read_buf(gatherer.room(last_read)) {
             Ok(0) => break None,
             Ok(count) => {
+                if last_read == 0 {
+                    line_end_due = Some(Instant::now() + MAX_SILENCE);
+                }
                 last_read = count;
                 gatherer.take_records(count)
             }
@@ -178,6 +237,7 @@ async fn forward(stream: &TcpStream, gatherer: &mut Gatherer, input: InputId, ou
             Err(error) => break Some(error),
         };
         if let Some(chunk) = chunk {
+            line_end_due = None;
             permit.send(Ok(Event::Data(input, chunk, std::time::Instant::now())));
         }
     };

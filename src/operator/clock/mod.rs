@@ -5,6 +5,8 @@
 //! - A *quiet* one has had nothing for a while. Only time in which the job was listening counts towards that, so a
 //!   pause of the job makes no input quiet.
 //! - One whose times are all *stray*: so far ahead that they are taken to come from a wrong clock.
+//!
+//! Senders hold it even before they are known: those that connected during a pause, and those that a restart cut off.
 
 mod input;
 #[cfg(test)]
@@ -31,6 +33,9 @@ const RECHECK_TIME: i64 = SECOND / 5;
 
 /// How far ahead of the wall clock a time may be, and not be stray.
 const MAX_SKEW: i64 = 15 * 60 * SECOND;
+
+/// A time this far behind the watermark is taken to come from a clock that was reset, as to 1970.
+const MAX_LAG: i64 = 365 * DAY;
 
 /// How long a new stream must give only stray times, before it is taken to be ahead as a whole.
 const NEW_STREAM_DOUBT: i64 = 5 * SECOND;
@@ -113,6 +118,9 @@ struct Recheck {
     since: i64,
     /// A stream that is never idle has given each input its turn after this many more events.
     events_left: usize,
+    /// For this many more events, the watermark waits for senders that connected during the gap. A further gap does not
+    /// start it again, so that the watermark of a job that is always slow still moves.
+    held_events_left: usize,
 }
 
 /// Why a stream's watermark is no further on.
@@ -121,6 +129,8 @@ pub enum Obstacle<K> {
     NoRows,
     /// Its latest times are ahead of the wall clock, as this one is.
     StrayTimes(i64),
+    /// This many of the senders that were connected when the last run ended have not come back.
+    AbsentSenders(usize),
     /// This input is behind the others.
     Input(K),
     /// It has had no later row.
@@ -149,11 +159,14 @@ pub struct StreamClock<K> {
     floors: BTreeMap<String, i64>,
     /// The wall clock when the job last listened. Quiet time is measured up to here.
     listened_at: i64,
-    /// When the last believable row came. This and the next two move on with each gap in listening.
+    /// When the last believable row came. This and the next three move on with each gap in listening.
     last_row_at: i64,
     /// The same, or when this run began if it has had none.
     idle_since: i64,
     last_event_at: i64,
+    started_at: i64,
+    /// How many more senders must connect, to be as many as the last run left.
+    absent_senders: usize,
     /// Whether the source has said, in this run, which inputs have rows waiting.
     has_looked: bool,
     recheck: Option<Recheck>,
@@ -178,6 +191,8 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
             last_row_at: now,
             idle_since: now,
             last_event_at: now,
+            started_at: now,
+            absent_senders: 0,
             has_looked: kind == InputKind::Senders,
             recheck: None,
         }
@@ -247,6 +262,17 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
         }
     }
 
+    /// Holds the watermark until `count` senders have connected, or for as long as it takes an input to be quiet.
+    ///
+    /// Senders come back one by one after a restart, each with the rows that it could not send meanwhile.
+    pub fn await_senders(&mut self, count: usize) {
+        self.absent_senders = count;
+    }
+
+    fn has_absent_senders(&self) -> bool {
+        self.absent_senders > 0 && !self.has_had_nothing(self.started_at)
+    }
+
     fn insert(&mut self, input: K, clock: InputClock) {
         self.remove(&input);
         self.behind += usize::from(clock.is_behind());
@@ -276,9 +302,12 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
             *time += gap;
         }
         self.last_event_at += gap;
+        self.started_at += gap;
         // Files need none: all that have grown are announced before any is read.
         if self.kind != InputKind::Files {
-            self.recheck = Some(Recheck { since: now, events_left: 4 * self.inputs.len() + 64 });
+            let events_left = 4 * self.inputs.len() + 64;
+            let held_events_left = self.recheck.map_or(events_left, |recheck| recheck.held_events_left);
+            self.recheck = Some(Recheck { since: now, events_left, held_events_left });
         }
     }
 
@@ -288,6 +317,7 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
         self.last_event_at = self.listened_at;
         if let Some(recheck) = &mut self.recheck {
             recheck.events_left -= 1;
+            recheck.held_events_left = recheck.held_events_left.saturating_sub(1);
         }
         self.recheck.take_if(|recheck| recheck.events_left == 0);
     }
@@ -297,6 +327,7 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
         if self.kind == InputKind::Senders && self.newest > i64::MIN {
             clock.expected_until = Some(self.newest.saturating_add(MAX_STEP));
         }
+        self.absent_senders = self.absent_senders.saturating_sub(1);
         self.insert(input, clock);
         self.let_go_of_a_reading();
     }
@@ -384,9 +415,15 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
             believed_until = row + 1;
         }
         clock.progress = progress;
-        if believed_until > 0 {
-            clock.rows += believed_until;
+        clock.rows += believed_until;
+        // Rows from a clock that was reset do not keep their input from being quiet.
+        let reset_rows = behind.iter().filter(|&&(row, watermark)| watermark.saturating_sub(times[row]) > MAX_LAG);
+        if believed_until > reset_rows.count() {
             self.note_believable_rows(&mut clock);
+        }
+        // A sender may leave its connection open after its one row.
+        if self.kind == InputKind::Senders && clock.has_one_row() && !clock.is_skewed() {
+            self.vouch(&mut clock);
         }
         for &time in times[believed_until..].iter().filter(|&&time| time < i64::MAX) {
             let first = Strays { since: now, first: time, rows: 0, progress: Progress::default() };
@@ -419,12 +456,19 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
         }
     }
 
+    /// Whether the strays, which began at `first`, are a burst from another input beside ones that are punctual.
+    fn are_strays_an_intrusion(&self, first: i64) -> bool {
+        let has_punctual_inputs = self.newest > i64::MIN && self.listened_at - self.last_row_at < QUIET_LIMIT;
+        let carries_on = first.saturating_sub(self.newest) <= MAX_SKEW;
+        has_punctual_inputs && !carries_on && self.inputs.values().all(|it| it.stray.is_none() || it.has_only_strays())
+    }
+
     /// Believes the stray times, once there have been no others for so long that the whole feed must be ahead.
     fn judge_strays(&mut self, now: i64) {
         let Some(Strays { since, first, rows, progress }) = self.strays else { return };
         let time = progress.newest;
         let is_near = time <= self.newest.max(now).saturating_add(DAY);
-        let is_whole_feed = if is_near && rows >= MANY_ROWS {
+        let is_whole_feed = if is_near && rows >= MANY_ROWS && !self.are_strays_an_intrusion(first) {
             true
         } else if self.newest == i64::MIN {
             let has_moved_on = time.saturating_sub(first) >= 60 * SECOND || self.idle_timeout.is_some();
@@ -509,7 +553,9 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
     }
 
     pub fn advance(&mut self) {
-        if self.unread > 0 {
+        let may_have_unknown_senders =
+            self.kind == InputKind::Senders && self.recheck.is_some_and(|recheck| recheck.held_events_left > 0);
+        if self.unread > 0 || may_have_unknown_senders || self.has_absent_senders() {
             return;
         }
         let time = match self.slowest() {
@@ -523,6 +569,7 @@ impl<K: Clone + Eq + Hash> StreamClock<K> {
     pub fn obstacle(&self) -> Obstacle<&K> {
         match (self.strays, self.slowest()) {
             (Some(strays), _) if self.listened_at - self.last_row_at > SECOND => Obstacle::StrayTimes(strays.first),
+            _ if self.has_absent_senders() => Obstacle::AbsentSenders(self.absent_senders),
             (_, Some((input, time))) if time.saturating_add(SECOND) < self.newest => Obstacle::Input(input),
             _ if self.brief_inputs.previous == i64::MIN && self.inputs.values().all(|clock| clock.rows == 0) => {
                 Obstacle::NoRows

@@ -78,8 +78,83 @@ fn a_pause_of_the_job_makes_no_input_quiet() {
         rig.now += 10 * QUIET_LIMIT;
         rig.clock.tick(rig.now);
         assert_eq!(rig.send(1, &[2, 50, 100]) + rig.send(2, &[2, 50, 90]), 0);
+        rig.listen_for(SECOND);
         assert_eq!(rig.clock.watermark(), 90);
     }
+}
+
+#[test]
+fn senders_that_connect_during_a_pause_are_waited_for() {
+    let mut rig = Rig::new(InputKind::Senders, None);
+    rig.connect(1);
+    rig.send(1, &[0, 1]);
+    rig.now += 10 * SECOND;
+    rig.send(1, &[2, 100]);
+    rig.connect(2);
+    assert_eq!(rig.send(2, &[2, 90]), 0);
+    rig.listen_for(SECOND);
+    assert_eq!(rig.clock.watermark(), 90);
+}
+
+#[test]
+fn the_watermark_of_a_job_that_is_always_slow_still_moves() {
+    let mut rig = Rig::new(InputKind::Senders, None);
+    rig.connect(1);
+    for time in 0..=100 {
+        rig.now += SECOND;
+        rig.send(1, &[time]);
+    }
+    assert_eq!(rig.clock.watermark(), 100);
+}
+
+#[test]
+fn a_sender_that_does_not_come_back_is_waited_for_until_it_is_quiet() {
+    let mut rig = Rig::new(InputKind::Senders, None);
+    rig.clock.await_senders(2);
+    rig.connect(1);
+    rig.listen_for(QUIET_LIMIT - SECOND);
+    rig.send(1, &[1, 2]);
+    assert_eq!((rig.clock.watermark(), rig.clock.obstacle()), (i64::MIN, Obstacle::AbsentSenders(1)));
+    rig.listen_for(2 * SECOND);
+    assert_eq!(rig.clock.watermark(), 2);
+}
+
+#[test]
+fn a_sender_whose_clock_was_reset_lets_go() {
+    let mut rig = Rig::new(InputKind::Senders, None);
+    for input in [1, 2] {
+        rig.connect(input);
+        rig.send(input, &[START, START]);
+    }
+    for second in 0..32 {
+        rig.listen_for(SECOND);
+        rig.send(1, &[second * SECOND]);
+        rig.send(2, &[rig.now]);
+    }
+    assert_eq!(rig.clock.watermark(), rig.now);
+}
+
+#[test]
+fn a_burst_from_the_future_is_not_the_whole_feed() {
+    let mut rig = Rig::new(InputKind::Senders, None);
+    rig.connect(1);
+    rig.send(1, &[START, START]);
+    rig.connect(2);
+    rig.send(2, &[START + 8 * HOUR; 2 * MANY_ROWS]);
+    rig.clock.end(&1);
+    rig.connect(3);
+    assert_eq!(rig.send(3, &[START + 1]), 0);
+}
+
+#[test]
+fn connections_that_stay_open_after_their_one_row_move_time() {
+    let mut rig = Rig::new(InputKind::Senders, None);
+    for input in 0..40 {
+        rig.listen_for(SECOND);
+        rig.connect(input);
+        rig.send(input, &[rig.now]);
+    }
+    assert_eq!(rig.clock.watermark(), rig.now - QUIET_LIMIT + SECOND);
 }
 
 #[test]

@@ -36,7 +36,11 @@ pub type FeedItem = Item<<QueryInputs as Work>::Output>;
 /// The watermark of a stream, and the column that it follows.
 struct EventTime {
     clock: StreamClock<InputId>,
-    column: ColumnSubset,
+    /// The columns that all queries which wait on the watermark read. A row that is bad in one of these is of no use
+    /// to any of them, and its time does not count.
+    columns: ColumnSubset,
+    /// The place of the watermark's column among those.
+    place: usize,
 }
 
 pub struct Feed {
@@ -107,11 +111,13 @@ impl Feed {
         let reader = new_reader(ScanPlan::new(&table, &columns, &[], props)?);
         let decoding = Decoding { reader: &reader, columns: &columns, new_reader: &new_reader, props };
         let by_query = branches.chunk_by(|one, other| one.query == other.query && one.table == other.table);
-        let queries = by_query.map(|branches| QueryInput::new(branches, &decoding)).collect::<Result<_>>()?;
+        let queries = by_query.clone().map(|branches| QueryInput::new(branches, &decoding)).collect::<Result<_>>()?;
         let queries = Arc::new(QueryInputs(queries));
         let mut event_time = None;
+        let waiting = by_query.filter(|branches| branches.iter().any(|branch| branch.watermark_column().is_some()));
+        let read_by_each = waiting.map(|branches| branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>());
         if let Some(watermark) = table.watermark
-            && branches.iter().any(|branch| branch.watermark_column().is_some())
+            && let Some(read_by_all) = read_by_each.reduce(|one, other| &one & &other)
         {
             event_time = Some(EventTime {
                 clock: StreamClock::new(
@@ -120,7 +126,8 @@ impl Feed {
                     options.idle_timeout,
                     types::now(),
                 ),
-                column: ColumnSubset::new(&table, &[watermark.column], &decoding)?,
+                place: read_by_all.range(..watermark.column).count(),
+                columns: ColumnSubset::new(&table, &Vec::from_iter(read_by_all), &decoding)?,
             });
         }
         let reading = reading(options, reader.stored_names(), follow);
@@ -160,8 +167,12 @@ impl Feed {
         self.inputs.extend(known.iter().map(|(id, _)| *id));
         (self.next_input, self.has_caught_up, self.is_durable) = (stream.next_input, stream.has_caught_up, true);
         let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
+        let has_senders = input_kind(&self.table.options.location) == InputKind::Senders;
         if let Some(clock) = self.clock_mut() {
             clock.restore(stream.clock, clocks);
+            if has_senders {
+                clock.await_senders(connections_to_come(known.len(), &backlog));
+            }
         }
         self.intake.restore(
             known.into_iter().map(|(id, it)| (id, it.state)).collect(),
@@ -279,13 +290,13 @@ impl Feed {
 
     /// Moves the watermark on with the times in `chunk`, and gives the rows that were behind it.
     fn observe_times(&mut self, chunk: &Chunk) -> Result<Vec<Behind>> {
-        let Some(EventTime { clock, column }) = &mut self.event_time else { return Ok(Vec::new()) };
-        let own = column.decode_again(chunk)?;
+        let Some(EventTime { clock, columns, place }) = &mut self.event_time else { return Ok(Vec::new()) };
+        let own = columns.decode_again(chunk)?;
         let (batch, spans) = match &own {
             Some(own) => (own.batch.clone(), &own.spans),
-            None => (column.of_shared(chunk)?, &chunk.spans),
+            None => (columns.of_shared(chunk)?, &chunk.spans),
         };
-        let behind = clock.observe(&chunk.input, &times(&batch, 0), types::now());
+        let behind = clock.observe(&chunk.input, &times(&batch, *place), types::now());
         Ok(behind.into_iter().map(|(row, watermark)| Behind { start: spans[row].start, watermark }).collect())
     }
 
@@ -300,10 +311,6 @@ impl Feed {
                 "{}: {surprise}, unlike the rows that its columns were inferred from; declare them",
                 chunk.name
             );
-        }
-        // With one query, a row that is bad is of no use to anyone, and its time does not count.
-        if self.queries.0.len() == 1 {
-            chunk.bad_values.clear();
         }
         let behind = self.observe_times(&chunk)?;
         let clock = self.event_time.as_ref().map(|time| (&time.clock, &behind[..]));
@@ -343,6 +350,13 @@ impl Feed {
         observer.reject(&rejects)?;
         Ok((chunk.received, size + BYTES_PER_REJECT * rejects.len()))
     }
+}
+
+/// How many connections a resumed job is to see: those that its `backlog` replays, and one for each that was left open.
+fn connections_to_come(open_at_checkpoint: usize, backlog: &source::Backlog) -> usize {
+    let opened = backlog.iter().filter(|(event, _)| matches!(event, source::Event::Opened(..))).count();
+    let ended = backlog.iter().filter(|(event, _)| matches!(event, source::Event::Ended(..))).count();
+    opened + (open_at_checkpoint + opened).saturating_sub(ended)
 }
 
 fn input_kind(location: &Location) -> InputKind {

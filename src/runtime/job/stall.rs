@@ -91,6 +91,10 @@ fn awaited(query: &Query, places: &[BranchPlace], feeds: &[Feed]) -> Option<(Cau
                 shown(time)
             ),
         ),
+        Obstacle::AbsentSenders(count) => (
+            Cause::SlowInput,
+            format!("{count} of the last run's senders to connect to `{stream}` again, or to count as quiet"),
+        ),
         Obstacle::Input(&input) => {
             let input = feed.intake.name_of(input).unwrap_or_else(|| "an input".into());
             (
