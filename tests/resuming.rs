@@ -102,6 +102,9 @@ fn an_edit_that_changes_what_an_operator_holds_is_refused_until_it_is_undone() {
         ("SELECT k, size FROM (SELECT DISTINCT k FROM s) ? JOIN 'names.csv' USING (k)".to_owned(), ["INNER", "LEFT"]),
         (format!("SELECT k, n FROM {counts} WHERE k ? (SELECT k FROM 'names.csv')"), ["IN", "NOT IN"]),
         (format!("SELECT k, n FROM {ranked} WHERE n BETWEEN 1 AND ?"), ["1", "2"]),
+        ("SELECT k, count(*) FROM s GROUP BY k HAVING k <> ?".to_owned(), ["'a'", "'b'"]),
+        (format!("SELECT * FROM {counts} WHERE k <> ?"), ["'a'", "'b'"]),
+        ("SELECT k, count(*) FROM s ? JOIN 'names.csv' USING (k) GROUP BY k".to_owned(), ["INNER", "LEFT"]),
     ];
     for (query, [before, after]) in edits {
         let folder = Folder::new();
@@ -163,4 +166,15 @@ fn a_statement_that_is_planned_otherwise_today_goes_on_from_format_1() {
         assert!(changes.iter().all(|change| job.stdout().lines().any(|line| line == *change)), "{}", job.stdout());
         assert_eq!(job.stderr().matches("as weir 0.1.0 planned it").count(), 2);
     }
+}
+
+#[test]
+fn a_run_that_is_refused_overwrites_no_table() {
+    let folder = Folder::new();
+    let other = "CREATE TABLE p (k STRING) WITH (location = 'p/');";
+    let aggregate = |call| format!("INSERT INTO o SELECT k, {call} FROM s GROUP BY k");
+    drained(folder.write("s.csv", "a\n"), &format!("{other} INSERT INTO p VALUES ('old'); {}", aggregate("count(*)")));
+    let edited = format!("{TABLES} {other} INSERT OVERWRITE TABLE p SELECT k FROM s; {}", aggregate("sum(2)"));
+    folder.job(&edited, &["--drain", "--state", "state"]).fails_with(&["has changed since its checkpoint"]);
+    assert_eq!(folder.job(&format!("{other} SELECT * FROM p"), &[]).exits(0).rows(), ["old"]);
 }

@@ -1,7 +1,7 @@
 //! What the state of a streaming query means, in words that no alias, layout or filter on a stream changes.
 
-use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, JoinType};
 use datafusion::logical_expr::{Expr, LogicalPlan, ident};
 
 use super::compile::reads_a_stream;
@@ -30,6 +30,72 @@ pub fn step_meaning(plan: &LogicalPlan) -> Result<String> {
     Ok(lines.pop().unwrap_or_default())
 }
 
+/// One line for each condition on the groups of a changing result, in the plan as it was `written`.
+///
+/// The optimiser moves a condition on keys down to the stream, where an edit of it would leave groups half counted.
+pub fn conditions_on_groups(written: &LogicalPlan) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    for filter in steps_on_streams(written, |step| matches!(step, LogicalPlan::Filter(_)) && gives_groups(step))? {
+        lines.push(format!("the groups where {}", expressions(filter)?.join(", ")));
+    }
+    Ok(lines)
+}
+
+/// One line for each join with a table whose rows an aggregate sums up. It has no state, but decides what a sum means.
+pub fn joins_below_aggregates(plan: &LogicalPlan) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    for aggregate in steps_on_streams(plan, |step| matches!(step, LogicalPlan::Aggregate(_)))? {
+        for step in steps_on_streams(aggregate, |step| matches!(step, LogicalPlan::Join(_)))? {
+            // The other kinds are filters, which may be edited.
+            if let LogicalPlan::Join(join) = step
+                && matches!(join.join_type, JoinType::Inner | JoinType::Left | JoinType::Right)
+                && !(reads_a_stream(&join.left)? && reads_a_stream(&join.right)?)
+            {
+                lines.push(format!("an aggregate of the {} join on {}", join.join_type, expressions(step)?.join(", ")));
+            }
+        }
+    }
+    Ok(lines)
+}
+
+/// The steps of `plan` that read a stream and are wanted.
+fn steps_on_streams(plan: &LogicalPlan, is_wanted: impl Fn(&LogicalPlan) -> bool) -> Result<Vec<&LogicalPlan>> {
+    let mut wanted = Vec::new();
+    plan.apply(|step| {
+        wanted.extend(is_wanted(step).then_some(step));
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let mut steps = Vec::new();
+    for step in wanted {
+        steps.extend(reads_a_stream(step)?.then_some(step));
+    }
+    Ok(steps)
+}
+
+/// Whether each row of `plan` is a group of an aggregate.
+fn gives_groups(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Aggregate(_) => true,
+        LogicalPlan::Filter(_) | LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => {
+            gives_groups(plan.inputs()[0])
+        }
+        _ => false,
+    }
+}
+
+/// The expressions of the top step of `plan`, in terms of the columns of its sources.
+fn expressions(plan: &LogicalPlan) -> Result<Vec<String>> {
+    let inputs = plan.inputs().into_iter().map(|input| trace(input, false, &mut Vec::new()));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    plan.expressions().into_iter().map(|expr| describe(expr, &|column| source_of(column, plan, &inputs))).collect()
+}
+
+/// Where a `column` of the `inputs` of `plan` comes from.
+fn source_of(column: &Column, plan: &LogicalPlan, inputs: &[Lineage]) -> Option<String> {
+    let mut inputs = plan.inputs().into_iter().zip(inputs);
+    inputs.find_map(|(input, lineage)| lineage.columns.get(input.schema().maybe_index_of_column(column)?).cloned())
+}
+
 /// Where the columns of a plan come from.
 struct Lineage {
     columns: Vec<String>,
@@ -46,12 +112,7 @@ impl Lineage {
 
 fn trace(plan: &LogicalPlan, is_known_to_have_state: bool, lines: &mut Vec<String>) -> Result<Lineage> {
     let inputs = plan.inputs().into_iter().map(|input| trace(input, false, lines)).collect::<Result<Vec<_>>>()?;
-    let schemas: Vec<&DFSchema> = plan.inputs().into_iter().map(|input| input.schema().as_ref()).collect();
-    let source = |column: &Column| {
-        let find =
-            |(schema, input): (&&DFSchema, &Lineage)| input.columns.get(schema.maybe_index_of_column(column)?).cloned();
-        schemas.iter().zip(&inputs).find_map(find)
-    };
+    let source = |column: &Column| source_of(column, plan, &inputs);
     let exprs = plan.expressions().into_iter().map(|expr| describe(expr, &source)).collect::<Result<Vec<_>>>()?;
     let mut filters = inputs.iter().filter_map(|input| input.filters.clone()).reduce(|a, b| [a, b].concat());
     let streams = plan.inputs().into_iter().map(reads_a_stream).collect::<Result<Vec<_>>>()?;

@@ -67,6 +67,14 @@ pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, query: &Query) 
         ))
         .with_help(START_OVER);
     }
+    // Only the first release stored no settings.
+    if old.settings.is_none() && old.wording == new.wording && old.zone == new.zone {
+        return Error::in_data(format!(
+            "the statement at {label} cannot go on from the state that weir 0.1.0 kept: its text is the same, so either \
+             a stream, table or view that it reads was edited, or this version computes it in another way"
+        ))
+        .with_help(format!("undo any such edit; or see the changelog, and {START_OVER}"));
+    }
     let new_line = |lines: &[String], stored: &[u32]| {
         let mut lines = lines.iter().zip(checksums(lines));
         lines.find(|(_, sum)| !stored.contains(sum)).map(|(line, _)| line.clone())

@@ -168,20 +168,24 @@ impl Resume {
             None => Checkpoint::open(directory, &self.shared)?,
         };
         (self.stage, self.has_skipped) = (self.stage + usize::from(is_wanted), false);
+        let mut overwritten = Vec::new();
         for (query, write) in queries.iter_mut().zip(writes) {
             let Some(Write { table, replace, .. }) = write else { continue };
             let ((sink, is_new), destination) = (checkpoint.claim(&table)?, Destination::of(&table)?);
-            if is_new && replace != Replace::Nothing {
-                sink::empty(&table, replace)?;
-            }
             if asks_to_fail(&table) || query.pipeline.branches.iter().any(|branch| asks_to_fail(&branch.table)) {
                 checkpoint.fail_on_refusal(sink);
             }
             query.sink = Some((sink, destination));
+            if is_new && replace != Replace::Nothing {
+                overwritten.push((table, replace));
+            }
         }
         self.feed_columns.save(checkpoint.directory())?;
         self.shared.observer.hold_rejects(is_wanted.then(|| checkpoint.default_rejects()));
-        Durable::resume(checkpoint, recovered, queries).map(Some)
+        let durable = Durable::resume(checkpoint, recovered, queries)?;
+        // Only now is it sure that the job is not refused.
+        overwritten.into_iter().try_for_each(|(table, replace)| sink::empty(&table, replace))?;
+        Ok(Some(durable))
     }
 
     /// Fails if statements were skipped for the sake of streams that never came.

@@ -113,7 +113,13 @@ impl Waiting {
     }
 
     fn query_as(&self, is_durable: bool, as_first_release: bool) -> Result<(Query, Option<Rows>)> {
-        let (pipeline, plan) = self.pipeline_as(is_durable, as_first_release)?;
+        let (mut pipeline, plan) = self.pipeline_as(is_durable, as_first_release)?;
+        if is_durable && pipeline.is_changing {
+            pipeline.state_settings.extend(plan::conditions_on_groups(&self.plan)?);
+        }
+        if is_durable {
+            pipeline.state_settings.extend(plan::joins_below_aggregates(&plan)?);
+        }
         let kind = if pipeline.is_changing { ResultKind::Changing } else { ResultKind::Growing };
         let (outlet, mut rows) =
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
