@@ -266,3 +266,21 @@ fn only_the_newest_files_of_rejects_stay() {
         assert_eq!(folder.read("rejects.notes"), "mine");
     }
 }
+
+#[test]
+fn one_wide_row_does_not_make_the_first_a_fragment() {
+    let folder = Folder::new();
+    let job = folder.job(&format!("SELECT * FROM '{LISTEN}'"), &["--drain"]);
+    send(&job, "a,1\nb,2,3\nc,4\nd,5\ne,6\n");
+    assert_eq!(job.exits(0).rows(), ["a,1", "c,4", "d,5", "e,6"]);
+}
+
+#[test]
+fn a_sender_that_ends_no_line_is_named() {
+    let folder = Folder::new();
+    let job = folder.job(&format!("{} SELECT * FROM s", stream(LISTEN)), &[]);
+    let mut sender = send(&job, "elm,1");
+    job.await_notice(&format!("waiting for tcp://{} to end its first line", sender.local_addr().unwrap()));
+    sender.write_all(b"\n").unwrap();
+    job.await_rows(&["elm,1"]);
+}

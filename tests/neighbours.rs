@@ -76,6 +76,29 @@ fn two_streams_cannot_share_a_pipe() {
     let sql = "CREATE STREAM a (n INT) WITH (location = '-'); CREATE STREAM b (n INT) WITH (location = '-');
         SELECT sum(n) FROM a; SELECT sum(n) FROM b";
     piped(&Folder::new(), "1\n", sql).fails_with(&["`a` and `b` both read", "declare one stream"]);
+    Folder::new().start(&["check", "-e", sql]).fails_with(&["`a` and `b` both read"]);
+}
+
+#[test]
+fn standard_input_is_not_read_a_second_time_as_if_it_were_empty() {
+    let stream = "CREATE STREAM s (n INT) WITH (location = '-');";
+    for statements in
+        ["SELECT sum(n) FROM s; SELECT * FROM 'input'; SELECT max(n) FROM s", "SELECT sum(n) FROM s; SELECT * FROM '-'"]
+    {
+        piped(&Folder::new(), "1\n2\n", &format!("{stream} {statements}")).fails_with(&["read only once"]);
+    }
+}
+
+#[test]
+fn a_row_that_only_a_neighbour_can_use_makes_no_row_late() {
+    let stream =
+        "CREATE STREAM s (n INT, t BIGINT, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in.csv');";
+    let sums = "SELECT sum(n) FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY window_start";
+    for queries in [&[sums][..], &[sums, "SELECT t FROM s"]] {
+        let folder = Folder::new();
+        folder.write("in.csv", "1,1\nmany,200\n2,2\n4,300\n");
+        assert_eq!(results(&folder, stream, queries)[0], "3 4");
+    }
 }
 
 #[test]

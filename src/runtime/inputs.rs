@@ -1,7 +1,9 @@
 //! What a session remembers of its inputs from one statement to the next.
 
 use std::collections::{HashMap, HashSet};
+use std::io::IsTerminal;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -37,6 +39,7 @@ impl Counted {
 pub struct Inputs {
     /// Sources that were opened early, to see their first rows.
     peeked: Mutex<HashMap<Location, Sampler>>,
+    has_opened_stdin: AtomicBool,
     spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
     /// Files on web servers, which may have had to be downloaded whole.
     downloads: Mutex<HashMap<Location, Vec<FileEntry>>>,
@@ -55,6 +58,13 @@ impl std::fmt::Debug for Inputs {
 
 impl Inputs {
     pub fn open(&self, options: &TableOptions, reading: Reading) -> Result<Source> {
+        let is_piped = options.location == Location::Stdin && !std::io::stdin().is_terminal();
+        if is_piped && self.has_opened_stdin.swap(true, Ordering::Relaxed) {
+            return Err(Error::new(
+                "another statement has taken the rows of standard input, which can be read only once",
+            )
+            .with_help("read it as one stream, in statements that follow each other; or run with --batch"));
+        }
         match self.peeked.lock().remove(&options.location) {
             Some(sampler) => Ok(sampler.source),
             None => Source::open(&options.location, reading),

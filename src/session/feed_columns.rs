@@ -35,6 +35,9 @@ const MAX_TEXT_COLUMNS: usize = 512;
 /// Fewer rows than this do not show that a quantity never has a fraction.
 const MIN_CONVINCING_ROWS: usize = 1000;
 
+/// How many of the lines after a feed's first are asked whether that one is short.
+const COMPARED_LINES: usize = 20;
+
 /// What the first rows of a feed showed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Columns {
@@ -248,7 +251,12 @@ impl Resolver<'_> {
             Ok::<_, Error>(inference.finish(&self.zone(), options.on_bad_row == OnBadRow::Reject))
         };
         let width = |text: &[u8]| first_row_shape(text, &options.format).map_or(0, |(_, width)| width);
-        let is_first_line_short = options.format.kind != Kind::Json && width(text) < width(rest);
+        let later_starts = std::iter::successors(Some(0), |&start| Some(line_at(rest, start)?.1));
+        let later_widths: Vec<_> = later_starts.take(COMPARED_LINES).map(|start| width(&rest[start..])).collect();
+        let first_width = width(text);
+        let wider = later_widths.iter().filter(|&&width| width > first_width).count();
+        let alike = later_widths.iter().filter(|&&width| width == first_width).count();
+        let is_first_line_short = options.format.kind != Kind::Json && wider > alike;
         let of_all = infer(text);
         if !is_first_line_short && of_all.is_ok() {
             return of_all;

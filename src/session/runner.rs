@@ -240,7 +240,7 @@ impl Runner {
     async fn report(&mut self, compiled: Compiled, sink: &str, origin: &Origin) -> Result<()> {
         let text = match compiled {
             Compiled::Bounded(plan) => {
-                self.check_reachable(&plan)?;
+                self.wait_for_streams(&plan).await?;
                 let read = |it: &Relation| {
                     Outline::new(format!("table {} from {}", it.table.name, it.table.options.location), Vec::new())
                 };
@@ -334,11 +334,13 @@ impl Runner {
     }
 
     async fn run_streams(&mut self) -> Result<()> {
-        let mut waiting = std::mem::take(&mut self.waiting);
-        waiting.retain(|_| !self.session.shared.options.check_only);
+        let waiting = std::mem::take(&mut self.waiting);
         let Some(first) = waiting.first().map(|first| first.origin.clone()) else { return Ok(()) };
         let has_end = waiting.iter().all(|query| query.has_end);
         let is_durable = self.resume.is_asked_for() || waiting.iter().any(|query| query.write.is_some());
+        if self.session.shared.options.check_only {
+            return check_together(&waiting, is_durable).map_err(|error| first.locate(error));
+        }
         let (mut queries, mut results, mut writes) = (Vec::new(), Vec::new(), Vec::new());
         let stored = self.resume.stored_statements();
         for waiting in waiting {
@@ -370,6 +372,13 @@ impl Runner {
         *self.session.spared.lock() = self.resume.open()?;
         Ok(())
     }
+}
+
+/// Fails if streaming statements that can each run alone cannot run as one job.
+fn check_together(waiting: &[Waiting], is_durable: bool) -> Result<()> {
+    let plan = |it: &Waiting| it.pipeline(is_durable).map_err(|error| it.origin.locate(error));
+    let planned = waiting.iter().map(plan).collect::<Result<Vec<_>>>()?;
+    Job::check(&planned.iter().map(|(pipeline, _)| pipeline).collect::<Vec<_>>(), is_durable)
 }
 
 async fn explain(plan: LogicalPlan, analyze: bool, session: &Session) -> Result<String> {

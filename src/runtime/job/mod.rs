@@ -101,6 +101,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// Fails if these queries cannot run together.
+    pub fn check(queries: &[&Pipeline], has_checkpoint: bool) -> Result<()> {
+        streams::gather(queries, has_checkpoint).map(drop)
+    }
+
     /// Reads the tables that the `queries` need, and opens each of their streams, once.
     pub async fn start(
         queries: Vec<Query>,
@@ -108,7 +113,10 @@ impl Job {
         state: &SessionState,
         shared: &Arc<Shared>,
     ) -> Result<Self> {
-        let (streams, places) = streams::gather(&queries, durable.is_some())?;
+        let (streams, places) = {
+            let pipelines: Vec<_> = queries.iter().map(|query| &query.pipeline).collect();
+            streams::gather(&pipelines, durable.is_some())?
+        };
         let tables: Vec<_> = queries.iter().flat_map(|query| query.pipeline.tables.clone()).collect();
         for (plan, loaded) in tables {
             let schema = nullable(plan.schema().as_arrow());

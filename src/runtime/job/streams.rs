@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Query;
 use crate::catalog::Table;
-use crate::plan::{self, Branch};
+use crate::plan::{self, Branch, Pipeline};
 use crate::runtime::feed::Feed;
 use crate::source::{Location, is_pipe};
 use crate::{Error, Result};
@@ -42,11 +41,11 @@ fn has_one_reader(location: &Location) -> bool {
 }
 
 /// Sorts the branches of `queries` by stream. Gives the streams, and for each query the places of its branches.
-pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, Vec<Vec<BranchPlace>>)> {
+pub fn gather(queries: &[&Pipeline], has_checkpoint: bool) -> Result<(Vec<Stream>, Vec<Vec<BranchPlace>>)> {
     let mut streams: Vec<Stream> = Vec::new();
     let mut places = Vec::new();
     for (number, query) in queries.iter().enumerate() {
-        let branches = &query.pipeline.branches;
+        let branches = &query.branches;
         let mut own_places = Vec::new();
         for branch in branches {
             let relies = branches.iter().any(|it| it.table == branch.table && it.watermark_column().is_some());
@@ -70,7 +69,7 @@ pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, V
         }
         places.push(own_places);
     }
-    for (plan, _) in queries.iter().flat_map(|query| &query.pipeline.tables) {
+    for (plan, _) in queries.iter().flat_map(|query| &query.tables) {
         for relation in plan::relations(plan)? {
             streams.iter().try_for_each(|stream| check_one_reader(&stream.table, &relation.table))?;
         }
