@@ -164,3 +164,12 @@ fn a_real_gap_is_waited_for_and_announced() {
     assert!(replay.await_notice("waiting 899 s").contains("90000"));
     crate::support::eventually(|| (replay.stdout() == "100\n101\n").then_some(()), || replay.stdout());
 }
+
+#[test]
+fn the_first_rows_may_lack_their_time() {
+    let folder = Folder::new();
+    let replay = ["replay", "in", "--to", "-", "--speed", "1000", "--time-column", "1"];
+    let text = "a,\nb,\nc,\nd,1700000000\ne,1700000001\n";
+    assert_eq!(folder.write("in", text).start(&replay).exits(0).stdout(), text);
+    folder.write("in", "a,\nb,\nc,\n").start(&replay).fails_with(&["holds no time in any row"]);
+}

@@ -16,6 +16,9 @@ const DEFAULT_RATE: Rate = Rate::PerSecond(2.0);
 /// A longer wait for a row's own time is announced.
 const MAX_SILENT_SECONDS: f64 = 10.0;
 
+/// A column that is empty in this many of a file's first rows is taken for the wrong one.
+const MAX_LEADING_BLANKS: usize = 1000;
+
 /// A replay whose files have been looked at.
 #[derive(Clone, Debug)]
 pub struct Program {
@@ -122,6 +125,9 @@ impl<W: Write> Player<'_, W> {
         let is_plain = self.replay.rate == Some(Rate::Max) && name.is_none() && rearrangement.is_none();
         let mut seen = 0_u64;
         let mut timed = false;
+        // Above the first time: the rows that have something else in its place, and those that have nothing.
+        let mut misfits = 0;
+        let mut blanks = 0;
         while let Some((block, ends)) = records.next_block().map_err(unreadable)? {
             if is_plain && seen > 0 && self.replay.limit.is_none() {
                 self.rows += ends.len() as u64;
@@ -157,15 +163,23 @@ impl<W: Write> Player<'_, W> {
                     timed = true;
                     self.warn_of_day_order(column.as_ref(), path);
                 }
-                if let Some(name) = name.filter(|_| !timed && seen == 2 + u64::from(has_header)) {
-                    let row = String::from_utf8_lossy(record.trim_ascii());
-                    let message = format!("column {name} (positions count from 0) holds no time in the row {row:?}");
-                    return Err(unreadable(io::Error::other(message)));
+                if let Some((name, column)) = name.zip(column.as_mut()).filter(|_| !timed) {
+                    match column.locate(record).map(|range| &record[range]) {
+                        Some(b"" | b"null") => blanks += 1,
+                        _ => misfits += 1,
+                    }
+                    if misfits == 2 || blanks == MAX_LEADING_BLANKS {
+                        let row = String::from_utf8_lossy(record.trim_ascii());
+                        return Err(unreadable(holds_no_time(name, &format!("the row {row:?}"))));
+                    }
                 }
                 self.queue(record, stamp)?;
             }
         }
-        Ok(())
+        match name {
+            Some(name) if !timed && misfits + blanks > 1 => Err(unreadable(holds_no_time(name, "any row"))),
+            _ => Ok(()),
+        }
     }
 
     fn warn_of_day_order(&mut self, column: Option<&TimeColumn>, path: &Path) {
@@ -262,6 +276,10 @@ impl<W: Write> Player<'_, W> {
             eprintln!("waiting {wait:.0} s for the time of {row:?}; a higher --speed shortens that");
         }
     }
+}
+
+fn holds_no_time(column: &str, rows: &str) -> io::Error {
+    io::Error::other(format!("column {column} (positions count from 0) holds no time in {rows}"))
 }
 
 #[inline]
