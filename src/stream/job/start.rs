@@ -18,11 +18,16 @@ use crate::batch::{Bounded, explain_failure};
 use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::context::RuntimeContext;
-use crate::planner::{Branch, nullable};
+use crate::planner::{Branch, Pipeline, nullable};
 use crate::stream::feed::{Feed, Start};
 use crate::stream::{CheckpointCoordinator, JobListener, Query};
 
 impl Job {
+    /// Fails if these queries cannot run together.
+    pub fn check(queries: &[&Pipeline], has_checkpoint: bool) -> Result<()> {
+        streams::gather(queries, has_checkpoint).map(drop)
+    }
+
     /// Reads the tables that the `queries` need, and opens each of their streams, once.
     pub async fn start(
         queries: Vec<Query>,
@@ -31,7 +36,10 @@ impl Job {
         state: &SessionState,
         context: &Arc<RuntimeContext>,
     ) -> Result<Self> {
-        let (streams, branch_ids) = streams::gather(&queries, coordinator.is_some())?;
+        let (streams, branch_ids) = {
+            let pipelines: Vec<_> = queries.iter().map(|query| &query.pipeline).collect();
+            streams::gather(&pipelines, coordinator.is_some())?
+        };
         let tables: Vec<_> = queries.iter().flat_map(|query| query.pipeline.tables.clone()).collect();
         for (plan, loaded) in tables {
             let schema = nullable(plan.schema().as_arrow());

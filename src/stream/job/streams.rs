@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Query;
 use crate::catalog::Table;
 use crate::connectors::source::{Location, is_pipe};
-use crate::planner::{self, Branch};
+use crate::planner::{self, Branch, Pipeline};
 use crate::stream::feed::Feed;
 use crate::{Error, Result};
 
@@ -42,11 +41,11 @@ fn has_one_reader(location: &Location) -> bool {
 }
 
 /// Sorts the branches of `queries` by stream. Gives the streams, and for each query the ids of its branches.
-pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, Vec<Vec<BranchId>>)> {
+pub fn gather(queries: &[&Pipeline], has_checkpoint: bool) -> Result<(Vec<Stream>, Vec<Vec<BranchId>>)> {
     let mut streams: Vec<Stream> = Vec::new();
     let mut ids = Vec::new();
     for (number, query) in queries.iter().enumerate() {
-        let branches = &query.pipeline.branches;
+        let branches = &query.branches;
         let mut own_ids = Vec::new();
         for branch in branches {
             let relies = branches.iter().any(|it| it.table == branch.table && it.watermark_column().is_some());
@@ -70,7 +69,7 @@ pub fn gather(queries: &[Query], has_checkpoint: bool) -> Result<(Vec<Stream>, V
         }
         ids.push(own_ids);
     }
-    for (plan, _) in queries.iter().flat_map(|query| &query.pipeline.tables) {
+    for (plan, _) in queries.iter().flat_map(|query| &query.tables) {
         for relation in planner::relations(plan)? {
             streams.iter().try_for_each(|stream| check_one_reader(&stream.table, &relation.table))?;
         }
