@@ -29,7 +29,8 @@ impl Texts for Text {
 pub fn decode(format: &str, bytes: &[u8]) {
     let Some((&cut, bytes)) = bytes.split_first() else { return };
     let written = [("location".to_owned(), "-".to_owned()), ("format".to_owned(), format.to_owned())];
-    let (options, zone) = (TableOptions::parse(&written, false, |_| None).expect("the options are valid"), UTC.into());
+    let (options, zone) =
+        (TableOptions::parse(&written, false, &Default::default()).expect("the options are valid"), UTC.into());
     let mut text = Vec::new();
     let _ = options.coding().open(Cursor::new(bytes.to_vec()), "").and_then(|mut it| it.read_to_end(&mut text));
     text.push(b'\n');
@@ -78,7 +79,7 @@ pub fn parse(sql: &str) {
     let statements = Script::from(sql).parse(&HashMap::new()).inspect_err(|error| drop(error.to_string()));
     for (statement, origin) in statements.unwrap_or_default() {
         let Statement::Create(create) = statement else { continue };
-        let options = TableOptions::parse(&create.options, true, |_| None).map(drop);
+        let options = TableOptions::parse(&create.options, true, &Default::default()).map(drop);
         let checked = options.and(Table::declared_columns(&create, &UTC.into()));
         drop((origin.text(), checked.map_err(|error| origin.locate(error).to_string())));
     }

@@ -24,7 +24,7 @@ mod catalog;
 mod checkpoint;
 #[cfg(feature = "cluster")]
 mod cluster;
-mod connectors;
+pub mod connectors;
 mod context;
 mod disk;
 mod error;

@@ -5,6 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::connectors::Connectors;
+
 /// How streams are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
@@ -52,6 +54,8 @@ pub struct Options {
     /// A location that every declared stream is read from in place of its own. A statement that inserts
     /// from a stream then gives its rows, and leaves its table alone.
     pub stream_location: Option<String>,
+    /// The connectors that locations can name. A program may register its own.
+    pub connectors: Connectors,
     /// Where queries show their latest results and figures.
     pub board: Option<crate::Board>,
 }
@@ -74,6 +78,7 @@ impl Default for Options {
             show_open_rows: false,
             prefer_changes: false,
             stream_location: None,
+            connectors: Connectors::default(),
             board: None,
         }
     }

@@ -64,9 +64,29 @@ static SETTINGS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
 
 static KNOWN: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
+/// The options that registered connectors call secret, each with the pattern that finds its value in SQL.
+static DECLARED: RwLock<Vec<(String, Regex)>> = RwLock::new(Vec::new());
+
+/// Has the value of the option `name` hidden from now on, whatever the name looks like.
+pub fn declare_secret_option(name: &str) {
+    let name = name.to_ascii_lowercase();
+    let mut declared = DECLARED.write();
+    if declared.iter().any(|(known, _)| *known == name) {
+        return;
+    }
+    let value = r#"(?:'((?:[^'\\]|\\.|'')+)|"([^"]+)|([^\s'",)]+))"#;
+    let pattern = format!(r#"(?i)\b{}['"`]?\s*=\s*{value}"#, regex::escape(&name));
+    if let Ok(pattern) = Regex::new(&pattern) {
+        declared.push((name, pattern));
+    }
+}
+
 /// Whether an option with this name holds a secret.
 pub fn is_secret(option: &str) -> bool {
     let name = option.to_ascii_lowercase();
+    if DECLARED.read().iter().any(|(declared, _)| *declared == name) {
+        return true;
+    }
     let words: Vec<&str> = name.split(['.', '_', '-']).collect();
     let is_switch = words.iter().take(2).any(|word| HARMLESS_BEGINNINGS.contains(word));
     let is_about_one = HARMLESS_ENDINGS.split_whitespace().any(|ending| words.last() == Some(&ending));
@@ -103,6 +123,9 @@ fn places(text: &str) -> Vec<std::ops::Range<usize>> {
                 secrets.push(value);
             }
         }
+    }
+    for (_, pattern) in DECLARED.read().iter() {
+        secrets.extend(pattern.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()));
     }
     secrets.into_iter().filter(|it| !it.as_str().starts_with("${")).map(|it| it.range()).collect()
 }

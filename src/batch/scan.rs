@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use datafusion::arrow::array::{AsArray, RecordBatch};
-use datafusion::arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -21,14 +21,15 @@ use tokio::sync::Mutex;
 
 use crate::Error;
 use crate::catalog::{ColumnKind, Relation, Table};
-use crate::connectors::source::{Compression, FileEntry, Location, Source};
+use crate::connectors::source::{Compression, FileEntry, Source};
+use crate::connectors::{ScanRequest, TableScan};
 use crate::context::RuntimeContext;
 use crate::formats::Kind;
 use crate::ingest::intake::Intake;
 use crate::ingest::opening::reading;
 use crate::ingest::reading::{Reader, constant};
 use crate::ingest::rows::{Item, Rows};
-use crate::planner::{ScanPlan, copy_statement};
+use crate::planner::ScanPlan;
 
 /// What a table on a server is taken to weigh, when a join chooses the side to keep in memory.
 const ASSUMED_DATABASE_BYTES: u64 = 32 << 20;
@@ -49,7 +50,8 @@ impl TableProvider for Provider {
         TableType::Base
     }
 
-    /// A condition on partitions or on `_file` alone decides which files are read at all. PostgreSQL is told of any.
+    /// A condition on partitions or on `_file` alone decides which files are read at all. A connector that takes
+    /// filters is told of any.
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
         let table = &self.relation.table;
         let is_per_file = |column: &&Column| {
@@ -57,9 +59,9 @@ impl TableProvider for Provider {
                 .position(&column.name)
                 .is_some_and(|it| matches!(table.columns[it].kind, ColumnKind::Partition | ColumnKind::File))
         };
-        let is_postgres = matches!(table.options.location, Location::Postgres(_));
+        let takes_filters = table.options.location.capabilities().takes_filters;
         let support = |filter: &&Expr| match filter.any_column_refs()
-            && (is_postgres || filter.column_refs().iter().all(is_per_file))
+            && (takes_filters || filter.column_refs().iter().all(is_per_file))
             && !filter.is_volatile()
         {
             true => TableProviderFilterPushDown::Inexact,
@@ -83,10 +85,16 @@ impl TableProvider for Provider {
         }
         self.shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
         let mut scan = Scan::new(plan, files, &self.shared);
-        if let Location::Postgres(database) = &table.options.location {
-            let own = database.clone();
-            let actual = tokio::task::spawn_blocking(move || own.stored_columns()).await.map_err(Error::from)??;
-            scan.copy = Some(copy_statement(table, database, &actual, &scan.reader.stored_names(), filters)?);
+        if table.options.location.capabilities().payload.is_rows() {
+            let request = ScanRequest {
+                fields: table.stored.clone(),
+                columns: scan.reader.stored_names(),
+                filters: filters.to_vec(),
+                has_timestamp_format: table.options.format.notation.timestamp_format.is_some(),
+            };
+            let location = table.options.location.clone();
+            let prepared = tokio::task::spawn_blocking(move || location.scan(&request));
+            scan.of_connector = Some(prepared.await.map_err(Error::from)??.into());
         }
         Ok(ScanExec::new(Arc::new(scan), 1))
     }
@@ -121,13 +129,18 @@ impl Provider {
     }
 }
 
-#[derive(Debug)]
 pub struct Scan {
     pub reader: Arc<Reader>,
     pub files: Vec<FileEntry>,
-    /// For a table of PostgreSQL, the statement that gives its rows.
-    copy: Option<String>,
+    /// What gives the rows of a table that has no files.
+    of_connector: Option<Arc<dyn TableScan>>,
     shared: Arc<RuntimeContext>,
+}
+
+impl fmt::Debug for Scan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Scan").field("table", &self.reader.plan.table.name).finish_non_exhaustive()
+    }
 }
 
 impl Scan {
@@ -135,7 +148,7 @@ impl Scan {
         Self {
             reader: Arc::new(Reader::new(plan, false, Some(files.clone()))),
             files,
-            copy: None,
+            of_connector: None,
             shared: shared.clone(),
         }
     }
@@ -143,14 +156,9 @@ impl Scan {
     fn start(&self) -> crate::Result<Intake<()>> {
         let options = &self.reader.plan.table.options;
         let reading = reading(options, self.reader.stored_names(), false);
-        let source = match &options.location {
-            Location::Sqlite { path, table } => {
-                Source::sqlite(path.clone(), table.clone(), sqlite_times(&self.reader.plan.table), reading)
-            }
-            Location::Postgres(database) if let Some(copy) = self.copy.clone() => {
-                Source::postgres(database.clone(), copy, reading)
-            }
-            _ => Source::files(self.files.clone(), reading),
+        let source = match &self.of_connector {
+            Some(scan) => Source::scan(scan.clone(), reading),
+            None => Source::files(self.files.clone(), reading),
         };
         Ok(self.intake(source))
     }
@@ -258,8 +266,10 @@ impl ScanExec {
 
     /// Whether [`Self::size`] is more than a guess.
     pub fn has_known_size(&self) -> bool {
-        !matches!(self.scan.reader.plan.table.options.location, Location::Postgres(_))
-            && self.scan.files.iter().all(|file| Compression::of(&file.name) == Compression::None)
+        if self.scan.of_connector.is_some() {
+            return self.scan.reader.plan.table.options.location.size().is_some();
+        }
+        self.scan.files.iter().all(|file| Compression::of(&file.name) == Compression::None)
     }
 
     /// About how many bytes its input would be as plain text.
@@ -272,11 +282,11 @@ pub fn text_size(table: &Table, files: &[FileEntry]) -> u64 {
     let is_packed = |file: &FileEntry| {
         table.options.format.kind == Kind::Parquet || Compression::of(&file.name) != Compression::None
     };
-    match &table.options.location {
-        Location::Postgres(_) => ASSUMED_DATABASE_BYTES,
-        Location::Sqlite { path, .. } => std::fs::metadata(path).map_or(0, |it| it.len()),
-        _ => files.iter().map(|file| if is_packed(file) { 8 * file.size } else { file.size }).sum(),
+    let location = &table.options.location;
+    if location.capabilities().payload.is_rows() {
+        return location.size().unwrap_or(ASSUMED_DATABASE_BYTES);
     }
+    files.iter().map(|file| if is_packed(file) { 8 * file.size } else { file.size }).sum()
 }
 
 impl fmt::Debug for ScanExec {
@@ -289,8 +299,8 @@ impl DisplayAs for ScanExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         let plan = &self.scan.reader.plan;
         let columns: Vec<_> = plan.schema.fields().iter().map(|field| field.name().as_str()).collect();
-        match &self.scan.copy {
-            Some(copy) => write!(f, "Scan: {}, {copy}", plan.table.name),
+        match self.scan.of_connector.as_ref().and_then(|scan| scan.description()) {
+            Some(description) => write!(f, "Scan: {}, {description}", plan.table.name),
             None => write!(
                 f,
                 "Scan: {}, files={}, columns=[{}]",
@@ -342,13 +352,4 @@ impl ExecutionPlan for ScanExec {
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
     }
-}
-
-/// The columns that are read as SQLite's date functions would read them.
-fn sqlite_times(table: &Table) -> Vec<String> {
-    if table.options.format.notation.timestamp_format.is_some() {
-        return Vec::new();
-    }
-    let is_time = |field: &&FieldRef| matches!(field.data_type(), DataType::Timestamp(_, Some(_)));
-    table.stored.iter().filter(is_time).map(|field| field.name().clone()).collect()
 }

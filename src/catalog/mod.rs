@@ -3,7 +3,6 @@
 mod dialect;
 mod format_options;
 mod options;
-mod partition;
 mod password;
 mod relation;
 mod roles;
@@ -14,8 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 pub use dialect::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY, in_own_dialect};
-pub use options::{Document, OnBadRow, TableOptions};
-pub use partition::{escape, partition_directory, partition_value, partitions_in};
+pub use options::{Document, OnBadRow, ParseContext, TableOptions};
 pub use password::Verifier;
 pub use relation::Relation;
 pub use roles::{ADMIN, Role};
@@ -23,6 +21,7 @@ pub use table::{ColumnKind, Table};
 pub use warehouse::Entry;
 use warehouse::{Contents, Schema, Warehouse};
 
+use crate::connectors::file::partition;
 use crate::secret::hide_secrets;
 use crate::sql::{Create, ObjectKind, Origin, Script, Statement, TableName};
 use crate::{Error, Result};

@@ -1,11 +1,13 @@
 //! The `WITH` options of a table or stream.
 
+use std::path::PathBuf;
+
 use weir_decode::{Convention, Syntax};
 
 use super::dialect::{self, INFERS_TYPES, JSON_KEY};
 use super::format_options::{DELIMITED_OPTIONS, FORMATS, format, own_dialect};
-use crate::connectors::postgres::client::Database;
-use crate::connectors::source::{Coding, Compression, Location};
+use crate::connectors::source::{Coding, Compression};
+use crate::connectors::{Connectors, Declared, Location, Payload, TableSpec};
 use crate::formats::{Format, Kind, Remark};
 use crate::secret::is_secret;
 use crate::{Error, Result};
@@ -37,9 +39,6 @@ const NAMES: [&str; 25] = [
     "idle_timeout",
     "start",
 ];
-
-/// The prefixes of the options that are passed on to a server's library.
-const FAMILIES: [&str; 5] = ["s3", "gcs", "azure", "kafka", "postgres"];
 
 /// Extensions of files that must not be taken for CSV.
 const OTHER_FORMATS: [&str; 4] = ["xls", "ods", "orc", "avro"];
@@ -85,6 +84,25 @@ pub struct TableOptions {
     pub from_end: bool,
 }
 
+/// What a declaration is read in the light of. By default it has the built-in connectors, and looks at no file.
+#[derive(Default)]
+pub struct ParseContext {
+    pub connectors: Connectors,
+    /// Where relative paths start, if that is not the working directory.
+    pub directory: Option<PathBuf>,
+    /// Whether a directory or a glob with no extension may get its format from the name of its first file.
+    pub may_list_files: bool,
+}
+
+impl ParseContext {
+    fn first_file(&self, location: &Location) -> Option<String> {
+        if !self.may_list_files || !location.is_several() {
+            return None;
+        }
+        Some(location.present_files().ok()?.first()?.name.to_string())
+    }
+}
+
 /// Options as they were written.
 pub(super) struct Written<'a>(pub &'a [(String, String)]);
 
@@ -108,52 +126,29 @@ impl Written<'_> {
 }
 
 impl TableOptions {
-    /// `first_file` gives the name of a file at the location, for where its own has no extension.
-    pub fn parse(
-        options: &[(String, String)],
-        is_stream: bool,
-        first_file: impl FnOnce(&Location) -> Option<String>,
-    ) -> Result<Self> {
+    pub fn parse(options: &[(String, String)], is_stream: bool, context: &ParseContext) -> Result<Self> {
         let given = options;
         let options = &dialect::translate(given)?;
-        let is_passed_on = |name: &str| {
-            name.split_once('.').is_some_and(|(family, _)| FAMILIES.contains(&family)) || name == "instance_credentials"
-        };
+        let connectors = &context.connectors;
         let is_known = |name: &str| NAMES.contains(&name) || name == INFERS_TYPES || name.starts_with(JSON_KEY);
-        if let Some((name, _)) = options.iter().find(|(name, _)| !is_known(name) && !is_passed_on(name)) {
+        if let Some((name, _)) = options.iter().find(|(name, _)| !is_known(name) && !connectors.has_option(name)) {
             return Err(Error::unknown("option", name, NAMES));
         }
         let written = Written(options);
         let text = written.text("location").ok_or_else(|| {
             Error::new("there is no location").with_help("add WITH (location = 'a path, or tcp://host:port')")
         })?;
-        let mut location = Location::parse(text)?;
-        match (&mut location, written.text("table")) {
-            (database, _) if database.is_database() && is_stream => {
-                return Err(Error::new("a database cannot be a stream").with_help("write CREATE TABLE").at_word(text));
-            }
-            (Location::Sqlite { table, .. } | Location::Postgres(Database { table, .. }), Some(name)) => {
-                *table = name.to_owned()
-            }
-            (database, None) if database.is_database() => {
-                return Err(Error::new("which table of the database?")
-                    .with_help("add table = 'its name'")
-                    .at_word(text));
-            }
-            (_, Some(_)) => return Err(Error::new("`table` is an option of databases").at_word("table")),
-            _ => {}
-        }
-        for (name, value) in options.iter().filter(|(name, _)| is_passed_on(name)) {
-            let is_store = matches!(&location, Location::Objects(address) if address.family() != "http");
-            match (location.address_mut(), name.split_once('.')) {
-                (Some(address), Some((family, setting))) if family == address.family() => address.set(setting, value),
-                (Some(address), None) if is_store => address.set(name, value),
-                _ => return Err(Error::new(format!("`{name}` is no option of {location}")).at_word(name)),
-            }
-        }
-        let (word, text) = (text, &location.to_string());
+        let of_connector: Vec<_> = options.iter().filter(|(name, _)| connectors.has_option(name)).cloned().collect();
+        let location = connectors.open(&TableSpec {
+            url: text,
+            options: &of_connector,
+            declared: Some(if is_stream { Declared::Stream } else { Declared::Table }),
+            directory: context.directory.as_deref(),
+        })?;
+        let capabilities = location.capabilities();
+        let text = &location.to_string();
         let encoding = written.text("encoding").map(|name| match encoding_rs::Encoding::for_label(name.as_bytes()) {
-            Some(encoding) if encoding != encoding_rs::UTF_8 && location.is_feed() => {
+            Some(encoding) if encoding != encoding_rs::UTF_8 && capabilities.is_unbounded => {
                 Err(Error::new("a feed must carry UTF-8").at_word(name))
             }
             Some(encoding) => Ok(encoding),
@@ -164,17 +159,12 @@ impl TableOptions {
             )),
         });
         let compressions = [("none", Compression::None), ("gzip", Compression::Gzip), ("zstd", Compression::Zstd)];
-        if matches!(location, Location::Connect(_) | Location::Listen(_)) && !is_stream {
-            return Err(Error::new("a socket cannot be a table").with_help("write CREATE STREAM").at_word(word));
-        }
         if let Some(name) = ["idle_timeout", "start"].iter().find(|name| !is_stream && written.text(name).is_some()) {
             return Err(Error::new(format!("`{name}` is an option of streams"))
                 .with_help("write CREATE STREAM")
                 .at_word(name));
         }
-        if written.text("start").is_some()
-            && !matches!(location, Location::Files(_) | Location::Objects(_) | Location::Kafka(_))
-        {
+        if written.text("start").is_some() && !capabilities.takes_start {
             return Err(Error::new("`start` is an option of files and topics: a socket always starts where it is")
                 .at_word("start"));
         }
@@ -186,7 +176,7 @@ impl TableOptions {
         let is_unknown = |extension: &String| match written.text("format") {
             None if OTHER_FORMATS.contains(&extension.as_str()) => true,
             Some(format) if format.eq_ignore_ascii_case("parquet") => false,
-            _ => OTHER_CONTAINERS.contains(&extension.as_str()) && matches!(location, Location::Files(_)),
+            _ => OTHER_CONTAINERS.contains(&extension.as_str()) && location.is_local(),
         };
         if let Some(other) = extension_of(text).filter(is_unknown) {
             return Err(Error::new(format!("weir neither reads nor writes .{other} files"))
@@ -199,21 +189,21 @@ impl TableOptions {
         let names: Vec<_> = names.chain(DOCUMENTS.map(|(name, _)| (name, 0))).collect();
         let named = written
             .choice("format", &names)?
-            .or_else(|| format_of(text).or_else(|| format_of(&first_file(&location)?)));
-        let mut format = format(&written, named.filter(|_| !location.is_database()).unwrap_or(0), is_stream)?;
+            .or_else(|| format_of(text).or_else(|| format_of(&context.first_file(&location)?)));
+        let mut format = format(&written, named.filter(|_| !capabilities.payload.is_rows()).unwrap_or(0), is_stream)?;
         format.own_dialect = own_dialect(&format, given, named.unwrap_or(0), is_stream);
         let is_format_open = named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none());
-        format.detects_json = is_format_open && !location.is_database();
-        if format.record_delimiter.is_some() && location.is_feed() {
+        format.detects_json = is_format_open && !capabilities.payload.is_rows();
+        if format.record_delimiter.is_some() && capabilities.is_unbounded {
             return Err(Error::new("the records of a feed end in line ends").at_word("record_delimiter"));
         }
-        if matches!(location, Location::Postgres(_)) {
+        if capabilities.payload == Payload::CsvRows {
             // Its rows come as CSV that needs no judging.
             format.is_exact = true;
             (format.header, format.totals, format.detects_delimiter) = (Some(false), Some(false), false);
             format.notation.decimal = Some(Convention::American);
         }
-        if matches!(location, Location::Kafka(_)) {
+        if capabilities.payload == Payload::Messages {
             if format.kind == Kind::Parquet {
                 return Err(Error::new("the records of a topic are text").with_help("set `format` to csv or json"));
             }

@@ -116,7 +116,7 @@ impl Table {
             let field = field.ok_or_else(|| Error::unknown("column", name, fields.iter().map(Field::name)))?;
             table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Partition))?;
         }
-        if !table.options.location.is_feed() && table.position("_file").is_none() {
+        if !table.options.location.capabilities().is_unbounded && table.position("_file").is_none() {
             table.add(Column::new("_file", DataType::Utf8View, ColumnKind::File))?;
         }
         if table.options.is_stream && table.position("_arrived").is_none() {

@@ -15,8 +15,8 @@ use tempfile::TempDir;
 
 use super::DEFAULT_SCHEMA;
 use super::roles::Role;
+use crate::connectors::object_store::address_of;
 use crate::connectors::remote::Store;
-use crate::connectors::source::Location;
 use crate::disk::{lock_directory, replace_private_file, unless_absent};
 use crate::{Error, Result};
 
@@ -76,11 +76,8 @@ impl Warehouse {
     }
 
     fn store(&self) -> Result<Option<Store>> {
-        let location =
-            self.directory.as_ref().map(|directory| Location::parse(&directory.to_string_lossy())).transpose()?;
-        location
-            .and_then(|it| if let Location::Objects(address) = it { Some(address.store()) } else { None })
-            .transpose()
+        let Some(directory) = &self.directory else { return Ok(None) };
+        address_of(directory)?.map(|address| address.store()).transpose()
     }
 
     pub fn read(&self) -> Result<Contents> {

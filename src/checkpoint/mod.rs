@@ -21,6 +21,7 @@ use self::store::Store;
 use crate::catalog::Table;
 use crate::connectors::sink;
 use crate::connectors::sink::{CommitMarker, Destination, Output, Staged};
+use crate::connectors::source::commit::CommitListener;
 use crate::connectors::source::{Backlog, Log};
 use crate::context::RuntimeContext;
 use crate::disk::{make_directory, unless_absent};
@@ -105,7 +106,8 @@ pub struct Checkpoint {
     /// What sinks refused of the last commit of an earlier run, for the next commit to report.
     unreported: Vec<Refused>,
     shared: Arc<RuntimeContext>,
-    logs: Vec<(String, Arc<Log>)>,
+    /// Who hears of commits, each with the name of its stream.
+    listeners: Vec<(String, Arc<dyn CommitListener>)>,
     _lock: File,
 }
 
@@ -172,7 +174,7 @@ impl Checkpoint {
             strict_sinks: Vec::new(),
             unreported,
             shared: shared.clone(),
-            logs: Vec::new(),
+            listeners: Vec::new(),
             _lock: lock,
         };
         Ok((checkpoint, record::recover(records)))
@@ -271,11 +273,16 @@ impl Checkpoint {
 
     /// The log of the stream `name`, and its events after the first `covered`.
     pub fn log(&mut self, name: &str, covered: u64) -> Result<(Arc<Log>, Backlog)> {
-        let directory = self.directory.join(LOGS).join(crate::catalog::escape(name));
+        let directory = self.directory.join(LOGS).join(crate::connectors::file::partition::escape(name));
         let failed = |error| Error::io(format_args!("open the log in {}", directory.display()), error);
         let (log, backlog) = Log::open(directory.clone(), covered).map_err(failed)?;
-        self.logs.push((name.to_owned(), log.clone()));
+        self.listen(name, log.clone());
         Ok((log, backlog))
+    }
+
+    /// Has `listener` told of each commit of the stream `name`.
+    pub fn listen(&mut self, name: &str, listener: Arc<dyn CommitListener>) {
+        self.listeners.push((name.to_owned(), listener));
     }
 
     /// Makes `draft` durable. After an error the job must stop; its next run finds this commit whole, or not at all.
@@ -331,9 +338,10 @@ impl Checkpoint {
         } else {
             record.manifest.rejects.as_ref().map(rejects::Addition::apply).transpose()?;
         }
-        for (name, log) in &self.logs {
-            let covered = record.manifest.streams.iter().find(|stream| stream.name == *name).map_or(0, |it| it.events);
-            log.trim(covered).map_err(|error| Error::io(format_args!("trim the log of `{name}`"), error))?;
+        for (name, listener) in &self.listeners {
+            if let Some(stream) = record.manifest.streams.iter().find(|stream| stream.name == *name) {
+                listener.on_commit(&stream.commit())?;
+            }
         }
         failure.map_or(Ok(()), Err)
     }

@@ -8,6 +8,7 @@ use super::Recovered;
 use super::rejects::Addition;
 use crate::connectors::sink::{Destination, Parts, Staged};
 use crate::connectors::source::InputId;
+use crate::connectors::source::commit::Commit;
 use crate::ingest::InputState;
 use crate::operators::{ClockState, InputProgress};
 
@@ -74,6 +75,14 @@ pub struct StreamRecord {
     pub clock: Option<ClockState>,
     /// Outside a snapshot, only those that changed, and `None` for one that ended.
     pub inputs: BTreeMap<InputId, Option<InputRecord>>,
+}
+
+impl StreamRecord {
+    /// What its source is told once it is durable.
+    pub fn commit(&self) -> Commit {
+        let positions = self.inputs.values().flatten().filter_map(|input| input.state.partition());
+        Commit { events: self.events, positions: positions.collect() }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -17,7 +17,7 @@ use super::wire::{Batches, SentBranch, SentTable};
 use crate::batch::scan::text_size;
 use crate::catalog::{ColumnKind, Table};
 use crate::checkpoint::StreamRecord;
-use crate::connectors::source::{Ending, FileEntry, InputId, Location, is_replaceable_part};
+use crate::connectors::source::{Ending, FileEntry, InputId, is_replaceable_part};
 use crate::context::RuntimeContext;
 use crate::operators::{ClockState, Step};
 use crate::planner::Branch;
@@ -90,7 +90,7 @@ pub async fn read_backlog(
 ) -> Result<Option<Vec<Vec<RecordBatch>>>> {
     let options = &table.options;
     // Among files that may have been rotated, only the job can tell which are new.
-    let can_tell = stream.inputs.is_empty() || matches!(options.location, Location::Objects(_));
+    let can_tell = stream.inputs.is_empty() || !options.location.is_local();
     let Some(scheduler) =
         shared.options.cluster.as_ref().filter(|_| options.location.has_files() && can_tell && !options.from_end)
     else {

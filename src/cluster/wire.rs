@@ -24,7 +24,8 @@ use weir_decode::Convention;
 
 use super::codec::Codec;
 use crate::catalog::{Table, TableOptions};
-use crate::connectors::source::{FileEntry, Location};
+use crate::connectors::Location;
+use crate::connectors::source::FileEntry;
 use crate::disk::Blob;
 use crate::formats::Kind;
 use crate::operators::{AggregateCall, Aggregation, Lateness, Step, Steps};
@@ -107,16 +108,13 @@ impl Tables for NoTables {
 impl SentTable {
     pub fn of(table: &Table, files: &[FileEntry]) -> Result<Self> {
         let (options, format) = (&table.options, &table.options.format);
-        let is_http = matches!(&options.location, Location::Objects(address) if address.family() == "http");
-        if !options.location.has_files() || is_http {
+        let Some(whereabouts) = options.location.file_set().and_then(|files| files.executor_options()) else {
             return Err(Error::new(format!("executors cannot read {}", options.location)));
-        }
+        };
         let written: Vec<_> = table.written_columns().into_iter().map(|place| &table.columns[place]).collect();
         let fields: Vec<_> =
             written.iter().map(|it| Field::new(&it.spelling, it.field.data_type().clone(), true)).collect();
         let file = |it: &FileEntry| (it.name.to_string(), std::path::absolute(&it.path).unwrap_or_default(), it.size);
-        let whereabouts =
-            if let Location::Objects(address) = &options.location { address.whereabouts() } else { Vec::new() };
         Ok(Self {
             name: table.name.clone(),
             options: options
@@ -147,7 +145,8 @@ impl SentTable {
 
     /// The table again, and its files. This blocks.
     pub fn receive(&self, state: &SessionState) -> Result<(Arc<Table>, Vec<FileEntry>)> {
-        let (mut options, inferred) = (TableOptions::parse(&self.options, self.is_stream, |_| None)?, &self.inferred);
+        let (mut options, inferred) =
+            (TableOptions::parse(&self.options, self.is_stream, &Default::default())?, &self.inferred);
         if options.format.kind != inferred.kind {
             options.set_kind(inferred.kind);
         }
@@ -159,10 +158,12 @@ impl SentTable {
             (inferred.is_guessed, inferred.blank_columns.clone(), inferred.is_sampled);
         format.notation.decimal =
             inferred.has_decimal_commas.then_some(Convention::European).or(format.notation.decimal);
-        let files = self.find_files(&options.location).map_err(|error| match &options.location {
-            Location::Objects(_) => Error::in_data(format!("on an executor: {}", error.message()))
-                .with_help("no key is sent to executors: give each its own, in its variables"),
-            _ => error,
+        let files = self.find_files(&options.location).map_err(|error| {
+            if options.location.is_local() {
+                return error;
+            }
+            Error::in_data(format!("on an executor: {}", error.message()))
+                .with_help("no key is sent to executors: give each its own, in its variables")
         })?;
 
         let (planner, fields): (_, Vec<_>) =
@@ -176,7 +177,7 @@ impl SentTable {
     }
 
     fn find_files(&self, location: &Location) -> Result<Vec<FileEntry>> {
-        let objects = if let Location::Objects(_) = location { location.present_files()? } else { Vec::new() };
+        let objects = if location.is_local() { Vec::new() } else { location.present_files()? };
         let find = |(name, path, size): &(String, PathBuf, u64)| {
             let found = match objects.binary_search_by(|it| (*it.name).cmp(name)) {
                 Ok(place) => Some(objects[place].clone()).filter(|it| it.size == *size),

@@ -1,14 +1,53 @@
-//! Where tables are read from and written to: a folder for each connector, and beside them what several share.
+//! Connectors: how weir reads and writes tables outside itself, and how a program adds one of its own.
+//!
+//! A [`Connector`] owns some URL schemes and options. For each declaration it makes an [`ExternalTable`], which says
+//! what it can do in its [`Capabilities`]. The table's source sends bytes, messages or rows through a
+//! [`SourceContext`], and weir decodes them in the table's format.
+//!
+//! Register a connector in the [`Connectors`] of a session's [`Options`](crate::Options).
 
-pub mod file;
-pub mod http;
-#[cfg(feature = "kafka")]
-pub mod kafka;
-pub mod object_store;
-pub mod postgres;
-pub mod remote;
-pub mod sink;
-pub mod socket;
-pub mod source;
-pub mod sqlite;
-pub mod stdin;
+// One folder for each connector.
+pub(crate) mod file;
+pub(crate) mod http;
+pub(crate) mod kafka;
+pub(crate) mod object_store;
+pub(crate) mod postgres;
+pub(crate) mod socket;
+pub(crate) mod sqlite;
+pub(crate) mod stdin;
+
+// What they share.
+mod connector;
+mod location;
+mod registry;
+pub(crate) mod remote;
+pub(crate) mod sink;
+pub(crate) mod source;
+mod table;
+
+use std::sync::Arc;
+
+pub use async_trait::async_trait;
+
+pub use self::connector::{Connector, Declared, TableSpec};
+pub(crate) use self::location::Location;
+pub use self::registry::Connectors;
+pub use self::source::context::{Connection, Partition, SourceContext};
+pub use self::source::position::Position;
+pub use self::table::{Capabilities, ExternalTable, Payload, ScanRequest, TableScan};
+
+/// The connectors that every session has, in the order in which help texts list them.
+fn built_in() -> Vec<Arc<dyn Connector>> {
+    vec![
+        Arc::new(file::FileConnector),
+        Arc::new(socket::Role::Client),
+        Arc::new(socket::Role::Listener),
+        Arc::new(kafka::KafkaConnector),
+        Arc::new(object_store::Cloud::S3),
+        Arc::new(object_store::Cloud::Gcs),
+        Arc::new(object_store::Cloud::Azure),
+        Arc::new(http::HttpConnector),
+        Arc::new(sqlite::SqliteConnector),
+        Arc::new(postgres::PostgresConnector),
+    ]
+}

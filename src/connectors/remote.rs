@@ -36,16 +36,42 @@ pub fn wait<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -
     futures::executor::block_on(spawn(work))
 }
 
+/// Which parts of a URL are left out where it is shown.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum UrlStyle {
+    /// The password and the query, so that it names the same thing when those change.
+    Server,
+    /// The user too, which may be a token.
+    Web,
+    /// Only what looks like a secret, since the rest is an object's key, in which `?` is a wildcard.
+    ObjectKey,
+}
+
 /// A URL, and the options for reaching it. Both may hold secrets, which it never shows.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     pub url: String,
+    /// The options for the client's library, by the names that it has for them.
     pub settings: Vec<(String, String)>,
+    style: UrlStyle,
 }
 
 impl Address {
-    pub fn new(url: &str) -> Self {
-        Self { url: url.to_owned(), settings: Vec::new() }
+    pub fn new(url: &str, style: UrlStyle) -> Self {
+        Self { url: url.to_owned(), settings: Vec::new(), style }
+    }
+
+    /// Takes a table's `options` as settings, each without its `prefix`.
+    pub fn with_options(mut self, options: &[(String, String)], prefix: &str) -> Self {
+        for (name, value) in options {
+            self.set(name.strip_prefix(prefix).unwrap_or(name), value);
+        }
+        self
+    }
+
+    /// Another URL that is reached in the same way.
+    pub fn with_url(&self, url: String) -> Self {
+        Self { url, ..self.clone() }
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -59,18 +85,6 @@ impl Address {
         self.url.split_once("://").map_or("", |(scheme, _)| scheme)
     }
 
-    /// The prefix of the options that are passed on to its library.
-    pub fn family(&self) -> &'static str {
-        match self.scheme() {
-            "s3" | "s3a" => "s3",
-            "gs" => "gcs",
-            "http" | "https" => "http",
-            "kafka" => "kafka",
-            "postgres" | "postgresql" => "postgres",
-            _ => "azure",
-        }
-    }
-
     pub fn parsed(&self) -> Result<url::Url> {
         url::Url::parse(&self.url).map_err(|error| Error::new(format!("`{self}` is no address: {error}")))
     }
@@ -78,24 +92,18 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let is_key = ["s3", "gcs", "azure"].contains(&self.family());
-        match self.parsed_publicly().filter(|_| !is_key) {
-            Some(url) => write!(f, "{url}"),
-            None => write!(f, "{}", hide_secrets(&self.url)),
+        if self.style != UrlStyle::ObjectKey
+            && let Ok(mut url) = url::Url::parse(&self.url)
+        {
+            // These fail only for a URL that cannot have a user.
+            let _ = url.set_password(None);
+            if self.style == UrlStyle::Web {
+                let _ = url.set_username("");
+            }
+            url.set_query(None);
+            return write!(f, "{url}");
         }
-    }
-}
-
-impl Address {
-    /// Without a password or query, so that it names the same thing when those change.
-    fn parsed_publicly(&self) -> Option<url::Url> {
-        let mut url = url::Url::parse(&self.url).ok()?;
-        let _ = url.set_password(None);
-        if self.family() == "http" {
-            let _ = url.set_username("");
-        }
-        url.set_query(None);
-        Some(url)
+        write!(f, "{}", hide_secrets(&self.url))
     }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use weir_decode::{Layout, RECORD_LIMIT, line_at};
 
 use crate::Result;
-use crate::connectors::source::{KnownPartition, Origin, Position, Records};
+use crate::connectors::source::{FilePosition, Position, RestoredInput};
 use crate::disk::Blob;
 use crate::formats::Decoder;
 
@@ -31,10 +31,9 @@ pub struct Input {
     pub line: u64,
     pub count: u64,
     pub started: bool,
-    /// Of a Kafka partition, the offset to go on from, and the log that it is of.
-    offset: Option<i64>,
-    origin: Option<Origin>,
-    pub position: Option<Position>,
+    /// Where its source goes on, if it is a partition.
+    pub source_position: Position,
+    pub position: Option<FilePosition>,
 }
 
 /// What a checkpoint keeps of an input. It has the header and not the layout, since a query may come to read
@@ -46,11 +45,9 @@ pub struct InputState {
     carry: Blob,
     skipping: bool,
     line: u64,
-    pub position: Option<Position>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    offset: Option<i64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    origin: Option<Origin>,
+    pub position: Option<FilePosition>,
+    #[serde(flatten)]
+    source_position: Position,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     follows_return: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -58,8 +55,14 @@ pub struct InputState {
 }
 
 impl InputState {
-    pub fn partition(&self) -> KnownPartition {
-        KnownPartition { name: self.name.clone(), offset: self.offset, origin: self.origin.clone() }
+    /// What its source needs to go on with it.
+    pub fn for_source(&self) -> RestoredInput {
+        RestoredInput { name: self.name.clone(), position: self.source_position.clone(), file: self.position.clone() }
+    }
+
+    /// Its name and position, if it is a partition that has one.
+    pub fn partition(&self) -> Option<(String, Position)> {
+        (!self.source_position.is_empty()).then(|| (self.name.clone(), self.source_position.clone()))
     }
 
     /// How many lines have been read. `None` in the middle of a record.
@@ -83,19 +86,9 @@ impl Input {
             line: 1,
             count: 0,
             started: false,
-            offset: None,
-            origin: None,
+            source_position: Position::default(),
             position: None,
         }
-    }
-
-    /// Moves a Kafka partition on past these `records`.
-    pub fn pass_records(&mut self, records: &Records) {
-        if let Some(name) = &records.restarted_as {
-            *self = Self::new(name.clone());
-        }
-        self.offset = Some(records.next_offset);
-        self.origin = Some(records.origin.clone());
     }
 
     pub fn state(&self) -> InputState {
@@ -107,15 +100,14 @@ impl Input {
             skipping: *skipping,
             line: *line,
             position: position.clone(),
-            offset: self.offset,
-            origin: self.origin.clone(),
+            source_position: self.source_position.clone(),
             follows_return: self.follows_return,
             refusal: self.refusal.clone(),
         }
     }
 
     pub fn restored(
-        InputState { name, start, carry, skipping, line, position, offset, origin, follows_return, refusal }: InputState,
+        InputState { name, start, carry, skipping, line, position, source_position, follows_return, refusal }: InputState,
         decoder: &Decoder,
     ) -> Result<Self> {
         let layout =
@@ -132,8 +124,7 @@ impl Input {
             skipping,
             line,
             position,
-            offset,
-            origin,
+            source_position,
             ..Self::new(name.into())
         })
     }

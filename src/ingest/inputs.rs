@@ -11,8 +11,9 @@ use tokio::sync::OnceCell;
 use super::opening::reading;
 use super::sample::{Sample, Sampler};
 use crate::catalog::{Table, TableOptions};
-use crate::connectors::sink;
-use crate::connectors::source::{Coding, FileEntry, Location, Reading, Source, Spool, pin_newest};
+use crate::connectors::Location;
+use crate::connectors::source::{Coding, FileEntry, Reading, Source, Spool};
+use crate::connectors::stdin::Stdin;
 use crate::observe::Reject;
 use crate::{Error, Result};
 
@@ -58,7 +59,7 @@ impl std::fmt::Debug for Inputs {
 
 impl Inputs {
     pub fn open(&self, options: &TableOptions, reading: Reading) -> Result<Source> {
-        let is_piped = options.location == Location::Stdin && !std::io::stdin().is_terminal();
+        let is_piped = options.location.downcast::<Stdin>().is_some() && !std::io::stdin().is_terminal();
         if is_piped && self.has_opened_stdin.swap(true, Ordering::Relaxed) {
             return Err(Error::new(
                 "another statement has taken the rows of standard input, which can be read only once",
@@ -67,7 +68,7 @@ impl Inputs {
         }
         match self.peeked.lock().remove(&options.location) {
             Some(sampler) => Ok(sampler.source),
-            None => Source::open(&options.location, reading),
+            None => options.location.open(reading),
         }
     }
 
@@ -78,7 +79,7 @@ impl Inputs {
         let must_gather = known.is_none() || needs_more;
         let mut sampler = match known {
             Some(sampler) => sampler,
-            None => Sampler::new(Source::open(location, reading(options, vec![], follow))?),
+            None => Sampler::new(location.open(reading(options, vec![], follow))?),
         };
         if must_gather {
             sampler.gather(location, follow).await?;
@@ -90,38 +91,50 @@ impl Inputs {
 
     /// The files that hold a table. What can be read only once is first read to its end.
     pub async fn files(&self, options: &TableOptions, may_be_absent: bool) -> Result<Vec<FileEntry>> {
-        match &options.location {
-            database if database.is_database() => Ok(Vec::new()),
-            Location::Kafka(_) if !options.is_stream => {
-                Err(Error::new("a topic can be written as a table, and read only as a stream")
-                    .with_help("write CREATE STREAM"))
-            }
-            location if let Some(files) = self.downloads.lock().get(location) => Ok(files.clone()),
-            location if location.has_files() => {
-                let own = location.clone();
-                let list = move || {
-                    let _settled = sink::settle(&own)?;
-                    let mut files = if may_be_absent { own.present_files() } else { own.files() }?;
-                    if matches!(own, Location::Files(_)) {
-                        pin_newest(&mut files);
-                    }
-                    Ok(files)
-                };
-                let Location::Objects(address) = location else { return list() };
-                let files = tokio::task::spawn_blocking(list).await??;
-                if address.family() == "http" && !files.is_empty() {
-                    self.downloads.lock().insert(location.clone(), files.clone());
-                }
-                Ok(files)
-            }
-            location => {
-                let spool = self.spools.lock().entry(location.clone()).or_default().clone();
-                let coding = if location.is_feed() { options.coding() } else { Coding::default() };
-                let raw = Reading { pieces: None, coding, ..reading(options, vec![], false) };
-                let fill = || async { Spool::fill(self.open(options, raw)?).await };
-                Ok(spool.get_or_try_init(fill).await?.files.clone())
-            }
+        let location = &options.location;
+        let capabilities = location.capabilities();
+        if capabilities.payload.is_rows() {
+            return Ok(Vec::new());
         }
+        if capabilities.is_unbounded && !options.is_stream {
+            return Err(Error::new("a topic can be written as a table, and read only as a stream")
+                .with_help("write CREATE STREAM"));
+        }
+        if location.has_files() { self.list(location, may_be_absent).await } else { self.spool(options).await }
+    }
+
+    /// The files that `location` has for one query.
+    async fn list(&self, location: &Location, may_be_absent: bool) -> Result<Vec<FileEntry>> {
+        if let Some(files) = self.downloads.lock().get(location) {
+            return Ok(files.clone());
+        }
+        let own = location.clone();
+        let list = move || -> Result<Vec<FileEntry>> {
+            let Some(set) = own.file_set() else { return Ok(Vec::new()) };
+            let files = set.snapshot()?;
+            if files.is_empty() && !may_be_absent {
+                set.check_exists()?;
+            }
+            Ok(files)
+        };
+        if location.is_local() {
+            return list();
+        }
+        let files = tokio::task::spawn_blocking(list).await??;
+        if !files.is_empty() && location.file_set().is_some_and(|set| set.lists_by_downloading()) {
+            self.downloads.lock().insert(location.clone(), files.clone());
+        }
+        Ok(files)
+    }
+
+    /// Temporary files with all that the source of a table gives. It is read only the first time.
+    async fn spool(&self, options: &TableOptions) -> Result<Vec<FileEntry>> {
+        let location = &options.location;
+        let spool = self.spools.lock().entry(location.clone()).or_default().clone();
+        let coding = if location.capabilities().is_unbounded { options.coding() } else { Coding::default() };
+        let raw = Reading { pieces: None, coding, ..reading(options, vec![], false) };
+        let fill = || async { Spool::fill(self.open(options, raw)?).await };
+        Ok(spool.get_or_try_init(fill).await?.files.clone())
     }
 
     /// Has files on web servers asked for again.

@@ -20,11 +20,13 @@ use super::input::{Input, InputState};
 use super::reading::{Reader, Setting};
 use super::rows::Item;
 use crate::catalog::OnBadRow;
-use crate::connectors::source::{Backlog, Chunk, Ending, Event, FileFingerprint, InputId, Position, Source, Trouble};
+use crate::connectors::source::{
+    Backlog, Chunk, Ending, Event, FileFingerprint, FilePosition, InputId, Position, Source, Trouble,
+};
 use crate::{Error, Result, types};
 
 mod confirm;
-mod records;
+mod messages;
 mod release;
 mod unfinished;
 
@@ -57,6 +59,8 @@ enum Pending<T> {
 struct Received {
     input: InputId,
     chunk: Chunk,
+    /// The position after it, if its input is a partition.
+    position: Option<Position>,
     setting: Setting,
     at: Instant,
     /// How many bytes the source gave for it.
@@ -251,13 +255,13 @@ impl<W: Work> Intake<W> {
         if let Event::Opened(id, name) = &event {
             self.inputs.insert(*id, Input::new(name.clone()));
         }
-        let Event::Data(id, chunk, received) = event else {
+        let Event::Data(id, chunk, position, received) = event else {
             return self.pending.push_back(Pending::Event(event, arrived));
         };
         let Some(input) = self.inputs.get_mut(&id) else { return };
         let layout = input.started.then(|| input.layout.as_ref().unwrap_or(&self.last_layout).clone());
         input.started = true;
-        let last = matches!(&chunk, Chunk::Records(_, records) if records.is_one_record);
+        let last = matches!(&chunk, Chunk::Messages(_, framing) if framing.is_one_message);
         let setting = Setting { input: input.name.clone(), layout, arrived, last };
         let guess = tokio::spawn({
             let decoder = self.decoder.clone();
@@ -265,7 +269,7 @@ impl<W: Work> Intake<W> {
             let setting = setting.clone();
             async move { decoder.guess(&chunk, &setting) }
         });
-        let received = Received { input: id, bytes: chunk.len() as u64, chunk, setting, at: received };
+        let received = Received { input: id, bytes: chunk.len() as u64, chunk, position, setting, at: received };
         self.pending.push_back(Pending::Chunk(received, AbortOnDropHandle::new(guess)));
     }
 
@@ -278,7 +282,7 @@ impl<W: Work> Intake<W> {
                     if self.is_durable {
                         let marks =
                             input.position.take().map_or_else(FileFingerprint::default, |position| position.marks);
-                        input.position = Some(Position { entry: *entry, is_read: false, marks });
+                        input.position = Some(FilePosition { entry: *entry, is_read: false, marks });
                     }
                 }
                 Ok(Item::Behind(id))

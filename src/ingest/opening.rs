@@ -5,14 +5,15 @@ use std::io;
 use std::sync::Arc;
 
 use crate::catalog::TableOptions;
+use crate::connectors::Location;
 use crate::connectors::sink;
-use crate::connectors::source::{Chunk, Coding, FileEntry, Location, Reading};
+use crate::connectors::source::{Chunk, Coding, FileEntry, Reading};
 use crate::formats::parquet::{ParquetFile, Piece};
 use crate::formats::{Kind, Texts};
 
 /// How to read the `columns` of a table with these `options`.
 pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {
-    let (syntax, wanted) = (options.format.syntax, Arc::new(columns.clone()));
+    let (syntax, wanted) = (options.format.syntax, Arc::new(columns));
     let pieces = move |entry: &FileEntry| {
         let (file, fetch) = (entry.open_in_parts()?, |file: &_, ranges: &_| entry.fetch(file, ranges));
         let file = ParquetFile::open(file, &fetch).map_err(io::Error::other)?;
@@ -31,7 +32,6 @@ pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Re
         syntax,
         coding: options.coding(),
         pieces: (options.format.kind == Kind::Parquet).then(|| Arc::new(pieces) as _),
-        columns,
     }
 }
 

@@ -7,7 +7,8 @@ use datafusion::common::ScalarValue;
 use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
 use super::opening::TableTexts;
-use crate::catalog::{ColumnKind, Table, partition_value};
+use crate::catalog::{ColumnKind, Table};
+use crate::connectors::file::partition::partition_value;
 use crate::connectors::source::{Content, FileEntry, is_own_part};
 use crate::formats::{Block, Decoder, Part, from_text, row_text};
 use crate::observe::{Reject, RejectKind, RejectMaker};

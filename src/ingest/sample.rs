@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout, timeout_at};
 use weir_decode::{RECORD_LIMIT, count_lines};
 
-use crate::connectors::source::{InputId, Location, Source};
+use crate::connectors::Location;
+use crate::connectors::source::{InputId, Source};
 use crate::{Error, Result};
 
 const MAX_SAMPLE_BYTES: usize = 2 << 20;

@@ -19,7 +19,6 @@ mod windows;
 
 use std::sync::Arc;
 
-pub use crate::connectors::postgres::pushdown::{copy_statement, postgres_type};
 pub use barrier::{behind_barrier, settle_barriers};
 pub use compile::{Settings, compile, reads_a_stream, streams};
 use datafusion::arrow::compute::SortOptions;

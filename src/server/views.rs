@@ -7,7 +7,8 @@ use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::catalog::{Catalog, escape};
+use crate::catalog::Catalog;
+use crate::connectors::file::partition::escape;
 use crate::disk::unless_absent;
 use crate::session::Access;
 use crate::sql::{Create, Statement, TableName, Target};

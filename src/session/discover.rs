@@ -7,11 +7,12 @@ use tokio::runtime::Handle;
 
 use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
-use crate::catalog::{OnBadRow, TableOptions, partition_value, partitions_in};
-use crate::connectors::source::{FileEntry, Location, START_BYTES, sqlite_columns};
+use crate::catalog::{OnBadRow, TableOptions};
+use crate::connectors::Location;
+use crate::connectors::file::partition::{partition_value, partitions_in};
+use crate::connectors::source::{FileEntry, START_BYTES};
 use crate::formats::parquet::{ParquetFile, column_type, merge_fields};
 use crate::formats::{Inference, Inferred, Kind, kind_by_content};
-use crate::planner::postgres_type;
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 
@@ -29,12 +30,7 @@ impl Resolver<'_> {
         options.check_readable()?;
         let shared = &self.session.shared;
         let stored = match (&options.location, options.format.kind) {
-            (Location::Sqlite { path, table }, _) => sqlite_columns(path, table, &self.zone())?,
-            (Location::Postgres(database), _) => database
-                .stored_columns()?
-                .into_iter()
-                .map(|(name, kind)| Field::new(name, postgres_type(&kind, &self.zone()).0, true))
-                .collect(),
+            (location, _) if location.capabilities().payload.is_rows() => location.columns(&self.zone())?,
             (_, Kind::Text) => vec![text_column("value")],
             // In batch mode a feed is copied to files first, and those are judged.
             _ if is_live_feed(options) && (shared.options.mode != Mode::Batch || shared.options.check_only) => {

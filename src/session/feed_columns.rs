@@ -18,7 +18,7 @@ use weir_decode::{Convention, Width, count_lines, line_at};
 use super::Access;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions};
-use crate::connectors::source::{Location, is_pipe};
+use crate::connectors::Location;
 use crate::disk::{replace_file, unless_absent};
 use crate::formats::{Inference, Inferred, Kind, Remark, first_row_shape, kind_by_content};
 use crate::ingest::Sample;
@@ -139,14 +139,9 @@ impl FeedColumns {
     }
 }
 
-/// Whether `options` are of a stream whose rows can be read only once.
+/// Whether `options` are of a stream that has no files, so that its columns must be told from its first rows.
 pub fn is_live_feed(options: &TableOptions) -> bool {
-    let is_read_once = match &options.location {
-        Location::Stdin => true,
-        Location::Files(path) => is_pipe(path),
-        location => location.is_feed(),
-    };
-    options.is_stream && is_read_once
+    options.is_stream && !options.location.has_files()
 }
 
 impl Resolver<'_> {

@@ -1,6 +1,5 @@
 //! Names in a statement to tables. It may wait for input, so it runs off the async threads.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field};
@@ -11,8 +10,8 @@ use datafusion::sql::sqlparser::ast;
 use weir_decode::Width;
 
 use super::Session;
-use crate::catalog::{Catalog, Definition, Relation, Table, TableOptions, in_own_dialect};
-use crate::connectors::source::Location;
+use crate::catalog::{Catalog, Definition, ParseContext, Relation, Table, TableOptions, in_own_dialect};
+use crate::connectors::Location;
 use crate::error::Pointer;
 use crate::secret::hide_secrets;
 use crate::sql::{ColumnDefinition, Mentions, ObjectKind, Planner, Resolved, TableName, Tables, Written, parse_schema};
@@ -49,7 +48,7 @@ impl Resolver<'_> {
     fn find(&self, name: &TableName) -> Result<Resolved> {
         let table = match name {
             TableName::Location(location) => {
-                let is_stream = Location::parse(location)?.is_feed();
+                let is_stream = self.locate(location)?.capabilities().is_unbounded;
                 self.anonymous(&vec![("location".into(), location.clone())], is_stream, None)?
             }
             _ => match self.definition(name)? {
@@ -190,21 +189,31 @@ impl Resolver<'_> {
             );
             written.push(("location".into(), format!("{}/", directory.display())));
         }
-        let mut options = TableOptions::parse(&written, is_stream, |location| {
-            first_file(&from(&definition.entry.directory, location))
-        })?;
-        if !definition.is_managed() {
-            options.location = from(&definition.entry.directory, &options.location);
+        let mut context = self.parse_context();
+        let written_in = &definition.entry.directory;
+        if !definition.is_managed() && std::env::current_dir().is_ok_and(|here| here != *written_in) {
+            context.directory = Some(written_in.clone());
         }
+        let mut options = TableOptions::parse(&written, is_stream, &context)?;
         if let Some(location) = self.session.shared.options.stream_location.as_ref().filter(|_| is_stream) {
-            options.location = Location::parse(location)?;
+            options.location = self.locate(location)?;
         }
         Ok(options)
     }
 
+    /// The table at a location that a statement only names.
+    pub fn locate(&self, location: &str) -> Result<Location> {
+        self.session.shared.options.connectors.locate(location)
+    }
+
+    fn parse_context(&self) -> ParseContext {
+        let connectors = self.session.shared.options.connectors.clone();
+        ParseContext { connectors, directory: None, may_list_files: true }
+    }
+
     /// A table that a statement gives by its options. With no `fields`, its input tells them.
     pub fn anonymous(&self, written: &Written, is_stream: bool, fields: Option<&[Field]>) -> Result<Table> {
-        let mut options = TableOptions::parse(written, is_stream, first_file)?;
+        let mut options = TableOptions::parse(written, is_stream, &self.parse_context())?;
         let location = written.iter().find(|(name, _)| name == "location").map_or("", |(_, location)| location);
         let name = hide_secrets(location);
         let (stored, partitions) =
@@ -212,19 +221,4 @@ impl Resolver<'_> {
         let names: Vec<_> = partitions.iter().map(|field| field.name().to_lowercase()).collect();
         Table::new(&name, options, &[stored, partitions].concat(), &names, &self.zone())
     }
-}
-
-fn first_file(location: &Location) -> Option<String> {
-    location.is_several().then(|| location.present_files().ok())??.first().map(|file| file.name.to_string())
-}
-
-/// `location` as it is reached from here, when it was written in `directory`.
-fn from(directory: &Path, location: &Location) -> Location {
-    let mut location = location.clone();
-    if let Location::Files(path) | Location::Sqlite { path, .. } = &mut location
-        && std::env::current_dir().is_ok_and(|here| here != directory)
-    {
-        *path = directory.join(&path).to_string_lossy().into_owned();
-    }
-    location
 }

@@ -57,7 +57,7 @@ impl Resume {
         let file = scripts.iter().rev().map(|script| Path::new(script.name())).find(|path| path.is_file());
         let by_default = statements.iter().find_map(target).map(|target| match file {
             Some(file) => file.with_file_name(".weir").join(file.file_stem().unwrap_or_default()),
-            None => Path::new(".weir").join(format!("{:.200}", crate::catalog::escape(&target))),
+            None => Path::new(".weir").join(format!("{:.200}", crate::connectors::file::partition::escape(&target))),
         });
         let options = &shared.options;
         let directory = options

@@ -352,7 +352,9 @@ impl Runner {
         for waiting in waiting {
             let (query, rows) = waiting.query(is_durable, &stored).map_err(|error| waiting.origin.locate(error))?;
             let mut write = waiting.write;
-            for Write { table, .. } in write.iter_mut().filter(|it| it.table.options.location.is_feed()) {
+            for Write { table, .. } in
+                write.iter_mut().filter(|it| it.table.options.location.capabilities().is_unbounded)
+            {
                 table.takes_changes = query.pipeline.is_changing;
             }
             writes.push(write);

@@ -8,8 +8,8 @@ use tokio::runtime::Handle;
 
 use super::describe::declaration;
 use super::resolve::Resolver;
-use crate::catalog::{ColumnKind, Role, partition_directory, partition_value};
-use crate::connectors::source::Location;
+use crate::catalog::{ColumnKind, Role};
+use crate::connectors::file::partition::{partition_directory, partition_value};
 use crate::secret::hide_secrets;
 use crate::sql::{Show, Subject, TableName, Tables, function_names};
 use crate::types::sql_name;
@@ -107,9 +107,13 @@ impl Resolver<'_> {
             }
             Subject::Table(name) if let TableName::Location(text) = TableName::of(&name)? => {
                 let (location, everything) =
-                    (Location::parse(&text)?, Resolver { mentions: ["*".to_owned()].into(), ..self.clone() });
+                    (self.locate(&text)?, Resolver { mentions: ["*".to_owned()].into(), ..self.clone() });
                 self.session.shared.inputs.outgrew_sample(&location);
-                let table = everything.anonymous(&vec![("location".into(), text.clone())], location.is_feed(), None)?;
+                let table = everything.anonymous(
+                    &vec![("location".into(), text.clone())],
+                    location.capabilities().is_unbounded,
+                    None,
+                )?;
                 return text_table(["statement"], [[declaration(&table, &hide_secrets(&text))]]);
             }
             Subject::Table(name) => {

@@ -11,8 +11,6 @@ use crate::catalog::Relation;
 use crate::checkpoint::StatementRecord;
 use crate::connectors::sink;
 use crate::connectors::sink::{Destination, Replace};
-use crate::connectors::source;
-use crate::connectors::source::Location;
 use crate::observe::ShownQuery;
 use crate::operators::Materialize;
 use crate::page::Sheet;
@@ -33,11 +31,8 @@ pub struct PendingQuery {
 }
 
 fn ends_by_itself(stream: &Relation) -> bool {
-    match &stream.table.options.location {
-        Location::Stdin => true,
-        Location::Files(path) => source::is_pipe(path),
-        _ => false,
-    }
+    let capabilities = stream.table.options.location.capabilities();
+    !capabilities.can_replay && !capabilities.is_unbounded
 }
 
 impl PendingQuery {

@@ -14,10 +14,10 @@ use super::Session;
 use super::resolve::Resolver;
 use crate::batch::Bounded;
 use crate::batch::explain_failure;
-use crate::catalog::{ColumnKind, Relation, Table, partition_directory};
+use crate::catalog::{ColumnKind, Relation, Table};
+use crate::connectors::file::partition::partition_directory;
 use crate::connectors::sink;
 use crate::connectors::sink::Replace;
-use crate::connectors::source::Location;
 use crate::disk::real_path;
 use crate::formats::cell_text;
 use crate::formats::parquet::column_type;
@@ -105,7 +105,7 @@ impl Resolver<'_> {
             rows => {
                 let mut source = Table { is_managed: false, ..table.clone() };
                 if let InsertRows::Files(path) = rows {
-                    (source.name, source.options.location) = (path.clone(), Location::parse(path)?);
+                    (source.name, source.options.location) = (path.clone(), self.locate(path)?);
                 }
                 let scan =
                     LogicalPlanBuilder::scan("rows", Arc::new(Relation::new(Arc::new(source), targets.clone())), None)?;
@@ -162,13 +162,13 @@ impl Resolver<'_> {
             )));
         }
         self.check_no_stream_reads(&table)?;
-        if table.options.location.is_feed() && replace != Replace::Nothing {
+        if table.options.location.capabilities().is_unbounded && replace != Replace::Nothing {
             return Err(Error::new("the records of a topic cannot be replaced")
                 .with_help("declare its columns, and write INSERT INTO"));
         }
         let builder = Builder::new(plan.schema(), &zone);
         let values: Vec<_> = targets.iter().copied().zip(given.into_iter().map(Expr::Column)).chain(fixed).collect();
-        if table.options.location.is_database() {
+        if table.options.location.capabilities().payload.is_rows() {
             table.omitted = table.written_columns();
             table.omitted.retain(|column| values.iter().all(|(target, _)| target != column));
         }

@@ -10,7 +10,7 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientConfig, ClientContext};
 
-use crate::connectors::remote::Address;
+use crate::connectors::remote::{Address, UrlStyle};
 use crate::{Error, Result};
 
 /// How long the brokers have to answer a question.
@@ -124,7 +124,7 @@ pub struct Producer {
 impl Producer {
     /// A producer for `kafka://host:port/topic`. librdkafka's settings may follow as the URL's query.
     pub fn open(url: &str) -> Result<Self> {
-        Self::to(&Address::new(url))
+        Self::to(&Address::new(url, UrlStyle::Server))
     }
 
     /// A producer that sends each record in a batch of its own, so that a refusal costs no other.

@@ -8,6 +8,7 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::{ClientOptions, ObjectStore, RetryConfig};
 
+use super::Cloud;
 use super::settings::Settings;
 use super::transport::Connector;
 use crate::connectors::remote::Address;
@@ -15,8 +16,9 @@ use crate::{Error, Result};
 
 impl Address {
     pub fn connect(&self) -> Result<Arc<dyn ObjectStore>> {
+        let cloud = Cloud::of(self)?;
         let settings = self.store_settings()?;
-        let is_anonymous = !self.may_ask_machine() && !has_credentials(self.family(), &settings);
+        let is_anonymous = !self.may_ask_machine() && !has_credentials(cloud, &settings);
         let retry = RetryConfig { max_retries: 6, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
         let client = ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(300));
         // The three builders have the same methods, and no trait in common.
@@ -34,10 +36,12 @@ impl Address {
                 builder.with_http_connector(Connector).build().map(|store| Arc::new(store) as Arc<dyn ObjectStore>)
             }};
         }
-        let built = match self.family() {
-            "s3" => build!(AmazonS3Builder, &self.url),
-            "gcs" => build!(GoogleCloudStorageBuilder, &self.url),
-            _ => build!(MicrosoftAzureBuilder, format!("az://{}", self.url.split_once("://").unwrap_or_default().1)),
+        let built = match cloud {
+            Cloud::S3 => build!(AmazonS3Builder, &self.url),
+            Cloud::Gcs => build!(GoogleCloudStorageBuilder, &self.url),
+            Cloud::Azure => {
+                build!(MicrosoftAzureBuilder, format!("az://{}", self.url.split_once("://").unwrap_or_default().1))
+            }
         };
         built.map_err(|error| Error::io(format_args!("reach {self}"), error))
     }
@@ -50,17 +54,17 @@ impl Address {
     }
 }
 
-fn has_credentials(family: &str, settings: &Settings) -> bool {
+fn has_credentials(cloud: Cloud, settings: &Settings) -> bool {
     let has = |name: &str| settings.get(name).is_some();
-    match family {
-        "s3" => has("aws_access_key_id") || (has("aws_web_identity_token_file") && has("aws_role_arn")),
-        "gcs" => {
+    match cloud {
+        Cloud::S3 => has("aws_access_key_id") || (has("aws_web_identity_token_file") && has("aws_role_arn")),
+        Cloud::Gcs => {
             let has_default = std::env::home_dir()
                 .is_some_and(|home| home.join(".config/gcloud/application_default_credentials.json").exists());
             let named = ["google_service_account", "google_service_account_key", "google_application_credentials"];
             settings.has_any(&named) || (has_default && !settings.has_foreign_endpoint)
         }
-        _ => {
+        Cloud::Azure => {
             let has_application = has("azure_storage_client_id")
                 && has("azure_storage_tenant_id")
                 && settings.has_any(&["azure_storage_client_secret", "azure_federated_token_file"]);

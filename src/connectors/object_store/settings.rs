@@ -8,6 +8,7 @@ use object_store::aws::AmazonS3ConfigKey;
 use object_store::azure::AzureConfigKey;
 use object_store::gcp::GoogleConfigKey;
 
+use super::Cloud;
 use crate::connectors::remote::Address;
 use crate::secret::{is_secret, remember};
 use crate::{Error, Result};
@@ -40,10 +41,13 @@ const BEARER_CREDENTIALS: [&str; 12] = [
 const S3_KEY_ID: &str = "aws_access_key_id";
 
 /// The domains of the clouds themselves, which their logins are meant for.
-const CLOUD_DOMAINS: [(&str, &[&str]); 3] = [
-    ("s3", &[".amazonaws.com", ".amazonaws.com.cn", ".api.aws"]),
-    ("gcs", &[".googleapis.com"]),
-    ("azure", &[".core.windows.net", ".core.chinacloudapi.cn", ".core.usgovcloudapi.net", ".fabric.microsoft.com"]),
+const CLOUD_DOMAINS: [(Cloud, &[&str]); 3] = [
+    (Cloud::S3, &[".amazonaws.com", ".amazonaws.com.cn", ".api.aws"]),
+    (Cloud::Gcs, &[".googleapis.com"]),
+    (
+        Cloud::Azure,
+        &[".core.windows.net", ".core.chinacloudapi.cn", ".core.usgovcloudapi.net", ".fabric.microsoft.com"],
+    ),
 ];
 
 /// Settings, each under the one name that `object_store` gives it.
@@ -76,16 +80,16 @@ impl Settings {
         ENDPOINTS.iter().find_map(|name| self.get(name)).map(|url| url.trim_end_matches('/'))
     }
 
-    /// Says whether the store of this `family` has a setting called `name`.
-    fn set(&mut self, family: &str, name: &str, value: &str) -> bool {
-        if family == "azure" && name.ends_with("connection_string") {
+    /// Says whether the store of this `cloud` has a setting called `name`.
+    fn set(&mut self, cloud: Cloud, name: &str, value: &str) -> bool {
+        if cloud == Cloud::Azure && name.ends_with("connection_string") {
             self.set_connection_string(value);
             return true;
         }
-        let own_name = match family {
-            "s3" => name.parse::<AmazonS3ConfigKey>().map(|key| key.as_ref().to_owned()),
-            "gcs" => name.parse::<GoogleConfigKey>().map(|key| key.as_ref().to_owned()),
-            _ => name.parse::<AzureConfigKey>().map(|key| key.as_ref().to_owned()),
+        let own_name = match cloud {
+            Cloud::S3 => name.parse::<AmazonS3ConfigKey>().map(|key| key.as_ref().to_owned()),
+            Cloud::Gcs => name.parse::<GoogleConfigKey>().map(|key| key.as_ref().to_owned()),
+            Cloud::Azure => name.parse::<AzureConfigKey>().map(|key| key.as_ref().to_owned()),
         };
         let Ok(own_name) = own_name else { return false };
         if is_secret(&own_name) {
@@ -102,7 +106,7 @@ impl Settings {
         };
         if let (Some(account), Some(suffix)) = (part("AccountName"), part("EndpointSuffix")) {
             let protocol = part("DefaultEndpointsProtocol").unwrap_or("https");
-            self.set("azure", AZURE_ENDPOINT, &format!("{protocol}://{account}.blob.{suffix}"));
+            self.set(Cloud::Azure, AZURE_ENDPOINT, &format!("{protocol}://{account}.blob.{suffix}"));
         }
         for (name, setting) in [
             ("AccountName", "account_name"),
@@ -112,7 +116,7 @@ impl Settings {
             ("UseDevelopmentStorage", "use_emulator"),
         ] {
             if let Some(value) = part(name) {
-                self.set("azure", setting, value);
+                self.set(Cloud::Azure, setting, value);
             }
         }
     }
@@ -136,20 +140,20 @@ impl Address {
     }
 
     fn merge_settings(&self, variables: impl Iterator<Item = (String, String)>) -> Result<Settings> {
-        let family = self.family();
-        let prefix = match family {
-            "s3" => "AWS_",
-            "gcs" => "GOOGLE_",
-            _ => "AZURE_",
+        let cloud = Cloud::of(self)?;
+        let prefix = match cloud {
+            Cloud::S3 => "AWS_",
+            Cloud::Gcs => "GOOGLE_",
+            Cloud::Azure => "AZURE_",
         };
         let mut environment = Settings::default();
         for (name, value) in variables.filter(|(name, _)| name.starts_with(prefix)) {
-            environment.set(family, &name.to_lowercase(), &value);
+            environment.set(cloud, &name.to_lowercase(), &value);
         }
         let mut options = Settings::default();
         for (name, value) in self.settings.iter().filter(|(name, _)| name != "instance_credentials") {
-            if !options.set(family, name, value) {
-                return Err(Error::new(format!("unknown option `{family}.{name}`")));
+            if !options.set(cloud, name, value) {
+                return Err(Error::new(format!("unknown option `{}{name}`", cloud.option_prefix())));
             }
         }
 
@@ -161,12 +165,12 @@ impl Address {
         if has_other_key || (has_own_credentials && !is_only_token) {
             environment.remove_credentials();
         }
-        if family == "azure" {
+        if cloud == Cloud::Azure {
             self.keep_to_one_account(&mut environment, &mut options, has_own_credentials)?;
         }
         if let Some(endpoint) = options.endpoint() {
             environment.has_foreign_endpoint =
-                environment.endpoint() != Some(endpoint) && !is_in_cloud(family, endpoint);
+                environment.endpoint() != Some(endpoint) && !is_in_cloud(cloud, endpoint);
             environment.remove(&ENDPOINTS);
             environment.remove(&["azure_storage_use_emulator"]);
         }
@@ -217,7 +221,7 @@ impl Address {
             && !environment.has_any(&[AZURE_ACCOUNT])
             && let Some(account) = wanted.or(environment.azure_account())
         {
-            options.set("azure", AZURE_ACCOUNT, &account);
+            options.set(Cloud::Azure, AZURE_ACCOUNT, &account);
         }
         Ok(())
     }
@@ -225,17 +229,17 @@ impl Address {
     /// The options by which another process finds the same store, whatever its own variables say.
     #[cfg(feature = "cluster")]
     pub fn whereabouts(&self) -> Vec<(String, String)> {
-        let family = self.family();
+        let Ok(cloud) = Cloud::of(self) else { return Vec::new() };
         let is_place = |name: &str| ENDPOINTS.contains(&name) || name.ends_with("_region") || name == AZURE_ACCOUNT;
-        let settings = if family == "http" { Settings::default() } else { self.store_settings().unwrap_or_default() };
+        let settings = self.store_settings().unwrap_or_default();
         let places = settings.values.into_iter().filter(|(name, _)| is_place(name));
-        places.map(|(name, value)| (format!("{family}.{name}"), value)).collect()
+        places.map(|(name, value)| (format!("{}{name}", cloud.option_prefix()), value)).collect()
     }
 }
 
-fn is_in_cloud(family: &str, endpoint: &str) -> bool {
+fn is_in_cloud(cloud: Cloud, endpoint: &str) -> bool {
     let Some(url) = url::Url::parse(endpoint).ok().filter(|url| url.scheme() == "https") else { return false };
     let host = url.host_str().unwrap_or_default();
-    let mut domains = CLOUD_DOMAINS.iter().filter(|(own, _)| *own == family).flat_map(|(_, domains)| *domains);
+    let mut domains = CLOUD_DOMAINS.iter().filter(|(own, _)| *own == cloud).flat_map(|(_, domains)| *domains);
     domains.any(|domain| host.ends_with(domain))
 }

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 
 use crate::Result;
 use crate::catalog::Table;
+use crate::connectors::Location;
 use crate::connectors::file::sink::commit::{Journal, new_stem, not_own};
 use crate::connectors::file::sink::files::FileSink;
 use crate::connectors::file::sink::mark;
@@ -24,7 +25,7 @@ use crate::connectors::file::sink::swap::{JOB_DIRECTORY, Swap};
 use crate::connectors::remote::{Address, Download, Store};
 use crate::connectors::sink::streamed::{CommitMarker, Output};
 use crate::connectors::sink::{Replace, Sink, write_failure};
-use crate::connectors::source::{Location, is_own_part};
+use crate::connectors::source::is_own_part;
 
 /// The directory of the journals that are stored and not yet carried out.
 pub const COMMITS: &str = "_weir-commits";
@@ -133,7 +134,7 @@ impl ObjectSink {
         }
         let path = key(&single.as_ref().map_or(directory.path().join(""), |it| it.path.clone()));
         let mut local = table.clone();
-        local.options.location = Location::Files(path.clone());
+        local.options.location = Location::of_path(&path);
         let local = Box::new(FileSink::open(&path, &local, local_replace, false)?);
         Ok(Self { local, directory, store, split, replace, single })
     }

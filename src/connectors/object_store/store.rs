@@ -11,6 +11,7 @@ use object_store::path::Path;
 use object_store::{Attribute, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use parking_lot::Mutex;
 
+use super::Cloud;
 use super::transport::PLACEHOLDER;
 use crate::Result;
 use crate::connectors::remote::{Address, Download, Object, wait, with_causes};
@@ -59,11 +60,16 @@ impl Address {
     pub fn store(&self) -> Result<Store> {
         let (scheme, rest) = self.url.split_once("://").unwrap_or_default();
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
-        let root = Self { url: format!("{scheme}://{bucket}"), settings: self.settings.clone() };
+        let root = self.with_url(format!("{scheme}://{bucket}"));
         let known = CLIENTS.lock().get(&root).cloned();
         let client = known.map_or_else(|| root.connect(), Ok)?;
         CLIENTS.lock().insert(root.clone(), client.clone());
-        Ok(Store { client, is_s3: self.family() == "s3", bucket: root.url, key: key.trim_end_matches('/').to_owned() })
+        Ok(Store {
+            client,
+            is_s3: Cloud::of(self)? == Cloud::S3,
+            bucket: root.url,
+            key: key.trim_end_matches('/').to_owned(),
+        })
     }
 }
 

@@ -1,6 +1,56 @@
 //! Tables of PostgreSQL.
 
 pub mod client;
-pub mod pushdown;
+mod pushdown;
 pub mod sink;
-pub mod source;
+mod source;
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::Field;
+
+use self::client::Database;
+use self::pushdown::{copy_statement, postgres_type};
+use self::source::CopyScan;
+use crate::Result;
+use crate::connectors::connector::TABLE_OPTION;
+use crate::connectors::remote::{Address, UrlStyle};
+use crate::connectors::{Capabilities, Connector, ExternalTable, Payload, ScanRequest, TableScan, TableSpec};
+
+/// What the names of the options for the connection start with.
+const OPTION_PREFIX: &str = "postgres.";
+
+pub struct PostgresConnector;
+
+impl Connector for PostgresConnector {
+    fn schemes(&self) -> &[&str] {
+        &["postgres", "postgresql"]
+    }
+
+    fn options(&self) -> &[&str] {
+        &[TABLE_OPTION, OPTION_PREFIX]
+    }
+
+    fn table(&self, spec: &TableSpec) -> Result<Arc<dyn ExternalTable>> {
+        let table = spec.database_table()?;
+        let settings: Vec<_> = spec.options.iter().filter(|(name, _)| name != TABLE_OPTION).cloned().collect();
+        let address = Address::new(spec.url, UrlStyle::Server).with_options(&settings, OPTION_PREFIX);
+        Ok(Arc::new(Database { address, table }))
+    }
+}
+
+impl ExternalTable for Database {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { payload: Payload::CsvRows, takes_filters: true, ..Capabilities::default() }
+    }
+
+    fn columns(&self, zone: &Arc<str>) -> Result<Vec<Field>> {
+        let field = |(name, kind): (String, String)| Field::new(name, postgres_type(&kind, zone).0, true);
+        Ok(self.stored_columns()?.into_iter().map(field).collect())
+    }
+
+    fn scan(&self, request: &ScanRequest) -> Result<Box<dyn TableScan>> {
+        let statement = copy_statement(request, self, &self.stored_columns()?)?;
+        Ok(Box::new(CopyScan { database: self.clone(), statement }))
+    }
+}

@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::{Expr, Operator};
 
 use super::client::{Database, quoted};
-use crate::catalog::Table;
+use crate::connectors::ScanRequest;
 use crate::formats::cell_text;
 use crate::types::{UTC, timestamp};
 use crate::{Error, Result};
@@ -43,22 +43,16 @@ pub fn postgres_type(name: &str, zone: &Arc<str>) -> (DataType, bool) {
     }
 }
 
-/// A `COPY` of `table`, whose `actual` columns are these, with NULL for all but the `wanted` ones.
+/// A `COPY` of the table, whose `actual` columns are these, with NULL for all that the `request` does not read.
 ///
-/// It leaves out rows that fail those of the `filters` that mean the same there. The query applies them all again.
-pub fn copy_statement(
-    table: &Table,
-    database: &Database,
-    actual: &[(String, String)],
-    wanted: &[String],
-    filters: &[Expr],
-) -> Result<String> {
+/// It leaves out rows that fail those of the filters that mean the same there. The query applies them all again.
+pub fn copy_statement(request: &ScanRequest, database: &Database, actual: &[(String, String)]) -> Result<String> {
     let find = |name: &str| {
         actual.iter().find(|(own, _)| own == name).or_else(|| actual.iter().find(|(own, _)| own.to_lowercase() == name))
     };
     let (mut columns, mut texts) = (Vec::new(), Vec::new());
-    for (place, field) in table.stored.iter().enumerate() {
-        if !wanted.contains(field.name()) {
+    for (place, field) in request.fields.iter().enumerate() {
+        if !request.columns.contains(field.name()) {
             columns.push("NULL".to_owned());
             continue;
         }
@@ -73,13 +67,13 @@ pub fn copy_statement(
         texts.extend(field.data_type().is_string().then(|| format!("c{place}")));
     }
     let column = |expr: &Expr| {
-        let field = table.stored.iter().find(|it| Some(it.name()) == expr.try_as_col().map(|column| &column.name))?;
+        let field = request.fields.iter().find(|it| Some(it.name()) == expr.try_as_col().map(|column| &column.name))?;
         let ((name, kind), declared) = (find(field.name())?, field.data_type());
         let zone = if let DataType::Timestamp(_, Some(zone)) = declared { zone.clone() } else { UTC.into() };
         let (own, is_alike) = postgres_type(kind, &zone);
         (is_alike && (own == *declared || (own.is_integer() && declared.is_integer()))).then(|| quoted(name))
     };
-    let conditions: Vec<_> = filters.iter().filter_map(|filter| condition(filter, &column)).collect();
+    let conditions: Vec<_> = request.filters.iter().filter_map(|filter| condition(filter, &column)).collect();
     let filter = if conditions.is_empty() { String::new() } else { format!(" WHERE {}", conditions.join(" AND ")) };
     let quoting = if texts.is_empty() { String::new() } else { format!(", FORCE_QUOTE ({})", texts.join(", ")) };
     Ok(format!(

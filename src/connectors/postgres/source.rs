@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 
+use async_trait::async_trait;
 use bytes::BytesMut;
 use futures::TryStreamExt;
 
@@ -10,26 +11,41 @@ use crate::Result;
 use crate::connectors::remote::spawn;
 use crate::connectors::source::chunk::CHUNK_BYTES;
 use crate::connectors::source::{Chunk, Ending, Event, Outlet};
+use crate::connectors::{SourceContext, TableScan};
 
-/// Runs the `copy` statement.
-pub async fn read(database: Database, copy: String, outlet: Outlet) -> Result<()> {
-    spawn(async move {
-        let (client, input) = (database.connect("read").await?, outlet.open(&database.table).await?);
-        let failed = |error| Failure::Server(error).into_error("read", &database);
-        let (mut rows, mut block) = (pin!(client.copy_out(&copy).await.map_err(failed)?), BytesMut::new());
+#[derive(Clone)]
+pub struct CopyScan {
+    pub database: Database,
+    /// The `COPY … TO STDOUT`.
+    pub statement: String,
+}
+
+#[async_trait]
+impl TableScan for CopyScan {
+    async fn run(&self, context: SourceContext) -> Result<()> {
+        spawn(self.clone().copy(context.outlet)).await
+    }
+
+    fn description(&self) -> Option<String> {
+        Some(self.statement.clone())
+    }
+}
+
+impl CopyScan {
+    async fn copy(self, outlet: Outlet) -> Result<()> {
+        let client = self.database.connect("read").await?;
+        let input = outlet.open(&self.database.table).await?;
+        let failed = |error| Failure::Server(error).into_error("read", &self.database);
+        let mut rows = pin!(client.copy_out(&self.statement).await.map_err(failed)?);
+        let mut block = BytesMut::new();
         while let Some(row) = rows.try_next().await.map_err(failed)? {
             if block.len() + row.len() > CHUNK_BYTES {
-                outlet
-                    .data(
-                        input,
-                        Chunk::Bytes(std::mem::replace(&mut block, BytesMut::with_capacity(CHUNK_BYTES)).freeze()),
-                    )
-                    .await?;
+                let full = std::mem::replace(&mut block, BytesMut::with_capacity(CHUNK_BYTES));
+                outlet.data(input, Chunk::Bytes(full.freeze())).await?;
             }
             block.extend_from_slice(&row);
         }
         outlet.data(input, Chunk::Bytes(block.freeze())).await?;
         outlet.send(Event::Ended(input, Ending::Complete)).await
-    })
-    .await
+    }
 }

@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::Schema;
 
 use super::workbook::WorkbookWriter;
 use crate::catalog::Document;
-use crate::connectors::source::Location;
+use crate::connectors::Location;
 use crate::page::{self, Sheet};
 use crate::{Error, Result, ResultKind};
 

@@ -17,7 +17,8 @@ pub use streamed::pending::RefusedRow;
 pub use streamed::{CommitMarker, Destination, Output, Staged};
 
 use crate::catalog::Table;
-use crate::connectors::source::Location;
+use crate::connectors::Payload;
+use crate::connectors::object_store::{ObjectTable, address_of};
 use crate::{Error, Result};
 
 /// What a write replaces.
@@ -60,49 +61,55 @@ pub fn has_others_rows(place: impl std::fmt::Display) -> Error {
 
 pub fn check_writable(table: &Table) -> Result<()> {
     let (location, is_partitioned) = (&table.options.location, table.written_columns().len() > table.stored.len());
-    let refusal = match location {
+    let is_plain = !location.to_string().contains(['*', '?']);
+    let is_file = location.is_local() || location.downcast::<ObjectTable>().is_some();
+    let refusal = match location.capabilities().payload {
         _ if table.options.document.is_some()
             && (!location.has_files() || location.is_directory() || is_partitioned) =>
         {
             Error::new("a workbook or a page is one file").with_help("give the name of a file, and no partitions")
         }
-        Location::Sqlite { .. } | Location::Postgres(_) => return Ok(()),
-        Location::Kafka(_) if is_partitioned => {
+        Payload::Rows | Payload::CsvRows => return Ok(()),
+        Payload::Messages if is_partitioned => {
             Error::new("a topic has no partition columns").with_help("declare a PRIMARY KEY to say where records go")
         }
-        Location::Kafka(_) => return Ok(()),
-        Location::Files(_) | Location::Objects(_) if !table.primary_key.is_empty() => {
+        Payload::Messages => return Ok(()),
+        Payload::Bytes if location.file_set().is_some() && !table.primary_key.is_empty() => {
             Error::new("rows in files cannot be replaced by their PRIMARY KEY")
                 .with_help("drop the key, or write to a database")
         }
-        Location::Files(path) if !path.contains(['*', '?']) => return Ok(()),
-        Location::Objects(address) if address.family() != "http" && !address.to_string().contains(['*', '?']) => {
-            return Ok(());
-        }
-        _ => Error::new(format!("`{}` cannot be written to", table.name))
-            .with_help("write to a file, a directory, a database or a topic"),
+        Payload::Bytes if is_file && is_plain => return Ok(()),
+        Payload::Bytes => unwritable(table),
     };
     Err(refusal)
 }
 
+fn unwritable(table: &Table) -> Error {
+    Error::new(format!("`{}` cannot be written to", table.name))
+        .with_help("write to a file, a directory, a database or a topic")
+}
+
 pub fn open(table: &Table, replace: Replace) -> Result<Box<dyn Sink>> {
+    use crate::connectors::{file, object_store, postgres, sqlite};
     check_writable(table)?;
-    Ok(match &table.options.location {
-        Location::Sqlite { path, table: name } => {
-            Box::new(crate::connectors::sqlite::sink::SqliteSink::open(path, name, table, &replace)?)
-        }
-        Location::Postgres(database) => {
-            Box::new(crate::connectors::postgres::sink::PostgresSink::open(database, table, &replace))
-        }
-        Location::Objects(address) => {
-            Box::new(crate::connectors::object_store::sink::ObjectSink::open(address, table, replace)?)
-        }
-        #[cfg(feature = "kafka")]
-        Location::Kafka(address) => Box::new(crate::connectors::kafka::sink::KafkaSink::open(address, table)?),
-        location => {
-            Box::new(crate::connectors::file::sink::files::FileSink::open(&location.to_string(), table, replace, true)?)
-        }
-    })
+    let location = &table.options.location;
+    if let Some(sqlite::SqliteTable { path, table: name }) = location.downcast() {
+        return Ok(Box::new(sqlite::sink::SqliteSink::open(path, name, table, &replace)?));
+    }
+    if let Some(database) = location.downcast::<postgres::client::Database>() {
+        return Ok(Box::new(postgres::sink::PostgresSink::open(database, table, &replace)));
+    }
+    if let Some(ObjectTable { address }) = location.downcast() {
+        return Ok(Box::new(object_store::sink::ObjectSink::open(address, table, replace)?));
+    }
+    #[cfg(feature = "kafka")]
+    if let Some(crate::connectors::kafka::table::Topic { address }) = location.downcast() {
+        return Ok(Box::new(crate::connectors::kafka::sink::KafkaSink::open(address, table)?));
+    }
+    if let Some(file::FileTable { path }) = location.downcast() {
+        return Ok(Box::new(file::sink::files::FileSink::open(path, table, replace, true)?));
+    }
+    Err(unwritable(table))
 }
 
 /// Removes the rows that `replace` stands for, before a stream fills the table.
@@ -116,17 +123,6 @@ pub fn empty(table: &Table, replace: Replace) -> Result<()> {
     }
 }
 
-/// If `location` is a directory, finishes the commit there that a crash cut short. What it gives holds others off.
-pub fn settle(location: &Location) -> Result<Option<std::fs::File>> {
-    match location {
-        Location::Files(path) => crate::connectors::file::sink::commit::settle(path.as_ref()),
-        Location::Objects(address) if location.is_directory() => {
-            crate::connectors::object_store::sink::settle(address).map(|()| None)
-        }
-        _ => Ok(None),
-    }
-}
-
 /// Whether the file at `path` is as a statement or a streaming job left it.
 pub fn has_written(path: &std::path::Path) -> bool {
     (path.exists() && crate::connectors::file::sink::commit::may_replace(path))
@@ -135,8 +131,8 @@ pub fn has_written(path: &std::path::Path) -> bool {
 
 /// Removes weir's files from the `directory` of a managed table.
 pub fn remove_table(directory: &std::path::Path) -> Result<()> {
-    match Location::parse(&directory.to_string_lossy())? {
-        Location::Objects(address) => crate::connectors::object_store::sink::remove_own_files(&address),
-        _ => crate::connectors::file::sink::commit::remove_own_files(directory),
+    match address_of(directory)? {
+        Some(address) => crate::connectors::object_store::sink::remove_own_files(&address),
+        None => crate::connectors::file::sink::commit::remove_own_files(directory),
     }
 }

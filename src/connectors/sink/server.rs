@@ -13,11 +13,11 @@ use super::write_failure;
 use crate::catalog::Table;
 use crate::connectors::file::sink::parts::Parts;
 use crate::connectors::file::sink::split::Split;
+use crate::connectors::object_store::ObjectTable;
 use crate::connectors::object_store::sink as objects;
 use crate::connectors::postgres::client::Database;
 use crate::connectors::postgres::sink as postgres;
 use crate::connectors::remote::Store;
-use crate::connectors::source::Location;
 use crate::disk::{replace_file, unless_absent};
 use crate::operators::StateWriter;
 use crate::{Error, Result};
@@ -60,10 +60,11 @@ impl Server {
     }
 
     fn kind(&self) -> Result<Kind<'_>> {
-        Ok(match &self.table()?.options.location {
-            Location::Objects(address) => Kind::Objects(address.store()?),
-            Location::Postgres(database) => Kind::Postgres(database),
-            _ => Kind::Kafka,
+        let location = &self.table()?.options.location;
+        Ok(match (location.downcast(), location.downcast()) {
+            (Some(ObjectTable { address }), _) => Kind::Objects(address.store()?),
+            (None, Some(database)) => Kind::Postgres(database),
+            (None, None) => Kind::Kafka,
         })
     }
 
@@ -107,14 +108,14 @@ impl Server {
 
     pub fn rehearse(&self, rows: &[u8]) -> Result<Refusals> {
         let table = self.table()?;
-        match &table.options.location {
-            Location::Postgres(database) => {
-                postgres::job::rehearse(database, &Shape::of(table, postgres::column_type), rows)
-            }
-            #[cfg(feature = "kafka")]
-            Location::Kafka(address) => crate::connectors::kafka::sink::rehearse(address, table, rows),
-            _ => Ok(Refusals::new()),
+        if let Some(database) = table.options.location.downcast::<Database>() {
+            return postgres::job::rehearse(database, &Shape::of(table, postgres::column_type), rows);
         }
+        #[cfg(feature = "kafka")]
+        if let Some(crate::connectors::kafka::table::Topic { address }) = table.options.location.downcast() {
+            return crate::connectors::kafka::sink::rehearse(address, table, rows);
+        }
+        Ok(Refusals::new())
     }
 
     pub fn apply(&self, staged: &Staged, rows: &[u8], mark: &CommitMarker) -> Result<Refusals> {
@@ -138,7 +139,9 @@ impl Server {
     #[cfg(feature = "kafka")]
     fn produce(&self, rows: &[u8], mark: &CommitMarker) -> Result<Refusals> {
         let table = self.table()?;
-        let Location::Kafka(address) = &table.options.location else { return Ok(Refusals::new()) };
+        let Some(crate::connectors::kafka::table::Topic { address }) = table.options.location.downcast() else {
+            return Err(Error::new(format!("{} cannot be written to", self.name)));
+        };
         crate::connectors::kafka::sink::apply(address, table, &format!("{}/{}", mark.job, mark.writes), rows)
     }
 

@@ -20,7 +20,7 @@ use crate::connectors::file::sink::parts;
 use crate::connectors::file::sink::parts::Parts;
 use crate::connectors::file::sink::split::Split;
 use crate::connectors::file::sink::swap::Swap;
-use crate::connectors::source::Location;
+use crate::connectors::sqlite::SqliteTable;
 use crate::connectors::sqlite::sink as sqlite;
 use crate::formats::Kind;
 use crate::operators::{Changes, StateWriter};
@@ -82,11 +82,12 @@ impl fmt::Display for Destination {
 impl Destination {
     pub fn of(table: &Table) -> Result<Self> {
         check_writable(table)?;
-        Ok(match table.options.location.clone() {
-            Location::Sqlite { path, table } => Self::Sqlite { path, table: table.to_lowercase() },
-            Location::Objects(_) | Location::Postgres(_) | Location::Kafka(_) => Self::Server(Server::of(table)),
-            location if Split::new(table)?.is_directory => Self::Directory(location.to_string().into()),
-            location => Self::File(crate::disk::through_link(location.to_string().as_ref())),
+        let location = &table.options.location;
+        Ok(match location.downcast() {
+            Some(SqliteTable { path, table }) => Self::Sqlite { path: path.clone(), table: table.to_lowercase() },
+            None if !location.is_local() => Self::Server(Server::of(table)),
+            None if Split::new(table)?.is_directory => Self::Directory(location.to_string().into()),
+            None => Self::File(crate::disk::through_link(location.to_string().as_ref())),
         })
     }
 
@@ -99,7 +100,10 @@ impl Destination {
                 Err(Error::new("an object cannot grow with a stream")
                     .with_help("end the location with /, or run with --batch"))
             }
-            _ if table.options.location.is_database() && is_changing && table.primary_key.is_empty() => {
+            _ if table.options.location.capabilities().payload.is_rows()
+                && is_changing
+                && table.primary_key.is_empty() =>
+            {
                 Err(Error::new(format!(
                     "the rows of this query change, and `{}` has no key to replace them by",
                     table.name

@@ -238,7 +238,7 @@ async fn forward(
         };
         if let Some(chunk) = chunk {
             line_end_due = None;
-            permit.send(Ok(Event::Data(input, chunk, std::time::Instant::now())));
+            permit.send(Ok(Event::Data(input, chunk, None, std::time::Instant::now())));
         }
     };
     Ok(Closed { has_sent: last_read > 0, failure })

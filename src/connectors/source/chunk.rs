@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use datafusion::arrow::array::RecordBatch;
 use tokio::sync::mpsc;
 
-use super::{FileFingerprint, InputId, Outlet, Records};
+use super::{FileFingerprint, Framing, InputId, Outlet};
 use crate::{Error, Result};
 
 /// The size that chunks aim for.
@@ -31,9 +31,8 @@ pub type Cut = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
 pub enum Chunk {
     Bytes(Bytes),
     File(Arc<File>, Range<u64>),
-    /// Records of a Kafka partition as lines.
-    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
-    Records(Bytes, Arc<Records>),
+    /// Messages of one partition, as lines.
+    Messages(Bytes, Arc<Framing>),
     /// Rows with types of their own, how to get them, and their size as stored.
     Rows(Arc<dyn Fn() -> io::Result<RecordBatch> + Send + Sync>, usize),
 }
@@ -49,7 +48,7 @@ thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::default());
 impl Chunk {
     pub fn len(&self) -> usize {
         match self {
-            Self::Bytes(bytes) | Self::Records(bytes, _) => bytes.len(),
+            Self::Bytes(bytes) | Self::Messages(bytes, _) => bytes.len(),
             Self::Rows(_, size) => *size,
             Self::File(_, range) => (range.end - range.start) as usize,
         }
@@ -57,7 +56,7 @@ impl Chunk {
 
     pub fn marks(&self) -> io::Result<FileFingerprint> {
         match self {
-            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(FileFingerprint::of_bytes(bytes)),
+            Self::Bytes(bytes) | Self::Messages(bytes, _) => Ok(FileFingerprint::of_bytes(bytes)),
             Self::File(file, range) => FileFingerprint::of_range(file, range.clone()),
             Self::Rows(_, size) => Ok(FileFingerprint::of_ends(&[], *size)),
         }
@@ -72,7 +71,7 @@ impl Chunk {
 
     pub fn with_content<T>(&self, using: impl FnOnce(Content) -> T) -> io::Result<T> {
         match self {
-            Self::Bytes(bytes) | Self::Records(bytes, _) => Ok(using(Content::Bytes(bytes))),
+            Self::Bytes(bytes) | Self::Messages(bytes, _) => Ok(using(Content::Bytes(bytes))),
             Self::Rows(load, _) => Ok(using(Content::Rows(&load()?))),
             Self::File(file, range) => BUFFER.with_borrow_mut(|buffer| {
                 buffer.resize(buffer.len().max(self.len()), 0);

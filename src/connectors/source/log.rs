@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::commit::{Commit, CommitListener};
 use super::{Chunk, Ending, Event, InputId, Outlet, Source};
 use crate::disk::{make_directory, sync_directory, unless_absent};
 use crate::{Error, Result, types};
@@ -76,7 +77,7 @@ impl Log {
     }
 
     /// Removes the segments that a checkpoint of `covered` events has made needless.
-    pub fn trim(&self, covered: u64) -> io::Result<()> {
+    fn trim(&self, covered: u64) -> io::Result<()> {
         self.covered.store(covered, Relaxed);
         loop {
             let mut segments = self.segments.lock();
@@ -170,14 +171,21 @@ impl Log {
     }
 }
 
+impl CommitListener for Log {
+    fn on_commit(&self, commit: &Commit) -> Result<()> {
+        let trimmed = self.trim(commit.events);
+        trimmed.map_err(|error| Error::io(format_args!("trim the log in {}", self.directory.display()), error))
+    }
+}
+
 fn write_event(file: &mut File, event: &Event) -> io::Result<usize> {
     let (kind, input, bytes): (u8, _, &[u8]) = match event {
         Event::Opened(input, name) => (0, input, name.as_bytes()),
-        Event::Data(input, Chunk::Bytes(bytes), _) => (1, input, bytes),
+        Event::Data(input, Chunk::Bytes(bytes), ..) => (1, input, bytes),
         Event::CaughtUp(input) => (2, input, &[]),
         Event::Ended(input, Ending::Complete) => (3, input, &[]),
         Event::Ended(input, Ending::Cut) => (4, input, &[]),
-        _ => return Err(io::Error::other("only text can be logged")),
+        _ => return Err(io::Error::other("a source that cannot replay must send bytes through connections")),
     };
     let numbers =
         [&[kind][..], &input.0.to_le_bytes(), &types::now().to_le_bytes(), &(bytes.len() as u32).to_le_bytes()]
@@ -219,7 +227,7 @@ fn read_segment(path: &Path) -> io::Result<Backlog> {
         offset += HEADER as u64 + length;
         let event = match header[4] {
             0 => Event::Opened(input, String::from_utf8_lossy(&bytes).into()),
-            1 => Event::Data(input, Chunk::File(file.clone(), offset - length..offset), Instant::now()),
+            1 => Event::Data(input, Chunk::File(file.clone(), offset - length..offset), None, Instant::now()),
             2 => Event::CaughtUp(input),
             kind => Event::Ended(input, if kind == 3 { Ending::Complete } else { Ending::Cut }),
         };

@@ -1,22 +1,24 @@
-//! Bytes from sockets, files and standard input. Sources know nothing of formats.
+//! What the sources of all connectors share.
 //!
 //! A source is a task that sends [`Event`]s through a short channel, so a slow reader slows it.
 
 pub mod chunk;
+pub mod commit;
+pub mod context;
 pub mod document;
-pub mod location;
 pub mod log;
-pub mod records;
+pub mod messages;
+pub mod position;
 pub mod spool;
 pub mod text;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-pub use crate::connectors::file::entry::{FileEntry, pin_newest};
+pub use crate::connectors::file::entry::FileEntry;
 #[cfg(feature = "cluster")]
 pub use crate::connectors::file::listing::is_replaceable_part;
 pub use crate::connectors::file::listing::{REPLACEABLE, is_left_out, is_own_part};
@@ -24,18 +26,18 @@ pub use crate::connectors::file::replayed::open_for_replay;
 #[cfg(feature = "cluster")]
 pub use crate::connectors::file::source::files::record_end_before;
 pub use crate::connectors::file::source::rotation::{Checksum, FileFingerprint};
-pub use crate::connectors::sqlite::source::{sqlite_columns, sqlite_name};
+pub use crate::connectors::sqlite::source::sqlite_name;
 pub use chunk::{Chunk, Content, Cut};
-pub use location::{Location, is_pipe};
 pub use log::{Backlog, Log};
-pub use records::{KnownPartition, Origin, Records};
+pub use messages::Framing;
+pub use position::{FilePosition, Position, RestoredInput, StreamStart};
 use serde::{Deserialize, Serialize};
 pub use spool::Spool;
 pub use text::{Coding, Compression, START_BYTES};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::connectors::postgres::client::Database;
+use crate::connectors::{SourceContext, TableScan};
 use crate::{Error, Result};
 
 /// One file or connection of a source.
@@ -45,26 +47,6 @@ pub struct InputId(pub u64);
 impl InputId {
     /// Stands for all the files that a location had when it was first looked at.
     pub const ALL: Self = Self(u64::MAX);
-}
-
-/// How far a file has been read.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Position {
-    /// The file as it was last seen, and whether all of that was read.
-    pub entry: FileEntry,
-    pub is_read: bool,
-    /// Of the text that it has given.
-    pub marks: FileFingerprint,
-}
-
-/// Where the inputs of a stream were.
-#[derive(Default)]
-pub struct Known {
-    pub files: Vec<(InputId, Position)>,
-    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
-    pub partitions: BTreeMap<InputId, KnownPartition>,
-    /// The number for the next new file.
-    pub next_input: u64,
 }
 
 /// How an input came to its end.
@@ -93,8 +75,8 @@ pub enum Trouble {
 pub enum Event {
     /// An input exists, under this name. Its bytes may come much later.
     Opened(InputId, Arc<str>),
-    /// The input's next bytes, and when they were received.
-    Data(InputId, Chunk, Instant),
+    /// The input's next chunk, the position after it if the input is a partition, and when it was received.
+    Data(InputId, Chunk, Option<Position>, Instant),
     /// The start of an input whose rows so far are passed over, and the marks of those.
     Skipped(InputId, Chunk, FileFingerprint),
     /// The input is this file now, and may have more.
@@ -104,7 +86,6 @@ pub enum Event {
     /// The input cannot be read on. Others can, so it is for the reader to say whether that ends the work.
     Failed(InputId, Trouble, Error),
     /// The input, which is no file, may have more that has not been sent yet.
-    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
     Lagging(InputId),
     /// The input has nothing more for now.
     CaughtUp(InputId),
@@ -138,13 +119,10 @@ pub struct Reading {
     /// Whether to skip what the files hold at the start.
     pub from_end: bool,
     pub cut: Cut,
-    #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
     pub syntax: weir_decode::Syntax,
     pub coding: Coding,
     /// For a format that is not text, cuts a whole file into chunks of rows.
     pub pieces: Option<Pieces>,
-    /// The columns to ask a database for.
-    pub columns: Vec<String>,
 }
 
 /// A running source. Dropping it stops it.
@@ -155,22 +133,6 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn open(location: &Location, reading: Reading) -> Result<Self> {
-        Ok(match location.clone() {
-            _ if location.has_files() && reading.follow => Self::resume(location, Known::default(), reading),
-            Location::Files(_) | Location::Objects(_) => Self::files(location.files()?, reading),
-            Location::Kafka(_) => Self::resume(location, Known::default(), reading),
-            Location::Sqlite { .. } | Location::Postgres(_) => return Err(Error::new("a database cannot be a stream")),
-            Location::Stdin => Self::spawn(reading, crate::connectors::stdin::source::read),
-            Location::Connect(address) => {
-                Self::spawn(reading, |outlet| crate::connectors::socket::source::connect(address, outlet))
-            }
-            Location::Listen(address) => {
-                Self::spawn(reading, |outlet| crate::connectors::socket::source::listen(address, outlet))
-            }
-        })
-    }
-
     /// Reads these files to their ends.
     pub fn files(files: Vec<FileEntry>, reading: Reading) -> Self {
         Self::spawn(reading, |outlet| crate::connectors::file::source::files::read_all(files, outlet))
@@ -194,36 +156,9 @@ impl Source {
         })
     }
 
-    /// Reads a table whose columns with these names are `times`.
-    pub fn sqlite(path: String, table: String, times: Vec<String>, reading: Reading) -> Self {
-        Self::spawn(reading, |outlet| crate::connectors::sqlite::source::read(path, table, times, outlet))
-    }
-
-    /// Reads what a `copy` statement gives.
-    pub fn postgres(database: Database, copy: String, reading: Reading) -> Self {
-        Self::spawn(reading, |outlet| crate::connectors::postgres::source::read(database, copy, outlet))
-    }
-
-    /// Goes on with the files or partitions of `location` from where they are `known` to be, and leaves them open.
-    /// Unless it is to `follow` them, it stops where they end now.
-    pub fn resume(location: &Location, known: Known, reading: Reading) -> Self {
-        let (once, location) = (reading.is_once, location.clone());
-        Self::spawn(reading, async move |mut outlet| {
-            outlet.inputs.store(known.next_input, Ordering::Relaxed);
-            match location {
-                Location::Objects(address) => {
-                    crate::connectors::object_store::source::watch(address, known.files, once, outlet).await
-                }
-                #[cfg(feature = "kafka")]
-                Location::Kafka(address) => {
-                    crate::connectors::kafka::source::read(address, known.partitions, outlet).await
-                }
-                _ => {
-                    outlet.reading.follow = true;
-                    crate::connectors::file::source::tail::follow(location.to_string(), known.files, once, outlet).await
-                }
-            }
-        })
+    /// Runs a connector's `scan`.
+    pub fn scan(scan: Arc<dyn TableScan>, reading: Reading) -> Self {
+        Self::spawn(reading, async move |outlet| scan.run(SourceContext::new(outlet, StreamStart::default())).await)
     }
 
     /// The same events, each written to `log` first. See [`Log::record`].
@@ -231,7 +166,7 @@ impl Source {
         Self::spawn(reading, |outlet| log.record(self, next, inputs, outlet))
     }
 
-    fn spawn<F>(reading: Reading, run: impl FnOnce(Outlet) -> F) -> Self
+    pub fn spawn<F>(reading: Reading, run: impl FnOnce(Outlet) -> F) -> Self
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
@@ -256,7 +191,7 @@ impl Source {
     pub async fn peek(&mut self) -> Result<Option<(InputId, Chunk)>> {
         while let Some(event) = self.events.recv().await {
             self.peeked.push_back(event?);
-            if let Some(Event::Data(input, chunk, _)) = self.peeked.back() {
+            if let Some(Event::Data(input, chunk, ..)) = self.peeked.back() {
                 return Ok(Some((*input, chunk.clone())));
             }
         }
@@ -284,6 +219,6 @@ impl Outlet {
     }
 
     pub async fn data(&self, input: InputId, chunk: Chunk) -> Result<()> {
-        self.send(Event::Data(input, chunk, Instant::now())).await
+        self.send(Event::Data(input, chunk, None, Instant::now())).await
     }
 }

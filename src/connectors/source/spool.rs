@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io::Write;
+use std::sync::Arc;
 
 use tempfile::{NamedTempFile, TempPath};
 
@@ -19,16 +20,14 @@ pub struct Spool {
 impl Spool {
     /// Reads `source` to its end.
     pub async fn fill(mut source: Source) -> Result<Self> {
-        let failed = |error| {
-            Error::io("keep a copy of the input", error).with_help("set TMPDIR to a directory with room for it")
-        };
-        let (mut spool, mut open) = (Self::default(), BTreeMap::new());
+        let mut spool = Self::default();
+        let mut open = BTreeMap::new();
         while let Some(event) = poll_fn(|cx| source.poll_next(cx)).await {
             match event? {
                 Event::Opened(input, name) => {
                     open.insert(input, (name, NamedTempFile::with_prefix("weir-").map_err(failed)?));
                 }
-                Event::Data(input, chunk, _) => {
+                Event::Data(input, chunk, ..) => {
                     if let Some((_, file)) = open.get_mut(&input) {
                         chunk.with_bytes(|bytes| file.write_all(bytes)).flatten().map_err(failed)?;
                     }
@@ -41,14 +40,27 @@ impl Spool {
                 | Event::Checksummed(..) => {}
                 Event::Ended(input, _) => {
                     if let Some((name, file)) = open.remove(&input) {
-                        let mut entry = FileEntry::new(file.path().into(), &file.path().metadata().map_err(failed)?);
-                        entry.name = name;
-                        spool.files.push(entry);
-                        spool.paths.push(file.into_temp_path());
+                        spool.add(name, file)?;
                     }
                 }
             }
         }
+        // Partitions stay open when their source ends.
+        for (name, file) in open.into_values() {
+            spool.add(name, file)?;
+        }
         Ok(spool)
     }
+
+    fn add(&mut self, name: Arc<str>, file: NamedTempFile) -> Result<()> {
+        let mut entry = FileEntry::new(file.path().into(), &file.path().metadata().map_err(failed)?);
+        entry.name = name;
+        self.files.push(entry);
+        self.paths.push(file.into_temp_path());
+        Ok(())
+    }
+}
+
+fn failed(error: std::io::Error) -> Error {
+    Error::io("keep a copy of the input", error).with_help("set TMPDIR to a directory with room for it")
 }

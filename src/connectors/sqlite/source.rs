@@ -4,6 +4,7 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use chrono::{DateTime, SecondsFormat};
 use datafusion::arrow::array::{ArrayRef, BinaryBuilder, RecordBatch, RecordBatchOptions};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
@@ -11,8 +12,10 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 
+use super::SqliteTable;
 use crate::connectors::source::chunk::pump;
-use crate::connectors::source::{Chunk, Ending, Event, Outlet};
+use crate::connectors::source::{Chunk, Ending, Event};
+use crate::connectors::{ScanRequest, SourceContext, TableScan};
 use crate::types::timestamp;
 use crate::{Error, Result};
 
@@ -126,16 +129,40 @@ fn respelled_time(value: ValueRef) -> Option<String> {
     Some(DateTime::from_timestamp_micros(micros as i64)?.to_rfc3339_opts(SecondsFormat::AutoSi, true))
 }
 
-/// `times` are the columns that are read as timestamps.
-pub async fn read(path: String, table: String, times: Vec<String>, outlet: Outlet) -> Result<()> {
-    let name = format!("{path}:{table}");
-    let input = outlet.open(&name).await?;
-    let columns = outlet.reading.columns.clone();
-    let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
-        scan(&path, &table, &columns, &times, send).map_err(io::Error::other)
-    };
-    pump(work, &name, input, &outlet).await?;
-    outlet.send(Event::Ended(input, Ending::Complete)).await
+/// A read of some columns of a table.
+#[derive(Clone)]
+pub struct SqliteScan {
+    table: SqliteTable,
+    columns: Vec<String>,
+    /// The columns that are read as SQLite's date functions would read them.
+    times: Vec<String>,
+}
+
+impl SqliteScan {
+    pub fn new(table: SqliteTable, request: &ScanRequest) -> Self {
+        let mut times = Vec::new();
+        for field in &request.fields {
+            if matches!(field.data_type(), DataType::Timestamp(_, Some(_))) && !request.has_timestamp_format {
+                times.push(field.name().clone());
+            }
+        }
+        Self { table, columns: request.columns.clone(), times }
+    }
+}
+
+#[async_trait]
+impl TableScan for SqliteScan {
+    async fn run(&self, context: SourceContext) -> Result<()> {
+        let Self { table: SqliteTable { path, table }, columns, times } = self.clone();
+        let outlet = context.outlet;
+        let name = format!("{path}:{table}");
+        let input = outlet.open(&name).await?;
+        let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
+            scan(&path, &table, &columns, &times, send).map_err(io::Error::other)
+        };
+        pump(work, &name, input, &outlet).await?;
+        outlet.send(Event::Ended(input, Ending::Complete)).await
+    }
 }
 
 fn scan(

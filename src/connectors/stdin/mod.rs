@@ -1,3 +1,51 @@
-//! Standard input.
+//! Standard input, whose location is `-`.
 
-pub mod source;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use async_trait::async_trait;
+
+use crate::Result;
+use crate::connectors::source::Chunk;
+use crate::connectors::source::chunk::{pump, send_lines};
+use crate::connectors::{Capabilities, Connector, ExternalTable, SourceContext, TableSpec};
+
+const NAME: &str = "standard input";
+
+pub struct StdinConnector;
+
+impl Connector for StdinConnector {
+    fn schemes(&self) -> &[&str] {
+        &[]
+    }
+
+    fn table(&self, _: &TableSpec) -> Result<Arc<dyn ExternalTable>> {
+        Ok(Arc::new(Stdin))
+    }
+}
+
+pub struct Stdin;
+
+impl fmt::Display for Stdin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(NAME)
+    }
+}
+
+#[async_trait]
+impl ExternalTable for Stdin {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { is_exclusive: true, ..Capabilities::default() }
+    }
+
+    async fn stream(&self, context: SourceContext) -> Result<()> {
+        let connection = context.open_connection(NAME).await?;
+        let reading = context.outlet.reading.clone();
+        let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
+            let text = reading.coding.open(io::stdin(), "")?;
+            send_lines(text, reading.cut, send)?.map_or(Ok(()), send)
+        };
+        pump(work, NAME, connection.input, &context.outlet).await?;
+        connection.close().await
+    }
+}

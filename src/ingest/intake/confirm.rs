@@ -8,6 +8,7 @@ use super::{Intake, Received, Work, input_of, whole_lines};
 use crate::Result;
 use crate::connectors::source::{Chunk, Ending, InputId};
 use crate::ingest::decoding::{Decoded, bad_row, unreadable};
+use crate::ingest::input::Input;
 use crate::ingest::reading::{Read, Setting};
 use crate::ingest::rows::{Item, Rows};
 
@@ -35,7 +36,14 @@ impl<W: Work> Intake<W> {
     pub(super) fn made_up(&mut self, id: InputId, bytes: Vec<u8>, arrived: i64) -> Result<Received> {
         let input = input_of(&mut self.inputs, id)?;
         let setting = Setting { input: input.name.clone(), layout: input.layout.clone(), arrived, last: false };
-        Ok(Received { input: id, chunk: Chunk::Bytes(bytes.into()), setting, at: Instant::now(), bytes: 0 })
+        Ok(Received {
+            input: id,
+            chunk: Chunk::Bytes(bytes.into()),
+            position: None,
+            setting,
+            at: Instant::now(),
+            bytes: 0,
+        })
     }
 
     /// Gives the rows of a chunk whose turn it is: those of the `guess`, if that was right.
@@ -48,10 +56,15 @@ impl<W: Work> Intake<W> {
         if let Some(position) = &mut input.position {
             position.marks.add(&received.chunk).map_err(|error| position.entry.unreadable(error))?;
         }
-        let mut records = None;
-        if let Chunk::Records(_, of_chunk) = &received.chunk {
-            input.pass_records(of_chunk);
-            records = Some(of_chunk.clone());
+        let mut framing = None;
+        if let Chunk::Messages(_, of_chunk) = &received.chunk {
+            if let Some(name) = &of_chunk.restarted_as {
+                *input = Input::new(name.clone());
+            }
+            framing = Some(of_chunk.clone());
+        }
+        if let Some(position) = received.position.take() {
+            input.source_position = position;
         }
         let is_text = !matches!(received.chunk, Chunk::Rows(..));
         let is_guessed_rightly = !is_text || input.confirms(received.setting.layout.as_ref());
@@ -69,7 +82,7 @@ impl<W: Work> Intake<W> {
                     let mut decoded = self.decoder.nothing(&received.setting)?;
                     decoded.read.rest = joined;
                     decoded
-                } else if was_given_up && records.is_none() {
+                } else if was_given_up && framing.is_none() {
                     return self.read_slice(received, joined);
                 } else {
                     received.chunk = Chunk::Bytes(joined.into());
@@ -77,9 +90,9 @@ impl<W: Work> Intake<W> {
                 }
             }
         };
-        if let Some(records) = records {
+        if let Some(framing) = framing {
             decoded =
-                super::records::account_for(&self.decoder, &records, &received.chunk, &received.setting, decoded)?;
+                super::messages::account_for(&self.decoder, &framing, &received.chunk, &received.setting, decoded)?;
         }
         self.deliver(received, decoded)
     }
@@ -104,7 +117,7 @@ impl<W: Work> Intake<W> {
 
     /// Moves the input on past a chunk, and gives its rows.
     pub(super) fn deliver(&mut self, received: Received, decoded: Decoded<W::Output>) -> Result<Item<W::Output>> {
-        let Received { input: id, chunk, setting, at, bytes } = received;
+        let Received { input: id, chunk, setting, at, bytes, .. } = received;
         let Decoded { mut read, output } = decoded;
         if read.rest.len() > RECORD_LIMIT {
             let mut reason = String::new();

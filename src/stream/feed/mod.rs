@@ -12,8 +12,9 @@ use datafusion::execution::context::ExecutionProps;
 use self::query_input::{Behind, Chunk, ColumnSubset, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
 use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
+use crate::connectors::Location;
 use crate::connectors::source;
-use crate::connectors::source::{InputId, Known, Location, Reading, Source};
+use crate::connectors::source::{InputId, Reading, Source, StreamStart};
 use crate::context::RuntimeContext;
 use crate::ingest::intake::{Intake, Work};
 use crate::ingest::opening::reading;
@@ -89,16 +90,13 @@ impl Feed {
         let options = &table.options;
         let follow = shared.options.mode == Mode::Follow;
         let mut live = true;
-        if let Location::Files(pattern) = &options.location
-            && !follow
-            && matches!(start, Start::Afresh)
-        {
+        if options.location.is_local() && !follow && matches!(start, Start::Afresh) {
             if options.from_end {
                 return Err(Error::new("with `start = 'latest'` there is nothing to drain")
                     .with_help("leave out that option, or --drain"));
             }
             shared.observer.expect_bytes(options.location.files()?.iter().map(|file| file.size).sum());
-            live = source::is_pipe(pattern);
+            live = !options.location.has_files();
         }
         let files = match &start {
             #[cfg(feature = "cluster")]
@@ -363,7 +361,7 @@ fn connections_to_come(open_at_checkpoint: usize, backlog: &source::Backlog) -> 
 fn input_kind(location: &Location) -> InputKind {
     if location.has_files() {
         InputKind::Files
-    } else if matches!(location, Location::Kafka(_)) {
+    } else if location.capabilities().can_replay {
         InputKind::Partitions
     } else {
         InputKind::Senders
@@ -378,45 +376,48 @@ fn resume(
     reading: Reading,
     shared: &RuntimeContext,
 ) -> Result<(Source, source::Backlog)> {
-    let position = |input: &Option<InputRecord>| input.as_ref()?.state.position.clone();
-    match &table.options.location {
-        location if location.has_files() || matches!(location, Location::Kafka(_)) => {
-            stream.inputs.retain(|_, input| position(input).is_some() || (input.is_some() && location.is_feed()));
-            let known = Known {
-                files: stream.inputs.iter().filter_map(|(&id, input)| Some((id, position(input)?))).collect(),
-                partitions: stream
-                    .inputs
-                    .iter()
-                    .filter_map(|(&id, input)| Some((id, input.as_ref()?.state.partition())))
-                    .collect(),
-                next_input: stream.next_input,
-            };
-            if !reading.follow && !stream.has_caught_up && location.has_files() {
-                let files = if reading.from_end { location.present_files() } else { location.files() }?;
-                shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
-            }
-            let reading = Reading { from_end: reading.from_end && !stream.has_caught_up, ..reading };
-            Ok((Source::resume(location, known, reading), Vec::new()))
-        }
-        _ => {
-            let checkpoint =
-                checkpoint.ok_or_else(|| Error::in_data("internal error: a feed goes on only from a checkpoint"))?;
-            let (log, backlog) = checkpoint.log(&stream.name, stream.events)?;
-            let mut open: BTreeSet<_> =
-                stream.inputs.iter().filter_map(|(&id, input)| input.as_ref().map(|_| id)).collect();
-            let mut first_input = stream.next_input;
-            for (event, _) in &backlog {
-                match event {
-                    source::Event::Opened(input, _) => {
-                        (_, first_input) = (open.insert(*input), first_input.max(input.0 + 1))
-                    }
-                    source::Event::Ended(input, _) => drop(open.remove(input)),
-                    _ => {}
-                }
-            }
-            let (source, next) =
-                (shared.inputs.open(&table.options, reading.clone())?, stream.events + backlog.len() as u64);
-            Ok((source.logged(log, next, (open.into_iter().collect(), first_input), reading), backlog))
+    let location = &table.options.location;
+    if !location.capabilities().can_replay {
+        let checkpoint =
+            checkpoint.ok_or_else(|| Error::in_data("internal error: a feed goes on only from a checkpoint"))?;
+        return resume_from_log(table, stream, checkpoint, reading, shared);
+    }
+    let has_files = location.has_files();
+    // A file that has no position yet is found again as a new one.
+    stream.inputs.retain(|_, input| input.as_ref().is_some_and(|input| !has_files || input.state.position.is_some()));
+    let inputs = stream.inputs.iter().filter_map(|(&id, input)| Some((id, input.as_ref()?.state.for_source())));
+    let start = StreamStart { inputs: inputs.collect(), next_input: stream.next_input };
+    if has_files && !reading.follow && !stream.has_caught_up {
+        let files = if reading.from_end { location.present_files() } else { location.files() }?;
+        shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
+    }
+    if let Some(checkpoint) = checkpoint {
+        checkpoint.listen(&stream.name, Arc::new(location.clone()));
+    }
+    let reading = Reading { from_end: reading.from_end && !stream.has_caught_up, ..reading };
+    Ok((location.resume(start, reading), Vec::new()))
+}
+
+/// The same for a source that cannot replay. It starts anew, after the events in its write-ahead log.
+fn resume_from_log(
+    table: &Table,
+    stream: &StreamRecord,
+    checkpoint: &mut Checkpoint,
+    reading: Reading,
+    shared: &RuntimeContext,
+) -> Result<(Source, source::Backlog)> {
+    let (log, backlog) = checkpoint.log(&stream.name, stream.events)?;
+    let mut open: BTreeSet<_> = stream.inputs.iter().filter(|(_, input)| input.is_some()).map(|(&id, _)| id).collect();
+    let mut first_input = stream.next_input;
+    for (event, _) in &backlog {
+        if let source::Event::Opened(input, _) = event {
+            open.insert(*input);
+            first_input = first_input.max(input.0 + 1);
+        } else if let source::Event::Ended(input, _) = event {
+            open.remove(input);
         }
     }
+    let source = shared.inputs.open(&table.options, reading.clone())?;
+    let next_event = stream.events + backlog.len() as u64;
+    Ok((source.logged(log, next_event, (open.into_iter().collect(), first_input), reading), backlog))
 }

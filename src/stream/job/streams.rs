@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use crate::catalog::Table;
-use crate::connectors::source::{Location, is_pipe};
 use crate::planner::{self, Branch, Pipeline};
 use crate::stream::feed::Feed;
 use crate::{Error, Result};
@@ -33,11 +32,6 @@ fn is_same_stream(one: &Table, other: &Table) -> bool {
         && one.options.format.syntax == other.options.format.syntax
         && one.options.format.header == other.options.format.header
         && names(one) == names(other)
-}
-
-/// Whether two readers of `location` would each get only some of its rows.
-fn has_one_reader(location: &Location) -> bool {
-    matches!(location, Location::Stdin | Location::Listen(_)) || matches!(location, Location::Files(it) if is_pipe(it))
 }
 
 /// Sorts the branches of `queries` by stream. Gives the streams, and for each query the ids of its branches.
@@ -80,7 +74,7 @@ pub fn gather(queries: &[&Pipeline], has_checkpoint: bool) -> Result<(Vec<Stream
 /// Fails unless `second` can be read beside `first`, with a source of its own.
 fn check_second_reading(first: &Table, second: &Table, has_checkpoint: bool) -> Result<()> {
     let location = &first.options.location;
-    let can_be_read_twice = location.has_files() || matches!(location, Location::Kafka(_));
+    let can_be_read_twice = location.capabilities().can_replay;
     if is_same_stream(first, second) && (has_checkpoint || !can_be_read_twice) {
         return Err(Error::new(format!("statements in two time zones wait on the watermark of `{}`", first.name))
             .with_help("use one time zone for both, or run them as two jobs"));
@@ -97,7 +91,7 @@ fn check_second_reading(first: &Table, second: &Table, has_checkpoint: bool) -> 
 
 fn check_one_reader(first: &Table, second: &Table) -> Result<()> {
     let location = &first.options.location;
-    if *location == second.options.location && has_one_reader(location) {
+    if *location == second.options.location && location.capabilities().is_exclusive {
         return Err(Error::new(format!(
             "`{}` and `{}` both read {location}, and each would get only some of its rows",
             first.name, second.name

@@ -13,7 +13,7 @@ use weir_decode::{Convention, Width};
 use super::place::{TableFile, key};
 use super::split::Split;
 use crate::Error;
-use crate::catalog::partitions_in;
+use crate::connectors::file::partition::partitions_in;
 use crate::connectors::source::{FileEntry, is_own_part};
 use crate::formats::parquet::{ParquetFile, column_type};
 use crate::formats::{Decoder, Kind, Part, TextWriter};

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use object_store::PutMode;
 
 use super::lake::{self, LoggedTable};
+use crate::connectors::file::listing::list_visible;
 use crate::connectors::remote::Store;
-use crate::connectors::source::{FileEntry, Location, is_left_out, is_own_part};
+use crate::connectors::source::{FileEntry, is_left_out, is_own_part};
 use crate::disk::{sync_directory, unless_absent};
 
 /// The longest name of a file or a directory. Stores that keep their objects on a disk have this limit too.
@@ -65,8 +66,11 @@ impl Place<'_> {
         let mut files = Vec::new();
         let logged = match self {
             Self::Disk(root) => {
-                let listed =
-                    if root.is_dir() { Location::visible_files(root).map_err(io::Error::other)? } else { Vec::new() };
+                let listed = if root.is_dir() {
+                    list_visible(&root.to_string_lossy()).map_err(io::Error::other)?
+                } else {
+                    Vec::new()
+                };
                 let logged = lake::in_directory(root, &listed).pop_first();
                 for entry in listed {
                     let name = entry.path.strip_prefix(root).unwrap_or(&entry.path).to_owned();

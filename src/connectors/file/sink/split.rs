@@ -11,9 +11,10 @@ use datafusion::arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use super::columns::{conflict_with_files, refusal};
 use super::commit::not_own;
 use super::place::{MAX_NAME_BYTES, Place, TableFile, key, max_key_bytes_below};
-use crate::catalog::{Table, TableOptions, partition_directory, partitions_in};
+use crate::catalog::{Table, TableOptions};
+use crate::connectors::file::partition::{partition_directory, partitions_in};
 use crate::connectors::sink::Replace;
-use crate::connectors::source::{Compression, Location, is_own_part};
+use crate::connectors::source::{Compression, is_own_part};
 use crate::formats::{Kind, cell_text, check_times, from_text};
 use crate::operators::{batch_of, take_rows};
 use crate::types::{UTC, timestamp};
@@ -55,9 +56,10 @@ impl Split {
         if options.location.has_files() && !is_directory && options.format.kind != Kind::Parquet {
             options.compression = Compression::of(&location);
         }
-        let max_path_bytes = match options.location {
-            Location::Objects(_) => max_key_bytes_below(location.splitn(4, '/').nth(3).unwrap_or_default()),
-            _ => Place::Disk(&std::path::absolute(&location).unwrap_or_default()).max_path_bytes(),
+        let max_path_bytes = if options.location.has_files() && !options.location.is_local() {
+            max_key_bytes_below(location.splitn(4, '/').nth(3).unwrap_or_default())
+        } else {
+            Place::Disk(&std::path::absolute(&location).unwrap_or_default()).max_path_bytes()
         };
         Ok(Self {
             schema: Arc::new(Schema::new(stored)),

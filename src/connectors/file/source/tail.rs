@@ -11,7 +11,7 @@ use super::followed::{Followed, Newcomer};
 use super::rotation::original_name;
 use super::tailed::Tailed;
 use crate::connectors::file::listing::{fixed_part, is_replaceable_part, list_present};
-use crate::connectors::source::{Ending, Event, FileEntry, InputId, Outlet, Position, Trouble};
+use crate::connectors::source::{Ending, Event, FileEntry, FilePosition, InputId, Outlet, Trouble};
 use crate::{Error, Result};
 
 /// How often to look when the system reports nothing, as on a network drive.
@@ -30,8 +30,9 @@ const OPEN_FILES: usize = 128;
 const MAX_CATCH_UP_LOOKS: usize = 10;
 
 /// Follows the files of `pattern`, from the `known` positions of an earlier run. With `once`, it only catches up.
-pub async fn follow(pattern: String, known: Vec<(InputId, Position)>, once: bool, outlet: Outlet) -> Result<()> {
-    let restore = |(input, position): (InputId, Position)| (position.entry.identity, Tailed::restored(input, position));
+pub async fn follow(pattern: String, known: Vec<(InputId, FilePosition)>, once: bool, outlet: Outlet) -> Result<()> {
+    let restore =
+        |(input, position): (InputId, FilePosition)| (position.entry.identity, Tailed::restored(input, position));
     let mut followed = Followed {
         files: known.into_iter().map(restore).collect(),
         reading: outlet.reading.clone(),

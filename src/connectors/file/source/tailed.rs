@@ -12,7 +12,7 @@ use crate::Result;
 use crate::connectors::file::entry::Identity;
 use crate::connectors::source::chunk::CHUNK_BYTES;
 use crate::connectors::source::{
-    Chunk, Coding, Compression, Event, FileEntry, InputId, Outlet, Position, Reading, Trouble,
+    Chunk, Coding, Compression, Event, FileEntry, FilePosition, InputId, Outlet, Reading, Trouble,
 };
 
 /// How far a skipped file is searched for its header, and for the start of its last line.
@@ -83,7 +83,7 @@ impl Tailed {
         }
     }
 
-    pub fn restored(input: InputId, Position { entry, is_read, marks }: Position) -> Self {
+    pub fn restored(input: InputId, FilePosition { entry, is_read, marks }: FilePosition) -> Self {
         Self { sent: marks.length, marks, marks_are_of_text: true, stale: !is_read, ..Self::new(input, entry) }
     }
 

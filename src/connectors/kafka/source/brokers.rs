@@ -8,8 +8,8 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use super::partition::fingerprint;
+use super::position::Fingerprint;
 use crate::connectors::kafka::client::{Reports, TIMEOUT};
-use crate::connectors::source::records::Fingerprint;
 
 pub struct Brokers {
     pub consumer: BaseConsumer<Reports>,

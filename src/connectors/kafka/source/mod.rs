@@ -5,6 +5,7 @@
 
 mod brokers;
 mod partition;
+mod position;
 mod resume;
 mod watcher;
 
@@ -20,12 +21,13 @@ use weir_decode::Index;
 
 use self::brokers::{Brokers, is_transient};
 use self::partition::{Partition, fingerprint};
+use self::position::Origin;
 use self::resume::Survey;
 use self::watcher::Watcher;
 use crate::checkpoint::START_OVER;
+use crate::connectors::SourceContext;
 use crate::connectors::remote::Address;
-use crate::connectors::source::records::{KnownPartition, Origin};
-use crate::connectors::source::{Ending, Event, InputId, Outlet};
+use crate::connectors::source::{Ending, Event, InputId, Outlet, Position};
 use crate::{Error, Result};
 
 const DEFAULTS: [(&str, &str); 7] = [
@@ -83,7 +85,8 @@ struct Topic {
     outlet: Outlet,
 }
 
-pub async fn read(address: Address, known: BTreeMap<InputId, KnownPartition>, outlet: Outlet) -> Result<()> {
+pub async fn read(address: Address, context: SourceContext) -> Result<()> {
+    let SourceContext { outlet, start } = context;
     let (name, mut config) = address.kafka(&DEFAULTS)?;
     config.set("enable.partition.eof", "true");
     let reset = match config.get("auto.offset.reset") {
@@ -95,14 +98,17 @@ pub async fn read(address: Address, known: BTreeMap<InputId, KnownPartition>, ou
         // librdkafka would reset an offset in silence.
         config.set("auto.offset.reset", "error");
     }
-    let restored = |(input, known): (&InputId, &KnownPartition)| Some((input.0 as i32, Partition::restored(known)?));
+    let mut partitions = BTreeMap::new();
+    for (input, restored) in start.inputs.iter().filter(|(_, restored)| !restored.position.is_empty()) {
+        partitions.insert(input.0 as i32, Partition::restored(restored)?);
+    }
     let mut topic = Topic {
         address,
         name,
         config,
         reset,
-        opened: known.keys().map(|input| input.0 as i32).collect(),
-        partitions: known.iter().filter_map(restored).collect(),
+        opened: start.inputs.keys().map(|input| input.0 as i32).collect(),
+        partitions,
         has_started: false,
         has_warned: false,
         progressed_at: Instant::now(),
@@ -359,12 +365,13 @@ impl Topic {
     fn flush(&mut self) -> Result<()> {
         let moved: Vec<_> = self.partitions.iter().filter(|(_, it)| it.has_moved).map(|(&number, _)| number).collect();
         for number in moved {
-            for chunk in self.partitions.get_mut(&number).map(Partition::take_chunks).unwrap_or_default() {
+            let Some(partition) = self.partitions.get_mut(&number) else { continue };
+            for (chunk, position) in partition.take_chunks() {
                 // The process may have been held up since the last chunk, while every partition got records.
                 if self.is_report_stale() {
                     self.announce(|_| true)?;
                 }
-                self.send(Event::Data(input(number), chunk, Instant::now()))?;
+                self.send(Event::Data(input(number), chunk, Some(Position::from_fields(&position)?), Instant::now()))?;
             }
         }
         Ok(())

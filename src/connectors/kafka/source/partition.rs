@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
-use weir_decode::{Index, count_lines};
+use weir_decode::Index;
 
-use crate::connectors::source::chunk::CHUNK_BYTES;
-use crate::connectors::source::records::{EmptyRecord, Fingerprint, KnownPartition, Origin, Records};
-use crate::connectors::source::{Chunk, Reading};
+use super::position::{Fingerprint, Origin, PartitionPosition};
+use crate::Result;
+use crate::connectors::source::messages::MessageBuffer;
+use crate::connectors::source::{Chunk, Reading, RestoredInput};
 
 /// Some brokers understate where a partition ends, so a read goes on to its true end, unless that keeps moving.
 const PAST_THE_END: Duration = Duration::from_secs(1);
@@ -40,26 +41,19 @@ pub struct Partition {
     /// Whether the job has yet to be told of `next`.
     pub has_moved: bool,
     passed_end: Option<Instant>,
-    lines: Vec<u8>,
-    empty: Vec<EmptyRecord>,
-    /// How many bytes of `lines` lie before the last of the `empty` records.
-    counted_bytes: usize,
-    /// A record that comes after `lines`, and goes in a chunk of its own.
-    isolated: Option<IsolatedRecord>,
-}
-
-struct IsolatedRecord {
-    line: Vec<u8>,
-    /// The offset to go on from before it.
+    buffer: MessageBuffer,
+    /// What `next` was before the last record.
     previous_next: i64,
 }
 
 impl Partition {
-    /// `None` if nothing had been noted of it but its name.
-    pub fn restored(known: &KnownPartition) -> Option<Self> {
-        let topic = known.name.trim_end_matches(|it| it != '/').trim_end_matches('/').rsplit('/').next()?;
-        let origin = known.origin.clone().unwrap_or_else(|| Origin { topic: topic.to_owned(), ..Origin::default() });
-        Some(Self { next: known.offset?, origin, ..Self::default() })
+    /// The partition at the position that a checkpoint has for it.
+    pub fn restored(input: &RestoredInput) -> Result<Self> {
+        let PartitionPosition { offset, origin } = input.position.to_fields()?;
+        // The name is `kafka://BROKERS/TOPIC/NUMBER`.
+        let topic = input.name.trim_end_matches(|it| it != '/').trim_end_matches('/').rsplit('/').next();
+        let origin = origin.unwrap_or_else(|| Origin { topic: topic.unwrap_or_default().into(), ..Origin::default() });
+        Ok(Self { next: offset, origin, ..Self::default() })
     }
 
     /// Whether records may be waiting, as far as the brokers have said.
@@ -76,12 +70,14 @@ impl Partition {
     }
 
     pub fn push(&mut self, record: &BorrowedMessage, reading: &Reading, index: &mut Index) {
+        let offset = record.offset();
         match record.payload() {
-            Some(value) if !value.trim_ascii().is_empty() => self.push_value(value, reading, index),
-            Some(_) => self.push_empty(record.offset(), "is blank"),
-            None => self.push_empty(record.offset(), "is a tombstone"),
+            Some(value) if !value.trim_ascii().is_empty() => self.buffer.push(value, reading, index),
+            Some(_) => self.buffer.push_empty(format!("the record at offset {offset} is blank")),
+            None => self.buffer.push_empty(format!("the record at offset {offset} is a tombstone")),
         }
-        self.next = record.offset() + 1;
+        self.previous_next = self.next;
+        self.next = offset + 1;
         self.has_moved = true;
         self.is_at_eof = false;
         if !reading.follow && self.next >= self.first_end {
@@ -89,68 +85,21 @@ impl Partition {
         }
     }
 
-    fn push_empty(&mut self, offset: i64, state: &str) {
-        let line = self.empty.last().map_or(0, |it| it.line) + count_lines(&self.lines[self.counted_bytes..]) as u64;
-        self.counted_bytes = self.lines.len();
-        self.empty.push(EmptyRecord { line, reason: format!("the record at offset {offset} {state}") });
-    }
-
-    fn push_value(&mut self, mut value: &[u8], reading: &Reading, index: &mut Index) {
-        while let [rest @ .., b'\n' | b'\r'] = value {
-            value = rest;
-        }
-        let start = self.lines.len();
-        self.lines.extend_from_slice(value);
-        self.lines.push(b'\n');
-        let has_line_break = memchr::memchr2(b'\n', b'\r', value).is_some();
-        if reading.coding.is_json {
-            if has_line_break {
-                let copy = &mut self.lines[start..start + value.len()];
-                copy.iter_mut().filter(|byte| b"\r\n".contains(byte)).for_each(|byte| *byte = b' ');
-            }
-        } else if has_line_break || may_run_on(&self.lines[start..], reading, index) {
-            self.isolated = Some(IsolatedRecord { line: self.lines.split_off(start), previous_next: self.next });
-        }
-    }
-
     /// Whether what it holds must be passed on before it takes another record.
     pub fn is_full(&self) -> bool {
-        self.isolated.is_some() || self.lines.len() >= CHUNK_BYTES
+        self.buffer.is_full()
     }
 
-    /// What has been gathered since the last call.
-    pub fn take_chunks(&mut self) -> Vec<Chunk> {
+    /// What has been gathered since the last call, and the position after each chunk.
+    pub fn take_chunks(&mut self) -> Vec<(Chunk, PartitionPosition)> {
         if !std::mem::take(&mut self.has_moved) {
             return Vec::new();
         }
-        self.counted_bytes = 0;
-        let lines = std::mem::take(&mut self.lines).into();
-        let mut records = Records {
-            next_offset: self.next,
-            origin: self.origin.clone(),
-            restarted_as: self.restarted_as.take(),
-            is_one_record: false,
-            empty: std::mem::take(&mut self.empty),
-        };
-        let Some(isolated) = self.isolated.take() else { return vec![Chunk::Records(lines, Arc::new(records))] };
-        records.next_offset = isolated.previous_next;
-        records.origin.last_record = None;
-        let last =
-            Records { next_offset: self.next, origin: self.origin.clone(), is_one_record: true, ..Records::default() };
-        vec![Chunk::Records(lines, Arc::new(records)), Chunk::Records(isolated.line.into(), Arc::new(last))]
+        let chunks = self.buffer.take(self.restarted_as.take());
+        let end = PartitionPosition { offset: self.next, origin: Some(self.origin.clone()) };
+        let Some(isolated) = chunks.isolated else { return vec![(chunks.lines, end)] };
+        let origin = Origin { last_record: None, ..self.origin.clone() };
+        let before_isolated = PartitionPosition { offset: self.previous_next, origin: Some(origin) };
+        vec![(chunks.lines, before_isolated), (isolated, end)]
     }
-}
-
-/// Whether an open quote or an escape may join the next record to this `line`.
-fn may_run_on(line: &[u8], reading: &Reading, index: &mut Index) -> bool {
-    let syntax = reading.syntax;
-    let has = |byte: u8| memchr::memchr(byte, line).is_some();
-    let has_quote = syntax.quoted && has(syntax.quote);
-    if !has_quote && !syntax.escape.is_some_and(has) {
-        return false;
-    }
-    index.build(line, syntax);
-    // By their count too, since the delimiter may turn out to be another.
-    index.record_ends().last() != Some(line.len())
-        || (has_quote && memchr::memchr_iter(syntax.quote, line).count() % 2 == 1)
 }

@@ -10,8 +10,8 @@ use rdkafka::error::KafkaResult;
 
 use super::brokers::Brokers;
 use super::partition::Partition;
+use super::position::Fingerprint;
 use crate::connectors::kafka::client::TIMEOUT;
-use crate::connectors::source::records::Fingerprint;
 
 /// A topic as the brokers have it now.
 pub struct Survey {

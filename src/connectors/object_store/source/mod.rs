@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 pub use resume::Seen;
-pub use watch::watch;
+pub use watch::{Remote, watch};
 
 use crate::connectors::file::listing::is_left_out;
 use crate::connectors::file::sink::lake;
@@ -28,25 +28,16 @@ const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 /// Why a location is listed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Listing {
+pub enum Listing {
     Table,
     FirstPoll,
     LaterPoll,
 }
 
 /// The files at `address`, by name.
-pub fn list(address: &Address) -> Result<Vec<FileEntry>> {
-    list_for(address, Listing::Table)
-}
-
-fn list_for(address: &Address, purpose: Listing) -> Result<Vec<FileEntry>> {
+pub fn list(address: &Address, purpose: Listing) -> Result<Vec<FileEntry>> {
     let failed = |error| Error::io(format_args!("list {address}"), error);
     let url = address.to_string();
-    if address.family() == "http" {
-        let found =
-            address.web_file(purpose != Listing::Table).map_err(|it| Error::io(format_args!("read {url}"), it))?;
-        return Ok(found.into_iter().map(FileEntry::of_object).collect());
-    }
     let mut store = address.store()?;
     let mut pattern = None;
     if let Some(wildcard) = store.key.find(WILDCARDS) {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::connectors::remote::{Download, Transfers};
 use crate::connectors::source::chunk::CHUNK_BYTES;
-use crate::connectors::source::{Chunk, FileEntry, FileFingerprint, Position, Reading};
+use crate::connectors::source::{Chunk, FileEntry, FileFingerprint, FilePosition, Reading};
 
 /// How much of its end an object that was skipped is known by.
 const END_BYTES: u64 = 4 << 10;
@@ -103,7 +103,7 @@ pub fn monitored(entry: &FileEntry) -> (FileEntry, Arc<Transfers>) {
 }
 
 /// How to go on in `entry`, which has replaced the object that was read up to `position`. This blocks.
-pub fn compare(position: &Position, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
+pub fn compare(position: &FilePosition, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
     let (entry, transfers) = monitored(entry);
     let compared = match (position.entry.seen, &reading.pieces) {
         (Some(Seen::Skipped(end)), _) => compare_skipped(position.entry.size, end, &entry, reading),
@@ -136,7 +136,7 @@ fn compare_skipped(old_size: u64, end: Option<u32>, entry: &FileEntry, reading: 
     whole_lines(reading.coding.open(Download::start(object).take(old_size), &entry.name)?)
 }
 
-fn compare_text(position: &Position, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
+fn compare_text(position: &FilePosition, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
     let length = position.marks.length;
     // After a kill in the middle of an object, the checksum covers only what was read before.
     let seen = match position.entry.seen {

@@ -12,14 +12,15 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 
 use super::resume::{Digest, Resume, Seen, SeenText, compare, end_of, is_line_end, monitored};
-use super::{Listing, chunks, list_for};
+use super::{Listing, chunks};
 use crate::Result;
+use crate::connectors::SourceContext;
 use crate::connectors::file::listing::is_replaceable_part;
 use crate::connectors::file::source::files;
 use crate::connectors::remote::{Address, Download, Transfers, is_gone};
 use crate::connectors::source::chunk::pump;
 use crate::connectors::source::{
-    Chunk, Compression, Ending, Event, FileEntry, FileFingerprint, InputId, Outlet, Position, Trouble,
+    Chunk, Compression, Ending, Event, FileEntry, FileFingerprint, FilePosition, InputId, Outlet, Trouble,
 };
 
 /// How often a prefix is listed, at most.
@@ -36,14 +37,14 @@ const MAX_SKIPPED_WITH_CHECKSUM: usize = 1000;
 
 struct Followed {
     input: InputId,
-    position: Position,
+    position: FilePosition,
     /// When it was last read, or the run began.
     read_at: Instant,
 }
 
 struct Watcher {
     objects: BTreeMap<Arc<str>, Followed>,
-    is_web: bool,
+    may_grow: bool,
     is_once: bool,
     outlet: Outlet,
 }
@@ -61,13 +62,24 @@ impl From<crate::Error> for Setback {
     }
 }
 
-/// Follows the objects at `address`, from the `known` positions of an earlier run. With `once`, it only catches up.
-pub async fn watch(address: Address, known: Vec<(InputId, Position)>, once: bool, outlet: Outlet) -> Result<()> {
-    let restore = |(input, position): (InputId, Position)| {
+/// Files on a server, which are followed by listing them again and again.
+pub struct Remote {
+    pub address: Address,
+    pub list: fn(&Address, Listing) -> Result<Vec<FileEntry>>,
+    /// Whether a file may be seen while it is still being written, so that its last line may be half a row.
+    pub may_grow: bool,
+}
+
+/// Follows the files of `remote`, from the positions in `context`.
+pub async fn watch(remote: Remote, context: SourceContext) -> Result<()> {
+    let Remote { address, list, may_grow } = remote;
+    let SourceContext { outlet, start } = context;
+    let once = outlet.reading.is_once;
+    let restore = |(input, position): (InputId, FilePosition)| {
         (position.entry.name.clone(), Followed { input, position, read_at: Instant::now() })
     };
-    let objects = known.into_iter().map(restore).collect();
-    let mut watcher = Watcher { objects, is_web: address.family() == "http", is_once: once, outlet };
+    let objects = start.into_files().into_iter().map(restore).collect();
+    let mut watcher = Watcher { objects, may_grow, is_once: once, outlet };
     let mut is_first = true;
     let mut setbacks = 0;
     let mut has_warned = false;
@@ -75,7 +87,7 @@ pub async fn watch(address: Address, known: Vec<(InputId, Position)>, once: bool
         let started = Instant::now();
         let own = address.clone();
         let purpose = if is_first { Listing::FirstPoll } else { Listing::LaterPoll };
-        let listed = tokio::task::spawn_blocking(move || list_for(&own, purpose)).await?;
+        let listed = tokio::task::spawn_blocking(move || list(&own, purpose)).await?;
         let pause = POLL.max(10 * started.elapsed());
         let polled = match listed {
             Ok(listed) => watcher.poll(listed, is_first && watcher.outlet.reading.from_end).await,
@@ -152,7 +164,7 @@ impl Watcher {
             Some(followed) => (followed.input, followed.position.marks),
             None => (self.outlet.open(&entry.name).await?, FileFingerprint::default()),
         };
-        let position = Position { entry: entry.clone(), is_read: false, marks };
+        let position = FilePosition { entry: entry.clone(), is_read: false, marks };
         self.objects.insert(entry.name.clone(), Followed { input, position, read_at: Instant::now() });
         self.outlet.send(Event::Behind(input, Box::new(entry))).await?;
         Ok(input)
@@ -307,7 +319,7 @@ impl Watcher {
                 continue;
             }
             let is_changed = changed.binary_search_by(|it| it.name.cmp(&position.entry.name)).is_ok();
-            if self.is_web || seen.has_grown {
+            if self.may_grow || seen.has_grown {
                 if is_changed && !seen.has_grown && !self.is_once {
                     tracing::info!("the last line of {} has no line end, and waits for one", position.entry.name);
                 }

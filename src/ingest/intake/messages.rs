@@ -1,22 +1,22 @@
-//! Each record of a topic gives one row, or one bad row. The decoder sees only lines, so that is made sure of here.
+//! Each message gives one row, or one bad row. The decoder sees only lines, so that is made sure of here.
 
 use super::Work;
 use crate::Result;
-use crate::connectors::source::{Chunk, Records};
+use crate::connectors::source::{Chunk, Framing};
 use crate::ingest::decoding::{ChunkDecoder, Decoded, bad_row, unreadable};
 use crate::ingest::reading::Setting;
 
-/// Amends what was `decoded` of a `chunk` with these `records`.
+/// Amends what was `decoded` of a `chunk` of messages with this `framing`.
 pub fn account_for<W: Work>(
     decoder: &ChunkDecoder<W>,
-    records: &Records,
+    framing: &Framing,
     chunk: &Chunk,
     setting: &Setting,
     mut decoded: Decoded<W::Output>,
 ) -> Result<Decoded<W::Output>> {
     let input = &setting.input;
     let count = decoded.read.spans.len() + decoded.read.bad.len() + decoded.read.skipped as usize;
-    if records.is_one_record && count > 1 {
+    if framing.is_one_message && count > 1 {
         let lines = decoded.read.lines;
         let reason = "it has a line break that is not within a quoted cell, so it would be several rows";
         let way_out = "send one row in each record, and quote a cell that has a line break";
@@ -25,7 +25,7 @@ pub fn account_for<W: Work>(
         decoded.read.lines = lines;
         decoded.read.bad.push(bad.map_err(|error| unreadable(input, error))?);
     }
-    let empty = records.empty.iter().map(|it| bad_row(input, it.line, &it.reason, b"", "send a row in each record"));
+    let empty = framing.empty.iter().map(|it| bad_row(input, it.line, &it.reason, b"", "send a row in each record"));
     decoded.read.bad.extend(empty);
     Ok(decoded)
 }

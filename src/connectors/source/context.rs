@@ -1,0 +1,172 @@
+//! What a connector's source sends its data through.
+//!
+//! A source has one or more inputs, each with its own order and its own share in the watermark. An input is a
+//! [`Partition`] if it can be read again from a position, and else a [`Connection`].
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use weir_decode::Index;
+
+use super::messages::MessageBuffer;
+use super::position::{Position, StreamStart};
+use super::{Chunk, Ending, Event, InputId, Outlet};
+use crate::Result;
+
+/// What weir gives a running source. Each send waits while the job is behind, which is the backpressure, and fails
+/// once the job has stopped.
+pub struct SourceContext {
+    pub(crate) outlet: Outlet,
+    pub(crate) start: StreamStart,
+}
+
+impl SourceContext {
+    pub(crate) fn new(outlet: Outlet, start: StreamStart) -> Self {
+        outlet.inputs.store(start.next_input, Ordering::Relaxed);
+        Self { outlet, start }
+    }
+
+    /// Whether to wait for more at the end of what exists now. It is false for `--drain`, `--batch` and scans.
+    pub fn follows(&self) -> bool {
+        self.outlet.reading.follow
+    }
+
+    /// Whether to skip what the partitions hold now, since this is the first run of a stream with `start = 'latest'`.
+    /// [Skip](Partition::skip_to) each to its end, so that a later run goes on from there.
+    pub fn starts_at_end(&self) -> bool {
+        self.outlet.reading.from_end
+    }
+
+    /// Opens the partitions with these `names`. A checkpoint knows each by its name, and bad rows are reported under it.
+    ///
+    /// The first call must name all that exist, so that none is overtaken by the watermark. Later calls add new ones.
+    pub async fn open_partitions(&mut self, names: &[impl AsRef<str> + Sync]) -> Result<Vec<Partition>> {
+        let mut partitions = Vec::new();
+        for name in names {
+            let name = name.as_ref();
+            let restored = self.start.inputs.extract_if(.., |_, input| input.name == name).next();
+            let (input, position) = match restored {
+                Some((input, restored)) => (input, restored.position),
+                None => (self.outlet.open(name).await?, Position::default()),
+            };
+            self.outlet.send(Event::Lagging(input)).await?;
+            partitions.push(Partition { outlet: self.outlet.clone(), input, position, is_caught_up: false });
+        }
+        // One that is gone keeps its position in case it comes back, and holds no other back.
+        let missing: Vec<InputId> = self.start.inputs.keys().copied().collect();
+        for input in missing {
+            self.outlet.send(Event::CaughtUp(input)).await?;
+        }
+        self.outlet.send(Event::CaughtUp(InputId::ALL)).await?;
+        Ok(partitions)
+    }
+
+    /// Opens an input that cannot be read again. Bad rows are reported under its `name`.
+    pub async fn open_connection(&self, name: &str) -> Result<Connection> {
+        let input = self.outlet.open(name).await?;
+        // It has nothing until its peer sends it.
+        self.outlet.send(Event::CaughtUp(input)).await?;
+        Ok(Connection { outlet: self.outlet.clone(), input })
+    }
+}
+
+/// An input that can be read again from a position. A checkpoint covers the data and the position of a send together.
+///
+/// It holds the watermark back from its opening, and from each send, until it has [caught up](Self::caught_up).
+pub struct Partition {
+    outlet: Outlet,
+    input: InputId,
+    position: Position,
+    is_caught_up: bool,
+}
+
+impl Partition {
+    /// The position to go on from, as the checkpoint had it. `None` if there is none, as in a first run.
+    pub fn start_position<P: DeserializeOwned>(&self) -> Result<Option<P>> {
+        if self.position.is_empty() {
+            return Ok(None);
+        }
+        self.position.get().map(Some)
+    }
+
+    /// Sends messages, each with the position to go on from after it. Many at a time are faster than one.
+    pub async fn send_messages<M, P>(&mut self, messages: &[(M, P)]) -> Result<()>
+    where
+        M: AsRef<[u8]> + Sync,
+        P: Serialize + Sync,
+    {
+        let mut buffer = MessageBuffer::default();
+        let mut scratch = Index::default();
+        for (index, (message, position)) in messages.iter().enumerate() {
+            let message = message.as_ref();
+            if message.trim_ascii().is_empty() {
+                buffer.push_empty("the message is blank".to_owned());
+            } else {
+                buffer.push(message, &self.outlet.reading, &mut scratch);
+            }
+            if !buffer.is_full() && index + 1 < messages.len() {
+                continue;
+            }
+            let chunks = buffer.take(None);
+            let Some(isolated) = chunks.isolated else {
+                self.send(chunks.lines, Position::new(position)?).await?;
+                continue;
+            };
+            if let Some((_, previous)) = messages[..index].last() {
+                self.send(chunks.lines, Position::new(previous)?).await?;
+            }
+            self.send(isolated, Position::new(position)?).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends rows, with the position to go on from after them.
+    pub async fn send_rows(&mut self, rows: RecordBatch, position: &(impl Serialize + Sync)) -> Result<()> {
+        let size = rows.get_array_memory_size();
+        self.send(Chunk::Rows(Arc::new(move || Ok(rows.clone())), size), Position::new(position)?).await
+    }
+
+    /// Moves on to `position` without data, such as over what is not to be read.
+    pub async fn skip_to(&mut self, position: &(impl Serialize + Sync)) -> Result<()> {
+        self.send(MessageBuffer::default().take(None).lines, Position::new(position)?).await
+    }
+
+    /// Says that all that it has now has been sent, so that it may become idle.
+    pub async fn caught_up(&mut self) -> Result<()> {
+        if !self.is_caught_up {
+            self.is_caught_up = true;
+            self.outlet.send(Event::CaughtUp(self.input)).await?;
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, chunk: Chunk, position: Position) -> Result<()> {
+        if self.is_caught_up {
+            self.is_caught_up = false;
+            self.outlet.send(Event::Lagging(self.input)).await?;
+        }
+        self.outlet.send(Event::Data(self.input, chunk, Some(position), Instant::now())).await
+    }
+}
+
+/// An input of bytes that cannot be read again.
+pub struct Connection {
+    outlet: Outlet,
+    pub(crate) input: InputId,
+}
+
+impl Connection {
+    /// Sends its next bytes, which need not end at a line end.
+    pub async fn send(&self, bytes: Vec<u8>) -> Result<()> {
+        self.outlet.data(self.input, Chunk::Bytes(bytes.into())).await
+    }
+
+    /// Ends it in good order, so that a last line with no line end is a row.
+    pub async fn close(self) -> Result<()> {
+        self.outlet.send(Event::Ended(self.input, Ending::Complete)).await
+    }
+}
