@@ -26,25 +26,20 @@ mod checkpoint;
 mod cluster;
 pub mod connectors;
 mod context;
-mod disk;
-mod error;
 mod formats;
 #[doc(hidden)]
 pub mod fuzzing;
 mod ingest;
 mod observe;
 mod open_files;
-mod operators;
 mod options;
 mod page;
 mod planner;
 mod results;
-mod secret;
 mod server;
 mod session;
 mod sql;
 mod stream;
-mod types;
 mod workarounds;
 
 #[cfg(feature = "cluster")]
@@ -64,3 +59,5 @@ pub use secret::hide_secrets;
 pub use server::{Dashboard, Logins, Server};
 pub use session::Session;
 pub use sql::Script;
+use weir_core::{disk, error, random, secret, types};
+use weir_operators as operators;

@@ -7,7 +7,7 @@ use ring::{digest, hmac};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::secret::random_bytes;
+use crate::random::random_bytes;
 
 const ITERATIONS: usize = 4096;
 

@@ -135,7 +135,7 @@ impl Link {
         {
             config.options_mut().set(&format!("ballista.{name}"), value)?;
         }
-        Ok(Self { scheduler, listener, token: u128::from_le_bytes(crate::secret::random_bytes()?), config })
+        Ok(Self { scheduler, listener, token: u128::from_le_bytes(crate::random::random_bytes()?), config })
     }
 
     /// Each `round` of a query has a token of its own, so that a late report of the one before is not taken for its.

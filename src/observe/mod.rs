@@ -1,6 +1,7 @@
 //! Counters, latencies, and the rows that were set aside. How they are shown is not decided here.
 
 mod board;
+mod recent;
 mod rejects;
 mod rotation;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 pub use board::{Board, JobFigures, ShownQuery, StreamFigures};
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
+pub use recent::Recent;
 pub use rejects::{Reject, RejectKind, RejectMaker, excerpt_of};
 pub use rotation::{rotate, rotated_name};
 use serde::Serialize;

@@ -12,7 +12,7 @@ pub use postgres::Server;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::catalog::{ADMIN, Verifier};
-use crate::secret::random_bytes;
+use crate::random::random_bytes;
 use crate::session::Access;
 use crate::{Error, Result, Session};
 

@@ -26,7 +26,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use self::access::{Access, DENIED};
+pub(crate) use self::access::Access;
 use self::feed_columns::FeedColumns;
 use self::resolve::Resolver;
 pub(crate) use self::show::text_table;

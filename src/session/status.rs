@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::context::RuntimeContext;
+use crate::observe::Recent;
 use crate::observe::{Board, JobFigures, ShownQuery};
-use crate::operators::{Changes, Recent};
+use crate::operators::Changes;
 use crate::stream::{JobListener, JobView};
 use crate::{Result, types};
 

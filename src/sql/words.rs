@@ -1,12 +1,11 @@
 //! Takes words, names and options from a statement's tokens.
 
 use datafusion::sql::sqlparser::ast::Ident;
-use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::is_word;
-use crate::error::Pointer;
-use crate::{Error, Result};
+use crate::Result;
 
 /// The last part of a name such as Trino's `hive.sales`.
 pub fn last_name(parser: &mut Parser) -> Result<Ident> {
@@ -75,20 +74,5 @@ pub fn text(parser: &mut Parser) -> Result<String> {
         Token::SingleQuotedString(text) | Token::DoubleQuotedString(text) | Token::Number(text, _) => Ok(text),
         Token::Word(word) => Ok(word.value),
         _ => Ok(parser.expected("a name or a string", token)?),
-    }
-}
-
-impl From<ParserError> for Error {
-    fn from(error: ParserError) -> Self {
-        let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
-            return Self::new("the statement is nested too deeply")
-                .with_help("check its parentheses, or split it up with views");
-        };
-        // The parser gives the place only inside its message. It gives none at the end of the text.
-        let (message, place) = message.split_once(" at Line: ").unwrap_or((&message, ""));
-        let number = |text: &str| text.parse().unwrap_or(u64::MAX);
-        let (line, column) = place.split_once(", Column: ").unwrap_or_default();
-        let message = message.replace("Expected:", "expected").replace("found: EOF", "found the end of the statement");
-        Self::new(message.replace("found:", "found")).pointing(Pointer::Token(number(line), number(column)))
     }
 }

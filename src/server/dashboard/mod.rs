@@ -23,7 +23,7 @@ use tokio::task::spawn_blocking;
 use super::{Logins, Threads};
 use crate::observe::ShownQuery;
 use crate::page::{CHART_SCRIPT, RESULT_SCRIPT, STYLE};
-use crate::secret::random_bytes;
+use crate::random::random_bytes;
 use crate::{Board, Error, Result, TextFormat, TextWriter, types};
 
 const TABLE_ROWS: usize = 100;

@@ -18,7 +18,7 @@ use super::client::Client;
 use super::protocol::{Handlers, announce_changes};
 use super::{failure, settings};
 use crate::catalog::Verifier;
-use crate::secret::random_bytes;
+use crate::random::random_bytes;
 use crate::server::log_failed_login;
 use crate::session::Access;
 

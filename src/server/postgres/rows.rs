@@ -13,9 +13,7 @@ use pgwire::error::{ErrorInfo, PgWireError, PgWireResult};
 use tokio_util::sync::CancellationToken;
 
 use super::values::Encoding;
-use crate::error::Pointer;
 use crate::formats::cell_text;
-use crate::session::DENIED;
 use crate::{Error, Result};
 
 pub struct Table {
@@ -41,22 +39,6 @@ impl Failure {
 impl From<Failure> for PgWireError {
     fn from(failure: Failure) -> Self {
         Self::UserError(failure.0)
-    }
-}
-
-impl From<Error> for PgWireError {
-    fn from(error: Error) -> Self {
-        let code = match error.message() {
-            _ if error.is_interrupted() => return Self::QueryCanceled,
-            message if message.starts_with(DENIED) => "42501",
-            message if message.starts_with("unknown table") => "42P01",
-            message if message.starts_with("unknown column") => "42703",
-            _ if matches!(error.pointer(), Pointer::Data) => "58000",
-            _ => "42000",
-        };
-        let mut info = ErrorInfo::new("ERROR".into(), code.into(), error.message().into());
-        info.hint = error.help().map(str::to_owned);
-        Self::UserError(info.into())
     }
 }
 

@@ -1,0 +1,79 @@
+//! A bounded copy of a result, for people to look at.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::concat_batches;
+use weir_core::Changes;
+use weir_core::batch::without_slack;
+use weir_core::row_codec::RowCodec;
+
+use crate::Result;
+
+/// How many rows are kept.
+const RECENT_ROWS: usize = 20_000;
+
+/// Batches keep their whole chunk of input in memory, so no more than this many wait to be copied.
+const LOOSE_BATCHES: usize = 64;
+
+#[derive(Default)]
+pub struct Recent {
+    /// Of a result that only grows, the newest rows, and how many they are.
+    batches: VecDeque<RecordBatch>,
+    count: usize,
+    /// Of one that changes, the copies of each row. The rows that sort first are the first to be dropped.
+    folded: Option<(RowCodec, BTreeMap<Box<[u8]>, usize>)>,
+    /// Whether rows have been dropped.
+    pub is_partial: bool,
+}
+
+impl Recent {
+    pub fn append(&mut self, batches: &[RecordBatch]) -> Result<()> {
+        self.batches.extend(batches.iter().filter(|batch| batch.num_rows() > 0).cloned());
+        self.count += batches.iter().map(RecordBatch::num_rows).sum::<usize>();
+        while self.count > RECENT_ROWS
+            && let Some(oldest) = self.batches.pop_front()
+        {
+            let dropped = oldest.num_rows().min(self.count - RECENT_ROWS);
+            if dropped < oldest.num_rows() {
+                self.batches.push_front(oldest.slice(dropped, oldest.num_rows() - dropped));
+            }
+            (self.count, self.is_partial) = (self.count - dropped, true);
+        }
+        if self.batches.len() > LOOSE_BATCHES { self.compact() } else { Ok(()) }
+    }
+
+    pub fn fold(&mut self, changes: &Changes) -> Result<()> {
+        let Some(first) = changes.batches().next() else { return Ok(()) };
+        let (codec, copies) = match &mut self.folded {
+            Some(folded) => folded,
+            None => self.folded.insert((RowCodec::new(first.schema_ref())?, BTreeMap::new())),
+        };
+        for batch in &changes.deleted {
+            for row in codec.encode(batch)?.iter() {
+                match copies.get_mut(row) {
+                    Some(count @ 2..) => *count -= 1,
+                    _ => drop(copies.remove(row)),
+                }
+            }
+        }
+        for batch in &changes.inserted {
+            codec.encode(batch)?.iter().for_each(|row| *copies.entry(row.into()).or_default() += 1);
+        }
+        while copies.len() > RECENT_ROWS {
+            self.is_partial |= copies.pop_first().is_some();
+        }
+        Ok(())
+    }
+
+    fn compact(&mut self) -> Result<()> {
+        let Some(schema) = self.batches.front().map(RecordBatch::schema) else { return Ok(()) };
+        self.batches = [without_slack(&concat_batches(&schema, &self.batches)?)?].into();
+        Ok(())
+    }
+
+    pub fn rows(&mut self) -> Result<Vec<RecordBatch>> {
+        let Some((codec, copies)) = &self.folded else { return self.compact().map(|()| self.batches.clone().into()) };
+        Ok(vec![codec.decode(copies.iter().flat_map(|(row, &count)| std::iter::repeat_n(row.as_ref(), count)))?])
+    }
+}
