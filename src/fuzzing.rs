@@ -32,7 +32,7 @@ pub fn decode(format: &str, bytes: &[u8]) {
     let (options, zone) =
         (TableOptions::parse(&written, false, &Default::default()).expect("the options are valid"), UTC.into());
     let mut text = Vec::new();
-    let _ = options.coding().open(Cursor::new(bytes.to_vec()), "").and_then(|mut it| it.read_to_end(&mut text));
+    let _ = options.format.coding().open(Cursor::new(bytes.to_vec()), "").and_then(|mut it| it.read_to_end(&mut text));
     text.push(b'\n');
 
     let types = [

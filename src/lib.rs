@@ -33,7 +33,6 @@ mod ingest;
 mod observe;
 mod open_files;
 mod options;
-mod page;
 mod planner;
 mod results;
 mod server;

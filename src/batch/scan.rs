@@ -24,7 +24,6 @@ use crate::catalog::{ColumnKind, Relation, Table};
 use crate::connectors::source::{Compression, FileEntry, Source};
 use crate::connectors::{ScanRequest, TableScan};
 use crate::context::RuntimeContext;
-use crate::formats::Kind;
 use crate::ingest::intake::Intake;
 use crate::ingest::opening::reading;
 use crate::ingest::reading::{Reader, constant};
@@ -279,9 +278,8 @@ impl ScanExec {
 }
 
 pub fn text_size(table: &Table, files: &[FileEntry]) -> u64 {
-    let is_packed = |file: &FileEntry| {
-        table.options.format.kind == Kind::Parquet || Compression::of(&file.name) != Compression::None
-    };
+    let is_packed =
+        |file: &FileEntry| table.options.format.is_binary() || Compression::of(&file.name) != Compression::None;
     let location = &table.options.location;
     if location.capabilities().payload.is_rows() {
         return location.size().unwrap_or(ASSUMED_DATABASE_BYTES);

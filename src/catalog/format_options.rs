@@ -4,7 +4,7 @@ use weir_decode::{Convention, Dialect, Notation, Syntax, Width};
 
 use super::dialect::{INFERS_TYPES, JSON_KEY, in_own_dialect};
 use super::options::Written;
-use crate::formats::{Format, Kind};
+use crate::formats::{Compression, Family, FormatOptions, FormatRef, registry};
 use crate::sql::java_to_strftime;
 use crate::{Error, Result};
 
@@ -14,32 +14,22 @@ pub const DELIMITED_OPTIONS: [&str; 8] =
 /// The most lines that `skip` may leave out.
 const MAX_SKIP: usize = 100_000;
 
-/// Each format's name, its kind and its delimiter, and the extensions that stand for it.
-pub const FORMATS: [(&str, Kind, u8, &[&str]); 6] = [
-    ("csv", Kind::Quoted, b',', &["csv"]),
-    ("tsv", Kind::Quoted, b'\t', &["tsv", "tab"]),
-    ("json", Kind::Json, b'\n', &["jsonl", "json", "ndjson"]),
-    ("parquet", Kind::Parquet, b'\n', &["parquet", "pq"]),
-    ("text", Kind::Text, b'\n', &[]),
-    ("hive", Kind::Hive, 1, &[]),
-];
+/// The options that ask for guessing, which a table in another engine's dialect has none of.
+const GUESSING_OPTIONS: [&str; 2] = ["totals", "optional_columns"];
 
-/// The format at this `place` in [`FORMATS`], as the `written` options vary it.
-pub fn format(written: &Written, place: usize, is_stream: bool) -> Result<Format> {
-    let (name, kind, usual_delimiter, _) = FORMATS[place];
-    let is_delimited = matches!(kind, Kind::Quoted | Kind::Hive);
+/// The format `kind`, as the `written` options vary it.
+pub fn format(written: &Written, kind: FormatRef, is_stream: bool) -> Result<FormatOptions> {
+    let is_delimited = kind.options().contains(&"delimiter");
+    let has_quotes = kind.default_syntax().quoted;
     let dialect = dialect(written, kind)?;
     let is_exact = dialect != Dialect::Weir;
-    let applies = |option: &str| match option {
-        "quote" | "escape" => kind == Kind::Quoted,
-        "totals" | "optional_columns" => is_delimited && !is_exact,
-        "comment" | "record_delimiter" => is_delimited || kind == Kind::Text,
-        "skip" => kind != Kind::Parquet,
-        other => is_delimited || !DELIMITED_OPTIONS.contains(&other),
-    };
-    if let Some((option, _)) = written.0.iter().find(|(option, _)| !applies(option)) {
-        let whose = if is_exact { ", as Hive or Spark reads it" } else { "" };
-        return Err(Error::new(format!("`{option}` means nothing in the format `{name}`{whose}")).at_word(option));
+    for (option, _) in written.0 {
+        let is_of_other_formats = registry::is_format_option(option) && !kind.options().contains(&option.as_str());
+        if is_of_other_formats || (is_exact && GUESSING_OPTIONS.contains(&option.as_str())) {
+            let whose = if is_exact { ", as Hive or Spark reads it" } else { "" };
+            let message = format!("`{option}` means nothing in the format `{}`{whose}", kind.name());
+            return Err(Error::new(message).at_word(option));
+        }
     }
 
     let is_ragged = written.flag("ragged")? == Some(true);
@@ -48,19 +38,21 @@ pub fn format(written: &Written, place: usize, is_stream: bool) -> Result<Format
     let skip = skip(written)?;
     let header = match written.flag("header")? {
         _ if !is_delimited => Some(false),
-        None if is_exact && (kind == Kind::Quoted || skip > 0) => Some(false),
+        None if is_exact && (has_quotes || skip > 0) => Some(false),
         header => header,
     };
     let pattern =
         |name| written.text(name).map(|it| java_to_strftime(it, true).map_err(|error| error.at_word(name))).transpose();
     let json_key = |(name, key): &(String, String)| Some((name.strip_prefix(JSON_KEY)?.to_owned(), key.clone()));
-    let format = Format {
+    let format = FormatOptions {
         kind,
-        syntax: syntax(written, kind, usual_delimiter, dialect)?,
-        detects_delimiter: kind == Kind::Quoted
+        encoding: None,
+        compression: Compression::None,
+        syntax: syntax(written, kind.default_syntax(), dialect)?,
+        detects_delimiter: has_quotes
             && !is_exact
             && written.text("delimiter").is_none()
-            && written.text("format").is_none_or(|_| name == "csv"),
+            && (written.text("format").is_none() || kind.name() == registry::CSV.name()),
         has_optional_columns: written.flag("optional_columns")? == Some(true),
         totals: written.flag("totals")?,
         is_of_messages: false,
@@ -101,23 +93,21 @@ pub fn format(written: &Written, place: usize, is_stream: bool) -> Result<Format
 }
 
 /// For a table of text in another engine's dialect, with the `given` options, its format in weir's own.
-pub fn own_dialect(table: &Format, given: &[(String, String)], place: usize, is_stream: bool) -> Option<Box<Format>> {
-    if !table.is_exact || !matches!(table.kind, Kind::Quoted | Kind::Hive) {
+pub fn own_dialect(table: &FormatOptions, given: &[(String, String)], is_stream: bool) -> Option<Box<FormatOptions>> {
+    if !table.is_exact || !table.kind.options().contains(&"delimiter") {
         return None;
     }
-    format(&Written(&in_own_dialect(given)), place, is_stream).ok().map(Box::new)
+    format(&Written(&in_own_dialect(given)), table.kind, is_stream).ok().map(Box::new)
 }
 
-fn dialect(written: &Written, kind: Kind) -> Result<Dialect> {
-    let named = [("weir", Dialect::Weir), ("hive", Dialect::Hive), ("spark", Dialect::Spark)];
-    Ok(match (written.choice("dialect", &named)?, kind) {
-        (None | Some(Dialect::Weir), _) | (_, Kind::Parquet) => Dialect::Weir,
-        (Some(Dialect::Spark), Kind::Quoted) => Dialect::Spark,
-        (_, Kind::Quoted) => Dialect::OpenCsv,
-        (_, Kind::Text) => Dialect::SparkText,
-        // All engines agree on JSON.
-        (_, Kind::Hive | Kind::Json) => Dialect::Hive,
-    })
+/// The rules by which the engine that the option `dialect` names reads the format `kind`.
+fn dialect(written: &Written, kind: FormatRef) -> Result<Dialect> {
+    let (hive, spark) = match kind.family() {
+        Family::Lines(lines) => (lines.hive_dialect, lines.spark_dialect),
+        Family::Binary(_) | Family::Document { .. } => (Dialect::Weir, Dialect::Weir),
+    };
+    let choices = [("weir", Dialect::Weir), ("hive", hive), ("spark", spark)];
+    Ok(written.choice("dialect", &choices)?.unwrap_or_default())
 }
 
 fn skip(written: &Written) -> Result<usize> {
@@ -143,7 +133,7 @@ fn character(written: &Written, name: &str) -> Result<Option<u8>> {
     }
 }
 
-fn syntax(written: &Written, kind: Kind, usual_delimiter: u8, dialect: Dialect) -> Result<Syntax> {
+fn syntax(written: &Written, usual: Syntax, dialect: Dialect) -> Result<Syntax> {
     let splits_at_whitespace = written.text("delimiter").is_some_and(|it| it.eq_ignore_ascii_case("whitespace"));
     let delimiter = if splits_at_whitespace { Some(b' ') } else { character(written, "delimiter")? };
     let quote = if written.text("quote").is_some() { character(written, "quote")? } else { Some(b'"') };
@@ -153,9 +143,9 @@ fn syntax(written: &Written, kind: Kind, usual_delimiter: u8, dialect: Dialect) 
         _ => character(written, "escape")?,
     };
     Ok(Syntax {
-        delimiter: delimiter.unwrap_or(usual_delimiter),
+        delimiter: delimiter.unwrap_or(usual.delimiter),
         splits_at_whitespace,
-        quoted: kind == Kind::Quoted && quote.is_some(),
+        quoted: usual.quoted && quote.is_some(),
         quote: quote.unwrap_or(b'"'),
         // Spark escapes nothing outside quotes.
         escape: if escape == quote || (quote.is_none() && dialect == Dialect::Spark) { None } else { escape },
@@ -164,7 +154,7 @@ fn syntax(written: &Written, kind: Kind, usual_delimiter: u8, dialect: Dialect) 
 }
 
 /// Fails if one character has two meanings, or one key two columns.
-fn check_distinct(format: &Format) -> Result<()> {
+fn check_distinct(format: &FormatOptions) -> Result<()> {
     let syntax = format.syntax;
     let roles = [
         ("delimiter", Some(syntax.delimiter)),

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 pub use dialect::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY, in_own_dialect};
-pub use options::{Document, OnBadRow, ParseContext, TableOptions};
+pub use options::{OnBadRow, ParseContext, TableOptions};
 pub use password::Verifier;
 pub use relation::Relation;
 pub use roles::{ADMIN, Role};

@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 
-use weir_decode::{Convention, Syntax};
+use weir_decode::Convention;
 
 use super::dialect::{self, INFERS_TYPES, JSON_KEY};
-use super::format_options::{DELIMITED_OPTIONS, FORMATS, format, own_dialect};
-use crate::connectors::source::{Coding, Compression};
+use super::format_options::{DELIMITED_OPTIONS, format, own_dialect};
 use crate::connectors::{Connectors, Declared, Location, Payload, TableSpec};
-use crate::formats::{Format, Kind, Remark};
+use crate::formats::{Compression, Family, FormatOptions, Remark, extension_of, registry};
 use crate::secret::is_secret;
 use crate::{Error, Result};
 
@@ -40,20 +39,8 @@ const NAMES: [&str; 25] = [
     "start",
 ];
 
-/// Extensions of files that must not be taken for CSV.
-const OTHER_FORMATS: [&str; 4] = ["xls", "ods", "orc", "avro"];
-
 /// Extensions of archives and kinds of compression that weir does not know, whatever their format.
 const OTHER_CONTAINERS: [&str; 7] = ["zip", "7z", "tar", "lz4", "lzo", "snappy", "br"];
-
-/// A file for people, which weir writes whole and does not read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Document {
-    Workbook,
-    Page,
-}
-
-const DOCUMENTS: [(&str, Document); 2] = [("xlsx", Document::Workbook), ("html", Document::Page)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnBadRow {
@@ -69,15 +56,11 @@ pub struct TableOptions {
     pub is_stream: bool,
     /// Whether the columns were inferred from a part of the input only.
     pub is_sampled: bool,
-    pub format: Format,
-    pub document: Option<Document>,
+    pub format: FormatOptions,
     /// Whether neither an option nor an extension names the format, so that the content may.
     pub is_format_open: bool,
     /// What is worth knowing of its inferred columns, by their names.
     pub remarks: Vec<(String, Remark)>,
-    pub encoding: Option<&'static encoding_rs::Encoding>,
-    /// How the files that are written into a directory are compressed.
-    pub compression: Compression,
     pub on_bad_row: OnBadRow,
     /// In microseconds.
     pub idle_timeout: Option<i64>,
@@ -174,8 +157,8 @@ impl TableOptions {
             })
         });
         let is_unknown = |extension: &String| match written.text("format") {
-            None if OTHER_FORMATS.contains(&extension.as_str()) => true,
-            Some(format) if format.eq_ignore_ascii_case("parquet") => false,
+            None if registry::is_unsupported(extension) => true,
+            Some(name) if registry::by_name(name).is_some_and(|format| format.family().binary().is_some()) => false,
             _ => OTHER_CONTAINERS.contains(&extension.as_str()) && location.is_local(),
         };
         if let Some(other) = extension_of(text).filter(is_unknown) {
@@ -183,15 +166,17 @@ impl TableOptions {
                 .with_help("use CSV, JSON Lines or Parquet, plain or as .gz or .zst"));
         }
         let on_bad_row = written.choice("on_bad_row", &[("fail", OnBadRow::Fail), ("reject", OnBadRow::Reject)])?;
-        let said = written.text("format").map(str::to_lowercase).or_else(|| extension_of(text));
-        let document = DOCUMENTS.iter().find(|(name, _)| said.as_deref() == Some(name)).map(|(_, document)| *document);
-        let names = FORMATS.iter().enumerate().map(|(place, (name, ..))| (*name, place));
-        let names: Vec<_> = names.chain(DOCUMENTS.map(|(name, _)| (name, 0))).collect();
-        let named = written
-            .choice("format", &names)?
-            .or_else(|| format_of(text).or_else(|| format_of(&context.first_file(&location)?)));
-        let mut format = format(&written, named.filter(|_| !capabilities.payload.is_rows()).unwrap_or(0), is_stream)?;
-        format.own_dialect = own_dialect(&format, given, named.unwrap_or(0), is_stream);
+        let names: Vec<_> = registry::FORMATS.iter().map(|&format| (format.name(), format)).collect();
+        let by_first_file =
+            || registry::by_path(&context.first_file(&location)?).filter(|format| !format.family().is_document());
+        let named = written.choice("format", &names)?.or_else(|| registry::by_path(text)).or_else(by_first_file);
+        let kind = match named {
+            // A database has no format. One that is given a document's is refused when it is used.
+            Some(kind) if !capabilities.payload.is_rows() || kind.family().is_document() => kind,
+            _ => registry::CSV,
+        };
+        let mut format = format(&written, kind, is_stream)?;
+        format.own_dialect = own_dialect(&format, given, is_stream);
         let is_format_open = named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none());
         format.detects_json = is_format_open && !capabilities.payload.is_rows();
         if format.record_delimiter.is_some() && capabilities.is_unbounded {
@@ -204,7 +189,7 @@ impl TableOptions {
             format.notation.decimal = Some(Convention::American);
         }
         if capabilities.payload == Payload::Messages {
-            if format.kind == Kind::Parquet {
+            if format.is_binary() {
                 return Err(Error::new("the records of a topic are text").with_help("set `format` to csv or json"));
             }
             if format.skip > 0 {
@@ -212,14 +197,13 @@ impl TableOptions {
             }
             (format.is_of_messages, format.totals) = (true, Some(false));
         }
+        format.encoding = encoding.transpose()?.filter(|&encoding| encoding != encoding_rs::UTF_8);
+        format.compression = written.choice("compression", &compressions)?.unwrap_or(Compression::of(text));
         Ok(Self {
             format,
-            document,
             is_format_open,
             remarks: Vec::new(),
             written: given.iter().filter(|(name, _)| name != "location" && !is_secret(name)).cloned().collect(),
-            encoding: encoding.transpose()?.filter(|&encoding| encoding != encoding_rs::UTF_8),
-            compression: written.choice("compression", &compressions)?.unwrap_or(Compression::of(text)),
             location,
             is_stream,
             is_sampled: false,
@@ -228,55 +212,13 @@ impl TableOptions {
             from_end: written.choice("start", &[("earliest", false), ("latest", true)])?.unwrap_or(false),
         })
     }
-}
 
-/// The extension of a file's name, in lower case, apart from that of its compression.
-fn extension_of(path: &str) -> Option<String> {
-    let path = path.to_lowercase();
-    Some(path.strip_suffix(Compression::of(&path).extension())?.rsplit_once('.')?.1.to_owned())
-}
-
-/// The place in [`FORMATS`] of the format that a file's name stands for.
-fn format_of(path: &str) -> Option<usize> {
-    let extension = extension_of(path)?;
-    FORMATS.iter().position(|(.., extensions)| extensions.contains(&&*extension))
-}
-
-impl TableOptions {
     pub fn check_readable(&self) -> Result<()> {
-        let way_out = match self.document {
-            None => return Ok(()),
-            Some(Document::Workbook) => "save the sheet as CSV",
-            Some(Document::Page) => "to read its lines, declare a table WITH (format = 'text')",
-        };
-        Err(Error::new(format!("weir can write {}, but not read it", self.location)).with_help(way_out))
-    }
-
-    pub fn coding(&self) -> Coding {
-        Coding {
-            encoding: self.encoding,
-            is_json: self.format.kind == Kind::Json,
-            record_delimiter: self.format.record_delimiter,
+        match self.format.kind.family() {
+            Family::Lines(_) | Family::Binary(_) => Ok(()),
+            Family::Document { read_help } => {
+                Err(Error::new(format!("weir can write {}, but not read it", self.location)).with_help(read_help))
+            }
         }
-    }
-
-    pub fn format_name(&self) -> &'static str {
-        FORMATS.iter().find(|(_, kind, ..)| *kind == self.format.kind).map_or("csv", |(name, ..)| name)
-    }
-
-    /// Takes on the `kind` that the content of an input has shown.
-    pub fn set_kind(&mut self, kind: Kind) {
-        (self.format.kind, self.format.syntax, self.format.header) = (kind, Syntax::LINES, Some(false));
-    }
-
-    /// The extension of the files that are written into a directory.
-    pub fn extension(&self) -> String {
-        let is_own = |&&(_, kind, delimiter, _): &&(&str, Kind, u8, &[&str])| {
-            kind == self.format.kind && delimiter == self.format.syntax.delimiter
-        };
-        let usual = if self.format.kind == Kind::Quoted { "csv" } else { "txt" };
-        let extension = FORMATS.iter().find(is_own).and_then(|(.., extensions)| extensions.first()).unwrap_or(&usual);
-        let compression = if self.format.kind == Kind::Parquet { "" } else { self.compression.extension() };
-        format!("{}{extension}{compression}", self.format.dialect_mark())
     }
 }

@@ -9,7 +9,6 @@ use datafusion::logical_expr::{Expr, ExprSchemable, lit};
 use datafusion::sql::sqlparser::ast;
 
 use super::TableOptions;
-use crate::formats::Kind;
 use crate::sql::{Builder, ColumnDefinition, Create, Planner, arrow_type};
 use crate::types::{sql_name, timestamp};
 use crate::{Error, Result};
@@ -108,7 +107,7 @@ impl Table {
             table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Stored(place)))?;
         }
         table.stored = table.columns.iter().map(|column| column.field.clone()).collect();
-        if table.stored.is_empty() || (table.options.format.kind == Kind::Text && table.stored.len() > 1) {
+        if table.stored.is_empty() || (table.options.format.only_column().is_some() && table.stored.len() > 1) {
             return Err(Error::new("a table needs a column that is no partition, and the format `text` has just one"));
         }
         for name in partitions {

@@ -27,7 +27,7 @@ use crate::catalog::{Table, TableOptions};
 use crate::connectors::Location;
 use crate::connectors::source::FileEntry;
 use crate::disk::Blob;
-use crate::formats::Kind;
+use crate::formats::registry;
 use crate::operators::{AggregateCall, Aggregation, Lateness, Step, Steps};
 use crate::planner::Branch;
 use crate::sql::{Planner, Portable, Resolved, Statement, TableName, Tables, Written};
@@ -82,7 +82,7 @@ pub struct SentTable {
 /// What the client has learnt from the files themselves.
 #[derive(Debug, Serialize, Deserialize)]
 struct Inferred {
-    kind: Kind,
+    format: String,
     delimiter: u8,
     escape: Option<u8>,
     header: Option<bool>,
@@ -129,7 +129,7 @@ impl SentTable {
             partitions: written[table.stored.len()..].iter().map(|it| it.field.name().clone()).collect(),
             sql: table.sql.clone(),
             inferred: Inferred {
-                kind: format.kind,
+                format: format.name().to_owned(),
                 delimiter: format.syntax.delimiter,
                 escape: format.syntax.escape,
                 header: format.header,
@@ -147,8 +147,9 @@ impl SentTable {
     pub fn receive(&self, state: &SessionState) -> Result<(Arc<Table>, Vec<FileEntry>)> {
         let (mut options, inferred) =
             (TableOptions::parse(&self.options, self.is_stream, &Default::default())?, &self.inferred);
-        if options.format.kind != inferred.kind {
-            options.set_kind(inferred.kind);
+        if options.format.name() != inferred.format {
+            let unknown = || Error::new(format!("this executor does not have the format `{}`", inferred.format));
+            options.format.set_kind(registry::by_name(&inferred.format).ok_or_else(unknown)?);
         }
         let format = &mut options.format;
         format.syntax.escape = inferred.escape;

@@ -131,7 +131,7 @@ impl Inputs {
     async fn spool(&self, options: &TableOptions) -> Result<Vec<FileEntry>> {
         let location = &options.location;
         let spool = self.spools.lock().entry(location.clone()).or_default().clone();
-        let coding = if location.capabilities().is_unbounded { options.coding() } else { Coding::default() };
+        let coding = if location.capabilities().is_unbounded { options.format.coding() } else { Coding::default() };
         let raw = Reading { pieces: None, coding, ..reading(options, vec![], false) };
         let fill = || async { Spool::fill(self.open(options, raw)?).await };
         Ok(spool.get_or_try_init(fill).await?.files.clone())

@@ -8,21 +8,17 @@ use crate::catalog::TableOptions;
 use crate::connectors::Location;
 use crate::connectors::sink;
 use crate::connectors::source::{Chunk, Coding, FileEntry, Reading};
-use crate::formats::parquet::{ParquetFile, Piece};
-use crate::formats::{Kind, Texts};
+use crate::formats::Texts;
+use crate::formats::binary::BinaryFormat;
 
 /// How to read the `columns` of a table with these `options`.
 pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {
-    let (syntax, wanted) = (options.format.syntax, Arc::new(columns));
-    let pieces = move |entry: &FileEntry| {
-        let (file, fetch) = (entry.open_in_parts()?, |file: &_, ranges: &_| entry.fetch(file, ranges));
-        let file = ParquetFile::open(file, &fetch).map_err(io::Error::other)?;
-        file.fetch_columns(&wanted, &fetch)?;
-        let chunk = |piece: Piece| {
-            let (file, wanted) = (file.clone(), wanted.clone());
-            Chunk::Rows(Arc::new(move || file.read(piece, &wanted).map_err(io::Error::other)), piece.bytes.max(1))
-        };
-        Ok(file.pieces().into_iter().map(chunk).collect())
+    let syntax = options.format.syntax;
+    let pieces_of = |binary: &'static dyn BinaryFormat| {
+        move |entry: &FileEntry| -> io::Result<Vec<Chunk>> {
+            let pieces = binary.pieces(entry, &columns)?;
+            Ok(pieces.into_iter().map(|piece| Chunk::Rows(piece.read, piece.stored_bytes)).collect())
+        }
     };
     Reading {
         follow,
@@ -30,8 +26,8 @@ pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Re
         from_end: options.from_end,
         cut: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
         syntax,
-        coding: options.coding(),
-        pieces: (options.format.kind == Kind::Parquet).then(|| Arc::new(pieces) as _),
+        coding: options.format.coding(),
+        pieces: options.format.binary().map(|binary| Arc::new(pieces_of(binary)) as _),
     }
 }
 

@@ -78,7 +78,8 @@ impl Reader {
             _ => None,
         };
         let wanted: Vec<usize> = plan.sources.iter().filter_map(stored).collect();
-        let texts = TableTexts { files, location: table.options.location.clone(), coding: table.options.coding() };
+        let texts =
+            TableTexts { files, location: table.options.location.clone(), coding: table.options.format.coding() };
         Self { decoder: Decoder::new(&table.options.format, &table.stored, &wanted, live, Some(Arc::new(texts))), plan }
     }
 

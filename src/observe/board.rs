@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::Summary;
 use crate::catalog::{Entry, Table};
-use crate::page::Sheet;
+use crate::formats::html::Sheet;
 use crate::planner::StepFigures;
 use crate::secret::hide_secrets;
 use crate::sql::Origin;

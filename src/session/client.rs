@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Access, Session, state};
 use crate::catalog::{Catalog, Definition};
 use crate::context::RuntimeContext;
-use crate::page::Sheet;
+use crate::formats::html::Sheet;
 use crate::sql::{ObjectKind, Statement, TableName, Target};
 use crate::types::UTC;
 use crate::{Options, Result, ResultKind, Script};

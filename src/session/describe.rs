@@ -3,7 +3,7 @@
 use weir_decode::Convention;
 
 use crate::catalog::{ColumnKind, Table};
-use crate::formats::{Kind, Remark};
+use crate::formats::Remark;
 use crate::types::{sql_identifier, sql_name, sql_string};
 
 /// The `CREATE` of a `table` that was given by its `location` alone.
@@ -27,8 +27,8 @@ pub fn declaration(table: &Table, location: &str) -> String {
         if partitions.is_empty() { String::new() } else { format!(" PARTITIONED BY ({})", list(&partitions)) };
 
     let mut written =
-        vec![format!("location = {}", sql_string(location)), format!("format = '{}'", options.format_name())];
-    if format.kind == Kind::Quoted {
+        vec![format!("location = {}", sql_string(location)), format!("format = '{}'", options.format.name())];
+    if format.kind.default_syntax().quoted {
         let delimiter = char::from(format.syntax.delimiter);
         // Files that differ in their delimiters are each to be judged.
         written.extend(

@@ -11,8 +11,8 @@ use crate::catalog::{OnBadRow, TableOptions};
 use crate::connectors::Location;
 use crate::connectors::file::partition::{partition_value, partitions_in};
 use crate::connectors::source::{FileEntry, START_BYTES};
-use crate::formats::parquet::{ParquetFile, column_type, merge_fields};
-use crate::formats::{Inference, Inferred, Kind, kind_by_content};
+use crate::formats::binary::{BinaryFormat, column_type, merge_fields};
+use crate::formats::{Inference, Inferred, registry};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 
@@ -29,9 +29,9 @@ impl Resolver<'_> {
     pub fn discover(&self, name: &str, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
         options.check_readable()?;
         let shared = &self.session.shared;
-        let stored = match (&options.location, options.format.kind) {
+        let stored = match (&options.location, options.format.only_column()) {
             (location, _) if location.capabilities().payload.is_rows() => location.columns(&self.zone())?,
-            (_, Kind::Text) => vec![text_column("value")],
+            (_, Some(column)) => vec![text_column(column)],
             // In batch mode a feed is copied to files first, and those are judged.
             _ if is_live_feed(options) && (shared.options.mode != Mode::Batch || shared.options.check_only) => {
                 self.feed_columns(name, options)?
@@ -40,10 +40,9 @@ impl Resolver<'_> {
                 let (root, files) =
                     (location.clone(), Handle::current().block_on(shared.inputs.files(options, false))?);
                 recognise(options, &files);
-                let stored = if options.format.kind == Kind::Parquet {
-                    self.parquet_columns(&files, options.is_stream)?
-                } else {
-                    self.infer(options, &files)?
+                let stored = match options.format.binary() {
+                    Some(binary) => self.binary_columns(binary, &files, options.is_stream)?,
+                    None => self.infer(options, &files)?,
                 };
                 if stored.is_empty() {
                     return Err(Error::new(format!("{root} has no rows to tell its columns by"))
@@ -60,15 +59,12 @@ impl Resolver<'_> {
     }
 
     /// The columns of all the files, so that one which was added later is not lost.
-    fn parquet_columns(&self, files: &[FileEntry], is_stream: bool) -> Result<Vec<Field>> {
+    fn binary_columns(&self, format: &dyn BinaryFormat, files: &[FileEntry], is_stream: bool) -> Result<Vec<Field>> {
         let zone = self.zone();
         let mut merged = datafusion::arrow::datatypes::Fields::empty();
         for entry in files {
-            let file = entry
-                .open_in_parts()
-                .and_then(|file| Ok(ParquetFile::open(file, &|file: &_, ranges: &_| entry.fetch(file, ranges))?))
-                .map_err(|error| entry.unreadable(error))?;
-            merged = merge_fields(&merged, file.schema().fields(), &zone)?;
+            let schema = format.schema(entry).map_err(|error| entry.unreadable(error))?;
+            merged = merge_fields(&merged, schema.fields(), &zone)?;
         }
         let mut names = std::collections::HashSet::new();
         // Names that differ only in case are one column here, and reading that one is an error.
@@ -96,7 +92,7 @@ impl Resolver<'_> {
         let share = if in_full { usize::MAX } else { SAMPLE_BYTES / sampled.len().max(1) };
         let mut is_whole = sampled.len() == files.len();
         for entry in sampled {
-            let text = entry.text(options.coding()).map_err(|error| entry.unreadable(error))?;
+            let text = entry.text(options.format.coding()).map_err(|error| entry.unreadable(error))?;
             is_whole &= inference.read(&entry.name, text, share)?;
         }
         let Inferred { fields, format, remarks } =
@@ -109,9 +105,12 @@ impl Resolver<'_> {
 fn recognise(options: &mut TableOptions, files: &[FileEntry]) {
     let mut start = Vec::new();
     if let Some(first) = files.first().filter(|_| std::mem::take(&mut options.is_format_open)) {
-        let _ = first.text(options.coding()).and_then(|text| text.take(START_BYTES as u64).read_to_end(&mut start));
+        let _ =
+            first.text(options.format.coding()).and_then(|text| text.take(START_BYTES as u64).read_to_end(&mut start));
     }
-    kind_by_content(&start).into_iter().for_each(|kind| options.set_kind(kind));
+    if let Some(kind) = registry::by_content(&start) {
+        options.format.set_kind(kind);
+    }
 }
 
 /// The columns that the `name=value` directories below `root` give every file.

@@ -20,7 +20,7 @@ use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions};
 use crate::connectors::Location;
 use crate::disk::{replace_file, unless_absent};
-use crate::formats::{Inference, Inferred, Kind, Remark, first_row_shape, kind_by_content};
+use crate::formats::{Inference, Inferred, Remark, first_row_shape, registry};
 use crate::ingest::Sample;
 use crate::sql::parse_schema;
 use crate::types::sql_name;
@@ -155,10 +155,10 @@ impl Resolver<'_> {
         // To look at a feed is to take its rows, which neither a client nor a check does without need.
         let is_client = self.session.access != Access::Owner;
         let is_unseen = is_client || (self.session.shared.options.check_only && is_positional);
-        if options.format.kind != Kind::Json && (is_unseen || known.was_read_as_text(stream)) {
+        if !options.format.kind.names_columns() && (is_unseen || known.was_read_as_text(stream)) {
             return self.text_columns(options, self.mentions.contains("*") && !is_client);
         }
-        if is_client || options.format.kind == Kind::Parquet {
+        if is_client || options.format.is_binary() {
             return Err(Error::new(format!("the columns of {} must be declared", options.location))
                 .with_help("write CREATE STREAM s (name TYPE, …) WITH (…)"));
         }
@@ -203,7 +203,7 @@ impl Resolver<'_> {
             return Err(Error::new(format!("{} has no rows to tell its columns by", options.location))
                 .with_help("declare its columns, or check its format"));
         }
-        let is_json = format.kind == Kind::Json;
+        let is_json = format.kind == registry::JSON;
         let is_convincing = sample.is_whole || count_lines(&sample.text) >= MIN_CONVINCING_ROWS;
         for (place, field) in fields.iter_mut().enumerate() {
             if is_positional && !is_json {
@@ -234,8 +234,9 @@ impl Resolver<'_> {
     fn infer_from(&self, text: &[u8], options: &TableOptions) -> Result<Inferred> {
         let rest = &text[line_at(text, 0).map_or(text.len(), |(_, next)| next)..];
         let mut options = options.clone();
-        if options.is_format_open && [text, rest].into_iter().any(|it| kind_by_content(it) == Some(Kind::Json)) {
-            options.set_kind(Kind::Json);
+        if options.is_format_open && [text, rest].into_iter().any(|it| registry::by_content(it) == Some(registry::JSON))
+        {
+            options.format.set_kind(registry::JSON);
         }
         if options.format.is_of_messages {
             options.format.header.get_or_insert(false);
@@ -251,7 +252,7 @@ impl Resolver<'_> {
         let first_width = width(text);
         let wider = later_widths.iter().filter(|&&width| width > first_width).count();
         let alike = later_widths.iter().filter(|&&width| width == first_width).count();
-        let is_first_line_short = options.format.kind != Kind::Json && wider > alike;
+        let is_first_line_short = !options.format.kind.names_columns() && wider > alike;
         let of_all = infer(text);
         if !is_first_line_short && of_all.is_ok() {
             return of_all;
@@ -268,7 +269,7 @@ impl Columns {
     /// Has `options` read the feed as its first rows were read, and gives its columns.
     fn apply(self, options: &mut TableOptions, zone: &Arc<str>) -> Result<Vec<Field>> {
         if self.is_json {
-            options.set_kind(Kind::Json);
+            options.format.set_kind(registry::JSON);
         }
         let format = &mut options.format;
         if format.detects_delimiter {

@@ -7,7 +7,6 @@ use super::{Session, state};
 use crate::Result;
 use crate::batch::check_sample;
 use crate::catalog::Relation;
-use crate::formats::Kind;
 use crate::planner::{self, Running, expand_windows};
 
 impl Session {
@@ -40,7 +39,7 @@ impl Session {
     pub(super) async fn look_for_columns(&self) {
         let sampled = std::mem::take(&mut *self.sampled.lock());
         for table in
-            sampled.iter().filter(|it| it.options.format.kind == Kind::Json || it.options.location.is_several())
+            sampled.iter().filter(|it| it.options.format.kind.names_columns() || it.options.location.is_several())
         {
             let _ =
                 self.until_stopped(check_sample(table, &table.written_columns(), &self.state(), &self.shared)).await;

@@ -19,8 +19,8 @@ use crate::connectors::file::partition::partition_directory;
 use crate::connectors::sink;
 use crate::connectors::sink::Replace;
 use crate::disk::real_path;
+use crate::formats::binary::column_type;
 use crate::formats::cell_text;
-use crate::formats::parquet::column_type;
 use crate::sql::{Builder, Emit, Insert, InsertRows, ObjectKind, TableName, Target};
 use crate::{Error, Result};
 
@@ -196,7 +196,7 @@ impl Resolver<'_> {
     fn check_no_stream_reads(&self, table: &Table) -> Result<()> {
         let mut target = real_path(table.options.location.to_string().as_ref());
         if table.options.location.is_directory() {
-            target.push(format!("weir.{}", table.options.extension()));
+            target.push(format!("weir.{}", table.options.format.written_extension()));
         }
         let definitions = self.session.catalog.lock().all_definitions()?;
         for stream in definitions.iter().filter(|it| it.create.kind == ObjectKind::Stream && it.lack.is_none()) {

@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::connectors::object_store::source::Seen;
 use crate::connectors::remote::{Download, Object};
-use crate::connectors::source::text::{Coding, Compression, START_BYTES};
 use crate::connectors::source::{InputId, Reading};
 use crate::disk::unless_absent;
+use crate::formats::binary::StoredFile;
+use crate::formats::{Coding, Compression, START_BYTES};
 
 const PINNED_FILES: usize = 100;
 
@@ -148,20 +149,8 @@ impl FileEntry {
         }
     }
 
-    /// The file; or for an object, one of its size that has only the ranges that are then [fetched](Self::fetch).
-    pub fn open_in_parts(&self) -> io::Result<File> {
-        match &self.object {
-            Some(_) => tempfile::tempfile().and_then(|file| file.set_len(self.size).map(|()| file)),
-            None => self.open_by_name(),
-        }
-    }
-
     fn open_by_name(&self) -> io::Result<File> {
         self.pinned.0.as_ref().map_or_else(|| File::open(&self.path), |file| file.try_clone())
-    }
-
-    pub fn fetch(&self, file: &File, ranges: &[Range<u64>]) -> io::Result<()> {
-        self.object.as_ref().map_or(Ok(()), |object| object.fill(file, ranges))
     }
 
     /// `None` if its name has gone, or gone to another file.
@@ -189,5 +178,23 @@ impl FileEntry {
             && reading.pieces.is_none()
             && Compression::of(&self.name) == Compression::None
             && file.read_at(&mut start, 0).is_ok_and(|count| reading.coding.is_plain(&start[..count]))
+    }
+}
+
+impl StoredFile for FileEntry {
+    fn open_sparse(&self) -> io::Result<File> {
+        if self.object.is_none() {
+            return self.open_by_name();
+        }
+        let file = tempfile::tempfile()?;
+        file.set_len(self.size)?;
+        Ok(file)
+    }
+
+    fn fetch(&self, local: &File, ranges: &[Range<u64>]) -> io::Result<()> {
+        match &self.object {
+            Some(object) => object.fill(local, ranges),
+            None => Ok(()),
+        }
     }
 }

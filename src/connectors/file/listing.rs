@@ -10,6 +10,7 @@ use super::sink::lake;
 use super::sink::lake::{SPARK_LOG, TableFormat};
 use crate::connectors::source::FileEntry;
 use crate::disk::unless_absent;
+pub use crate::formats::is_own_part;
 use crate::{Error, Result};
 
 /// The ends of the names that files have while they are written. Hadoop adds the last two, the very last for a folder.
@@ -148,13 +149,7 @@ impl Walk {
 /// Ends the name of a file whose rows a job may still replace.
 pub const REPLACEABLE: &str = "-open";
 
-/// Whether `path` has the name of a file that weir wrote into a directory.
-pub fn is_own_part(path: &Path) -> bool {
-    let id = path.file_name().and_then(|name| name.to_str()?.strip_prefix("weir-")?.split_once('-'));
-    id.is_some_and(|(id, _)| id.len() == 22 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
-}
-
-/// Whether it is such a file, which a stream must leave alone.
+/// Whether `path` is a file that weir wrote and may replace, which a stream must leave alone.
 pub fn is_replaceable_part(path: &Path) -> bool {
     is_own_part(path) && path.file_prefix().is_some_and(|name| name.to_string_lossy().ends_with(REPLACEABLE))
 }

@@ -1,23 +1,22 @@
-//! A file as the text that `weir replay` plays: Parquet as CSV, and the rest unpacked and in UTF-8.
+//! A file as the text that `weir replay` plays: a binary format as CSV, and the rest unpacked and in UTF-8.
 
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::Path;
-use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use weir_replay::Text;
 
 use crate::connectors::source::{Coding, Compression, START_BYTES};
-use crate::formats::parquet::{ParquetFile, Piece};
-use crate::formats::{Kind, TextFormat, TextWriter, kind_by_content};
+use crate::formats::binary::{BinaryFormat, Piece};
+use crate::formats::{TextFormat, TextWriter, registry};
 
 /// Opens a file for a [`Replay`](weir_replay::Replay). Its content tells what it is.
 pub fn open_for_replay(path: &Path) -> io::Result<Text> {
     let file = File::open(path)?;
     let (start, bytes) = peek(Box::new(file.try_clone()?))?;
-    if kind_by_content(&start) == Some(Kind::Parquet) {
-        return Ok(Text { lines: Box::new(ParquetAsCsv::open(file)?), has_header: true });
+    if let Some(binary) = registry::by_content(&start).and_then(|format| format.family().binary()) {
+        return Ok(Text { lines: Box::new(BinaryAsCsv::open(binary, &file)?), has_header: true });
     }
     let compression = match start[..] {
         [0x1f, 0x8b, ..] => Compression::Gzip,
@@ -32,7 +31,7 @@ pub fn open_for_replay(path: &Path) -> io::Result<Text> {
         Compression::None => (start, bytes),
         packed => peek(Coding::default().open(bytes, packed.extension())?)?,
     };
-    let coding = Coding { is_json: kind_by_content(&start) == Some(Kind::Json), ..Coding::default() };
+    let coding = Coding::by_content(&start);
     let lines = if coding.is_plain(&start) { bytes } else { coding.open(bytes, "")? };
     Ok(Text { lines, has_header: false })
 }
@@ -44,10 +43,8 @@ fn peek(mut bytes: Box<dyn Read>) -> io::Result<(Vec<u8>, Box<dyn Read>)> {
     Ok((start.clone(), Box::new(Cursor::new(start).chain(bytes))))
 }
 
-/// The header and the rows of a Parquet file, made as they are read.
-struct ParquetAsCsv {
-    file: ParquetFile,
-    columns: Vec<String>,
+/// The header and the rows of a binary file, made as they are read.
+struct BinaryAsCsv {
     pieces: std::vec::IntoIter<Piece>,
     /// The rows of the current piece that are not text yet.
     rows: RecordBatch,
@@ -55,32 +52,30 @@ struct ParquetAsCsv {
     text: Cursor<Vec<u8>>,
 }
 
-impl ParquetAsCsv {
+impl BinaryAsCsv {
     const ROWS_AT_ONCE: usize = 4096;
 
-    fn open(file: File) -> io::Result<Self> {
-        let file = ParquetFile::open(file, &|_: &_, _: &_| Ok(()))?;
-        let schema = Arc::clone(file.schema());
+    fn open(format: &dyn BinaryFormat, file: &File) -> io::Result<Self> {
+        let schema = format.schema(file)?;
+        let columns: Vec<_> = schema.fields().iter().map(|field| field.name().to_lowercase()).collect();
         let writer = TextWriter::new(TextFormat::Delimited(b','), schema.clone());
         let mut header = Vec::new();
         writer.header(&mut header);
         Ok(Self {
-            columns: schema.fields().iter().map(|field| field.name().to_lowercase()).collect(),
-            pieces: file.pieces().into_iter(),
+            pieces: format.pieces(file, &columns)?.into_iter(),
             rows: RecordBatch::new_empty(schema),
             text: Cursor::new(header),
-            file,
             writer,
         })
     }
 }
 
-impl Read for ParquetAsCsv {
+impl Read for BinaryAsCsv {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.text.position() == self.text.get_ref().len() as u64 {
             if self.rows.num_rows() == 0 {
                 let Some(piece) = self.pieces.next() else { return Ok(0) };
-                self.rows = self.file.read(piece, &self.columns)?;
+                self.rows = (piece.read)()?;
             }
             let count = self.rows.num_rows().min(Self::ROWS_AT_ONCE);
             let mut text = Vec::new();

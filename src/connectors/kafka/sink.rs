@@ -15,7 +15,7 @@ use crate::connectors::file::sink::split::Split;
 use crate::connectors::remote::Address;
 use crate::connectors::sink::streamed::pending::{NumberedRows, Operation, PendingWrite, Refusals};
 use crate::connectors::sink::{Sink, new_stem};
-use crate::formats::{Format, TextFormat, TextWriter};
+use crate::formats::{FormatOptions, TextFormat, TextWriter};
 use crate::operators::batch_of;
 
 /// librdkafka's `message.max.bytes`, unless it is set.
@@ -31,7 +31,7 @@ fn producer(address: &Address) -> Result<Producer> {
 
 /// Turns the rows of one write into records.
 struct Encoder {
-    format: Format,
+    format: FormatOptions,
     fields: Vec<Arc<Field>>,
     key: Vec<usize>,
     is_changing: bool,

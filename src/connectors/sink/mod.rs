@@ -1,12 +1,8 @@
 //! Output that is first staged, and then committed in one step. Sinks know nothing of operators.
 
-pub mod document;
-pub mod encode;
-pub mod row_group;
 pub mod server;
 pub mod shape;
 pub mod streamed;
-pub mod workbook;
 
 pub use crate::connectors::file::sink::commit::{Journal, new_stem};
 pub use crate::connectors::file::sink::parts::Parts;
@@ -64,7 +60,7 @@ pub fn check_writable(table: &Table) -> Result<()> {
     let is_plain = !location.to_string().contains(['*', '?']);
     let is_file = location.is_local() || location.downcast::<ObjectTable>().is_some();
     let refusal = match location.capabilities().payload {
-        _ if table.options.document.is_some()
+        _ if table.options.format.is_document()
             && (!location.has_files() || location.is_directory() || is_partitioned) =>
         {
             Error::new("a workbook or a page is one file").with_help("give the name of a file, and no partitions")

@@ -22,7 +22,6 @@ use crate::connectors::file::sink::split::Split;
 use crate::connectors::file::sink::swap::Swap;
 use crate::connectors::sqlite::SqliteTable;
 use crate::connectors::sqlite::sink as sqlite;
-use crate::formats::Kind;
 use crate::operators::{Changes, StateWriter};
 use crate::{Error, Result};
 
@@ -94,8 +93,10 @@ impl Destination {
     /// Refuses a query that the table cannot hold the result of.
     pub fn check(&self, table: &Table, is_changing: bool) -> Result<()> {
         match self {
-            _ if table.options.document.is_some() => Err(Error::new("a workbook or a page cannot grow with a stream")
-                .with_help("run with --batch, or watch the stream with --ui")),
+            _ if table.options.format.is_document() => {
+                Err(Error::new("a workbook or a page cannot grow with a stream")
+                    .with_help("run with --batch, or watch the stream with --ui"))
+            }
             Self::Server(_) if table.options.location.has_files() && !Split::new(table)?.is_directory => {
                 Err(Error::new("an object cannot grow with a stream")
                     .with_help("end the location with /, or run with --batch"))
@@ -110,8 +111,8 @@ impl Destination {
                 ))
                 .with_help("declare its PRIMARY KEY, or group by a window that closes"))
             }
-            Self::File(_) if table.options.format.kind == Kind::Parquet => {
-                Err(Error::new("a Parquet file cannot grow with a stream")
+            Self::File(_) if let Some(binary) = table.options.format.binary() => {
+                Err(Error::new(format!("a {} file cannot grow with a stream", binary.title()))
                     .with_help("make the location a directory, or run with --batch"))
             }
             _ => Ok(()),

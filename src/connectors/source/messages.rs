@@ -52,10 +52,9 @@ impl MessageBuffer {
         self.lines.extend_from_slice(message);
         self.lines.push(b'\n');
         let has_line_break = memchr::memchr2(b'\n', b'\r', message).is_some();
-        if reading.coding.is_json {
+        if let Some(reframer) = reading.coding.reframer {
             if has_line_break {
-                let copy = &mut self.lines[start..start + message.len()];
-                copy.iter_mut().filter(|byte| b"\r\n".contains(byte)).for_each(|byte| *byte = b' ');
+                reframer.flatten(&mut self.lines[start..start + message.len()]);
             }
         } else if has_line_break || may_run_on(&self.lines[start..], reading, index) {
             self.isolated = Some(self.lines.split_off(start));

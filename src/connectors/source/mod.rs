@@ -5,12 +5,10 @@
 pub mod chunk;
 pub mod commit;
 pub mod context;
-pub mod document;
 pub mod log;
 pub mod messages;
 pub mod position;
 pub mod spool;
-pub mod text;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -27,13 +25,13 @@ pub use crate::connectors::file::replayed::open_for_replay;
 pub use crate::connectors::file::source::files::record_end_before;
 pub use crate::connectors::file::source::rotation::{Checksum, FileFingerprint};
 pub use crate::connectors::sqlite::source::sqlite_name;
+pub use crate::formats::{Coding, Compression, START_BYTES};
 pub use chunk::{Chunk, Content, Cut};
 pub use log::{Backlog, Log};
 pub use messages::Framing;
 pub use position::{FilePosition, Position, RestoredInput, StreamStart};
 use serde::{Deserialize, Serialize};
 pub use spool::Spool;
-pub use text::{Coding, Compression, START_BYTES};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 

@@ -21,8 +21,8 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use super::{Logins, Threads};
+use crate::formats::html::{CHART_SCRIPT, RESULT_SCRIPT, STYLE};
 use crate::observe::ShownQuery;
-use crate::page::{CHART_SCRIPT, RESULT_SCRIPT, STYLE};
 use crate::random::random_bytes;
 use crate::{Board, Error, Result, TextFormat, TextWriter, types};
 

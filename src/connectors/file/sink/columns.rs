@@ -4,7 +4,6 @@
 //! In every format a type may only widen, and the partitions stay as they are.
 
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
 
 use datafusion::arrow::datatypes::{DataType, Fields};
 use serde::{Deserialize, Serialize};
@@ -15,8 +14,8 @@ use super::split::Split;
 use crate::Error;
 use crate::connectors::file::partition::partitions_in;
 use crate::connectors::source::{FileEntry, is_own_part};
-use crate::formats::parquet::{ParquetFile, column_type};
-use crate::formats::{Decoder, Kind, Part, TextWriter};
+use crate::formats::binary::{BinaryFormat, column_type};
+use crate::formats::{Decoder, Part, TextWriter, registry};
 use crate::types::{UTC, sql_name};
 
 /// How much of a text file is tried.
@@ -47,8 +46,8 @@ impl FileSchema {
     pub fn of(split: &Split) -> Self {
         let format = &split.options.format;
         let notation = &format.notation;
-        let mut options = vec![("format", split.options.format_name().to_owned())];
-        if format.kind != Kind::Parquet {
+        let mut options = vec![("format", split.options.format.name().to_owned())];
+        if !format.is_binary() {
             options.extend([
                 ("delimiter", format.syntax.delimiter.to_string()),
                 ("quote", format!("{:?}", format.syntax.quoted.then_some(format.syntax.quote))),
@@ -66,7 +65,7 @@ impl FileSchema {
             columns: in_sql(split.schema.fields()),
             partitions: in_sql(&split.partitions),
             options: options.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
-            extension: split.options.extension(),
+            extension: split.options.format.written_extension(),
             dropped: Vec::new(),
         }
     }
@@ -102,7 +101,7 @@ impl FileSchema {
 fn allows_other_columns(split: &Split) -> bool {
     let format = &split.options.format;
     let is_by_header = format.has_optional_columns && split.has_header() && split.is_directory;
-    matches!(format.kind, Kind::Json | Kind::Parquet) || is_by_header
+    format.kind.names_columns() || is_by_header
 }
 
 fn other_partitions(subject: &str, found: &str, split: &Split) -> String {
@@ -165,29 +164,23 @@ pub fn conflict_with_files(split: &Split, files: &[&TableFile]) -> Option<String
 
 /// The same for one file. One that cannot be read proves nothing: a writer may not be allowed to, or it has just gone.
 pub fn conflict_with_file(split: &Split, entry: &FileEntry, is_own: bool) -> Option<String> {
-    if split.options.format.kind == Kind::Parquet {
-        parquet_conflict(split, entry).ok()?
-    } else {
-        text_conflict(split, entry, is_own).ok()?
+    match split.options.format.binary() {
+        Some(binary) => binary_conflict(binary, split, entry).ok()?,
+        None => text_conflict(split, entry, is_own).ok()?,
     }
 }
 
-fn parquet_conflict(split: &Split, entry: &FileEntry) -> io::Result<Option<String>> {
-    let file = entry.open_in_parts()?;
-    let mut magic = [0; 4];
-    let end = entry.size.saturating_sub(4)..entry.size;
-    entry.fetch(&file, std::slice::from_ref(&end))?;
-    if file.read_exact_at(&mut magic, end.start).is_err() || !magic.starts_with(b"PAR") {
-        return Ok(Some(format!("{} is not Parquet", entry.name)));
+fn binary_conflict(format: &dyn BinaryFormat, split: &Split, entry: &FileEntry) -> io::Result<Option<String>> {
+    if !format.is_format_of(entry)? {
+        return Ok(Some(format!("{} is not {}", entry.name, format.title())));
     }
-    let file = ParquetFile::open(file, &|file: &_, ranges: &_| entry.fetch(file, ranges))?;
     let zone = UTC.into();
     // Both sides are taken as a reader would find them.
     let as_read = |fields: &Fields| -> Vec<_> {
         let typed = fields.iter().filter(|field| *field.data_type() != DataType::Null);
         typed.map(|field| (field.name().to_lowercase(), sql_name(&column_type(field.data_type(), &zone)))).collect()
     };
-    let old = as_read(file.schema().fields());
+    let old = as_read(format.schema(entry)?.fields());
     let new = as_read(split.schema.fields());
     if !old.iter().any(|(name, _)| split.schema.fields().iter().any(|it| it.name().to_lowercase() == *name)) {
         return Ok(Some(format!(
@@ -204,9 +197,12 @@ fn text_conflict(split: &Split, entry: &FileEntry, is_own: bool) -> io::Result<O
     let format = &split.options.format;
     let name = &*entry.name;
     let mut start = Vec::new();
-    entry.text(split.options.coding())?.take(SAMPLE_BYTES).read_to_end(&mut start)?;
-    if start.starts_with(b"PAR1") && name.ends_with(".parquet") {
-        return Ok(Some(format!("{name} is Parquet, and the table is not")));
+    entry.text(split.options.format.coding())?.take(SAMPLE_BYTES).read_to_end(&mut start)?;
+    if let Some(found) = registry::by_path(name)
+        && let Some(binary) = found.family().binary()
+        && found.recognises(&start)
+    {
+        return Ok(Some(format!("{name} is {}, and the table is not", binary.title())));
     }
     let is_last = (start.len() as u64) < SAMPLE_BYTES;
     if is_last && !start.ends_with(b"\n") {

@@ -13,11 +13,10 @@ use super::commit::{self, Journal, Staging};
 use super::place::Place;
 use super::split::Split;
 use crate::catalog::Table;
-use crate::connectors::sink::encode::{Encoder, compressed};
 use crate::connectors::sink::{Replace, Sink, write_failure};
 use crate::connectors::source::{Coding, Compression, FileEntry};
 use crate::disk::{BackgroundSyncFile, lock_directory, parent, through_link};
-use crate::formats::{Decoder, Kind};
+use crate::formats::{Decoder, FileWriter};
 use crate::{Error, Result};
 
 /// The rows of any more partitions than this wait in memory, so that each does not cost a file.
@@ -31,7 +30,7 @@ pub struct FileSink {
     split: Split,
     replace: Replace,
     /// By partition directory.
-    open: BTreeMap<String, Encoder>,
+    open: BTreeMap<String, Box<dyn FileWriter>>,
     /// By partition directory, and about how much memory they take.
     waiting: (BTreeMap<String, Vec<RecordBatch>>, usize),
     /// Each staged file, and its partition directory.
@@ -109,7 +108,7 @@ impl FileSink {
             self.copied =
                 Some(File::open(&self.path).and_then(|mut old| io::copy(&mut old, &mut file)).map_err(&failed)?);
             if end.last().is_some_and(|&last| last != b'\n') {
-                let line_end = compressed(b"\n".to_vec(), self.split.options.compression);
+                let line_end = self.split.options.format.compression.compress(b"\n".to_vec());
                 line_end.and_then(|bytes| file.write_all(&bytes)).map_err(&failed)?;
             }
         }
@@ -119,14 +118,14 @@ impl FileSink {
 
     fn check_appendable(&self, table: &Table, end: &[u8]) -> Result<()> {
         let (name, mut start) = (self.path.to_string_lossy(), Vec::new());
-        let refusal = |cause| {
+        let refusal = |cause: &str| {
             Err(Error::new(format!("rows cannot be added to {name}: {cause}"))
                 .with_help("make the location a directory"))
         };
-        if self.split.options.format.kind == Kind::Parquet {
-            return refusal("a Parquet file cannot grow");
+        if let Some(binary) = self.split.options.format.binary() {
+            return refusal(&format!("a {} file cannot grow", binary.title()));
         }
-        if self.split.options.document.is_some() {
+        if self.split.options.format.is_document() {
             return Err(Error::new(format!("rows cannot be added to {name}")).with_help("write INSERT OVERWRITE"));
         }
         let text = File::open(&self.path).and_then(|file| Coding::default().open(file, &name));
@@ -135,7 +134,7 @@ impl FileSink {
         let decoder = Decoder::new(&self.split.options.format, &table.stored, &columns, false, None);
         let usual = decoder.usual_layout();
         let has_commas = |layout: &Layout| layout.habits.contains(&Habit::Known(Convention::European));
-        let (coding, mut stored) = (self.split.options.coding(), [0; 2]);
+        let (coding, mut stored) = (self.split.options.format.coding(), [0; 2]);
         File::open(&self.path).and_then(|mut file| file.read(&mut stored)).map_err(self.failed())?;
         let last_line = end.trim_ascii_end().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
         match decoder.layout_of(&start, &name)? {
@@ -162,7 +161,7 @@ impl FileSink {
     fn end_of_text(&self) -> io::Result<Vec<u8>> {
         const BYTES: u64 = 64 << 10;
         let (mut file, mut end) = (File::open(&self.path)?, Vec::new());
-        if self.split.options.compression == Compression::None || self.split.options.format.kind == Kind::Parquet {
+        if self.split.options.format.compression == Compression::None || self.split.options.format.is_binary() {
             file.seek(io::SeekFrom::Start(file.metadata()?.len().saturating_sub(BYTES)))?;
             return file.read_to_end(&mut end).map(|_| end);
         }
@@ -173,11 +172,11 @@ impl FileSink {
         Ok(end)
     }
 
-    fn encoder(&self, file: File, is_new: bool) -> io::Result<Encoder> {
-        Encoder::new(BackgroundSyncFile::new(file, self.is_lasting), &self.split.options, &self.split.schema, is_new)
+    fn encoder(&self, file: File, is_new: bool) -> io::Result<Box<dyn FileWriter>> {
+        self.split.writer(BackgroundSyncFile::new(file, self.is_lasting), is_new)
     }
 
-    fn finish(&self, encoder: Encoder) -> io::Result<()> {
+    fn finish(&self, encoder: Box<dyn FileWriter>) -> io::Result<()> {
         encoder.finish().and_then(|file| if self.is_lasting { file.sync_all() } else { Ok(()) })
     }
 
@@ -210,7 +209,7 @@ impl FileSink {
 
     fn commit_directory(&mut self) -> Result<()> {
         let stem = commit::new_stem();
-        let extension = self.split.options.extension();
+        let extension = self.split.options.format.written_extension();
         let removals = self.replaced()?;
         let rename = |(number, (staged, partition)): (usize, &(PathBuf, String))| {
             let from = staged.iter().rev().take(2).collect::<Vec<_>>().into_iter().rev().collect();
@@ -235,8 +234,8 @@ impl Sink for FileSink {
         if self.waiting.1 > HELD_BYTES {
             self.write_waiting().map_err(&failed)?;
         }
-        match self.open.values().map(Encoder::held_bytes).sum::<usize>() > HELD_BYTES {
-            true => self.open.values_mut().try_for_each(Encoder::flush).map_err(failed),
+        match self.open.values().map(|writer| writer.buffered_bytes()).sum::<usize>() > HELD_BYTES {
+            true => self.open.values_mut().try_for_each(|writer| writer.flush()).map_err(failed),
             false => Ok(()),
         }
     }

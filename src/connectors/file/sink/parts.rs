@@ -6,7 +6,6 @@ use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::columns::{FileSchema, conflict_with_file, conflict_with_files, refusal};
@@ -17,11 +16,9 @@ use super::split::Split;
 use super::swap::{APPLYING, Swap, directories, lost};
 use crate::Error;
 use crate::catalog::Table;
-use crate::connectors::sink::encode::Encoder;
 use crate::connectors::sink::streamed::{CommitMarker, Destination, Output};
 use crate::connectors::source::{FileEntry, REPLACEABLE};
 use crate::disk::{BackgroundSyncFile, lock_directory, make_directory, parent, sync_directory, unless_absent};
-use crate::formats::Kind;
 use crate::types::{self, HOUR};
 
 /// A file of a directory grows until it has this size, or is an hour old.
@@ -93,21 +90,18 @@ fn by_partition(split: &Split, batches: &[RecordBatch]) -> io::Result<BTreeMap<S
 
 /// Adds `batches` to `file`, after a header if it `is_new`, and gives its size.
 fn encode(file: &mut File, split: &Split, batches: &[RecordBatch], is_new: bool) -> io::Result<u64> {
-    let mut encoder =
-        Encoder::new(BackgroundSyncFile::new(file.try_clone()?, true), &split.options, &split.schema, is_new)?;
+    let mut encoder = split.writer(BackgroundSyncFile::new(file.try_clone()?, true), is_new)?;
     batches.iter().try_for_each(|batch| encoder.write(batch))?;
     encoder.finish()?.stream_position()
 }
 
 /// Writes `path` with the rows of the `old` file and then `batches`, and gives its size.
 fn write_part(path: &Path, old: Option<File>, split: &Split, mut batches: Vec<RecordBatch>) -> io::Result<u64> {
-    let (mut file, is_parquet) = (File::create(path)?, split.options.format.kind == Kind::Parquet);
+    let mut file = File::create(path)?;
     let is_new = old.is_none();
     match old {
-        Some(old) if is_parquet => {
-            let options = ArrowReaderOptions::new().with_schema(split.schema.clone());
-            let rows = ParquetRecordBatchReaderBuilder::try_new_with_options(old, options)?.build()?;
-            batches.splice(..0, rows.collect::<Result<Vec<_>, _>>().map_err(io::Error::other)?);
+        Some(old) if let Some(binary) = split.options.format.binary() => {
+            batches.splice(..0, binary.read_back(old, &split.schema)?);
         }
         Some(mut old) => drop(io::copy(&mut old, &mut file)?),
         None => {}
@@ -242,7 +236,7 @@ impl Parts {
     ) -> io::Result<Swap> {
         let mut swap = Swap::default();
         let now = types::now();
-        let extension = split.options.extension();
+        let extension = split.options.format.written_extension();
         let put = |swap: &mut Swap, name: &Path, old, batches| {
             let staged = own.join(swap.renames.len().to_string());
             swap.renames.push((staged.clone(), name.to_owned()));
@@ -264,8 +258,8 @@ impl Parts {
         for partition in old {
             self.finish(place, &partition, &mut swap);
         }
-        // A longer Parquet file does not start with the shorter one, so a stream could not go on in it.
-        let unfinished = if split.options.format.kind == Kind::Parquet { REPLACEABLE } else { "" };
+        // A longer binary file does not start with the shorter one, so a stream could not go on in it.
+        let unfinished = if split.options.format.is_binary() { REPLACEABLE } else { "" };
         for (partition, batches) in by_partition(split, &output.changes.inserted)? {
             let old = self.open_growing(place, &partition)?;
             if old.is_none() {

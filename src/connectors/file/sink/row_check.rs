@@ -15,7 +15,7 @@ use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use super::split::Split;
 use crate::Result;
 use crate::catalog::Table;
-use crate::formats::{Kind, TextWriter, check_times};
+use crate::formats::{TextWriter, check_times};
 use crate::operators::{Step, Steps, batch_of};
 
 const NAME: &str = "is_writable";
@@ -26,9 +26,9 @@ pub fn row_check(table: &Table) -> Result<Option<Steps>> {
         return Ok(None);
     }
     let split = Split::new(table)?;
-    let is_text = split.options.format.kind != Kind::Parquet;
+    let is_text = !split.options.format.is_binary();
     let has_times = split.stored.iter().any(|field| field.data_type().is_temporal());
-    if split.partitions.is_empty() && !has_no_quotes(&split) && !(is_text && has_times) {
+    if split.partitions.is_empty() && !split.options.format.has_unquoted_cells() && !(is_text && has_times) {
         return Ok(None);
     }
     let fields: Vec<_> = split.schema.fields().iter().chain(&split.partitions).cloned().collect();
@@ -51,19 +51,13 @@ pub fn row_check(table: &Table) -> Result<Option<Steps>> {
     Ok(Some(Steps(vec![Step::Filter(Arc::new(call))])))
 }
 
-/// Without quotes, a cell cannot hold the delimiter or a line end.
-fn has_no_quotes(split: &Split) -> bool {
-    let format = &split.options.format;
-    (!format.syntax.quoted || format.record_delimiter.is_some()) && !matches!(format.kind, Kind::Json | Kind::Parquet)
-}
-
 fn check(split: &Split, batch: &RecordBatch) -> Result<()> {
     split.check_partitions(batch)?;
     let stored = &batch.columns()[..split.stored.len()];
-    if has_no_quotes(split) {
+    if split.options.format.has_unquoted_cells() {
         let rows = batch_of(&split.schema, stored.to_vec(), batch.num_rows())?;
         TextWriter::for_table(&split.options.format, split.schema.clone()).rows(&rows, &mut Vec::new())?;
-    } else if split.options.format.kind != Kind::Parquet {
+    } else if !split.options.format.is_binary() {
         stored.iter().try_for_each(|column| check_times(column.as_ref()))?;
     }
     Ok(())

@@ -15,7 +15,8 @@ use crate::catalog::{Table, TableOptions};
 use crate::connectors::file::partition::{partition_directory, partitions_in};
 use crate::connectors::sink::Replace;
 use crate::connectors::source::{Compression, is_own_part};
-use crate::formats::{Kind, cell_text, check_times, from_text};
+use crate::disk::BackgroundSyncFile;
+use crate::formats::{FileWriter, cell_text, check_times, from_text};
 use crate::operators::{batch_of, take_rows};
 use crate::types::{UTC, timestamp};
 use crate::{Error, Result};
@@ -49,12 +50,12 @@ impl Split {
         let partitions = stored.split_off(table.stored.len());
         let is_directory = table.options.location.is_directory() || !partitions.is_empty();
         let mut options = table.options.clone();
-        if options.encoding.is_some() {
+        if options.format.encoding.is_some() {
             return Err(Error::new("weir writes UTF-8 only").with_help("write to a table with no `encoding`"));
         }
         let location = options.location.to_string();
-        if options.location.has_files() && !is_directory && options.format.kind != Kind::Parquet {
-            options.compression = Compression::of(&location);
+        if options.location.has_files() && !is_directory && !options.format.is_binary() {
+            options.format.compression = Compression::of(&location);
         }
         let max_path_bytes = if options.location.has_files() && !options.location.is_local() {
             max_key_bytes_below(location.splitn(4, '/').nth(3).unwrap_or_default())
@@ -73,8 +74,12 @@ impl Split {
 
     /// Whether each file starts with the names of the columns.
     pub fn has_header(&self) -> bool {
-        let format = &self.options.format;
-        format.header.unwrap_or(format.kind == Kind::Quoted)
+        self.options.format.writes_header()
+    }
+
+    /// Starts to write rows to `file`, which `is_new` if it is empty so far.
+    pub fn writer(&self, file: BackgroundSyncFile, is_new: bool) -> std::io::Result<Box<dyn FileWriter>> {
+        self.options.format.writer(file, &self.schema, &self.options.location.to_string(), is_new)
     }
 
     /// The rows of `batch` for each directory. With no partitions there is one, whose name is empty.

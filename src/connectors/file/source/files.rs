@@ -12,8 +12,8 @@ use crate::connectors::object_store::source as objects;
 use crate::connectors::remote::Download;
 use crate::connectors::source::chunk;
 use crate::connectors::source::chunk::CHUNK_BYTES;
-use crate::connectors::source::text::Compression;
 use crate::connectors::source::{Chunk, Cut, Ending, Event, FileEntry, InputId, Outlet, Reading, Trouble};
+use crate::formats::Compression;
 use crate::{Error, Result};
 
 /// How many bytes before a chunk's end are searched for the end of a record.

@@ -157,7 +157,7 @@ fn compare_text(position: &FilePosition, entry: &FileEntry, reading: &Reading) -
     let mut next = [b'\n'];
     let goes_on_in_line =
         text.read(&mut next)? > 0 && !is_line_end(next[0]) && !digest.last_byte.is_some_and(is_line_end);
-    if goes_on_in_line && position.is_read && !seen.holds_last_line && !reading.coding.is_json {
+    if goes_on_in_line && position.is_read && !seen.holds_last_line && reading.coding.reframer.is_none() {
         tracing::warn!(
             "the last line of {} was taken for a row, and has grown since; it is read again in full",
             entry.name

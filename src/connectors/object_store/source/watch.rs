@@ -304,7 +304,7 @@ impl Watcher {
 
     fn may_end_in_half_line(&self, entry: &FileEntry, end: &[u8]) -> bool {
         let line = end.rsplit(|&byte| is_line_end(byte)).next().unwrap_or_default();
-        let is_whole_object = self.outlet.reading.coding.is_json
+        let is_whole_object = self.outlet.reading.coding.reframer.is_some()
             && line.trim_ascii_start().starts_with(b"{")
             && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok();
         !line.is_empty() && !is_whole_object && Compression::of(&entry.name) == Compression::None

@@ -1,0 +1,217 @@
+//! The decoder of one table: blocks of its input to the columns that a job reads.
+
+use std::collections::HashSet;
+use std::io::{self, Read};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use datafusion::arrow::datatypes::{DataType, Fields};
+use weir_decode::{BadRecord, CsvDecoder, Decoded, Fault, Index, Layout, Span};
+
+use super::FormatOptions;
+use super::csv::Ordinary;
+use super::lines::locale::Settled;
+use super::lines::{dialect, nested, signatures};
+use crate::Result;
+
+/// The inputs of a table as text, for the questions that a block cannot answer alone.
+pub trait Texts: std::fmt::Debug + Send + Sync {
+    fn names(&self) -> Vec<Arc<str>>;
+
+    /// Whether weir wrote the input as it is now.
+    fn is_own(&self, _name: &str) -> bool {
+        false
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Read>>;
+}
+
+/// What a block is a part of.
+#[derive(Clone, Copy, Debug)]
+pub struct Part<'a> {
+    pub input: &'a str,
+    /// Whether weir wrote the input, so that nothing in it is to be guessed at.
+    pub is_own: bool,
+    /// Whether no more of the input follows. The block then ends in a line end.
+    pub is_last: bool,
+}
+
+impl<'a> Part<'a> {
+    pub fn start(input: &'a str) -> Self {
+        Self { input, is_own: false, is_last: false }
+    }
+}
+
+/// Turns blocks of one table's bytes into the columns that a job reads.
+#[derive(Debug)]
+pub struct Decoder {
+    pub(super) format: FormatOptions,
+    pub(super) csv: CsvDecoder,
+    /// All columns that the table's files hold.
+    pub(super) stored: Fields,
+    /// The indexes of the wanted columns among the stored ones.
+    pub(super) columns: Vec<usize>,
+    pub(super) wanted: Fields,
+    /// The wanted columns, named as their JSON keys are.
+    pub(super) wanted_keys: Fields,
+    /// Whether some input has turned out to be JSON.
+    pub(super) has_json: AtomicBool,
+    /// For each wanted column, whether some record has had it.
+    pub(super) seen: Vec<AtomicBool>,
+    /// For each wanted column, what has been learnt of its locale.
+    pub(super) settled: Vec<Settled>,
+    /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
+    pub(super) known: Option<HashSet<String>>,
+    pub(super) ordinary: Ordinary,
+    /// The one warning that the user has had: of a row that may be a total, or of a value that was read as NULL.
+    pub doubted: OnceLock<String>,
+    pub(super) texts: Option<Arc<dyn Texts>>,
+    /// The decoder of the files that weir wrote in its own dialect, if the table has another.
+    own_dialect: Option<Box<Decoder>>,
+}
+
+/// The whole records at the start of a block.
+#[derive(Debug, Default)]
+pub struct Block {
+    pub decoded: Decoded,
+    /// The layout of the input from here on. `None` until its start has shown it.
+    pub layout: Option<Arc<Layout>>,
+    /// What the user should be told, once the block is known to be right.
+    pub notices: Vec<String>,
+    /// What it has that the inferred columns do not provide for, though no row is bad for it.
+    pub surprise: Option<String>,
+}
+
+/// The type that the kernel decodes a column as. A nested one is text at first.
+pub(super) fn flat(data_type: &DataType) -> DataType {
+    if data_type.is_nested() { DataType::Utf8View } else { data_type.clone() }
+}
+
+impl Decoder {
+    /// A decoder of the `columns` among those `stored`. See [`CsvDecoder`] for `live`.
+    pub fn new(
+        format: &FormatOptions,
+        stored: &Fields,
+        columns: &[usize],
+        live: bool,
+        texts: Option<Arc<dyn Texts>>,
+    ) -> Self {
+        let wanted: Fields = columns.iter().map(|&column| stored[column].clone()).collect();
+        let types = wanted.iter().map(|field| flat(field.data_type())).collect();
+        let wants_all = format.notation.is_guessed && columns.len() == stored.len();
+        Self {
+            format: format.clone(),
+            csv: CsvDecoder::new(types, format.notation.clone(), live),
+            stored: stored.clone(),
+            columns: columns.to_vec(),
+            seen: wanted.iter().map(|_| AtomicBool::new(false)).collect(),
+            settled: wanted.iter().map(|_| Default::default()).collect(),
+            known: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
+            ordinary: Default::default(),
+            doubted: Default::default(),
+            wanted_keys: wanted.iter().map(|field| format.json_field(field)).collect(),
+            has_json: AtomicBool::new(false),
+            own_dialect: format
+                .own_dialect
+                .as_ref()
+                .map(|own| Box::new(Self::new(own, stored, columns, live, texts.clone()))),
+            wanted,
+            texts,
+        }
+    }
+
+    /// Decodes `bytes`, which start at a record; with no `layout`, at the start of the input.
+    pub fn decode(&self, bytes: &[u8], layout: Option<&Arc<Layout>>, part: Part) -> Result<Block> {
+        if let Some(own) = &self.own_dialect
+            && dialect::is_in_own_dialect(part.input)
+        {
+            return own.decode(bytes, layout, part);
+        }
+        let binary = match layout {
+            Some(layout) => layout.binary,
+            None => signatures::refusal(part.input, bytes).map(|refusal| refusal.cause),
+        };
+        let mut block = match binary {
+            Some(cause) => self.refuse(bytes, cause)?,
+            None => self.format.lines().codec.decode(self, bytes, layout, part)?,
+        };
+        self.restore_line_ends(&mut block.decoded);
+        let surprise = nested::parse_columns(&mut block.decoded, &self.wanted, &self.format)?;
+        self.finish_as_engine(&mut block.decoded, part.input)?;
+        block.surprise = block.surprise.or(surprise).or_else(|| self.first_value(&block.decoded));
+        Ok(block)
+    }
+
+    /// The layout of the input `name`, as if `start` were all of it.
+    pub fn layout_of(&self, start: &[u8], name: &str) -> Result<Option<Arc<Layout>>> {
+        let lines = &start[..memchr::memrchr2(b'\n', b'\r', start).map_or(0, |end| end + 1)];
+        let quiet = Self::new(
+            &FormatOptions { totals: Some(false), ..self.format.clone() },
+            &self.stored,
+            &self.columns,
+            false,
+            None,
+        );
+        Ok(quiet.decode(&[lines, b"\n"].concat(), None, Part { is_last: true, ..Part::start(name) })?.layout)
+    }
+
+    /// Whether whole `lines` end inside a quoted cell.
+    pub fn ends_in_open_quote(&self, lines: &[u8]) -> bool {
+        let mut index = Index::default();
+        index.build(lines, self.format.syntax);
+        index.record_ends().last() != Some(lines.len())
+    }
+
+    /// Makes one bad record of `bytes`, which are no text for this `cause`.
+    fn refuse(&self, bytes: &[u8], cause: &'static str) -> Result<Block> {
+        let layout = Layout { binary: Some(cause), ..(*self.usual_layout()).clone() };
+        let mut decoded = self.csv.decode(b"", &layout, false)?;
+        decoded.consumed = bytes.len();
+        if !bytes.is_empty() {
+            decoded.bad.push(BadRecord { span: Span::new(0, bytes.len()), fault: Fault::Malformed(cause.to_owned()) });
+        }
+        Ok(Block { decoded, layout: Some(Arc::new(layout)), ..Block::default() })
+    }
+
+    /// The text of the input `name`, if it can be read again.
+    pub(super) fn reopen(&self, name: &str) -> Option<Box<dyn Read>> {
+        self.texts.as_ref()?.open(name).ok()
+    }
+
+    pub(super) fn warn_once(&self, warning: impl FnOnce() -> String) {
+        self.doubted.get_or_init(|| {
+            let warning = warning();
+            tracing::warn!("{warning}");
+            warning
+        });
+    }
+
+    fn first_value(&self, decoded: &Decoded) -> Option<String> {
+        let mut columns = self.columns.iter().zip(&decoded.columns);
+        let filled = columns
+            .find(|(column, values)| self.format.blank_columns.contains(column) && values.null_count() < values.len());
+        filled.map(|(&column, _)| format!("it has a value for `{}`", self.stored[column].name()))
+    }
+
+    /// The wanted columns that no record has had, each with the flag that says so.
+    pub fn unseen_columns(&self) -> impl Iterator<Item = (&String, &AtomicBool)> {
+        let is_by_name = self.format.kind.names_columns() || self.has_json.load(Relaxed);
+        self.wanted
+            .iter()
+            .map(|field| field.name())
+            .zip(&self.seen)
+            .filter(move |(_, seen)| is_by_name && !seen.load(Relaxed))
+    }
+
+    /// Warns, once, of each wanted column that no record of `table` has had.
+    pub fn warn_of_missing_columns(&self, table: &str) {
+        self.unseen_columns()
+            .filter(|(_, seen)| !seen.swap(true, Relaxed))
+            .for_each(|(name, _)| warn_of_missing_column(table, name));
+    }
+}
+
+pub fn warn_of_missing_column(table: &str, column: &str) {
+    tracing::warn!("no record of {table} has `{column}`, so that column is NULL; check its spelling");
+}

@@ -1,0 +1,89 @@
+//! Why a record is bad, in words.
+
+use std::borrow::Cow;
+
+use datafusion::arrow::datatypes::{DataType, Field};
+use weir_decode::{Fault, Leaning};
+
+use super::Decoder;
+use super::lines::signatures;
+use crate::types::sql_name;
+
+/// The most characters of a value or line that a message shows.
+const SHOWN: usize = 200;
+
+/// The start of `bytes`, for a message.
+pub fn excerpt(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(4 * SHOWN + 4)]);
+    match text.char_indices().nth(SHOWN) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into_owned(),
+    }
+}
+
+impl Decoder {
+    /// Adds the cause of a fault to `reason`, and gives what would mend it.
+    pub fn explain(&self, fault: &Fault, reason: &mut String) -> &'static str {
+        let (cause, way_out) = match fault {
+            Fault::Width { found, expected } => {
+                let (mut one, mut other) = (itoa::Buffer::new(), itoa::Buffer::new());
+                let cells = if *found == 1 { " cell, not " } else { " cells, not " };
+                reason.extend(["it has ", one.format(*found), cells, other.format(*expected)]);
+                return match found {
+                    1 => "set `delimiter` or `format` if the input has another; `skip` or `comment` leaves notes out",
+                    _ if found < expected => "set `ragged = true` to read missing cells as NULL",
+                    _ => "declare the other columns, or quote the cell that holds a delimiter",
+                };
+            }
+            Fault::Misfit { column, value } => return self.explain_misfit(&self.wanted[*column], value, reason),
+            Fault::OpenQuote => ("a quote opens a cell and nothing closes it", "close or remove the quote"),
+            Fault::AfterQuote => (
+                "a cell goes on after its closing quote",
+                "write a quote inside quotes as \"\"; if it is written \\\", set `escape = '\\\\'`",
+            ),
+            Fault::TooLong => ("it is longer than 16 MiB", "check that the input has line ends"),
+            Fault::Totals => (
+                "it is labelled as a total, and its numbers are the sums of the rows above",
+                "set `totals = true` to leave it out, or `totals = false` to read it",
+            ),
+            Fault::Malformed(cause) if let Some(help) = signatures::help(cause) => (cause.as_str(), help),
+            Fault::Malformed(cause) => (cause.as_str(), "mend the row"),
+        };
+        reason.push_str(cause);
+        way_out
+    }
+
+    fn explain_misfit(&self, field: &Field, value: &[u8], reason: &mut String) -> &'static str {
+        let (data_type, name) = (field.data_type(), field.name().as_str());
+        let Ok(text) = str::from_utf8(value) else {
+            reason.extend(["`", &excerpt(value), "` in column `", name, "` is not UTF-8"]);
+            return "name its encoding, such as with `encoding = 'windows-1252'`";
+        };
+        let shown = if text.len() <= SHOWN { Cow::Borrowed(text) } else { excerpt(value).into() };
+        if text.eq_ignore_ascii_case(name) {
+            reason.push_str("it repeats the header");
+            return "remove the line, or keep the files apart and name their directory";
+        }
+        let leaning = self.leaning(value, data_type);
+        let is_whole = || data_type.is_integer() && !text.contains(',');
+        let doubt = match leaning {
+            Leaning::Ambiguous if data_type.is_temporal() => Some("may have its day or its month first"),
+            Leaning::Ambiguous if !is_whole() => Some("may have a fraction or thousands"),
+            _ => None,
+        };
+        match doubt {
+            Some(doubt) => {
+                reason.extend(["`", &shown, "` in column `", name, "` ", doubt, ", and no other value tells"])
+            }
+            None => reason.extend(["`", &shown, "` does not fit column `", name, "` (", &sql_name(data_type), ")"]),
+        }
+        match data_type {
+            DataType::Date32 => "set `date_format` to the pattern of the dates, such as 'dd/MM/yyyy'",
+            DataType::Timestamp(..) => "set `timestamp_format` to their pattern, such as 'dd/MM/yyyy HH:mm'",
+            _ if leaning == Leaning::Ambiguous || (leaning.proof().is_some() && !is_whole()) => {
+                "set `decimal = ','` or `decimal = '.'` to the mark before a fraction"
+            }
+            _ => "mend the value, name it as `null`, or declare the column with a type that holds it",
+        }
+    }
+}
