@@ -8,14 +8,14 @@ use datafusion::arrow::datatypes::{DataType, Field, Fields};
 
 use crate::Script;
 use crate::catalog::{Table, TableOptions};
-use crate::formats::{Decoder, Inference, Part, Texts};
+use crate::formats::{Decoder, Inference, InputTexts, Part};
 use crate::sql::Statement;
 use crate::types::{UTC, timestamp};
 
 #[derive(Debug)]
 struct Text(Vec<u8>);
 
-impl Texts for Text {
+impl InputTexts for Text {
     fn names(&self) -> Vec<Arc<str>> {
         vec!["".into()]
     }

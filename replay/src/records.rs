@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use weir_decode::{Index, LIVE_LINE_LIMIT, RECORD_LIMIT, Syntax, count_lines, line_at};
+use weir_decode::{Index, MAX_LIVE_RECORD_LINES, MAX_RECORD_BYTES, Syntax, count_lines, line_at};
 
 use crate::{Replay, Text};
 
@@ -59,7 +59,10 @@ impl Records {
         }
         // A format that has a header of its own is given as plain CSV.
         records.syntax = if has_header { Syntax::CSV } else { syntax_of(&records.buffer) };
-        while !records.at_end && records.buffer.len() <= RECORD_LIMIT && !records.buffer.trim_ascii().contains(&b'\n') {
+        while !records.at_end
+            && records.buffer.len() <= MAX_RECORD_BYTES
+            && !records.buffer.trim_ascii().contains(&b'\n')
+        {
             records.fill()?;
         }
         Ok(records)
@@ -91,14 +94,14 @@ impl Records {
             self.index.build(&self.buffer, self.syntax);
             self.ends.clear();
             self.ends.extend(self.index.record_ends());
-            if self.ends.is_empty() && (self.at_end || count_lines(&self.buffer) >= LIVE_LINE_LIMIT) {
+            if self.ends.is_empty() && (self.at_end || count_lines(&self.buffer) >= MAX_LIVE_RECORD_LINES) {
                 // A quote that nothing closes is part of its own line alone.
                 self.ends.extend(line_at(&self.buffer, 0).map(|(_, next)| next));
             }
             match (self.ends.is_empty(), self.at_end) {
                 (false, _) => return Ok(Some((&self.buffer, &self.ends))),
                 (true, true) => return Ok(None),
-                _ if self.buffer.len() > 4 * RECORD_LIMIT => {
+                _ if self.buffer.len() > 4 * MAX_RECORD_BYTES => {
                     return Err(io::Error::other("a line is longer than 64 MiB"));
                 }
                 _ => self.fill()?,

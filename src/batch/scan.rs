@@ -214,8 +214,8 @@ impl Scan {
             let reject = &rows.bad.iter().find(|bad| bad.is_misfit)?.reject;
             Some(format!("{}:{}: {}", rows.name, reject.line.unwrap_or(0), reject.reason()))
         };
-        let surprise = || rows.surprise.as_ref().map(|surprise| format!("{}: {surprise}", rows.name));
-        let Some(cause) = options.is_sampled.then(|| misfit().or_else(surprise)).flatten() else { return Ok(()) };
+        let schema_drift = || rows.schema_drift.as_ref().map(|schema_drift| format!("{}: {schema_drift}", rows.name));
+        let Some(cause) = options.is_sampled.then(|| misfit().or_else(schema_drift)).flatten() else { return Ok(()) };
         self.shared.inputs.outgrew_sample(&options.location);
         Err(Error::in_data(format!("{cause}, unlike the rows that its columns were inferred from"))
             .with_help("declare the table's columns, as DESCRIBE gives them"))

@@ -1,6 +1,6 @@
 //! The options that say how the bytes of a table or stream are laid out.
 
-use weir_decode::{Convention, Dialect, Notation, Syntax, Width};
+use weir_decode::{Dialect, Locale, Notation, Syntax, Width};
 
 use super::dialect::{INFERS_TYPES, JSON_KEY, in_own_dialect};
 use super::options::Written;
@@ -67,7 +67,7 @@ pub fn format(written: &Written, kind: FormatRef, is_stream: bool) -> Result<For
             null: written.text("null").map(str::to_owned),
             date_format: pattern("date_format")?,
             timestamp_format: pattern("timestamp_format")?,
-            decimal: written.choice("decimal", &[(".", Convention::American), (",", Convention::European)])?,
+            decimal: written.choice("decimal", &[(".", Locale::American), (",", Locale::European)])?,
             is_guessed: false,
             dialect,
             is_lenient,

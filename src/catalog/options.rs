@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use weir_decode::Convention;
+use weir_decode::Locale;
 
 use super::dialect::{self, INFERS_TYPES, JSON_KEY};
 use super::format_options::{DELIMITED_OPTIONS, format, own_dialect};
@@ -186,7 +186,7 @@ impl TableOptions {
             // Its rows come as CSV that needs no judging.
             format.is_exact = true;
             (format.header, format.totals, format.detects_delimiter) = (Some(false), Some(false), false);
-            format.notation.decimal = Some(Convention::American);
+            format.notation.decimal = Some(Locale::American);
         }
         if capabilities.payload == Payload::Messages {
             if format.is_binary() {

@@ -79,7 +79,7 @@ impl Account {
         self.notices = std::mem::take(&mut intake.unsaid);
         let decoder = &intake.reader.decoder;
         (self.warning, self.unseen) =
-            (decoder.doubted.get().cloned(), decoder.unseen_columns().map(|(name, _)| name.clone()).collect());
+            (decoder.warning.get().cloned(), decoder.unseen_columns().map(|(name, _)| name.clone()).collect());
     }
 }
 

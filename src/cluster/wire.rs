@@ -20,7 +20,7 @@ use datafusion_proto::bytes::{
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use weir_decode::Convention;
+use weir_decode::Locale;
 
 use super::codec::Codec;
 use crate::catalog::{Table, TableOptions};
@@ -134,7 +134,7 @@ impl SentTable {
                 escape: format.syntax.escape,
                 header: format.header,
                 has_optional_columns: format.has_optional_columns,
-                has_decimal_commas: format.notation.decimal == Some(Convention::European),
+                has_decimal_commas: format.notation.decimal == Some(Locale::European),
                 is_guessed: format.notation.is_guessed,
                 is_sampled: options.is_sampled,
                 blank_columns: format.blank_columns.clone(),
@@ -157,8 +157,7 @@ impl SentTable {
             (inferred.delimiter, inferred.header, inferred.has_optional_columns);
         (format.notation.is_guessed, format.blank_columns, options.is_sampled) =
             (inferred.is_guessed, inferred.blank_columns.clone(), inferred.is_sampled);
-        format.notation.decimal =
-            inferred.has_decimal_commas.then_some(Convention::European).or(format.notation.decimal);
+        format.notation.decimal = inferred.has_decimal_commas.then_some(Locale::European).or(format.notation.decimal);
         let files = self.find_files(&options.location).map_err(|error| {
             if options.location.is_local() {
                 return error;

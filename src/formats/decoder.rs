@@ -16,7 +16,7 @@ use super::lines::{dialect, nested, signatures};
 use crate::Result;
 
 /// The inputs of a table as text, for the questions that a block cannot answer alone.
-pub trait Texts: std::fmt::Debug + Send + Sync {
+pub trait InputTexts: std::fmt::Debug + Send + Sync {
     fn names(&self) -> Vec<Arc<str>>;
 
     /// Whether weir wrote the input as it is now.
@@ -65,8 +65,8 @@ pub struct Decoder {
     pub(super) known: Option<HashSet<String>>,
     pub(super) ordinary: Ordinary,
     /// The one warning that the user has had: of a row that may be a total, or of a value that was read as NULL.
-    pub doubted: OnceLock<String>,
-    pub(super) texts: Option<Arc<dyn Texts>>,
+    pub warning: OnceLock<String>,
+    pub(super) texts: Option<Arc<dyn InputTexts>>,
     /// The decoder of the files that weir wrote in its own dialect, if the table has another.
     own_dialect: Option<Box<Decoder>>,
 }
@@ -80,7 +80,7 @@ pub struct Block {
     /// What the user should be told, once the block is known to be right.
     pub notices: Vec<String>,
     /// What it has that the inferred columns do not provide for, though no row is bad for it.
-    pub surprise: Option<String>,
+    pub schema_drift: Option<String>,
 }
 
 /// The type that the kernel decodes a column as. A nested one is text at first.
@@ -95,7 +95,7 @@ impl Decoder {
         stored: &Fields,
         columns: &[usize],
         live: bool,
-        texts: Option<Arc<dyn Texts>>,
+        texts: Option<Arc<dyn InputTexts>>,
     ) -> Self {
         let wanted: Fields = columns.iter().map(|&column| stored[column].clone()).collect();
         let types = wanted.iter().map(|field| flat(field.data_type())).collect();
@@ -109,7 +109,7 @@ impl Decoder {
             settled: wanted.iter().map(|_| Default::default()).collect(),
             known: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
             ordinary: Default::default(),
-            doubted: Default::default(),
+            warning: Default::default(),
             wanted_keys: wanted.iter().map(|field| format.json_field(field)).collect(),
             has_json: AtomicBool::new(false),
             own_dialect: format
@@ -137,9 +137,9 @@ impl Decoder {
             None => self.format.lines().codec.decode(self, bytes, layout, part)?,
         };
         self.restore_line_ends(&mut block.decoded);
-        let surprise = nested::parse_columns(&mut block.decoded, &self.wanted, &self.format)?;
+        let schema_drift = nested::parse_columns(&mut block.decoded, &self.wanted, &self.format)?;
         self.finish_as_engine(&mut block.decoded, part.input)?;
-        block.surprise = block.surprise.or(surprise).or_else(|| self.first_value(&block.decoded));
+        block.schema_drift = block.schema_drift.or(schema_drift).or_else(|| self.first_value(&block.decoded));
         Ok(block)
     }
 
@@ -180,7 +180,7 @@ impl Decoder {
     }
 
     pub(super) fn warn_once(&self, warning: impl FnOnce() -> String) {
-        self.doubted.get_or_init(|| {
+        self.warning.get_or_init(|| {
             let warning = warning();
             tracing::warn!("{warning}");
             warning

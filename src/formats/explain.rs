@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use datafusion::arrow::datatypes::{DataType, Field};
-use weir_decode::{Fault, Leaning};
+use weir_decode::{Fault, LocaleEvidence};
 
 use super::Decoder;
 use super::lines::signatures;
@@ -64,11 +64,11 @@ impl Decoder {
             reason.push_str("it repeats the header");
             return "remove the line, or keep the files apart and name their directory";
         }
-        let leaning = self.leaning(value, data_type);
+        let evidence = self.evidence(value, data_type);
         let is_whole = || data_type.is_integer() && !text.contains(',');
-        let doubt = match leaning {
-            Leaning::Ambiguous if data_type.is_temporal() => Some("may have its day or its month first"),
-            Leaning::Ambiguous if !is_whole() => Some("may have a fraction or thousands"),
+        let doubt = match evidence {
+            LocaleEvidence::Ambiguous if data_type.is_temporal() => Some("may have its day or its month first"),
+            LocaleEvidence::Ambiguous if !is_whole() => Some("may have a fraction or thousands"),
             _ => None,
         };
         match doubt {
@@ -80,7 +80,7 @@ impl Decoder {
         match data_type {
             DataType::Date32 => "set `date_format` to the pattern of the dates, such as 'dd/MM/yyyy'",
             DataType::Timestamp(..) => "set `timestamp_format` to their pattern, such as 'dd/MM/yyyy HH:mm'",
-            _ if leaning == Leaning::Ambiguous || (leaning.proof().is_some() && !is_whole()) => {
+            _ if evidence == LocaleEvidence::Ambiguous || (evidence.proof().is_some() && !is_whole()) => {
                 "set `decimal = ','` or `decimal = '.'` to the mark before a fraction"
             }
             _ => "mend the value, name it as `null`, or declare the column with a type that holds it",

@@ -28,7 +28,7 @@ mod xlsx;
 pub use adapt::from_text;
 pub use compression::Compression;
 pub use csv::first_row_shape;
-pub use decoder::{Block, Decoder, Part, Texts, warn_of_missing_column};
+pub use decoder::{Block, Decoder, InputTexts, Part, warn_of_missing_column};
 pub use file_name::{extension_of, is_own_part};
 pub use format::{Family, FileWriter, Format, FormatRef, WriteSpec};
 pub use lines::coding::{Coding, START_BYTES};

@@ -59,7 +59,7 @@ impl<W: Work> ChunkDecoder<W> {
             rest: Vec::new(),
             layout: setting.layout.clone(),
             notices: Vec::new(),
-            surprise: None,
+            schema_drift: None,
         })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weir_decode::{Layout, RECORD_LIMIT, line_at};
+use weir_decode::{Layout, MAX_RECORD_BYTES, line_at};
 
 use crate::Result;
 use crate::connectors::source::{FilePosition, Position, RestoredInput};
@@ -168,7 +168,7 @@ impl Input {
         }
         let mut joined = std::mem::take(&mut self.carry);
         if joined.len() >= LONG_RECORD_BYTES {
-            joined.reserve_exact(RECORD_LIMIT.saturating_sub(joined.len()));
+            joined.reserve_exact(MAX_RECORD_BYTES.saturating_sub(joined.len()));
         }
         joined.extend_from_slice(bytes);
         joined

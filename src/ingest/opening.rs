@@ -8,7 +8,7 @@ use crate::catalog::TableOptions;
 use crate::connectors::Location;
 use crate::connectors::sink;
 use crate::connectors::source::{Chunk, Coding, FileEntry, Reading};
-use crate::formats::Texts;
+use crate::formats::InputTexts;
 use crate::formats::binary::BinaryFormat;
 
 /// How to read the `columns` of a table with these `options`.
@@ -49,7 +49,7 @@ impl TableTexts {
     }
 }
 
-impl Texts for TableTexts {
+impl InputTexts for TableTexts {
     fn names(&self) -> Vec<Arc<str>> {
         self.files().iter().map(|file| file.name.clone()).collect()
     }

@@ -49,7 +49,7 @@ pub struct Read {
     pub rest: Vec<u8>,
     pub layout: Option<Arc<Layout>>,
     pub notices: Vec<String>,
-    pub surprise: Option<String>,
+    pub schema_drift: Option<String>,
 }
 
 /// Reads blocks of one table.
@@ -154,7 +154,7 @@ impl Reader {
             rest: bytes.get(decoded.consumed..).unwrap_or_default().to_vec(),
             layout: block.layout,
             notices: block.notices,
-            surprise: block.surprise,
+            schema_drift: block.schema_drift,
         })
     }
 

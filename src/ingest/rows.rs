@@ -31,7 +31,7 @@ pub struct Rows<T> {
     /// How many records were left out as no rows, and are yet to be counted.
     pub skipped: u64,
     /// What it has that inferred columns do not provide for.
-    pub surprise: Option<String>,
+    pub schema_drift: Option<String>,
     /// The size of the chunk.
     pub bytes: u64,
     /// The rows and bad records of the input so far, these included.

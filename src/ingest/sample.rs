@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout, timeout_at};
-use weir_decode::{RECORD_LIMIT, count_lines};
+use weir_decode::{MAX_RECORD_BYTES, count_lines};
 
 use crate::connectors::Location;
 use crate::connectors::source::{InputId, Source};
@@ -84,7 +84,7 @@ impl Sampler {
     }
 
     fn is_final(&self) -> bool {
-        self.has_ended || self.bytes > RECORD_LIMIT
+        self.has_ended || self.bytes > MAX_RECORD_BYTES
     }
 
     async fn await_lines(&mut self, lines: usize) -> Result<()> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use weir_decode::RECORD_LIMIT;
+use weir_decode::MAX_RECORD_BYTES;
 
 use super::rotation::{rotate, rotated_name};
 use crate::formats::write_json_text;
@@ -104,7 +104,7 @@ impl RejectMaker {
     }
 
     pub fn make(&mut self, kind: RejectKind, line: Option<u64>, reason: &str, raw: &[u8]) -> Reject {
-        let (json, raw) = (&mut self.json, if raw.len() > RECORD_LIMIT { excerpt_of(raw) } else { raw });
+        let (json, raw) = (&mut self.json, if raw.len() > MAX_RECORD_BYTES { excerpt_of(raw) } else { raw });
         json.clear();
         [r#"{"kind":""#, kind_name(kind), r#"","source":"#]
             .iter()

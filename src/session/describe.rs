@@ -1,6 +1,6 @@
 //! What was decided about a location, as the statement that declares the same.
 
-use weir_decode::Convention;
+use weir_decode::Locale;
 
 use crate::catalog::{ColumnKind, Table};
 use crate::formats::Remark;
@@ -42,7 +42,7 @@ pub fn declaration(table: &Table, location: &str) -> String {
             written.push(format!("escape = {}", sql_string(&char::from(escape).to_string())));
         }
         written.extend(format.has_optional_columns.then(|| "optional_columns = true".to_owned()));
-        written.extend((format.notation.decimal == Some(Convention::European)).then(|| "decimal = ','".to_owned()));
+        written.extend((format.notation.decimal == Some(Locale::European)).then(|| "decimal = ','".to_owned()));
     }
     let file = location
         .split(['*', '?'])
@@ -67,8 +67,8 @@ fn comment(remark: &Remark) -> String {
     match remark {
         Remark::Mixed(word) => format!("text for the sake of values such as {word}"),
         Remark::Lookalike(word) => format!("text such as {word}"),
-        Remark::DateOrder(Some(Convention::European)) => "day first".to_owned(),
-        Remark::DateOrder(Some(Convention::American)) => "month first".to_owned(),
+        Remark::DateOrder(Some(Locale::European)) => "day first".to_owned(),
+        Remark::DateOrder(Some(Locale::American)) => "month first".to_owned(),
         Remark::DateOrder(None) => "no value shows whether the day or the month is first".to_owned(),
     }
 }

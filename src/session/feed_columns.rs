@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use weir_decode::{Convention, Width, count_lines, line_at};
+use weir_decode::{Locale, Width, count_lines, line_at};
 
 use super::Access;
 use super::resolve::Resolver;
@@ -224,7 +224,7 @@ impl Resolver<'_> {
             delimiter: format.syntax.delimiter,
             header: format.header,
             escape: format.syntax.escape,
-            has_decimal_commas: format.notation.decimal == Some(Convention::European),
+            has_decimal_commas: format.notation.decimal == Some(Locale::European),
             blank_columns: format.blank_columns,
             remarks,
         })
@@ -278,7 +278,7 @@ impl Columns {
         format.header = format.header.or(self.header);
         format.notation.is_guessed = true;
         if self.has_decimal_commas {
-            format.notation.decimal.get_or_insert(Convention::European);
+            format.notation.decimal.get_or_insert(Locale::European);
         }
         format.syntax.escape = self.escape;
         format.blank_columns = self.blank_columns;

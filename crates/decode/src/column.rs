@@ -10,7 +10,7 @@ use arrow_schema::{ArrowError, DataType, TimeUnit};
 
 use crate::number::{Float, parse_rounded, parse_truncated, short_float, short_integer};
 use crate::time::{cell_fields, day_of, usual_date};
-use crate::{Convention, Habit, Span, TimeParser, is_code, parse_float, parse_scaled};
+use crate::{ColumnLocale, Locale, Span, TimeParser, is_code, parse_float, parse_scaled};
 
 /// How many digits a double holds exactly.
 pub const EXACT_DIGITS: usize = 15;
@@ -41,7 +41,7 @@ pub struct Notation {
     /// A `strftime` pattern for timestamps, in place of ISO 8601.
     pub timestamp_format: Option<String>,
     /// How numbers are written, where that is not left to the values to show.
-    pub decimal: Option<Convention>,
+    pub decimal: Option<Locale>,
     /// Whether the types were guessed, so that digits which a number would not preserve do not fit one.
     pub is_guessed: bool,
     /// Whose rules apply.
@@ -69,7 +69,7 @@ pub struct Cells<'a> {
     /// `None` where quotes are plain text.
     pub quoting: Option<Quoting>,
     /// What is known of how its numbers or dates are written.
-    pub habit: Habit,
+    pub column_locale: ColumnLocale,
     /// Whether unquoted text loses the spaces around it.
     pub(crate) is_padded: bool,
     pub(crate) dialect: Dialect,
@@ -120,7 +120,15 @@ pub fn parse_bool(text: &[u8]) -> Option<bool> {
 impl<'a> Cells<'a> {
     /// The cells at `spans` of `block`.
     pub fn new(block: &'a [u8], spans: &'a [Span], quoting: Option<Quoting>) -> Self {
-        Self { block, spans, quoting, habit: Habit::Presumed, is_padded: false, dialect: Dialect::Weir, utf8: false }
+        Self {
+            block,
+            spans,
+            quoting,
+            column_locale: ColumnLocale::Presumed,
+            is_padded: false,
+            dialect: Dialect::Weir,
+            utf8: false,
+        }
     }
 
     /// The span less its quotes, if it has them.
@@ -164,7 +172,7 @@ impl<'a> Cells<'a> {
     pub fn convert(&self, data_type: &DataType, notation: &Notation) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
         let mut gaps = Gaps { is_lenient: notation.is_lenient, ..Gaps::default() };
         let null = notation.null.as_deref().map(str::as_bytes);
-        let (column, habit) = (Column { cells: self, null, gaps: &mut gaps }, self.habit);
+        let (column, column_locale) = (Column { cells: self, null, gaps: &mut gaps }, self.column_locale);
         let array: ArrayRef = match data_type {
             DataType::Utf8View => Arc::new(crate::text::convert(self, null, &mut gaps)),
             DataType::Int8 => column.integers::<Int8Type>(),
@@ -176,16 +184,16 @@ impl<'a> Cells<'a> {
             &DataType::Decimal128(precision, scale) => {
                 let fits = |value: &i128| Decimal128Type::is_valid_decimal_precision(*value, precision);
                 let parse = |text: &[u8]| parse_scaled(text, scale).filter(fits);
-                let quick = |text: &[u8]| parse(text).filter(|_| habit.has_point());
+                let quick = |text: &[u8]| parse(text).filter(|_| column_locale.has_point());
                 let slow = |text: &[u8]| match self.dialect {
-                    Dialect::Weir => habit.number(text, parse),
-                    _ => habit.number(text, |plain| parse_rounded(plain, scale).filter(fits)),
+                    Dialect::Weir => column_locale.number(text, parse),
+                    _ => column_locale.number(text, |plain| parse_rounded(plain, scale).filter(fits)),
                 };
                 column.parsed::<Decimal128Type>(data_type, quick, slow)
             }
             DataType::Date32 => {
                 let parse = |text: &[u8]| {
-                    let (local, offset) = cell_fields(text, notation.date_format.as_deref(), habit)?;
+                    let (local, offset) = cell_fields(text, notation.date_format.as_deref(), column_locale)?;
                     // Spark drops a time of day.
                     day_of((if self.dialect == Dialect::Spark { local.date().into() } else { local }, offset))
                 };
@@ -197,7 +205,7 @@ impl<'a> Cells<'a> {
                 let (format, mut usual) = (notation.timestamp_format.as_deref(), TimeParser::new(zone, None));
                 let any = TimeParser::new(zone, format);
                 let quick = |text: &[u8]| if format.is_none() { usual.parse_usual(text) } else { None };
-                column.parsed::<TimestampMicrosecondType>(data_type, quick, |text| any.parse_cell(text, habit))
+                column.parsed::<TimestampMicrosecondType>(data_type, quick, |text| any.parse_cell(text, column_locale))
             }
             DataType::Boolean => {
                 // Hive and Spark know only `true` and `false`, which are the longest spellings.
@@ -240,7 +248,7 @@ struct Column<'a> {
 
 impl Column<'_> {
     fn integers<T: ArrowPrimitiveType<Native: TryFrom<i64> + TryFrom<i128>>>(self) -> ArrayRef {
-        let habit = self.cells.habit;
+        let column_locale = self.cells.column_locale;
         let parse: fn(&[u8]) -> Option<i128> = match self.cells.dialect {
             Dialect::Weir => |text| parse_scaled(text, 0),
             Dialect::Hive => parse_truncated,
@@ -248,17 +256,17 @@ impl Column<'_> {
         };
         let (values, nulls) = self.values(
             |block, span| T::Native::try_from(short_integer(block, span)?).ok(),
-            |text| T::Native::try_from(habit.number(text, parse)?).ok(),
+            |text| T::Native::try_from(column_locale.number(text, parse)?).ok(),
         );
         Arc::new(PrimitiveArray::<T>::new(values.into(), nulls))
     }
 
     fn floats<T: ArrowPrimitiveType<Native: Float>>(self) -> ArrayRef {
-        let habit = self.cells.habit;
-        let parse = |text: &[u8]| habit.number(text.trim_ascii(), parse_float);
-        let (values, nulls) = match habit {
-            Habit::Open => self.values(|_, _| None, parse),
-            Habit::Known(Convention::European) => self.values(|block, span| short_float(block, span, b','), parse),
+        let column_locale = self.cells.column_locale;
+        let parse = |text: &[u8]| column_locale.number(text.trim_ascii(), parse_float);
+        let (values, nulls) = match column_locale {
+            ColumnLocale::Undecided => self.values(|_, _| None, parse),
+            ColumnLocale::Known(Locale::European) => self.values(|block, span| short_float(block, span, b','), parse),
             _ => {
                 self.values(|block, span| short_float(block, span, b'.').or_else(|| parse_float(span.of(block))), parse)
             }

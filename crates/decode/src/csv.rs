@@ -7,8 +7,8 @@ use arrow_schema::{ArrowError, DataType};
 use fearless_simd::Level;
 
 use crate::index::between;
-use crate::{BadRecord, Cells, Decoded, Dialect, Fault, Habit, Index, Notation, Quoting, Span, Syntax};
-use crate::{LIVE_LINE_LIMIT, RECORD_LIMIT, count_lines, line_at};
+use crate::{BadRecord, Cells, ColumnLocale, Decoded, Dialect, Fault, Index, Notation, Quoting, Span, Syntax};
+use crate::{MAX_LIVE_RECORD_LINES, MAX_RECORD_BYTES, count_lines, line_at};
 
 /// How much to index after a restart, so that many stray quotes do not cost quadratic time.
 const RESTART_BYTES: usize = 1024;
@@ -62,7 +62,7 @@ pub struct Layout {
     /// For each wanted column, its cell. `None` makes it NULL.
     pub cells: Vec<Option<usize>>,
     /// For each wanted column, how its values are written.
-    pub habits: Vec<Habit>,
+    pub column_locales: Vec<ColumnLocale>,
 }
 
 impl Layout {
@@ -76,7 +76,7 @@ impl Layout {
             width,
             rule,
             cells: (0..width).map(Some).collect(),
-            habits: vec![Habit::default(); width],
+            column_locales: vec![ColumnLocale::default(); width],
         }
     }
 }
@@ -144,7 +144,7 @@ impl CsvDecoder {
         let dialect = self.notation.dialect;
         let utf8 = index.ascii || simdutf8::basic::from_utf8(&block[..part.consumed]).is_ok();
         let quoting = layout.syntax.quoted.then(|| Quoting::doubled(index.doubled_quotes));
-        for ((&cell, &habit), data_type) in layout.cells.iter().zip(&layout.habits).zip(&self.types) {
+        for ((&cell, &column_locale), data_type) in layout.cells.iter().zip(&layout.column_locales).zip(&self.types) {
             spans.clear();
             gather(block, &index.stops, firsts, cell, layout, spans);
             if index.stop_count > indexed_stops {
@@ -160,7 +160,7 @@ impl CsvDecoder {
                 quoted.for_each(|span| *span = span.trimmed(block));
             }
             let resolved = index.is_bytewise.then(|| resolve_cells(block, spans, layout.syntax, &self.notation));
-            let cells = Cells { block, spans, quoting, habit, is_padded: layout.is_padded, dialect, utf8 };
+            let cells = Cells { block, spans, quoting, column_locale, is_padded: layout.is_padded, dialect, utf8 };
             let cells = match &resolved {
                 Some(block) => Cells { block, quoting: Some(Quoting::doubled(false)), ..cells },
                 None => cells,
@@ -184,8 +184,8 @@ impl CsvDecoder {
 
     /// Whether a record that spans lines has gone on for too long.
     fn overdue(&self, record: &[u8]) -> bool {
-        let too_long = record.len() > RECORD_LIMIT && line_at(record, 0).is_some();
-        too_long || (self.live && record.len() >= LIVE_LINE_LIMIT && count_lines(record) >= LIVE_LINE_LIMIT)
+        let too_long = record.len() > MAX_RECORD_BYTES && line_at(record, 0).is_some();
+        too_long || (self.live && record.len() >= MAX_LIVE_RECORD_LINES && count_lines(record) >= MAX_LIVE_RECORD_LINES)
     }
 
     /// Sorts the indexed records into rows, bad records and blank lines.
@@ -201,8 +201,8 @@ impl CsvDecoder {
         firsts.pop();
         let suspect = !index.after_quote.is_empty()
             || (index.is_bytewise && layout.syntax.comment.is_some())
-            || block.len() > RECORD_LIMIT
-            || (self.live && index.quoted_breaks >= LIVE_LINE_LIMIT);
+            || block.len() > MAX_RECORD_BYTES
+            || (self.live && index.quoted_breaks >= MAX_LIVE_RECORD_LINES);
         let (width, delimiter) = (if suspect { 0 } else { layout.width as u32 }, layout.syntax.delimiter);
         let mut irregular = Vec::new();
         part.rows.extend(firsts.iter().zip(ends).enumerate().map(|(record, (&first, &end))| {
@@ -265,7 +265,7 @@ impl CsvDecoder {
         if self.overdue(text) {
             return Err(Fault::OpenQuote);
         }
-        if text.len() > RECORD_LIMIT {
+        if text.len() > MAX_RECORD_BYTES {
             return Err(Fault::TooLong);
         }
         let found = index.cells(block, record).len();

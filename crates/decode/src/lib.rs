@@ -21,10 +21,10 @@ mod time;
 pub use column::{Cells, Dialect, EXACT_DIGITS, Notation, Quoting, is_null_number, parse_bool};
 pub use csv::{Blanks, CsvDecoder, Layout, Width};
 pub use index::Index;
-pub use json::{JsonCells, Nested, convert_json, scan_json};
+pub use json::{JsonCells, NestedColumn, convert_json, scan_json};
 pub use lines::{count_lines, line_at};
 pub use number::{parse_float, parse_scaled};
-pub use spelling::{Convention, Habit, Leaning, is_code, spelled_number};
+pub use spelling::{ColumnLocale, Locale, LocaleEvidence, is_code, spelled_number};
 pub use syntax::Syntax;
 pub use time::{TimeParser, is_time, local_to_utc, parse_date};
 
@@ -32,10 +32,10 @@ use arrow_array::{ArrayRef, BooleanArray};
 use arrow_schema::ArrowError;
 
 /// The most bytes that one record may take.
-pub const RECORD_LIMIT: usize = 16 << 20;
+pub const MAX_RECORD_BYTES: usize = 16 << 20;
 
 /// How many lines a quoted cell may stay open on a live feed.
-pub const LIVE_LINE_LIMIT: usize = 100;
+pub const MAX_LIVE_RECORD_LINES: usize = 100;
 
 /// A range of bytes in a block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,7 +85,7 @@ pub enum Fault {
     OpenQuote,
     /// A quoted cell goes on after its closing quote.
     AfterQuote,
-    /// It is longer than [`RECORD_LIMIT`].
+    /// It is longer than [`MAX_RECORD_BYTES`].
     TooLong,
     /// It sums up the rows above it.
     Totals,

@@ -8,7 +8,7 @@ use crate::time::{Cursor, Fields, clock, iso_fields};
 
 /// The two ways to write numbers and dates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Convention {
+pub enum Locale {
     /// A decimal point, and the month before the day.
     American,
     /// A decimal comma, and the day before the month.
@@ -17,65 +17,64 @@ pub enum Convention {
 
 /// What is known of a column's convention.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Habit {
+pub enum ColumnLocale {
     /// A point is taken for a decimal point. Any other value must mean one thing only.
     #[default]
     Presumed,
     /// A value must mean the same in both conventions.
-    Open,
+    Undecided,
     /// It is this one.
-    Known(Convention),
+    Known(Locale),
     /// Values are as programs write them: numbers have a point and no other mark, and dates start with the year.
     Plain,
 }
 
-impl Habit {
+impl ColumnLocale {
     pub(crate) fn has_point(self) -> bool {
-        matches!(self, Self::Presumed | Self::Plain | Self::Known(Convention::American))
+        matches!(self, Self::Presumed | Self::Plain | Self::Known(Locale::American))
     }
 
     /// The value of the number `text`, by `parse`, which knows only plain numbers.
     pub(crate) fn number<V: PartialEq>(self, text: &[u8], parse: impl Fn(&[u8]) -> Option<V>) -> Option<V> {
-        let read = |convention| parse(&plain_number(text, convention)?);
+        let read = |locale| parse(&plain_number(text, locale)?);
         match self {
             Self::Plain => parse(text),
-            Self::Known(convention) => read(convention),
-            Self::Presumed if !text.contains(&b',') => read(Convention::American),
-            Self::Presumed => read(Convention::American).filter(|_| read(Convention::European).is_none()),
-            Self::Open if !text.iter().any(u8::is_ascii_digit) => read(Convention::American),
-            Self::Open => read(Convention::American).filter(|value| read(Convention::European).as_ref() == Some(value)),
+            Self::Known(locale) => read(locale),
+            Self::Presumed if !text.contains(&b',') => read(Locale::American),
+            Self::Presumed => read(Locale::American).filter(|_| read(Locale::European).is_none()),
+            Self::Undecided if !text.iter().any(u8::is_ascii_digit) => read(Locale::American),
+            Self::Undecided => read(Locale::American).filter(|value| read(Locale::European).as_ref() == Some(value)),
         }
     }
 
     pub(crate) fn time(self, text: &[u8]) -> Option<Fields> {
         match self {
             Self::Plain => iso_fields(text),
-            Self::Known(convention) => time_fields(text, convention),
-            _ => time_fields(text, Convention::American)
-                .filter(|it| time_fields(text, Convention::European) == Some(*it)),
+            Self::Known(locale) => time_fields(text, locale),
+            _ => time_fields(text, Locale::American).filter(|it| time_fields(text, Locale::European) == Some(*it)),
         }
     }
 }
 
 /// What one value says of its column's convention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Leaning {
+pub enum LocaleEvidence {
     /// It is no such value in either.
     Neither,
     /// It means the same in both.
     Either,
     /// It is a value in this one alone.
-    Only(Convention),
+    Only(Locale),
     /// It means one thing in one, and another in the other.
     Ambiguous,
 }
 
-impl Leaning {
-    fn of<V: PartialEq>(read: impl Fn(Convention) -> Option<V>) -> Self {
-        match (read(Convention::American), read(Convention::European)) {
+impl LocaleEvidence {
+    fn of<V: PartialEq>(read: impl Fn(Locale) -> Option<V>) -> Self {
+        match (read(Locale::American), read(Locale::European)) {
             (None, None) => Self::Neither,
-            (Some(_), None) => Self::Only(Convention::American),
-            (None, Some(_)) => Self::Only(Convention::European),
+            (Some(_), None) => Self::Only(Locale::American),
+            (None, Some(_)) => Self::Only(Locale::European),
             (one, other) if one == other => Self::Either,
             _ => Self::Ambiguous,
         }
@@ -83,23 +82,23 @@ impl Leaning {
 
     /// Of `text` as a number.
     pub fn of_number(text: &[u8]) -> Self {
-        Self::of(|convention| spelled_number(text, convention).map(f64::to_bits))
+        Self::of(|locale| spelled_number(text, locale).map(f64::to_bits))
     }
 
     /// Of `text` as a date or timestamp.
     pub fn of_time(text: &[u8]) -> Self {
-        Self::of(|convention| time_fields(text, convention))
+        Self::of(|locale| time_fields(text, locale))
     }
 
     /// The convention that it proves.
-    pub fn proof(self) -> Option<Convention> {
-        if let Self::Only(convention) = self { Some(convention) } else { None }
+    pub fn proof(self) -> Option<Locale> {
+        if let Self::Only(locale) = self { Some(locale) } else { None }
     }
 }
 
-/// The number that `text` is in a `convention`.
-pub fn spelled_number(text: &[u8], convention: Convention) -> Option<f64> {
-    crate::parse_float(&plain_number(text, convention)?)
+/// The number that `text` is in a `locale`.
+pub fn spelled_number(text: &[u8], locale: Locale) -> Option<f64> {
+    crate::parse_float(&plain_number(text, locale)?)
 }
 
 /// Whether digits are a code that a number would not preserve, such as `0042` or a telephone number.
@@ -113,8 +112,8 @@ pub fn is_code(text: &[u8]) -> bool {
 }
 
 /// `text` with a decimal point, and no marks between its thousands. They must be in their places.
-fn plain_number(text: &[u8], convention: Convention) -> Option<Cow<'_, [u8]>> {
-    let (point, group) = if convention == Convention::American { (b'.', ",") } else { (b',', ".") };
+fn plain_number(text: &[u8], locale: Locale) -> Option<Cow<'_, [u8]>> {
+    let (point, group) = if locale == Locale::American { (b'.', ",") } else { (b',', ".") };
     if text.iter().all(|&byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte) || (byte, point) == (b'.', b'.')) {
         return Some(Cow::Borrowed(text));
     }
@@ -141,10 +140,10 @@ fn plain_number(text: &[u8], convention: Convention) -> Option<Cow<'_, [u8]>> {
 }
 
 /// The wall-clock time in `text`, and its offset if it states one. A year has four digits.
-fn time_fields(text: &[u8], convention: Convention) -> Option<Fields> {
+fn time_fields(text: &[u8], locale: Locale) -> Option<Fields> {
     iso_fields(text).or_else(|| {
         let mut text = Cursor(text);
-        let date = date(&mut text, convention)?;
+        let date = date(&mut text, locale)?;
         if text.0.is_empty() {
             return Some((date.into(), None));
         }
@@ -152,7 +151,7 @@ fn time_fields(text: &[u8], convention: Convention) -> Option<Fields> {
     })
 }
 
-fn date(text: &mut Cursor, convention: Convention) -> Option<NaiveDate> {
+fn date(text: &mut Cursor, locale: Locale) -> Option<NaiveDate> {
     let gap = |text: &mut Cursor| text.run(|byte| b" ,.-/".contains(byte)).len();
     let word = |text: &mut Cursor| str::from_utf8(text.run(u8::is_ascii_alphabetic)).map(str::to_owned).ok();
     let named_month = |name: String| {
@@ -191,7 +190,7 @@ fn date(text: &mut Cursor, convention: Convention) -> Option<NaiveDate> {
                     let second = text.number(1, 2).filter(|_| separator != b' ')?;
                     text.take(&[separator])?;
                     text.take(b" ");
-                    let is_day_first = convention == Convention::European;
+                    let is_day_first = locale == Locale::European;
                     let (month, day) = if is_day_first { (second, first) } else { (first, second) };
                     (text.number(4, 4)?, month, day)
                 }

@@ -209,7 +209,7 @@ fn spaces_around_a_cell_are_padding_only_in_a_padded_layout() {
 
 #[test]
 fn a_spelling_shows_its_convention_or_is_ambiguous() {
-    use {Convention::*, Leaning::*};
+    use {Locale::*, LocaleEvidence::*};
     let numbers = [
         ("1,234.5", Only(American)),
         ("12,34,567", Only(American)),
@@ -222,7 +222,7 @@ fn a_spelling_shows_its_convention_or_is_ambiguous() {
         ("1,23,4", Neither),
         ("1.2.3", Neither),
     ];
-    numbers.iter().for_each(|(text, want)| assert_eq!(Leaning::of_number(text.as_bytes()), *want, "{text}"));
+    numbers.iter().for_each(|(text, want)| assert_eq!(LocaleEvidence::of_number(text.as_bytes()), *want, "{text}"));
     let times = [
         ("14/03/2025", Only(European)),
         ("3-14-2025 1:05 PM", Only(American)),
@@ -235,7 +235,7 @@ fn a_spelling_shows_its_convention_or_is_ambiguous() {
         ("1/2/25", Neither),
         ("14/03/2025 13:00 PM", Neither),
     ];
-    times.iter().for_each(|(text, want)| assert_eq!(Leaning::of_time(text.as_bytes()), *want, "{text}"));
+    times.iter().for_each(|(text, want)| assert_eq!(LocaleEvidence::of_time(text.as_bytes()), *want, "{text}"));
 }
 
 #[test]
@@ -250,7 +250,7 @@ fn broken_nested_json_costs_its_own_row() {
     let numbers = lists.values().as_struct().column(0).as_primitive::<arrow_array::types::Int32Type>();
     assert_eq!(numbers.iter().collect::<Vec<_>>(), [Some(1), None, Some(5), None, None]);
     assert_eq!((&lists.offsets()[..], found.misfits), (&[0, 2, 2, 2, 4, 5, 5][..], vec![1, 3, 4, 5]));
-    assert_eq!(found.stranger.as_deref(), Some("x"));
+    assert_eq!(found.unknown_key.as_deref(), Some("x"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use arrow_array::timezone::Tz;
 use chrono::format::{Parsed, StrftimeItems};
 use chrono::{Datelike, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, Offset, TimeDelta, TimeZone};
 
-use crate::Habit;
+use crate::ColumnLocale;
 use crate::number::leading_digits;
 
 const MICROS: i64 = 1_000_000;
@@ -53,8 +53,8 @@ impl<'a> TimeParser<'a> {
     }
 
     /// The instant in a cell, which may be spelled in any usual way if there is no format.
-    pub(crate) fn parse_cell(&self, text: &[u8], habit: Habit) -> Option<i64> {
-        cell_fields(text, self.format, habit).map(|fields| self.instant(fields))
+    pub(crate) fn parse_cell(&self, text: &[u8], column_locale: ColumnLocale) -> Option<i64> {
+        cell_fields(text, self.format, column_locale).map(|fields| self.instant(fields))
     }
 
     fn instant(&self, (local, offset): Fields) -> i64 {
@@ -148,8 +148,8 @@ pub(crate) fn usual_date(text: &[u8]) -> Option<i32> {
     Some((365 * year + year / 4 - year / 100 + year / 400 + FROM_MARCH[month] + day) as i32 - DAYS_FROM_YEAR_MINUS_400)
 }
 
-pub(crate) fn cell_fields(text: &[u8], format: Option<&str>, habit: Habit) -> Option<Fields> {
-    if format.is_some() { fields(text, format) } else { habit.time(text) }
+pub(crate) fn cell_fields(text: &[u8], format: Option<&str>, column_locale: ColumnLocale) -> Option<Fields> {
+    if format.is_some() { fields(text, format) } else { column_locale.time(text) }
 }
 
 pub(crate) fn day_of((local, _): Fields) -> Option<i32> {

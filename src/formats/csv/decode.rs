@@ -4,13 +4,13 @@ use std::io::Read;
 use std::sync::Arc;
 
 use datafusion::arrow::array::StringViewArray;
-use weir_decode::{Convention, Decoded, Dialect, Habit, Layout, Width, count_lines};
+use weir_decode::{ColumnLocale, Decoded, Dialect, Layout, Locale, Width, count_lines};
 
 use super::header::{Head, Judge};
 use super::record::{records, text_columns};
 use crate::Result;
 use crate::formats::lines::blocks::{REREAD_BLOCK_BYTES, after_preamble, in_blocks};
-use crate::formats::lines::locale::{Votes, number_leaning};
+use crate::formats::lines::locale::{Votes, number_evidence};
 use crate::formats::{Block, Decoder, Part};
 
 /// How much of an input's start shows how its numbers are written.
@@ -28,7 +28,7 @@ impl Decoder {
                 block.decoded = self.csv.decode(&bytes[..consumed], &self.usual_layout(), part.is_last)?;
                 return Ok(block);
             };
-            block.surprise = self.unknown_name(bytes, &head);
+            block.schema_drift = self.unknown_name(bytes, &head);
             block.layout = Some(Arc::new(self.layout(&head, &bytes[head.body..], part)));
             body = head.body;
             skipped = head.skipped;
@@ -37,14 +37,18 @@ impl Decoder {
         let is_start = layout.is_none();
         let Some(layout) = block.layout.clone() else { return Ok(block) };
         block.decoded =
-            self.by_convention(&layout.habits, layout.syntax.delimiter, |habits| match habits == layout.habits {
-                true => Ok(self.csv.decode(&bytes[body..], &layout, part.is_last)?),
-                false => Ok(self.csv.decode(
-                    &bytes[body..],
-                    &Layout { habits: habits.to_vec(), ..(*layout).clone() },
-                    part.is_last,
-                )?),
-            })?;
+            self.decode_by_locale(
+                &layout.column_locales,
+                layout.syntax.delimiter,
+                |column_locales| match column_locales == layout.column_locales {
+                    true => Ok(self.csv.decode(&bytes[body..], &layout, part.is_last)?),
+                    false => Ok(self.csv.decode(
+                        &bytes[body..],
+                        &Layout { column_locales: column_locales.to_vec(), ..(*layout).clone() },
+                        part.is_last,
+                    )?),
+                },
+            )?;
         block.decoded.shift(body, count_lines(&bytes[..body]));
         block.decoded.skipped += skipped;
         self.mind_totals(bytes, &layout, &mut block, part, is_start)?;
@@ -69,7 +73,7 @@ impl Decoder {
     }
 
     fn layout(&self, head: &Head, body: &[u8], part: Part) -> Layout {
-        let numbers = self.number_habits(head, &body[..body.len().min(NUMBER_SAMPLE_BYTES)], part);
+        let numbers = self.number_locales(head, &body[..body.len().min(NUMBER_SAMPLE_BYTES)], part);
         Layout {
             syntax: head.syntax,
             is_padded: head.is_padded,
@@ -78,45 +82,44 @@ impl Decoder {
             width: self.width(head),
             rule: self.format.width,
             cells: self.columns.iter().map(|&column| head.place(column)).collect(),
-            habits: self.columns.iter().map(|&column| numbers[column]).collect(),
+            column_locales: self.columns.iter().map(|&column| numbers[column]).collect(),
         }
     }
 
     /// For each stored column, how its numbers are written: as its first values show, or else those beside it.
-    fn number_habits(&self, head: &Head, sample: &[u8], part: Part) -> Vec<Habit> {
+    fn number_locales(&self, head: &Head, sample: &[u8], part: Part) -> Vec<ColumnLocale> {
         if self.format.notation.dialect != Dialect::Weir && self.format.notation.decimal.is_none() {
-            return vec![Habit::Plain; self.stored.len()];
+            return vec![ColumnLocale::Plain; self.stored.len()];
         }
         let (delimiter, is_numeric) =
             (head.syntax.delimiter, |column: usize| self.stored[column].data_type().is_numeric());
-        let each = |habit: &dyn Fn(usize) -> Habit| {
+        let each = |column_locale: &dyn Fn(usize) -> ColumnLocale| {
             (0..self.stored.len())
-                .map(|column| if is_numeric(column) { habit(column) } else { Habit::Presumed })
+                .map(|column| if is_numeric(column) { column_locale(column) } else { ColumnLocale::Presumed })
                 .collect()
         };
         // Those who separate cells by semicolons mostly do so because their numbers have commas.
         let is_open = delimiter == b';' && head.syntax.quoted && !part.is_own;
         let may_have_commas = head.syntax.quoted && sample.contains(if delimiter == b',' { &b'"' } else { &b',' });
         match self.format.notation.decimal {
-            Some(convention) => return each(&|_| Habit::Known(convention)),
+            Some(locale) => return each(&|_| ColumnLocale::Known(locale)),
             None if !is_open && !may_have_commas || !(0..self.stored.len()).any(is_numeric) => {
-                return each(&|_| Habit::Presumed);
+                return each(&|_| ColumnLocale::Presumed);
             }
             None => {}
         }
         let (columns, _) = text_columns(sample, head.syntax, self.width(head), self.format.width, false);
         let votes = |column: usize| {
             let cells = head.place(column).and_then(|place| columns.get(place)).filter(|_| is_numeric(column));
-            cells.into_iter().flatten().flatten().map(|cell| number_leaning(cell, delimiter)).collect::<Votes>()
+            cells.into_iter().flatten().flatten().map(|cell| number_evidence(cell, delimiter)).collect::<Votes>()
         };
         let own: Vec<_> = (0..self.stored.len()).map(|column| votes(column).winner()).collect();
-        let (has_points, has_commas) =
-            (own.contains(&Some(Convention::American)), own.contains(&Some(Convention::European)));
+        let (has_points, has_commas) = (own.contains(&Some(Locale::American)), own.contains(&Some(Locale::European)));
         each(&|column| match own[column] {
-            Some(Convention::European) => Habit::Known(Convention::European),
-            None if has_commas && !has_points && delimiter != b',' => Habit::Known(Convention::European),
-            None if (has_commas && delimiter != b',') || (is_open && !has_points) => Habit::Open,
-            _ => Habit::Presumed,
+            Some(Locale::European) => ColumnLocale::Known(Locale::European),
+            None if has_commas && !has_points && delimiter != b',' => ColumnLocale::Known(Locale::European),
+            None if (has_commas && delimiter != b',') || (is_open && !has_points) => ColumnLocale::Undecided,
+            _ => ColumnLocale::Presumed,
         })
     }
 

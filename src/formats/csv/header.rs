@@ -1,7 +1,7 @@
 //! The start of a delimited input whose columns are known: its delimiter, notes, header and row of units.
 
 use datafusion::arrow::datatypes::{FieldRef, Fields};
-use weir_decode::{Blanks, LIVE_LINE_LIMIT, Syntax, Width, count_lines};
+use weir_decode::{Blanks, MAX_LIVE_RECORD_LINES, Syntax, Width, count_lines};
 
 use super::record::{HEAD_RECORDS, NOTES_LIKE_ROWS, Record, records, stated_delimiter};
 use crate::formats::lines::blocks::after_preamble;
@@ -93,7 +93,7 @@ impl Judge<'_> {
         let stated = stated_delimiter(bytes, head.body).filter(|_| self.format.syntax.quoted);
         let start = stated.map_or(head.body, |(_, next)| next);
         let (syntax, found) = self.choose_syntax(bytes, start, stated.map(|(delimiter, _)| delimiter));
-        let is_overdue = part.is_last || count_lines(&bytes[..bytes.len().min(1 << 16)]) >= LIVE_LINE_LIMIT;
+        let is_overdue = part.is_last || count_lines(&bytes[..bytes.len().min(1 << 16)]) >= MAX_LIVE_RECORD_LINES;
         head.syntax = syntax;
         head.body = start;
         let (header, by_name) = match self.find(&found) {

@@ -1,7 +1,7 @@
 //! The columns of delimited text that declares none, and whether its first row names them.
 
 use datafusion::arrow::array::{Array, StringViewArray};
-use weir_decode::{Convention, Syntax, Width};
+use weir_decode::{Locale, Syntax, Width};
 
 use super::record::{Record, text_columns};
 use super::sniff;
@@ -165,12 +165,12 @@ impl DelimitedSampler {
         {
             columns.pop();
         }
-        let mut conventions = columns.iter().filter(|it| it.is_typed()).filter_map(|it| it.number_votes.winner());
-        let convention = notation.decimal.or(conventions.next().filter(|&one| conventions.all(|other| other == one)));
+        let mut locales = columns.iter().filter(|it| it.is_typed()).filter_map(|it| it.number_votes.winner());
+        let locale = notation.decimal.or(locales.next().filter(|&one| locales.all(|other| other == one)));
         let has_points = syntax.delimiter == b','
             && notation.decimal.is_none()
-            && columns.iter().any(|it| it.is_typed() && it.number_votes.winner() == Some(Convention::American));
-        columns.iter_mut().for_each(|tally| tally.settle(convention, has_points));
+            && columns.iter().any(|it| it.is_typed() && it.number_votes.winner() == Some(Locale::American));
+        columns.iter_mut().for_each(|tally| tally.settle(locale, has_points));
         let is_doubtful = self.files.is_empty() && self.format.header.is_none() && !columns.iter().any(Tally::is_typed);
         self.files.push((syntax, is_header.then_some(columns.len())));
         if is_header {

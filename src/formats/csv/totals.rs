@@ -7,7 +7,7 @@ use std::io::Read;
 
 use datafusion::arrow::array::StringViewArray;
 use parking_lot::Mutex;
-use weir_decode::{BadRecord, Convention, Decoded, Fault, Layout, Span, Syntax, spelled_number};
+use weir_decode::{BadRecord, Decoded, Fault, Layout, Locale, Span, Syntax, spelled_number};
 
 use super::record::{Record, record_of};
 use crate::Result;
@@ -102,7 +102,7 @@ impl Footer {
 pub struct Sums(Vec<[f64; 2]>);
 
 fn readings(cell: &str) -> [Option<f64>; 2] {
-    [Convention::American, Convention::European].map(|convention| spelled_number(cell.trim().as_bytes(), convention))
+    [Locale::American, Locale::European].map(|locale| spelled_number(cell.trim().as_bytes(), locale))
 }
 
 impl Sums {
@@ -229,7 +229,7 @@ impl Decoder {
 
     /// Warns of a row among `rows` that is labelled as a total or a subtotal.
     fn mind_subtotals(&self, bytes: &[u8], rows: &[Span], syntax: Syntax, name: &str) {
-        if self.doubted.get().is_some() {
+        if self.warning.get().is_some() {
             return;
         }
         let starts_like_total = |line: &&[u8]| {

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use weir_decode::{Cells, Habit, JsonCells, Layout, Quoting, Syntax, count_lines, line_at, scan_json};
+use weir_decode::{Cells, ColumnLocale, JsonCells, Layout, Quoting, Syntax, count_lines, line_at, scan_json};
 
 use super::Json;
 use crate::Result;
@@ -59,32 +59,33 @@ impl Decoder {
     fn decode_json_lines(&self, bytes: &[u8], layout: Arc<Layout>) -> Result<Block> {
         self.has_json.store(true, Relaxed);
         let quoting = Some(Quoting::json(bytes));
-        let mut surprise = None;
-        let decoded = self.by_convention(&vec![Habit::Presumed; self.wanted.len()], b',', |habits| {
-            let JsonCells { mut decoded, cells, nested, seen, mut stranger } =
-                scan_json(bytes, &self.wanted_keys, self.known.as_ref());
-            for (column, nested) in nested.into_iter().enumerate() {
-                if let Some(nested) = nested {
-                    if self.format.notation.is_guessed {
-                        stranger = stranger.or(nested.stranger);
+        let mut schema_drift = None;
+        let decoded =
+            self.decode_by_locale(&vec![ColumnLocale::Presumed; self.wanted.len()], b',', |column_locales| {
+                let JsonCells { mut decoded, cells, nested, seen, mut unknown_key } =
+                    scan_json(bytes, &self.wanted_keys, self.known.as_ref());
+                for (column, nested) in nested.into_iter().enumerate() {
+                    if let Some(nested) = nested {
+                        if self.format.notation.is_guessed {
+                            unknown_key = unknown_key.or(nested.unknown_key);
+                        }
+                        decoded.columns.push(nested.array);
+                        continue;
                     }
-                    decoded.columns.push(nested.array);
-                    continue;
+                    let mut cells = Cells::new(bytes, &cells[column], quoting);
+                    cells.column_locale = column_locales[column];
+                    decoded.push_column(&cells, &flat(self.wanted[column].data_type()), &self.format.notation)?;
                 }
-                let mut cells = Cells::new(bytes, &cells[column], quoting);
-                cells.habit = habits[column];
-                decoded.push_column(&cells, &flat(self.wanted[column].data_type()), &self.format.notation)?;
-            }
-            decoded.drop_bad_rows()?;
-            for (flag, is_seen) in self.seen.iter().zip(seen) {
-                if is_seen {
-                    flag.store(true, Relaxed);
+                decoded.drop_bad_rows()?;
+                for (flag, is_seen) in self.seen.iter().zip(seen) {
+                    if is_seen {
+                        flag.store(true, Relaxed);
+                    }
                 }
-            }
-            surprise = stranger.map(|key| format!("it has a key `{key}`"));
-            Ok(decoded)
-        })?;
-        Ok(Block { decoded, layout: Some(layout), notices: Vec::new(), surprise })
+                schema_drift = unknown_key.map(|key| format!("it has a key `{key}`"));
+                Ok(decoded)
+            })?;
+        Ok(Block { decoded, layout: Some(layout), notices: Vec::new(), schema_drift })
     }
 
     pub(super) fn visit_json_values(&self, text: impl Read, columns: &[usize], visit: &mut ValueVisitor) {

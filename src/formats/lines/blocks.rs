@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use weir_decode::{RECORD_LIMIT, line_at};
+use weir_decode::{MAX_RECORD_BYTES, line_at};
 
 /// How much is read at once when a file is read a second time, to answer a question that one block has raised.
 pub const REREAD_BLOCK_BYTES: usize = 128 << 10;
@@ -26,7 +26,7 @@ pub fn in_blocks(
     mut take: impl FnMut(&[u8], bool) -> Option<usize>,
 ) -> io::Result<bool> {
     let mut block = Vec::new();
-    while block.len() <= RECORD_LIMIT {
+    while block.len() <= MAX_RECORD_BYTES {
         let wanted = size.max(block.len());
         block.reserve(wanted + 1);
         let is_last = text.by_ref().take(wanted as u64).read_to_end(&mut block)? < wanted;

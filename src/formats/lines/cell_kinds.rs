@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use datafusion::arrow::datatypes::DataType;
-use weir_decode::{Leaning, Notation, is_null_number, is_time};
+use weir_decode::{LocaleEvidence, Notation, is_null_number, is_time};
 
 const UNITS: &str = "mg g kg t lb lbs oz mm cm m km mi ft in ml l ns us ms s sec min h hr hrs days years pcs units \
     count eur usd gbp chf jpy c f k v a w kw kwh wh mwh hz pa hpa kpa bar psi ppm mph rpm db b kb mb gb deg rad lux";
@@ -21,14 +21,14 @@ pub fn is_null(cell: &str, notation: &Notation) -> bool {
 }
 
 pub fn is_number(cell: &str) -> bool {
-    Leaning::of_number(cell.as_bytes()) != Leaning::Neither
+    LocaleEvidence::of_number(cell.as_bytes()) != LocaleEvidence::Neither
 }
 
 /// Whether a cell is a number or a date, in any spelling.
 pub fn is_value(cell: &str, notation: &Notation) -> bool {
     let mut formats = [&notation.date_format, &notation.timestamp_format].into_iter().flatten();
     is_number(cell)
-        || Leaning::of_time(cell.as_bytes()) != Leaning::Neither
+        || LocaleEvidence::of_time(cell.as_bytes()) != LocaleEvidence::Neither
         || formats.any(|format| is_time(cell.as_bytes(), Some(format)))
 }
 

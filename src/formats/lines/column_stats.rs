@@ -5,11 +5,11 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field};
 use serde_json::Value;
 use weir_decode::{
-    Convention, Dialect, EXACT_DIGITS, Leaning, Notation, is_code, is_time, parse_date, parse_float, spelled_number,
+    Dialect, EXACT_DIGITS, Locale, LocaleEvidence, Notation, is_code, is_time, parse_date, parse_float, spelled_number,
 };
 
 use super::cell_kinds::{is_null, is_placeholder, is_unit};
-use super::locale::{Votes, number_leaning};
+use super::locale::{Votes, number_evidence};
 use crate::types::timestamp;
 
 /// After this many words, and few values among them, a column is text whatever follows.
@@ -140,7 +140,7 @@ impl Tally {
             [b'.', fraction @ ..]
                 if whole > 0 && fraction.len() != 3 && !is_code(bytes) && fraction.iter().all(u8::is_ascii_digit) =>
             {
-                self.number_votes.add(Leaning::Only(Convention::American));
+                self.number_votes.add(LocaleEvidence::Only(Locale::American));
                 (self.numbers, self.has_fraction[0]) = (self.numbers + 1, true);
             }
             _ if cell.eq_ignore_ascii_case("true") || cell.eq_ignore_ascii_case("false") => self.booleans += 1,
@@ -155,19 +155,19 @@ impl Tally {
     }
 
     fn add_time(&mut self, cell: &str) -> bool {
-        let leaning = match cell.len() {
-            ..8 => Leaning::Neither,
-            _ if is_time(cell.as_bytes(), None) => Leaning::Either,
-            _ if cell.bytes().all(|byte| byte.is_ascii_digit()) => Leaning::Neither,
-            _ => Leaning::of_time(cell.as_bytes()),
+        let evidence = match cell.len() {
+            ..8 => LocaleEvidence::Neither,
+            _ if is_time(cell.as_bytes(), None) => LocaleEvidence::Either,
+            _ if cell.bytes().all(|byte| byte.is_ascii_digit()) => LocaleEvidence::Neither,
+            _ => LocaleEvidence::of_time(cell.as_bytes()),
         };
-        if leaning != Leaning::Neither {
-            self.time_votes.add(leaning);
+        if evidence != LocaleEvidence::Neither {
+            self.time_votes.add(evidence);
             self.has_clock |= cell.contains(':') || (cell.len() > 10 && parse_date(cell.as_bytes(), None).is_some());
             (self.times, self.has_ambiguous_time) =
-                (self.times + 1, self.has_ambiguous_time || leaning == Leaning::Ambiguous);
+                (self.times + 1, self.has_ambiguous_time || evidence == LocaleEvidence::Ambiguous);
         }
-        leaning != Leaning::Neither
+        evidence != LocaleEvidence::Neither
     }
 
     fn add_number(&mut self, cell: &str) -> bool {
@@ -175,18 +175,17 @@ impl Tally {
         let has_only = |mark: char, least: usize| {
             cell.matches(mark).count() >= least && cell.chars().all(|it| it == mark || it.is_ascii_digit())
         };
-        let leaning = Leaning::of_number(cell.as_bytes());
-        if leaning == Leaning::Neither || has_only(' ', 2) || has_only('.', 3) {
+        let evidence = LocaleEvidence::of_number(cell.as_bytes());
+        if evidence == LocaleEvidence::Neither || has_only(' ', 2) || has_only('.', 3) {
             return false;
         }
-        for (convention, point) in [(Convention::American, '.'), (Convention::European, ',')] {
+        for (locale, point) in [(Locale::American, '.'), (Locale::European, ',')] {
             let is_whole = !cell.contains(|letter: char| letter == point || letter.is_ascii_alphabetic());
-            self.has_fraction[convention as usize] |=
-                !is_whole && spelled_number(cell.as_bytes(), convention).is_some();
+            self.has_fraction[locale as usize] |= !is_whole && spelled_number(cell.as_bytes(), locale).is_some();
         }
-        self.has_ambiguous_comma |= leaning == Leaning::Ambiguous && cell.contains(',');
-        self.number_votes.add(number_leaning(cell, self.delimiter));
-        if leaning == Leaning::Only(Convention::European) {
+        self.has_ambiguous_comma |= evidence == LocaleEvidence::Ambiguous && cell.contains(',');
+        self.number_votes.add(number_evidence(cell, self.delimiter));
+        if evidence == LocaleEvidence::Only(Locale::European) {
             self.comma_number.get_or_insert_with(|| cell.to_owned());
         }
         *if is_code(cell.as_bytes()) { &mut self.codes } else { &mut self.numbers } += 1;
@@ -231,16 +230,16 @@ impl Tally {
         }
     }
 
-    /// Settles whether its numbers are whole, in the `convention` of their file.
+    /// Settles whether its numbers are whole, in the `locale` of their file.
     /// Where `has_points`, as a column does if most of its numbers do, one with a decimal comma is no number.
-    pub fn settle(&mut self, convention: Option<Convention>, has_points: bool) {
-        if has_points || self.number_votes.winner() == Some(Convention::American) {
-            let others = self.number_votes.strike(Convention::European).min(self.numbers);
+    pub fn settle(&mut self, locale: Option<Locale>, has_points: bool) {
+        if has_points || self.number_votes.winner() == Some(Locale::American) {
+            let others = self.number_votes.strike(Locale::European).min(self.numbers);
             (self.numbers, self.words) = (self.numbers - others, self.words + others);
             self.first_word = self.first_word.take().or(self.comma_number.take());
         }
-        let has_fraction = match self.number_votes.winner().or(convention) {
-            Some(convention) => self.has_fraction[convention as usize],
+        let has_fraction = match self.number_votes.winner().or(locale) {
+            Some(locale) => self.has_fraction[locale as usize],
             None => self.has_fraction[0] || self.has_ambiguous_comma,
         };
         self.has_fraction = [has_fraction; 2];

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field};
-use weir_decode::Convention;
+use weir_decode::Locale;
 
 use super::blocks::in_blocks;
 use super::column_stats::{Members, Tally};
@@ -45,7 +45,7 @@ pub enum Remark {
     /// The column is text that a person reads as amounts or dates, such as this value.
     Lookalike(String),
     /// The order of day and month, if any value shows it.
-    DateOrder(Option<Convention>),
+    DateOrder(Option<Locale>),
 }
 
 /// The result of inference.
@@ -123,8 +123,8 @@ impl Inference {
         for (index, (name, stats)) in columns.iter().enumerate() {
             let data_type = stats.data_type(zone, is_lenient);
             if data_type.is_numeric() {
-                has_decimal_commas |= stats.number_votes.of(Convention::European) > 0;
-                has_decimal_points |= stats.number_votes.of(Convention::American) > 0;
+                has_decimal_commas |= stats.number_votes.of(Locale::European) > 0;
+                has_decimal_points |= stats.number_votes.of(Locale::American) > 0;
             }
             if stats.is_blank() {
                 format.blank_columns.push(index);
@@ -135,7 +135,7 @@ impl Inference {
             fields.push(Field::new(name, data_type, true));
         }
         if may_have_decimal_commas && has_decimal_commas && !has_decimal_points {
-            format.notation.decimal.get_or_insert(Convention::European);
+            format.notation.decimal.get_or_insert(Locale::European);
         }
         Inferred { fields, format, remarks }
     }

@@ -3,7 +3,7 @@
 use datafusion::arrow::array::AsArray;
 use datafusion::arrow::datatypes::{DataType, Fields};
 use serde_json::{Map, Value};
-use weir_decode::{BadRecord, Decoded, Dialect, Fault, Nested, convert_json};
+use weir_decode::{BadRecord, Decoded, Dialect, Fault, NestedColumn, convert_json};
 
 use super::Nesting;
 use crate::Result;
@@ -12,10 +12,10 @@ use crate::formats::FormatOptions;
 /// Turns the nested columns among `fields` that were decoded as text into their own types.
 /// Where those were guessed, tells of a key that they lack.
 pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &FormatOptions) -> Result<Option<String>> {
-    let (bad_before, mut stranger) = (decoded.bad.len(), None);
+    let (bad_before, mut unknown_key) = (decoded.bad.len(), None);
     for (column, field) in fields.iter().enumerate().filter(|(_, field)| field.data_type().is_nested()) {
         let Some(texts) = decoded.columns[column].as_string_view_opt().cloned() else { continue };
-        let Nested { array, misfits, stranger: unknown } = match format.lines().nesting {
+        let NestedColumn { array, misfits, unknown_key: unknown } = match format.lines().nesting {
             Nesting::Separators => {
                 let separators = hive_separators(format);
                 let json: Vec<_> = texts
@@ -26,7 +26,7 @@ pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &FormatOpti
             }
             Nesting::Json => convert_json(texts.iter(), field.data_type())?,
         };
-        stranger = stranger.or(unknown.filter(|_| format.notation.is_guessed));
+        unknown_key = unknown_key.or(unknown.filter(|_| format.notation.is_guessed));
         decoded.columns[column] = array;
         if format.notation.is_lenient {
             let first = misfits.first().map(|&row| Fault::Misfit { column, value: texts.value(row).into() });
@@ -41,7 +41,7 @@ pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &FormatOpti
     if decoded.bad.len() > bad_before {
         decoded.drop_bad_rows()?;
     }
-    Ok(stranger.map(|key| format!("it has a key `{key}`")))
+    Ok(unknown_key.map(|key| format!("it has a key `{key}`")))
 }
 
 /// The separator for each level of nesting.

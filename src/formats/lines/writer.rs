@@ -6,7 +6,7 @@ use datafusion::arrow::array::timezone::Tz;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
 use datafusion::arrow::datatypes::{DataType, SchemaRef, TimeUnit, TimestampMicrosecondType};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions as DisplayOptions};
-use weir_decode::{Convention, Dialect, Notation, Syntax};
+use weir_decode::{Dialect, Locale, Notation, Syntax};
 
 use super::dialect::{holds_binary, to_base64};
 use super::nested::join;
@@ -82,7 +82,7 @@ impl TextWriter {
             DataType::Timestamp(..) if timestamp_format.is_some() => {
                 formatted(array, DisplayOptions::new().with_timestamp_format(timestamp_format))?
             }
-            number if number.is_numeric() && *decimal == Some(Convention::European) => {
+            number if number.is_numeric() && *decimal == Some(Locale::European) => {
                 let texts = cell_text(array)?.into_iter().map(|text| text.map(|text| text.replace('.', ",")));
                 Arc::new(texts.collect::<StringViewArray>())
             }

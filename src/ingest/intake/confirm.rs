@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use weir_decode::RECORD_LIMIT;
+use weir_decode::MAX_RECORD_BYTES;
 
 use super::{Intake, Received, Work, input_of, whole_lines};
 use crate::Result;
@@ -78,7 +78,7 @@ impl<W: Work> Intake<W> {
                 let joined = received.chunk.with_bytes(join);
                 let (is_unfinished, joined) = joined.map_err(|error| unreadable(&input.name, error))?;
                 received.setting.layout = input.layout.clone();
-                if is_unfinished && joined.len() <= RECORD_LIMIT {
+                if is_unfinished && joined.len() <= MAX_RECORD_BYTES {
                     let mut decoded = self.decoder.nothing(&received.setting)?;
                     decoded.read.rest = joined;
                     decoded
@@ -119,7 +119,7 @@ impl<W: Work> Intake<W> {
     pub(super) fn deliver(&mut self, received: Received, decoded: Decoded<W::Output>) -> Result<Item<W::Output>> {
         let Received { input: id, chunk, setting, at, bytes, .. } = received;
         let Decoded { mut read, output } = decoded;
-        if read.rest.len() > RECORD_LIMIT {
+        if read.rest.len() > MAX_RECORD_BYTES {
             let mut reason = String::new();
             let way_out = self.reader.decoder.explain(&weir_decode::Fault::TooLong, &mut reason);
             self.drop_unfinished(id, &mut read, &reason, way_out)?;
@@ -141,7 +141,7 @@ impl<W: Work> Intake<W> {
             bad.reject.line = bad.reject.line.map(|line| first_line + line);
             bad.reject.is_provisional = self.is_finishing;
         }
-        let Read { batch, spans, bad, bad_values, surprise, rest, layout, lines, skipped, .. } = read;
+        let Read { batch, spans, bad, bad_values, schema_drift, rest, layout, lines, skipped, .. } = read;
         self.rows += spans.len() as u64;
         input.count += (spans.len() + bad.len()) as u64;
         input.carry = rest;
@@ -157,7 +157,7 @@ impl<W: Work> Intake<W> {
             bad,
             bad_values,
             skipped,
-            surprise,
+            schema_drift,
             bytes,
             count,
             received: at,

@@ -62,7 +62,7 @@ pub struct Feed {
     next_input: u64,
     has_caught_up: bool,
     is_durable: bool,
-    was_surprised: bool,
+    has_warned_of_drift: bool,
 }
 
 /// Where a stream starts.
@@ -155,7 +155,7 @@ impl Feed {
             next_input: 0,
             has_caught_up: false,
             is_durable: false,
-            was_surprised: false,
+            has_warned_of_drift: false,
             table,
         };
         was.map(|stream| feed.restore(stream, backlog)).transpose().map(|_| feed)
@@ -303,11 +303,11 @@ impl Feed {
         let policy = self.table.options.on_bad_row;
         let observer = &shared.observer;
         let mut rejects = chunk.take_bad(policy, observer)?;
-        if let Some(surprise) = &chunk.surprise
-            && !std::mem::replace(&mut self.was_surprised, true)
+        if let Some(schema_drift) = &chunk.schema_drift
+            && !std::mem::replace(&mut self.has_warned_of_drift, true)
         {
             tracing::warn!(
-                "{}: {surprise}, unlike the rows that its columns were inferred from; declare them",
+                "{}: {schema_drift}, unlike the rows that its columns were inferred from; declare them",
                 chunk.name
             );
         }

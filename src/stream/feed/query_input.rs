@@ -107,8 +107,8 @@ impl ColumnSubset {
         let (Some(reader), true) = (&self.reader, may_differ) else { return Ok(None) };
         let narrowed = |layout: &Arc<Layout>| {
             let cells = self.stored_places.iter().map(|&place| layout.cells[place]).collect();
-            let habits = self.stored_places.iter().map(|&place| layout.habits[place]).collect();
-            Arc::new(Layout { cells, habits, ..Layout::clone(layout) })
+            let column_locales = self.stored_places.iter().map(|&place| layout.column_locales[place]).collect();
+            Arc::new(Layout { cells, column_locales, ..Layout::clone(layout) })
         };
         let setting = Setting { layout: chunk.setting.layout.as_ref().map(narrowed), ..chunk.setting.clone() };
         let read = chunk.chunk.with_content(|content| reader.read(content, &setting));

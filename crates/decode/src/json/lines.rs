@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use arrow_schema::Fields;
 
 use super::members::{Members, Next};
-use super::nested::{Nested, Tree};
+use super::nested::{NestedColumn, Tree};
 use super::syntax::{DEPTH_LIMIT, depth, value_end};
-use crate::{BadRecord, Decoded, Fault, RECORD_LIMIT, Span};
+use crate::{BadRecord, Decoded, Fault, MAX_RECORD_BYTES, Span};
 
 /// The whole lines at the start of a block.
 #[derive(Debug, Default)]
@@ -17,18 +17,18 @@ pub struct JsonCells {
     /// For each wanted key, each row's value. It is empty for `null` or a missing key.
     pub cells: Vec<Vec<Span>>,
     /// For each wanted key of a nested type, its column, if all of its values fit that as they stand.
-    pub nested: Vec<Option<Nested>>,
+    pub nested: Vec<Option<NestedColumn>>,
     /// For each wanted key, whether any record has it.
     pub seen: Vec<bool>,
     /// A key that is none of those that are known, if any were given.
-    pub stranger: Option<String>,
+    pub unknown_key: Option<String>,
 }
 
 struct Keys<'a> {
     wanted: &'a Fields,
     known: Option<&'a HashSet<String>>,
     seen: Vec<bool>,
-    stranger: Option<String>,
+    unknown_key: Option<String>,
 }
 
 struct Scanner<'a> {
@@ -46,7 +46,7 @@ pub fn scan_json(block: &[u8], wanted: &Fields, known: Option<&HashSet<String>>)
         wanted.iter().any(|field| field.data_type().is_nested()) && simdutf8::basic::from_utf8(block).is_ok();
     let types = wanted.iter().map(|field| Some(field.data_type()).filter(|it| builds_trees && it.is_nested()));
     let mut scanner = Scanner {
-        keys: Keys { wanted, known, seen: vec![false; wanted.len()], stranger: None },
+        keys: Keys { wanted, known, seen: vec![false; wanted.len()], unknown_key: None },
         members: Members::default(),
         row: vec![Span::default(); wanted.len()],
         trees: types.map(|data_type| Some(Tree::new(block, data_type?, DEPTH_LIMIT - 1))).collect(),
@@ -75,13 +75,13 @@ pub fn scan_json(block: &[u8], wanted: &Fields, known: Option<&HashSet<String>>)
         }
     }
     let nested = scanner.trees.into_iter().map(|tree| tree?.finish().ok().filter(|it| it.misfits.is_empty())).collect();
-    JsonCells { decoded, cells, nested, seen: scanner.keys.seen, stranger: scanner.keys.stranger }
+    JsonCells { decoded, cells, nested, seen: scanner.keys.seen, unknown_key: scanner.keys.unknown_key }
 }
 
 impl Scanner<'_> {
     /// Reads the object from `start` to the end of `text`, as this `row`.
     fn record(&mut self, text: &[u8], start: usize, row: usize) -> Result<(), Fault> {
-        if text.len() - start > RECORD_LIMIT {
+        if text.len() - start > MAX_RECORD_BYTES {
             return Err(Fault::TooLong);
         }
         let broken = |at: usize| Fault::Malformed(format!("it is not a JSON object: see character {}", at - start + 1));
@@ -127,8 +127,8 @@ impl Keys<'_> {
         };
         match (column, self.known) {
             (Some(column), _) => self.seen[column] = true,
-            (None, Some(known)) if self.stranger.is_none() => {
-                self.stranger = Some(lower()).filter(|key| !known.contains(key))
+            (None, Some(known)) if self.unknown_key.is_none() => {
+                self.unknown_key = Some(lower()).filter(|key| !known.contains(key))
             }
             _ => {}
         }

@@ -6,4 +6,4 @@ mod nested;
 mod syntax;
 
 pub use lines::{JsonCells, scan_json};
-pub use nested::{Nested, convert_json};
+pub use nested::{NestedColumn, convert_json};

@@ -13,20 +13,20 @@ use crate::{Cells, Notation, Quoting, Span};
 
 /// A column of JSON values.
 #[derive(Debug)]
-pub struct Nested {
+pub struct NestedColumn {
     /// The parts that do not fit are NULL in it.
     pub array: ArrayRef,
     /// The rows that have such parts, in order.
     pub misfits: Vec<usize>,
     /// A key that no field of a struct has.
-    pub stranger: Option<String>,
+    pub unknown_key: Option<String>,
 }
 
 /// Reads each of the `texts` as JSON of `data_type`.
 pub fn convert_json<'a>(
     texts: impl Iterator<Item = Option<&'a str>>,
     data_type: &DataType,
-) -> Result<Nested, ArrowError> {
+) -> Result<NestedColumn, ArrowError> {
     let mut block = Vec::with_capacity(32 * texts.size_hint().0);
     let span = |text: Option<&str>| {
         let start = block.len();
@@ -55,7 +55,7 @@ impl<'a> Tree<'a> {
     /// For values in `block`, which must be UTF-8, that may nest `levels` deep.
     pub fn new(block: &'a [u8], data_type: &'a DataType, levels: usize) -> Self {
         let cells = Cells { utf8: true, ..Cells::new(block, &[], Some(Quoting::json(block))) };
-        Self { root: Node::of(data_type, levels), reader: Reader { cells, stranger: None } }
+        Self { root: Node::of(data_type, levels), reader: Reader { cells, unknown_key: None } }
     }
 
     /// Takes the value at `start` for this `row`, and gives its end. `None` if it is no JSON.
@@ -80,11 +80,11 @@ impl<'a> Tree<'a> {
         self.root.truncate(rows);
     }
 
-    pub fn finish(self) -> Result<Nested, ArrowError> {
+    pub fn finish(self) -> Result<NestedColumn, ArrowError> {
         let (array, mut misfits) = self.root.finish(self.reader.cells)?;
         misfits.sort_unstable();
         misfits.dedup();
-        Ok(Nested { array, misfits, stranger: self.reader.stranger })
+        Ok(NestedColumn { array, misfits, unknown_key: self.reader.unknown_key })
     }
 }
 
@@ -199,7 +199,7 @@ impl<'a> Node<'a> {
 
 struct Reader<'a> {
     cells: Cells<'a>,
-    stranger: Option<String>,
+    unknown_key: Option<String>,
 }
 
 impl Reader<'_> {
@@ -229,7 +229,7 @@ impl Reader<'_> {
                     let field_of = |key: &[u8]| {
                         let found = fields.iter().position(|field| field.name().as_bytes().eq_ignore_ascii_case(key));
                         if found.is_none() {
-                            self.stranger.get_or_insert_with(|| String::from_utf8_lossy(key).into_owned());
+                            self.unknown_key.get_or_insert_with(|| String::from_utf8_lossy(key).into_owned());
                         }
                         found
                     };

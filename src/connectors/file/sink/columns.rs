@@ -7,7 +7,7 @@ use std::io::{self, Read};
 
 use datafusion::arrow::datatypes::{DataType, Fields};
 use serde::{Deserialize, Serialize};
-use weir_decode::{Convention, Width};
+use weir_decode::{Locale, Width};
 
 use super::place::{TableFile, key};
 use super::split::Split;
@@ -57,7 +57,7 @@ impl FileSchema {
                 ("null", notation.null.clone().unwrap_or_default()),
                 ("date_format", notation.date_format.clone().unwrap_or_default()),
                 ("timestamp_format", notation.timestamp_format.clone().unwrap_or_default()),
-                ("decimal", (notation.decimal == Some(Convention::European)).to_string()),
+                ("decimal", (notation.decimal == Some(Locale::European)).to_string()),
                 ("header", split.has_header().to_string()),
             ]);
         }

@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use datafusion::arrow::array::RecordBatch;
-use weir_decode::{Convention, Habit, Layout};
+use weir_decode::{ColumnLocale, Layout, Locale};
 
 use super::columns::{self, conflict_with_file};
 use super::commit::{self, Journal, Staging};
@@ -133,7 +133,7 @@ impl FileSink {
         let columns: Vec<_> = (0..table.stored.len()).collect();
         let decoder = Decoder::new(&self.split.options.format, &table.stored, &columns, false, None);
         let usual = decoder.usual_layout();
-        let has_commas = |layout: &Layout| layout.habits.contains(&Habit::Known(Convention::European));
+        let has_commas = |layout: &Layout| layout.column_locales.contains(&ColumnLocale::Known(Locale::European));
         let (coding, mut stored) = (self.split.options.format.coding(), [0; 2]);
         File::open(&self.path).and_then(|mut file| file.read(&mut stored)).map_err(self.failed())?;
         let last_line = end.trim_ascii_end().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
