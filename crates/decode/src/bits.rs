@@ -13,13 +13,13 @@ pub fn any<S: Simd>(bits: Bits<S>) -> bool {
     bits.simd_ne(0).any_true()
 }
 
-/// The bytes just after those of `bits`, and of the step `before`.
+/// `bits` moved on by one byte. The first byte gets the last bit of the step `before`.
 #[inline(always)]
 pub fn after<S: Simd>(before: Bits<S>, bits: Bits<S>) -> Bits<S> {
     bits << 1 | before.slide::<7>(bits) >> 63
 }
 
-/// The bytes just before those of `bits`, and of the `next` step.
+/// `bits` moved back by one byte. The last byte gets the first bit of the `next` step.
 #[inline(always)]
 pub fn before<S: Simd>(bits: Bits<S>, next: Bits<S>) -> Bits<S> {
     bits >> 1 | bits.slide::<1>(next) << 63
@@ -39,26 +39,33 @@ pub fn prefix_xor<S: Simd>(mut bits: Bits<S>) -> Bits<S> {
     bits ^ earlier_lanes
 }
 
+/// The mask of the one byte at `position`.
 #[inline(always)]
 pub fn only<S: Simd>(simd: S, position: usize) -> Bits<S> {
     let is_own_lane = Bits::load_array(simd, [0, 1, 2, 3, 4, 5, 6, 7]).simd_eq(position as u64 / 64);
     is_own_lane.select(Bits::splat(simd, 1 << (position % 64)), Bits::splat(simd, 0))
 }
 
+/// The position of the first byte whose bit is set.
 #[inline(always)]
 pub fn first<S: Simd>(bits: Bits<S>) -> Option<usize> {
     let lane = bits.simd_ne(0).to_bitmask().trailing_zeros() as usize;
     Some(64 * lane + bits.as_slice().get(lane)?.trailing_zeros() as usize)
 }
 
-/// Stores `base` plus the position of each of the `stops`, and for each of the `breaks` among them, `stops_before`
-/// plus its rank. Writing past the real count is cheaper than a branch on it.
+/// Some `bits` of one lane, for each of which a number is to be stored in `slots`, counting from `base`.
+pub struct LaneOutput<'a> {
+    pub slots: &'a mut [u32; 64],
+    pub bits: u64,
+    pub base: u32,
+}
+
+/// Stores the position of each of the `stops`, and for each of the `ends`, which are among them, its rank among the
+/// stops. Writing past the real count is cheaper than a branch on it.
 #[inline(always)]
-pub fn store<S: Simd>(
-    simd: S,
-    (stop_slots, mut stops, base): (&mut [u32; 64], u64, u32),
-    (end_slots, mut breaks, stops_before): (&mut [u32; 64], u64, u32),
-) {
+pub fn store<S: Simd>(simd: S, stops: LaneOutput, ends: LaneOutput) {
+    let LaneOutput { slots: stop_slots, bits: mut stops, base } = stops;
+    let LaneOutput { slots: end_slots, bits: mut breaks, base: stops_before } = ends;
     #[cfg(target_arch = "x86_64")]
     if let Some(avx512) = simd.level().as_avx512() {
         compress(avx512, stop_slots, stops, base);

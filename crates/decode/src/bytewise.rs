@@ -16,6 +16,7 @@ enum State {
 }
 
 impl Index {
+    /// Builds the same index as the SIMD scan does, for any `syntax`.
     pub(crate) fn scan_bytewise(&mut self, block: &[u8], syntax: Syntax) {
         self.stops.clear();
         self.stops.push(u32::MAX);
@@ -85,6 +86,7 @@ impl Index {
         }
     }
 
+    /// A cell starts, so whitespace before it has turned out to be a delimiter.
     fn end_gap(&mut self, state: State) {
         if let State::Gap(start) = state {
             self.stops.push(start as u32);

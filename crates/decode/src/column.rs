@@ -9,7 +9,7 @@ use arrow_buffer::{NullBuffer, NullBufferBuilder};
 use arrow_schema::{ArrowError, DataType, TimeUnit};
 
 use crate::number::{Float, parse_rounded, parse_truncated, short_float, short_integer};
-use crate::time::{cell_fields, day_of, usual_date};
+use crate::time::{cell_time, day_of, usual_date};
 use crate::{ColumnLocale, Locale, Span, TimeParser, is_code, parse_float, parse_scaled};
 
 /// How many digits a double holds exactly.
@@ -40,7 +40,7 @@ pub struct Notation {
     pub date_format: Option<String>,
     /// A `strftime` pattern for timestamps, in place of ISO 8601.
     pub timestamp_format: Option<String>,
-    /// How numbers are written, where that is not left to the values to show.
+    /// The locale of numbers, if an option gives it. Otherwise the values show it.
     pub decimal: Option<Locale>,
     /// Whether the types were guessed, so that digits which a number would not preserve do not fit one.
     pub is_guessed: bool,
@@ -77,16 +77,16 @@ pub struct Cells<'a> {
     pub(crate) utf8: bool,
 }
 
-/// The rows of a column that have no value.
+/// The rows of a column that have no value, because they are NULL or misfits.
 #[derive(Default)]
-pub(crate) struct Gaps {
+pub(crate) struct InvalidRows {
     pub(crate) nulls: Vec<usize>,
     pub(crate) misfits: Vec<usize>,
     /// Whether a value that does not fit is NULL too.
     is_lenient: bool,
 }
 
-impl Gaps {
+impl InvalidRows {
     pub(crate) fn add_misfit(&mut self, row: usize) {
         self.misfits.push(row);
         if self.is_lenient {
@@ -170,11 +170,12 @@ impl<'a> Cells<'a> {
 
     /// The column as `data_type`, and the rows whose value does not fit it.
     pub fn convert(&self, data_type: &DataType, notation: &Notation) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
-        let mut gaps = Gaps { is_lenient: notation.is_lenient, ..Gaps::default() };
+        let mut invalid = InvalidRows { is_lenient: notation.is_lenient, ..InvalidRows::default() };
         let null = notation.null.as_deref().map(str::as_bytes);
-        let (column, column_locale) = (Column { cells: self, null, gaps: &mut gaps }, self.column_locale);
+        let column = Column { cells: self, null, invalid: &mut invalid };
+        let column_locale = self.column_locale;
         let array: ArrayRef = match data_type {
-            DataType::Utf8View => Arc::new(crate::text::convert(self, null, &mut gaps)),
+            DataType::Utf8View => Arc::new(crate::text::convert(self, null, &mut invalid)),
             DataType::Int8 => column.integers::<Int8Type>(),
             DataType::Int16 => column.integers::<Int16Type>(),
             DataType::Int32 => column.integers::<Int32Type>(),
@@ -184,28 +185,29 @@ impl<'a> Cells<'a> {
             &DataType::Decimal128(precision, scale) => {
                 let fits = |value: &i128| Decimal128Type::is_valid_decimal_precision(*value, precision);
                 let parse = |text: &[u8]| parse_scaled(text, scale).filter(fits);
-                let quick = |text: &[u8]| parse(text).filter(|_| column_locale.has_point());
+                let fast = |text: &[u8]| if column_locale.has_point() { parse(text) } else { None };
                 let slow = |text: &[u8]| match self.dialect {
                     Dialect::Weir => column_locale.number(text, parse),
                     _ => column_locale.number(text, |plain| parse_rounded(plain, scale).filter(fits)),
                 };
-                column.parsed::<Decimal128Type>(data_type, quick, slow)
+                column.parsed::<Decimal128Type>(data_type, fast, slow)
             }
             DataType::Date32 => {
                 let parse = |text: &[u8]| {
-                    let (local, offset) = cell_fields(text, notation.date_format.as_deref(), column_locale)?;
+                    let time = cell_time(text, notation.date_format.as_deref(), column_locale)?;
                     // Spark drops a time of day.
-                    day_of((if self.dialect == Dialect::Spark { local.date().into() } else { local }, offset))
+                    day_of(if self.dialect == Dialect::Spark { time.local.date().into() } else { time.local })
                 };
-                let quick = |text: &[u8]| usual_date(text).filter(|_| notation.date_format.is_none());
-                column.parsed::<Date32Type>(data_type, quick, parse)
+                let fast = |text: &[u8]| if notation.date_format.is_none() { usual_date(text) } else { None };
+                column.parsed::<Date32Type>(data_type, fast, parse)
             }
             DataType::Timestamp(TimeUnit::Microsecond, zone) => {
                 let zone = zone.as_deref().unwrap_or("+00:00").parse()?;
-                let (format, mut usual) = (notation.timestamp_format.as_deref(), TimeParser::new(zone, None));
+                let format = notation.timestamp_format.as_deref();
+                let mut usual = TimeParser::new(zone, None);
                 let any = TimeParser::new(zone, format);
-                let quick = |text: &[u8]| if format.is_none() { usual.parse_usual(text) } else { None };
-                column.parsed::<TimestampMicrosecondType>(data_type, quick, |text| any.parse_cell(text, column_locale))
+                let fast = |text: &[u8]| if format.is_none() { usual.parse_usual(text) } else { None };
+                column.parsed::<TimestampMicrosecondType>(data_type, fast, |text| any.parse_cell(text, column_locale))
             }
             DataType::Boolean => {
                 // Hive and Spark know only `true` and `false`, which are the longest spellings.
@@ -224,11 +226,12 @@ impl<'a> Cells<'a> {
             other => return Err(ArrowError::ParseError(format!("text cannot be read as {other}"))),
         };
         if notation.is_guessed && data_type.is_numeric() {
-            self.note_codes(data_type.is_floating(), &mut gaps.misfits);
+            self.note_codes(data_type.is_floating(), &mut invalid.misfits);
         }
-        Ok((array, gaps.misfits))
+        Ok((array, invalid.misfits))
     }
 
+    /// Adds the rows whose digits a number would not preserve, such as `007`, to the `misfits`.
     fn note_codes(&self, is_floating: bool, misfits: &mut Vec<usize>) {
         let is_lost = |&row: &usize| {
             let text = self.inside_quotes(self.spans[row]).unwrap_or(self.spans[row]).of(self.block).trim_ascii_start();
@@ -243,7 +246,7 @@ impl<'a> Cells<'a> {
 struct Column<'a> {
     cells: &'a Cells<'a>,
     null: Option<&'a [u8]>,
-    gaps: &'a mut Gaps,
+    invalid: &'a mut InvalidRows,
 }
 
 impl Column<'_> {
@@ -274,60 +277,64 @@ impl Column<'_> {
         Arc::new(PrimitiveArray::<T>::new(values.into(), nulls))
     }
 
+    /// Reads the text of each cell with `fast`, which knows the usual spelling, and failing that with `parse`.
     fn parsed<T: ArrowPrimitiveType>(
         self,
         data_type: &DataType,
-        mut quick: impl FnMut(&[u8]) -> Option<T::Native>,
+        mut fast: impl FnMut(&[u8]) -> Option<T::Native>,
         mut parse: impl FnMut(&[u8]) -> Option<T::Native>,
     ) -> ArrayRef {
-        let (cells, null) = (self.cells, self.null);
+        let cells = self.cells;
+        let null = self.null;
         let mut values = Vec::with_capacity(cells.spans.len());
         for (row, &span) in cells.spans.iter().enumerate() {
             let text = cells.inside_quotes(span).unwrap_or(span).of(cells.block);
-            let value = if null.is_none() { quick(text) } else { None };
-            values.push(value.unwrap_or_else(|| careful(cells, null, self.gaps, row, &mut parse)));
+            let value = if null.is_none() { fast(text) } else { None };
+            values.push(value.unwrap_or_else(|| slow_path(cells, null, self.invalid, row, &mut parse)));
         }
-        let nulls = self.gaps.null_buffer(values.len());
+        let nulls = self.invalid.null_buffer(values.len());
         Arc::new(PrimitiveArray::<T>::new(values.into(), nulls).with_data_type(data_type.clone()))
     }
 
-    /// Reads each cell with `quick`, which knows the usual spelling, and failing that with `parse`.
+    /// Reads each cell with `fast`, which knows the usual spelling and may load bytes past the cell's end, and failing
+    /// that with `parse`.
     #[inline(always)]
     fn values<V: Default>(
         self,
-        quick: impl Fn(&[u8], Span) -> Option<V>,
+        fast: impl Fn(&[u8], Span) -> Option<V>,
         mut parse: impl FnMut(&[u8]) -> Option<V>,
     ) -> (Vec<V>, Option<NullBuffer>) {
-        let Self { cells, null, gaps } = self;
+        let Self { cells, null, invalid } = self;
         // A NULL that is spelled like a value, such as -999, must be seen before the value is.
-        let trust_quick = null.is_none_or(|null| {
-            parse(null).or_else(|| quick(&[null, &[0; 8]].concat(), Span::new(0, null.len()))).is_none()
+        let trusts_fast = null.is_none_or(|null| {
+            parse(null).or_else(|| fast(&[null, &[0; 8]].concat(), Span::new(0, null.len()))).is_none()
         });
-        let value = |(row, &span): (usize, &Span)| match quick(cells.block, span) {
-            Some(value) if trust_quick => value,
-            _ => careful(cells, null, gaps, row, &mut parse),
+        let value = |(row, &span): (usize, &Span)| match fast(cells.block, span) {
+            Some(value) if trusts_fast => value,
+            _ => slow_path(cells, null, invalid, row, &mut parse),
         };
         let values: Vec<V> = cells.spans.iter().enumerate().map(value).collect();
-        (values, gaps.null_buffer(cells.spans.len()))
+        (values, invalid.null_buffer(cells.spans.len()))
     }
 }
 
+/// The value of a cell that may be quoted, padded, NULL or a misfit. The last two are noted, and give a default.
 #[inline(never)]
-fn careful<V: Default>(
+fn slow_path<V: Default>(
     cells: &Cells,
     null: Option<&[u8]>,
-    gaps: &mut Gaps,
+    invalid: &mut InvalidRows,
     row: usize,
     parse: &mut impl FnMut(&[u8]) -> Option<V>,
 ) -> V {
     let content = cells.content(cells.spans[row]);
     let text = if cells.dialect == Dialect::Weir { content.trim_ascii() } else { &content[..] };
     if Some(text) == null || is_null_number(text) {
-        gaps.nulls.push(row);
+        invalid.nulls.push(row);
         return V::default();
     }
     parse(text).unwrap_or_else(|| {
-        gaps.add_misfit(row);
+        invalid.add_misfit(row);
         V::default()
     })
 }

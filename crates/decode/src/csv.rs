@@ -53,15 +53,15 @@ pub struct Layout {
     pub is_padded: bool,
     /// Which of its blank records are rows.
     pub blanks: Blanks,
-    /// What the input is, if it is no text at all. It then has no rows.
+    /// If the input is not text at all, the reason that its one bad record gets.
     pub binary: Option<&'static str>,
     /// The number of cells in a record.
     pub width: usize,
     /// What to do with a record that has another number.
     pub rule: Width,
-    /// For each wanted column, its cell. `None` makes it NULL.
+    /// For each wanted column, the index of its cell. `None` makes it NULL.
     pub cells: Vec<Option<usize>>,
-    /// For each wanted column, how its values are written.
+    /// For each wanted column, what is known of its locale.
     pub column_locales: Vec<ColumnLocale>,
 }
 
@@ -90,11 +90,13 @@ pub struct CsvDecoder {
     pub(crate) level: Level,
 }
 
+/// Memory that a thread reuses from block to block.
 #[derive(Default)]
 struct Scratch {
     index: Index,
-    /// For each row, the stop before its first cell.
+    /// For each row, the index of the stop before its first cell.
     firsts: Vec<u32>,
+    /// The cells of the column that is being converted.
     spans: Vec<Span>,
     /// Where each comment and skipped row of delimiters starts.
     skipped: Vec<u32>,
@@ -113,14 +115,17 @@ impl CsvDecoder {
     /// The `last` block of an input must end in a line end; nothing is left of it.
     pub fn decode(&self, block: &[u8], layout: &Layout, last: bool) -> Result<Decoded, ArrowError> {
         let mut parts = Vec::new();
-        let (mut start, mut lines, mut length) = (0, 0, block.len());
+        let mut start = 0;
+        let mut lines = 0;
+        let mut length = block.len();
         loop {
             let end = block.len().min(start + length);
             let at_end = end == block.len();
             let (mut part, restarted) = SCRATCH
                 .with_borrow_mut(|scratch| self.decode_part(&block[start..end], layout, last && at_end, scratch))?;
             part.shift(start, lines);
-            (start, lines) = (part.consumed, part.lines);
+            start = part.consumed;
+            lines = part.lines;
             parts.push(part);
             if at_end && !restarted {
                 return join(parts);
@@ -129,7 +134,8 @@ impl CsvDecoder {
         }
     }
 
-    /// Decodes up to the first bad record of several lines, and says whether there was one.
+    /// Decodes up to the first bad record of several lines, and returns whether there was one. Its quote has
+    /// misled the index, so the caller starts again at its second line.
     fn decode_part(
         &self,
         block: &[u8],
@@ -139,14 +145,15 @@ impl CsvDecoder {
     ) -> Result<(Decoded, bool), ArrowError> {
         scratch.index.build_with(self.level, block, layout.syntax);
         let indexed_stops = scratch.index.stop_count;
-        let mut part = self.shape(block, layout, scratch);
+        let mut part = self.classify_records(block, layout, scratch);
         let Scratch { index, firsts, spans, skipped } = scratch;
         let dialect = self.notation.dialect;
         let utf8 = index.ascii || simdutf8::basic::from_utf8(&block[..part.consumed]).is_ok();
         let quoting = layout.syntax.quoted.then(|| Quoting::doubled(index.doubled_quotes));
         for ((&cell, &column_locale), data_type) in layout.cells.iter().zip(&layout.column_locales).zip(&self.types) {
             spans.clear();
-            gather(block, &index.stops, firsts, cell, layout, spans);
+            gather_spans(block, &index.stops, firsts, cell, layout, spans);
+            // Records that lack cells have had their stops copied behind those of the index.
             if index.stop_count > indexed_stops {
                 let short = firsts.iter().zip(spans.iter_mut()).filter(|(first, _)| **first as usize >= indexed_stops);
                 for (&first, span) in short {
@@ -156,8 +163,12 @@ impl CsvDecoder {
                 }
             }
             if index.padded_quotes {
-                let quoted = spans.iter_mut().filter(|span| span.trimmed(block).of(block).starts_with(b"\""));
-                quoted.for_each(|span| *span = span.trimmed(block));
+                for span in spans.iter_mut() {
+                    let trimmed = span.trimmed(block);
+                    if trimmed.of(block).starts_with(b"\"") {
+                        *span = trimmed;
+                    }
+                }
             }
             let resolved = index.is_bytewise.then(|| resolve_cells(block, spans, layout.syntax, &self.notation));
             let cells = Cells { block, spans, quoting, column_locale, is_padded: layout.is_padded, dialect, utf8 };
@@ -169,7 +180,7 @@ impl CsvDecoder {
         }
 
         let rest = Span::new(part.consumed, block.len());
-        if index.quoted_breaks > 0 && rest.start < rest.end && (last || self.overdue(rest.of(block))) {
+        if index.quoted_breaks > 0 && rest.start < rest.end && (last || self.is_overdue(rest.of(block))) {
             part.bad.push(BadRecord { span: rest, fault: Fault::OpenQuote });
         }
         let mut restarted = false;
@@ -183,27 +194,30 @@ impl CsvDecoder {
     }
 
     /// Whether a record that spans lines has gone on for too long.
-    fn overdue(&self, record: &[u8]) -> bool {
+    fn is_overdue(&self, record: &[u8]) -> bool {
         let too_long = record.len() > MAX_RECORD_BYTES && line_at(record, 0).is_some();
         too_long || (self.live && record.len() >= MAX_LIVE_RECORD_LINES && count_lines(record) >= MAX_LIVE_RECORD_LINES)
     }
 
     /// Sorts the indexed records into rows, bad records and blank lines.
-    fn shape(&self, block: &[u8], layout: &Layout, scratch: &mut Scratch) -> Decoded {
+    fn classify_records(&self, block: &[u8], layout: &Layout, scratch: &mut Scratch) -> Decoded {
         let Scratch { index, firsts, skipped, .. } = scratch;
         skipped.clear();
-        let (ends, stops) = (index.ends(), &index.stops[..]);
+        let ends = index.ends();
+        let stops = &index.stops[..];
         let consumed = ends.last().map_or(0, |&end| stops[end as usize] as usize + 1);
         let mut part = Decoded { consumed, lines: ends.len(), ..Decoded::default() };
         firsts.clear();
         firsts.push(0);
         firsts.extend_from_slice(ends);
         firsts.pop();
-        let suspect = !index.after_quote.is_empty()
+        let checks_all = !index.after_quote.is_empty()
             || (index.is_bytewise && layout.syntax.comment.is_some())
             || block.len() > MAX_RECORD_BYTES
             || (self.live && index.quoted_breaks >= MAX_LIVE_RECORD_LINES);
-        let (width, delimiter) = (if suspect { 0 } else { layout.width as u32 }, layout.syntax.delimiter);
+        // No record has zero cells, so with that width each one counts as irregular and is checked.
+        let width = if checks_all { 0 } else { layout.width as u32 };
+        let delimiter = layout.syntax.delimiter;
         let mut irregular = Vec::new();
         part.rows.extend(firsts.iter().zip(ends).enumerate().map(|(record, (&first, &end))| {
             let span = between(block, stops[first as usize], stops[end as usize]);
@@ -230,7 +244,7 @@ impl CsvDecoder {
             if layout.rule == Width::Any && found != layout.width && self.notation.is_lenient {
                 part.tolerated.get_or_insert(Fault::Width { found, expected: layout.width });
             }
-            firsts[record] = match self.examine(block, layout, index, record, firsts[record], span) {
+            firsts[record] = match self.check_irregular(block, layout, index, record, firsts[record], span) {
                 Ok(first) => first,
                 Err(fault) => {
                     part.bad.push(BadRecord { span, fault });
@@ -246,9 +260,9 @@ impl CsvDecoder {
         part
     }
 
-    /// The stop before the first cell of an irregular record.
+    /// Checks a record that is not plainly a row, and returns the index of the stop before its first cell.
     #[inline(never)]
-    fn examine(
+    fn check_irregular(
         &self,
         block: &[u8],
         layout: &Layout,
@@ -262,7 +276,7 @@ impl CsvDecoder {
         if index.after_quote.get(next_junk).is_some_and(|&at| at < span.end) {
             return Err(if count_lines(text) > 0 { Fault::OpenQuote } else { Fault::AfterQuote });
         }
-        if self.overdue(text) {
+        if self.is_overdue(text) {
             return Err(Fault::OpenQuote);
         }
         if text.len() > MAX_RECORD_BYTES {
@@ -276,7 +290,7 @@ impl CsvDecoder {
                 return Ok(first);
             }
         } else if layout.rule.allows_fewer() {
-            // A padded copy of its stops makes the missing cells empty. After it comes the number that it has.
+            // A padded copy of its stops makes the missing cells empty. After the copy comes its true number of cells.
             let copy = index.stop_count;
             index.stops.truncate(copy);
             index.stops.extend_from_within(first as usize..first as usize + found);
@@ -337,7 +351,15 @@ fn resolve_cells(block: &[u8], spans: &mut [Span], syntax: Syntax, notation: &No
     resolved
 }
 
-fn gather(block: &[u8], stops: &[u32], firsts: &[u32], cell: Option<usize>, layout: &Layout, out: &mut Vec<Span>) {
+/// Appends the span of each row's `cell` to `out`. Only a record's last cell can end in the CR of a CRLF.
+fn gather_spans(
+    block: &[u8],
+    stops: &[u32],
+    firsts: &[u32],
+    cell: Option<usize>,
+    layout: &Layout,
+    out: &mut Vec<Span>,
+) {
     let Some(cell) = cell else { return out.resize(firsts.len(), Span::default()) };
     let pairs = firsts.iter().map(|&first| &stops[first as usize + cell..][..2]);
     if cell + 1 == layout.width || layout.rule.allows_fewer() {
@@ -366,6 +388,7 @@ fn cut_at_first_broken_record(block: &[u8], part: &mut Decoded) -> bool {
     false
 }
 
+/// The consecutive `parts` of a block as one.
 fn join(mut parts: Vec<Decoded>) -> Result<Decoded, ArrowError> {
     let mut whole = parts.pop().unwrap_or_default();
     if parts.is_empty() {
@@ -387,7 +410,8 @@ impl Quoting {
     /// CSV's quoting, in which `""` stands for a quote. `present` says whether the block has any.
     pub fn doubled(present: bool) -> Self {
         fn halve(quoted: &[u8]) -> Cow<'_, [u8]> {
-            let (mut rest, mut text) = (&quoted[1..quoted.len() - 1], Vec::with_capacity(quoted.len()));
+            let mut rest = &quoted[1..quoted.len() - 1];
+            let mut text = Vec::with_capacity(quoted.len());
             while let Some(quote) = memchr::memchr(b'"', rest) {
                 text.extend_from_slice(&rest[..=quote]);
                 rest = rest.get(quote + 2..).unwrap_or_default();

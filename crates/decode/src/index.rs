@@ -1,13 +1,14 @@
 //! The structural index: where the cells and records of a block end.
 //!
-//! Each step compares 512 bytes into bit masks. A prefix XOR of the quote mask tells which bytes
-//! are inside quotes, and the separators that remain are stored as positions.
+//! A *stop* is a delimiter or a line end outside quotes, and a *break* is a line end. Each *step* compares 512 bytes
+//! into bit masks. A prefix XOR of the quote mask tells which bytes are inside quotes, and the stops that remain are
+//! stored as positions.
 
 use std::sync::LazyLock;
 
 use fearless_simd::{Level, dispatch, prelude::*, u8x64};
 
-use crate::bits::{self, Bits, STEP};
+use crate::bits::{self, Bits, LaneOutput, STEP};
 use crate::{Span, Syntax};
 
 /// The widest instructions of this machine; or with `WEIR_SIMD=avx2`, none wider than those.
@@ -22,18 +23,23 @@ pub(crate) static LEVEL: LazyLock<Level> = LazyLock::new(|| match Level::new() {
 /// The structure of one block. Reusing an index reuses its memory.
 #[derive(Debug, Default)]
 pub struct Index {
-    /// The position of each unquoted separator and line end, after one that stands for -1.
+    /// The position of each stop. The first is `u32::MAX`, which stands for -1, so that every cell follows a stop.
     pub(crate) stops: Vec<u32>,
+    /// How many of `stops` are in use. The rest is room to write ahead.
     pub(crate) stop_count: usize,
     /// For each whole record, which of `stops` is its line end.
     pub(crate) ends: Vec<u32>,
+    /// How many of `ends` are in use.
     pub(crate) record_count: usize,
     /// The position of each byte that wrongly follows a closing quote.
     pub(crate) after_quote: Vec<u32>,
+    /// How many line ends are inside quotes.
     pub(crate) quoted_breaks: usize,
+    /// Whether any quoted cell has `""` in it.
     pub(crate) doubled_quotes: bool,
     /// Whether spaces stand between a quoted cell and a separator.
     pub(crate) padded_quotes: bool,
+    /// Whether the whole block is ASCII.
     pub(crate) ascii: bool,
     /// Whether it was built a byte at a time, so that cells may have escapes, and lines may be comments.
     pub(crate) is_bytewise: bool,
@@ -81,9 +87,12 @@ impl Index {
         self.after_quote.clear();
         let mut quotes = Quotes::new(simd);
         let mut high_bits = u8x64::splat(simd, 0);
-        let (mut stop_count, mut record_count, mut last_stops) = (1, 0, Bits::splat(simd, u64::MAX));
+        let mut stop_count = 1;
+        let mut record_count = 0;
+        let mut last_stops = Bits::splat(simd, u64::MAX);
         // A CR that ends the block may yet be followed by LF, so it ends nothing.
         let (whole, rest) = block.strip_suffix(b"\r").unwrap_or(block).as_chunks::<STEP>();
+        // The last step is filled up with a byte that has no meaning.
         let mut padded = [if syntax.delimiter == b'a' { b'b' } else { b'a' }; STEP];
         padded[..rest.len()].copy_from_slice(rest);
 
@@ -98,8 +107,8 @@ impl Index {
                 }
             }
             let Some(step) = next.checked_sub(1) else { continue };
-            let (base, [feeds, returns, marks, delimiters]) =
-                (step * STEP, masks[step % 2].map(|mask| Bits::load_array(simd, mask)));
+            let base = step * STEP;
+            let [feeds, returns, marks, delimiters] = masks[step % 2].map(|mask| Bits::load_array(simd, mask));
             let next_feed = Bits::splat(simd, (block.get(base + STEP) == Some(&b'\n')).into());
             let mut breaks = feeds | returns & !bits::before(feeds, next_feed);
             let mut stops = delimiters | breaks;
@@ -111,7 +120,7 @@ impl Index {
                     quotes.step(marks, may_open, |at| follows_padding(block, base + at, syntax));
                 let junk = after_closing & !(stops | returns | marks);
                 if bits::any(junk | breaks & inside) {
-                    quotes.padded |= note_junk(&mut self.after_quote, junk.to_array(), (block, base), syntax);
+                    quotes.padded |= note_junk(&mut self.after_quote, junk.to_array(), block, base, syntax);
                     quotes.breaks += (breaks & inside).count_ones().reduce_sum() as usize;
                 }
                 quotes.doubled |= after_closing & marks;
@@ -120,23 +129,36 @@ impl Index {
             }
             last_stops = stops;
 
-            let (stop_slots, end_slots) = (room(&mut self.stops, stop_count), room(&mut self.ends, record_count));
-            let (mut new_stops, mut new_ends) = (0, 0);
+            let stop_slots = step_slots(&mut self.stops, stop_count);
+            let end_slots = step_slots(&mut self.ends, record_count);
+            let mut new_stops = 0;
+            let mut new_ends = 0;
             for (lane, (stops, breaks)) in stops.to_array().into_iter().zip(breaks.to_array()).enumerate() {
                 bits::store(
                     simd,
-                    (lane_slots(stop_slots, new_stops), stops, (base + 64 * lane) as u32),
-                    (lane_slots(end_slots, new_ends), breaks, (stop_count + new_stops) as u32),
+                    LaneOutput {
+                        slots: lane_slots(stop_slots, new_stops),
+                        bits: stops,
+                        base: (base + 64 * lane) as u32,
+                    },
+                    LaneOutput {
+                        slots: lane_slots(end_slots, new_ends),
+                        bits: breaks,
+                        base: (stop_count + new_stops) as u32,
+                    },
                 );
                 new_stops += stops.count_ones() as usize;
                 new_ends += breaks.count_ones() as usize;
             }
-            (stop_count, record_count) = (stop_count + new_stops, record_count + new_ends);
+            stop_count += new_stops;
+            record_count += new_ends;
         }
         self.stops[0] = u32::MAX;
-        (self.stop_count, self.record_count) = (stop_count, record_count);
+        self.stop_count = stop_count;
+        self.record_count = record_count;
         self.quoted_breaks = quotes.breaks;
-        (self.doubled_quotes, self.padded_quotes) = (bits::any(quotes.doubled), quotes.padded);
+        self.doubled_quotes = bits::any(quotes.doubled);
+        self.padded_quotes = quotes.padded;
         self.ascii = high_bits.simd_gt(127).to_bitmask() == 0;
     }
 }
@@ -151,12 +173,17 @@ pub(crate) fn between(block: &[u8], before: u32, end: u32) -> Span {
 
 /// What one step tells the next about quotes.
 struct Quotes<S: Simd> {
+    /// Whether the block has had any quote so far.
     seen: bool,
-    /// All ones inside a quoted cell.
+    /// All ones if the last step ended inside a quoted cell.
     inside: u64,
+    /// The closing quotes of the last step.
     closing: Bits<S>,
+    /// Has a bit set once a quote has followed a closing one.
     doubled: Bits<S>,
+    /// Whether spaces have stood between a quoted cell and a stop.
     padded: bool,
+    /// How many line ends have been inside quotes.
     breaks: usize,
 }
 
@@ -167,7 +194,8 @@ impl<S: Simd> Quotes<S> {
         Self { seen: false, inside: 0, closing: none, doubled: none, padded: false, breaks: 0 }
     }
 
-    /// The masks of the bytes inside quotes, and of those just after a closing quote.
+    /// Takes the quotes (`marks`) of a step and the bytes at which a cell starts. Returns the masks of the bytes inside
+    /// quotes, and of those just after a closing quote.
     #[inline(always)]
     fn step(
         &mut self,
@@ -181,11 +209,13 @@ impl<S: Simd> Quotes<S> {
             let after_closing = bits::after(self.closing, closing);
             match bits::first(marks & inside & !(after_closing | may_open)) {
                 None => {
-                    (self.closing, self.inside) = (closing, (inside[7] >> 63).wrapping_neg());
+                    self.closing = closing;
+                    self.inside = (inside[7] >> 63).wrapping_neg();
                     return (inside, after_closing);
                 }
                 Some(at) if follows_padding(at) => {
-                    (may_open, self.padded) = (may_open | bits::only(marks.simd, at), true)
+                    may_open |= bits::only(marks.simd, at);
+                    self.padded = true;
                 }
                 // A quote in the middle of a cell is plain text.
                 Some(at) => marks ^= bits::only(marks.simd, at),
@@ -204,18 +234,19 @@ fn follows_padding(block: &[u8], at: usize, syntax: Syntax) -> bool {
     is_padding(block[..at].iter().rev(), syntax)
 }
 
-/// Notes the bytes after closing quotes, and says whether any was only padding.
+/// Adds the `junk` bytes, which follow closing quotes, to `positions`. Returns whether any was only padding.
 #[cold]
-fn note_junk(positions: &mut Vec<u32>, junk: [u64; 8], (block, base): (&[u8], usize), syntax: Syntax) -> bool {
+fn note_junk(positions: &mut Vec<u32>, junk: [u64; 8], block: &[u8], base: usize, syntax: Syntax) -> bool {
     let mut is_padded = false;
     for (lane, mut bits) in junk.into_iter().enumerate() {
         while let at = base + 64 * lane + bits.trailing_zeros() as usize
             && bits != 0
             && block.get(at).is_some_and(|&byte| byte != b'\r')
         {
-            match is_padding(block[at..].iter(), syntax) {
-                true => is_padded = true,
-                false => positions.push(at as u32),
+            if is_padding(block[at..].iter(), syntax) {
+                is_padded = true;
+            } else {
+                positions.push(at as u32);
             }
             bits &= bits - 1;
         }
@@ -225,14 +256,15 @@ fn note_junk(positions: &mut Vec<u32>, junk: [u64; 8], (block, base): (&[u8], us
 
 /// The slots from `at` that one step may write to.
 #[inline(always)]
-fn room(slots: &mut Vec<u32>, at: usize) -> &mut [u32] {
+fn step_slots(slots: &mut Vec<u32>, at: usize) -> &mut [u32] {
     if slots.len() < at + STEP {
         slots.resize(2 * (at + STEP), 0);
     }
     &mut slots[at..at + STEP]
 }
 
+/// The slots from `at` that one lane of 64 bytes may write to.
 #[inline(always)]
-fn lane_slots(room: &mut [u32], at: usize) -> &mut [u32; 64] {
-    room[at..].first_chunk_mut().expect("a lane has no more stops than bytes")
+fn lane_slots(slots: &mut [u32], at: usize) -> &mut [u32; 64] {
+    slots[at..].first_chunk_mut().expect("a lane has no more stops than bytes")
 }

@@ -1,7 +1,12 @@
 //! weir's decoding kernel: delimited text and JSON in, Arrow columns out. It does no I/O.
 //!
-//! [`Index`] finds the structure of a block with SIMD. [`CsvDecoder`] checks each record's shape
-//! and hands the wanted cells to [`Cells::convert`], a column at a time.
+//! A *block* is some bytes of an input, starting at a record. A *record* is one line, or several if a quoted cell
+//! has line breaks, and consists of *cells*. A record becomes a *row* unless it is blank, a comment or bad. A *misfit*
+//! is a cell whose text is no value of its column's type.
+//!
+//! [`Index`] finds the cells and records of a block with SIMD. [`CsvDecoder`] checks each record's shape and hands
+//! the wanted cells to [`Cells::convert`], a column at a time. [`scan_json`] finds the cells of JSON Lines, which are
+//! converted in the same way.
 
 mod bits;
 mod bytewise;
@@ -10,8 +15,8 @@ mod csv;
 mod index;
 mod json;
 mod lines;
+mod locale;
 mod number;
-mod spelling;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -23,8 +28,8 @@ pub use csv::{Blanks, CsvDecoder, Layout, Width};
 pub use index::Index;
 pub use json::{JsonCells, NestedColumn, convert_json, scan_json};
 pub use lines::{count_lines, line_at};
+pub use locale::{ColumnLocale, Locale, LocaleEvidence, is_code, spelled_number};
 pub use number::{parse_float, parse_scaled};
-pub use spelling::{ColumnLocale, Locale, LocaleEvidence, is_code, spelled_number};
 pub use syntax::Syntax;
 pub use time::{TimeParser, is_time, local_to_utc, parse_date};
 
@@ -58,9 +63,10 @@ impl Span {
         &block[self.start as usize..self.end as usize]
     }
 
-    /// Without the spaces at its ends.
+    /// The span without the spaces at its ends.
     pub(crate) fn trimmed(self, block: &[u8]) -> Self {
-        let (text, is_space) = (self.of(block), |byte: &&u8| **byte == b' ');
+        let text = self.of(block);
+        let is_space = |byte: &&u8| **byte == b' ';
         let before = text.iter().take_while(is_space).count();
         let after = text[before..].iter().rev().take_while(is_space).count();
         Self { start: self.start + before as u32, end: self.end - after as u32 }
@@ -71,7 +77,7 @@ impl Span {
     }
 }
 
-/// Why a record is no row.
+/// Why a record is bad.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// It has the wrong number of cells.
@@ -93,14 +99,14 @@ pub enum Fault {
     Malformed(String),
     /// A value does not fit its column.
     Misfit {
-        /// The position among the decoded columns.
+        /// The index of its column among the decoded columns.
         column: usize,
         /// The value as written.
         value: Vec<u8>,
     },
 }
 
-/// A record that is no row.
+/// A record that could not become a row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BadRecord {
     /// Where it lies, without its line end.
@@ -186,8 +192,12 @@ impl Decoded {
     /// Moves every position on by `bytes` and `lines`, for a block that began further in.
     pub fn shift(&mut self, bytes: usize, lines: usize) {
         if bytes > 0 {
-            self.rows.iter_mut().for_each(|row| *row = row.shifted(bytes));
-            self.bad.iter_mut().for_each(|bad| bad.span = bad.span.shifted(bytes));
+            for row in &mut self.rows {
+                *row = row.shifted(bytes);
+            }
+            for bad in &mut self.bad {
+                bad.span = bad.span.shifted(bytes);
+            }
         }
         self.consumed += bytes;
         self.lines += lines;

@@ -4,6 +4,7 @@ use std::ops::{Div, Neg};
 
 use crate::Span;
 
+/// A one in each byte, which repeats a byte eight times when multiplied by it.
 const ONES: u64 = 0x0101_0101_0101_0101;
 
 /// A floating-point type that cells can be read as.
@@ -27,10 +28,13 @@ impl Float for f64 {
 /// The value of the first `count` (1 to 8) bytes of `word`, if all are digits.
 #[inline(always)]
 pub(crate) fn leading_digits(word: u64, count: u32) -> Option<u32> {
+    // Digits become their values, and the bytes past `count` are shifted out.
     let digits = (word ^ (ONES * 0x30)) << (64 - 8 * count);
+    // Adding 0x76 sets the high bit of any byte above 9.
     if (digits.wrapping_add(ONES * 0x76) | digits) & (ONES * 0x80) != 0 {
         return None;
     }
+    // Each multiplication joins neighbours: digits to pairs, pairs to fours, fours to all eight.
     let pairs = (digits.wrapping_mul(10 << 8 | 1) >> 8) & 0x00ff_00ff_00ff_00ff;
     let quads = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_ffff_0000_ffff;
     Some((quads.wrapping_mul(10_000 << 32 | 1) >> 32) as u32)
@@ -74,6 +78,7 @@ pub(crate) fn short_float<F: Float>(block: &[u8], span: Span, point: u8) -> Opti
         return None;
     }
     let word = word_at(block, start)?;
+    // The point's byte becomes zero, and the first zero byte is found. With no point, that gives 8.
     let others = word ^ (ONES * u64::from(point));
     let point = (others.wrapping_sub(ONES) & !others & (ONES * 0x80)).trailing_zeros() / 8;
     let before_point = u64::MAX.unbounded_shr(64 - 8 * point);
@@ -100,9 +105,12 @@ pub fn parse_scaled(text: &[u8], scale: i8) -> Option<i128> {
         (b'+', rest) => (false, rest),
         _ => (false, text),
     };
-    let (mut value, mut power) = (0_i128, i64::from(scale));
-    // Zeros wait, so that any number of trailing ones cannot overflow.
-    let (mut zeros, mut seen_point, mut seen_digit) = (0_u32, false, false);
+    let mut value = 0_i128;
+    let mut power = i64::from(scale);
+    // Zeros are only counted until another digit follows, so that trailing ones cannot overflow.
+    let mut zeros = 0_u32;
+    let mut seen_point = false;
+    let mut seen_digit = false;
     for (at, &byte) in text.iter().enumerate() {
         match byte {
             b'0'..=b'9' => {
@@ -144,7 +152,8 @@ pub(crate) fn parse_rounded(text: &[u8], scale: i8) -> Option<i128> {
     let kept = whole.len() as i64 + i64::from(exponent.parse::<i32>().ok()?) + i64::from(scale);
     let Ok(kept) = usize::try_from(kept) else { return Some(0) };
     let rounds_up = *digits.as_bytes().get(kept)? >= b'5';
-    let value = if kept == 0 { 0 } else { digits[..kept].parse::<i128>().ok()? }.checked_add(rounds_up.into())?;
+    let truncated = if kept == 0 { 0 } else { digits[..kept].parse::<i128>().ok()? };
+    let value = truncated.checked_add(rounds_up.into())?;
     Some(if mantissa.starts_with('-') { -value } else { value })
 }
 

@@ -4,6 +4,9 @@ use std::borrow::Cow;
 
 use crate::{Dialect, Span};
 
+/// How far before a line end a quote is looked for, to tell whether that line end is quoted.
+const QUOTE_SEARCH_BYTES: usize = 4096;
+
 /// The bytes that give delimited text its structure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Syntax {
@@ -13,11 +16,11 @@ pub struct Syntax {
     pub splits_at_whitespace: bool,
     /// Whether `quote` at the start of a cell opens a quoted cell.
     pub quoted: bool,
-    /// Inside a quoted cell, two of it stand for one.
+    /// The quote character. Inside a quoted cell, two of it stand for one.
     pub quote: u8,
-    /// Inside a quoted cell, it takes the meaning from a quote or from itself. Where nothing is quoted, from any byte.
+    /// The escape character. Inside a quoted cell it escapes a quote or itself; in a syntax with no quotes, any byte.
     pub escape: Option<u8>,
-    /// A line that starts with it is no record.
+    /// The byte that starts a comment line.
     pub comment: Option<u8>,
 }
 
@@ -32,7 +35,7 @@ impl Syntax {
     /// Plain lines, each one cell.
     pub const LINES: Self = Self { delimiter: b'\n', quoted: false, ..Self::CSV };
 
-    /// Whether `block` has nothing but delimiters and doubled quotes to mind, which the SIMD index knows.
+    /// Whether `block` has no structure but delimiters and `"` quotes, which is all that the SIMD index knows.
     pub(crate) fn is_plain_in(self, block: &[u8]) -> bool {
         let has_escape = |escape| memchr::memchr(escape, block).is_some();
         let starts_line = |at: usize| at == 0 || matches!(block[at - 1], b'\n' | b'\r');
@@ -105,14 +108,15 @@ impl Syntax {
         if !self.quoted || !self.is_plain_in(window) {
             return Some(last);
         }
-        let plain = |at: usize| {
+        let is_text = |at: usize| {
             ![self.delimiter, b'"', b'\n', b'\r'].contains(&window[at]) && !Self::DELIMITERS.contains(&window[at])
         };
-        let near = last.saturating_sub(4096);
+        let near = last.saturating_sub(QUOTE_SEARCH_BYTES);
         let quotes = memchr::memrchr_iter(b'"', &window[near..last]).map(|at| near + at);
-        let telling = quotes.enumerate().find(|&(_, at)| at > 0 && plain(at - 1) != plain(at + 1));
+        // A quote with text only after it opens a cell, and one with text only before it closes one.
+        let telling = quotes.enumerate().find(|&(_, at)| at > 0 && is_text(at - 1) != is_text(at + 1));
         let Some((later_quotes, at)) = telling else { return Some(last) };
-        let mut inside = plain(at + 1) != (later_quotes % 2 == 1);
+        let mut inside = is_text(at + 1) != (later_quotes % 2 == 1);
         for at in memchr::memrchr2_iter(b'"', b'\n', &window[..last]) {
             match window[at] {
                 b'"' => inside = !inside,

@@ -19,8 +19,8 @@ fn levels() -> Vec<Level> {
     narrower.into_iter().flatten().chain([best]).collect()
 }
 
-fn text_of(rng: &mut Rng, pieces: &[&str], most: usize) -> String {
-    (0..rng.usize(..=most)).map(|_| pieces[rng.usize(..pieces.len())]).collect()
+fn text_of(rng: &mut Rng, pieces: &[&str], max: usize) -> String {
+    (0..rng.usize(..=max)).map(|_| pieces[rng.usize(..pieces.len())]).collect()
 }
 
 fn reference(text: &str) -> Vec<Vec<String>> {
@@ -36,13 +36,19 @@ fn decode_in_pieces(text: &str, width: usize, level: Level, rng: &mut Rng) -> (V
 fn decode_as(text: &str, layout: &Layout, level: Level, rng: &mut Rng) -> (Vec<Vec<String>>, Vec<String>) {
     let mut decoder = CsvDecoder::new(vec![DataType::Utf8View; layout.width], Notation::default(), false);
     decoder.level = level;
-    let (mut rows, mut bad, mut lines) = (Vec::new(), Vec::new(), 0);
-    let (mut start, mut end, most) = (0, 0, 1 << rng.u32(..13));
+    let mut rows = Vec::new();
+    let mut bad = Vec::new();
+    let mut lines = 0;
+    let mut start = 0;
+    let mut end = 0;
+    let max = 1 << rng.u32(..13);
     while end < text.len() {
-        end = text.len().min(end + rng.usize(1..=most));
+        end = text.len().min(end + rng.usize(1..=max));
         let block = &text.as_bytes()[start..end];
         let decoded = decoder.decode(block, layout, end == text.len()).unwrap();
-        decoded.columns.iter().for_each(|column| column.to_data().validate_full().unwrap());
+        for column in &decoded.columns {
+            column.to_data().validate_full().unwrap();
+        }
         let cell = |column: &ArrayRef, row| column.as_string_view().value(row).to_owned();
         rows.extend(
             (0..decoded.rows.len()).map(|row| decoded.columns.iter().map(|column| cell(column, row)).collect()),
@@ -208,7 +214,7 @@ fn spaces_around_a_cell_are_padding_only_in_a_padded_layout() {
 }
 
 #[test]
-fn a_spelling_shows_its_convention_or_is_ambiguous() {
+fn a_spelling_shows_its_locale_or_is_ambiguous() {
     use {Locale::*, LocaleEvidence::*};
     let numbers = [
         ("1,234.5", Only(American)),
@@ -222,7 +228,9 @@ fn a_spelling_shows_its_convention_or_is_ambiguous() {
         ("1,23,4", Neither),
         ("1.2.3", Neither),
     ];
-    numbers.iter().for_each(|(text, want)| assert_eq!(LocaleEvidence::of_number(text.as_bytes()), *want, "{text}"));
+    for (text, want) in numbers {
+        assert_eq!(LocaleEvidence::of_number(text.as_bytes()), want, "{text}");
+    }
     let times = [
         ("14/03/2025", Only(European)),
         ("3-14-2025 1:05 PM", Only(American)),
@@ -235,7 +243,9 @@ fn a_spelling_shows_its_convention_or_is_ambiguous() {
         ("1/2/25", Neither),
         ("14/03/2025 13:00 PM", Neither),
     ];
-    times.iter().for_each(|(text, want)| assert_eq!(LocaleEvidence::of_time(text.as_bytes()), *want, "{text}"));
+    for (text, want) in times {
+        assert_eq!(LocaleEvidence::of_time(text.as_bytes()), want, "{text}");
+    }
 }
 
 #[test]
@@ -274,7 +284,8 @@ fn nested_values_read_in_their_line_equal_those_read_apart() {
         vec![Field::new("a", DataType::new_list(item.clone(), true), true), Field::new("b", item, true)].into();
     let items =
         [r#"{"n":1,"s":"x"}"#, r#"{ "s" : "\u00e9\"" , "N":2 }"#, "{}", "null", r#"{"o":[{}],"n":3,"\u006e":4}"#];
-    let (mut random, mut whole) = (fastrand::Rng::with_seed(7), 0);
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut whole = 0;
     for _ in 0..2000 {
         let mut text = String::new();
         for _ in 0..5 {
@@ -291,7 +302,8 @@ fn nested_values_read_in_their_line_equal_those_read_apart() {
             text += &(line + "\n");
         }
         let as_text = fields.iter().map(|field| Field::new(field.name(), DataType::Utf8View, true)).collect();
-        let (found, apart) = (scan_json(text.as_bytes(), &fields, None), scan_json(text.as_bytes(), &as_text, None));
+        let found = scan_json(text.as_bytes(), &fields, None);
+        let apart = scan_json(text.as_bytes(), &as_text, None);
         assert_eq!((&found.decoded.bad, &found.cells), (&apart.decoded.bad, &apart.cells), "{text}");
         for ((nested, spans), field) in found.nested.iter().zip(&apart.cells).zip(&fields) {
             let texts = spans.iter().map(|span| (span.end > 0).then(|| &text[span.start as usize..span.end as usize]));

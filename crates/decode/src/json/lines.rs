@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use arrow_schema::Fields;
 
-use super::members::{Members, Next};
-use super::nested::{NestedColumn, Tree};
-use super::syntax::{DEPTH_LIMIT, depth, value_end};
+use super::key_cache::{KeyCache, Next};
+use super::nested::{NestedBuilder, NestedColumn};
+use super::syntax::{MAX_DEPTH, depth, value_end};
 use crate::{BadRecord, Decoded, Fault, MAX_RECORD_BYTES, Span};
 
 /// The whole lines at the start of a block.
@@ -20,10 +20,11 @@ pub struct JsonCells {
     pub nested: Vec<Option<NestedColumn>>,
     /// For each wanted key, whether any record has it.
     pub seen: Vec<bool>,
-    /// A key that is none of those that are known, if any were given.
+    /// The first key that is not among the known ones, if those were given.
     pub unknown_key: Option<String>,
 }
 
+/// The keys that are looked for, and those that have been met.
 struct Keys<'a> {
     wanted: &'a Fields,
     known: Option<&'a HashSet<String>>,
@@ -33,23 +34,25 @@ struct Keys<'a> {
 
 struct Scanner<'a> {
     keys: Keys<'a>,
-    members: Members,
+    key_cache: KeyCache,
+    /// The value of each wanted key in the current record.
     row: Vec<Span>,
     /// For each wanted key of a nested type, the parts of its values.
-    trees: Vec<Option<Tree<'a>>>,
+    builders: Vec<Option<NestedBuilder<'a>>>,
 }
 
 /// Finds the values of the `wanted` keys, which are in lower case, in each line of `block`.
 pub fn scan_json(block: &[u8], wanted: &Fields, known: Option<&HashSet<String>>) -> JsonCells {
-    let (mut decoded, mut cells) = (Decoded::default(), vec![Vec::new(); wanted.len()]);
-    let builds_trees =
+    let mut decoded = Decoded::default();
+    let mut cells = vec![Vec::new(); wanted.len()];
+    let builds_nested =
         wanted.iter().any(|field| field.data_type().is_nested()) && simdutf8::basic::from_utf8(block).is_ok();
-    let types = wanted.iter().map(|field| Some(field.data_type()).filter(|it| builds_trees && it.is_nested()));
+    let types = wanted.iter().map(|field| Some(field.data_type()).filter(|it| builds_nested && it.is_nested()));
     let mut scanner = Scanner {
         keys: Keys { wanted, known, seen: vec![false; wanted.len()], unknown_key: None },
-        members: Members::default(),
+        key_cache: KeyCache::default(),
         row: vec![Span::default(); wanted.len()],
-        trees: types.map(|data_type| Some(Tree::new(block, data_type?, DEPTH_LIMIT - 1))).collect(),
+        builders: types.map(|data_type| Some(NestedBuilder::new(block, data_type?, MAX_DEPTH - 1))).collect(),
     };
     while let Some((end, next)) = crate::line_at(block, decoded.consumed) {
         let start = std::mem::replace(&mut decoded.consumed, next);
@@ -61,20 +64,28 @@ pub fn scan_json(block: &[u8], wanted: &Fields, known: Option<&HashSet<String>>)
         let row = decoded.rows.len();
         match scanner.record(&block[..span.end as usize], start, row) {
             Ok(()) => {
-                cells.iter_mut().zip(&scanner.row).for_each(|(cells, cell)| cells.push(*cell));
-                if builds_trees {
-                    let trees = scanner.trees.iter_mut().zip(&scanner.row);
-                    trees.for_each(|(tree, cell)| tree.iter_mut().for_each(|tree| tree.end_row(row, cell.end == 0)));
+                for (cells, cell) in cells.iter_mut().zip(&scanner.row) {
+                    cells.push(*cell);
+                }
+                if builds_nested {
+                    for (builder, cell) in scanner.builders.iter_mut().zip(&scanner.row) {
+                        if let Some(builder) = builder {
+                            builder.end_row(row, cell.end == 0);
+                        }
+                    }
                 }
                 decoded.rows.push(span);
             }
             Err(fault) => {
-                scanner.trees.iter_mut().flatten().for_each(|tree| tree.truncate(row));
+                for builder in scanner.builders.iter_mut().flatten() {
+                    builder.truncate(row);
+                }
                 decoded.bad.push(BadRecord { span, fault });
             }
         }
     }
-    let nested = scanner.trees.into_iter().map(|tree| tree?.finish().ok().filter(|it| it.misfits.is_empty())).collect();
+    let nested =
+        scanner.builders.into_iter().map(|builder| builder?.finish().ok().filter(|it| it.misfits.is_empty())).collect();
     JsonCells { decoded, cells, nested, seen: scanner.keys.seen, unknown_key: scanner.keys.unknown_key }
 }
 
@@ -87,20 +98,25 @@ impl Scanner<'_> {
         let broken = |at: usize| Fault::Malformed(format!("it is not a JSON object: see character {}", at - start + 1));
         self.row.fill(Span::default());
         let mut at = start;
-        for place in 0.. {
-            let (value, column) = match self.members.next(place, text, at, |key| self.keys.column_of(key)) {
+        for position in 0.. {
+            let (value, column) = match self.key_cache.next(position, text, at, |key| self.keys.column_of(key)) {
                 Next::Value(value, column) => (value, column),
                 Next::End(end) if end == text.len() => break,
                 Next::End(at) | Next::Broken(at) => return Err(broken(at)),
             };
             let is_nested = matches!(text.get(value), Some(b'[' | b'{'));
-            let end = match column.filter(|_| is_nested).and_then(|column| self.trees[column].as_mut()) {
-                Some(tree) => tree.read(row, text, value),
-                None => value_end(text, value, DEPTH_LIMIT - 1),
+            let end = match column {
+                Some(column) if is_nested && let Some(builder) = &mut self.builders[column] => {
+                    builder.read(row, text, value)
+                }
+                _ => value_end(text, value, MAX_DEPTH - 1),
             };
-            at = end.ok_or_else(|| match is_nested && depth(&text[value..]) >= DEPTH_LIMIT {
-                true => Fault::Malformed(format!("its JSON is nested more than {DEPTH_LIMIT} deep")),
-                false => broken(value),
+            at = end.ok_or_else(|| {
+                if is_nested && depth(&text[value..]) >= MAX_DEPTH {
+                    Fault::Malformed(format!("its JSON is nested more than {MAX_DEPTH} deep"))
+                } else {
+                    broken(value)
+                }
             })?;
             if let Some(column) = column {
                 let own = if text[value] == b'n' { Span::default() } else { Span::new(value, at) };
@@ -116,6 +132,7 @@ impl Scanner<'_> {
 }
 
 impl Keys<'_> {
+    /// The wanted column that `key` names, in any case. It notes that the key was met.
     fn column_of(&mut self, key: &[u8]) -> Option<usize> {
         let lower = || String::from_utf8_lossy(key).to_lowercase();
         let mut names = self.wanted.iter().map(|field| field.name());

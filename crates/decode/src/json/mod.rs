@@ -1,7 +1,7 @@
 //! JSON Lines, and JSON inside a cell.
 
+mod key_cache;
 mod lines;
-mod members;
 mod nested;
 mod syntax;
 

@@ -7,14 +7,14 @@ use arrow_array::{ArrayRef, BooleanArray, ListArray, MapArray, StructArray};
 use arrow_buffer::{NullBuffer, OffsetBuffer};
 use arrow_schema::{ArrowError, DataType};
 
-use super::members::{Members, Next};
-use super::syntax::{DEPTH_LIMIT, each_member, value_end};
+use super::key_cache::{KeyCache, Next};
+use super::syntax::{MAX_DEPTH, each_member, value_end};
 use crate::{Cells, Notation, Quoting, Span};
 
 /// A column of JSON values.
 #[derive(Debug)]
 pub struct NestedColumn {
-    /// The parts that do not fit are NULL in it.
+    /// The column. Any part of a value that does not fit is NULL.
     pub array: ArrayRef,
     /// The rows that have such parts, in order.
     pub misfits: Vec<usize>,
@@ -34,25 +34,25 @@ pub fn convert_json<'a>(
         Span::new(start, block.len())
     };
     let spans: Vec<Span> = texts.map(span).collect();
-    let mut tree = Tree::new(&block, data_type, DEPTH_LIMIT);
+    let mut builder = NestedBuilder::new(&block, data_type, MAX_DEPTH);
     for (row, span) in spans.into_iter().enumerate() {
         let text = &block[..span.end as usize];
-        if tree.read(row, text, span.start as usize) != Some(text.len()) {
-            tree.truncate(row);
+        if builder.read(row, text, span.start as usize) != Some(text.len()) {
+            builder.truncate(row);
         }
-        tree.end_row(row, false);
+        builder.end_row(row, false);
     }
-    tree.finish()
+    builder.finish()
 }
 
-/// A column that is being read.
-pub struct Tree<'a> {
+/// Builds a nested column, a row at a time.
+pub struct NestedBuilder<'a> {
     root: Node<'a>,
     reader: Reader<'a>,
 }
 
-impl<'a> Tree<'a> {
-    /// For values in `block`, which must be UTF-8, that may nest `levels` deep.
+impl<'a> NestedBuilder<'a> {
+    /// A builder for values in `block`, which must be UTF-8, that may nest `levels` deep.
     pub fn new(block: &'a [u8], data_type: &'a DataType, levels: usize) -> Self {
         let cells = Cells { utf8: true, ..Cells::new(block, &[], Some(Quoting::json(block))) };
         Self { root: Node::of(data_type, levels), reader: Reader { cells, unknown_key: None } }
@@ -66,13 +66,16 @@ impl<'a> Tree<'a> {
         self.reader.read(&mut self.root, text, start)
     }
 
-    /// If no value was read for `row`, it `is_null`, or else it does not fit.
+    /// Ends `row`. If no value was read for it, it becomes NULL if it `is_null`, and else a misfit.
     #[inline]
     pub fn end_row(&mut self, row: usize, is_null: bool) {
-        match self.root.spans.len() > row {
-            true => {}
-            false if is_null => self.root.push(Span::default()),
-            false => self.root.push_misfit(),
+        if self.root.spans.len() > row {
+            return;
+        }
+        if is_null {
+            self.root.push(Span::default());
+        } else {
+            self.root.push_misfit();
         }
     }
 
@@ -88,17 +91,17 @@ impl<'a> Tree<'a> {
     }
 }
 
-/// The values at one place in a type.
+/// The values of one part of a type: the column itself, a field, or the items of a list.
 struct Node<'a> {
     data_type: &'a DataType,
-    /// Where each is. NULL is an empty span.
+    /// Where each value is. NULL is an empty span.
     spans: Vec<Span>,
-    /// Of a list or a map, how many items there are up to the end of each.
+    /// For each list or map, how many items there are up to its end.
     ends: Vec<i32>,
     /// A struct's fields, a list's items, or a map's keys and values.
     children: Vec<Node<'a>>,
     misfits: Vec<usize>,
-    members: Members,
+    key_cache: KeyCache,
     /// How deeply a value here may nest.
     levels: usize,
 }
@@ -118,7 +121,7 @@ impl<'a> Node<'a> {
             ends: Vec::new(),
             children,
             misfits: Vec::new(),
-            members: Members::default(),
+            key_cache: KeyCache::default(),
             levels,
         }
     }
@@ -130,8 +133,11 @@ impl<'a> Node<'a> {
         match (self.data_type, &mut self.children[..]) {
             (_, []) => {}
             (DataType::Struct(_), fields) => {
-                let lacking = fields.iter_mut().filter(|field| field.spans.len() < self.spans.len());
-                lacking.for_each(|field| field.push(Span::default()));
+                for field in fields {
+                    if field.spans.len() < self.spans.len() {
+                        field.push(Span::default());
+                    }
+                }
             }
             (_, [items, ..]) => self.ends.push(items.spans.len() as i32),
         }
@@ -149,9 +155,12 @@ impl<'a> Node<'a> {
         while self.misfits.pop_if(|misfit| *misfit >= count).is_some() {}
         let is_struct = matches!(self.data_type, DataType::Struct(_));
         let kept = if is_struct { count } else { self.ends.last().map_or(0, |&end| end as usize) };
-        self.children.iter_mut().for_each(|child| child.truncate(kept));
+        for child in &mut self.children {
+            child.truncate(kept);
+        }
     }
 
+    /// The values as an array, and the indexes of those with a part that does not fit.
     fn finish(self, cells: Cells) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
         let Self { data_type, spans, ends, children, mut misfits, .. } = self;
         if !data_type.is_nested() {
@@ -160,17 +169,20 @@ impl<'a> Node<'a> {
                 return Ok((array, misfits));
             }
             let mut is_unfit = vec![false; spans.len()];
-            unfit.iter().for_each(|&row| is_unfit[row] = true);
+            for &row in &unfit {
+                is_unfit[row] = true;
+            }
             return Ok((
                 arrow_select::nullif::nullif(&array, &BooleanArray::from(is_unfit))?,
                 [misfits, unfit].concat(),
             ));
         }
-        let (is_struct, mut columns) = (matches!(data_type, DataType::Struct(_)), Vec::new());
-        for (place, child) in children.into_iter().enumerate() {
+        let is_struct = matches!(data_type, DataType::Struct(_));
+        let mut columns = Vec::new();
+        for (position, child) in children.into_iter().enumerate() {
             // A key cannot be NULL, even where it does not fit.
             let (column, inner) = match data_type {
-                DataType::Map(..) if place == 0 => {
+                DataType::Map(..) if position == 0 => {
                     Cells { spans: &child.spans, ..cells }.convert(child.data_type, &Notation::default())?
                 }
                 _ => child.finish(cells)?,
@@ -179,8 +191,8 @@ impl<'a> Node<'a> {
             misfits.extend(inner.into_iter().map(owner));
             columns.push(column);
         }
-        let nulls =
-            Some(spans.iter().map(|span| span.end > 0).collect::<NullBuffer>()).filter(|it| it.null_count() > 0);
+        let nulls: NullBuffer = spans.iter().map(|span| span.end > 0).collect();
+        let nulls = (nulls.null_count() > 0).then_some(nulls);
         let offsets = OffsetBuffer::new([0].into_iter().chain(ends).collect());
         let array: ArrayRef = match data_type {
             DataType::Struct(fields) => {
@@ -208,7 +220,9 @@ impl Reader<'_> {
     fn read(&mut self, node: &mut Node, text: &[u8], start: usize) -> Option<usize> {
         let first = *text.get(start)?;
         if let (b'[', DataType::List(_)) | (b'{', DataType::Struct(_) | DataType::Map(..)) = (first, node.data_type) {
-            return self.read_parts(node, text, start).inspect(|&end| node.push(Span::new(start, end)));
+            let end = self.read_parts(node, text, start)?;
+            node.push(Span::new(start, end));
+            return Some(end);
         }
         let end = value_end(text, start, node.levels)?;
         match first {
@@ -219,12 +233,16 @@ impl Reader<'_> {
         Some(end)
     }
 
+    /// Adds the parts of the object or array at `start` to the children of `node`, and gives its end.
     #[inline(never)]
     fn read_parts(&mut self, node: &mut Node, text: &[u8], start: usize) -> Option<usize> {
-        let (row, children, inner) = (node.spans.len(), &mut node.children, node.levels.checked_sub(1)?);
+        let row = node.spans.len();
+        let children = &mut node.children;
+        let inner = node.levels.checked_sub(1)?;
         match node.data_type {
             DataType::Struct(fields) => {
-                let (mut place, mut at) = (0, start);
+                let mut position = 0;
+                let mut at = start;
                 loop {
                     let field_of = |key: &[u8]| {
                         let found = fields.iter().position(|field| field.name().as_bytes().eq_ignore_ascii_case(key));
@@ -233,7 +251,7 @@ impl Reader<'_> {
                         }
                         found
                     };
-                    at = match node.members.next(place, text, at, field_of) {
+                    at = match node.key_cache.next(position, text, at, field_of) {
                         Next::Value(value, Some(field)) => {
                             if children[field].spans.len() > row {
                                 children[field].truncate(row);
@@ -244,17 +262,18 @@ impl Reader<'_> {
                         Next::End(end) => return Some(end),
                         Next::Broken(_) => return None,
                     };
-                    place += 1;
+                    position += 1;
                 }
             }
             DataType::List(_) => each_member(text, start, |_, at| self.read(&mut children[0], text, at)),
             _ => {
                 // A key that is repeated keeps its first place, and its last value.
-                let (mut entries, mut places) = (Vec::new(), HashMap::new());
+                let mut entries = Vec::new();
+                let mut positions = HashMap::new();
                 let end = each_member(text, start, |key, at| {
-                    match *places.entry(self.cells.content(key)).or_insert(entries.len()) {
-                        place if place == entries.len() => entries.push((key, at)),
-                        place => entries[place].1 = at,
+                    match *positions.entry(self.cells.content(key)).or_insert(entries.len()) {
+                        position if position == entries.len() => entries.push((key, at)),
+                        position => entries[position].1 = at,
                     }
                     value_end(text, at, inner)
                 })?;

@@ -7,7 +7,7 @@ use jiter::Jiter;
 use crate::{Quoting, Span};
 
 /// How deeply arrays and objects may nest.
-pub const DEPTH_LIMIT: usize = 128;
+pub const MAX_DEPTH: usize = 128;
 
 #[inline(always)]
 pub fn skip_space(text: &[u8], mut at: usize) -> usize {
@@ -17,6 +17,7 @@ pub fn skip_space(text: &[u8], mut at: usize) -> usize {
     at
 }
 
+/// Just past the value at `start`, which may nest `levels` deep. `None` if it is not JSON, or nests deeper.
 #[inline(always)]
 pub fn value_end(text: &[u8], start: usize, levels: usize) -> Option<usize> {
     let word = |word: &[u8]| text[start..].starts_with(word).then_some(start + word.len());
@@ -50,9 +51,15 @@ pub fn each_member(text: &[u8], start: usize, mut read: impl FnMut(Span, usize) 
     loop {
         let mut key = Span::default();
         if closer == b'}' {
-            key = Span::new(at, (*text.get(at)? == b'"').then(|| string_end(text, at))??);
+            if *text.get(at)? != b'"' {
+                return None;
+            }
+            key = Span::new(at, string_end(text, at)?);
             at = skip_space(text, key.end as usize);
-            at = skip_space(text, (*text.get(at)? == b':').then_some(at + 1)?);
+            if *text.get(at)? != b':' {
+                return None;
+            }
+            at = skip_space(text, at + 1);
         }
         at = skip_space(text, read(key, at)?);
         match *text.get(at)? {
@@ -62,12 +69,18 @@ pub fn each_member(text: &[u8], start: usize, mut read: impl FnMut(Span, usize) 
     }
 }
 
+/// How deeply the brackets of `text` nest, whether or not it is valid.
 pub fn depth(text: &[u8]) -> usize {
-    let (mut at, mut depth, mut deepest) = (0, 0_usize, 0);
+    let mut at = 0;
+    let mut depth = 0_usize;
+    let mut deepest = 0;
     while let Some(byte) = text.get(at) {
         match byte {
             b'"' => at = string_end(text, at).unwrap_or(text.len()) - 1,
-            b'[' | b'{' => (depth, deepest) = (depth + 1, deepest.max(depth + 1)),
+            b'[' | b'{' => {
+                depth += 1;
+                deepest = deepest.max(depth);
+            }
             b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}
         }
@@ -96,6 +109,7 @@ fn number_end(text: &[u8], start: usize) -> Option<usize> {
 #[inline(always)]
 pub fn string_end(text: &[u8], start: usize) -> Option<usize> {
     const ONES: u128 = u128::MAX / 255;
+    // The lowest bit that is set is in the first byte of `word` that equals `byte`.
     let has = |word: u128, byte: u8| {
         let others = word ^ (ONES * u128::from(byte));
         others.wrapping_sub(ONES) & !others & (ONES << 7)
