@@ -15,8 +15,9 @@ use super::lines::locale::Settled;
 use super::lines::{dialect, nested, signatures};
 use crate::Result;
 
-/// The inputs of a table as text, for the questions that a block cannot answer alone.
+/// Lets a decoder read the inputs of its table again, for the questions that one block cannot answer.
 pub trait InputTexts: std::fmt::Debug + Send + Sync {
+    /// The names of the inputs that the table has now.
     fn names(&self) -> Vec<Arc<str>>;
 
     /// Whether weir wrote the input as it is now.
@@ -24,10 +25,11 @@ pub trait InputTexts: std::fmt::Debug + Send + Sync {
         false
     }
 
+    /// The lines of the input `name`, from its start.
     fn open(&self, name: &str) -> io::Result<Box<dyn Read>>;
 }
 
-/// What a block is a part of.
+/// The input that a block is a part of, and where in it the block lies.
 #[derive(Clone, Copy, Debug)]
 pub struct Part<'a> {
     pub input: &'a str,
@@ -62,7 +64,7 @@ pub struct Decoder {
     /// For each wanted column, what has been learnt of its locale.
     pub(super) settled: Vec<Settled>,
     /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
-    pub(super) known: Option<HashSet<String>>,
+    pub(super) known_names: Option<HashSet<String>>,
     pub(super) ordinary: Ordinary,
     /// The one warning that the user has had: of a row that may be a total, or of a value that was read as NULL.
     pub warning: OnceLock<String>,
@@ -79,12 +81,12 @@ pub struct Block {
     pub layout: Option<Arc<Layout>>,
     /// What the user should be told, once the block is known to be right.
     pub notices: Vec<String>,
-    /// What it has that the inferred columns do not provide for, though no row is bad for it.
+    /// What the block has that the inferred columns lack, such as a new key, though that makes no row bad.
     pub schema_drift: Option<String>,
 }
 
 /// The type that the kernel decodes a column as. A nested one is text at first.
-pub(super) fn flat(data_type: &DataType) -> DataType {
+pub(super) fn flat_type(data_type: &DataType) -> DataType {
     if data_type.is_nested() { DataType::Utf8View } else { data_type.clone() }
 }
 
@@ -98,7 +100,7 @@ impl Decoder {
         texts: Option<Arc<dyn InputTexts>>,
     ) -> Self {
         let wanted: Fields = columns.iter().map(|&column| stored[column].clone()).collect();
-        let types = wanted.iter().map(|field| flat(field.data_type())).collect();
+        let types = wanted.iter().map(|field| flat_type(field.data_type())).collect();
         let wants_all = format.notation.is_guessed && columns.len() == stored.len();
         Self {
             format: format.clone(),
@@ -107,7 +109,7 @@ impl Decoder {
             columns: columns.to_vec(),
             seen: wanted.iter().map(|_| AtomicBool::new(false)).collect(),
             settled: wanted.iter().map(|_| Default::default()).collect(),
-            known: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
+            known_names: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
             ordinary: Default::default(),
             warning: Default::default(),
             wanted_keys: wanted.iter().map(|field| format.json_field(field)).collect(),
@@ -138,22 +140,20 @@ impl Decoder {
         };
         self.restore_line_ends(&mut block.decoded);
         let schema_drift = nested::parse_columns(&mut block.decoded, &self.wanted, &self.format)?;
-        self.finish_as_engine(&mut block.decoded, part.input)?;
-        block.schema_drift = block.schema_drift.or(schema_drift).or_else(|| self.first_value(&block.decoded));
+        self.apply_dialect(&mut block.decoded, part.input)?;
+        block.schema_drift = block.schema_drift.or(schema_drift).or_else(|| self.value_in_blank_column(&block.decoded));
         Ok(block)
     }
 
     /// The layout of the input `name`, as if `start` were all of it.
     pub fn layout_of(&self, start: &[u8], name: &str) -> Result<Option<Arc<Layout>>> {
-        let lines = &start[..memchr::memrchr2(b'\n', b'\r', start).map_or(0, |end| end + 1)];
-        let quiet = Self::new(
-            &FormatOptions { totals: Some(false), ..self.format.clone() },
-            &self.stored,
-            &self.columns,
-            false,
-            None,
-        );
-        Ok(quiet.decode(&[lines, b"\n"].concat(), None, Part { is_last: true, ..Part::start(name) })?.layout)
+        let end = memchr::memrchr2(b'\n', b'\r', start).map_or(0, |end| end + 1);
+        let lines = [&start[..end], b"\n"].concat();
+        // The last of these lines need not be the input's last, so it must not be warned of as a total.
+        let format = FormatOptions { totals: Some(false), ..self.format.clone() };
+        let decoder = Self::new(&format, &self.stored, &self.columns, false, None);
+        let block = decoder.decode(&lines, None, Part { is_last: true, ..Part::start(name) })?;
+        Ok(block.layout)
     }
 
     /// Whether whole `lines` end inside a quoted cell.
@@ -187,11 +187,14 @@ impl Decoder {
         });
     }
 
-    fn first_value(&self, decoded: &Decoded) -> Option<String> {
-        let mut columns = self.columns.iter().zip(&decoded.columns);
-        let filled = columns
-            .find(|(column, values)| self.format.blank_columns.contains(column) && values.null_count() < values.len());
-        filled.map(|(&column, _)| format!("it has a value for `{}`", self.stored[column].name()))
+    /// Tells of a value in a column whose type could not be inferred, because the sample had none.
+    fn value_in_blank_column(&self, decoded: &Decoded) -> Option<String> {
+        for (&column, values) in self.columns.iter().zip(&decoded.columns) {
+            if self.format.blank_columns.contains(&column) && values.null_count() < values.len() {
+                return Some(format!("it has a value for `{}`", self.stored[column].name()));
+            }
+        }
+        None
     }
 
     /// The wanted columns that no record has had, each with the flag that says so.
@@ -206,9 +209,11 @@ impl Decoder {
 
     /// Warns, once, of each wanted column that no record of `table` has had.
     pub fn warn_of_missing_columns(&self, table: &str) {
-        self.unseen_columns()
-            .filter(|(_, seen)| !seen.swap(true, Relaxed))
-            .for_each(|(name, _)| warn_of_missing_column(table, name));
+        for (name, seen) in self.unseen_columns() {
+            if !seen.swap(true, Relaxed) {
+                warn_of_missing_column(table, name);
+            }
+        }
     }
 }
 

@@ -10,25 +10,31 @@ use super::lines::signatures;
 use crate::types::sql_name;
 
 /// The most characters of a value or line that a message shows.
-const SHOWN: usize = 200;
+const MAX_SHOWN_CHARS: usize = 200;
+
+/// The most bytes that a character takes in UTF-8.
+const MAX_CHAR_BYTES: usize = 4;
 
 /// The start of `bytes`, for a message.
 pub fn excerpt(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(4 * SHOWN + 4)]);
-    match text.char_indices().nth(SHOWN) {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_CHAR_BYTES * (MAX_SHOWN_CHARS + 1))]);
+    match text.char_indices().nth(MAX_SHOWN_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.into_owned(),
     }
 }
 
 impl Decoder {
-    /// Adds the cause of a fault to `reason`, and gives what would mend it.
+    /// Appends the cause of a fault to `reason`, and returns the help that goes with it.
+    ///
+    /// Every row of a feed may be bad, so the usual faults are explained with no allocation.
     pub fn explain(&self, fault: &Fault, reason: &mut String) -> &'static str {
-        let (cause, way_out) = match fault {
+        let (cause, help) = match fault {
             Fault::Width { found, expected } => {
-                let (mut one, mut other) = (itoa::Buffer::new(), itoa::Buffer::new());
+                let mut found_text = itoa::Buffer::new();
+                let mut expected_text = itoa::Buffer::new();
                 let cells = if *found == 1 { " cell, not " } else { " cells, not " };
-                reason.extend(["it has ", one.format(*found), cells, other.format(*expected)]);
+                reason.extend(["it has ", found_text.format(*found), cells, expected_text.format(*expected)]);
                 return match found {
                     1 => "set `delimiter` or `format` if the input has another; `skip` or `comment` leaves notes out",
                     _ if found < expected => "set `ragged = true` to read missing cells as NULL",
@@ -50,30 +56,31 @@ impl Decoder {
             Fault::Malformed(cause) => (cause.as_str(), "mend the row"),
         };
         reason.push_str(cause);
-        way_out
+        help
     }
 
     fn explain_misfit(&self, field: &Field, value: &[u8], reason: &mut String) -> &'static str {
-        let (data_type, name) = (field.data_type(), field.name().as_str());
+        let data_type = field.data_type();
+        let name = field.name().as_str();
         let Ok(text) = str::from_utf8(value) else {
             reason.extend(["`", &excerpt(value), "` in column `", name, "` is not UTF-8"]);
             return "name its encoding, such as with `encoding = 'windows-1252'`";
         };
-        let shown = if text.len() <= SHOWN { Cow::Borrowed(text) } else { excerpt(value).into() };
+        let shown = if text.len() <= MAX_SHOWN_CHARS { Cow::Borrowed(text) } else { excerpt(value).into() };
         if text.eq_ignore_ascii_case(name) {
             reason.push_str("it repeats the header");
             return "remove the line, or keep the files apart and name their directory";
         }
-        let evidence = self.evidence(value, data_type);
+        let evidence = self.locale_evidence(value, data_type);
         let is_whole = || data_type.is_integer() && !text.contains(',');
-        let doubt = match evidence {
+        let ambiguity = match evidence {
             LocaleEvidence::Ambiguous if data_type.is_temporal() => Some("may have its day or its month first"),
             LocaleEvidence::Ambiguous if !is_whole() => Some("may have a fraction or thousands"),
             _ => None,
         };
-        match doubt {
-            Some(doubt) => {
-                reason.extend(["`", &shown, "` in column `", name, "` ", doubt, ", and no other value tells"])
+        match ambiguity {
+            Some(ambiguity) => {
+                reason.extend(["`", &shown, "` in column `", name, "` ", ambiguity, ", and no other value tells"])
             }
             None => reason.extend(["`", &shown, "` does not fit column `", name, "` (", &sql_name(data_type), ")"]),
         }

@@ -18,7 +18,8 @@ pub type Printer<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
 
 /// Each value of `array` as it is shown to a person. NULL is `None`.
 pub fn cell_text(array: &dyn Array) -> Result<Vec<Option<String>>> {
-    let (print, nulls) = (plain(array)?, array.logical_nulls());
+    let print = plain(array)?;
+    let nulls = array.logical_nulls();
     let text = |row| {
         let mut text = Vec::new();
         print(row, &mut text);
@@ -27,6 +28,7 @@ pub fn cell_text(array: &dyn Array) -> Result<Vec<Option<String>>> {
     Ok((0..array.len()).map(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(|| text(row))).collect())
 }
 
+/// A printer that hands each value to `write`, if `array` is text.
 fn strings<'a>(array: &'a dyn Array, write: impl Fn(&str, &mut Vec<u8>) + 'a) -> Option<Printer<'a>> {
     Some(match array.data_type() {
         DataType::Utf8View => {
@@ -41,6 +43,7 @@ fn strings<'a>(array: &'a dyn Array, write: impl Fn(&str, &mut Vec<u8>) + 'a) ->
     })
 }
 
+/// A printer of values with no quotes or escapes. Nested ones are JSON.
 pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
     fn integers<T: ArrowPrimitiveType<Native: itoa::Integer>>(array: &dyn Array) -> Printer<'_> {
         let values = array.as_primitive::<T>().values();
@@ -101,18 +104,16 @@ pub fn check_times(array: &dyn Array) -> Result<()> {
         DataType::Timestamp(TimeUnit::Microsecond, _) => ends::<TimestampMicrosecondType>(array, 1),
         _ => return Ok(()),
     };
-    match ends.iter().flatten().all(|end| INSTANTS.contains(end)) {
-        true => Ok(()),
-        false => Err(Error::in_data("a date or time is over 260,000 years away")
-            .with_help("check the unit that it was made from")),
+    if ends.iter().flatten().all(|end| INSTANTS.contains(end)) {
+        return Ok(());
     }
+    Err(Error::in_data("a date or time is over 260,000 years away").with_help("check the unit that it was made from"))
 }
 
-/// Text that is spelled like `null` is quoted.
+/// A printer of cells of plain CSV. Text that is spelled like `null` is quoted.
 pub fn delimited<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) -> Result<Printer<'a>> {
-    let write = move |text: &str, out: &mut Vec<u8>| match text == null {
-        true => write_quoted(text.as_bytes(), out),
-        false => write_delimited(text.as_bytes(), delimiter, out),
+    let write = move |text: &str, out: &mut Vec<u8>| {
+        if text == null { write_quoted(text.as_bytes(), out) } else { write_delimited(text.as_bytes(), delimiter, out) }
     };
     if let Some(print) = strings(array, write) {
         return Ok(print);
@@ -139,7 +140,8 @@ fn has_any(text: &[u8], is_special: impl Fn(u8) -> u8) -> bool {
     }
 }
 
-/// Empty text, `\N`, PostgreSQL's `\.` and text with a space at an end are quoted too, so that they read back as they are.
+/// Appends `text` as a cell of plain CSV. Empty text, `\N`, PostgreSQL's `\.` and text with a space at an end are
+/// quoted too, so that they read back as they are.
 pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
     let is_special = |byte: u8| {
         u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
@@ -154,11 +156,14 @@ fn write_quoted(text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
     for piece in text.split_inclusive(|&byte| byte == b'"') {
         out.extend_from_slice(piece);
-        out.extend(piece.last().filter(|&&byte| byte == b'"'));
+        if piece.last() == Some(&b'"') {
+            out.push(b'"');
+        }
     }
     out.push(b'"');
 }
 
+/// Appends `text` as a JSON string.
 pub fn write_json_text(text: &str, out: &mut Vec<u8>) {
     if has_any(text.as_bytes(), |byte| u8::from(byte < b' ') | u8::from(byte == b'"') | u8::from(byte == b'\\')) {
         // Writing to memory cannot fail.
@@ -169,13 +174,15 @@ pub fn write_json_text(text: &str, out: &mut Vec<u8>) {
     out.push(b'"');
 }
 
+/// Appends `key` as a JSON string, and a colon.
 pub fn write_json_key(key: &str, out: &mut Vec<u8>) {
     write_json_text(key, out);
     out.push(b':');
 }
 
 fn json_or_null(array: &dyn Array) -> Result<Printer<'_>> {
-    let (print, nulls) = (json(array)?, array.logical_nulls());
+    let print = json(array)?;
+    let nulls = array.logical_nulls();
     Ok(Box::new(move |row, out| match &nulls {
         Some(nulls) if nulls.is_null(row) => out.extend_from_slice(b"null"),
         _ => print(row, out),
@@ -190,12 +197,15 @@ fn write_joined(
 ) {
     out.push(brackets[0]);
     for item in items.clone() {
-        out.extend((item > items.start).then_some(b','));
+        if item > items.start {
+            out.push(b',');
+        }
         print(item, out);
     }
     out.push(brackets[1]);
 }
 
+/// A printer of values as JSON.
 pub fn json(array: &dyn Array) -> Result<Printer<'_>> {
     if let Some(print) = strings(array, write_json_text) {
         return Ok(print);
@@ -219,7 +229,8 @@ pub fn json(array: &dyn Array) -> Result<Printer<'_>> {
         }
         DataType::Map(..) => {
             let map = array.as_map();
-            let (keys, value) = (cell_text(map.keys())?, json_or_null(map.values())?);
+            let keys = cell_text(map.keys())?;
+            let value = json_or_null(map.values())?;
             Box::new(move |row, out| {
                 write_joined(b"{}", range(map.offsets(), row), out, |entry, out| {
                     write_json_key(keys[entry].as_deref().unwrap_or_default(), out);
@@ -229,13 +240,14 @@ pub fn json(array: &dyn Array) -> Result<Printer<'_>> {
         }
         nested if nested.is_nested() => return Err(Error::new(format!("a {nested} cannot be written as text"))),
         data_type => {
-            let (print, bare) = (plain(array)?, data_type.is_numeric() || *data_type == DataType::Boolean);
+            let print = plain(array)?;
+            let is_unquoted = data_type.is_numeric() || *data_type == DataType::Boolean;
             let is_float = data_type.is_floating();
             Box::new(move |row, out| {
                 let start = out.len();
                 print(row, out);
                 // JSON has no NaN or Infinity, so those are text, as Spark writes them.
-                if !bare || (is_float && !out.last().is_some_and(u8::is_ascii_digit)) {
+                if !is_unquoted || (is_float && !out.last().is_some_and(u8::is_ascii_digit)) {
                     let text = out.split_off(start);
                     write_json_text(&String::from_utf8_lossy(&text), out);
                 }
@@ -263,18 +275,19 @@ fn dates<'a>(days: &'a [i32], general: Printer<'a>) -> Printer<'a> {
     })
 }
 
-/// Likewise. Neighbouring rows mostly share their second.
+/// Prints what Arrow's `general` printer would. Neighbouring rows mostly share their second, so its text is cached.
 fn utc_timestamps<'a>(micros: &'a [i64], general: Printer<'a>) -> Printer<'a> {
     let last = Cell::new((i64::MIN, [0; 19]));
     Box::new(move |row, out| {
-        let (second, fraction) = (micros[row].div_euclid(SECOND), micros[row].rem_euclid(SECOND) as u32);
+        let second = micros[row].div_euclid(SECOND);
+        let fraction = micros[row].rem_euclid(SECOND) as u32;
         if last.get().0 != second {
             let time = DateTime::from_timestamp(second, 0).map(|time| time.naive_utc());
             let Some((time, date)) = time.and_then(|time| Some((time, date_text(time.date())?))) else {
                 return general(row, out);
             };
-            let ([[a, b], [c, d], [e, f]], mut text) =
-                ([time.hour(), time.minute(), time.second()].map(two_digits), [0; 19]);
+            let [[a, b], [c, d], [e, f]] = [time.hour(), time.minute(), time.second()].map(two_digits);
+            let mut text = [0; 19];
             text[..10].copy_from_slice(&date);
             text[10..].copy_from_slice(&[b'T', a, b, b':', c, d, b':', e, f]);
             last.set((second, text));
@@ -297,9 +310,14 @@ fn decimals(values: &[i128], scale: usize) -> Printer<'_> {
             Err(_) => buffer.format(values[row].unsigned_abs()).as_bytes(),
         };
         let (whole, fraction) = digits.split_at(digits.len().saturating_sub(scale));
-        out.extend((values[row] < 0).then_some(b'-'));
+        if values[row] < 0 {
+            out.push(b'-');
+        }
         out.extend_from_slice(if whole.is_empty() { b"0" } else { whole });
-        out.extend((scale > 0).then_some(b'.').into_iter().chain(std::iter::repeat_n(b'0', scale - fraction.len())));
+        if scale > 0 {
+            out.push(b'.');
+        }
+        out.extend(std::iter::repeat_n(b'0', scale - fraction.len()));
         out.extend_from_slice(fraction);
     })
 }

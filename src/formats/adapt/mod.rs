@@ -1,4 +1,4 @@
-//! Rows that come with types of their own, as from Parquet or SQLite, to a table's columns.
+//! Schema adaptation: rows that come with types of their own, as from Parquet or SQLite, to a table's columns.
 
 mod nested;
 
@@ -17,7 +17,7 @@ pub use nested::field_for;
 use parking_lot::Mutex;
 use weir_decode::{BadRecord, Cells, Decoded, Fault, Notation, Quoting, Span, convert_json, local_to_utc};
 
-use super::decoder::flat;
+use super::decoder::flat_type;
 use super::{Decoder, cell_text};
 use crate::types::{UTC, sql_name};
 use crate::{Error, Result};
@@ -38,7 +38,11 @@ pub fn from_text<'a>(
     // Quoted, so that empty text stays text.
     let span = |text: Option<&str>| {
         let start = block.len();
-        text.into_iter().flat_map(|text| ["\"", text, "\""]).for_each(|part| block.extend_from_slice(part.as_bytes()));
+        if let Some(text) = text {
+            block.push(b'"');
+            block.extend_from_slice(text.as_bytes());
+            block.push(b'"');
+        }
         Span::new(start, block.len())
     };
     let spans: Vec<Span> = texts.map(span).collect();
@@ -100,20 +104,22 @@ impl Conversion<'_> {
             (Timestamp(TimeUnit::Nanosecond, zone), Timestamp(..)) => {
                 return self.convert(&self.in_microseconds(values, zone.clone()), to);
             }
-            (Timestamp(_, None) | Date32, Timestamp(_, Some(zone))) => on_the_clocks_of(values, zone)?,
+            (Timestamp(_, None) | Date32, Timestamp(_, Some(zone))) => local_to_instants(values, zone)?,
             _ => cast(values, to)?,
         };
-        let misfits = changed(values, &converted)?;
+        let misfits = changed_rows(values, &converted)?;
         Ok((converted, misfits))
     }
 
+    /// Converts text, or bytes that hold text, as if it were read from a cell.
     fn parse(&self, values: &ArrayRef, to: &DataType) -> Result<Converted> {
         let texts = cast(&cast(values, &DataType::Utf8)?, &DataType::Utf8View)?;
-        if flat(to) == *to {
+        if flat_type(to) == *to {
             let (array, misfits) = from_text(texts.as_string_view().iter(), to, self.notation)?;
-            return Ok((array, [misfits, lost(values, &texts)].concat()));
+            return Ok((array, [misfits, lost_rows(values, &texts)].concat()));
         }
-        Ok(convert_json(texts.as_string_view().iter(), to).map(|it| (it.array, it.misfits))?)
+        let nested = convert_json(texts.as_string_view().iter(), to)?;
+        Ok((nested.array, nested.misfits))
     }
 
     /// Rounds down, as when a time is read from text, and says so if that loses anything.
@@ -131,30 +137,33 @@ impl Conversion<'_> {
 }
 
 /// Dates, or times with no zone, as the instants at which the clocks of `zone` showed them.
-fn on_the_clocks_of(values: &ArrayRef, zone: &Arc<str>) -> Result<ArrayRef> {
+fn local_to_instants(values: &ArrayRef, zone: &Arc<str>) -> Result<ArrayRef> {
     let local = cast(values, &DataType::Timestamp(TimeUnit::Microsecond, None))?;
     let local = local.as_primitive::<TimestampMicrosecondType>();
     if **zone == *UTC {
         return Ok(Arc::new(local.clone().with_timezone(zone.clone())));
     }
     // Arrow's own cast has no answer for a time that the clocks skipped or showed twice.
-    let clocks: Tz = zone.parse()?;
-    let instant = |micros| Some(local_to_utc(DateTime::from_timestamp_micros(micros)?.naive_utc(), &clocks));
+    let parsed_zone: Tz = zone.parse()?;
+    let instant = |micros| Some(local_to_utc(DateTime::from_timestamp_micros(micros)?.naive_utc(), &parsed_zone));
     Ok(Arc::new(local.unary_opt::<_, TimestampMicrosecondType>(instant).with_timezone(zone.clone())))
 }
 
 /// The rows that have a value `before` a conversion, and none `after`.
-fn lost(before: &ArrayRef, after: &ArrayRef) -> Vec<usize> {
-    let rows = if after.logical_null_count() == before.logical_null_count() { 0 } else { before.len() };
-    (0..rows).filter(|&row| after.is_null(row) && before.is_valid(row)).collect()
+fn lost_rows(before: &ArrayRef, after: &ArrayRef) -> Vec<usize> {
+    if after.logical_null_count() == before.logical_null_count() {
+        return Vec::new();
+    }
+    (0..before.len()).filter(|&row| after.is_null(row) && before.is_valid(row)).collect()
 }
 
 /// The rows whose value a conversion has lost or cut.
-fn changed(before: &ArrayRef, after: &ArrayRef) -> Result<Vec<usize>> {
+fn changed_rows(before: &ArrayRef, after: &ArrayRef) -> Result<Vec<usize>> {
     use DataType::*;
     Ok(match (before.data_type(), after.data_type()) {
         (Float64, Float32) => {
-            let (wide, narrow) = (before.as_primitive::<Float64Type>(), after.as_primitive::<Float32Type>());
+            let wide = before.as_primitive::<Float64Type>();
+            let narrow = after.as_primitive::<Float32Type>();
             (0..wide.len())
                 .filter(|&row| wide.is_valid(row) && narrow.value(row).is_infinite() && wide.value(row).is_finite())
                 .collect()
@@ -165,6 +174,6 @@ fn changed(before: &ArrayRef, after: &ArrayRef) -> Result<Vec<usize>> {
         {
             distinct(&cast(after, from)?, before)?.values().set_indices().collect()
         }
-        _ => lost(before, after),
+        _ => lost_rows(before, after),
     })
 }

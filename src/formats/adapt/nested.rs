@@ -1,4 +1,4 @@
-//! Structs, arrays and maps to those of a table: fields by name, and a value that does not fit as a fault of its row.
+//! Converting structs, arrays and maps. Fields match by name, and a value that does not fit makes its whole row bad.
 
 use std::sync::Arc;
 
@@ -70,7 +70,9 @@ impl Conversion<'_> {
         if keys.null_count() > 0 && !misfits.is_empty() {
             // No map can hold a NULL key, not even until its row is dropped.
             let mut kept: Vec<_> = (0..maps.len() as u32).map(Some).collect();
-            misfits.iter().for_each(|&row| kept[row] = None);
+            for &row in &misfits {
+                kept[row] = None;
+            }
             let rest: ArrayRef = take(maps, &UInt32Array::from(kept), None)?;
             let (converted, more) = self.maps(rest.as_map(), entry, pair)?;
             misfits.extend(more);

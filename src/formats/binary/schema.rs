@@ -1,4 +1,4 @@
-//! The SQL types of Parquet's columns, in one file and over several.
+//! The SQL types of a binary format's columns, in one file and over several.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::sql::common_type;
 use crate::types::timestamp;
 use crate::{Error, Result};
 
-/// The SQL type that holds a Parquet column of `data_type`.
+/// The SQL type that holds a stored column of `data_type`.
 pub fn column_type(data_type: &DataType, zone: &Arc<str>) -> DataType {
     use DataType::*;
     match data_type {

@@ -125,7 +125,7 @@ impl Decoder {
 
     /// A name in the header that the files which were sampled do not have.
     fn unknown_name(&self, bytes: &[u8], head: &Head) -> Option<String> {
-        let (known, (places, width)) = (self.known.as_ref()?, head.places.as_ref()?);
+        let (known, (places, width)) = (self.known_names.as_ref()?, head.places.as_ref()?);
         let above = records(&bytes[..head.body], after_preamble(bytes, self.format.skip)?, head.syntax, usize::MAX);
         let header = above.iter().rfind(|row| {
             row.cells.len() == *width && row.cells.iter().any(|cell| known.contains(&cell.to_lowercase()))

@@ -16,7 +16,7 @@ use crate::{Result, ResultKind};
 
 pub const DESCENDING: SortOptions = SortOptions { descending: true, nulls_first: false };
 
-/// A result as it stands.
+/// A snapshot of a result, for a page to show.
 #[derive(Clone, Debug)]
 pub struct Sheet {
     pub schema: SchemaRef,
@@ -58,17 +58,18 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Up to `most` rows, the first by `order`.
-    pub fn first_by(&self, order: &[(usize, SortOptions)], most: usize) -> Result<Vec<u32>> {
+    /// Up to `max_rows` rows, the first by `order`.
+    pub fn first_by(&self, order: &[(usize, SortOptions)], max_rows: usize) -> Result<Vec<u32>> {
         let column = |&(column, options): &(usize, SortOptions)| SortColumn {
             values: self.batch.column(column).clone(),
             options: Some(options),
         };
         let columns: Vec<_> = order.iter().map(column).filter(|it| !it.values.data_type().is_nested()).collect();
-        Ok(match columns.is_empty() {
-            true => (0..self.batch.num_rows().min(most) as u32).collect(),
-            false => lexsort_to_indices(&columns, Some(most.min(self.batch.num_rows())))?.values().to_vec(),
-        })
+        let count = max_rows.min(self.batch.num_rows());
+        if columns.is_empty() {
+            return Ok((0..count as u32).collect());
+        }
+        Ok(lexsort_to_indices(&columns, Some(count))?.values().to_vec())
     }
 
     pub fn are_open(&self, rows: &[u32]) -> Vec<bool> {
@@ -77,7 +78,7 @@ impl Selection {
 }
 
 impl Sheet {
-    /// An empty one, with the columns of `schema` under these `names`.
+    /// An empty sheet, with the columns of `schema` under these `names`.
     pub fn new(schema: &Schema, names: &[String], kind: ResultKind) -> Self {
         let fields = schema.fields().iter().zip(names).map(|(it, name)| Field::new(name, it.data_type().clone(), true));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
@@ -96,17 +97,17 @@ impl Sheet {
     pub fn select(&self, text: &str) -> Result<Selection> {
         let named = |batch: &RecordBatch| batch_of(&self.schema, batch.columns().to_vec(), batch.num_rows());
         let batches = self.rows.iter().chain(&self.open).map(named).collect::<Result<Vec<_>>>()?;
-        let (batch, first_open) =
-            (concat_batches(&self.schema, &batches)?, self.rows.iter().map(|it| it.num_rows()).sum());
+        let batch = concat_batches(&self.schema, &batches)?;
+        let first_open = self.rows.iter().map(RecordBatch::num_rows).sum();
         if text.is_empty() {
             return Ok(Selection { batch, first_open });
         }
         let escaped = text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
         let pattern = StringViewArray::new_scalar(format!("%{escaped}%"));
-        let (keys, mut keep) =
-            (Roles::of(&self.schema, &self.keys).keys, BooleanArray::from(vec![false; batch.num_rows()]));
-        for (place, column) in batch.columns().iter().enumerate() {
-            if (keys.is_empty() || keys.contains(&place)) && !column.data_type().is_nested() {
+        let keys = Roles::of(&self.schema, &self.keys).keys;
+        let mut keep = BooleanArray::from(vec![false; batch.num_rows()]);
+        for (index, column) in batch.columns().iter().enumerate() {
+            if (keys.is_empty() || keys.contains(&index)) && !column.data_type().is_nested() {
                 keep = or_kleene(&keep, &ilike(&cast(column, &DataType::Utf8View)?, &pattern)?)?;
             }
         }
@@ -114,18 +115,19 @@ impl Sheet {
         Ok(Selection { batch: filter_record_batch(&batch, &keep)?, first_open })
     }
 
-    /// The rows that match `text`, with the first `most` of them in the table.
-    pub fn view(&self, text: &str, most: usize) -> Result<View> {
-        let (selection, roles) = (self.select(text)?, Roles::of(&self.schema, &self.keys));
+    /// The rows that match `text`, with the first `max_rows` of them in the table.
+    pub fn view(&self, text: &str, max_rows: usize) -> Result<View> {
+        let selection = self.select(text)?;
+        let roles = Roles::of(&self.schema, &self.keys);
         let total = selection.batch.num_rows();
         let by_keys = roles.keys.iter().map(|&key| (key, SortOptions::default()));
         let rows = match (self.kind, roles.time, roles.measures.first()) {
-            (ResultKind::Bounded, ..) => selection.first_by(&[], most)?,
-            _ if !self.order.is_empty() => selection.first_by(&self.order, most)?,
+            (ResultKind::Bounded, ..) => selection.first_by(&[], max_rows)?,
+            _ if !self.order.is_empty() => selection.first_by(&self.order, max_rows)?,
             (_, Some(first), _) | (ResultKind::Changing, _, Some(&first)) => {
-                selection.first_by(&[(first, DESCENDING)].into_iter().chain(by_keys).collect::<Vec<_>>(), most)?
+                selection.first_by(&[(first, DESCENDING)].into_iter().chain(by_keys).collect::<Vec<_>>(), max_rows)?
             }
-            _ => (0..total as u32).rev().take(most).collect(),
+            _ => (0..total as u32).rev().take(max_rows).collect(),
         };
         let column =
             |field: &Arc<Field>| Column { name: field.name().clone(), is_number: field.data_type().is_numeric() };

@@ -8,7 +8,7 @@ use weir_decode::{Cells, ColumnLocale, JsonCells, Layout, Quoting, Syntax, count
 
 use super::Json;
 use crate::Result;
-use crate::formats::decoder::flat;
+use crate::formats::decoder::flat_type;
 use crate::formats::lines::ValueVisitor;
 use crate::formats::lines::blocks::{REREAD_BLOCK_BYTES, after_preamble, in_blocks};
 use crate::formats::{Block, Decoder, Format, Part};
@@ -63,7 +63,7 @@ impl Decoder {
         let decoded =
             self.decode_by_locale(&vec![ColumnLocale::Presumed; self.wanted.len()], b',', |column_locales| {
                 let JsonCells { mut decoded, cells, nested, seen, mut unknown_key } =
-                    scan_json(bytes, &self.wanted_keys, self.known.as_ref());
+                    scan_json(bytes, &self.wanted_keys, self.known_names.as_ref());
                 for (column, nested) in nested.into_iter().enumerate() {
                     if let Some(nested) = nested {
                         if self.format.notation.is_guessed {
@@ -74,7 +74,7 @@ impl Decoder {
                     }
                     let mut cells = Cells::new(bytes, &cells[column], quoting);
                     cells.column_locale = column_locales[column];
-                    decoded.push_column(&cells, &flat(self.wanted[column].data_type()), &self.format.notation)?;
+                    decoded.push_column(&cells, &flat_type(self.wanted[column].data_type()), &self.format.notation)?;
                 }
                 decoded.drop_bad_rows()?;
                 for (flag, is_seen) in self.seen.iter().zip(seen) {

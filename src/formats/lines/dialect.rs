@@ -14,7 +14,7 @@ use weir_decode::{Decoded, Dialect, Fault};
 use crate::Result;
 use crate::formats::{Decoder, FormatOptions, is_own_part};
 
-/// What the name of a file that weir writes in another engine's dialect has before its extension.
+/// A file that weir writes in another engine's dialect has one of these before its extension.
 const HIVE_MARK: &str = "hive.";
 const SPARK_MARK: &str = "spark.";
 
@@ -32,12 +32,11 @@ pub fn is_in_own_dialect(input: &str) -> bool {
 
 impl FormatOptions {
     /// What the names of the files that are written have before their extension.
-    pub fn dialect_mark(&self) -> &'static str {
-        match self.notation.dialect {
-            _ if self.own_dialect.is_none() => "",
-            Dialect::Spark => SPARK_MARK,
-            _ => HIVE_MARK,
+    pub(in crate::formats) fn dialect_mark(&self) -> &'static str {
+        if self.own_dialect.is_none() {
+            return "";
         }
+        if self.notation.dialect == Dialect::Spark { SPARK_MARK } else { HIVE_MARK }
     }
 
     /// Whether BINARY is written as base64, as Hive's text and every engine's JSON have it.
@@ -47,7 +46,7 @@ impl FormatOptions {
 }
 
 impl Decoder {
-    /// Puts back the line ends in text, where they have changed places with the record delimiter.
+    /// Puts back the line ends in text, where they were swapped with the record delimiter.
     pub(in crate::formats) fn restore_line_ends(&self, decoded: &mut Decoded) {
         let Some(delimiter) = self.format.record_delimiter.map(char::from) else { return };
         let swap = |letter: char| match letter {
@@ -63,8 +62,8 @@ impl Decoder {
         }
     }
 
-    /// Decodes BINARY, and warns, once, that the dialect has passed over a fault of `input`.
-    pub(in crate::formats) fn finish_as_engine(&self, decoded: &mut Decoded, input: &str) -> Result<()> {
+    /// Decodes base64 where the dialect has it, and warns, once, if the dialect has tolerated a fault of `input`.
+    pub(in crate::formats) fn apply_dialect(&self, decoded: &mut Decoded, input: &str) -> Result<()> {
         if self.format.has_base64() {
             for column in decoded.columns.iter_mut().filter(|column| holds_binary(column.data_type())) {
                 *column = from_base64(column)?;
@@ -89,6 +88,7 @@ impl Decoder {
     }
 }
 
+/// Whether `data_type` is BINARY, or has that at any depth.
 pub fn holds_binary(data_type: &DataType) -> bool {
     match data_type {
         DataType::List(item) | DataType::Map(item, _) => holds_binary(item.data_type()),

@@ -10,9 +10,10 @@ use crate::Result;
 use crate::formats::FormatOptions;
 
 /// Turns the nested columns among `fields` that were decoded as text into their own types.
-/// Where those were guessed, tells of a key that they lack.
+/// If those were inferred, returns any schema drift: a key that they lack.
 pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &FormatOptions) -> Result<Option<String>> {
-    let (bad_before, mut unknown_key) = (decoded.bad.len(), None);
+    let bad_before = decoded.bad.len();
+    let mut unknown_key = None;
     for (column, field) in fields.iter().enumerate().filter(|(_, field)| field.data_type().is_nested()) {
         let Some(texts) = decoded.columns[column].as_string_view_opt().cloned() else { continue };
         let NestedColumn { array, misfits, unknown_key: unknown } = match format.lines().nesting {
@@ -26,7 +27,9 @@ pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &FormatOpti
             }
             Nesting::Json => convert_json(texts.iter(), field.data_type())?,
         };
-        unknown_key = unknown_key.or(unknown.filter(|_| format.notation.is_guessed));
+        if format.notation.is_guessed {
+            unknown_key = unknown_key.or(unknown);
+        }
         decoded.columns[column] = array;
         if format.notation.is_lenient {
             let first = misfits.first().map(|&row| Fault::Misfit { column, value: texts.value(row).into() });
@@ -44,8 +47,8 @@ pub fn parse_columns(decoded: &mut Decoded, fields: &Fields, format: &FormatOpti
     Ok(unknown_key.map(|key| format!("it has a key `{key}`")))
 }
 
-/// The separator for each level of nesting.
-pub fn hive_separators(format: &FormatOptions) -> Vec<char> {
+/// The separator for each level of nesting. Below those of the table's options, Hive uses the next control bytes.
+fn hive_separators(format: &FormatOptions) -> Vec<char> {
     format.separators.into_iter().chain(4..=8).map(char::from).collect()
 }
 
@@ -57,8 +60,11 @@ fn inner_null(format: &FormatOptions) -> &str {
     }
 }
 
+/// A value of `data_type` in Hive's spelling, as JSON. `separators` has those of its level and the deeper ones.
 fn split(text: &str, data_type: &DataType, separators: &[char], format: &FormatOptions) -> Value {
-    let parts = |separator| text.split(separator).filter(|_| !text.is_empty());
+    // Empty text is a collection with no items, and not one with an empty item.
+    let max_parts = if text.is_empty() { 0 } else { usize::MAX };
+    let parts = |separator| text.split(separator).take(max_parts);
     let null = inner_null(format);
     match (data_type, separators) {
         _ if text == null => Value::Null,

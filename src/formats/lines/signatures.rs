@@ -108,8 +108,8 @@ fn is_utf_16(start: &[u8]) -> bool {
     alternates(0) || alternates(1)
 }
 
-/// Whether `start` is full of bytes that are not UTF-8, has control bytes that text in no other encoding has, and does
-/// not go on as text, as a file with one damaged line would.
+/// Whether `start` looks like random bytes. Over an eighth of it must be invalid UTF-8, in its second half too, which
+/// rules out one damaged line. Over 2% must be control bytes, which rules out text in another encoding.
 fn is_noise(start: &[u8]) -> bool {
     let is_dense = |bytes: &[u8]| {
         let invalid: usize = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::timezone::Tz;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
+use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::datatypes::{DataType, SchemaRef, TimeUnit, TimestampMicrosecondType};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions as DisplayOptions};
 use weir_decode::{Dialect, Locale, Notation, Syntax};
@@ -13,7 +14,7 @@ use super::nested::join;
 use super::{Nesting, quoting};
 use crate::formats::FormatOptions;
 use crate::formats::explain::excerpt;
-use crate::formats::print::{cell_text, delimited, json, write_delimited, write_json_key};
+use crate::formats::print::{Printer, cell_text, delimited, json, write_delimited, write_json_key};
 use crate::types::in_zone;
 use crate::{Error, Result};
 
@@ -33,6 +34,7 @@ pub struct TextWriter {
     schema: SchemaRef,
     /// The table that is being written, whose own spellings must be used so that it reads back.
     table: Option<FormatOptions>,
+    /// Whether NULL is `\N`, as a database wants it.
     marks_nulls: bool,
 }
 
@@ -42,6 +44,7 @@ impl TextWriter {
         Self { format, schema, table: None, marks_nulls: false }
     }
 
+    /// A writer of rows as `table` reads them.
     pub(crate) fn for_table(table: &FormatOptions, schema: SchemaRef) -> Self {
         let format = table.lines().codec.written_as(table);
         Self { format, schema, table: Some(table.clone()), marks_nulls: false }
@@ -52,18 +55,21 @@ impl TextWriter {
         Self { marks_nulls: true, ..Self::new(TextFormat::Delimited(b','), schema) }
     }
 
+    /// How NULL is written.
     fn null(&self) -> &str {
-        match &self.table {
-            _ if self.marks_nulls => "\\N",
-            _ if self.format == TextFormat::JsonLines => "null",
-            Some(table) => {
-                let usual = if table.notation.dialect == Dialect::SparkText { "" } else { table.lines().null };
-                // Between runs of whitespace there are no empty cells.
-                let by_default = if usual.is_empty() && table.syntax.splits_at_whitespace { "\\N" } else { usual };
-                table.notation.null.as_deref().unwrap_or(by_default)
-            }
-            None => "",
+        if self.marks_nulls {
+            return "\\N";
         }
+        if self.format == TextFormat::JsonLines {
+            return "null";
+        }
+        let Some(table) = &self.table else { return "" };
+        if let Some(null) = &table.notation.null {
+            return null;
+        }
+        let usual = if table.notation.dialect == Dialect::SparkText { "" } else { table.lines().null };
+        // Between runs of whitespace there are no empty cells.
+        if usual.is_empty() && table.syntax.splits_at_whitespace { "\\N" } else { usual }
     }
 
     /// A column as the table spells it, where that is not the usual way.
@@ -99,15 +105,17 @@ impl TextWriter {
             return Ok(array);
         }
         let texts = cell_text(&array)?.into_iter();
-        let texts = texts.map(|text| text.map(|text| self.bare_text(table, name, array.data_type(), text)).transpose());
+        let texts =
+            texts.map(|text| text.map(|text| self.unquoted_text(table, name, array.data_type(), text)).transpose());
         Ok(Arc::new(texts.collect::<Result<StringViewArray>>()?))
     }
 
-    /// The `text` of a value of the column `name`, for a `table` that cannot set it apart from what separates cells.
-    fn bare_text(&self, table: &FormatOptions, name: &str, data_type: &DataType, text: String) -> Result<String> {
-        let joined = match data_type.is_nested() && table.lines().nesting == Nesting::Separators {
-            true => serde_json::from_str(&text).ok().and_then(|value| join(&value, data_type, table, 0)),
-            false => Some(text.clone()),
+    /// The `text` of a value of the column `name`, for a `table` with no quotes. Fails if it would not read back.
+    fn unquoted_text(&self, table: &FormatOptions, name: &str, data_type: &DataType, text: String) -> Result<String> {
+        let joined = if data_type.is_nested() && table.lines().nesting == Nesting::Separators {
+            serde_json::from_str(&text).ok().and_then(|value| join(&value, data_type, table, 0))
+        } else {
+            Some(text.clone())
         };
         let reads_back = |text: &String| {
             let ends_record = text.bytes().any(|byte| byte == b'\r' || Some(byte) == table.record_delimiter);
@@ -185,41 +193,48 @@ impl TextWriter {
 
     #[cfg(feature = "kafka")]
     pub(crate) fn lines(&self, batch: &RecordBatch) -> Result<Lines> {
-        let (mut text, mut starts) = (Vec::new(), vec![0]);
-        self.write(batch, &mut text, |end| starts.push(end)).map(|()| Lines { text, starts })
+        let mut text = Vec::new();
+        let mut starts = vec![0];
+        self.write(batch, &mut text, |end| starts.push(end))?;
+        Ok(Lines { text, starts })
     }
 
-    /// Also tells where each line has ended.
-    fn write(&self, batch: &RecordBatch, out: &mut Vec<u8>, mut ended: impl FnMut(usize)) -> Result<()> {
-        let arrays =
-            self.schema.fields().iter().zip(batch.columns()).map(|(field, array)| self.respell(field.name(), array));
-        let (arrays, mut columns) = (arrays.collect::<Result<Vec<_>>>()?, Vec::new());
+    /// Appends a line for each row, and tells `on_line_end` where in `out` each has ended.
+    fn write(&self, batch: &RecordBatch, out: &mut Vec<u8>, mut on_line_end: impl FnMut(usize)) -> Result<()> {
+        let mut arrays = Vec::new();
+        for (field, array) in self.schema.fields().iter().zip(batch.columns()) {
+            arrays.push(self.respell(field.name(), array)?);
+        }
+        let mut columns = Vec::new();
         for (position, (field, array)) in self.schema.fields().iter().zip(&arrays).enumerate() {
-            let mut lead = Vec::new();
+            let mut prefix = Vec::new();
             let print = match self.format {
                 TextFormat::Delimited(delimiter) => {
-                    lead.extend((position > 0).then_some(delimiter));
+                    if position > 0 {
+                        prefix.push(delimiter);
+                    }
                     match self.unusual_table() {
                         Some(table) => quoting::cells(array, table, self.null())?,
                         None => delimited(array, delimiter, self.null())?,
                     }
                 }
                 TextFormat::JsonLines => {
-                    lead.push(if position > 0 { b',' } else { b'{' });
+                    prefix.push(if position > 0 { b',' } else { b'{' });
                     let key = self.table.as_ref().map_or(field.name().as_str(), |table| table.json_key(field.name()));
-                    write_json_key(key, &mut lead);
+                    write_json_key(key, &mut prefix);
                     json(array)?
                 }
             };
-            columns.push((lead, array.logical_nulls(), print));
+            columns.push(ColumnPrinter { prefix, nulls: array.logical_nulls(), print });
         }
-        let (is_json, null) = (self.format == TextFormat::JsonLines, self.null().as_bytes());
+        let is_json = self.format == TextFormat::JsonLines;
+        let null = self.null().as_bytes();
         let lone_null = self.lone_null();
         let line_end = self.line_end();
         for row in 0..batch.num_rows() {
             let start = out.len();
-            for (lead, nulls, print) in &columns {
-                out.extend_from_slice(lead);
+            for ColumnPrinter { prefix, nulls, print } in &columns {
+                out.extend_from_slice(prefix);
                 match nulls {
                     Some(nulls) if nulls.is_null(row) => out.extend_from_slice(null),
                     _ => print(row, out),
@@ -231,10 +246,18 @@ impl TextWriter {
                 out.extend_from_slice(&lone_null);
             }
             out.push(line_end);
-            ended(out.len());
+            on_line_end(out.len());
         }
         Ok(())
     }
+}
+
+/// How one column of a batch is written.
+struct ColumnPrinter<'a> {
+    /// What comes before each value: a delimiter, or a key.
+    prefix: Vec<u8>,
+    nulls: Option<NullBuffer>,
+    print: Printer<'a>,
 }
 
 /// The text of each row of a batch.
@@ -246,7 +269,7 @@ pub(crate) struct Lines {
 
 #[cfg(feature = "kafka")]
 impl Lines {
-    /// Without its line end.
+    /// The text of `row`, without its line end.
     pub fn get(&self, row: usize) -> &[u8] {
         &self.text[self.starts[row]..self.starts[row + 1] - 1]
     }

@@ -27,7 +27,7 @@ pub struct LegacyCalendar {
     has_dates: bool,
     has_int64_times: bool,
     has_int96_times: bool,
-    /// The writer's.
+    /// The time zone of the program that wrote the file.
     zone: Tz,
 }
 
@@ -57,16 +57,20 @@ impl LegacyCalendar {
         Ok(Some(Self { has_dates, has_int64_times, has_int96_times, zone }))
     }
 
-    /// `column` in today's calendar. `stored` gives the physical type of each of its leaves in turn.
-    pub fn rebase(&self, column: &dyn Array, stored: &mut dyn Iterator<Item = Type>) -> Result<ArrayRef, ParquetError> {
+    /// `column` in today's calendar. `physical_types` gives the physical type of each of its leaves in turn.
+    pub fn rebase(
+        &self,
+        column: &dyn Array,
+        physical_types: &mut dyn Iterator<Item = Type>,
+    ) -> Result<ArrayRef, ParquetError> {
         let data = column.to_data();
         if data.child_data().is_empty() {
-            let is_int96 = stored.next() == Some(Type::INT96);
+            let is_int96 = physical_types.next() == Some(Type::INT96);
             return Ok(make_array(self.rebase_leaf(column, is_int96)));
         }
         let mut children = Vec::new();
         for child in data.child_data() {
-            children.push(self.rebase(&make_array(child.clone()), stored)?.to_data());
+            children.push(self.rebase(&make_array(child.clone()), physical_types)?.to_data());
         }
         Ok(make_array(data.into_builder().child_data(children).build()?))
     }
