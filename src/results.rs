@@ -11,6 +11,7 @@ use datafusion::common::ScalarValue;
 use futures::Stream;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
+pub use weir_core::ResultKind;
 
 use crate::Result;
 use crate::operators::{Changes, batch_of};
@@ -31,17 +32,6 @@ impl Stream for Run {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Self::Item>> {
         self.queries.poll_recv(cx)
     }
-}
-
-/// What kind of result a query has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ResultKind {
-    /// The rows of a bounded query.
-    Bounded,
-    /// Rows of a streaming query, which are only ever added.
-    Growing,
-    /// Rows of a streaming query with a first column `_op`, which is `insert` or `delete`.
-    Changing,
 }
 
 /// What one micro-batch did to a result.

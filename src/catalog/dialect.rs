@@ -3,6 +3,7 @@
 //! The parser passes each on with a prefix that says where it was written. One that changes how bytes are read is
 //! honoured or refused here, by list.
 
+use crate::formats::{INFERS_TYPES, JSON_KEY};
 use crate::sql::Written;
 use crate::{Error, Result};
 
@@ -10,10 +11,6 @@ use crate::{Error, Result};
 pub const SERDE_PROPERTY: &str = "serde property:";
 pub const TABLE_PROPERTY: &str = "table property:";
 pub const SPARK_OPTION: &str = "spark option:";
-
-/// Options that only properties stand for. The second is followed by the name of a column.
-pub const INFERS_TYPES: &str = "infer types";
-pub const JSON_KEY: &str = "json key:";
 
 /// What weir does with a property.
 #[derive(Clone, Copy)]

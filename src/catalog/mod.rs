@@ -1,7 +1,6 @@
 //! The schemas, tables, streams and views that a session knows. Nothing here runs a query.
 
 mod dialect;
-mod format_options;
 mod options;
 mod password;
 mod relation;

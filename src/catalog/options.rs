@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use weir_decode::Locale;
 
-use super::dialect::{self, INFERS_TYPES, JSON_KEY};
-use super::format_options::{DELIMITED_OPTIONS, format, own_dialect};
+use super::dialect;
 use crate::connectors::{Connectors, Declared, Location, Payload, TableSpec};
-use crate::formats::{Compression, Family, FormatOptions, Remark, extension_of, registry};
+use crate::formats::{
+    Compression, DELIMITED_OPTIONS, Family, FormatOptions, INFERS_TYPES, JSON_KEY, Remark, WrittenOptions,
+    extension_of, registry,
+};
 use crate::secret::is_secret;
 use crate::{Error, Result};
 
@@ -86,28 +88,6 @@ impl ParseContext {
     }
 }
 
-/// Options as they were written.
-pub(super) struct Written<'a>(pub &'a [(String, String)]);
-
-impl Written<'_> {
-    pub fn text(&self, name: &str) -> Option<&str> {
-        self.0.iter().rfind(|(given, _)| given == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
-        let choose = |value: &str| {
-            let chosen = choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(value));
-            let unknown = || Error::unknown(&format!("`{name}`"), value, choices.iter().map(|(choice, _)| choice));
-            chosen.map(|&(_, meaning)| meaning).ok_or_else(unknown)
-        };
-        self.text(name).map(choose).transpose()
-    }
-
-    pub fn flag(&self, name: &str) -> Result<Option<bool>> {
-        self.choice(name, &[("true", true), ("false", false)])
-    }
-}
-
 impl TableOptions {
     pub fn parse(options: &[(String, String)], is_stream: bool, context: &ParseContext) -> Result<Self> {
         let given = options;
@@ -117,7 +97,7 @@ impl TableOptions {
         if let Some((name, _)) = options.iter().find(|(name, _)| !is_known(name) && !connectors.has_option(name)) {
             return Err(Error::unknown("option", name, NAMES));
         }
-        let written = Written(options);
+        let written = WrittenOptions(options);
         let text = written.text("location").ok_or_else(|| {
             Error::new("there is no location").with_help("add WITH (location = 'a path, or tcp://host:port')")
         })?;
@@ -175,8 +155,12 @@ impl TableOptions {
             Some(kind) if !capabilities.payload.is_rows() || kind.family().is_document() => kind,
             _ => registry::CSV,
         };
-        let mut format = format(&written, kind, is_stream)?;
-        format.own_dialect = own_dialect(&format, given, is_stream);
+        let mut format = FormatOptions::parse(kind, &written, is_stream)?;
+        if format.is_exact && format.is_delimited() {
+            let in_own_dialect = dialect::in_own_dialect(given);
+            format.own_dialect =
+                FormatOptions::parse(kind, &WrittenOptions(&in_own_dialect), is_stream).ok().map(Box::new);
+        }
         let is_format_open = named.is_none() && DELIMITED_OPTIONS.iter().all(|name| written.text(name).is_none());
         format.detects_json = is_format_open && !capabilities.payload.is_rows();
         if format.record_delimiter.is_some() && capabilities.is_unbounded {

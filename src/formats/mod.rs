@@ -19,10 +19,13 @@ mod json;
 mod lines;
 mod options;
 mod parquet;
+mod parse;
 mod piece_writer;
-mod print;
 pub mod registry;
+#[cfg(test)]
+mod tests;
 mod text;
+mod written;
 mod xlsx;
 
 pub use adapt::from_text;
@@ -35,4 +38,6 @@ pub use lines::coding::{Coding, START_BYTES};
 pub use lines::inference::{Inference, Inferred, Remark};
 pub use lines::writer::{TextFormat, TextWriter, row_text};
 pub use options::FormatOptions;
-pub use print::{cell_text, check_times, write_json_text};
+pub use parse::{DELIMITED_OPTIONS, INFERS_TYPES, JSON_KEY};
+pub use weir_core::print::{cell_text, check_times, write_json_text};
+pub use written::WrittenOptions;

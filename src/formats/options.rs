@@ -75,6 +75,11 @@ impl FormatOptions {
         self.binary().is_some()
     }
 
+    /// Whether a record is cells between delimiters.
+    pub fn is_delimited(&self) -> bool {
+        self.kind.options().contains(&"delimiter")
+    }
+
     pub fn is_document(&self) -> bool {
         self.kind.family().is_document()
     }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
+use weir_core::batch::{own_bytes, without_slack};
 
 use super::FileWriter;
-use crate::operators::{own_bytes, without_slack};
 
 /// A piece of long rows ends when they take about this much memory.
 const MAX_PIECE_BYTES: usize = 48 << 20;

@@ -6,7 +6,9 @@ pub mod batch;
 mod changes;
 pub mod disk;
 pub mod error;
+pub mod print;
 pub mod random;
+mod result_kind;
 pub mod row_codec;
 pub mod secret;
 #[cfg(feature = "pgwire")]
@@ -17,3 +19,4 @@ pub mod window;
 
 pub use changes::Changes;
 pub use error::{Error, Result};
+pub use result_kind::ResultKind;

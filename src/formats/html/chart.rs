@@ -4,11 +4,11 @@ use datafusion::arrow::array::AsArray;
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Field, Float64Type, Schema};
 use serde::Serialize;
+use weir_core::batch::take_rows;
 
 use super::sheet::{DESCENDING, Selection};
 use crate::Result;
 use crate::formats::cell_text;
-use crate::operators::take_rows;
 
 const MAX_CHARTS: usize = 6;
 const MAX_LINES: usize = 10;

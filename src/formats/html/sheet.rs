@@ -8,11 +8,12 @@ use datafusion::arrow::compute::{SortColumn, SortOptions, cast, concat_batches, 
 use datafusion::arrow::compute::{lexsort_to_indices, or_kleene};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use serde::Serialize;
+use weir_core::ResultKind;
+use weir_core::batch::{batch_of, take_rows};
 
 use super::chart::{Chart, Roles};
+use crate::Result;
 use crate::formats::cell_text;
-use crate::operators::{batch_of, take_rows};
-use crate::{Result, ResultKind};
 
 pub const DESCENDING: SortOptions = SortOptions { descending: true, nulls_first: false };
 

@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use datafusion::arrow::array::RecordBatch;
+use weir_core::ResultKind;
 
 use super::{CHART_SCRIPT, RESULT_SCRIPT, STYLE, Sheet};
+use crate::Error;
 use crate::formats::{FileWriter, WriteSpec};
-use crate::{Error, ResultKind};
 
 /// A browser is slow to open a table that is longer.
 const MAX_PAGE_ROWS: usize = 20_000;

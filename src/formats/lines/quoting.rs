@@ -1,11 +1,11 @@
 //! Writing cells in a syntax other than plain CSV: with another quote, with escapes, or with neither.
 
 use datafusion::arrow::array::Array;
+use weir_core::print::{Printer, plain};
 use weir_decode::{Dialect, Syntax};
 
 use crate::Result;
 use crate::formats::FormatOptions;
-use crate::formats::print::{Printer, plain};
 
 /// Whether `byte` would end a cell that is not quoted.
 fn ends_cell(byte: u8, syntax: Syntax) -> bool {

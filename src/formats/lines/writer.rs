@@ -7,6 +7,7 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringView
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::datatypes::{DataType, SchemaRef, TimeUnit, TimestampMicrosecondType};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions as DisplayOptions};
+use weir_core::print::{Printer, cell_text, delimited, json, write_delimited, write_json_key};
 use weir_decode::{Dialect, Locale, Notation, Syntax};
 
 use super::dialect::{holds_binary, to_base64};
@@ -14,7 +15,6 @@ use super::nested::join;
 use super::{Nesting, quoting};
 use crate::formats::FormatOptions;
 use crate::formats::explain::excerpt;
-use crate::formats::print::{Printer, cell_text, delimited, json, write_delimited, write_json_key};
 use crate::types::in_zone;
 use crate::{Error, Result};
 

@@ -1,11 +1,11 @@
 //! Functions of JSON text.
 
 use datafusion::arrow::datatypes::DataType;
+use weir_core::print::cell_text;
 
 use super::convert::java_float_text;
 use super::json_tree::{Json, write_separated, write_string};
 use super::{Entry, Returns};
-use crate::formats::cell_text;
 
 pub const KERNELS: &[Entry] = &[
     ("get_json_object", Returns::Text, |args| {

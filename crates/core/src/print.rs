@@ -3,12 +3,12 @@
 use std::cell::Cell;
 use std::io::Write;
 
+use arrow::array::timezone::Tz;
+use arrow::array::{Array, AsArray};
+use arrow::compute::{max, min};
+use arrow::datatypes::*;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{DateTime, Datelike, NaiveDate, SecondsFormat, Timelike};
-use datafusion::arrow::array::timezone::Tz;
-use datafusion::arrow::array::{Array, AsArray};
-use datafusion::arrow::compute::{max, min};
-use datafusion::arrow::datatypes::*;
-use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use crate::types::{DAY, INSTANTS, SECOND, UTC, in_zone};
 use crate::{Error, Result};
