@@ -12,5 +12,5 @@ pub mod sort_keys;
 pub use bounded::{Bounded, explain_failure};
 pub use physical::BySize;
 pub use pool::Pool;
-pub use rerun::function;
+pub use rerun::rerun_function;
 pub use scan::check_sample;

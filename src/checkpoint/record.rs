@@ -32,28 +32,31 @@ pub struct Manifest {
 pub struct StatementRecord {
     /// `None` if it prints.
     pub destination: Option<Destination>,
-    /// A checksum of each line of what its state means. The lines themselves may hold secrets.
-    pub meaning: Vec<u32>,
+    /// The digests of the fingerprint of its state. weir 0.1.0 stored none.
+    #[serde(default)]
+    pub fingerprint: Option<Vec<u64>>,
+    /// What weir 0.1.0 stored instead. It counts only against a record that has no `fingerprint`.
+    #[serde(rename = "meaning")]
+    pub format_1_fingerprint: Vec<u64>,
     /// The kind of each operator that has state.
     pub operators: Vec<String>,
     /// A checksum of its text, which tells apart statements that are otherwise alike.
-    #[serde(default)]
-    pub wording: Option<u32>,
+    #[serde(default, rename = "wording")]
+    pub sql_hash: Option<u32>,
     /// The time zone, if it has state.
     #[serde(default)]
     pub zone: Option<String>,
-    /// A checksum of each setting of its operators. The first release stored none.
-    #[serde(default)]
-    pub settings: Option<Vec<u32>>,
 }
 
 impl StatementRecord {
     /// Whether the state of one is that of the other, wherever their rows go.
     pub fn has_state_like(&self, other: &Self) -> bool {
-        self.meaning == other.meaning
-            && self.operators == other.operators
-            && self.zone.as_ref().zip(other.zone.as_ref()).is_none_or(|(own, other)| own == other)
-            && self.settings.as_ref().zip(other.settings.as_ref()).is_none_or(|(own, other)| own == other)
+        let has_same_fingerprint = match (&self.fingerprint, &other.fingerprint) {
+            (Some(own), Some(other)) => own == other,
+            _ => self.format_1_fingerprint == other.format_1_fingerprint,
+        };
+        let has_same_zone = self.zone.as_ref().zip(other.zone.as_ref()).is_none_or(|(own, other)| own == other);
+        has_same_fingerprint && has_same_zone && self.operators == other.operators
     }
 
     /// Whether one can go on from the other.

@@ -20,7 +20,7 @@ use crate::checkpoint::StreamRecord;
 use crate::connectors::source::{Ending, FileEntry, InputId, is_replaceable_part};
 use crate::context::RuntimeContext;
 use crate::operators::{ClockState, Step};
-use crate::planner::Branch;
+use crate::stream::Branch;
 use crate::stream::feed::{Feed, Start};
 use crate::{Error, Result};
 

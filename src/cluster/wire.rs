@@ -29,8 +29,8 @@ use crate::connectors::source::FileEntry;
 use crate::disk::Blob;
 use crate::formats::registry;
 use crate::operators::{AggregateCall, Aggregation, Lateness, Step, Steps};
-use crate::planner::Branch;
 use crate::sql::{Planner, Portable, Resolved, Statement, TableName, Tables, Written};
+use crate::stream::Branch;
 use crate::{Error, Result, Script};
 
 pub fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {

@@ -1,14 +1,15 @@
-//! Logical expressions to steps.
+//! Logical expressions to physical ones.
 
-use datafusion::arrow::datatypes::{Field, Fields, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::physical_expr::{PhysicalExprRef, create_physical_expr};
 
+use super::plan::Transform;
 use crate::Result;
-use crate::operators::Step;
+use crate::sql::as_written;
 
 /// Compiles an expression that has been coerced and simplified.
 pub fn physical(expr: &Expr, input: &DFSchema, props: &ExecutionProps) -> Result<PhysicalExprRef> {
@@ -17,11 +18,30 @@ pub fn physical(expr: &Expr, input: &DFSchema, props: &ExecutionProps) -> Result
 
 /// `schema` with every column nullable. Batches then pass whatever an operator made of NULLs.
 pub fn nullable(schema: &Schema) -> SchemaRef {
-    let relax = |field: &std::sync::Arc<Field>| Field::new(field.name(), field.data_type().clone(), true);
+    let relax = |field: &FieldRef| Field::new(field.name(), field.data_type().clone(), true);
     Schema::new(schema.fields().iter().map(relax).collect::<Fields>()).into()
 }
 
-pub fn project(exprs: &[Expr], input: &DFSchema, output: &Schema, props: &ExecutionProps) -> Result<Step> {
+pub fn projection(exprs: &[Expr], input: &DFSchema, output: &Schema, props: &ExecutionProps) -> Result<Transform> {
     let exprs = exprs.iter().map(|expr| physical(expr, input, props)).collect::<Result<_>>()?;
-    Ok(Step::Project(exprs, nullable(output)))
+    Ok(Transform::Project(exprs, nullable(output)))
+}
+
+/// An expression for each column of `schema`.
+pub fn all_columns(schema: &DFSchema) -> Vec<Expr> {
+    schema.columns().into_iter().map(Expr::Column).collect()
+}
+
+/// The index of the column that `expr` is, if it is no more than a column of `schema`.
+pub fn column_index(expr: &Expr, schema: &DFSchema) -> Option<usize> {
+    schema.maybe_index_of_column(as_written(expr.clone().unalias()).try_as_col()?)
+}
+
+/// The schema of the values of `exprs`, whose columns are named by their indexes.
+pub fn schema_of(exprs: &[PhysicalExprRef], input: &DFSchema) -> Result<SchemaRef> {
+    let mut fields = Vec::new();
+    for (index, expr) in exprs.iter().enumerate() {
+        fields.push(Field::new(index.to_string(), expr.data_type(input.as_arrow())?, true));
+    }
+    Ok(Schema::new(fields).into())
 }

@@ -1,102 +1,66 @@
-//! Logical plans to streaming pipelines, or to a refusal. Nothing here does I/O.
+//! Logical plans to streaming plans, or to a refusal. Nothing here does I/O.
+//!
+//! [`plan_stream`] lowers a query's windows, optimises it, and compiles it to a [`StreamingPlan`], which is plain data.
+//! A [`Fingerprint`] of that plan says whether the state in a checkpoint fits it.
 
-mod aggregate;
 mod barrier;
-mod columns;
 mod compile;
+mod explain;
 mod expression;
-mod join;
-mod meaning;
+mod fingerprint;
+pub mod format_1;
+mod operator_spec;
 mod ordering;
-mod outline;
-mod over;
+mod plan;
 mod prepare;
-mod rerun;
 mod scan;
-mod top;
-mod volatile;
 mod windows;
 
-use std::sync::Arc;
-
 pub use barrier::{behind_barrier, settle_barriers};
-pub use compile::{Settings, compile, reads_a_stream, streams};
-use datafusion::arrow::compute::SortOptions;
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
+pub use explain::{ExplainNode, NodeUsage, StepFigures};
 pub use expression::nullable;
-pub use meaning::{conditions_on_groups, joins_below_aggregates, meaning};
+pub use fingerprint::{Change, Fingerprint};
+pub use operator_spec::{OperatorSpec, Rerun};
 pub use ordering::check_ordering;
-pub use outline::{ExplainNode, StepFigures};
-pub use prepare::{keep_sorts_under_aggregates, mark_event_times, relations};
-pub use rerun::Slot;
+pub use plan::{NodeId, NodeKind, PlanNode, StreamingPlan};
+pub use prepare::{
+    keep_sorts_under_aggregates, mark_event_times, optimize_streaming, reads_a_stream, relations, streams,
+};
 pub use scan::{ScanPlan, missing_time_cause};
 pub use windows::{Running, expand_windows};
 
-use crate::catalog::Table;
-use crate::operators::{Lateness, Loaded, Meter, Operator, Steps};
+use crate::Result;
+use crate::catalog::Relation;
+use crate::sql::Emit;
 
-/// The part of a query that runs on each chunk of one stream, on any core.
-#[derive(Clone, Debug)]
-pub struct Branch {
-    pub table: Arc<Table>,
-    /// The columns of the table that the steps start from.
-    pub columns: Vec<usize>,
-    /// Columns of the table that must not be NULL.
-    pub event_times: Vec<usize>,
-    pub steps: Steps,
-    /// A row is late once any of these says so.
-    pub lateness: Vec<Lateness>,
-    /// The number of its query in the job.
-    pub query: usize,
-    /// The names of the streams whose watermarks its query relies on.
-    pub awaited_streams: String,
+/// What a streaming plan depends on, beside its query.
+#[derive(Clone, Copy, Debug)]
+pub struct PlanOptions {
+    pub emit: Option<Emit>,
+    /// Whether the input will end, which makes every row final.
+    pub input_ends: bool,
+    /// Whether a later run may go on from its state.
+    pub is_durable: bool,
+    pub rules: format_1::Rules,
 }
 
-impl Branch {
-    /// The column of the table's watermark, if the branch relies on that.
-    pub fn watermark_column(&self) -> Option<usize> {
-        if self.lateness.is_empty() { None } else { self.table.watermark.map(|watermark| watermark.column) }
+/// Plans a `query` that reads at least one stream.
+pub fn plan_stream(query: &LogicalPlan, options: &PlanOptions, state: &SessionState) -> Result<StreamingPlan> {
+    let plan_with = |shares_panes: bool| {
+        let lowered = expand_windows(query.clone(), Running { is_streaming: true, shares_panes })?;
+        compile::compile(query, optimize_streaming(lowered, state)?, options, state.execution_props())
+    };
+    // Hopping windows that share panes give only final rows. With no watermark and no end, they would give none.
+    let has_watermarks = |stream: &Relation| stream.event_times.iter().all(|&column| stream.table.is_clock(column));
+    let windows_may_close = options.input_ends || streams(query)?.iter().all(has_watermarks);
+    let plan = plan_with(windows_may_close && options.emit != Some(Emit::Changes))?;
+
+    // Only the compiled plan shows whether a watermark reaches a window that is put on a subquery.
+    let never_closes = |spec: &&OperatorSpec| matches!(spec, OperatorSpec::HopAggregate { grouping, .. } if grouping.frontier.is_none());
+    if !options.input_ends && options.rules.avoids_endless_panes() && plan.operators().iter().any(never_closes) {
+        return plan_with(false);
     }
-}
-
-/// The part of a query that runs once a micro-batch.
-pub enum Node {
-    /// What a branch gave since the last micro-batch.
-    Branch(usize),
-    /// The rows of a bounded query, until the first micro-batch takes them.
-    Table(Option<Loaded>),
-    Union(Vec<Node>),
-    Steps(Steps, Box<Node>),
-    /// Drops the changes that a projection has made into none.
-    Consolidate(Box<Node>),
-    Operator {
-        operator: Box<dyn Operator>,
-        inputs: Vec<Node>,
-        /// What messages call its state.
-        name: String,
-        meter: Meter,
-    },
-}
-
-/// A streaming query, ready to run.
-pub struct Pipeline {
-    pub branches: Vec<Branch>,
-    /// The bounded queries to run before the first row, and where their rows go.
-    pub tables: Vec<(LogicalPlan, Loaded)>,
-    pub root: Node,
-    /// Whether it may delete rows that it gave.
-    pub is_changing: bool,
-    /// The columns that its `ORDER BY` sorts changing rows on.
-    pub order: Vec<(usize, SortOptions)>,
-    /// Whether the wall clock moves it on.
-    pub follows_clock: bool,
-    /// Whether the same rows always leave its operators with the same state.
-    pub is_repeatable: bool,
-    /// Whether rows wait in it until time has passed them, or the input ends.
-    pub holds_rows_back: bool,
-    /// Whether it has a `HOP` in panes that nothing closes, and so must be planned without panes.
-    pub has_endless_panes: bool,
-    /// One line for each setting that decides what an operator's state holds, beside those of [`meaning`].
-    pub state_settings: Vec<String>,
-    pub outline: ExplainNode,
+    Ok(plan)
 }

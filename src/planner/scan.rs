@@ -10,7 +10,7 @@ use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, ident};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
-use super::expression::project;
+use super::expression::projection;
 use crate::Result;
 use crate::catalog::{ColumnKind, Table};
 use crate::operators::{Step, Steps};
@@ -63,7 +63,7 @@ impl ScanPlan {
         let exprs = exprs.into_iter().map(simplify).collect::<Result<Vec<_>, _>>()?;
 
         let computed_schema = table.schema(&computed);
-        let mut steps = vec![project(&exprs, &input, &computed_schema, props)?];
+        let mut steps = vec![projection(&exprs, &input, &computed_schema, props)?.to_step()];
         for (place, column) in computed.iter().enumerate() {
             let name = &table.columns[*column].spelling;
             if event_times.contains(column) {
@@ -75,7 +75,7 @@ impl ScanPlan {
         let schema = table.schema(columns);
         if computed.len() > columns.len() {
             let kept: Vec<Expr> = schema.fields().iter().map(|field| ident(field.name())).collect();
-            steps.push(project(&kept, &computed_schema.try_into()?, &schema, props)?);
+            steps.push(projection(&kept, &computed_schema.try_into()?, &schema, props)?.to_step());
         }
         Ok(Self {
             table: table.clone(),

@@ -12,7 +12,7 @@ use datafusion::logical_expr::{
     self, Aggregate, Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, ident, lit, when,
 };
 
-use super::compile::reads_a_stream;
+use super::prepare::reads_a_stream;
 use crate::operators::{Edge, Window};
 use crate::sql::{Grouped, WindowFunction};
 use crate::{Error, Result};

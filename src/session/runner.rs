@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use super::resume::Resume;
 use super::show::text_table;
 use super::status::StatusReporter;
-use super::waiting::PendingQuery;
+use super::waiting::{PendingQuery, PreparedQuery};
 use super::write::Write;
 use super::{Access, Session, state};
 use crate::batch::Bounded;
@@ -127,7 +127,9 @@ impl Runner {
                             Error::new("EXPLAIN ANALYZE needs a query that ends").with_help("run it with --batch")
                         );
                     }
-                    Compiled::Streaming(query) => query.pipeline(self.resume.is_asked_for())?.0.outline.render(),
+                    Compiled::Streaming(query) => {
+                        query.pipeline(self.resume.is_asked_for())?.plan.root.explain().render()
+                    }
                     Compiled::Bounded(plan) => session.until_stopped(explain(*plan, analyze, &session)).await?,
                 };
                 self.answer_with_plan(&text).await
@@ -255,9 +257,10 @@ impl Runner {
                 .render()
             }
             Compiled::Streaming(query) => {
-                let (pipeline, _) = query.pipeline(query.write.is_some())?;
-                let rows = if pipeline.is_changing { "each change" } else { "each row once" };
-                let outline = ExplainNode::new(format!("{}: {sink}, {rows}", origin.label()), vec![pipeline.outline]);
+                let plan = query.pipeline(query.write.is_some())?.plan;
+                let rows = if plan.is_updating { "each change" } else { "each row once" };
+                let outline =
+                    ExplainNode::new(format!("{}: {sink}, {rows}", origin.label()), vec![plan.root.explain()]);
                 let warn = |state: &String| format!("warning: {state}, and nothing frees it before the input ends\n");
                 self.waiting.push(*query);
                 outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()
@@ -351,15 +354,16 @@ impl Runner {
         let mut writes = Vec::new();
         let stored = self.resume.stored_statements();
         for waiting in waiting {
-            let (query, rows) = waiting.query(is_durable, &stored).map_err(|error| waiting.origin.locate(error))?;
+            let PreparedQuery { query, rows, status } =
+                waiting.prepare(is_durable, &stored).map_err(|error| waiting.origin.locate(error))?;
             let mut write = waiting.write;
             for Write { table, .. } in
                 write.iter_mut().filter(|it| it.table.options.location.capabilities().is_unbounded)
             {
-                table.takes_changes = query.pipeline.is_changing;
+                table.takes_changes = query.pipeline.plan.is_updating;
             }
             writes.push(write);
-            statuses.push(query.shown.clone());
+            statuses.push(status);
             queries.push(query);
             results.extend(rows);
         }
@@ -393,7 +397,7 @@ impl Runner {
 fn check_together(waiting: &[PendingQuery], is_durable: bool) -> Result<()> {
     let plan = |it: &PendingQuery| it.pipeline(is_durable).map_err(|error| it.origin.locate(error));
     let planned = waiting.iter().map(plan).collect::<Result<Vec<_>>>()?;
-    Job::check(&planned.iter().map(|(pipeline, _)| pipeline).collect::<Vec<_>>(), is_durable)
+    Job::check(&planned.iter().collect::<Vec<_>>(), is_durable)
 }
 
 async fn explain(plan: LogicalPlan, analyze: bool, session: &Session) -> Result<String> {

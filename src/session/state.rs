@@ -4,17 +4,15 @@ use std::sync::Arc;
 
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::logical_expr::LogicalPlan;
-use datafusion::optimizer::OptimizerContext;
 use datafusion::prelude::SessionConfig;
 
 use crate::Result;
 use crate::batch::BySize;
 use crate::batch::Pool;
 use crate::context::RuntimeContext;
-use crate::sql::{ResultBudget, SafeguardConstants, safeguard_plan};
+use crate::sql::{ResultBudget, SafeguardConstants};
 use crate::types::{UTC, parse_zone};
-use crate::workarounds::{self, with_chains_folded};
+use crate::workarounds;
 
 pub fn build(shared: &RuntimeContext) -> Result<SessionState> {
     let threads = shared.options.threads.get();
@@ -50,21 +48,4 @@ pub fn in_time_zone(state: &SessionState, zone: &str) -> Result<SessionState> {
     state.config_mut().options_mut().execution.time_zone = Some(parse_zone(zone)?.to_string());
     state.mark_start_execution();
     Ok(state)
-}
-
-/// Optimises a streaming plan, leaving out what would add state to it or freeze its clock.
-pub fn optimize_streaming(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
-    let rules = state.optimizers().iter().filter(|rule| rule.name() != "single_distinct_aggregation_to_group_by");
-    let mut settings = state.config_options().as_ref().clone();
-    // As a join, a subquery can change as its stream does.
-    settings.optimizer.enable_physical_uncorrelated_scalar_subquery = false;
-    let context = OptimizerContext::new_with_config_options(settings.into());
-    let context = context.without_query_execution_start_time();
-    let zone = state.config_options().execution.time_zone.as_deref().unwrap_or(UTC).into();
-    let plan = workarounds::require_one_row(plan, &zone)?;
-    let optimize = |plan| {
-        let plan = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?;
-        workarounds::optimize_moving_fields(plan, rules.cloned().collect(), &context)
-    };
-    safeguard_plan(with_chains_folded(plan, optimize)?)
 }

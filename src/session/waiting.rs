@@ -1,33 +1,47 @@
-//! A streaming statement that waits for those that start with it.
+//! A streaming statement that waits for those that start with it, and is planned once they are all known.
+
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 
+use super::Session;
 use super::write::Write;
-use super::{Session, state};
 use crate::catalog::Relation;
 use crate::checkpoint::StatementRecord;
 use crate::connectors::sink;
 use crate::connectors::sink::{Destination, Replace};
 use crate::formats::html::Sheet;
 use crate::observe::ShownQuery;
-use crate::operators::Materialize;
-use crate::planner::{self, Node, Pipeline, Running, Settings, expand_windows, nullable, streams};
+use crate::planner::format_1::Rules;
+use crate::planner::{PlanOptions, plan_stream, streams};
 use crate::results::Outlet;
 use crate::sql::{Emit, Origin};
-use crate::stream::Query;
+use crate::stream::statement::StatementIdentity;
+use crate::stream::{Pipeline, Query};
 use crate::{Error, Mode, Result, ResultKind, Rows};
 
 pub struct PendingQuery {
     pub plan: LogicalPlan,
     emit: Option<Emit>,
+    /// The session's settings when the statement was reached.
     state: Arc<SessionState>,
     pub names: Vec<String>,
     pub write: Option<Write>,
     pub origin: Origin,
     pub has_end: bool,
+}
+
+/// A query that is ready for its job.
+pub struct PreparedQuery {
+    pub query: Query,
+    /// Its result, unless that goes to a table.
+    pub rows: Option<Rows>,
+    /// What the dashboard shows of it.
+    pub status: ShownQuery,
 }
 
 fn ends_by_itself(stream: &Relation) -> bool {
@@ -43,35 +57,63 @@ impl PendingQuery {
         Ok(Self { plan, emit, state: session.state(), names: Vec::new(), write: None, origin: origin.clone(), has_end })
     }
 
-    /// Its pipeline, and the plan that that was made of. With a checkpoint, a later run may always bring more rows.
-    pub fn pipeline(&self, is_durable: bool) -> Result<(Pipeline, LogicalPlan)> {
-        self.pipeline_as(is_durable, false)
+    /// The pipeline that it would run. This fails for whatever would keep it from starting alone, and reads no input.
+    pub fn pipeline(&self, is_durable: bool) -> Result<Pipeline> {
+        self.pipeline_by(Rules::Current, is_durable)
     }
 
-    fn pipeline_as(&self, is_durable: bool, as_first_release: bool) -> Result<(Pipeline, LogicalPlan)> {
-        let state = &self.state;
-        let function = |plan, slots| crate::batch::function(plan, slots, state);
-        let settings = Settings {
-            emit: self.emit,
-            ends: self.has_end && !is_durable,
-            is_durable,
-            as_first_release,
-            props: state.execution_props(),
-            function: &function,
-        };
-        let compile = |shares_panes: bool| {
-            let running = Running { is_streaming: true, shares_panes };
-            let plan = state::optimize_streaming(expand_windows(self.plan.clone(), running)?, state)?;
-            Ok::<_, Error>((planner::compile(&plan, &settings)?, plan))
-        };
-        // Panes give only final rows, and without a watermark or an end, no window would close.
-        let has_clocks = |stream: &Relation| stream.event_times.iter().all(|&column| stream.table.is_clock(column));
-        let may_close = settings.ends || streams(&self.plan)?.iter().all(has_clocks);
-        let (mut pipeline, mut plan) = compile(may_close && self.emit != Some(Emit::Changes))?;
-        if pipeline.has_endless_panes && !as_first_release {
-            (pipeline, plan) = compile(false)?;
+    /// The query to run after the `stored` statements of a checkpoint.
+    pub fn prepare(&self, is_durable: bool, stored: &[StatementRecord]) -> Result<PreparedQuery> {
+        let current = self.prepare_by(Rules::Current, is_durable, stored);
+        if stored.is_empty() || current.as_ref().is_ok_and(|it| it.query.can_resume(stored)) {
+            return current;
         }
-        let Some(Write { table, replace, .. }) = &self.write else { return Ok((pipeline, plan)) };
+        match self.prepare_by(Rules::Format1, is_durable, stored) {
+            Ok(former) if former.query.can_resume(stored) => {
+                tracing::warn!(
+                    "the statement at {} goes on as weir 0.1.0 planned it, which had a fault for such queries; see the changelog",
+                    former.query.label
+                );
+                Ok(former)
+            }
+            _ => current,
+        }
+    }
+
+    fn prepare_by(&self, rules: Rules, is_durable: bool, stored: &[StatementRecord]) -> Result<PreparedQuery> {
+        let pipeline = self.pipeline_by(rules, is_durable)?;
+        let plan = &pipeline.plan;
+        let schema = plan.logical.schema().as_arrow();
+        let kind = if plan.is_updating { ResultKind::Changing } else { ResultKind::Growing };
+
+        let mut outlet = None;
+        let mut rows = None;
+        if self.write.is_none() {
+            let (sender, mut receiver) = Outlet::new(schema, &self.names, kind);
+            receiver.order = plan.order.clone();
+            outlet = Some(sender);
+            rows = Some(receiver);
+        }
+
+        let mut identity = StatementIdentity::default();
+        if is_durable {
+            let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC);
+            identity = StatementIdentity::new(plan, &self.origin.text(), zone, stored)?;
+        }
+
+        let unique_key = self.plan.schema().functional_dependencies().first();
+        let keys = unique_key.map(|key| key.source_indices.clone()).unwrap_or_default();
+        let sheet = Sheet { order: plan.order.clone(), keys, ..Sheet::new(schema, &self.names, kind) };
+        let status = ShownQuery::new(&self.origin, self.write.as_ref().map(|write| &write.table), sheet);
+        let query = Query { pipeline, outlet, sink: None, identity, label: self.origin.label().into() };
+        Ok(PreparedQuery { query, rows, status })
+    }
+
+    fn pipeline_by(&self, rules: Rules, is_durable: bool) -> Result<Pipeline> {
+        // With a checkpoint, a later run may always bring more rows.
+        let options = PlanOptions { emit: self.emit, input_ends: self.has_end && !is_durable, is_durable, rules };
+        let mut plan = plan_stream(&self.plan, &options, &self.state)?;
+        let Some(Write { table, replace, .. }) = &self.write else { return Pipeline::build(plan.into(), &self.state) };
 
         if *replace == Replace::Written {
             return Err(
@@ -79,64 +121,14 @@ impl PendingQuery {
             );
         }
         let destination = Destination::of(table)?;
-        destination.check(table, pipeline.is_changing)?;
-        if pipeline.is_changing && !destination.takes_changes() {
-            pipeline.outline = planner::ExplainNode::new("the whole result", vec![pipeline.outline])
-                .keeping("its rows, to write them again", None);
-            let held = Materialize::new(&nullable(plan.schema().as_arrow()))?;
-            pipeline.root = pipeline.outline.operator(held, vec![pipeline.root]);
+        destination.check(table, plan.is_updating)?;
+        if plan.is_updating && !destination.takes_changes() {
+            plan = plan.materialized();
         }
-        if let Some(check) = sink::row_check(table)? {
-            pipeline.root = Node::Steps(check, Box::new(pipeline.root));
-        }
-        Ok((pipeline, plan))
-    }
-
-    /// The query to run after the `stored` statements of a checkpoint, and its rows unless they go to a table.
-    pub fn query(&self, is_durable: bool, stored: &[StatementRecord]) -> Result<(Query, Option<Rows>)> {
-        let mut current = self.query_as(is_durable, false);
-        if stored.is_empty() || current.as_mut().is_ok_and(|(query, _)| query.can_resume(stored)) {
-            return current;
-        }
-        let Ok((mut query, rows)) = self.query_as(is_durable, true) else { return current };
-        if !query.can_resume(stored) {
-            return current;
-        }
-        tracing::warn!(
-            "the statement at {} goes on as weir 0.1.0 planned it, which had a fault for such queries; see the changelog",
-            query.label
-        );
-        Ok((query, rows))
-    }
-
-    fn query_as(&self, is_durable: bool, as_first_release: bool) -> Result<(Query, Option<Rows>)> {
-        let (mut pipeline, plan) = self.pipeline_as(is_durable, as_first_release)?;
-        if is_durable && pipeline.is_changing {
-            pipeline.state_settings.extend(plan::conditions_on_groups(&self.plan)?);
-        }
-        if is_durable {
-            pipeline.state_settings.extend(plan::joins_below_aggregates(&plan)?);
-        }
-        let kind = if pipeline.is_changing { ResultKind::Changing } else { ResultKind::Growing };
-        let (outlet, mut rows) =
-            self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
-        rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
-        let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC).to_owned();
-        let meaning = if is_durable { planner::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
-        let keys = self
-            .plan
-            .schema()
-            .functional_dependencies()
-            .first()
-            .map(|it| it.source_indices.clone())
-            .unwrap_or_default();
-        let sheet =
-            Sheet { order: pipeline.order.clone(), keys, ..Sheet::new(plan.schema().as_arrow(), &self.names, kind) };
-        let shown = ShownQuery::new(&self.origin, self.write.as_ref().map(|write| &write.table), sheet);
-        let wording = crc32fast::hash(self.origin.text().split_whitespace().collect::<Vec<_>>().join(" ").as_bytes());
-        Ok((
-            Query { pipeline, outlet, sink: None, meaning, wording, zone, label: self.origin.label().into(), shown },
-            rows,
-        ))
+        let pipeline = Pipeline::build(plan.into(), &self.state)?;
+        Ok(match sink::row_check(table)? {
+            Some(check) => pipeline.followed_by(check),
+            None => pipeline,
+        })
     }
 }

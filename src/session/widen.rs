@@ -3,7 +3,7 @@
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 
-use super::{Session, state};
+use super::Session;
 use crate::Result;
 use crate::batch::check_sample;
 use crate::catalog::Relation;
@@ -16,7 +16,7 @@ impl Session {
             return Ok(());
         }
         let bounded = expand_windows(plan.clone(), Running { is_streaming: false, shares_panes: false })?;
-        let (optimized, mut scans) = (state::optimize_streaming(bounded, &self.state())?, Vec::new());
+        let (optimized, mut scans) = (planner::optimize_streaming(bounded, &self.state())?, Vec::new());
         // A few rows off the top are right as they are, and must not wait for the rest.
         if matches!(optimized, LogicalPlan::Limit(_))
             || optimized.inputs().iter().any(|it| matches!(it, LogicalPlan::Limit(_)))

@@ -74,14 +74,14 @@ impl CheckpointCoordinator {
         let ((stored_order, states), streams): ((Vec<_>, Vec<_>), _) =
             (recovered.statements.into_iter().unzip(), recovered.streams);
         let (here, records) =
-            (checkpoint.directory().display(), queries.iter_mut().map(statement::record).collect::<Vec<_>>());
+            (checkpoint.directory().display(), queries.iter().map(statement::record).collect::<Vec<_>>());
         let pairs = statement::pair(&records, &stored_order, queries)?;
         let unpaired = (0..stored_order.len()).filter(|&old| !pairs.contains(&Some(old)));
         let stored: Vec<_> = unpaired.map(|old| &stored_order[old]).collect();
         let (mut statements, mut sinks, mut added) = (Vec::new(), Vec::<Sink>::new(), Vec::new());
         for (place, (query, record)) in queries.iter_mut().zip(records).enumerate() {
             let is_replaced_whole =
-                query.pipeline.is_changing && record.destination.as_ref().is_some_and(|it| !it.takes_changes());
+                query.pipeline.plan.is_updating && record.destination.as_ref().is_some_and(|it| !it.takes_changes());
             match pairs[place] {
                 Some(old) => statement::restore(&mut query.pipeline.root, &states[old]).map_err(|error| {
                     Error::in_data(format!("the statement at {} cannot go on from {here}: {error}", query.label))

@@ -52,12 +52,12 @@ impl JobView<'_> {
     }
 
     pub fn pipeline_metrics(&self, query: usize) -> StepFigures {
-        self.queries[query].query.pipeline.outline.figures()
+        self.queries[query].query.pipeline.figures()
     }
 
     /// Whether the query may retract rows.
     pub fn is_updating(&self, query: usize) -> bool {
-        self.queries[query].query.pipeline.is_changing
+        self.queries[query].query.pipeline.plan.is_updating
     }
 
     /// Whether the query's operators hold its whole result, so that [`Self::current_result`] can give it.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use super::Pipeline;
+use super::statement::StatementIdentity;
 use super::tree::is_done;
 use crate::connectors::sink::Destination;
-use crate::observe::ShownQuery;
-use crate::planner::Pipeline;
 use crate::results::Outlet;
 
 /// A streaming query, and where its rows go.
@@ -15,14 +15,9 @@ pub struct Query {
     pub outlet: Option<Outlet>,
     /// The number that the checkpoint has for its table, and where that is.
     pub sink: Option<(usize, Destination)>,
-    /// What its state means.
-    pub meaning: Vec<String>,
-    /// A checksum of its text.
-    pub wording: u32,
-    pub zone: String,
+    pub identity: StatementIdentity,
     /// What rejects and messages call it.
     pub label: Arc<str>,
-    pub shown: ShownQuery,
 }
 
 impl Query {

@@ -1,59 +1,84 @@
-//! The state of one streaming statement, to a checkpoint and back.
+//! The state of one streaming statement, to a checkpoint and back, and which stored statement it goes on from.
 //!
-//! Between snapshots, a checkpoint holds what went into the operators, so that it costs what changed.
+//! Between snapshots, a checkpoint holds a write-ahead log of what went into the operators, so it costs what changed.
 
 use super::Query;
-use super::tree::{BatchLogEntry, operators};
+use super::tree::{BatchLogEntry, Node, operators, tables};
 use crate::checkpoint::{START_OVER, StatementRecord};
 use crate::operators::{Context, StateReader, StateWriter, Time};
-use crate::planner::Node;
+use crate::planner::{Change, Fingerprint, StreamingPlan, format_1};
 use crate::{Error, Result};
 
-pub fn record(query: &mut Query) -> StatementRecord {
-    let root = &mut query.pipeline.root;
-    let meaning = &query.meaning;
-    StatementRecord {
-        destination: query.sink.as_ref().map(|(_, destination)| destination.clone()),
-        wording: Some(query.wording),
-        zone: (meaning.len() > 1).then(|| query.zone.clone()),
-        meaning: checksums(meaning),
-        settings: Some(checksums(&query.pipeline.state_settings)),
-        operators: operators(root).iter().filter_map(|operator| operator.state_name()).map(str::to_owned).collect(),
-    }
+/// What a checkpoint knows a statement by. A statement with no checkpoint has the default.
+#[derive(Default)]
+pub struct StatementIdentity {
+    fingerprint: Fingerprint,
+    /// Empty, unless the checkpoint was written by weir 0.1.0.
+    format_1_fingerprint: Fingerprint,
+    sql_hash: u32,
+    zone: String,
 }
 
-fn checksums(lines: &[String]) -> Vec<u32> {
-    lines.iter().map(|line| crc32fast::hash(line.as_bytes())).collect()
+impl StatementIdentity {
+    /// The identity of the statement `sql`, which was planned in the time `zone` and is to follow the `stored` ones.
+    pub fn new(plan: &StreamingPlan, sql: &str, zone: &str, stored: &[StatementRecord]) -> Result<Self> {
+        let mut format_1_fingerprint = Fingerprint::default();
+        if stored.iter().any(|record| record.fingerprint.is_none()) {
+            format_1_fingerprint = format_1::fingerprint(plan)?;
+        }
+        let without_layout = sql.split_whitespace().collect::<Vec<_>>().join(" ");
+        Ok(Self {
+            fingerprint: Fingerprint::of(plan)?,
+            format_1_fingerprint,
+            sql_hash: crc32fast::hash(without_layout.as_bytes()),
+            zone: zone.to_owned(),
+        })
+    }
 }
 
 impl Query {
     /// Whether it could go on from the state of one of the `stored` statements.
-    pub fn can_resume(&mut self, stored: &[StatementRecord]) -> bool {
+    pub fn can_resume(&self, stored: &[StatementRecord]) -> bool {
         let own = record(self);
         stored.iter().any(|stored| stored.has_state_like(&own))
     }
 }
 
-/// For each of the `new` statements, which of the `old` ones it goes on from.
+pub fn record(query: &Query) -> StatementRecord {
+    let identity = &query.identity;
+    let operators: Vec<String> = query.pipeline.plan.operators().iter().map(|it| it.kind().name.to_owned()).collect();
+    StatementRecord {
+        destination: query.sink.as_ref().map(|(_, destination)| destination.clone()),
+        fingerprint: Some(identity.fingerprint.digests()),
+        format_1_fingerprint: identity.format_1_fingerprint.digests(),
+        sql_hash: Some(identity.sql_hash),
+        zone: (!operators.is_empty()).then(|| identity.zone.clone()),
+        operators,
+    }
+}
+
+/// For each of the `new` statements, the index of the `old` one that it goes on from, if any.
 pub fn pair(new: &[StatementRecord], old: &[StatementRecord], queries: &[Query]) -> Result<Vec<Option<usize>>> {
     let mut pairs = vec![None; new.len()];
-    for (place, record) in new.iter().enumerate() {
-        let is_unedited = |old: &StatementRecord| old.is_like(record) && old.wording == record.wording;
-        pairs[place] = (0..old.len()).find(|&it| is_unedited(&old[it]) && !pairs.contains(&Some(it)));
+    let unpaired_like = |record: &StatementRecord, pairs: &[Option<usize>]| -> Vec<usize> {
+        (0..old.len()).filter(|&index| old[index].is_like(record) && !pairs.contains(&Some(index))).collect()
+    };
+    // Statements that differ only in a filter have one fingerprint, so those whose text is unchanged are paired first.
+    for (index, record) in new.iter().enumerate() {
+        pairs[index] = unpaired_like(record, &pairs).into_iter().find(|&it| old[it].sql_hash == record.sql_hash);
     }
-    for (place, record) in new.iter().enumerate() {
-        if pairs[place].is_some() {
+    for (index, record) in new.iter().enumerate() {
+        if pairs[index].is_some() {
             continue;
         }
-        let alike: Vec<_> =
-            (0..old.len()).filter(|&it| old[it].is_like(record) && !pairs.contains(&Some(it))).collect();
+        let candidates = unpaired_like(record, &pairs);
         let rivals = new.iter().zip(&pairs).filter(|(other, pair)| pair.is_none() && other.is_like(record)).count();
-        pairs[place] = alike.first().copied();
-        if alike.len() * rivals > 1 && !record.operators.is_empty() && old[alike[0]].wording.is_some() {
-            let label = &queries[place].label;
+        if candidates.len() * rivals > 1 && !record.operators.is_empty() {
+            let label = &queries[index].label;
             return Err(Error::in_data(format!("the statement at {label} is one of several alike that have changed, so its state cannot be told from theirs"))
                 .with_help(format!("change one of them at a time; or {START_OVER}")));
         }
+        pairs[index] = candidates.first().copied();
     }
     Ok(pairs)
 }
@@ -61,83 +86,84 @@ pub fn pair(new: &[StatementRecord], old: &[StatementRecord], queries: &[Query])
 /// The error for a statement that was `old`, and is `new` now.
 pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, query: &Query) -> Error {
     let label = &query.label;
-    if old.wording.is_none() && old.meaning == new.meaning {
-        return Error::in_data(format!(
-            "the checkpoint of the statement at {label} lacks what it takes to replace its rows"
-        ))
-        .with_help(START_OVER);
-    }
-    // Only the first release stored no settings.
-    if old.settings.is_none() && old.wording == new.wording && old.zone == new.zone {
+    if old.fingerprint.is_none() && old.sql_hash == new.sql_hash && old.zone == new.zone {
         return Error::in_data(format!(
             "the statement at {label} cannot go on from the state that weir 0.1.0 kept: its text is the same, so either \
              a stream, table or view that it reads was edited, or this version computes it in another way"
         ))
         .with_help(format!("undo any such edit; or see the changelog, and {START_OVER}"));
     }
-    let new_line = |lines: &[String], stored: &[u32]| {
-        let mut lines = lines.iter().zip(checksums(lines));
-        lines.find(|(_, sum)| !stored.contains(sum)).map(|(line, _)| line.clone())
+    let change = match &old.fingerprint {
+        Some(stored) => query.identity.fingerprint.change_from(stored),
+        None => query.identity.format_1_fingerprint.change_from(&old.format_1_fingerprint),
     };
-    let line = new_line(&query.meaning, &old.meaning)
-        .or_else(|| new_line(&query.pipeline.state_settings, old.settings.as_ref()?));
-    let cause = match &line {
-        Some(line) if line.starts_with("order ") => "its ORDER BY or its LIMIT is another".to_owned(),
-        Some(line) => format!("it holds no state for `{:.300}`", without_inner_calls(line)),
-        None if let Some(zone) = old.zone.as_ref().filter(|_| old.zone != new.zone) => {
-            format!("its state is of the time zone {zone}")
-        }
-        None => format!("it keeps other state than {}", old.operators.join(" and ")),
+    let cause = match (change, &old.zone) {
+        (Some(Change::OrderOrLimit), _) => "its ORDER BY or its LIMIT is another".to_owned(),
+        (Some(Change::Definition(text)), _) => format!("it holds no state for `{text}`"),
+        (_, Some(zone)) if old.zone != new.zone => format!("its state is of the time zone {zone}"),
+        _ => format!("it keeps other state than {}", old.operators.join(" and ")),
     };
     Error::in_data(format!("the statement at {label} has changed since its checkpoint: {cause}"))
         .with_help(format!("undo the edit; or {START_OVER}"))
 }
 
-/// `line` less the calls that only keep a sum from overflowing.
-fn without_inner_calls(line: &str) -> String {
-    let calls = regex::Regex::new(r"\b(?:widen|narrow_sum)\(((?:[^()]|\([^()]*\))*)\)").expect("the pattern is valid");
-    calls.replace_all(&calls.replace_all(line, "$1"), "$1").into_owned()
-}
-
+/// All the state under `root`: how many tables have given their rows, and then that of each operator.
 pub fn snapshot(root: &mut Node) -> Result<StateWriter> {
     let mut out = StateWriter::default();
-    out.count(super::tree::tables(root).iter().filter(|rows| rows.is_none()).count());
-    operators(root).into_iter().try_for_each(|operator| operator.save(&mut out))?;
+    out.count(tables(root).iter().filter(|table| table.is_none()).count());
+    for operator in operators(root) {
+        operator.save(&mut out)?;
+    }
     Ok(out)
 }
 
-pub fn save_laps(laps: &[BatchLogEntry]) -> StateWriter {
+pub fn save_laps(entries: &[BatchLogEntry]) -> StateWriter {
     let mut out = StateWriter::default();
-    out.count(laps.len());
-    for BatchLogEntry { time, inputs, .. } in laps {
-        out.number(time.arrival);
-        out.count(time.watermarks.len());
-        time.watermarks.iter().for_each(|&watermark| out.number(watermark));
-        for inputs in inputs {
-            out.count(inputs.len());
-            inputs.iter().for_each(|changes| out.changes(changes));
+    out.count(entries.len());
+    for entry in entries {
+        out.number(entry.time.arrival);
+        out.count(entry.time.watermarks.len());
+        for &watermark in &entry.time.watermarks {
+            out.number(watermark);
+        }
+        for operator_inputs in &entry.inputs {
+            out.count(operator_inputs.len());
+            for changes in operator_inputs {
+                out.changes(changes);
+            }
         }
     }
     out
 }
 
-/// Takes on a snapshot, and then steps through the micro-batches since. What they give was given before.
+/// Restores the snapshot that `states` starts with, and replays the logs after it.
+///
+/// What the operators give meanwhile is dropped, since it was given before the checkpoint.
 pub fn restore(root: &mut Node, states: &[Vec<u8>]) -> Result<()> {
-    let Some((snapshot, later)) = states.split_first() else { return Ok(()) };
+    let Some((snapshot, logs)) = states.split_first() else { return Ok(()) };
     let mut saved = StateReader::new(snapshot)?;
-    let mut has_taken_tables = saved.count()? > 0;
+    let mut tables_were_given = saved.count()? > 0;
     let mut operators = operators(root);
-    operators.iter_mut().try_for_each(|operator| operator.restore(&mut saved))?;
-    for laps in later {
-        let mut saved = StateReader::new(laps)?;
+    for operator in &mut operators {
+        operator.restore(&mut saved)?;
+    }
+    for log in logs {
+        let mut saved = StateReader::new(log)?;
         for _ in 0..saved.count()? {
-            let time = Time { arrival: saved.number()?, watermarks: saved.list(StateReader::number)?, ended: false };
+            let arrival = saved.number()?;
+            let watermarks = saved.list(StateReader::number)?;
+            let time = Time { arrival, watermarks, ended: false };
+            let mut context = Context { time: &time, failed: Vec::new() };
             for operator in &mut operators {
-                operator.step(saved.list(StateReader::changes)?, &mut Context { time: &time, failed: Vec::new() })?;
+                operator.step(saved.list(StateReader::changes)?, &mut context)?;
             }
-            has_taken_tables = true;
+            tables_were_given = true;
         }
     }
-    super::tree::tables(root).into_iter().filter(|_| has_taken_tables).for_each(|rows| *rows = None);
+    if tables_were_given {
+        for table in tables(root) {
+            *table = None;
+        }
+    }
     Ok(())
 }

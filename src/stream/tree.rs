@@ -1,92 +1,132 @@
-//! The walks over a pipeline's operators.
+//! The part of a pipeline that runs once a micro-batch, and the walks over it.
 
 use datafusion::arrow::array::RecordBatch;
 
 use crate::Result;
-use crate::operators::{Changes, Context, Loaded, Operator, Time};
-use crate::planner::Node;
+use crate::operators::{Changes, Context, Loaded, Meter, Operator, Steps, Time};
 
-/// One micro-batch, as the operators that have state met it.
+pub enum Node {
+    /// What the branch with this index gave since the last micro-batch.
+    Branch(usize),
+    /// The rows of a bounded query, until the first micro-batch takes them.
+    Table(Option<Loaded>),
+    Union(Vec<Node>),
+    Steps(Steps, Box<Node>),
+    /// Cancels each retraction against an insertion of the same row.
+    Consolidate(Box<Node>),
+    /// An operator with state.
+    Operator {
+        operator: Box<dyn Operator>,
+        inputs: Vec<Node>,
+        /// What messages call its state.
+        name: String,
+        meter: Meter,
+    },
+}
+
+/// An entry of the write-ahead log: what went into each operator in one micro-batch.
 pub struct BatchLogEntry {
     pub time: Time,
-    /// Of each, in the order of [`operators`].
+    /// The inputs of each operator, in the order of [`operators`].
     pub inputs: Vec<Vec<Changes>>,
-    /// Whether any rows went in or came out. If not, a later micro-batch makes up for it.
+    /// Whether any rows went in or came out. If not, the entry need not be stored: a later one's time makes up for it.
     pub is_eventful: bool,
-    /// Whether its inputs alone bring the operators to the same state again.
+    /// Whether replaying it brings the operators to the same state again. If not, a snapshot must be taken.
     pub is_repeatable: bool,
 }
 
-/// Runs one micro-batch, given what each branch gave for it, and notes it in `lap`.
+impl BatchLogEntry {
+    fn record(&mut self, inputs: Vec<Changes>, output: &Changes) {
+        self.is_eventful |= !output.is_empty() || inputs.iter().any(|input| !input.is_empty());
+        // An operator with no inputs reads a table, which may have changed by the time of the replay.
+        if inputs.is_empty() && !output.is_empty() {
+            self.is_repeatable = false;
+        }
+        self.inputs.push(inputs);
+    }
+}
+
+impl Node {
+    fn inputs(&self) -> &[Self] {
+        match self {
+            Self::Branch(_) | Self::Table(_) => &[],
+            Self::Steps(_, input) | Self::Consolidate(input) => std::slice::from_ref(input),
+            Self::Union(inputs) | Self::Operator { inputs, .. } => inputs,
+        }
+    }
+
+    fn inputs_mut(&mut self) -> &mut [Self] {
+        match self {
+            Self::Branch(_) | Self::Table(_) => &mut [],
+            Self::Steps(_, input) | Self::Consolidate(input) => std::slice::from_mut(input),
+            Self::Union(inputs) | Self::Operator { inputs, .. } => inputs,
+        }
+    }
+}
+
+/// Runs one micro-batch, given what each branch gave for it. It is recorded in `log`, if there is one.
 pub fn step(
     node: &mut Node,
     branches: &mut [Vec<RecordBatch>],
     context: &mut Context,
-    lap: &mut Option<BatchLogEntry>,
+    log: &mut Option<BatchLogEntry>,
 ) -> Result<Changes> {
-    let mut step_all = |inputs: &mut [Node], context: &mut Context| {
-        inputs.iter_mut().map(|input| step(input, branches, context, lap)).collect::<Result<Vec<_>>>()
-    };
+    let inputs = node.inputs_mut().iter_mut().map(|input| step(input, branches, context, log));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
     match node {
-        Node::Table(rows) => {
-            lap.iter_mut().for_each(|lap| lap.is_eventful |= rows.is_some());
-            Ok(Changes::inserts(rows.take().and_then(|rows| rows.get().cloned()).into_iter().collect()))
-        }
-        Node::Union(inputs) => step_all(inputs, context).map(Changes::merged),
-        Node::Steps(steps, input) => steps.step(step_all(std::slice::from_mut(input), context)?, context),
-        Node::Consolidate(input) => Changes::merged(step_all(std::slice::from_mut(input), context)?).consolidated(),
-        Node::Operator { operator, inputs, meter, .. } => {
-            let inputs = step_all(inputs, context)?;
-            let noted = lap.as_mut().filter(|_| operator.state_name().is_some()).map(|lap| (lap, inputs.clone()));
-            let changes = operator.step(inputs, context)?;
-            meter.add_rows(changes.inserted.iter().map(RecordBatch::num_rows).sum());
-            if let Some((lap, inputs)) = noted {
-                lap.is_eventful |= !inputs.iter().chain([&changes]).all(Changes::is_empty);
-                lap.is_repeatable &= !inputs.is_empty() || changes.is_empty();
-                lap.inputs.push(inputs);
+        Node::Branch(index) => Ok(Changes::inserts(std::mem::take(&mut branches[*index]))),
+        Node::Table(table) => {
+            let Some(table) = table.take() else { return Ok(Changes::default()) };
+            if let Some(log) = log {
+                log.is_eventful = true;
             }
-            Ok(changes)
+            Ok(Changes::inserts(table.get().cloned().into_iter().collect()))
         }
-        Node::Branch(branch) => Ok(Changes::inserts(std::mem::take(&mut branches[*branch]))),
+        Node::Union(_) => Ok(Changes::merged(inputs)),
+        Node::Steps(steps, _) => steps.step(inputs, context),
+        Node::Consolidate(_) => Changes::merged(inputs).consolidated(),
+        Node::Operator { operator, meter, .. } => {
+            let logged_inputs = if log.is_some() { inputs.clone() } else { Vec::new() };
+            let output = operator.step(inputs, context)?;
+            meter.add_rows(output.inserted.iter().map(RecordBatch::num_rows).sum());
+            if let Some(log) = log {
+                log.record(logged_inputs, &output);
+            }
+            Ok(output)
+        }
     }
 }
 
-/// The operators that have state, in the order in which they step.
+/// The operators, in the order in which they step. That is the order of their ids in the plan.
 pub fn operators(node: &mut Node) -> Vec<&mut Box<dyn Operator>> {
     match node {
-        Node::Branch(_) | Node::Table(_) => Vec::new(),
-        Node::Union(inputs) => inputs.iter_mut().flat_map(operators).collect(),
-        Node::Steps(_, input) | Node::Consolidate(input) => operators(input),
-        Node::Operator { operator, inputs, .. } => {
-            inputs.iter_mut().flat_map(operators).chain(operator.state_name().map(|_| operator)).collect()
-        }
+        Node::Operator { operator, inputs, .. } => inputs.iter_mut().flat_map(operators).chain([operator]).collect(),
+        other => other.inputs_mut().iter_mut().flat_map(operators).collect(),
     }
 }
 
-/// The rows of tables that the first micro-batch takes.
+/// The rows of the tables that the first micro-batch takes. Each is `None` once it has.
 pub fn tables(node: &mut Node) -> Vec<&mut Option<Loaded>> {
     match node {
-        Node::Branch(_) => Vec::new(),
-        Node::Table(rows) => vec![rows],
-        Node::Steps(_, input) | Node::Consolidate(input) => tables(input),
-        Node::Union(inputs) | Node::Operator { inputs, .. } => inputs.iter_mut().flat_map(tables).collect(),
+        Node::Table(table) => vec![table],
+        other => other.inputs_mut().iter_mut().flat_map(tables).collect(),
     }
 }
 
+/// The rows of the result that are not final yet, as they stand.
 pub fn open_rows(node: &mut Node) -> Result<Vec<RecordBatch>> {
-    let of_all = |inputs: &mut [Node]| {
-        Ok::<_, crate::Error>(inputs.iter_mut().map(open_rows).collect::<Result<Vec<_>>>()?.concat())
-    };
+    let mut rows = Vec::new();
+    for input in node.inputs_mut() {
+        rows.extend(open_rows(input)?);
+    }
     match node {
-        Node::Branch(_) | Node::Table(_) => Ok(Vec::new()),
-        Node::Union(inputs) => of_all(inputs),
-        Node::Consolidate(input) => open_rows(input),
-        Node::Steps(steps, input) => steps.open_rows(open_rows(input)?),
-        Node::Operator { operator, inputs, .. } => operator.open_rows(of_all(inputs)?),
+        Node::Steps(steps, _) => steps.open_rows(rows),
+        Node::Operator { operator, .. } => operator.open_rows(rows),
+        Node::Branch(_) | Node::Table(_) | Node::Union(_) | Node::Consolidate(_) => Ok(rows),
     }
 }
 
-/// See [`Operator::whole_result`].
+/// All the rows of the result, if the last operator holds them. Unless they are `wanted`, none are made.
 pub fn whole_result(node: &mut Node, wanted: bool) -> Result<Option<Vec<RecordBatch>>> {
     match node {
         Node::Branch(_) | Node::Table(_) | Node::Union(_) => Ok(None),
@@ -100,23 +140,19 @@ pub fn whole_result(node: &mut Node, wanted: bool) -> Result<Option<Vec<RecordBa
 pub fn is_done(node: &Node) -> bool {
     match node {
         Node::Branch(_) => false,
-        Node::Table(rows) => rows.is_none(),
-        Node::Union(inputs) => inputs.iter().all(is_done),
-        Node::Steps(_, input) | Node::Consolidate(input) => is_done(input),
+        Node::Table(table) => table.is_none(),
         Node::Operator { operator, .. } => operator.is_done(),
+        Node::Union(_) | Node::Steps(..) | Node::Consolidate(_) => node.inputs().iter().all(is_done),
     }
 }
 
-/// The size of each operator's state, and what it is called. The meters get the sizes too.
+/// The size of each operator's state, and what that is called. The operators' meters get the sizes too.
 pub fn sizes(node: &Node) -> Vec<(usize, &str)> {
-    match node {
-        Node::Branch(_) | Node::Table(_) => Vec::new(),
-        Node::Union(inputs) => inputs.iter().flat_map(sizes).collect(),
-        Node::Steps(_, input) | Node::Consolidate(input) => sizes(input),
-        Node::Operator { operator, inputs, name, meter } => {
-            let size = operator.size();
-            meter.set_bytes(size);
-            inputs.iter().flat_map(sizes).chain([(size, name.as_str())]).collect()
-        }
+    let mut all: Vec<_> = node.inputs().iter().flat_map(sizes).collect();
+    if let Node::Operator { operator, name, meter, .. } = node {
+        let size = operator.size();
+        meter.set_bytes(size);
+        all.push((size, name));
     }
+    all
 }

@@ -22,7 +22,8 @@ use crate::ingest::reading::Reader;
 use crate::ingest::rows::{Item, failure};
 use crate::observe::{RejectKind, StreamFigures};
 use crate::operators::{InputKind, WatermarkTracker, times};
-use crate::planner::{Branch, ScanPlan};
+use crate::planner::ScanPlan;
+use crate::stream::Branch;
 use crate::types;
 use crate::{Error, Mode, Result};
 

@@ -17,7 +17,8 @@ use crate::ingest::intake::Work;
 use crate::ingest::reading::{Reader, Setting};
 use crate::ingest::rows::Rows;
 use crate::operators::{Applied, WatermarkTracker, take_rows, times, without_rows};
-use crate::planner::{Branch, ScanPlan, missing_time_cause};
+use crate::planner::{ScanPlan, missing_time_cause};
+use crate::stream::Branch;
 use crate::types::SECOND;
 use crate::{Error, Result};
 

@@ -11,10 +11,9 @@ use crate::catalog::OnBadRow;
 use crate::formats::row_text;
 use crate::observe::{Reject, RejectKind, RejectMaker};
 use crate::operators::{Changes, Context, Time};
-use crate::planner::Node;
 use crate::stream::Query;
 use crate::stream::feed::GUARD_IT;
-use crate::stream::tree::{BatchLogEntry, open_rows, step};
+use crate::stream::tree::{BatchLogEntry, Node, open_rows, step};
 use crate::{Error, Result, types};
 
 impl Job {
@@ -79,7 +78,7 @@ impl Job {
                 time: time.clone(),
                 inputs: Vec::new(),
                 is_eventful: false,
-                is_repeatable: query.pipeline.is_repeatable,
+                is_repeatable: query.pipeline.plan.is_deterministic,
             });
         }
         let mut step_context = Context { time, failed: Vec::new() };
@@ -99,7 +98,7 @@ impl Job {
         if let Some(listener) = &mut self.listener {
             listener.on_changes(index, &changes, self.schedule.has_rows())?;
         }
-        if query.pipeline.holds_rows_back {
+        if query.pipeline.plan.holds_rows_back {
             stall.note(had_rows, has_rows(&changes.inserted));
         }
         Ok(changes)

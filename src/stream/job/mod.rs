@@ -180,7 +180,7 @@ impl Job {
     /// When the next micro-batch is due, if no more input comes.
     fn batch_deadline(&self) -> Option<Instant> {
         let next_checkpoint = self.coordinator.as_ref().and_then(CheckpointCoordinator::deadline);
-        let follows_wall_clock = self.queries.iter().any(|running| running.query.pipeline.follows_clock);
+        let follows_wall_clock = self.queries.iter().any(|running| running.query.pipeline.plan.follows_clock);
         self.schedule.deadline(next_checkpoint, follows_wall_clock)
     }
 

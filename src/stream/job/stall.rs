@@ -73,7 +73,7 @@ fn awaited(query: &Query, ids: &[BranchId], feeds: &[Feed]) -> Option<(Cause, St
     let relying = query.pipeline.branches.iter().zip(ids).filter(|(branch, _)| branch.watermark_column().is_some());
     let watermarks = relying.map(|(branch, id)| (feeds[id.feed].watermark(branch), &feeds[id.feed]));
     let Some((watermark, feed)) = watermarks.min_by_key(|(watermark, _)| *watermark) else {
-        if query.pipeline.follows_clock {
+        if query.pipeline.plan.follows_clock {
             return Some((Cause::Usual, "the wall clock to pass its rows' window".to_owned()));
         }
         let is_live = ids.iter().any(|id| !feeds[id.feed].table.options.location.has_files());

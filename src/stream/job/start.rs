@@ -18,9 +18,9 @@ use crate::batch::{Bounded, explain_failure};
 use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::context::RuntimeContext;
-use crate::planner::{Branch, Pipeline, nullable};
+use crate::planner::nullable;
 use crate::stream::feed::{Feed, Start};
-use crate::stream::{CheckpointCoordinator, JobListener, Query};
+use crate::stream::{Branch, CheckpointCoordinator, JobListener, Pipeline, Query};
 
 impl Job {
     /// Fails if these queries cannot run together.

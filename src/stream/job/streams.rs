@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::catalog::Table;
-use crate::planner::{self, Branch, Pipeline};
+use crate::planner;
 use crate::stream::feed::Feed;
+use crate::stream::{Branch, Pipeline};
 use crate::{Error, Result};
 
 /// One stream, and the branches on it. Those of one query are next to each other.

@@ -1,0 +1,233 @@
+//! Window functions (`OVER`) on a stream.
+//!
+//! Functions that only look back, in the order of a time attribute, get an incremental operator. Others are rerun.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::functions_aggregate::first_last::{first_value_udaf, last_value_udaf};
+use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::{
+    Expr, ExprSchemable, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
+};
+use datafusion::physical_expr::PhysicalExprRef;
+use datafusion::physical_planner::create_window_expr;
+
+use super::aggregate::lower_call;
+use super::time_attribute::{TimeAttribute, clock_change_slack};
+use super::top_n::{sort_columns, sort_options};
+use super::{Compiler, Fragment};
+use crate::Result;
+use crate::operators::{Frontier, OverCall, Ranking, Reach, Running, TimeColumn};
+use crate::planner::explain::expression_list;
+use crate::planner::expression::{all_columns, column_index, nullable, physical, schema_of};
+use crate::planner::operator_spec::{OperatorSpec, PassedColumn};
+use crate::planner::plan::{Cleanup, PlanNode, Transform};
+use crate::sql::{interval_micros, kernel_may_fail};
+
+/// Which of the rows before the current one a call depends on.
+enum Lookback {
+    Within(Reach),
+    AllRows,
+}
+
+/// A call that depends on no later row.
+struct BackwardCall<'a> {
+    call: &'a WindowFunction,
+    lookback: Lookback,
+}
+
+fn row_count(value: &ScalarValue) -> Option<usize> {
+    let count = i64::try_from(value.cast_to(&DataType::Int64).ok()?).ok()?;
+    usize::try_from(count).ok()
+}
+
+/// `None` for a call that looks ahead, or whose reach is not known.
+fn lookback(call: &WindowFunction) -> Option<Lookback> {
+    let name = call.fun.name();
+    if Ranking::named(name).is_some() {
+        return Some(Lookback::AllRows);
+    }
+    if name == "lag" && call.params.null_treatment != Some(NullTreatment::IgnoreNulls) {
+        let rows = row_count(call.params.args.get(1)?.as_literal()?)?;
+        return Some(Lookback::Within(Reach { rows, micros: None }));
+    }
+    let has_frame = matches!(call.fun, WindowFunctionDefinition::AggregateUDF(_)) || name.ends_with("_value");
+    if !has_frame {
+        return None;
+    }
+    let frame = &call.params.window_frame;
+    match (&frame.start_bound, &frame.end_bound) {
+        (_, WindowFrameBound::Following(_)) | (WindowFrameBound::Following(_), _) => None,
+        // NULL stands for `UNBOUNDED`.
+        (WindowFrameBound::Preceding(start), WindowFrameBound::CurrentRow) if start.is_null() => {
+            (name != "nth_value").then_some(Lookback::AllRows)
+        }
+        (WindowFrameBound::CurrentRow, _) => Some(Lookback::Within(Reach::default())),
+        (WindowFrameBound::Preceding(start), _) => match frame.units {
+            WindowFrameUnits::Rows => Some(Lookback::Within(Reach { rows: row_count(start)?, micros: None })),
+            WindowFrameUnits::Range => {
+                let micros = interval_micros(&lit(start.clone())).ok()?;
+                Some(Lookback::Within(Reach { rows: 0, micros: Some(micros) }))
+            }
+            WindowFrameUnits::Groups => None,
+        },
+    }
+}
+
+fn window_call(expr: &Expr) -> Option<WindowFunction> {
+    match expr.clone().unalias_nested().data {
+        Expr::WindowFunction(call) => Some(*call),
+        _ => None,
+    }
+}
+
+fn describe(calls: &[WindowFunction], keys: &[&Expr]) -> String {
+    let names: Vec<_> = calls.iter().map(|call| call.fun.name()).collect();
+    if keys.is_empty() {
+        format!("{} over all rows", names.join(", "))
+    } else {
+        format!("{} over each {}", names.join(", "), expression_list(keys.iter().copied()))
+    }
+}
+
+impl Compiler<'_> {
+    pub(super) fn over(&mut self, plan: &LogicalPlan, window: &Window) -> Result<Fragment> {
+        let input = self.compile(&window.input)?;
+        let schema = window.input.schema();
+        let calls: Vec<WindowFunction> = window.window_expr.iter().filter_map(window_call).collect();
+        let is_shared = |key: &&Expr| calls.iter().all(|call| call.params.partition_by.contains(key));
+        let keys: Vec<&Expr> = calls[0].params.partition_by.iter().filter(is_shared).collect();
+        let description = describe(&calls, &keys);
+
+        // A partition that is a window is rerun once, when it closes, and then freed.
+        let is_by_window =
+            keys.iter().any(|key| TimeAttribute::of(key, schema, &input.times).window_frontier().is_some());
+        let backward = calls.iter().map(|call| Some(BackwardCall { call, lookback: lookback(call)? }));
+        if !is_by_window
+            && let Some(frontier) = self.order_frontier(&calls, &input, schema)
+            && let Some(backward) = backward.collect::<Option<Vec<_>>>()
+        {
+            let mut fragment = self.over_in_time_order(window, input, frontier, &backward, &description)?;
+            fragment.node = fragment.node.defined_by(plan);
+            return Ok(fragment);
+        }
+        let columns = keys.iter().filter_map(|key| column_index(key, schema));
+        let keys = columns.map(|column| PassedColumn { input: column, output: column }).collect();
+        self.rerun(plan, vec![input], keys, description)
+    }
+
+    /// The frontier by which rows become final in the order of `calls`, if they all have one partitioning and order.
+    fn order_frontier(&self, calls: &[WindowFunction], input: &Fragment, schema: &DFSchema) -> Option<Frontier> {
+        let first = &calls[0].params;
+        let is_like_first = |call: &WindowFunction| {
+            call.params.partition_by == first.partition_by && call.params.order_by == first.order_by
+        };
+        if input.is_updating || !calls.iter().all(is_like_first) {
+            return None;
+        }
+        let by = first.order_by.first()?;
+        TimeAttribute::of(&by.expr, schema, &input.times).sorted_frontier(sort_options(by), self.options.rules).cloned()
+    }
+
+    /// The operator's input has the rows' own columns, the partition keys, the sort keys, and then arguments.
+    fn over_in_time_order(
+        &mut self,
+        window: &Window,
+        input: Fragment,
+        frontier: Frontier,
+        calls: &[BackwardCall],
+        description: &str,
+    ) -> Result<Fragment> {
+        let schema = window.input.schema();
+        let width = schema.fields().len();
+        let partition_by = &calls[0].call.params.partition_by;
+        let order_by = &calls[0].call.params.order_by;
+        let first_sort_key = width + partition_by.len();
+
+        let mut exprs = all_columns(schema);
+        exprs.extend(partition_by.iter().cloned());
+        exprs.extend(order_by.iter().map(|by| by.expr.clone()));
+        // A framed call evaluates its arguments itself. Doing so here first sets aside the rows on which that fails.
+        for framed in calls.iter().filter(|it| matches!(it.lookback, Lookback::Within(_))) {
+            exprs.extend(framed.call.params.args.iter().filter(|argument| kernel_may_fail(argument)).cloned());
+        }
+        let mut inputs = exprs.iter().map(|expr| physical(expr, schema, self.props)).collect::<Result<Vec<_>>>()?;
+
+        let mut reach = Reach::default();
+        let mut lowered = Vec::new();
+        for BackwardCall { call, lookback } in calls {
+            match lookback {
+                Lookback::AllRows => lowered.push(OverCall::Running(self.running_call(call, schema, &mut inputs)?)),
+                Lookback::Within(own) => {
+                    reach = Reach { rows: reach.rows.max(own.rows), micros: reach.micros.max(own.micros) };
+                    let context = PhysicalPlanningContext::default();
+                    let framed = create_window_expr(&(*call).clone().into(), schema, self.props, &context)?;
+                    lowered.push(OverCall::Framed(framed));
+                }
+            }
+        }
+        let time_type = order_by[0].expr.get_type(schema)?;
+        reach.micros = reach.micros.map(|micros| micros + clock_change_slack(micros, &time_type).unwrap_or(0));
+        let numbered = schema_of(&inputs, schema)?;
+        let fields: Vec<_> = schema.fields().iter().chain(&numbered.fields()[width..]).cloned().collect();
+        let evaluated = nullable(&Schema::new(fields));
+
+        self.rely_on(&frontier);
+        self.holds_rows_back = true;
+        let mut times = TimeAttribute::none_in(&window.schema);
+        if let Some(column) = column_index(&order_by[0].expr, schema) {
+            times[column] = input.times[column].clone();
+        }
+        let outlives_rows = reach.rows > 0 || calls.iter().any(|it| matches!(it.lookback, Lookback::AllRows));
+        let (keeps, cleanup) = if outlives_rows && !partition_by.is_empty() {
+            ("rows until time has passed them, and the last few of each key", Cleanup::Never)
+        } else {
+            ("the rows within reach", Cleanup::Watermark)
+        };
+        let node = input.node.then(Transform::Project(inputs, evaluated.clone()));
+        let spec = OperatorSpec::Over {
+            input: evaluated,
+            output: nullable(window.schema.as_arrow()),
+            partition: (width..first_sort_key).collect(),
+            order: sort_columns(order_by, first_sort_key),
+            calls: lowered,
+            reach,
+            time: TimeColumn { column: first_sort_key, bound: frontier },
+        };
+        let node =
+            PlanNode::operator(spec, format!("{description}, in time order"), vec![node]).keeping(keeps, cleanup);
+        Ok(Fragment::append_only(node, times))
+    }
+
+    /// Compiles a call over all the rows so far. Its arguments are added to `inputs`.
+    fn running_call(
+        &self,
+        call: &WindowFunction,
+        schema: &DFSchema,
+        inputs: &mut Vec<PhysicalExprRef>,
+    ) -> Result<Running> {
+        if let Some(ranking) = Ranking::named(call.fun.name()) {
+            return Ok(Running::Rank(ranking));
+        }
+        let function = match &call.fun {
+            WindowFunctionDefinition::AggregateUDF(function) => Arc::clone(function),
+            function if function.name() == "first_value" => first_value_udaf(),
+            _ => last_value_udaf(),
+        };
+        let params = call.params.clone();
+        let peers_share_a_value = params.window_frame.units != WindowFrameUnits::Rows;
+        let aggregate = AggregateFunction::new_udf(
+            function,
+            params.args,
+            params.distinct,
+            params.filter,
+            Vec::new(),
+            params.null_treatment,
+        );
+        let lowered = lower_call(&Expr::AggregateFunction(aggregate), schema, inputs, self.props)?;
+        Ok(Running::Aggregate(lowered, peers_share_a_value))
+    }
+}

@@ -1,0 +1,202 @@
+//! What it takes to go on from a checkpoint that weir 0.1.0 wrote. Nothing else depends on this file's text.
+//!
+//! That release described a statement's state in lines of DataFusion's `Display`, and stored a CRC-32 of each.
+//! [`fingerprint`] writes those lines again, so not a character of them may change. It is used only for a stored
+//! statement that has no [`Fingerprint`] of today's kind, and the next commit gives the statement one.
+//!
+//! That release also planned a few queries with other state. [`Rules`] lists the differences.
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, ident};
+use regex::Regex;
+
+use super::fingerprint::{Change, Fingerprint};
+use super::plan::StreamingPlan;
+use super::prepare::{reads_a_stream, streams};
+use crate::Result;
+use crate::catalog::{ColumnKind, Relation};
+use crate::sql::{Grouped, WindowFunction, as_written};
+use crate::types::sql_name;
+
+/// By which release's rules a query is planned.
+///
+/// Today's state for these queries cannot be made from what 0.1.0 stored. So a statement that was started by that
+/// release keeps its rules, and its faults, until it starts over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rules {
+    Current,
+    Format1,
+}
+
+impl Rules {
+    /// Whether a key or a join's condition that calls `now()` or `rand()` over updating rows remembers its values.
+    pub(super) fn remembers_volatile_values(self) -> bool {
+        self == Self::Current
+    }
+
+    /// Whether sorting with NULLs first waits, if an outer join may make the time NULL.
+    pub(super) fn waits_for_null_times(self) -> bool {
+        self == Self::Current
+    }
+
+    /// Whether the table in `table LEFT JOIN stream` is compared with its rows of the run before.
+    pub(super) fn keeps_preserved_tables(self) -> bool {
+        self == Self::Current
+    }
+
+    /// Whether the table in `NOT IN (table)` over updating rows is compared with its rows of the run before.
+    pub(super) fn keeps_not_in_tables(self) -> bool {
+        self == Self::Current
+    }
+
+    /// Whether a `HOP` whose panes nothing would close is planned without panes.
+    pub(super) fn avoids_endless_panes(self) -> bool {
+        self == Self::Current
+    }
+}
+
+/// The checksums that 0.1.0 stored for `plan`: one for its streams, one for each stateful node, and one for an
+/// updating result.
+pub fn fingerprint(plan: &StreamingPlan) -> Result<Fingerprint> {
+    let mut names: Vec<_> = streams(&plan.logical)?.iter().map(|it| it.table.name.clone()).collect();
+    names.sort();
+    names.dedup();
+    let mut lines = vec![format!("reading {}", names.join(", "))];
+    let result = trace(&plan.logical, &mut lines)?;
+    if plan.is_updating {
+        lines.push(format!("giving {}", result.rows()));
+    }
+    let mut fingerprint = Fingerprint::default();
+    for line in lines {
+        let change = if line.starts_with("order ") {
+            Change::OrderOrLimit
+        } else {
+            Change::definition(&without_inner_calls(&line))
+        };
+        fingerprint.push(crc32fast::hash(line.as_bytes()).into(), change);
+    }
+    Ok(fingerprint)
+}
+
+/// `line` less the calls that only keep a sum from overflowing.
+fn without_inner_calls(line: &str) -> String {
+    let calls = Regex::new(r"\b(?:widen|narrow_sum)\(((?:[^()]|\([^()]*\))*)\)").expect("the pattern is valid");
+    calls.replace_all(&calls.replace_all(line, "$1"), "$1").into_owned()
+}
+
+/// Where the columns of a plan come from.
+struct Lineage {
+    columns: Vec<String>,
+    /// The conditions since the last stateful node. `None` before the first.
+    filters: Option<Vec<String>>,
+}
+
+impl Lineage {
+    fn rows(&self) -> String {
+        let filters = self.filters.iter().flatten().map(|filter| format!(" where {filter}"));
+        self.columns.join(", ") + &filters.collect::<String>()
+    }
+}
+
+/// The lineage of `plan`. Adds to `lines` one for each stateful node in it, inputs first.
+fn trace(plan: &LogicalPlan, lines: &mut Vec<String>) -> Result<Lineage> {
+    let inputs = plan.inputs().into_iter().map(|input| trace(input, lines)).collect::<Result<Vec<_>>>()?;
+    let schemas: Vec<&DFSchema> = plan.inputs().into_iter().map(|input| input.schema().as_ref()).collect();
+    let source = |column: &Column| {
+        let find =
+            |(schema, input): (&&DFSchema, &Lineage)| input.columns.get(schema.maybe_index_of_column(column)?).cloned();
+        schemas.iter().zip(&inputs).find_map(find)
+    };
+    let exprs = plan.expressions().into_iter().map(|expr| describe(expr, &source)).collect::<Result<Vec<_>>>()?;
+    let mut filters = inputs.iter().filter_map(|input| input.filters.clone()).reduce(|a, b| [a, b].concat());
+    let streams = plan.inputs().into_iter().map(reads_a_stream).collect::<Result<Vec<_>>>()?;
+    let has_state = !streams.is_empty() && streams.iter().all(|&is_stream| is_stream);
+    let rows = || inputs.iter().map(Lineage::rows).collect::<Vec<_>>().join(" and ");
+    // Adds the line of a stateful node, and gives the filters that its rows have passed since.
+    let mut keep = |line: String| {
+        if !has_state {
+            return None;
+        }
+        lines.push(line);
+        Some(Vec::new())
+    };
+    let columns = match plan {
+        LogicalPlan::TableScan(scan) if let Some(relation) = Relation::of(scan) => scanned_columns(scan, relation)?,
+        LogicalPlan::Projection(_) => exprs,
+        LogicalPlan::SubqueryAlias(_) => inputs[0].columns.clone(),
+        LogicalPlan::Filter(filter) => {
+            if matches!(*filter.input, LogicalPlan::Window(_)) {
+                filters = keep(format!("keeping {}", exprs.join(", ")));
+            } else if let Some(filters) = &mut filters {
+                filters.extend(exprs);
+            }
+            inputs[0].columns.clone()
+        }
+        LogicalPlan::Union(_) => {
+            let each =
+                |index: usize| inputs.iter().map(|it| it.columns[index].as_str()).collect::<Vec<_>>().join(" or ");
+            (0..plan.schema().fields().len()).map(each).collect()
+        }
+        LogicalPlan::Aggregate(aggregate) => {
+            let (keys, calls) = exprs.split_at(exprs.len() - aggregate.aggr_expr.len());
+            let by = format!("by ({})", keys.join(", "));
+            let types: Vec<_> = plan.schema().fields().iter().map(|field| sql_name(field.data_type())).collect();
+            let over = filters.as_ref().map(|_| format!(" over {}", rows())).unwrap_or_default();
+            filters = keep(format!("{} {by}{over}, as {}", calls.join(", "), types.join(", ")));
+            let key_count = types.len() - calls.len();
+            let keys = (0..key_count).map(|index| keys.get(index).cloned().unwrap_or_else(|| format!("key {index}")));
+            keys.chain(calls.iter().map(|call| format!("{call} {by}"))).collect()
+        }
+        _ => {
+            let step = match plan {
+                LogicalPlan::Join(join) => format!("{} join", join.join_type),
+                LogicalPlan::Sort(sort) => {
+                    let order: Vec<_> = sort.expr.iter().map(|by| (by.asc, by.nulls_first)).collect();
+                    format!("order {order:?}, at most {:?}", sort.fetch)
+                }
+                _ => plan.display().to_string().split(':').next().unwrap_or_default().to_owned(),
+            };
+            let step = format!("{} ({})", step.to_lowercase(), exprs.join(", "));
+            if has_state && !matches!(plan, LogicalPlan::Unnest(_)) {
+                filters = keep(format!("{step} of {}", rows()));
+            }
+            let own = |(index, column)| source(&column).unwrap_or_else(|| format!("column {index} of {step}"));
+            plan.schema().columns().into_iter().enumerate().map(own).collect()
+        }
+    };
+    Ok(Lineage { columns, filters })
+}
+
+fn scanned_columns(scan: &TableScan, relation: &Relation) -> Result<Vec<String>> {
+    let table = &relation.table;
+    let name = |index: usize| match &table.columns[index].kind {
+        ColumnKind::Computed(expr) => describe(expr.clone(), &|column| Some(format!("{}.{}", table.name, column.name))),
+        _ => Ok(format!("{}.{}", table.name, table.columns[index].field.name())),
+    };
+    relation.project(scan.projection.as_ref()).into_iter().map(name).collect()
+}
+
+/// `expr` as text, with the `source` of each column in place of its name.
+fn describe(expr: Expr, source: &dyn Fn(&Column) -> Option<String>) -> Result<String> {
+    let spell = |part: Expr| {
+        let part = as_written(part);
+        Ok(Transformed::yes(match (&part, WindowFunction::of(&part)) {
+            (Expr::Alias(_), _) => part.unalias(),
+            (Expr::Column(column), _) => ident(source(column).unwrap_or_else(|| column.name.clone())),
+            (_, Some((function, _))) => ident(format!("{part} of {}", shape(function))),
+            _ => part,
+        }))
+    };
+    Ok(expr.transform_up(spell)?.data.to_string())
+}
+
+fn shape(function: &WindowFunction) -> String {
+    match function {
+        WindowFunction::Pending(Grouped::Session(gap), _) => format!("sessions {} s apart", *gap as f64 / 1e6),
+        WindowFunction::Pending(Grouped::Hop(window), _)
+        | WindowFunction::Tumble(window, _)
+        | WindowFunction::Starts(window)
+        | WindowFunction::EndOf(window) => window.to_string(),
+    }
+}

@@ -1,0 +1,159 @@
+//! The stateful operators of a plan: all that it takes to build each, and what is known of its state.
+
+use std::sync::Arc;
+
+use datafusion::arrow::compute::SortOptions;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::logical_expr::LogicalPlan;
+
+use crate::operators::{
+    Aggregation, Distinct, Edge, Frontier, JoinSpec, OverCall, Reach, TimeColumn, TopNSpec, Window,
+};
+
+/// The settings of one operator. Each variant is named after the operator that it builds.
+///
+/// `closing` is the column by which its state is freed: a group, a partition or a row is final once that column's
+/// frontier has passed it. With none, nothing is final before the input ends.
+#[derive(Clone, Debug)]
+pub enum OperatorSpec {
+    FinalAggregate {
+        aggregation: Arc<Aggregation>,
+        closing: Option<TimeColumn>,
+    },
+    UpdatingAggregate {
+        aggregation: Arc<Aggregation>,
+        closing: Option<TimeColumn>,
+    },
+    DistinctFilter {
+        input: SchemaRef,
+        key_count: usize,
+        distincts: Vec<Distinct>,
+        closing: Option<TimeColumn>,
+    },
+    HopAggregate {
+        grouping: WindowGrouping,
+        window: Window,
+    },
+    SessionAggregate {
+        /// The number by which a `Frontier::Session` refers to it.
+        id: usize,
+        grouping: WindowGrouping,
+        gap: i64,
+        is_updating: bool,
+    },
+    Join {
+        spec: JoinSpec,
+        /// Whether a row with no match waits until it expires, so that it need never be retracted.
+        defers_unmatched: bool,
+        is_updating: bool,
+    },
+    /// The rows of a bounded query, as their changes since the run before.
+    ReloadedTable {
+        query: LogicalPlan,
+    },
+    TopN(TopNSpec),
+    Over {
+        input: SchemaRef,
+        output: SchemaRef,
+        partition: Vec<usize>,
+        order: Vec<(usize, SortOptions)>,
+        calls: Vec<OverCall>,
+        reach: Reach,
+        time: TimeColumn,
+    },
+    BufferUntilWatermark(Rerun),
+    Recompute(Rerun),
+    Limit {
+        skip: usize,
+        fetch: usize,
+    },
+    Materialize {
+        schema: SchemaRef,
+    },
+}
+
+/// An aggregate by hopping windows or sessions, and by any other keys.
+#[derive(Clone, Debug)]
+pub struct WindowGrouping {
+    pub aggregation: Arc<Aggregation>,
+    /// The keys that are `window_start` or `window_end`.
+    pub edges: Vec<(usize, Edge)>,
+    /// The frontier of the rows' own time.
+    pub frontier: Option<Frontier>,
+}
+
+/// A logical node that has no incremental form, and runs as a small bounded query over rows that are kept for it.
+#[derive(Clone, Debug)]
+pub struct Rerun {
+    /// Only the top node runs. The kept rows stand in for its inputs.
+    pub node: LogicalPlan,
+    /// The columns that partition the rows, such that the node can run on each partition alone.
+    pub keys: Vec<PassedColumn>,
+    pub closing: Option<TimeColumn>,
+}
+
+/// A column that a node passes on unchanged.
+#[derive(Clone, Copy, Debug)]
+pub struct PassedColumn {
+    /// Its index in the node's input.
+    pub input: usize,
+    /// Its index in the node's result.
+    pub output: usize,
+}
+
+/// What checkpoints call an operator.
+#[derive(Clone, Copy, Debug)]
+pub struct OperatorKind {
+    /// It is stored, so it must never change.
+    pub name: &'static str,
+    /// The version of the layout in which the operator saves its state. State of another version is refused.
+    pub version: u32,
+}
+
+impl OperatorSpec {
+    pub fn kind(&self) -> OperatorKind {
+        let (name, version) = match self {
+            Self::FinalAggregate { .. } => ("final aggregate", 1),
+            Self::UpdatingAggregate { .. } => ("changing aggregate", 1),
+            Self::DistinctFilter { .. } => ("distinct values", 1),
+            Self::HopAggregate { .. } => ("hop", 1),
+            Self::SessionAggregate { .. } => ("sessions", 1),
+            Self::Join { .. } => ("join", 1),
+            Self::ReloadedTable { .. } => ("table", 1),
+            Self::TopN(_) => ("top rows", 1),
+            Self::Over { .. } => ("window functions", 1),
+            Self::BufferUntilWatermark(_) => ("waiting rows", 1),
+            Self::Recompute(_) => ("rows and result", 1),
+            Self::Limit { .. } => ("limit", 1),
+            Self::Materialize { .. } => ("held result", 1),
+        };
+        OperatorKind { name, version }
+    }
+
+    /// The columns of the input with this index by which the state is keyed.
+    ///
+    /// Rows that differ in them never affect each other. With none, any row may affect any other.
+    pub fn key_columns(&self, input: usize) -> Vec<usize> {
+        match self {
+            Self::FinalAggregate { aggregation, .. } | Self::UpdatingAggregate { aggregation, .. } => {
+                (0..aggregation.key_count()).collect()
+            }
+            Self::DistinctFilter { key_count, .. } => (0..*key_count).collect(),
+            Self::HopAggregate { grouping, .. } | Self::SessionAggregate { grouping, .. } => {
+                let is_edge = |key: usize| grouping.edges.iter().any(|(edge, _)| *edge == key);
+                (0..grouping.aggregation.key_count()).filter(|&key| !is_edge(key)).collect()
+            }
+            Self::Join { spec, .. } => {
+                let first = spec.sides[input].width;
+                (first..first + spec.key_count).collect()
+            }
+            Self::TopN(spec) => spec.partition.clone(),
+            Self::Over { partition, .. } => partition.clone(),
+            Self::BufferUntilWatermark(rerun) | Self::Recompute(rerun) => {
+                rerun.keys.iter().map(|key| key.input).collect()
+            }
+            Self::Materialize { schema } => (0..schema.fields().len()).collect(),
+            Self::ReloadedTable { .. } | Self::Limit { .. } => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Builds the running form of a streaming plan.
+//!
+//! Stateless nodes are chained onto what comes before them. Those that follow a source make up its *branch*, which runs
+//! on whichever core decodes a chunk. The rest of the plan becomes a tree of [`Node`]s, which runs once a micro-batch.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+
+use super::tree::Node;
+use crate::Result;
+use crate::batch::rerun_function;
+use crate::catalog::Table;
+use crate::operators::{
+    BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, Loaded, Lookup,
+    Materialize, Meter, Operator, Over, Recompute, Reloaded, SessionAggregate, Step, Steps, TopN, UpdatingAggregate,
+};
+use crate::planner::{
+    NodeId, NodeKind, NodeUsage, OperatorSpec, PlanNode, Rerun, StepFigures, StreamingPlan, nullable,
+};
+
+/// A streaming query, ready to run. Two that are built from one plan share nothing that changes.
+pub struct Pipeline {
+    pub plan: Arc<StreamingPlan>,
+    /// One for each source of the plan.
+    pub branches: Vec<Branch>,
+    /// The bounded queries to run before the first row, and where their rows go.
+    pub tables: Vec<(LogicalPlan, Loaded)>,
+    pub root: Node,
+    /// One for each node of the plan, by its id.
+    probes: Vec<Probe>,
+}
+
+/// The part of a query that runs on each chunk of one stream, on any core.
+#[derive(Clone, Debug)]
+pub struct Branch {
+    pub table: Arc<Table>,
+    /// The columns of the table that the steps start from.
+    pub columns: Vec<usize>,
+    /// Columns of the table that must not be NULL.
+    pub event_times: Vec<usize>,
+    pub steps: Steps,
+    /// A row is late once any of these says so.
+    pub lateness: Vec<Lateness>,
+    /// The index of its query in the job.
+    pub query: usize,
+    /// The names of the streams whose watermarks its query relies on.
+    pub awaited_streams: String,
+}
+
+impl Branch {
+    /// The column of the table's watermark, if the branch relies on that.
+    pub fn watermark_column(&self) -> Option<usize> {
+        if self.lateness.is_empty() {
+            return None;
+        }
+        self.table.watermark.map(|watermark| watermark.column)
+    }
+}
+
+/// Where the rows and the bytes of one node are read from.
+#[derive(Clone, Default)]
+struct Probe {
+    meter: Meter,
+    /// For a node that holds a table.
+    table: Option<Loaded>,
+}
+
+impl Pipeline {
+    /// Makes the operators of `plan`, with no state. Reruns are planned with the settings of `state`.
+    pub fn build(plan: Arc<StreamingPlan>, state: &SessionState) -> Result<Self> {
+        let probes = vec![Probe::default(); plan.nodes().len()];
+        let mut builder = Builder { state, branches: bare_branches(&plan), tables: Vec::new(), probes };
+        let root = builder.build(&plan.root)?;
+        Ok(Self { plan, branches: builder.branches, tables: builder.tables, root, probes: builder.probes })
+    }
+
+    /// The same pipeline, with `steps` applied to its result.
+    pub fn followed_by(self, steps: Steps) -> Self {
+        Self { root: Node::Steps(steps, Box::new(self.root)), ..self }
+    }
+
+    /// What each node of the plan has given, and what it held when it was last measured.
+    pub fn figures(&self) -> StepFigures {
+        self.plan.root.figures(&|id| self.usage(id))
+    }
+
+    fn usage(&self, id: NodeId) -> NodeUsage {
+        let probe = &self.probes[id.0];
+        if let Some(rows) = probe.table.as_ref().and_then(|table| table.get()) {
+            return NodeUsage { rows: rows.num_rows(), bytes: rows.get_array_memory_size() };
+        }
+        let (rows, bytes) = probe.meter.read();
+        NodeUsage { rows, bytes }
+    }
+}
+
+/// A branch for each source of `plan`, with no steps yet.
+fn bare_branches(plan: &StreamingPlan) -> Vec<Branch> {
+    let awaited = plan.sources.iter().filter(|source| source.watermark_column().is_some());
+    let names: BTreeSet<&str> = awaited.map(|source| source.table.name.as_str()).collect();
+    let awaited_streams = Vec::from_iter(names).join(", ");
+    let mut branches = Vec::new();
+    for source in &plan.sources {
+        branches.push(Branch {
+            table: source.table.clone(),
+            columns: source.columns.clone(),
+            event_times: source.event_times.clone(),
+            steps: Steps::default(),
+            lateness: source.lateness.clone(),
+            query: 0,
+            awaited_streams: awaited_streams.clone(),
+        });
+    }
+    branches
+}
+
+struct Builder<'a> {
+    state: &'a SessionState,
+    branches: Vec<Branch>,
+    tables: Vec<(LogicalPlan, Loaded)>,
+    probes: Vec<Probe>,
+}
+
+impl Builder<'_> {
+    fn build(&mut self, node: &PlanNode) -> Result<Node> {
+        let meter = self.probes[node.id.0].meter.clone();
+        let built = match &node.kind {
+            NodeKind::Table(query) => return Ok(Node::Table(Some(self.load(node.id, query)))),
+            NodeKind::Operator(spec) => {
+                let inputs = self.build_inputs(node)?;
+                let operator = self.operator(node.id, spec)?;
+                let name = node.description.clone().unwrap_or_default();
+                return Ok(Node::Operator { operator, inputs, name, meter });
+            }
+            NodeKind::Source(index) => Node::Branch(*index),
+            NodeKind::Union => Node::Union(self.build_inputs(node)?),
+            NodeKind::Consolidate => Node::Consolidate(Box::new(self.build(&node.inputs[0])?)),
+            NodeKind::Transform(transform) => {
+                let input = self.build(&node.inputs[0])?;
+                self.chain(input, &transform.to_step())
+            }
+            NodeKind::LookupJoin(join) => {
+                let input = self.build(&node.inputs[0])?;
+                let Node::Table(Some(table)) = self.build(&node.inputs[1])? else {
+                    return Err(crate::Error::new("internal error: a lookup join has no table"));
+                };
+                let lookup = Lookup::new(join.spec.clone(), join.stream_side, join.is_null_aware, table)?;
+                self.chain(input, &Step::Lookup(Arc::new(lookup)))
+            }
+        };
+        // Tables and operators count their own rows. Another node's are counted only if they are shown.
+        Ok(if node.description.is_some() { self.chain(built, &Step::Count(meter)) } else { built })
+    }
+
+    fn build_inputs(&mut self, node: &PlanNode) -> Result<Vec<Node>> {
+        node.inputs.iter().map(|input| self.build(input)).collect()
+    }
+
+    /// Adds `step` after `node`. It goes into the branches under that, unless an operator stands between.
+    fn chain(&mut self, node: Node, step: &Step) -> Node {
+        match node {
+            Node::Branch(index) => {
+                self.branches[index].steps.0.push(step.clone());
+                node
+            }
+            Node::Union(inputs) => Node::Union(inputs.into_iter().map(|input| self.chain(input, step)).collect()),
+            Node::Steps(mut steps, input) => {
+                steps.0.push(step.clone());
+                Node::Steps(steps, input)
+            }
+            Node::Table(_) | Node::Consolidate(_) | Node::Operator { .. } => {
+                Node::Steps(Steps(vec![step.clone()]), Box::new(node))
+            }
+        }
+    }
+
+    /// Has the bounded `query` of the node `id` run when the job starts, and gives the cell that its rows will be in.
+    fn load(&mut self, id: NodeId, query: &LogicalPlan) -> Loaded {
+        let rows = Loaded::default();
+        self.tables.push((query.clone(), rows.clone()));
+        self.probes[id.0].table = Some(rows.clone());
+        rows
+    }
+
+    fn operator(&mut self, id: NodeId, spec: &OperatorSpec) -> Result<Box<dyn Operator>> {
+        Ok(match spec.clone() {
+            OperatorSpec::FinalAggregate { aggregation, closing } => {
+                Box::new(FinalAggregate::new(aggregation, closing))
+            }
+            OperatorSpec::UpdatingAggregate { aggregation, closing } => {
+                Box::new(UpdatingAggregate::new(aggregation, closing)?)
+            }
+            OperatorSpec::DistinctFilter { key_count, distincts, closing, .. } => {
+                Box::new(DistinctFilter::new(key_count, distincts, closing))
+            }
+            OperatorSpec::HopAggregate { grouping, window } => {
+                Box::new(HopAggregate::new(grouping.aggregation, grouping.edges, window, grouping.frontier)?)
+            }
+            OperatorSpec::SessionAggregate { id, grouping, gap, is_updating } => Box::new(SessionAggregate::new(
+                id,
+                grouping.aggregation,
+                grouping.edges,
+                gap,
+                grouping.frontier,
+                is_updating,
+            )?),
+            OperatorSpec::Join { spec, defers_unmatched, is_updating } => {
+                Box::new(Join::new(spec, defers_unmatched, is_updating)?)
+            }
+            OperatorSpec::ReloadedTable { query } => {
+                Box::new(Reloaded::new(self.load(id, &query), &nullable(query.schema().as_arrow()))?)
+            }
+            OperatorSpec::TopN(spec) => Box::new(TopN::new(spec)?),
+            OperatorSpec::Over { input, output, partition, order, calls, reach, time } => {
+                Box::new(Over::new([input, output], &partition, &order, calls, reach, time)?)
+            }
+            OperatorSpec::BufferUntilWatermark(Rerun { node, closing, .. }) => {
+                Box::new(BufferUntilWatermark::new(rerun_function(&node, self.state)?, closing, node.inputs().len()))
+            }
+            OperatorSpec::Recompute(rerun) => Box::new(self.recompute(rerun)?),
+            OperatorSpec::Limit { skip, fetch } => Box::new(Limit { skip, fetch }),
+            OperatorSpec::Materialize { schema } => Box::new(Materialize::new(&schema)?),
+        })
+    }
+
+    fn recompute(&self, Rerun { node, keys, closing }: Rerun) -> Result<Recompute> {
+        let mut keyed_schemas = Vec::new();
+        for input in node.inputs() {
+            keyed_schemas.push((nullable(input.schema().as_arrow()), keys.iter().map(|key| key.input).collect()));
+        }
+        keyed_schemas.push((nullable(node.schema().as_arrow()), keys.iter().map(|key| key.output).collect()));
+        Recompute::new(rerun_function(&node, self.state)?, closing, &keyed_schemas)
+    }
+}
