@@ -14,9 +14,9 @@ use super::physical::{interruptible, sort_in_memory};
 use super::scan::{Provider, text_size};
 use crate::catalog::Relation;
 use crate::context::RuntimeContext;
-use crate::planner::{keep_sorts_under_aggregates, relations, settle_barriers};
+use crate::planner::{keep_sorts_under_aggregates, relations};
 use crate::sql::{limit_frames, safeguard_plan};
-use crate::workarounds::{compute_partition_keys, with_chains_folded};
+use crate::workarounds::{Barrier, compute_partition_keys, lower_barriers, with_chains_folded};
 use crate::{Error, Result};
 
 /// A bounded query that is ready to run. It reads every table and stream in it to its end.
@@ -48,7 +48,7 @@ impl Bounded {
         let build_sides = sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0);
         settings.optimizer.prefer_hash_join = build_sides < shared.memory_limit / 8;
         let plan = with_chains_folded(bind(plan, shared)?, |plan| state.optimize(&plan))?;
-        let plan = compute_partition_keys(safeguard_plan(settle_barriers(plan)?)?)?;
+        let plan = compute_partition_keys(safeguard_plan(lower_barriers(plan)?)?)?;
         let plan = limit_frames(plan, state.config_options())?;
         if has_lambda(&plan)? {
             // When DataFusion merges two projections, it loses track of a lambda's parameter.
@@ -123,6 +123,7 @@ fn keeps_input_order(plan: &LogicalPlan) -> Result<bool> {
     use LogicalPlan::*;
     let row_by_row = |node: &LogicalPlan| {
         matches!(node, TableScan(_) | Filter(_) | Projection(_) | SubqueryAlias(_) | Limit(_) | Unnest(_) | Values(_))
+            || Barrier::of(node).is_some()
     };
     Ok(!plan.exists(|node| Ok(!row_by_row(node)))?)
 }

@@ -8,16 +8,21 @@
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema};
-use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, ident};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, ident};
 use regex::Regex;
 
 use super::fingerprint::{Change, Fingerprint};
 use super::plan::StreamingPlan;
-use super::prepare::{reads_a_stream, streams};
+use super::prepare::{optimize_streaming, reads_a_stream, streams};
 use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
 use crate::sql::{Grouped, WindowFunction, as_written};
 use crate::types::sql_name;
+use crate::workarounds::Barrier;
+
+/// Where today's plans have a [`Barrier`], those of 0.1.0 had a limit of this many rows.
+const BARRIER_LIMIT: usize = i64::MAX as usize / 2;
 
 /// By which release's rules a query is planned.
 ///
@@ -58,12 +63,13 @@ impl Rules {
 
 /// The checksums that 0.1.0 stored for `plan`: one for its streams, one for each stateful node, and one for an
 /// updating result.
-pub fn fingerprint(plan: &StreamingPlan) -> Result<Fingerprint> {
-    let mut names: Vec<_> = streams(&plan.logical)?.iter().map(|it| it.table.name.clone()).collect();
+pub fn fingerprint(plan: &StreamingPlan, state: &SessionState) -> Result<Fingerprint> {
+    let logical = optimize_streaming(with_limits_as_barriers(plan.unoptimized.clone())?, state)?;
+    let mut names: Vec<_> = streams(&logical)?.iter().map(|it| it.table.name.clone()).collect();
     names.sort();
     names.dedup();
     let mut lines = vec![format!("reading {}", names.join(", "))];
-    let result = trace(&plan.logical, &mut lines)?;
+    let result = trace(&logical, &mut lines)?;
     if plan.is_updating {
         lines.push(format!("giving {}", result.rows()));
     }
@@ -77,6 +83,15 @@ pub fn fingerprint(plan: &StreamingPlan) -> Result<Fingerprint> {
         fingerprint.push(crc32fast::hash(line.as_bytes()).into(), change);
     }
     Ok(fingerprint)
+}
+
+/// `plan` as 0.1.0 gave it to the optimiser. The limits have lines of their own, and merge with those of the query.
+fn with_limits_as_barriers(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let replace = |node: LogicalPlan| {
+        let Some(barrier) = Barrier::of(&node) else { return Ok(Transformed::no(node)) };
+        Ok(Transformed::yes(LogicalPlanBuilder::from(barrier.input.clone()).limit(0, Some(BARRIER_LIMIT))?.build()?))
+    };
+    Ok(plan.transform_up_with_subqueries(replace)?.data)
 }
 
 /// `line` less the calls that only keep a sum from overflowing.

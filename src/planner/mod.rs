@@ -3,33 +3,29 @@
 //! [`plan_stream`] lowers a query's windows, optimises it, and compiles it to a [`StreamingPlan`], which is plain data.
 //! A [`Fingerprint`] of that plan says whether the state in a checkpoint fits it.
 
-mod barrier;
 mod compile;
 mod explain;
 mod expression;
 mod fingerprint;
 pub mod format_1;
 mod operator_spec;
-mod ordering;
 mod plan;
 mod prepare;
 mod scan;
 mod windows;
 
-pub use barrier::{behind_barrier, settle_barriers};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 pub use explain::{ExplainNode, NodeUsage, StepFigures};
 pub use expression::nullable;
 pub use fingerprint::{Change, Fingerprint};
 pub use operator_spec::{OperatorSpec, Rerun};
-pub use ordering::check_ordering;
 pub use plan::{NodeId, NodeKind, PlanNode, StreamingPlan};
 pub use prepare::{
     keep_sorts_under_aggregates, mark_event_times, optimize_streaming, reads_a_stream, relations, streams,
 };
 pub use scan::{ScanPlan, missing_time_cause};
-pub use windows::{Running, expand_windows};
+pub use windows::{Execution, lower_windows};
 
 use crate::Result;
 use crate::catalog::Relation;
@@ -49,8 +45,9 @@ pub struct PlanOptions {
 /// Plans a `query` that reads at least one stream.
 pub fn plan_stream(query: &LogicalPlan, options: &PlanOptions, state: &SessionState) -> Result<StreamingPlan> {
     let plan_with = |shares_panes: bool| {
-        let lowered = expand_windows(query.clone(), Running { is_streaming: true, shares_panes })?;
-        compile::compile(query, optimize_streaming(lowered, state)?, options, state.execution_props())
+        let lowered = lower_windows(query.clone(), Execution::Streaming { shares_panes })?;
+        let optimized = optimize_streaming(lowered.clone(), state)?;
+        compile::compile(lowered, optimized, options, state.execution_props())
     };
     // Hopping windows that share panes give only final rows. With no watermark and no end, they would give none.
     let has_watermarks = |stream: &Relation| stream.event_times.iter().all(|&column| stream.table.is_clock(column));

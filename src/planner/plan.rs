@@ -18,8 +18,8 @@ use crate::operators::{Aggregation, JoinSpec, Lateness, Step};
 /// A compiled streaming query. It never changes while the query runs, so any number of pipelines may be built from it.
 #[derive(Clone, Debug)]
 pub struct StreamingPlan {
-    /// The query as it was written.
-    pub written: LogicalPlan,
+    /// The query with its windows lowered, and its conditions still where they were written.
+    pub unoptimized: LogicalPlan,
     /// The optimised form of that, which it was compiled from.
     pub logical: LogicalPlan,
     pub root: PlanNode,

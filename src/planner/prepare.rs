@@ -10,7 +10,7 @@ use datafusion::optimizer::OptimizerContext;
 
 use crate::Result;
 use crate::catalog::Relation;
-use crate::sql::{WindowFunction, safeguard_plan};
+use crate::sql::{Windowing, safeguard_plan};
 use crate::types::UTC;
 use crate::workarounds::{self, with_chains_folded};
 
@@ -39,14 +39,11 @@ pub fn reads_a_stream(plan: &LogicalPlan) -> Result<bool> {
 
 /// Marks the stream columns that windows are put on as event times, so that a row with NULL there is bad.
 pub fn mark_event_times(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let mark_windowed = |node: LogicalPlan| {
-        let LogicalPlan::Projection(projection) = &node else { return Ok(Transformed::no(node)) };
-        let time = |expr: &Expr| Some(WindowFunction::of(expr)?.1.try_as_col()?.clone());
-        match projection.expr.iter().find_map(time) {
+    let mark_windowed =
+        |node: LogicalPlan| match Windowing::of(&node).and_then(|windowing| windowing.time.try_as_col().cloned()) {
             Some(column) => node.map_children(|input| mark_event_time(input, &column)),
             None => Ok(Transformed::no(node)),
-        }
-    };
+        };
     Ok(plan.transform_down_with_subqueries(mark_windowed)?.data)
 }
 
@@ -70,6 +67,9 @@ fn mark_event_time(plan: LogicalPlan, column: &Column) -> datafusion::common::Re
             let inner = input.schema().qualified_field(index).into();
             mark_event_time(input, &inner)
         }),
+        _ if Windowing::of(&plan).is_some_and(|it| index < it.passed_columns().len()) => {
+            plan.map_children(|input| mark_event_time(input, column))
+        }
         // Below a filter, a row with no time may be one that the query drops on purpose.
         _ => Ok(Transformed::no(plan)),
     }

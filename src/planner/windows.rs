@@ -1,7 +1,11 @@
-//! Gives `HOP` and `SESSION` their meaning, which depends on the aggregate above them.
+//! Lowers each [`Windowing`] node to nodes that DataFusion knows, so that its optimiser can move filters and prune
+//! columns through them.
 //!
-//! In a streaming query that groups by their edges they stay as they are, for an operator of their
-//! own. Otherwise a hop becomes a row for each window, and a session two window functions.
+//! | Windows | Under a streaming aggregate that groups by their edges | Otherwise |
+//! |---|---|---|
+//! | `TUMBLE` | A projection that computes the edges | The same |
+//! | `HOP` | The row's pane stands for the edges, and the aggregate's operator gives them | A row for each window |
+//! | `SESSION` | The row's time stands for the edges, and the operator gives them | Window functions number the sessions |
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, ScalarValue, UnnestOptions};
@@ -9,198 +13,234 @@ use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::functions_aggregate::sum::sum_udaf;
 use datafusion::functions_window::expr_fn::lag;
 use datafusion::logical_expr::{
-    self, Aggregate, Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, ident, lit, when,
+    self, Aggregate, Expr, ExprFunctionExt, JoinType, LogicalPlan, LogicalPlanBuilder, WindowFrame, ident, lit, when,
 };
 
+use super::expression::all_columns;
 use super::prepare::reads_a_stream;
 use crate::operators::{Edge, Window};
-use crate::sql::{Grouped, WindowFunction};
+use crate::sql::{EDGE_COLUMNS, Grouped, WindowFunction, WindowKind, Windowing};
+use crate::workarounds::Barrier;
 use crate::{Error, Result};
 
-/// A limit of this many rows stands only to keep the optimiser from moving filters below it.
-pub const BARRIER: usize = i64::MAX as usize / 2;
+// The names of the columns that lowering adds for its own use.
+const WINDOW_STARTS: &str = "window starts";
+const PREVIOUS_TIME: &str = "previous time";
+const SESSION_NUMBER: &str = "session number";
+const FIRST_TIME: &str = "first time";
+const LAST_TIME: &str = "last time";
 
-/// How the plan is to run.
-#[derive(Clone, Copy)]
-pub struct Running {
-    pub is_streaming: bool,
-    /// Whether hops may share panes, which give only final rows.
-    pub shares_panes: bool,
+/// How the lowered plan is to run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Execution {
+    Batch,
+    Streaming {
+        /// Whether hopping windows may share panes, which give only final rows.
+        shares_panes: bool,
+    },
 }
 
-pub fn expand_windows(plan: LogicalPlan, running: Running) -> Result<LogicalPlan> {
-    let expand = |inner| Ok(Transformed::yes(expand_windows(inner, running)?));
-    if let LogicalPlan::Aggregate(aggregate) = &plan
-        && let Some(Found { grouped, edges }) = find(aggregate)
-    {
-        let has_operator = running.is_streaming && reads_a_stream(&aggregate.input)?;
-        let rewrite = match grouped {
-            Grouped::Hop(window) => (has_operator && running.shares_panes && window.panes().is_some()).then_some(None),
-            Grouped::Session(gap) => Some((!has_operator).then_some(gap)),
-        };
-        if let Some(bounded_gap) = rewrite {
-            let input = expand_around(aggregate.input.as_ref().clone(), running)?.into();
-            let aggregate = Aggregate::try_new(input, aggregate.group_expr.clone(), aggregate.aggr_expr.clone())?;
-            return match bounded_gap {
-                Some(gap) => sessions(aggregate, &edges, gap),
-                None => {
-                    Ok(LogicalPlanBuilder::from(LogicalPlan::Aggregate(aggregate)).limit(0, Some(BARRIER))?.build()?)
-                }
-            };
+pub fn lower_windows(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan> {
+    let lower_tumble = |node: LogicalPlan| match Windowing::of(&node) {
+        Some(windowing) if matches!(windowing.kind, WindowKind::Tumble(_)) => {
+            Ok(Transformed::yes(windowing.to_projection()?))
         }
-    }
-    let plan = plan.map_subqueries(expand)?.data.map_children(expand)?.data;
-    match (pending_in(&plan), &plan) {
-        (Some((Grouped::Hop(window), time)), LogicalPlan::Projection(projection)) => {
-            row_per_window(projection, window, time)
-        }
-        (Some(_), _) => Err(Error::new("a SESSION is known only once its rows are grouped")
-            .with_help(
-                "GROUP BY window_start or window_end as they are, and use them only after that, such as in HAVING",
-            )
-            .at_word("session")),
-        (None, _) => Ok(plan),
-    }
-}
-
-/// Expands every window in `plan` but the one that [`trace`] leads to.
-fn expand_around(plan: LogicalPlan, running: Running) -> Result<LogicalPlan> {
-    let mut is_on_the_way = pending_in(&plan).is_none();
-    let plan = plan.map_subqueries(|inner| Ok(Transformed::yes(expand_windows(inner, running)?)))?.data;
-    let expand = |input| {
-        let expand = if std::mem::take(&mut is_on_the_way) { expand_around } else { expand_windows };
-        Ok(Transformed::yes(expand(input, running)?))
+        _ => Ok(Transformed::no(node)),
     };
-    Ok(plan.map_children(expand)?.data)
+    lower_grouped(plan.transform_up_with_subqueries(lower_tumble)?.data, execution)
 }
 
-fn pending_edge(expr: &Expr) -> Option<(&Grouped, Edge, &Expr)> {
-    let (WindowFunction::Pending(grouped, edge), time) = WindowFunction::of(expr)? else { return None };
-    Some((grouped, *edge, time))
+/// Lowers each `HOP` and `SESSION`, from the top down, since the aggregate above one decides how.
+fn lower_grouped(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan> {
+    if let LogicalPlan::Aggregate(aggregate) = &plan
+        && let Some(GroupedBy { windows, edges }) = grouped_by(aggregate)
+    {
+        let is_streamed = execution != Execution::Batch && reads_a_stream(&aggregate.input)?;
+        let has_operator = match &windows {
+            Grouped::Hop(window) => {
+                is_streamed && execution == (Execution::Streaming { shares_panes: true }) && window.panes().is_some()
+            }
+            Grouped::Session(_) => is_streamed,
+        };
+        if has_operator {
+            // Below the aggregate, a condition on an edge would be tested on what only stands for it.
+            return Ok(Barrier::over(LogicalPlan::Aggregate(with_pending_edges(aggregate, execution)?)));
+        }
+        if let Grouped::Session(gap) = windows {
+            return number_sessions(with_pending_edges(aggregate, execution)?, &edges, gap);
+        }
+    }
+    let plan = lower_below(plan, execution)?;
+    let Some(windowing) = Windowing::of(&plan) else { return Ok(plan) };
+    match &windowing.kind {
+        WindowKind::Tumble(_) => windowing.to_projection(),
+        WindowKind::Grouped(Grouped::Hop(window)) => row_per_window(windowing, window),
+        WindowKind::Grouped(Grouped::Session(_)) => {
+            Err(Error::new("a SESSION is known only once its rows are grouped")
+                .with_help(
+                    "GROUP BY window_start or window_end as they are, and use them only after that, such as in HAVING",
+                )
+                .at_word("session"))
+        }
+    }
 }
 
-/// The hop or session that `plan` itself adds the edges of, and its time.
-fn pending_in(plan: &LogicalPlan) -> Option<(&Grouped, &Expr)> {
-    let LogicalPlan::Projection(projection) = plan else { return None };
-    projection.expr.iter().find_map(pending_edge).map(|(grouped, _, time)| (grouped, time))
+/// Lowers the windows in the inputs and the subqueries of the top node of `plan`.
+fn lower_below(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan> {
+    let lower = |below| Ok(Transformed::yes(lower_grouped(below, execution)?));
+    Ok(plan.map_subqueries(lower)?.data.map_children(lower)?.data)
 }
 
-struct Found {
-    grouped: Grouped,
-    /// The keys of the aggregate that are edges.
+/// `aggregate` over rows in which something stands for the edges that it groups by. Other windows are lowered in full.
+fn with_pending_edges(aggregate: &Aggregate, execution: Execution) -> Result<Aggregate> {
+    let pending = project_first_windowing(LogicalPlan::Aggregate(aggregate.clone()))?;
+    let LogicalPlan::Aggregate(lowered) = lower_below(pending, execution)? else {
+        return Err(Error::new("internal error: an aggregate by windows was lost"));
+    };
+    Ok(Aggregate::try_new(lowered.input, lowered.group_expr, lowered.aggr_expr)?)
+}
+
+/// Makes a projection of the windowing that [`trace_edges`] finds, which is reached through first inputs.
+fn project_first_windowing(plan: LogicalPlan) -> Result<LogicalPlan> {
+    if let Some(windowing) = Windowing::of(&plan) {
+        return windowing.to_projection();
+    }
+    let mut is_first = true;
+    let project_if_first = |input| {
+        if !std::mem::take(&mut is_first) {
+            return Ok(Transformed::no(input));
+        }
+        Ok(Transformed::yes(project_first_windowing(input)?))
+    };
+    Ok(plan.map_children(project_if_first)?.data)
+}
+
+/// The hopping windows or sessions that an aggregate groups by.
+struct GroupedBy {
+    windows: Grouped,
+    /// The keys of the aggregate that are edges of them.
     edges: Vec<(usize, Edge)>,
 }
 
-/// For each column of `plan`, the edge that it is. `None` unless a window lies below, whose edges are only passed on.
-fn trace(plan: &LogicalPlan) -> Option<(&LogicalPlan, Vec<Option<Edge>>)> {
-    if pending_in(plan).is_some() {
-        return Some((plan, plan.expressions().iter().map(|expr| Some(pending_edge(expr)?.1)).collect()));
+/// `None` unless `aggregate` has an edge as a key, and nothing up to it does more with an edge than pass it on.
+fn grouped_by(aggregate: &Aggregate) -> Option<GroupedBy> {
+    let (windows, input_edges) = trace_edges(&aggregate.input)?;
+    passed_edges(&aggregate.aggr_expr, &aggregate.input, &input_edges)?;
+    let keys = passed_edges(&aggregate.group_expr, &aggregate.input, &input_edges)?;
+    let edges: Vec<_> = keys.into_iter().enumerate().filter_map(|(key, edge)| Some((key, edge?))).collect();
+    if edges.is_empty() {
+        return None;
     }
-    let (exprs, input) = match plan {
-        LogicalPlan::SubqueryAlias(alias) => return trace(&alias.input),
-        LogicalPlan::Filter(filter) => (std::slice::from_ref(&filter.predicate), &filter.input),
-        LogicalPlan::Projection(projection) => (&projection.expr[..], &projection.input),
+    Some(GroupedBy { windows: windows.clone(), edges })
+}
+
+/// The hopping windows or sessions below `plan`, and for each of its columns the edge that it is.
+///
+/// `None` if there are none, or if a node between does more with an edge than pass it on.
+fn trace_edges(plan: &LogicalPlan) -> Option<(&Grouped, Vec<Option<Edge>>)> {
+    if let Some(Windowing { kind: WindowKind::Grouped(windows), .. }) = Windowing::of(plan) {
+        let mut edges = vec![None; plan.schema().fields().len() - EDGE_COLUMNS.len()];
+        edges.extend(EDGE_COLUMNS.map(|(_, edge)| Some(edge)));
+        return Some((windows, edges));
+    }
+    match plan {
+        LogicalPlan::SubqueryAlias(alias) => trace_edges(&alias.input),
+        LogicalPlan::Filter(filter) => {
+            let (windows, edges) = trace_edges(&filter.input)?;
+            passed_edges(std::slice::from_ref(&filter.predicate), &filter.input, &edges)?;
+            Some((windows, edges))
+        }
+        LogicalPlan::Projection(projection) => {
+            let (windows, edges) = trace_edges(&projection.input)?;
+            Some((windows, passed_edges(&projection.expr, &projection.input, &edges)?))
+        }
         // Behind a join with a table, each row still has its own time.
         LogicalPlan::Join(join)
-            if matches!(join.join_type, logical_expr::JoinType::Inner | logical_expr::JoinType::Left)
-                && !reads_a_stream(&join.right).ok()? =>
+            if matches!(join.join_type, JoinType::Inner | JoinType::Left) && !reads_a_stream(&join.right).ok()? =>
         {
-            let (origin, mut edges) = trace(&join.left)?;
-            passed_edges(&plan.expressions(), &join.left, &edges)
-                .filter(|passed| passed.iter().all(Option::is_none))?;
+            let (windows, mut edges) = trace_edges(&join.left)?;
+            if passed_edges(&plan.expressions(), &join.left, &edges)?.iter().any(Option::is_some) {
+                return None;
+            }
             edges.resize(plan.schema().fields().len(), None);
-            return Some((origin, edges));
+            Some((windows, edges))
         }
-        _ => return None,
-    };
-    let (origin, edges) = trace(input)?;
-    let passed = passed_edges(exprs, input, &edges)?;
-    Some((origin, if matches!(plan, LogicalPlan::Filter(_)) { edges } else { passed }))
+        _ => None,
+    }
 }
 
 /// The edge that each of `exprs` is. `None` if one does more with an edge than pass it on.
 fn passed_edges(exprs: &[Expr], input: &LogicalPlan, edges: &[Option<Edge>]) -> Option<Vec<Option<Edge>>> {
-    let edge = |column: &Column| input.schema().maybe_index_of_column(column).and_then(|place| edges[place]);
+    let edge_of = |column: &Column| input.schema().maybe_index_of_column(column).and_then(|index| edges[index]);
+    let is_outer_edge =
+        |expr: &Expr| matches!(expr, Expr::OuterReferenceColumn(_, column) if edge_of(column).is_some());
     let uses_edge = |part: &Expr| {
-        let query = match part {
-            Expr::Column(column) => return Ok(edge(column).is_some()),
-            Expr::ScalarSubquery(query) => query,
+        let subquery = match part {
+            Expr::Column(column) => return Ok(edge_of(column).is_some()),
+            Expr::ScalarSubquery(subquery) => subquery,
             Expr::Exists(test) => &test.subquery,
             Expr::InSubquery(test) => &test.subquery,
             Expr::SetComparison(test) => &test.subquery,
             _ => return Ok(false),
         };
-        Ok(query
-            .outer_ref_columns
-            .iter()
-            .any(|it| matches!(it, Expr::OuterReferenceColumn(_, column) if edge(column).is_some())))
+        Ok(subquery.outer_ref_columns.iter().any(is_outer_edge))
     };
-    let passed = |expr: &Expr| match expr.clone().unalias() {
-        Expr::Column(column) => Some(edge(&column)),
-        other => other.exists(uses_edge).is_ok_and(|uses| !uses).then_some(None),
-    };
-    exprs.iter().map(passed).collect()
+    let mut passed = Vec::new();
+    for expr in exprs {
+        match expr.clone().unalias() {
+            Expr::Column(column) => passed.push(edge_of(&column)),
+            other if other.exists(uses_edge).ok()? => return None,
+            _ => passed.push(None),
+        }
+    }
+    Some(passed)
 }
 
-fn find(aggregate: &Aggregate) -> Option<Found> {
-    let (origin, edges) = trace(&aggregate.input)?;
-    passed_edges(&aggregate.aggr_expr, &aggregate.input, &edges)?;
-    let keys = passed_edges(&aggregate.group_expr, &aggregate.input, &edges)?;
-    let edges: Vec<_> = keys.into_iter().enumerate().filter_map(|(key, edge)| Some((key, edge?))).collect();
-    Some(Found { grouped: pending_in(origin).filter(|_| !edges.is_empty())?.0.clone(), edges })
-}
-
-fn row_per_window(projection: &Projection, window: &Window, time: &Expr) -> Result<LogicalPlan> {
-    const START: &str = "window starts";
-    let own = projection.input.schema().columns().into_iter().map(Expr::Column);
-    let column = |expr: &Expr| match (pending_edge(expr), expr.qualified_name().1) {
-        (Some((_, Edge::Start, _)), name) => ident(START).alias(name),
-        (Some((_, Edge::End, _)), name) => WindowFunction::EndOf(window.clone()).call(ident(START)).alias(name),
-        _ => expr.clone(),
-    };
-    let plan = LogicalPlanBuilder::from(projection.input.clone())
-        .project(own.chain([WindowFunction::Starts(window.clone()).call(time.clone()).alias(START)]))?
-        .unnest_column_with_options(Column::from_name(START), UnnestOptions::new())?
-        .project(projection.expr.iter().map(column))?;
+fn row_per_window(windowing: &Windowing, window: &Window) -> Result<LogicalPlan> {
+    let mut with_starts = all_columns(windowing.input.schema());
+    with_starts.push(WindowFunction::Starts(window.clone()).call(windowing.time.clone()).alias(WINDOW_STARTS));
+    let edges = EDGE_COLUMNS.map(|(name, edge)| match edge {
+        Edge::Start => ident(WINDOW_STARTS).alias(name),
+        Edge::End => WindowFunction::EndOf(window.clone()).call(ident(WINDOW_STARTS)).alias(name),
+    });
+    let plan = LogicalPlanBuilder::from(windowing.input.clone())
+        .project(with_starts)?
+        .unnest_column_with_options(Column::from_name(WINDOW_STARTS), UnnestOptions::new())?
+        .project(windowing.passed_columns().into_iter().chain(edges))?;
     Ok(plan.build()?)
 }
 
-/// Numbers each key's sessions by counting the gaps so far, and groups by that number.
-fn sessions(aggregate: Aggregate, edges: &[(usize, Edge)], gap: i64) -> Result<LogicalPlan> {
-    let is_edge = |key: &usize| edges.iter().any(|(edge, _)| edge == key);
-    let keys: Vec<Expr> =
-        aggregate.group_expr.iter().enumerate().filter(|(key, _)| !is_edge(key)).map(|(_, key)| key.clone()).collect();
+/// Numbers each key's sessions by counting the gaps so far, and groups by that number in place of the `edges`.
+fn number_sessions(aggregate: Aggregate, edges: &[(usize, Edge)], gap_micros: i64) -> Result<LogicalPlan> {
+    let edge_at = |index: usize| edges.iter().find(|(key, _)| *key == index).map(|(_, edge)| *edge);
+    let other_keys = aggregate.group_expr.iter().enumerate().filter(|(index, _)| edge_at(*index).is_none());
+    let mut keys: Vec<Expr> = other_keys.map(|(_, key)| key.clone()).collect();
     let time = aggregate.group_expr[edges[0].0].clone().unalias();
-    let gap = lit(ScalarValue::new_interval_mdn(0, 0, gap.saturating_mul(1000)));
-    let over = |call: Expr| {
+    let gap = lit(ScalarValue::new_interval_mdn(0, 0, gap_micros.saturating_mul(1000)));
+
+    let over_each_key = |call: Expr| {
         call.partition_by(keys.iter().cloned().map(Expr::unalias).collect())
             .order_by(vec![time.clone().sort(true, false)])
     };
-    let previous = over(lag(time.clone(), Some(1), None)).build()?.alias("previous time");
-    let goes_on = time
-        .clone()
-        .lt(ident("previous time") + gap.clone())
-        .or(time.clone().is_null().and(ident("previous time").is_null()));
-    let gaps = Expr::from(logical_expr::expr::WindowFunction::new(
-        sum_udaf(),
-        vec![when(goes_on, lit(0_i64)).otherwise(lit(1_i64))?],
-    ));
-    let number = over(gaps).window_frame(logical_expr::WindowFrame::new(Some(true))).build()?.alias("session number");
-    let spans = [
-        min_udaf().call(vec![time.clone()]).alias("first time"),
-        max_udaf().call(vec![time.clone()]).alias("last time"),
-    ];
-
+    let previous = over_each_key(lag(time.clone(), Some(1), None)).build()?.alias(PREVIOUS_TIME);
+    let is_within_gap = time.clone().lt(ident(PREVIOUS_TIME) + gap.clone());
+    let are_both_null = time.clone().is_null().and(ident(PREVIOUS_TIME).is_null());
+    let starts_session = when(is_within_gap.or(are_both_null), lit(0_i64)).otherwise(lit(1_i64))?;
+    let gaps_so_far = Expr::from(logical_expr::expr::WindowFunction::new(sum_udaf(), vec![starts_session]));
+    let number = over_each_key(gaps_so_far).window_frame(WindowFrame::new(Some(true))).build()?.alias(SESSION_NUMBER);
     let numbered = LogicalPlanBuilder::from(aggregate.input).window([previous])?.window([number])?.build()?;
-    let (group_by, calls) =
-        (keys.iter().cloned().chain([ident("session number")]), aggregate.aggr_expr.into_iter().chain(spans));
-    let grouped = LogicalPlan::Aggregate(Aggregate::try_new(numbered.into(), group_by.collect(), calls.collect())?);
-    let column = |(place, column): (usize, Column)| match edges.iter().find(|(key, _)| *key == place) {
-        Some((_, Edge::Start)) => ident("first time").alias_qualified(column.relation, column.name),
-        Some((_, Edge::End)) => (ident("last time") + gap.clone()).alias_qualified(column.relation, column.name),
+
+    keys.push(ident(SESSION_NUMBER));
+    let mut calls = aggregate.aggr_expr;
+    calls.push(min_udaf().call(vec![time.clone()]).alias(FIRST_TIME));
+    calls.push(max_udaf().call(vec![time]).alias(LAST_TIME));
+    let grouped = LogicalPlan::Aggregate(Aggregate::try_new(numbered.into(), keys, calls)?);
+
+    let result = |(index, column): (usize, Column)| match edge_at(index) {
+        Some(Edge::Start) => ident(FIRST_TIME).alias_qualified(column.relation, column.name),
+        Some(Edge::End) => (ident(LAST_TIME) + gap.clone()).alias_qualified(column.relation, column.name),
         None => Expr::Column(column),
     };
-    Ok(LogicalPlanBuilder::from(grouped)
-        .project(aggregate.schema.columns().into_iter().enumerate().map(column))?
-        .build()?)
+    let results = aggregate.schema.columns().into_iter().enumerate().map(result);
+    Ok(LogicalPlanBuilder::from(grouped).project(results)?.build()?)
 }

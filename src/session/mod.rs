@@ -13,6 +13,7 @@ mod runner;
 mod show;
 mod state;
 mod status;
+mod text_ordering;
 mod waiting;
 mod widen;
 mod write;

@@ -54,7 +54,8 @@ impl Resolver<'_> {
             _ => match self.definition(name)? {
                 view if view.create.kind == ObjectKind::View => {
                     let (plan, spellings) = self.view(&view).map_err(|error| view.origin.locate(error))?;
-                    let plan = if self.is_restricted() { crate::planner::behind_barrier(plan) } else { plan };
+                    // Moved under the view's own conditions, one of a role's that fails would tell of hidden rows.
+                    let plan = if self.is_restricted() { crate::workarounds::Barrier::over(plan) } else { plan };
                     return Ok(Resolved {
                         source: provider_as_source(Arc::new(ViewTable::new(plan, None))),
                         hidden: vec![],

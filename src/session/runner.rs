@@ -21,7 +21,7 @@ use crate::formats::html::Sheet;
 use crate::observe::Recent;
 use crate::observe::ShownQuery;
 use crate::operators::Changes;
-use crate::planner::{self, ExplainNode, Running, expand_windows};
+use crate::planner::{self, Execution, ExplainNode, lower_windows};
 use crate::results::Outlet;
 use crate::secret::hide_secrets;
 use crate::sql::{Emit, Origin, Statement};
@@ -179,7 +179,7 @@ impl Runner {
     }
 
     fn compile(&self, plan: LogicalPlan, emit: Option<Emit>, origin: &Origin) -> Result<Compiled> {
-        planner::check_ordering(&plan)?;
+        super::text_ordering::check_ordering(&plan)?;
         super::constants::check(&plan, &self.session.state())?;
         let plan = planner::mark_event_times(plan)?;
         let reads_a_stream = planner::reads_a_stream(&plan)?;
@@ -188,8 +188,7 @@ impl Runner {
                 .with_help("write CREATE MATERIALIZED VIEW v AS that query, and select from v"));
         }
         if !reads_a_stream || self.session.shared.options.mode == Mode::Batch {
-            let running = Running { is_streaming: false, shares_panes: false };
-            return Ok(Compiled::Bounded(Box::new(expand_windows(plan, running)?)));
+            return Ok(Compiled::Bounded(Box::new(lower_windows(plan, Execution::Batch)?)));
         }
         Ok(Compiled::Streaming(Box::new(PendingQuery::new(plan, emit, origin, &self.session)?)))
     }

@@ -97,8 +97,7 @@ impl PendingQuery {
 
         let mut identity = StatementIdentity::default();
         if is_durable {
-            let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC);
-            identity = StatementIdentity::new(plan, &self.origin.text(), zone, stored)?;
+            identity = StatementIdentity::new(plan, &self.origin.text(), &self.state, stored)?;
         }
 
         let unique_key = self.plan.schema().functional_dependencies().first();

@@ -7,7 +7,7 @@ use super::Session;
 use crate::Result;
 use crate::batch::check_sample;
 use crate::catalog::Relation;
-use crate::planner::{self, Running, expand_windows};
+use crate::planner::{self, Execution, lower_windows};
 
 impl Session {
     /// Reads what `plan` needs of each sampled table. A value that does not fit fails, and has the statement start again.
@@ -15,7 +15,7 @@ impl Session {
         if !planner::relations(plan)?.iter().any(|it| self.shared.inputs.is_in_doubt(&it.table)) {
             return Ok(());
         }
-        let bounded = expand_windows(plan.clone(), Running { is_streaming: false, shares_panes: false })?;
+        let bounded = lower_windows(plan.clone(), Execution::Batch)?;
         let (optimized, mut scans) = (planner::optimize_streaming(bounded, &self.state())?, Vec::new());
         // A few rows off the top are right as they are, and must not wait for the rest.
         if matches!(optimized, LogicalPlan::Limit(_))

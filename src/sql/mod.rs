@@ -34,7 +34,7 @@ pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};
 pub use statement::*;
 pub use types::{arrow_type, parse_schema};
-pub use window::{Grouped, WindowFunction, interval_micros};
+pub use window::{EDGE_COLUMNS, Grouped, WindowFunction, WindowKind, Windowing, interval_micros};
 
 /// The name of every function, in order.
 pub fn function_names() -> Vec<&'static str> {

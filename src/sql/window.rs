@@ -1,15 +1,19 @@
 //! `TUMBLE`, `HOP` and `SESSION`, which add `window_start` and `window_end` to a table or stream.
+//!
+//! Each call is bound to a [`Windowing`] node. The planner lowers that to calls of a [`WindowFunction`].
 
+use std::cmp::Ordering;
+use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, ListArray, TimestampMicrosecondArray};
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::datatypes::{DataType, Field, TimestampMicrosecondType};
-use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::common::{DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::planner::RelationPlannerContext;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-    Volatility,
+    ColumnarValue, Expr, Extension, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, UserDefinedLogicalNodeCore, Volatility,
 };
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor};
 
@@ -24,19 +28,110 @@ const MAX_OVERLAP: i64 = 1_000_000;
 /// The most pairs of a row and a window that are made of one batch.
 const MAX_EXPANDED: i64 = 200_000_000;
 
-/// Windows that a row is not simply in one of.
+/// The columns that a [`Windowing`] adds, in their order.
+pub const EDGE_COLUMNS: [(&str, Edge); 2] = [("window_start", Edge::Start), ("window_end", Edge::End)];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum WindowKind {
+    /// Each row is in one window, which its time alone decides.
+    Tumble(Window),
+    Grouped(Grouped),
+}
+
+/// Windows that are best found by the aggregate that groups by them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Grouped {
     Hop(Window),
-    /// With this gap.
+    /// With this gap, in microseconds.
     Session(i64),
 }
 
-/// A function from a time to its windows. Streaming plans recognise it.
+/// The node of a logical plan that puts rows in windows. It gives each row once for each window that it is in.
+///
+/// Its columns are those of its input, less any named as the [`EDGE_COLUMNS`], and then those.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Windowing {
+    pub input: LogicalPlan,
+    pub time: Expr,
+    pub kind: WindowKind,
+    schema: DFSchemaRef,
+}
+
+impl Windowing {
+    fn new(input: LogicalPlan, time: Expr, kind: WindowKind) -> Result<Self> {
+        let mut windowing = Self { input, time, kind, schema: DFSchema::empty().into() };
+        windowing.schema = windowing.to_projection()?.schema().clone();
+        Ok(windowing)
+    }
+
+    /// The windowing that the top node of `plan` is, if it is one.
+    pub fn of(plan: &LogicalPlan) -> Option<&Self> {
+        let LogicalPlan::Extension(extension) = plan else { return None };
+        extension.node.as_any().downcast_ref()
+    }
+
+    /// The columns of its input that it passes on.
+    pub fn passed_columns(&self) -> Vec<Expr> {
+        let columns = self.input.schema().columns().into_iter();
+        columns.filter(|column| EDGE_COLUMNS.iter().all(|(name, _)| column.name != *name)).map(Expr::Column).collect()
+    }
+
+    /// A projection with the same columns. Unless the windows tumble, its edges are [`WindowFunction::Pending`].
+    pub fn to_projection(&self) -> Result<LogicalPlan> {
+        let mut columns = self.passed_columns();
+        for (name, edge) in EDGE_COLUMNS {
+            let function = match self.kind.clone() {
+                WindowKind::Tumble(window) => WindowFunction::Tumble(window, edge),
+                WindowKind::Grouped(windows) => WindowFunction::Pending(windows, edge),
+            };
+            columns.push(function.call(self.time.clone()).alias(name));
+        }
+        Ok(LogicalPlanBuilder::from(self.input.clone()).project(columns)?.build()?)
+    }
+}
+
+/// DataFusion asks every node for an order, though two different windowings need have none.
+impl PartialOrd for Windowing {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        (self == other).then_some(Ordering::Equal)
+    }
+}
+
+impl UserDefinedLogicalNodeCore for Windowing {
+    fn name(&self) -> &str {
+        "Windowing"
+    }
+
+    fn inputs(&self) -> Vec<&LogicalPlan> {
+        vec![&self.input]
+    }
+
+    fn schema(&self) -> &DFSchemaRef {
+        &self.schema
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        vec![self.time.clone()]
+    }
+
+    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Windowing: {:?} on {}", self.kind, self.time)
+    }
+
+    fn with_exprs_and_inputs(
+        &self,
+        mut exprs: Vec<Expr>,
+        mut inputs: Vec<LogicalPlan>,
+    ) -> datafusion::common::Result<Self> {
+        Ok(Self::new(inputs.swap_remove(0), exprs.swap_remove(0), self.kind.clone())?)
+    }
+}
+
+/// A function from a time to the edges of its windows. A streaming plan derives their frontiers from its calls.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum WindowFunction {
     Tumble(Window, Edge),
-    /// Stands for an edge that only an aggregate can give. Until then it is the row's pane, or its time.
+    /// The start of the row's pane, or for a session its time. The aggregate above replaces that with this edge.
     Pending(Grouped, Edge),
     /// The array of the starts of the windows that hold a time.
     Starts(Window),
@@ -200,16 +295,12 @@ pub fn plan(
         return Err(Error::new(format!("the size of a HOP must be from 1 to {MAX_OVERLAP} times its slide"))
             .with_help("the slide comes first: HOP(table, time, slide, size)"));
     }
-    let function = |edge| match name {
-        "session" => WindowFunction::Pending(Grouped::Session(size), edge),
-        _ if slide < size => WindowFunction::Pending(Grouped::Hop(Window::new(slide, size, zone)), edge),
-        _ => WindowFunction::Tumble(Window::new(slide, size, zone), edge),
+    let kind = match name {
+        "session" => WindowKind::Grouped(Grouped::Session(size)),
+        _ if slide < size => WindowKind::Grouped(Grouped::Hop(Window::new(slide, size, zone))),
+        _ => WindowKind::Tumble(Window::new(slide, size, zone)),
     };
-    let edges = [("window_start", Edge::Start), ("window_end", Edge::End)];
-    let kept = input.schema().columns().into_iter().filter(|column| edges.iter().all(|(name, _)| column.name != *name));
-    let added = edges.map(|(name, edge)| function(edge).call(time.clone()).alias(name));
-    let columns: Vec<_> = kept.map(Expr::Column).chain(added).collect();
-    Ok(LogicalPlanBuilder::from(input).project(columns)?.build()?)
+    Ok(LogicalPlan::Extension(Extension { node: Arc::new(Windowing::new(input, time, kind)?) }))
 }
 
 fn as_timestamp(time: Expr, builder: Builder) -> Result<Expr> {

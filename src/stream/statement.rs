@@ -2,11 +2,14 @@
 //!
 //! Between snapshots, a checkpoint holds a write-ahead log of what went into the operators, so it costs what changed.
 
+use datafusion::execution::SessionState;
+
 use super::Query;
 use super::tree::{BatchLogEntry, Node, operators, tables};
 use crate::checkpoint::{START_OVER, StatementRecord};
 use crate::operators::{Context, StateReader, StateWriter, Time};
 use crate::planner::{Change, Fingerprint, StreamingPlan, format_1};
+use crate::types::UTC;
 use crate::{Error, Result};
 
 /// What a checkpoint knows a statement by. A statement with no checkpoint has the default.
@@ -20,18 +23,18 @@ pub struct StatementIdentity {
 }
 
 impl StatementIdentity {
-    /// The identity of the statement `sql`, which was planned in the time `zone` and is to follow the `stored` ones.
-    pub fn new(plan: &StreamingPlan, sql: &str, zone: &str, stored: &[StatementRecord]) -> Result<Self> {
+    /// The identity of the statement `sql`, which was planned with `state` and is to follow the `stored` ones.
+    pub fn new(plan: &StreamingPlan, sql: &str, state: &SessionState, stored: &[StatementRecord]) -> Result<Self> {
         let mut format_1_fingerprint = Fingerprint::default();
         if stored.iter().any(|record| record.fingerprint.is_none()) {
-            format_1_fingerprint = format_1::fingerprint(plan)?;
+            format_1_fingerprint = format_1::fingerprint(plan, state)?;
         }
         let without_layout = sql.split_whitespace().collect::<Vec<_>>().join(" ");
         Ok(Self {
             fingerprint: Fingerprint::of(plan)?,
             format_1_fingerprint,
             sql_hash: crc32fast::hash(without_layout.as_bytes()),
-            zone: zone.to_owned(),
+            zone: state.config_options().execution.time_zone.as_deref().unwrap_or(UTC).to_owned(),
         })
     }
 }

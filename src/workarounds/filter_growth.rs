@@ -14,6 +14,7 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
+use super::Barrier;
 use crate::sql::is_random;
 
 /// A condition may grow to this many nodes.
@@ -46,6 +47,8 @@ impl OptimizerRule for BoundedPushDown {
             LogicalPlan::Aggregate(_) | LogicalPlan::Distinct(_) | LogicalPlan::Window(_) | LogicalPlan::Unnest(_) => {
                 is_random(condition).unwrap_or(true)
             }
+            // DataFusion itself holds back only the conditions that read a column of the barrier.
+            _ if Barrier::of(below).is_some() => conditions.iter().any(|it| !it.any_column_refs()),
             _ => false,
         };
         let Some(first_held) = conditions.iter().position(must_stay) else {

@@ -5,6 +5,7 @@
 //! | A physical filter is moved below a join by its columns' names, which both sides may have | [`physical_rules`] |
 //! | Moving a struct's field towards its table confuses the names of views and subqueries | [`logical_rules`] |
 //! | A filter is moved below a projection however much it grows, or below an aggregate whatever it reads | [`filter_growth`] |
+//! | No node keeps a filter from being moved below it | [`Barrier`] |
 //! | A long chain of calls costs the cube of its length, and one of `AND` is as deep as it is long | [`chains`] |
 //! | Many correlated subqueries become the wrong join | [`is_simple_subquery`] |
 //! | As a join, a subquery for one value may have any number of rows | [`require_one_row`] |
@@ -15,6 +16,7 @@
 //! | Join keys on `=` and on `<=>` are mixed up | [`null_safe_keys`] |
 //! | A recursive query may never end | [`recursion`] |
 
+mod barrier;
 mod chains;
 mod filter_growth;
 mod null_safe_keys;
@@ -28,6 +30,7 @@ mod window_keys;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+pub use barrier::{Barrier, lower_barriers};
 pub use chains::with_chains_folded;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -48,6 +51,9 @@ pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     rules.retain(|rule| !FIELD_RULES.contains(&rule.name()));
     for rule in rules.iter_mut().filter(|rule| rule.name() == "push_down_filter") {
         *rule = Arc::new(filter_growth::BoundedPushDown(rule.clone()));
+    }
+    for rule in rules.iter_mut().filter(|rule| rule.name() == "propagate_empty_relation") {
+        *rule = Arc::new(barrier::PropagateEmpty(rule.clone()));
     }
     for place in (0..rules.len()).rev() {
         if uniqueness::RELYING_RULES.contains(&rules[place].name()) {

@@ -24,11 +24,12 @@ use super::prepare::{reads_a_stream, relations};
 use crate::catalog::{ColumnKind, Relation};
 use crate::operators::{Frontier, Lateness};
 use crate::sql::Emit;
+use crate::workarounds::Barrier;
 use crate::{Error, Result};
 
-/// Compiles `logical`, which is the optimised form of the query as it was `written`.
+/// Compiles `logical`, which is what the optimiser made of `unoptimized`.
 pub fn compile(
-    written: &LogicalPlan,
+    unoptimized: LogicalPlan,
     logical: LogicalPlan,
     options: &PlanOptions,
     props: &ExecutionProps,
@@ -54,7 +55,7 @@ pub fn compile(
         root = PlanNode::new(NodeKind::Consolidate, vec![root]);
     }
     let plan = StreamingPlan {
-        written: written.clone(),
+        unoptimized,
         logical,
         root,
         sources: compiler.sources,
@@ -135,6 +136,7 @@ impl Compiler<'_> {
             LogicalPlan::Window(window) => self.over(plan, window),
             LogicalPlan::Sort(sort) => self.sort(plan, sort),
             LogicalPlan::Limit(limit) => self.limit(plan, limit),
+            _ if let Some(barrier) = Barrier::of(plan) => self.compile(&barrier.input),
             _ => self.rerun_whole(plan),
         }
     }

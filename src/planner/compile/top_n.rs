@@ -16,7 +16,6 @@ use crate::planner::explain::expression_list;
 use crate::planner::expression::{column_index, nullable};
 use crate::planner::operator_spec::OperatorSpec;
 use crate::planner::plan::{Cleanup, PlanNode};
-use crate::planner::windows::BARRIER;
 use crate::sql::{Emit, conjuncts};
 use crate::{Error, Result};
 
@@ -238,9 +237,6 @@ impl Compiler<'_> {
         else {
             return Err(Error::new("LIMIT and OFFSET need constant numbers").at_word("limit"));
         };
-        if fetch == Some(BARRIER) {
-            return self.compile(&limit.input);
-        }
         let (projection, below) = under_projection(&limit.input);
         if let LogicalPlan::Sort(sort) = below {
             let last_rank = fetch.map_or(u64::MAX, |fetch| (skip + fetch) as u64);

@@ -8,6 +8,7 @@ use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
 use crate::planner::compile::preserves_side;
 use crate::types::sql_name;
+use crate::workarounds::Barrier;
 
 /// What the top node of `plan` computes, and of which rows.
 pub fn definition(plan: &LogicalPlan) -> Result<Term> {
@@ -122,7 +123,7 @@ impl<'a> Node<'a> {
                 let is_looked_up = |side: usize| !self.inputs[side].reads_a_stream && !preserves_side(join, side);
                 reads_a_stream && !is_looked_up(0) && !is_looked_up(1)
             }
-            _ => reads_a_stream,
+            other => reads_a_stream && Barrier::of(other).is_none(),
         }
     }
 

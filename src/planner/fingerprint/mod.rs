@@ -21,6 +21,7 @@ use super::plan::{NodeKind, PlanNode, StreamingPlan};
 use super::prepare::reads_a_stream;
 use crate::Result;
 use crate::types::sql_name;
+use crate::workarounds::Barrier;
 
 /// How much of a definition a message quotes, in characters.
 const MAX_QUOTED_LENGTH: usize = 300;
@@ -88,7 +89,7 @@ impl Fingerprint {
             fingerprint.define(Term::word(format!("a watermark on {column}")));
         }
         if plan.is_updating {
-            fingerprint.add_conditions_on_groups(&plan.written)?;
+            fingerprint.add_conditions_on_groups(&plan.unoptimized)?;
         }
         fingerprint.add_lookups_below_aggregates(&plan.logical)?;
         Ok(fingerprint)
@@ -224,6 +225,6 @@ fn gives_groups(plan: &LogicalPlan) -> bool {
         LogicalPlan::Filter(_) | LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => {
             gives_groups(plan.inputs()[0])
         }
-        _ => false,
+        _ => Barrier::of(plan).is_some_and(|barrier| gives_groups(&barrier.input)),
     }
 }

@@ -17,6 +17,7 @@ use datafusion::logical_expr::{
 use super::Binder;
 use super::names::is_random;
 use super::scope::{columns_of, project};
+use crate::sql::Windowing;
 use crate::{Error, Result};
 
 /// Each column of an outer query that `plan` uses, once.
@@ -187,6 +188,10 @@ impl<'a> Domain<'a> {
                 let calls = window.window_expr.iter().map(partitioned).collect::<Result<_>>()?;
                 input.then(|input| Ok(LogicalPlan::Window(Window::try_new(calls, Arc::new(input))?)))
             }
+            _ if let Some(windowing) = Windowing::of(plan) => {
+                let time = self.with_keys(windowing.time.clone(), &keys)?;
+                input.then(|input| Ok(plan.with_new_exprs(vec![time], vec![input])?))
+            }
             _ => Err(refusal("this step")),
         }
     }
@@ -315,6 +320,7 @@ fn without_limits(plan: LogicalPlan) -> Result<LogicalPlan> {
             | LogicalPlan::Distinct(_)
             | LogicalPlan::Union(_)
             | LogicalPlan::Unnest(_) => Transformed::no(node),
+            _ if Windowing::of(&node).is_some() => Transformed::no(node),
             _ => Transformed::new(node, false, TreeNodeRecursion::Jump),
         })
     };
