@@ -155,8 +155,8 @@ pub fn restore(root: &mut Node, states: &[Vec<u8>]) -> Result<()> {
         for _ in 0..saved.count()? {
             let arrival = saved.number()?;
             let watermarks = saved.list(StateReader::number)?;
-            let time = Time { arrival, watermarks, ended: false };
-            let mut context = Context { time: &time, failed: Vec::new() };
+            let mut time = Time::new(watermarks, arrival, false);
+            let mut context = Context { time: &mut time, failed: Vec::new() };
             for operator in &mut operators {
                 operator.step(saved.list(StateReader::changes)?, &mut context)?;
             }

@@ -1,7 +1,6 @@
 //! What the passing of time promises about a column.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::collections::BTreeMap;
 
 use super::{Edge, Window};
 use weir_core::types::SECOND;
@@ -15,6 +14,21 @@ pub struct Time {
     pub arrival: i64,
     /// Whether this is the last micro-batch, in which everything is final.
     pub ended: bool,
+    /// The frontiers that the session operators have given in this micro-batch, by their ids.
+    pub(crate) sessions: BTreeMap<usize, SessionFrontiers>,
+}
+
+/// No session that is still to be given starts before `start`, or ends before `end`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SessionFrontiers {
+    pub start: i64,
+    pub end: i64,
+}
+
+impl Time {
+    pub fn new(watermarks: Vec<i64>, arrival: i64, ended: bool) -> Self {
+        Self { watermarks, arrival, ended, sessions: BTreeMap::new() }
+    }
 }
 
 /// A value below which a column of times has no more changes to come.
@@ -31,8 +45,12 @@ pub enum Frontier {
     Least(Vec<Frontier>),
     /// The same bound, on a column that may also be NULL at any time.
     OrNull(Box<Frontier>),
-    /// An edge of sessions with this gap, as their operator last set it.
-    Session(Arc<AtomicI64>, i64),
+    /// An edge of the sessions that the operator with this `id` gives. That steps before any that reads this.
+    Session {
+        id: usize,
+        edge: Edge,
+        gap: i64,
+    },
 }
 
 impl Frontier {
@@ -51,7 +69,8 @@ impl Frontier {
             Self::Shifted(inner, by) => within(inner, &|value| value.saturating_add(*by)),
             Self::Least(all) => all.iter().map(|bound| bound.at(time)).min().unwrap_or(i64::MAX),
             Self::OrNull(inner) => inner.at(time),
-            Self::Session(value, _) => value.load(Relaxed),
+            Self::Session { id, edge: Edge::Start, .. } => time.sessions.get(id).map_or(i64::MIN, |it| it.start),
+            Self::Session { id, edge: Edge::End, .. } => time.sessions.get(id).map_or(i64::MIN, |it| it.end),
         }
     }
 
@@ -67,14 +86,14 @@ impl Frontier {
             Self::Window(_, window, _) | Self::EndOf(_, window) => Some(window.slide),
             Self::Shifted(inner, _) | Self::OrNull(inner) => inner.window_step(),
             Self::Least(all) => all.iter().map(Self::window_step).min().flatten(),
-            Self::Session(_, gap) => Some(*gap),
+            Self::Session { gap, .. } => Some(*gap),
         }
     }
 
     pub fn may_be_null(&self) -> bool {
         match self {
             Self::OrNull(_) => true,
-            Self::Event(_) | Self::Arrival | Self::Session(..) => false,
+            Self::Event(_) | Self::Arrival | Self::Session { .. } => false,
             Self::Window(inner, ..) | Self::EndOf(inner, _) | Self::Shifted(inner, _) => inner.may_be_null(),
             Self::Least(all) => all.iter().any(Self::may_be_null),
         }

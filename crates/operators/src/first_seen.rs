@@ -14,6 +14,7 @@ use super::{Changes, Context, Operator, StateReader, StateWriter, TimeColumn, ba
 use weir_core::Result;
 
 /// A column of values, and the filter columns of at most 64 aggregates of its distinct values.
+#[derive(Clone, Debug)]
 pub struct Distinct {
     pub value: usize,
     pub filters: Vec<usize>,

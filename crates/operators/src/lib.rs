@@ -57,7 +57,7 @@ use weir_core::Result;
 
 /// What an operator may use during a micro-batch.
 pub struct Context<'a> {
-    pub time: &'a Time,
+    pub time: &'a mut Time,
     /// Result rows on which an expression failed, one to a batch, with the cause.
     pub failed: Vec<(RecordBatch, String)>,
 }

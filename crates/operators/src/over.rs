@@ -18,6 +18,7 @@ use super::{Changes, Context, Operator, StateReader, StateWriter, TimeColumn, ba
 use weir_core::Result;
 use weir_core::row_codec::RowCodec;
 
+#[derive(Clone, Debug)]
 pub enum OverCall {
     /// DataFusion's own function, over the rows within reach.
     Framed(Arc<dyn WindowExpr>),

@@ -12,6 +12,7 @@ use datafusion_expr::Accumulator;
 use super::{AggregateCall, Ranking, StateReader, StateWriter};
 use weir_core::Result;
 
+#[derive(Clone, Debug)]
 pub enum Running {
     Rank(Ranking),
     /// An aggregate, and whether rows that tie in the order share one value.

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use hashbrown::HashMap;
 
+use super::bound::SessionFrontiers;
 use super::keyed::{Bytes, Keyed, OVERHEAD};
 use super::{Aggregation, Changes, Context, Edge, Frontier, Operator, StateReader, StateWriter, take_rows, times};
 use weir_core::Result;
@@ -37,8 +37,8 @@ pub struct SessionAggregate {
     sessions: Keyed<Vec<Session>>,
     /// How many open sessions start at each time.
     starts: BTreeMap<i64, usize>,
-    /// No session that is still to be given starts before the first, or ends before the second.
-    earliest: [Arc<AtomicI64>; 2],
+    /// The number by which a [`Frontier::Session`] refers to it.
+    id: usize,
 }
 
 /// The sessions that some new rows make, with the old ones that they swallow.
@@ -54,6 +54,7 @@ struct Merging {
 
 impl SessionAggregate {
     pub fn new(
+        id: usize,
         aggregation: Arc<Aggregation>,
         edges: Vec<(usize, Edge)>,
         gap: i64,
@@ -72,12 +73,8 @@ impl SessionAggregate {
             reports_changes,
             sessions: Keyed::default(),
             starts: BTreeMap::new(),
-            earliest: [(); 2].map(|()| Arc::new(AtomicI64::new(i64::MIN))),
+            id,
         })
-    }
-
-    pub fn bound_on(&self, edge: Edge) -> Arc<AtomicI64> {
-        self.earliest[usize::from(edge == Edge::End)].clone()
     }
 
     fn merge_spans(&mut self, key: &[u8], rows: &[u32], times: &[i64], merging: &mut Merging) {
@@ -160,9 +157,8 @@ impl Operator for SessionAggregate {
             open.first().map(|session| session.end - 1)
         });
         closed.iter().for_each(|session| forget(&mut self.starts, session.start));
-        self.earliest[1].store(frontier, Relaxed);
-        self.earliest[0]
-            .store(self.starts.first_key_value().map_or(frontier, |(&start, _)| start.min(frontier)), Relaxed);
+        let start = self.starts.first_key_value().map_or(frontier, |(&start, _)| start.min(frontier));
+        context.time.sessions.insert(self.id, SessionFrontiers { start, end: frontier });
         if !self.reports_changes {
             closed.sort_by_key(|session| session.end);
             changes.push(true, self.evaluate(closed.iter())?);

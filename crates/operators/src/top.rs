@@ -12,6 +12,7 @@ use super::{Changes, Context, Operator, Ranking, StateReader, StateWriter, TimeC
 use weir_core::Result;
 use weir_core::row_codec::RowCodec;
 
+#[derive(Clone, Debug)]
 pub struct TopNSpec {
     /// The rows' columns, and then any that are only partitioned or sorted on.
     pub input: SchemaRef,

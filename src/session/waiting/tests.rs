@@ -52,8 +52,8 @@ fn feed(pipeline: &mut Pipeline, second: i64, key: i64) -> Vec<String> {
     for branch in &pipeline.branches {
         inputs.push(vec![branch.steps.apply(&row.project(&branch.columns).unwrap()).unwrap().counted()]);
     }
-    let time = Time { watermarks: vec![second * SECOND; inputs.len()], arrival: 0, ended: false };
-    let mut context = Context { time: &time, failed: Vec::new() };
+    let mut time = Time::new(vec![second * SECOND; inputs.len()], 0, false);
+    let mut context = Context { time: &mut time, failed: Vec::new() };
     let changes = tree::step(&mut pipeline.root, &mut inputs, &mut context, &mut None).unwrap();
 
     let mut lines = Vec::new();

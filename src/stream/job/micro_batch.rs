@@ -36,8 +36,8 @@ impl Job {
         let mut operator_time = Duration::ZERO;
         for index in 0..self.queries.len() {
             let began = Instant::now();
-            let time = Time { watermarks: self.watermarks(index), arrival, ended };
-            let changes = self.step_query(index, &time)?;
+            let mut time = Time::new(self.watermarks(index), arrival, ended);
+            let changes = self.step_query(index, &mut time)?;
 
             let query = &mut self.queries[index].query;
             let mut open = None;
@@ -66,7 +66,7 @@ impl Job {
     }
 
     /// Runs one query's operators on the rows that have gathered for it.
-    fn step_query(&mut self, index: usize, time: &Time) -> Result<Changes> {
+    fn step_query(&mut self, index: usize, time: &mut Time) -> Result<Changes> {
         let RunningQuery { query, branches, stall } = &mut self.queries[index];
         let mut inputs: Vec<Vec<RecordBatch>> =
             branches.iter().map(|id| std::mem::take(&mut self.feeds[id.feed].outputs[id.branch])).collect();
