@@ -18,6 +18,9 @@
 //!
 //! Notices and warnings are `tracing` events, and counters go to the `metrics` recorder.
 
+// Some of the engine is there for the cluster alone. A build with that feature still finds all dead code.
+#![cfg_attr(not(feature = "cluster"), allow(dead_code))]
+
 mod analytics;
 mod batch;
 mod catalog;

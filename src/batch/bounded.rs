@@ -12,6 +12,7 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 
 use super::physical::{interruptible, sort_in_memory};
 use super::scan::{Provider, text_size};
+use super::{RemoteExecutor, RemoteQuery};
 use crate::catalog::Relation;
 use crate::context::RuntimeContext;
 use crate::planner::{keep_sorts_under_aggregates, relations};
@@ -24,21 +25,20 @@ pub struct Bounded {
     physical: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,
     /// The same plan for a cluster, if it is to run there.
-    #[cfg(feature = "cluster")]
-    distributed: Option<Arc<crate::cluster::Distributed>>,
+    remote: Option<Arc<dyn RemoteQuery>>,
 }
 
 impl Bounded {
     pub async fn plan(plan: LogicalPlan, state: &SessionState, shared: &Arc<RuntimeContext>) -> Result<Self> {
         let mut state = state.clone();
         state.mark_start_execution();
+        let executor = state.config().get_extension::<Box<dyn RemoteExecutor>>();
         let settings = state.config_mut().options_mut();
         let pinned = keep_sorts_under_aggregates(plan)?;
         let (is_sorted_for_aggregate, plan) = (pinned.transformed, pinned.data);
         let sizes = table_sizes(&plan, shared).await?;
-        #[cfg(feature = "cluster")]
-        if shared.options.cluster.is_some() {
-            crate::cluster::configure(settings, &plan, sizes.iter().sum());
+        if let Some(executor) = &executor {
+            executor.configure(settings, &plan, sizes.iter().sum());
         }
         if is_sorted_for_aggregate || keeps_input_order(&plan)? {
             // The scan still decodes on every core.
@@ -58,25 +58,16 @@ impl Bounded {
                 .build();
         }
         let physical = state.query_planner().create_physical_plan(&plan, &state).await?;
-        #[cfg(feature = "cluster")]
-        let distributed = match shared.options.cluster.as_ref().filter(|_| !sizes.is_empty()) {
-            Some(scheduler) => {
-                crate::cluster::Distributed::plan(&physical, scheduler, state.config(), shared).await?.map(Arc::new)
-            }
-            None => None,
+        let remote = match executor {
+            Some(executor) if !sizes.is_empty() => executor.prepare(&physical, state.config(), shared).await?,
+            _ => None,
         };
-        Ok(Self {
-            physical: sort_in_memory(physical, shared.memory_limit)?,
-            context: state.task_ctx(),
-            #[cfg(feature = "cluster")]
-            distributed,
-        })
+        Ok(Self { physical: sort_in_memory(physical, shared.memory_limit)?, context: state.task_ctx(), remote })
     }
 
     pub fn start(&self) -> Result<SendableRecordBatchStream> {
-        #[cfg(feature = "cluster")]
-        if let Some(distributed) = self.distributed.clone() {
-            return Ok(distributed.start());
+        if let Some(remote) = self.remote.clone() {
+            return Ok(remote.start());
         }
         Ok(execute_stream(interruptible(self.physical.clone())?, self.context.clone())?)
     }
@@ -84,11 +75,8 @@ impl Bounded {
     /// The plan as a tree, with what each step has done so far if `with_figures`.
     pub fn describe(&self, with_figures: bool) -> String {
         let show = if with_figures { DisplayableExecutionPlan::with_metrics } else { DisplayableExecutionPlan::new };
-        #[cfg(feature = "cluster")]
-        if let Some(distributed) = &self.distributed {
-            return show(distributed.physical().as_ref()).indent(false).to_string();
-        }
-        show(self.physical.as_ref()).indent(false).to_string()
+        let plan = self.remote.as_ref().map_or(&self.physical, |remote| remote.plan());
+        show(plan.as_ref()).indent(false).to_string()
     }
 }
 

@@ -162,7 +162,6 @@ impl Scan {
         Ok(self.intake(source))
     }
 
-    #[cfg(feature = "cluster")]
     pub fn start_piece(
         &self,
         entry: &FileEntry,

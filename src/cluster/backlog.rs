@@ -1,143 +1,183 @@
-//! The files that a stream has when it starts, read and added up on the cluster.
+//! The files that a stream has when it starts, read and pre-aggregated on the cluster.
 //!
-//! Each is one input with a watermark of its own, and unread files hold time back. So an executor that has one whole
-//! file finds the same rows late as the job would have.
+//! Each file is one input with a watermark of its own, and unread files hold the stream's watermark back. So an executor
+//! that has one whole file finds the same rows late as the job would have.
 
+use std::collections::HashSet;
 use std::future::poll_fn;
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::execution::SessionState;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Failure, Link, settle, shard_count, shards};
-use super::shard::{Account, Reading, ShardExec, Work};
+use super::Cluster;
+use super::account::{Account, record_accounts};
+use super::link::{Link, Round};
+use super::shard_exec::ShardExec;
+use super::sharding::{Division, shard_count, shards};
+use super::task::{ShardReader, Task, Work};
 use super::wire::{Batches, SentBranch, SentTable};
 use crate::batch::scan::text_size;
-use crate::catalog::{ColumnKind, Table};
+use crate::catalog::ColumnKind;
 use crate::checkpoint::StreamRecord;
 use crate::connectors::source::{Ending, FileEntry, InputId, is_replaceable_part};
 use crate::context::RuntimeContext;
 use crate::operators::{ClockState, Step};
 use crate::stream::Branch;
+use crate::stream::backlog::{Backlog, BacklogReader};
 use crate::stream::feed::{Feed, Start};
 use crate::{Error, Result};
 
+/// Up to this many partial aggregates of a branch are left unmerged.
+const MAX_LOOSE_PARTIALS: usize = 16;
+
+/// What an executor is to do with each file of a backlog.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Backlog {
+pub struct BacklogWork {
     branches: Vec<SentBranch>,
+    /// The stream's watermark before the backlog.
     clock: Option<ClockState>,
-    /// Whether the files are read for good, and not to go on in them.
+    /// See [`Backlog::is_final`].
     is_final: bool,
 }
 
 /// Where the stream stands after one file, and what each branch made of it.
 #[derive(Serialize, Deserialize)]
-pub struct Outcome {
-    stream: StreamRecord,
+pub struct FileOutcome {
+    position: StreamRecord,
     partials: Vec<Batches>,
 }
 
-impl Backlog {
-    pub async fn read(&self, reading: &Reading, entry: &FileEntry, account: &mut Account) -> Result<()> {
-        let (context, table) = (reading.state.task_ctx(), &reading.table);
-        let branches = self.branches.iter().map(|it| it.receive(table, &context)).collect::<Result<Vec<_>>>()?;
-        let ending = if self.is_final { Some(Ending::Complete) } else { entry.object.as_ref().map(|_| Ending::ForNow) };
-        let start = Start::Piece(
-            StreamRecord { clock: self.clock.clone(), ..StreamRecord::default() },
-            entry.clone(),
-            reading.files.clone(),
-            ending,
-        );
-        let mut feed =
-            Feed::start(table.clone(), branches.clone(), reading.state.execution_props(), start, &reading.shared)?;
-        feed.intake.is_quiet = true;
-        let combine = |outputs: &mut Vec<RecordBatch>, branch: &Branch| match branch.steps.0.last() {
-            Some(Step::PreAggregate(aggregation)) => aggregation.combine(outputs).map(|one| *outputs = vec![one]),
-            _ => Ok(()),
-        };
-        while let Some(item) = poll_fn(|cx| feed.intake.poll_next(cx)).await {
-            feed.absorb(item?, &reading.shared)?;
-            // Once they come to as many rows as the first, so that adding them up stays linear.
-            let is_due = |all: &Vec<RecordBatch>| {
-                all.len() > 16 && all[1..].iter().map(RecordBatch::num_rows).sum::<usize>() > all[0].num_rows()
-            };
-            feed.outputs
-                .iter_mut()
-                .zip(&branches)
-                .filter(|(all, _)| is_due(all))
-                .try_for_each(|(all, it)| combine(all, it))?;
+#[async_trait]
+impl BacklogReader for Cluster {
+    async fn read(
+        &self,
+        backlog: Backlog<'_>,
+        state: &SessionState,
+        context: &RuntimeContext,
+    ) -> Result<Option<Vec<Vec<RecordBatch>>>> {
+        let table = backlog.table;
+        let files = new_files(&backlog, context).await?;
+        if files.is_empty() {
+            return Ok(None);
         }
-        feed.outputs.iter_mut().zip(&branches).try_for_each(|(all, it)| combine(all, it))?;
-        let partials = std::mem::take(&mut feed.outputs).into_iter().map(|one| Batches(one[0].schema(), one)).collect();
-        account.backlog = Some(Outcome { stream: feed.record(true), partials });
+        let (sent_table, work) = match prepare(&backlog, &files) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                tracing::info!("`{}` is read here, and not on the cluster: {}", table.name, error.message());
+                return Ok(None);
+            }
+        };
+        let link = Link::open(&self.scheduler, state.config()).await?;
+        let task = Task {
+            table: sent_table,
+            work: Work::Backlog(work),
+            output: Batches::empty(Arc::new(Schema::empty())),
+            report_to: link.report_address(Round(0), 0)?,
+        };
+        let count = shard_count(text_size(table, &files)).max(context.options.threads.get()).min(files.len());
+        let plan = ShardExec::of(task, &shards(table, &files, count, Division::WholeFiles))?;
+        let accounts = link.run(Round(0), &plan).await?.take_accounts(0);
+        record_accounts(table, &files, &accounts, context)?;
+
+        let mut outputs = vec![Vec::new(); backlog.branches.len()];
+        for account in accounts {
+            let Some(FileOutcome { position, partials }) = account.backlog else { continue };
+            for (output, partials) in outputs.iter_mut().zip(partials) {
+                output.extend(partials.batches);
+            }
+            move_past(backlog.position, position, &files[account.piece.file]);
+        }
+        Ok(Some(outputs))
+    }
+}
+
+/// The files of `backlog` that the cluster may read.
+async fn new_files(backlog: &Backlog<'_>, context: &RuntimeContext) -> Result<Vec<FileEntry>> {
+    let options = &backlog.table.options;
+    let inputs = &backlog.position.inputs;
+    // Among files that may have been rotated, only the job can tell which are new.
+    let may_be_rotated = !inputs.is_empty() && options.location.is_local();
+    if !options.location.has_files() || may_be_rotated || options.from_end {
+        return Ok(Vec::new());
+    }
+    let known: HashSet<_> =
+        inputs.values().flatten().filter_map(|it| Some(it.state.position.as_ref()?.entry.name.clone())).collect();
+    let mut files = context.inputs.files(options, true).await?;
+    files.retain(|file| !known.contains(&file.name) && (backlog.is_final || !is_replaceable_part(&file.path)));
+    Ok(files)
+}
+
+/// What is sent to the executors. Fails if they cannot do the work.
+fn prepare(backlog: &Backlog, files: &[FileEntry]) -> Result<(SentTable, BacklogWork)> {
+    let mut columns = backlog.branches.iter().flat_map(|branch| &branch.columns);
+    if columns.any(|&column| backlog.table.columns[column].kind == ColumnKind::Arrived) {
+        return Err(Error::new("a query goes by when its rows arrive"));
+    }
+    let table = SentTable::of(backlog.table, files)?;
+    let branches = backlog.branches.iter().map(SentBranch::of).collect::<Result<_>>()?;
+    Ok((table, BacklogWork { branches, clock: backlog.position.clock.clone(), is_final: backlog.is_final }))
+}
+
+/// Adds to the position of a `stream` that it has read `file`, after which an executor stood at `after_file`.
+fn move_past(stream: &mut StreamRecord, after_file: StreamRecord, file: &FileEntry) {
+    let before = stream.clock.take();
+    stream.clock = after_file.clock.map(|clock| clock.after_backlog(before));
+    for mut input in after_file.inputs.into_values().flatten() {
+        // A file on a shared drive has another identity on each machine.
+        if let Some(position) = &mut input.state.position {
+            position.entry = file.clone();
+        }
+        stream.inputs.insert(InputId(stream.next_input), Some(input));
+        stream.next_input += 1;
+    }
+}
+
+impl BacklogWork {
+    /// On an executor, reads the file of `account`, and puts the outcome there.
+    pub async fn read(&self, reader: &ShardReader, account: &mut Account) -> Result<()> {
+        let ShardReader { table, files, state, context } = reader;
+        let entry = &files[account.piece.file];
+        let task_context = state.task_ctx();
+        let branches = self.branches.iter().map(|it| it.receive(table, &task_context)).collect::<Result<Vec<_>>>()?;
+        let ending =
+            if self.is_final { Some(Ending::Complete) } else { entry.object.is_some().then_some(Ending::ForNow) };
+        let position = StreamRecord { clock: self.clock.clone(), ..StreamRecord::default() };
+        let start = Start::Piece(position, entry.clone(), files.clone(), ending);
+        let mut feed = Feed::start(table.clone(), branches.clone(), state.execution_props(), start, context)?;
+        feed.intake.is_quiet = true;
+        while let Some(item) = poll_fn(|cx| feed.intake.poll_next(cx)).await {
+            feed.absorb(item?, context)?;
+            for (partials, branch) in feed.outputs.iter_mut().zip(&branches) {
+                if is_worth_merging(partials) {
+                    merge(partials, branch)?;
+                }
+            }
+        }
+        let mut merged = Vec::new();
+        for (mut partials, branch) in std::mem::take(&mut feed.outputs).into_iter().zip(&branches) {
+            merge(&mut partials, branch)?;
+            merged.push(Batches { schema: partials[0].schema(), batches: partials });
+        }
+        account.backlog = Some(FileOutcome { position: feed.record(true), partials: merged });
         account.take_notices(&mut feed.intake);
         Ok(())
     }
 }
 
-/// Has the cluster read the files that are new to `stream`, and notes there where they end, unless the read `is_final`.
-///
-/// Gives what each of the `branches` made of them, or `None` if the job is to read them itself.
-pub async fn read_backlog(
-    table: &Table,
-    branches: &[Branch],
-    stream: &mut StreamRecord,
-    is_final: bool,
-    state: &SessionState,
-    shared: &RuntimeContext,
-) -> Result<Option<Vec<Vec<RecordBatch>>>> {
-    let options = &table.options;
-    // Among files that may have been rotated, only the job can tell which are new.
-    let can_tell = stream.inputs.is_empty() || !options.location.is_local();
-    let Some(scheduler) =
-        shared.options.cluster.as_ref().filter(|_| options.location.has_files() && can_tell && !options.from_end)
-    else {
-        return Ok(None);
-    };
-    let known: std::collections::HashSet<_> = stream
-        .inputs
-        .values()
-        .flatten()
-        .filter_map(|it| Some(it.state.position.as_ref()?.entry.name.clone()))
-        .collect();
-    let mut files = shared.inputs.files(options, true).await?;
-    files.retain(|file| !known.contains(&file.name) && (is_final || !is_replaceable_part(&file.path)));
-    let prepare = || {
-        if branches.iter().flat_map(|it| &it.columns).any(|&column| table.columns[column].kind == ColumnKind::Arrived) {
-            return Err(Error::new("a query goes by when its rows arrive"));
-        }
-        Ok((SentTable::of(table, &files)?, branches.iter().map(SentBranch::of).collect::<Result<_>>()?))
-    };
-    let (sent, sent_branches) = match prepare() {
-        _ if files.is_empty() => return Ok(None),
-        Ok(prepared) => prepared,
-        Err(error) => {
-            tracing::info!("`{}` is read here, and not on the cluster: {}", table.name, error.message());
-            return Ok(None);
-        }
-    };
-    let link = Link::open(scheduler, state.config()).await?;
-    let work = Work::Backlog(Backlog { branches: sent_branches, clock: stream.clock.clone(), is_final });
-    let task = link.task((0, 0), sent, work, Batches(Arc::new(Schema::empty()), Vec::new()))?;
-    let count = shard_count(text_size(table, &files)).max(shared.options.threads.get()).min(files.len());
-    let done = link.run(0, &ShardExec::of(task, &shards(table, &files, count, false))?).await;
-    let (_, accounts) = done.map_err(|(Failure::Input(error, ..) | Failure::Other(error))| error)?;
-    settle(table, &files, accounts.iter(), shared)?;
+/// Merging only once the later partials outweigh the first keeps many keys from costing quadratic time.
+fn is_worth_merging(partials: &[RecordBatch]) -> bool {
+    partials.len() > MAX_LOOSE_PARTIALS
+        && partials[1..].iter().map(RecordBatch::num_rows).sum::<usize>() > partials[0].num_rows()
+}
 
-    let mut outputs = vec![Vec::new(); branches.len()];
-    for ((_, file, _), (_, account)) in accounts {
-        let Some(Outcome { stream: own, partials }) = account.backlog else { continue };
-        outputs.iter_mut().zip(partials).for_each(|(all, Batches(_, batches))| all.extend(batches));
-        let before = stream.clock.take();
-        stream.clock = own.clock.map(|clock| clock.after_backlog(before));
-        for mut input in own.inputs.into_values().flatten() {
-            // A file on a shared drive has another identity on each machine.
-            input.state.position.iter_mut().for_each(|position| position.entry = files[file].clone());
-            stream.inputs.insert(InputId(stream.next_input), Some(input));
-            stream.next_input += 1;
-        }
+/// Makes one batch of the partial aggregates that `branch` has given.
+fn merge(partials: &mut Vec<RecordBatch>, branch: &Branch) -> Result<()> {
+    if let Some(Step::PreAggregate(aggregation)) = branch.steps.0.last() {
+        *partials = vec![aggregation.combine(partials)?];
     }
-    Ok(Some(outputs))
+    Ok(())
 }

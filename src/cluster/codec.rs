@@ -9,14 +9,14 @@ use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 
-use super::shard::ShardExec;
+use super::shard_exec::ShardExec;
 use super::wire::{from_json, to_json};
 use crate::sql::Portable;
 
-/// Starts what is weir's. No message of Ballista's starts with a zero.
-const OWN: &[u8] = concat!("\0weir ", env!("CARGO_PKG_VERSION"), "\n").as_bytes();
+/// Starts each node that weir encodes. No message of Ballista's starts with a zero.
+const PREFIX: &[u8] = concat!("\0weir ", env!("CARGO_PKG_VERSION"), "\n").as_bytes();
 
-fn put(value: &impl serde::Serialize, out: &mut Vec<u8>) -> Result<()> {
+fn append_json(value: &impl serde::Serialize, out: &mut Vec<u8>) -> Result<()> {
     out.extend(to_json(value)?);
     Ok(())
 }
@@ -32,7 +32,7 @@ impl PhysicalExtensionCodec for Codec {
         context: &TaskContext,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        match (bytes.strip_prefix(OWN), inputs) {
+        match (bytes.strip_prefix(PREFIX), inputs) {
             (Some(task), [shards]) => Ok(ShardExec::over(Arc::new(from_json(task)?), shards.clone())),
             _ if bytes.starts_with(&[0]) => Err(crate::Error::new("the cluster runs another version of weir").into()),
             _ => self.0.try_decode(bytes, inputs, context, converter),
@@ -47,8 +47,8 @@ impl PhysicalExtensionCodec for Codec {
     ) -> Result<()> {
         match node.downcast_ref::<ShardExec>() {
             Some(shard) => {
-                out.extend(OWN);
-                put(&*shard.task, out)
+                out.extend(PREFIX);
+                append_json(&*shard.task, out)
             }
             None => self.0.try_encode(node, out, converter),
         }
@@ -59,7 +59,7 @@ impl PhysicalExtensionCodec for Codec {
     }
 
     fn try_encode_udf(&self, function: &ScalarUDF, out: &mut Vec<u8>) -> Result<()> {
-        put(&Portable::of_scalar(function)?, out)
+        append_json(&Portable::of_scalar(function)?, out)
     }
 
     fn try_decode_udaf(&self, name: &str, bytes: &[u8]) -> Result<Arc<AggregateUDF>> {
@@ -67,6 +67,6 @@ impl PhysicalExtensionCodec for Codec {
     }
 
     fn try_encode_udaf(&self, function: &AggregateUDF, out: &mut Vec<u8>) -> Result<()> {
-        put(&Portable::of_aggregate(function), out)
+        append_json(&Portable::of_aggregate(function), out)
     }
 }

@@ -1,84 +1,42 @@
 //! Scale-out on Apache Ballista. A client plans a query, and executors read its files with weir's own decoder.
+//!
+//! A scan is cut into *shards*, one for each Ballista task, and a shard into *pieces*, each a range of one file. Beside
+//! its rows, an executor sends the client an *account* of each piece: its counts, its rejects and its notices.
+//!
+//! The rest of weir knows a cluster only as a [`RemoteExecutor`] and a [`BacklogReader`], which [`attach`] provides.
 
+mod account;
 mod backlog;
-mod client;
 mod codec;
+mod link;
 mod obstacle;
-mod shard;
+mod process;
+mod query;
+mod shard_exec;
+mod sharding;
+mod task;
 mod wire;
 
-use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-pub use backlog::read_backlog;
-use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
-use ballista_scheduler::cluster::BallistaCluster;
-use ballista_scheduler::config::SchedulerConfig;
-use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service_with_listener};
-pub use client::{Distributed, configure};
-use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
+use datafusion::prelude::SessionConfig;
+pub use process::{run_executor, run_scheduler};
 
-use crate::{Error, Result};
+use crate::batch::RemoteExecutor;
+use crate::stream::backlog::BacklogReader;
 
 /// The largest plan or batch that is passed on.
-const MESSAGE_BYTES: u32 = 256 << 20;
+const MAX_MESSAGE_BYTES: u32 = 256 << 20;
 
-/// An executor that misses this many seconds of heartbeats is taken for dead, and its work is done again.
-const SILENCE_SECONDS: u64 = 6;
-
-/// Runs a scheduler on `address` until it fails. Its port has no authentication.
-pub async fn run_scheduler(address: &str) -> Result<()> {
-    let failed = |error: &dyn std::fmt::Display| Error::io(format_args!("run a scheduler on {address}"), error);
-    let listener = tokio::net::TcpListener::bind(address).await.map_err(|error| failed(&error))?;
-    let own = listener.local_addr().map_err(|error| failed(&error))?;
-    let config = SchedulerConfig {
-        bind_host: own.ip().to_string(),
-        external_host: own.ip().to_string(),
-        bind_port: own.port(),
-        executor_timeout_seconds: SILENCE_SECONDS,
-        expire_dead_executor_interval_seconds: 1,
-        no_executors_grace_period_seconds: 30,
-        finished_job_data_clean_up_interval_seconds: 120,
-        grpc_server_max_decoding_message_size: MESSAGE_BYTES,
-        grpc_server_max_encoding_message_size: MESSAGE_BYTES,
-        grpc_client_max_message_size: MESSAGE_BYTES,
-        override_physical_codec: Some(Arc::new(codec::Codec::default())),
-        ..SchedulerConfig::default()
-    };
-    let serve = async {
-        let cluster = BallistaCluster::new_from_config(&config).await?;
-        let scheduler = create_scheduler::<LogicalPlanNode, PhysicalPlanNode>(cluster, Arc::new(config)).await?;
-        tracing::info!("listening on {own}");
-        start_grpc_service_with_listener(listener, scheduler).await
-    };
-    serve.await.map_err(|error| failed(&error))
+#[derive(Clone)]
+struct Cluster {
+    /// The scheduler's host and port.
+    scheduler: String,
 }
 
-/// Runs an executor for the `scheduler` until it is stopped, on two free ports of `host`, which have no authentication.
-pub async fn run_executor(scheduler: &str, host: &str, options: &crate::Options) -> Result<()> {
-    let failed = |error: &dyn std::fmt::Display| Error::io(format_args!("run an executor for {scheduler}"), error);
-    let (own_side, scheduler) = client::route_to(scheduler).await?;
-    let free = || TcpListener::bind((host, 0));
-    let ports: [SocketAddr; 2] =
-        free().and_then(|one| Ok([one.local_addr()?, free()?.local_addr()?])).map_err(|error| failed(&error))?;
-    let work = tempfile::TempDir::with_prefix("weir-executor-").map_err(|error| failed(&error))?;
-    let advertised = if ports[0].ip().is_unspecified() { own_side } else { ports[0].ip() };
-    let config = ExecutorProcessConfig {
-        bind_host: ports[0].ip().to_string(),
-        external_host: Some(advertised.to_string()),
-        port: ports[0].port(),
-        grpc_port: ports[1].port(),
-        scheduler_host: scheduler.ip().to_string(),
-        scheduler_port: scheduler.port(),
-        vcores: options.threads.get(),
-        memory_pool_size: options.memory_limit,
-        work_dir: Some(work.path().to_string_lossy().into()),
-        executor_heartbeat_interval_seconds: 1,
-        grpc_max_decoding_message_size: MESSAGE_BYTES,
-        grpc_max_encoding_message_size: MESSAGE_BYTES,
-        override_physical_codec: Some(Arc::new(codec::Codec::default())),
-        ..ExecutorProcessConfig::default()
-    };
-    tracing::info!("listening on {} and {}, for the scheduler at {scheduler}", ports[0], ports[1]);
-    start_executor_process(Arc::new(config)).await.map_err(|error| failed(&error))
+/// Has the session with this `config` use the cluster of `scheduler`. Nothing connects until a query needs it.
+pub fn attach(config: &mut SessionConfig, scheduler: &str) {
+    let cluster = Cluster { scheduler: scheduler.to_owned() };
+    config.set_extension::<Box<dyn RemoteExecutor>>(Arc::new(Box::new(cluster.clone())));
+    config.set_extension::<Box<dyn BacklogReader>>(Arc::new(Box::new(cluster)));
 }

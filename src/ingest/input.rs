@@ -66,7 +66,6 @@ impl InputState {
     }
 
     /// How many lines have been read. `None` in the middle of a record.
-    #[cfg(feature = "cluster")]
     pub fn whole_lines(&self) -> Option<u64> {
         (self.carry.0.is_empty() && !self.skipping).then_some(self.line - 1)
     }

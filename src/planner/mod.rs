@@ -20,7 +20,7 @@ pub use explain::{ExplainNode, NodeUsage, StepFigures};
 pub use expression::nullable;
 pub use fingerprint::{Change, Fingerprint};
 pub use operator_spec::{OperatorSpec, Rerun};
-pub use plan::{NodeId, NodeKind, PlanNode, StreamingPlan};
+pub use plan::{NodeId, NodeKind, PlanNode, StreamingPlan, Transform};
 pub use prepare::{
     keep_sorts_under_aggregates, mark_event_times, optimize_streaming, reads_a_stream, relations, streams,
 };

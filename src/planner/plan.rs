@@ -150,6 +150,22 @@ impl StreamingPlan {
         self.nodes().into_iter().filter_map(PlanNode::operator_spec).collect()
     }
 
+    /// The transforms between the source with this index and the first operator above it.
+    ///
+    /// `None` if a lookup join is among them, which needs more than the source's rows.
+    pub fn transforms_after(&self, source: usize) -> Option<Vec<Transform>> {
+        let mut transforms = Vec::new();
+        for node in self.root.path_from(source)? {
+            match &node.kind {
+                NodeKind::Transform(transform) => transforms.push(transform.clone()),
+                NodeKind::LookupJoin(_) => return None,
+                NodeKind::Operator(_) | NodeKind::Consolidate => break,
+                NodeKind::Source(_) | NodeKind::Table(_) | NodeKind::Union => {}
+            }
+        }
+        Some(transforms)
+    }
+
     /// The same plan, which also keeps its whole result. A sink that takes no retractions rewrites its rows from that.
     pub fn materialized(mut self) -> Self {
         let spec = OperatorSpec::Materialize { schema: nullable(self.logical.schema().as_arrow()) };
@@ -222,6 +238,16 @@ impl PlanNode {
         }
         nodes.reverse();
         nodes
+    }
+
+    /// The nodes from the source with this index up to this one, if that is below it.
+    fn path_from(&self, source: usize) -> Option<Vec<&Self>> {
+        let mut path = match self.kind {
+            NodeKind::Source(index) if index == source => Vec::new(),
+            _ => self.inputs.iter().find_map(|input| input.path_from(source))?,
+        };
+        path.push(self);
+        Some(path)
     }
 
     fn assign_ids(&mut self, next_operator: &mut usize, next_stateless: &mut usize) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::DFSchema;
+use datafusion::common::{DFSchema, DFSchemaRef};
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, ident};
@@ -19,15 +19,14 @@ use crate::sql::{safeguard_constants, safeguard_expression};
 #[derive(Debug)]
 pub struct ScanPlan {
     pub table: Arc<Table>,
-    /// The columns that it was asked for, and those that are event times.
-    #[cfg(feature = "cluster")]
+    /// The columns of the table that it gives.
     pub columns: Vec<usize>,
-    #[cfg(feature = "cluster")]
+    /// The columns of the table in which NULL fails a row.
     pub event_times: Vec<usize>,
     /// The columns of the table that are read or filled in, in the table's order.
     pub sources: Vec<usize>,
     pub source_schema: SchemaRef,
-    /// From those to the wanted columns.
+    /// They compute the `columns` of the `sources`.
     pub steps: Steps,
     pub schema: SchemaRef,
 }
@@ -52,24 +51,15 @@ impl ScanPlan {
         let source_schema = Arc::new(table.schema(&sources));
 
         let input = Arc::new(DFSchema::try_from(source_schema.clone())?);
-        let context = SimplifyContext::builder().with_schema(input.clone());
-        let context =
-            props.config_options.clone().into_iter().fold(context, |it, config| it.with_config_options(config));
-        let simplifier = ExprSimplifier::new(context.build());
-        let simplify = |expr| {
-            let coerced = safeguard_constants(simplifier.coerce(expr, &input)?, &input)?;
-            safeguard_expression(simplifier.simplify(coerced)?, &input)
-        };
-        let exprs = exprs.into_iter().map(simplify).collect::<Result<Vec<_>, _>>()?;
-
+        let exprs = simplified(exprs, &input, props)?;
         let computed_schema = table.schema(&computed);
         let mut steps = vec![projection(&exprs, &input, &computed_schema, props)?.to_step()];
-        for (place, column) in computed.iter().enumerate() {
+        for (index, column) in computed.iter().enumerate() {
             let name = &table.columns[*column].spelling;
             if event_times.contains(column) {
-                steps.push(Step::Require(place, missing_time_cause(table, *column)));
+                steps.push(Step::Require(index, missing_time_cause(table, *column)));
             } else if table.not_null.contains(column) {
-                steps.push(Step::Require(place, format!("`{name}` is NULL, and is declared NOT NULL")));
+                steps.push(Step::Require(index, format!("`{name}` is NULL, and is declared NOT NULL")));
             }
         }
         let schema = table.schema(columns);
@@ -79,9 +69,7 @@ impl ScanPlan {
         }
         Ok(Self {
             table: table.clone(),
-            #[cfg(feature = "cluster")]
             columns: columns.to_vec(),
-            #[cfg(feature = "cluster")]
             event_times: event_times.to_vec(),
             sources,
             source_schema,
@@ -89,4 +77,19 @@ impl ScanPlan {
             schema: schema.into(),
         })
     }
+}
+
+/// `exprs` coerced, simplified and safeguarded, as the optimiser would leave them.
+fn simplified(exprs: Vec<Expr>, input: &DFSchemaRef, props: &ExecutionProps) -> Result<Vec<Expr>> {
+    let mut context = SimplifyContext::builder().with_schema(input.clone());
+    if let Some(config) = props.config_options.clone() {
+        context = context.with_config_options(config);
+    }
+    let simplifier = ExprSimplifier::new(context.build());
+    let mut results = Vec::new();
+    for expr in exprs {
+        let coerced = safeguard_constants(simplifier.coerce(expr, input)?, input)?;
+        results.push(safeguard_expression(simplifier.simplify(coerced)?, input)?);
+    }
+    Ok(results)
 }

@@ -19,6 +19,10 @@ pub fn build(shared: &RuntimeContext) -> Result<SessionState> {
     // The rest is for what DataFusion does not count: chunks in flight, and the batches between operators.
     let pool = (shared.memory_limit / 5 * 3) as usize;
     let mut config = SessionConfig::new().with_target_partitions(threads);
+    #[cfg(feature = "cluster")]
+    if let Some(scheduler) = &shared.options.cluster {
+        crate::cluster::attach(&mut config, scheduler);
+    }
     let settings = config.options_mut();
     settings.execution.time_zone = Some(UTC.to_owned());
     settings.execution.skip_physical_aggregate_schema_check = true;

@@ -14,51 +14,72 @@ const ORDERING_FUNCTIONS: [&str; 4] = ["max", "min", "greatest", "least"];
 
 const TIDYING_FUNCTIONS: [&str; 6] = ["nullif", "coalesce", "btrim", "ltrim", "rtrim", "replace"];
 
+/// A column that was inferred as text, though its values look like numbers or dates.
+#[derive(Clone)]
+struct DoubtfulColumn {
+    name: String,
+    table: String,
+    remark: Remark,
+}
+
 /// Fails if `plan` would compare the text of a column that is mostly numbers or dates. Warns if it only reads as those.
 pub fn check_ordering(plan: &LogicalPlan) -> Result<()> {
-    // By the name that a column has at this point: its own name, its table's, and what is wrong with it.
-    let mut doubtful = HashMap::<String, (String, String, Remark)>::new();
     let mut nodes = Vec::new();
     plan.apply_with_subqueries(|node| {
         nodes.push(node.clone());
         Ok(TreeNodeRecursion::Continue)
     })?;
+    // By the name that each has at the current node. The walk goes from the tables up.
+    let mut doubtful = HashMap::<String, DoubtfulColumn>::new();
     for node in nodes.iter().rev() {
-        match node {
-            LogicalPlan::TableScan(scan) if let Some(Relation { table, .. }) = Relation::of(scan) => {
-                let remarks =
-                    table.options.remarks.iter().filter(|(_, remark)| !matches!(remark, Remark::DateOrder(_)));
-                doubtful
-                    .extend(remarks.map(|(name, it)| (name.clone(), (name.clone(), table.name.clone(), it.clone()))));
+        if let LogicalPlan::TableScan(scan) = node
+            && let Some(Relation { table, .. }) = Relation::of(scan)
+        {
+            for (name, remark) in table.options.remarks.iter().filter(|(_, it)| !matches!(it, Remark::DateOrder(_))) {
+                let column = DoubtfulColumn { name: name.clone(), table: table.name.clone(), remark: remark.clone() };
+                doubtful.insert(name.clone(), column);
             }
-            _ if doubtful.is_empty() => continue,
-            _ => {}
+        }
+        if doubtful.is_empty() {
+            continue;
         }
         for name in ordered_columns(node)? {
-            let Some((column, table, remark)) = doubtful.remove(&name) else { continue };
-            let spelled = sql_identifier(&column);
-            match remark {
-                Remark::Mixed(word) => {
-                    return Err(Error::new(format!("`{column}` of {table} holds `{word}` among its numbers or dates, so it would be ordered as text"))
-                        .with_help(format!("mend that value, write try_cast({spelled} AS DOUBLE), or declare the column's type"))
-                        .at_word(&name));
-                }
-                Remark::Lookalike(word) => {
-                    tracing::warn!("`{column}` of {table} is text, such as `{word}`, and is ordered as text")
-                }
-                Remark::DateOrder(_) => {}
+            if let Some(column) = doubtful.remove(&name) {
+                column.report(&name)?;
             }
         }
         for expr in node.expressions() {
-            if let Expr::Alias(alias) = &expr {
-                match column_under(&alias.expr).and_then(|column| doubtful.get(column)).cloned() {
-                    Some(origin) => doubtful.insert(alias.name.clone(), origin),
-                    None => doubtful.remove(&alias.name),
-                };
-            }
+            let Expr::Alias(alias) = &expr else { continue };
+            match column_under(&alias.expr).and_then(|column| doubtful.get(column)).cloned() {
+                Some(column) => doubtful.insert(alias.name.clone(), column),
+                None => doubtful.remove(&alias.name),
+            };
         }
     }
     Ok(())
+}
+
+impl DoubtfulColumn {
+    /// Refuses, or warns of, ordering by it where the query calls it `alias`.
+    fn report(&self, alias: &str) -> Result<()> {
+        let Self { name, table, remark } = self;
+        match remark {
+            Remark::Mixed(word) => {
+                let cause = format!(
+                    "`{name}` of {table} holds `{word}` among its numbers or dates, so it would be ordered as text"
+                );
+                let spelled = sql_identifier(name);
+                let help =
+                    format!("mend that value, write try_cast({spelled} AS DOUBLE), or declare the column's type");
+                return Err(Error::new(cause).with_help(help).at_word(alias));
+            }
+            Remark::Lookalike(word) => {
+                tracing::warn!("`{name}` of {table} is text, such as `{word}`, and is ordered as text");
+            }
+            Remark::DateOrder(_) => {}
+        }
+        Ok(())
+    }
 }
 
 /// The names of the columns that `node` orders or compares as they are.
@@ -72,11 +93,15 @@ fn ordered_columns(node: &LogicalPlan) -> Result<Vec<String>> {
             Expr::Between(it) => ordered.push(*it.expr.clone()),
             Expr::ScalarFunction(it) if ORDERING_FUNCTIONS.contains(&it.name()) => ordered.extend(it.args.clone()),
             Expr::AggregateFunction(it) => {
-                ordered.extend(it.params.args.iter().filter(|_| ORDERING_FUNCTIONS.contains(&it.func.name())).cloned());
+                if ORDERING_FUNCTIONS.contains(&it.func.name()) {
+                    ordered.extend(it.params.args.clone());
+                }
                 ordered.extend(it.params.order_by.iter().map(|sort| sort.expr.clone()));
             }
             Expr::WindowFunction(it) => {
-                ordered.extend(it.params.args.iter().filter(|_| ORDERING_FUNCTIONS.contains(&it.fun.name())).cloned());
+                if ORDERING_FUNCTIONS.contains(&it.fun.name()) {
+                    ordered.extend(it.params.args.clone());
+                }
                 ordered.extend(it.params.order_by.iter().map(|sort| sort.expr.clone()));
             }
             _ => {}

@@ -1,5 +1,6 @@
 //! Runs streaming queries: the micro-batch loop and its checkpoints.
 
+pub mod backlog;
 pub mod durable;
 pub mod feed;
 pub mod job;

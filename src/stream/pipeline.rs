@@ -18,7 +18,7 @@ use crate::operators::{
     Materialize, Meter, Operator, Over, Recompute, Reloaded, SessionAggregate, Step, Steps, TopN, UpdatingAggregate,
 };
 use crate::planner::{
-    NodeId, NodeKind, NodeUsage, OperatorSpec, PlanNode, Rerun, StepFigures, StreamingPlan, nullable,
+    NodeId, NodeKind, NodeUsage, OperatorSpec, PlanNode, Rerun, StepFigures, StreamingPlan, Transform, nullable,
 };
 
 /// A streaming query, ready to run. Two that are built from one plan share nothing that changes.
@@ -42,6 +42,8 @@ pub struct Branch {
     /// Columns of the table that must not be NULL.
     pub event_times: Vec<usize>,
     pub steps: Steps,
+    /// The same steps as the plan has them, for another process to build. `None` if they look rows up in a table.
+    pub transforms: Option<Vec<Transform>>,
     /// A row is late once any of these says so.
     pub lateness: Vec<Lateness>,
     /// The index of its query in the job.
@@ -103,12 +105,13 @@ fn bare_branches(plan: &StreamingPlan) -> Vec<Branch> {
     let names: BTreeSet<&str> = awaited.map(|source| source.table.name.as_str()).collect();
     let awaited_streams = Vec::from_iter(names).join(", ");
     let mut branches = Vec::new();
-    for source in &plan.sources {
+    for (index, source) in plan.sources.iter().enumerate() {
         branches.push(Branch {
             table: source.table.clone(),
             columns: source.columns.clone(),
             event_times: source.event_times.clone(),
             steps: Steps::default(),
+            transforms: plan.transforms_after(index),
             lateness: source.lateness.clone(),
             query: 0,
             awaited_streams: awaited_streams.clone(),

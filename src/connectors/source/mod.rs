@@ -137,7 +137,6 @@ impl Source {
     }
 
     /// Reads `range` of one file, and gives it that `ending` or leaves it open.
-    #[cfg(feature = "cluster")]
     pub fn piece(entry: FileEntry, range: std::ops::Range<u64>, ending: Option<Ending>, reading: Reading) -> Self {
         Self::spawn(reading, async move |outlet| {
             let input = outlet.open(&entry.name).await?;

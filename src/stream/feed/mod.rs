@@ -72,10 +72,8 @@ pub enum Start<'a> {
     /// Where it was at a checkpoint, or where a cluster left it.
     After(StreamRecord, Option<&'a mut Checkpoint>),
     /// At its end, which a cluster has read it to.
-    #[cfg(feature = "cluster")]
     AtEnd,
     /// On an executor, in one of these files, which is to have this ending.
-    #[cfg(feature = "cluster")]
     Piece(StreamRecord, source::FileEntry, Vec<source::FileEntry>, Option<source::Ending>),
 }
 
@@ -100,7 +98,6 @@ impl Feed {
             live = !options.location.has_files();
         }
         let files = match &start {
-            #[cfg(feature = "cluster")]
             Start::Piece(_, _, files, ending) => {
                 live = *ending != Some(source::Ending::Complete);
                 Some(files.clone())
@@ -137,9 +134,7 @@ impl Feed {
                 let (source, backlog) = resume(&table, &mut stream, checkpoint, reading, shared)?;
                 (source, backlog, Some(stream))
             }
-            #[cfg(feature = "cluster")]
             Start::AtEnd => (Source::files(Vec::new(), reading), Vec::new(), None),
-            #[cfg(feature = "cluster")]
             Start::Piece(stream, entry, _, ending) => {
                 (Source::piece(entry.clone(), 0..entry.size, ending, reading), Vec::new(), Some(stream))
             }

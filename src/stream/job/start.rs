@@ -13,14 +13,15 @@ use super::schedule::Schedule;
 use super::stall::Stall;
 use super::streams::{self, Stream};
 use super::{Job, RunningQuery, TICK_INTERVAL};
-use crate::Result;
 use crate::batch::{Bounded, explain_failure};
 use crate::catalog::Table;
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::context::RuntimeContext;
 use crate::planner::nullable;
+use crate::stream::backlog::{Backlog, BacklogReader};
 use crate::stream::feed::{Feed, Start};
 use crate::stream::{Branch, CheckpointCoordinator, JobListener, Pipeline, Query};
+use crate::{Mode, Result};
 
 impl Job {
     /// Fails if these queries cannot run together.
@@ -76,29 +77,28 @@ impl Job {
     }
 }
 
-/// Where a stream starts, given where it `was`, and what a cluster has made of its files before that.
-#[cfg_attr(not(feature = "cluster"), expect(unused))]
+/// Where a stream starts, given its `stored` position, and what each branch made of a backlog that was read elsewhere.
 async fn start_of<'a>(
     table: &Table,
     branches: &[Branch],
-    mut was: Option<(StreamRecord, &'a mut Checkpoint)>,
+    stored: Option<(StreamRecord, &'a mut Checkpoint)>,
     state: &SessionState,
-    shared: &RuntimeContext,
+    context: &RuntimeContext,
 ) -> Result<(Start<'a>, Option<Vec<Vec<RecordBatch>>>)> {
-    #[cfg(not(feature = "cluster"))]
-    let outputs = None;
-    #[cfg(feature = "cluster")]
-    let outputs = if branches.iter().any(|branch| *branch.table != *table) {
-        None
-    } else {
-        let (is_final, mut unsaved) =
-            (was.is_none() && shared.options.mode == crate::Mode::Drain, StreamRecord::default());
-        let stream = was.as_mut().map_or(&mut unsaved, |(stream, _)| stream);
-        let outputs = crate::cluster::read_backlog(table, branches, stream, is_final, state, shared).await?;
-        if outputs.is_some() && was.is_none() {
-            return Ok((if is_final { Start::AtEnd } else { Start::After(unsaved, None) }, outputs));
-        }
-        outputs
+    let (position, checkpoint) = stored.unzip();
+    let mut position = position.unwrap_or_default();
+    let is_final = checkpoint.is_none() && context.options.mode == Mode::Drain;
+    let mut outputs = None;
+    // Statements in different time zones see the stream as different tables.
+    if let Some(reader) = state.config().get_extension::<Box<dyn BacklogReader>>()
+        && branches.iter().all(|branch| *branch.table == *table)
+    {
+        outputs = reader.read(Backlog { table, branches, position: &mut position, is_final }, state, context).await?;
+    }
+    let start = match (&outputs, checkpoint) {
+        (None, None) => Start::Afresh,
+        (Some(_), None) if is_final => Start::AtEnd,
+        (_, checkpoint) => Start::After(position, checkpoint),
     };
-    Ok((was.map_or(Start::Afresh, |(stream, checkpoint)| Start::After(stream, Some(checkpoint))), outputs))
+    Ok((start, outputs))
 }
