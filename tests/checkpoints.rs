@@ -385,22 +385,6 @@ fn a_benchmark_leaves_the_tables_of_a_job_alone() {
 }
 
 #[test]
-fn a_locked_database_is_waited_for() {
-    let job = Job::new("'in.csv'", SINKS[0]);
-    job.folder.write("in.csv", "oak,1\n");
-    let running = job.start(&format!("{TOTALS}; SELECT k, n FROM s"), &[]);
-    job.awaits(&["oak,1"]);
-    let other = rusqlite::Connection::open(job.folder.path("out.db")).unwrap();
-    other.execute_batch("BEGIN EXCLUSIVE").unwrap();
-    let size = || job.folder.path(".weir/job/checkpoint").metadata().unwrap().len();
-    let before = size();
-    job.folder.append("in.csv", "oak,2\n");
-    eventually(|| (size() != before).then_some(()), || running.stderr());
-    drop(other);
-    job.awaits(&["oak,3"]);
-}
-
-#[test]
 fn a_full_file_of_rejects_is_rotated() {
     let job = Job::new("'in.csv'", SINKS[0]);
     job.folder.write("in.csv", "oak,1\noak,x\n").write("rejects", "");

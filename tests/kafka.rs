@@ -15,11 +15,11 @@ use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use crate::postgres::Database;
 use crate::support::*;
 
-struct Brokers {
-    cluster: MockCluster<'static, DefaultProducerContext>,
+pub struct Brokers {
+    pub cluster: MockCluster<'static, DefaultProducerContext>,
     producer: BaseProducer,
     /// With a topic's name after it.
-    url: String,
+    pub url: String,
 }
 
 impl Brokers {
@@ -28,7 +28,7 @@ impl Brokers {
         Self::with_partitions(2)
     }
 
-    fn with_partitions(count: i32) -> Self {
+    pub fn with_partitions(count: i32) -> Self {
         let cluster = MockCluster::new(1).unwrap();
         cluster.create_topic("in", count, 1).unwrap();
         cluster.create_topic("out", 1, 1).unwrap();
@@ -37,7 +37,7 @@ impl Brokers {
     }
 
     /// An empty value goes as a tombstone.
-    fn send(&self, partition: i32, values: impl IntoIterator<Item = impl AsRef<str>>) {
+    pub fn send(&self, partition: i32, values: impl IntoIterator<Item = impl AsRef<str>>) {
         for value in values {
             let record = BaseRecord::<str, str>::to("in").partition(partition).key("k").timestamp(1);
             self.producer
@@ -48,7 +48,7 @@ impl Brokers {
     }
 
     /// The key, the value and the first header of each record of `out`.
-    fn received(&self) -> Vec<[String; 3]> {
+    pub fn received(&self) -> Vec<[String; 3]> {
         let mut config = ClientConfig::new();
         let config = config.set("bootstrap.servers", self.cluster.bootstrap_servers()).set("group.id", "test");
         let (consumer, mut start): (BaseConsumer, _) =

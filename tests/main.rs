@@ -4,6 +4,7 @@ mod checkpoints;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod commands;
+mod conformance;
 mod dashboard;
 mod equivalence;
 mod event_time;

@@ -1,7 +1,7 @@
 //! Object stores and web servers. The tests in this file need real stores; those of its modules have mocks.
 
 mod commits;
-mod mock;
+pub mod mock;
 mod reading;
 mod secrets;
 mod web;

@@ -11,8 +11,8 @@ static SERVER: RwLock<()> = RwLock::new(());
 /// A table of its own on the test server.
 pub struct Database {
     pub folder: Folder,
-    url: String,
-    table: String,
+    pub url: String,
+    pub table: String,
     up: Option<RwLockReadGuard<'static, ()>>,
 }
 
@@ -302,19 +302,6 @@ fn a_changing_row_is_absent_for_as_long_as_it_is_refused() {
         assert_eq!(database.psql("SELECT * FROM @ ORDER BY k"), stored);
     }
     assert_eq!(database.folder.json(".weir/t/rejects.jsonl").len(), 4);
-}
-
-#[test]
-#[ignore = "needs PostgreSQL"]
-fn a_refusal_that_is_to_stop_the_job_commits_nothing() {
-    let database = Database::new();
-    let sql = database.declare("(k STRING, n INT)")
-        + &WORDS.replace("'in.jsonl'", "'in.jsonl', on_bad_row = 'fail'")
-        + "INSERT INTO t SELECT * FROM s";
-    database.folder.write("in.jsonl", json_lines(&[("oak", 1), ("\0", 2), ("yew", 3)]));
-    database.folder.job(&sql, &["--drain"]).fails_with(&["refuses the row", "on_bad_row"]);
-    database.folder.job(&(sql + " WHERE n <> 2"), &["--drain"]).exits(0);
-    assert_eq!(database.psql("SELECT n FROM @ ORDER BY n"), "1\n3");
 }
 
 #[test]

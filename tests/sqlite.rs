@@ -77,16 +77,6 @@ fn a_kill_before_a_refusal_is_in_the_checkpoint_loses_and_repeats_nothing() {
 }
 
 #[test]
-fn a_refusal_that_is_to_stop_the_job_commits_nothing() {
-    let folder = Folder::new();
-    execute(&folder, "CREATE TABLE t (k TEXT, n INT CHECK (n > 0))");
-    let sql = copying("(k STRING, n INT)").replace("table = 't'", "table = 't', on_bad_row = 'fail'");
-    folder.write("in.csv", "oak,1\nelm,0\nyew,2\n").job(&sql, &["--drain"]).fails_with(&["refuses the row `elm,0`"]);
-    rows(&folder, &(sql + " WHERE n > 0"));
-    assert_eq!(ask(&folder, "SELECT * FROM t"), "oak|1 yew|2");
-}
-
-#[test]
 fn a_rejected_result_shows_its_values() {
     let folder = Folder::new();
     let sql =

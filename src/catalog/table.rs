@@ -25,14 +25,10 @@ pub struct Table {
     pub not_null: Vec<usize>,
     /// Each column of type `VARCHAR(n)` or `CHAR(n)`, with its `n`.
     pub max_lengths: Vec<(usize, i64)>,
-    /// The columns that an `INSERT` into a database does not name.
-    pub omitted: Vec<usize>,
     /// Whether weir chose its location, so that no files there means no rows.
     pub is_managed: bool,
     /// The schema of the catalog that has it, if one does.
     pub schema_name: Option<String>,
-    /// Whether it is a topic that gets a changing result, with `_op`.
-    pub takes_changes: bool,
     /// The `CREATE` that completed it, with stars for its secrets.
     pub sql: Option<String>,
 }
@@ -95,10 +91,8 @@ impl Table {
             primary_key: vec![],
             not_null: vec![],
             max_lengths: vec![],
-            omitted: vec![],
             is_managed: false,
             schema_name: None,
-            takes_changes: false,
             sql: None,
         };
         for (place, field) in

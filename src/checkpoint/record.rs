@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Recovered;
-use super::rejects::Addition;
-use crate::connectors::sink::{Destination, Parts, Staged};
+use super::rejects::PreparedRejects;
+use crate::connectors::sink::{SinkId, SinkState};
 use crate::connectors::source::InputId;
 use crate::connectors::source::commit::Commit;
 use crate::ingest::InputState;
@@ -14,7 +14,7 @@ use crate::operators::{ClockState, InputProgress};
 
 pub struct Record {
     pub manifest: Manifest,
-    /// Arrow data: the state of each statement, and then the staged rows of each sink.
+    /// Arrow data: the state of each statement, and then the data of each sink's prepared write.
     pub blobs: Vec<Vec<u8>>,
 }
 
@@ -25,13 +25,13 @@ pub struct Manifest {
     pub statements: Vec<StatementRecord>,
     pub streams: Vec<StreamRecord>,
     pub sinks: Vec<SinkRecord>,
-    pub rejects: Option<Addition>,
+    pub rejects: Option<PreparedRejects>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StatementRecord {
     /// `None` if it prints.
-    pub destination: Option<Destination>,
+    pub destination: Option<SinkId>,
     /// The digests of the fingerprint of its state. weir 0.1.0 stored none.
     #[serde(default)]
     pub fingerprint: Option<Vec<u64>>,
@@ -96,15 +96,19 @@ pub struct InputRecord {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SinkRecord {
-    pub destination: Destination,
-    /// How many writes it has had, once `staged` is applied.
+    #[serde(rename = "destination")]
+    pub id: SinkId,
+    /// How many writes it has had, once the one that is `prepared` is committed.
     pub writes: u64,
-    pub parts: Parts,
-    pub staged: Option<Staged>,
+    #[serde(rename = "parts")]
+    pub state: SinkState,
+    /// The description of this checkpoint's write, if it has one.
+    #[serde(rename = "staged")]
+    pub prepared: Option<serde_json::Value>,
 }
 
 impl Record {
-    pub fn sink_rows(&self) -> &[Vec<u8>] {
+    pub fn sink_data(&self) -> &[Vec<u8>] {
         &self.blobs[self.manifest.statements.len().min(self.blobs.len())..]
     }
 }
@@ -113,15 +117,15 @@ impl Record {
 pub fn recover(records: Vec<Record>) -> Recovered {
     let mut recovered = Recovered::default();
     for Record { manifest, blobs } in records {
-        for (place, (statement, state)) in manifest.statements.into_iter().zip(blobs).enumerate() {
-            match recovered.statements.get_mut(place) {
+        for (index, (statement, state)) in manifest.statements.into_iter().zip(blobs).enumerate() {
+            match recovered.statements.get_mut(index) {
                 Some((_, states)) => states.push(state),
                 None => recovered.statements.push((statement, vec![state])),
             }
         }
         for mut stream in manifest.streams {
-            if let Some(place) = recovered.streams.iter().position(|known| known.name == stream.name) {
-                let changed = std::mem::replace(&mut stream.inputs, recovered.streams.remove(place).inputs);
+            if let Some(index) = recovered.streams.iter().position(|known| known.name == stream.name) {
+                let changed = std::mem::replace(&mut stream.inputs, recovered.streams.remove(index).inputs);
                 stream.inputs.extend(changed);
             }
             recovered.streams.push(stream);

@@ -163,7 +163,7 @@ impl Link {
 
     async fn submit(&self, plan: &Arc<dyn ExecutionPlan>) -> Result<File, SubmitError> {
         let url = format!("http://{}", self.scheduler);
-        let session = crate::connectors::sink::new_stem();
+        let session = crate::connectors::sink::unique_name();
         let codec = Codec::default();
         let settings = self.config.ballista_config();
         let job = execute_physical_plan::<PhysicalPlanNode>(

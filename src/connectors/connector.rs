@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::ExternalTable;
+use super::{ExternalTable, SinkId, TwoPhaseSink};
 use crate::{Error, Result};
 
 /// The option in which every database connector takes the name of its table.
@@ -30,6 +30,14 @@ pub trait Connector: Send + Sync + 'static {
     ///
     /// It is called for each statement that names the table, and for `weir check`, so it must not connect to anything.
     fn table(&self, spec: &TableSpec) -> Result<Arc<dyn ExternalTable>>;
+
+    /// The sink with this `id`, if it is one of this connector's and can be reached by its id alone.
+    ///
+    /// Such a sink is recovered, or rolled back, even if the job no longer declares its table. Others wait for that.
+    fn reopen_sink(&self, id: &SinkId) -> Option<Box<dyn TwoPhaseSink>> {
+        let _ = id;
+        None
+    }
 }
 
 /// What a `CREATE` statement declares a location as.

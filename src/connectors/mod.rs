@@ -2,7 +2,8 @@
 //!
 //! A [`Connector`] owns some URL schemes and options. For each declaration it makes an [`ExternalTable`], which says
 //! what it can do in its [`Capabilities`]. The table's source sends bytes, messages or rows through a
-//! [`SourceContext`], and weir decodes them in the table's format.
+//! [`SourceContext`], and weir decodes them in the table's format. A bounded statement writes to the table's
+//! [`BatchSink`], and a streaming job to its [`TwoPhaseSink`].
 //!
 //! Register a connector in the [`Connectors`] of a session's [`Options`](crate::Options).
 
@@ -18,6 +19,7 @@ pub(crate) mod stdin;
 
 // What they share.
 mod connector;
+pub(crate) mod database;
 mod location;
 mod registry;
 pub(crate) mod remote;
@@ -32,9 +34,14 @@ pub use async_trait::async_trait;
 pub use self::connector::{Connector, Declared, TableSpec};
 pub(crate) use self::location::Location;
 pub use self::registry::Connectors;
+pub use self::sink::{
+    BatchSink, CommitMarker, Prepared, RefusedRow, Replace, RowCheck, SinkId, SinkState, SinkTable, SinkWrite,
+    TwoPhaseSink, UpdateMode,
+};
 pub use self::source::context::{Connection, Partition, SourceContext};
 pub use self::source::position::Position;
 pub use self::table::{Capabilities, ExternalTable, Payload, ScanRequest, TableScan};
+pub use crate::operators::Changes;
 
 /// The connectors that every session has, in the order in which help texts list them.
 fn built_in() -> Vec<Arc<dyn Connector>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::connector::TABLE_OPTION;
 use super::stdin::StdinConnector;
-use super::{Connector, Location, TableSpec, built_in};
+use super::{Connector, Location, SinkId, TableSpec, TwoPhaseSink, built_in};
 use crate::secret::{declare_secret_option, is_secret, remember};
 use crate::{Error, Result};
 
@@ -68,6 +68,11 @@ impl Connectors {
             }
             Some((name, _)) => Err(Error::new(format!("`{name}` is no option of {location}")).at_word(name)),
         }
+    }
+
+    /// The sink that a checkpoint knows by this `id`, if a connector can reach it with no declaration.
+    pub(crate) fn reopen_sink(&self, id: &SinkId) -> Option<Box<dyn TwoPhaseSink>> {
+        self.0.iter().find_map(|connector| connector.reopen_sink(id))
     }
 
     fn connector_for(&self, url: &str) -> Result<&dyn Connector> {

@@ -9,7 +9,8 @@ use datafusion::arrow::datatypes::{Field, Fields};
 use datafusion::logical_expr::Expr;
 
 use super::file::FileSet;
-use super::{Position, SourceContext};
+use super::sink::not_writable;
+use super::{BatchSink, Position, Replace, SinkTable, SourceContext, TwoPhaseSink};
 use crate::{Error, Result};
 
 /// One table, topic or feed outside weir. Whatever it does not implement is refused with a clear error.
@@ -63,6 +64,17 @@ pub trait ExternalTable: Any + Display + Send + Sync {
     fn committed(&self, positions: &[(String, Position)]) -> Result<()> {
         let _ = positions;
         Ok(())
+    }
+
+    /// Begins a bounded write of `table`, whose rows are to `replace` some of those that it has. It may block.
+    fn batch_sink(&self, table: &SinkTable, replace: Replace) -> Result<Box<dyn BatchSink>> {
+        let _ = replace;
+        Err(not_writable(table))
+    }
+
+    /// The sink through which a streaming job writes `table`. It must not connect to anything.
+    fn stream_sink(&self, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
+        Err(not_writable(table))
     }
 
     /// Its files, if it consists of files. weir then reads them itself, on every core.

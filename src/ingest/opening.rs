@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::catalog::TableOptions;
 use crate::connectors::Location;
-use crate::connectors::sink;
+use crate::connectors::file::sink;
 use crate::connectors::source::{Chunk, Coding, FileEntry, Reading};
 use crate::formats::InputTexts;
 use crate::formats::binary::BinaryFormat;

@@ -9,7 +9,7 @@ use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use super::write::Write;
 use crate::catalog::{DEFAULT_SCHEMA, Definition, Entry};
-use crate::connectors::sink;
+use crate::connectors::object_store::remove_table_files;
 use crate::connectors::sink::Replace;
 use crate::disk::real_path;
 use crate::planner::reads_a_stream;
@@ -130,7 +130,7 @@ impl Resolver<'_> {
             (!definition.is_managed() && definition.create.kind != ObjectKind::View).then(|| self.options(&definition));
         let adopted = adopted.transpose()?.map(|options| real_path(options.location.to_string().as_ref()));
         let is_left = |directory: &&PathBuf| adopted.as_ref().is_none_or(|it| !it.starts_with(real_path(directory)));
-        let empty = || emptied.iter().flatten().filter(is_left).try_for_each(|directory| sink::remove_table(directory));
+        let empty = || emptied.iter().flatten().filter(is_left).try_for_each(|directory| remove_table_files(directory));
         self.session.catalog.lock().put(&definition, replaces.as_ref(), empty)
     }
 
@@ -157,7 +157,7 @@ impl Resolver<'_> {
 
     fn remove(&self, definition: &Definition) -> Result<()> {
         self.session.catalog.lock().remove(definition)?;
-        self.own_directory(definition)?.map_or(Ok(()), |directory| sink::remove_table(&directory))
+        self.own_directory(definition)?.map_or(Ok(()), |directory| remove_table_files(&directory))
     }
 
     pub fn drop_schema(&self, schema: &str, if_exists: bool, cascade: bool) -> Result<()> {

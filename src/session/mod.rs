@@ -11,6 +11,7 @@ mod resolve;
 mod resume;
 mod runner;
 mod show;
+mod sink;
 mod state;
 mod status;
 mod text_ordering;
@@ -32,7 +33,7 @@ use self::feed_columns::FeedColumns;
 use self::resolve::Resolver;
 pub(crate) use self::show::text_table;
 use crate::catalog::{Catalog, Table};
-use crate::connectors::sink::Destination;
+use crate::connectors::sink::SinkId;
 use crate::context::RuntimeContext;
 use crate::sql::Origin;
 use crate::{Error, Options, Result, Rows, Run, Script, Summary};
@@ -48,7 +49,7 @@ pub struct Session {
     /// The columns of the tables that statements have read.
     seen_columns: Arc<Mutex<std::collections::BTreeSet<String>>>,
     /// In the clone that runs a script, the directories of tables that are not to be emptied.
-    spared: Arc<Mutex<Vec<Destination>>>,
+    spared: Arc<Mutex<Vec<SinkId>>>,
     /// In that clone, the tables of the current statement whose columns were inferred from a sample.
     sampled: Arc<Mutex<Vec<Arc<Table>>>>,
     /// In that clone, the columns of the feeds that declare none.

@@ -1,4 +1,4 @@
-//! A script's checkpoint: where it is, and what it spares the statements that run before its streams.
+//! A script's checkpoint: where it is, and which of the statements before its streams are skipped when it resumes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,29 +8,64 @@ use tempfile::TempDir;
 use super::feed_columns::FeedColumns;
 use super::write::Write;
 use crate::catalog::Table;
-use crate::checkpoint::{Checkpoint, Recovered, START_OVER, StatementRecord};
-use crate::connectors::sink;
-use crate::connectors::sink::{Destination, Replace};
+use crate::checkpoint::{Checkpoint, Recovered, START_OVER, SinkHandle, Sinks, StatementRecord};
+use crate::connectors::file::partition::escape;
+use crate::connectors::sink::{Replace, SinkId, UpdateMode};
 use crate::context::RuntimeContext;
 use crate::sql::{ObjectKind, Origin, Statement, Target};
-use crate::stream::CheckpointCoordinator;
-use crate::stream::Query;
+use crate::stream::{CheckpointCoordinator, Query};
 use crate::{Error, Mode, Result, Script};
+
+/// The directory that has the checkpoints of jobs with no `--state`.
+const DEFAULT_STATE: &str = ".weir";
+
+/// A checkpoint's directory that is named for a table has at most this many characters of that name.
+const MAX_NAME_CHARS: usize = 200;
 
 pub struct Resume {
     /// `None` for a script that can have no checkpoint.
     directory: Option<PathBuf>,
-    /// How many groups of streaming statements have run. Each has a checkpoint of its own.
+    /// How many stages have run: groups of streaming statements, each with a checkpoint of its own.
     stage: usize,
+    /// The checkpoint of the next stage, if it has one already.
     opened: Option<(Checkpoint, Recovered)>,
-    is_put_off: bool,
+    /// Whether `--fresh` has yet to roll the next stage back.
+    is_roll_back_pending: bool,
+    /// Whether a statement has been skipped for the sake of the next stage.
     has_skipped: bool,
     /// The checkpoint of a job whose tables last only for the session.
     scratch: Option<TempDir>,
     /// Whether a stream goes on from an earlier run.
     pub has_resumed: bool,
     feed_columns: Arc<FeedColumns>,
-    shared: Arc<RuntimeContext>,
+    context: Arc<RuntimeContext>,
+}
+
+/// The name of the table that `statement` writes, if it writes one.
+fn written_table(statement: &Statement) -> Option<String> {
+    match statement {
+        Statement::Insert(insert) => Some(match &insert.target {
+            Target::Table(name) => name.to_string().to_lowercase(),
+            Target::Location(options) => {
+                let locations = options.iter().filter(|(name, _)| name == "location");
+                locations.map(|(_, location)| crate::hide_secrets(location)).collect::<String>()
+            }
+        }),
+        Statement::Create(create) if create.kind == ObjectKind::Table && create.query.is_some() => {
+            Some(create.name.to_string())
+        }
+        _ => None,
+    }
+}
+
+/// Where a script that writes a table has its checkpoint: beside its file, or else under the name of that table.
+fn default_directory(scripts: &[Script], statements: &[(Statement, Origin)]) -> Option<PathBuf> {
+    let table = statements.iter().find_map(|(statement, _)| written_table(statement))?;
+    let file = scripts.iter().rev().map(|script| Path::new(script.name())).find(|path| path.is_file());
+    Some(match file {
+        Some(file) => file.with_file_name(DEFAULT_STATE).join(file.file_stem().unwrap_or_default()),
+        None => Path::new(DEFAULT_STATE).join(format!("{:.MAX_NAME_CHARS$}", escape(&table))),
+    })
 }
 
 impl Resume {
@@ -38,51 +73,33 @@ impl Resume {
         scripts: &[Script],
         statements: &[(Statement, Origin)],
         feed_columns: Arc<FeedColumns>,
-        shared: Arc<RuntimeContext>,
+        context: Arc<RuntimeContext>,
     ) -> Self {
-        let target = |(statement, _): &(Statement, Origin)| match statement {
-            Statement::Insert(insert) => Some(match &insert.target {
-                Target::Table(name) => name.to_string().to_lowercase(),
-                Target::Location(options) => options
-                    .iter()
-                    .filter(|(name, _)| name == "location")
-                    .map(|(_, path)| crate::hide_secrets(path))
-                    .collect::<String>(),
-            }),
-            Statement::Create(create) if create.kind == ObjectKind::Table && create.query.is_some() => {
-                Some(create.name.to_string())
-            }
-            _ => None,
-        };
-        let file = scripts.iter().rev().map(|script| Path::new(script.name())).find(|path| path.is_file());
-        let by_default = statements.iter().find_map(target).map(|target| match file {
-            Some(file) => file.with_file_name(".weir").join(file.file_stem().unwrap_or_default()),
-            None => Path::new(".weir").join(format!("{:.200}", crate::connectors::file::partition::escape(&target))),
-        });
-        let options = &shared.options;
-        let directory = options
-            .state
-            .clone()
-            .or(by_default)
-            .filter(|_| (options.mode != Mode::Batch || options.stream_location.is_some()) && !options.check_only);
+        let options = &context.options;
+        let may_stream = options.mode != Mode::Batch || options.stream_location.is_some();
+        let mut directory = None;
+        if may_stream && !options.check_only {
+            directory = options.state.clone().or_else(|| default_directory(scripts, statements));
+        }
         Self {
             directory,
             stage: 0,
             opened: None,
-            is_put_off: false,
+            is_roll_back_pending: false,
             has_skipped: false,
             scratch: None,
             has_resumed: false,
             feed_columns,
-            shared,
+            context,
         }
     }
 
+    /// Whether `--state` asks for a checkpoint, which a job that only prints does not otherwise have.
     pub fn is_asked_for(&self) -> bool {
-        self.shared.options.state.is_some()
+        self.context.options.state.is_some()
     }
 
-    /// The statements of the checkpoint that the streams which come next go on from.
+    /// The statements of the checkpoint that the next stage resumes from.
     pub fn stored_statements(&self) -> Vec<StatementRecord> {
         let stored = self.opened.iter().flat_map(|(_, recovered)| &recovered.statements);
         stored.map(|(record, _)| record.clone()).collect()
@@ -93,51 +110,65 @@ impl Resume {
         Some(if self.stage == 0 { directory } else { directory.join(format!("stage-{}", self.stage + 1)) })
     }
 
-    /// Opens the checkpoint of the streams that come next, if they have one already, and gives its sinks.
-    pub fn open(&mut self) -> Result<Vec<Destination>> {
-        (self.opened, self.is_put_off) = (None, self.shared.options.fresh);
-        if self.is_put_off { Ok(Vec::new()) } else { self.open_now() }
+    /// Opens the checkpoint of the next stage, if it has one already, and returns its sinks.
+    pub fn open(&mut self) -> Result<Vec<SinkId>> {
+        self.opened = None;
+        self.is_roll_back_pending = self.context.options.fresh;
+        if !self.is_roll_back_pending {
+            self.open_checkpoint()?;
+        }
+        Ok(self.opened.iter().flat_map(|(checkpoint, _)| checkpoint.sinks.stored_ids()).collect())
     }
 
-    /// With `--fresh`, takes back what the job wrote. That waits until rows are to be read or written, so that a mistake
+    /// With `--fresh`, rolls back what the job wrote. That waits until rows are to be read or written, so that a mistake
     /// in the statements before costs nothing.
     pub fn start_over(&mut self) -> Result<()> {
-        std::mem::take(&mut self.is_put_off).then(|| self.open_now()).transpose().map(drop)
-    }
-
-    fn open_now(&mut self) -> Result<Vec<Destination>> {
-        let existing = self.stage_directory().filter(|directory| Checkpoint::exists(directory));
-        self.opened = existing.map(|directory| Checkpoint::open(directory, &self.shared)).transpose()?;
-        if let Some((checkpoint, recovered)) = self.opened.as_ref().filter(|(_, it)| !it.streams.is_empty()) {
-            self.has_resumed = true;
-            self.feed_columns.restore(checkpoint.directory(), recovered.streams.iter().map(|it| it.name.clone()))?;
+        if std::mem::take(&mut self.is_roll_back_pending) {
+            self.open_checkpoint()?;
         }
-        Ok(self.opened.as_ref().map(|(checkpoint, _)| checkpoint.destinations()).unwrap_or_default())
+        Ok(())
     }
 
-    /// Whether a statement that would empty or fill `table` is to be skipped, since the job goes on there.
-    pub fn spares(&mut self, Write { table, replace, .. }: &Write) -> Result<bool> {
+    fn open_checkpoint(&mut self) -> Result<()> {
+        let Some(directory) = self.stage_directory().filter(|directory| Checkpoint::exists(directory)) else {
+            return Ok(());
+        };
+        let (checkpoint, recovered) = self.opened.insert(Checkpoint::open(directory, &self.context)?);
+        if !recovered.streams.is_empty() {
+            self.has_resumed = true;
+            let streams = recovered.streams.iter().map(|stream| stream.name.clone());
+            self.feed_columns.restore(checkpoint.directory(), streams)?;
+        }
+        Ok(())
+    }
+
+    /// Whether a bounded `write` is to be skipped, since it would empty or fill a table that the job goes on in.
+    pub fn skips(&mut self, write: &Write) -> Result<bool> {
         self.start_over()?;
-        let destination = &Destination::of(table)?;
-        self.opened.as_mut().map(|(checkpoint, _)| checkpoint.reach(destination)).transpose()?;
-        // Starting over takes back only streamed rows, so those that an `INSERT INTO` added before them are still there.
-        if let Some((checkpoint, _)) = self.opened.as_mut().filter(|(it, _)| it.former.contains(destination)) {
-            if *replace == Replace::Nothing && !table.options.location.present_files()?.is_empty() {
-                tracing::info!("{destination} still has the rows that it was seeded with, so they are not added again");
+        let Some((checkpoint, _)) = &mut self.opened else { return Ok(false) };
+        // No job goes on in a table that no stream can write.
+        let Ok(sink) = write.stream_sink(&write.sink_table(false)) else { return Ok(false) };
+        let id = sink.id();
+        checkpoint.sinks.recover_declared(sink.as_ref())?;
+        if checkpoint.sinks.is_rolled_back(&id) {
+            // Only streamed rows are rolled back, so those that an `INSERT INTO` added before them are still there.
+            if write.replace == Replace::Nothing && !write.table.options.location.present_files()?.is_empty() {
+                tracing::info!("{id} still has the rows that it was seeded with, so they are not added again");
                 return Ok(true);
             }
-            checkpoint.former.retain(|former| former != destination);
+            checkpoint.sinks.note_filled(&id);
         }
-        let is_spared =
-            self.opened.as_ref().is_some_and(|(checkpoint, _)| checkpoint.destinations().contains(destination));
-        if is_spared {
-            tracing::info!("the job goes on from its checkpoint, so {destination} is left as it is");
+        if !checkpoint.sinks.is_stored(&id) {
+            return Ok(false);
         }
-        self.has_skipped |= is_spared;
-        Ok(is_spared)
+        tracing::info!("the job goes on from its checkpoint, so {id} is left as it is");
+        self.has_skipped = true;
+        Ok(true)
     }
 
-    /// Gives `queries` their state and their sinks. `None` if they only print, and no checkpoint was asked for.
+    /// Gives `queries` their state and the sinks of their `writes`. Tables under `scratch` last only for the session.
+    ///
+    /// Returns `None` if they only print, and no checkpoint was asked for.
     pub fn start(
         &mut self,
         queries: &mut [Query],
@@ -145,63 +176,112 @@ impl Resume {
         scratch: Option<&Path>,
     ) -> Result<Option<CheckpointCoordinator>> {
         self.start_over()?;
-        let is_passing = |write: &&Write| {
-            scratch.is_some_and(|it| Path::new(&write.table.options.location.to_string()).starts_with(it))
+        let is_temporary = |write: &&Write| {
+            scratch.is_some_and(|scratch| Path::new(&write.table.options.location.to_string()).starts_with(scratch))
         };
-        let (passing, lasting): (Vec<&Write>, Vec<&Write>) = writes.iter().flatten().partition(is_passing);
-        let is_wanted = !lasting.is_empty() || self.is_asked_for();
-        let directory = match (passing.first(), self.stage_directory()) {
-            (Some(write), _) if is_wanted => {
+        let (temporary, lasting): (Vec<&Write>, Vec<&Write>) = writes.iter().flatten().partition(is_temporary);
+        let is_lasting = !lasting.is_empty() || self.is_asked_for();
+        let (mut checkpoint, recovered) = if is_lasting {
+            if let Some(write) = temporary.first() {
+                let name = &write.table.name;
                 return Err(Error::new(format!(
-                    "`{}` lasts only for this run, and the job's checkpoint outlasts it",
-                    write.table.name
+                    "`{name}` lasts only for this run, and the job's checkpoint outlasts it"
                 ))
                 .with_help("give it a location, or run with --warehouse"));
             }
-            (Some(_), _) => {
-                let scratch =
-                    TempDir::with_prefix("weir-").map_err(|error| Error::io("make a temporary directory", error))?;
-                self.scratch.insert(scratch).path().to_owned()
+            let Some(directory) = self.stage_directory() else { return Ok(None) };
+            self.stage += 1;
+            match self.opened.take() {
+                Some(opened) => opened,
+                None => Checkpoint::open(directory, &self.context)?,
             }
-            (None, Some(directory)) if is_wanted => directory,
-            _ => return Ok(None),
+        } else if temporary.is_empty() {
+            return Ok(None);
+        } else {
+            let scratch =
+                TempDir::with_prefix("weir-").map_err(|error| Error::io("make a temporary directory", error))?;
+            self.opened = None;
+            Checkpoint::open(self.scratch.insert(scratch).path().to_owned(), &self.context)?
         };
-        let (mut checkpoint, recovered) = match self.opened.take().filter(|_| is_wanted) {
-            Some(opened) => opened,
-            None => Checkpoint::open(directory, &self.shared)?,
-        };
-        (self.stage, self.has_skipped) = (self.stage + usize::from(is_wanted), false);
-        let mut overwritten = Vec::new();
-        for (query, write) in queries.iter_mut().zip(writes) {
-            let Some(Write { table, replace, .. }) = write else { continue };
-            let ((sink, is_new), destination) = (checkpoint.claim(&table)?, Destination::of(&table)?);
-            if asks_to_fail(&table) || query.pipeline.branches.iter().any(|branch| asks_to_fail(&branch.table)) {
-                checkpoint.fail_on_refusal(sink);
-            }
-            query.sink = Some((sink, destination));
-            if is_new && replace != Replace::Nothing {
-                overwritten.push((table, replace));
-            }
-        }
+        self.has_skipped = false;
+        let overwrites = claim_sinks(&mut checkpoint.sinks, queries, writes)?;
         self.feed_columns.save(checkpoint.directory())?;
-        self.shared.observer.hold_rejects(is_wanted.then(|| checkpoint.default_rejects()));
-        let durable = CheckpointCoordinator::resume(checkpoint, recovered, queries)?;
-        // Only now is it sure that the job is not refused.
-        overwritten.into_iter().try_for_each(|(table, replace)| sink::empty(&table, replace))?;
-        Ok(Some(durable))
+        self.context.observer.hold_rejects(is_lasting.then(|| checkpoint.default_rejects()));
+        let coordinator = CheckpointCoordinator::resume(checkpoint, recovered, queries)?;
+        // Tables are emptied only now that the job is sure not to be refused.
+        for write in overwrites {
+            write.batch_sink()?.commit_empty()?;
+        }
+        Ok(Some(coordinator))
     }
 
     /// Fails if statements were skipped for the sake of streams that never came.
     pub fn finish(&self) -> Result<()> {
-        match self.stage_directory().filter(|_| self.has_skipped && self.shared.options.stream_location.is_none()) {
-            Some(directory) => Err(Error::in_data(format!(
-                "the checkpoint in {} is of a job that wrote from a stream, and this one does not",
-                directory.display()
-            ))
-            .with_help(START_OVER)),
-            None => Ok(()),
+        if self.has_skipped
+            && self.context.options.stream_location.is_none()
+            && let Some(directory) = self.stage_directory()
+        {
+            let here = directory.display();
+            let message =
+                format!("the checkpoint in {here} is of a job that wrote from a stream, and this one does not");
+            return Err(Error::in_data(message).with_help(START_OVER));
         }
+        Ok(())
     }
+}
+
+/// A sink, and the first statement that writes to it.
+struct Claim {
+    sink: SinkHandle,
+    write: Write,
+    is_updating: bool,
+}
+
+impl Claim {
+    /// Fails unless another statement's `write` can go to the same sink.
+    fn check_shared_with(&self, write: &Write, is_updating: bool) -> Result<()> {
+        let SinkHandle { id, update_mode, .. } = &self.sink;
+        if *update_mode == UpdateMode::Upsert && write.omitted != self.write.omitted {
+            return Err(Error::new(format!("two statements give values to different columns of {id}"))
+                .with_help("name the same columns in both, with NULL for those that one has no value for"));
+        }
+        // A changelog has one more column if its result is updating.
+        let has_other_columns = *update_mode == UpdateMode::Changelog && is_updating != self.is_updating;
+        if write.table != self.write.table || has_other_columns {
+            return Err(Error::new(format!("two tables are written to {id}")).with_help("insert into one"));
+        }
+        Ok(())
+    }
+}
+
+/// Gives each of the `queries` the sink of its write.
+///
+/// Returns the writes that overwrite a table which is new to the job.
+fn claim_sinks(sinks: &mut Sinks, queries: &mut [Query], writes: Vec<Option<Write>>) -> Result<Vec<Write>> {
+    let mut claims: Vec<Claim> = Vec::new();
+    for (query, write) in queries.iter_mut().zip(writes) {
+        let Some(write) = write else { continue };
+        let is_updating = query.pipeline.plan.is_updating;
+        let is_strict =
+            asks_to_fail(&write.table) || query.pipeline.branches.iter().any(|branch| asks_to_fail(&branch.table));
+        let table = write.sink_table(is_updating);
+        let sink = write.stream_sink(&table)?;
+        let id = sink.id();
+        let handle = if let Some(earlier) = claims.iter().find(|claim| claim.sink.id == id) {
+            earlier.check_shared_with(&write, is_updating)?;
+            earlier.sink.clone()
+        } else {
+            let handle = sinks.claim(sink, table)?;
+            claims.push(Claim { sink: handle.clone(), write, is_updating });
+            handle
+        };
+        if is_strict {
+            sinks.fail_on_refusal(&handle);
+        }
+        query.sink = Some(handle);
+    }
+    claims.retain(|claim| claim.write.replace != Replace::Nothing && !sinks.is_stored(&claim.sink.id));
+    Ok(claims.into_iter().map(|claim| claim.write).collect())
 }
 
 /// Whether `on_bad_row = 'fail'` is written out. As a table's default, it is only about reading.

@@ -236,7 +236,7 @@ impl Runner {
             Compiled::Bounded(plan) => {
                 self.wait_for_streams(&plan).await?;
                 write.plan = *plan;
-                if self.resume.spares(&write)? { Ok(()) } else { self.session.run_write(write).await }
+                if self.resume.skips(&write)? { Ok(()) } else { self.session.run_write(write).await }
             }
         }
     }
@@ -355,13 +355,7 @@ impl Runner {
         for waiting in waiting {
             let PreparedQuery { query, rows, status } =
                 waiting.prepare(is_durable, &stored).map_err(|error| waiting.origin.locate(error))?;
-            let mut write = waiting.write;
-            for Write { table, .. } in
-                write.iter_mut().filter(|it| it.table.options.location.capabilities().is_unbounded)
-            {
-                table.takes_changes = query.pipeline.plan.is_updating;
-            }
-            writes.push(write);
+            writes.push(waiting.write);
             statuses.push(status);
             queries.push(query);
             results.extend(rows);

@@ -12,8 +12,6 @@ use super::Session;
 use super::write::Write;
 use crate::catalog::Relation;
 use crate::checkpoint::StatementRecord;
-use crate::connectors::sink;
-use crate::connectors::sink::{Destination, Replace};
 use crate::formats::html::Sheet;
 use crate::observe::ShownQuery;
 use crate::planner::format_1::Rules;
@@ -22,7 +20,7 @@ use crate::results::Outlet;
 use crate::sql::{Emit, Origin};
 use crate::stream::statement::StatementIdentity;
 use crate::stream::{Pipeline, Query};
-use crate::{Error, Mode, Result, ResultKind, Rows};
+use crate::{Mode, Result, ResultKind, Rows};
 
 pub struct PendingQuery {
     pub plan: LogicalPlan,
@@ -112,20 +110,14 @@ impl PendingQuery {
         // With a checkpoint, a later run may always bring more rows.
         let options = PlanOptions { emit: self.emit, input_ends: self.has_end && !is_durable, is_durable, rules };
         let mut plan = plan_stream(&self.plan, &options, &self.state)?;
-        let Some(Write { table, replace, .. }) = &self.write else { return Pipeline::build(plan.into(), &self.state) };
+        let Some(write) = &self.write else { return Pipeline::build(plan.into(), &self.state) };
 
-        if *replace == Replace::Written {
-            return Err(
-                Error::new("a stream cannot overwrite the partitions that it comes to").with_help("write INSERT INTO")
-            );
-        }
-        let destination = Destination::of(table)?;
-        destination.check(table, plan.is_updating)?;
-        if plan.is_updating && !destination.takes_changes() {
+        let needs = write.plan_stream(plan.is_updating)?;
+        if needs.whole_result {
             plan = plan.materialized();
         }
         let pipeline = Pipeline::build(plan.into(), &self.state)?;
-        Ok(match sink::row_check(table)? {
+        Ok(match needs.row_check {
             Some(check) => pipeline.followed_by(check),
             None => pipeline,
         })

@@ -1,7 +1,7 @@
 //! Runs streaming queries: the micro-batch loop and its checkpoints.
 
 pub mod backlog;
-pub mod durable;
+mod coordinator;
 pub mod feed;
 pub mod job;
 mod listener;
@@ -10,7 +10,7 @@ mod query;
 pub mod statement;
 pub mod tree;
 
-pub use durable::CheckpointCoordinator;
+pub use coordinator::CheckpointCoordinator;
 pub use job::Job;
 pub use listener::{JobListener, JobView};
 pub use pipeline::{Branch, Pipeline};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Pipeline;
 use super::statement::StatementIdentity;
 use super::tree::is_done;
-use crate::connectors::sink::Destination;
+use crate::checkpoint::SinkHandle;
 use crate::results::Outlet;
 
 /// A streaming query, and where its rows go.
@@ -13,8 +13,8 @@ pub struct Query {
     pub pipeline: Pipeline,
     /// `None` if it writes a table, or nobody reads any more.
     pub outlet: Option<Outlet>,
-    /// The number that the checkpoint has for its table, and where that is.
-    pub sink: Option<(usize, Destination)>,
+    /// The sink of the table that it writes.
+    pub sink: Option<SinkHandle>,
     pub identity: StatementIdentity,
     /// What rejects and messages call it.
     pub label: Arc<str>,

@@ -51,7 +51,7 @@ pub fn record(query: &Query) -> StatementRecord {
     let identity = &query.identity;
     let operators: Vec<String> = query.pipeline.plan.operators().iter().map(|it| it.kind().name.to_owned()).collect();
     StatementRecord {
-        destination: query.sink.as_ref().map(|(_, destination)| destination.clone()),
+        destination: query.sink.as_ref().map(|sink| sink.id.clone()),
         fingerprint: Some(identity.fingerprint.digests()),
         format_1_fingerprint: identity.format_1_fingerprint.digests(),
         sql_hash: Some(identity.sql_hash),
@@ -120,7 +120,7 @@ pub fn snapshot(root: &mut Node) -> Result<StateWriter> {
     Ok(out)
 }
 
-pub fn save_laps(entries: &[BatchLogEntry]) -> StateWriter {
+pub fn save_log(entries: &[BatchLogEntry]) -> StateWriter {
     let mut out = StateWriter::default();
     out.count(entries.len());
     for entry in entries {

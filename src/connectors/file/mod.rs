@@ -14,6 +14,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use self::entry::{FileEntry, pin_newest};
+use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, Connector, ExternalTable, SourceContext, TableSpec};
 use crate::{Error, Result};
 
@@ -62,6 +63,10 @@ impl Connector for FileConnector {
     fn table(&self, spec: &TableSpec) -> Result<Arc<dyn ExternalTable>> {
         Ok(Arc::new(FileTable { path: spec.path() }))
     }
+
+    fn reopen_sink(&self, id: &SinkId) -> Option<Box<dyn TwoPhaseSink>> {
+        sink::reopen(id)
+    }
 }
 
 /// A file, a named pipe, a directory or a glob.
@@ -92,6 +97,14 @@ impl ExternalTable for FileTable {
     fn file_set(&self) -> Option<&dyn FileSet> {
         Some(self)
     }
+
+    fn batch_sink(&self, table: &SinkTable, replace: Replace) -> Result<Box<dyn BatchSink>> {
+        sink::batch_sink(&self.path, table, replace)
+    }
+
+    fn stream_sink(&self, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
+        sink::stream_sink(&self.path, table)
+    }
 }
 
 impl FileSet for FileTable {
@@ -108,7 +121,7 @@ impl FileSet for FileTable {
     }
 
     fn snapshot(&self) -> Result<Vec<FileEntry>> {
-        let _lock = sink::commit::settle(self.path.as_ref())?;
+        let _lock = sink::journal::recover_and_lock(self.path.as_ref())?;
         let mut files = self.list()?;
         pin_newest(&mut files);
         Ok(files)

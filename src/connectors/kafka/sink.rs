@@ -1,22 +1,27 @@
 //! Rows as records of a Kafka topic, at least once. A repeat has the same key and `weir-sequence` as its original.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::client::{Producer, Record};
-use crate::Result;
-use crate::catalog::Table;
-use crate::connectors::file::sink::split::Split;
 use crate::connectors::remote::Address;
-use crate::connectors::sink::streamed::pending::{NumberedRows, Operation, PendingWrite, Refusals};
-use crate::connectors::sink::{Sink, new_stem};
+use crate::connectors::sink::logged_rows::{LoggedRows, NumberedRows, Operation, PREPARED_ROWS, Refusals};
+use crate::connectors::sink::{
+    BatchSink, CommitMarker, Prepared, RefusedRow, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
+    unique_name, write_failure,
+};
+use crate::disk::{replace_file, unless_absent};
 use crate::formats::{FormatOptions, TextFormat, TextWriter};
 use crate::operators::batch_of;
+use crate::{Error, Result};
 
 /// librdkafka's `message.max.bytes`, unless it is set.
 const DEFAULT_MAX_RECORD_BYTES: usize = 1_000_000;
@@ -29,25 +34,45 @@ fn producer(address: &Address) -> Result<Producer> {
     idle.map_or_else(|| Producer::to(address), Ok)
 }
 
+pub fn batch_sink(address: &Address, table: &SinkTable) -> Result<Box<dyn BatchSink>> {
+    check_writable(table)?;
+    let encoder = RecordEncoder::new(table, &format!("{}/0", unique_name()));
+    Ok(Box::new(KafkaBatchSink { producer: producer(address)?, address: address.clone(), encoder, sent: 0 }))
+}
+
+pub fn stream_sink(address: &Address, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
+    check_writable(table)?;
+    Ok(Box::new(KafkaStreamSink { address: address.clone(), table: table.clone() }))
+}
+
+fn check_writable(table: &SinkTable) -> Result<()> {
+    if !table.partition_columns().is_empty() {
+        return Err(
+            Error::new("a topic has no partition columns").with_help("declare a PRIMARY KEY to say where records go")
+        );
+    }
+    Ok(())
+}
+
 /// Turns the rows of one write into records.
-struct Encoder {
+struct RecordEncoder {
     format: FormatOptions,
     fields: Vec<Arc<Field>>,
     key: Vec<usize>,
-    is_changing: bool,
+    is_updating: bool,
     /// What the sequence of each record starts with.
     prefix: String,
 }
 
-impl Encoder {
-    fn new(table: &Table, write: &str) -> Result<Self> {
-        Ok(Self {
-            format: table.options.format.clone(),
-            fields: Split::new(table)?.schema.fields().to_vec(),
-            key: crate::connectors::sink::shape::Shape::of(table, |_| "").key,
-            is_changing: table.takes_changes,
-            prefix: format!("{write}/"),
-        })
+impl RecordEncoder {
+    fn new(table: &SinkTable, write_name: &str) -> Self {
+        Self {
+            format: table.format.clone(),
+            fields: table.schema.fields().to_vec(),
+            key: table.key.clone(),
+            is_updating: table.is_updating,
+            prefix: format!("{write_name}/"),
+        }
     }
 
     /// Gives `visit` a record for each row of `batch`, with the next of the `numbers`. If a row has no text, it gets none.
@@ -60,7 +85,7 @@ impl Encoder {
     ) -> Result<()> {
         let mut fields = self.fields.clone();
         let mut columns = batch.columns().to_vec();
-        let has_operation = self.is_changing || operation == Operation::Delete;
+        let has_operation = self.is_updating || operation == Operation::Delete;
         if has_operation {
             let word = if operation == Operation::Delete { "delete" } else { "insert" };
             fields.insert(0, Field::new("_op", DataType::Utf8View, true).into());
@@ -69,9 +94,12 @@ impl Encoder {
         let rows = batch_of(&Arc::new(Schema::new(fields)), columns, batch.num_rows())?;
         let values = TextWriter::for_table(&self.format, rows.schema()).lines(&rows)?;
         // A row's delete must come to the partition that its insert came to.
-        let keyed =
+        let key_columns =
             if self.key.is_empty() { has_operation.then(|| batch.clone()) } else { Some(batch.project(&self.key)?) };
-        let keys = keyed.map(|it| TextWriter::new(TextFormat::Delimited(b','), it.schema()).lines(&it)).transpose()?;
+        let keys = match key_columns {
+            Some(columns) => Some(TextWriter::new(TextFormat::Delimited(b','), columns.schema()).lines(&columns)?),
+            None => None,
+        };
         let mut sequence = self.prefix.clone().into_bytes();
         let millis = crate::types::now() / 1000;
         for (row, number) in (0..batch.num_rows()).zip(numbers) {
@@ -84,7 +112,7 @@ impl Encoder {
     }
 
     /// Gives `visit` a record for each row of `write` that has a text, and refuses the others.
-    fn encode_all(&self, write: &PendingWrite, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<Refusals> {
+    fn encode_all(&self, write: &LoggedRows, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<Refusals> {
         let mut refusals = Refusals::new();
         for rows in &write.closed {
             let mut has_text = false;
@@ -105,40 +133,37 @@ impl Encoder {
 }
 
 /// The refusals of the records with these numbers. A delete is refused for what its insert was refused for.
-fn refusals_of(write: &PendingWrite, reasons: &BTreeMap<usize, String>) -> Refusals {
+fn refusals_of(write: &LoggedRows, reasons: &BTreeMap<usize, String>) -> Refusals {
     let mut refusals = Refusals::new();
     for rows in &write.closed {
-        let refused = rows.numbers.iter().enumerate().filter_map(|(index, number)| Some((index, reasons.get(number)?)));
-        refusals.extend(refused.map(|(index, reason)| rows.refusal_of_value(index, reason)));
+        for (index, number) in rows.numbers.iter().enumerate() {
+            if let Some(reason) = reasons.get(number) {
+                rows.refuse_value(index, reason, &mut refusals);
+            }
+        }
     }
     refusals
 }
 
-/// Fails if the table's format cannot hold its columns, and gives the rows that are sure to be refused.
-pub fn rehearse(address: &Address, table: &Table, rows: &[u8]) -> Result<Refusals> {
-    let encoder = Encoder::new(table, "")?;
-    let no_rows = RecordBatch::new_empty(Arc::new(Schema::new(encoder.fields.clone())));
-    encoder.encode(&no_rows, Operation::Insert, 0..0, |_| Ok(()))?;
+/// The rows of `write` that are sure to be refused.
+fn certain_refusals(address: &Address, encoder: &RecordEncoder, write: &LoggedRows) -> Result<Refusals> {
     let (_, config) = address.kafka(&[])?;
-    let limit = config.get("message.max.bytes").and_then(|it| it.parse().ok()).unwrap_or(DEFAULT_MAX_RECORD_BYTES);
-    let write = PendingWrite::read(rows)?;
+    let limit = config.get("message.max.bytes").and_then(|text| text.parse().ok()).unwrap_or(DEFAULT_MAX_RECORD_BYTES);
     let mut too_large = BTreeMap::new();
-    let mut refusals = encoder.encode_all(&write, |record| {
+    let mut refusals = encoder.encode_all(write, |record| {
         if record.key.len() + record.value.len() > limit {
             too_large.insert(record.number, format!("it is larger than `kafka.message.max.bytes`, {limit}"));
         }
         Ok(())
     })?;
-    refusals.extend(refusals_of(&write, &too_large));
+    refusals.extend(refusals_of(write, &too_large));
     Ok(refusals)
 }
 
-/// Sends the `rows` of a job's write with this `name`, and gives those that the topic does not take.
-pub fn apply(address: &Address, table: &Table, name: &str, rows: &[u8]) -> Result<Refusals> {
-    let encoder = Encoder::new(table, name)?;
-    let write = PendingWrite::read(rows)?;
+/// Sends the rows of `write`, and returns those that the topic does not take.
+fn produce(address: &Address, encoder: &RecordEncoder, write: &LoggedRows) -> Result<Refusals> {
     let producer = producer(address)?;
-    let mut refusals = encoder.encode_all(&write, |record| producer.send_record(record))?;
+    let mut refusals = encoder.encode_all(write, |record| producer.send_record(record))?;
     let failed: HashSet<usize> = producer.flush_refused()?.into_iter().map(|(number, _)| number).collect();
     IDLE.lock().insert(address.clone(), producer);
     if failed.is_empty() {
@@ -148,7 +173,7 @@ pub fn apply(address: &Address, table: &Table, name: &str, rows: &[u8]) -> Resul
     // A broker refuses a whole batch for one record, so each goes again alone.
     let producer = Producer::unbatched(address)?;
     encoder.encode_all(
-        &write,
+        write,
         |record| if failed.contains(&record.number) { producer.send_record(record) } else { Ok(()) },
     )?;
     let refused = producer.flush_refused()?;
@@ -160,7 +185,7 @@ pub fn apply(address: &Address, table: &Table, name: &str, rows: &[u8]) -> Resul
     // Those that got through now have overtaken later records with their keys, which must be the last word.
     let mut overtaken_keys = HashSet::new();
     let mut has_repeated = HashSet::new();
-    encoder.encode_all(&write, |record| {
+    encoder.encode_all(write, |record| {
         if reasons.contains_key(&record.number) {
             return Ok(());
         }
@@ -175,26 +200,104 @@ pub fn apply(address: &Address, table: &Table, name: &str, rows: &[u8]) -> Resul
         Ok(())
     })?;
     producer.flush()?;
-    refusals.extend(refusals_of(&write, &reasons));
+    refusals.extend(refusals_of(write, &reasons));
     Ok(refusals)
 }
 
-/// A bounded write, which fails on a row that the topic does not take.
-pub struct KafkaSink {
-    producer: Producer,
+/// A streaming job's writes. A topic cannot bear a marker, so that is kept in a file beside the checkpoint.
+struct KafkaStreamSink {
     address: Address,
-    encoder: Encoder,
-    sent: usize,
+    table: SinkTable,
 }
 
-impl KafkaSink {
-    pub fn open(address: &Address, table: &Table) -> Result<Self> {
-        let encoder = Encoder::new(table, &format!("{}/0", new_stem()))?;
-        Ok(Self { producer: producer(address)?, address: address.clone(), encoder, sent: 0 })
+/// What that file holds.
+#[derive(Serialize, Deserialize)]
+struct LastWrite {
+    #[serde(flatten)]
+    marker: CommitMarker,
+    #[serde(default, skip_serializing_if = "Refusals::is_empty")]
+    refusals: Refusals,
+}
+
+impl KafkaStreamSink {
+    fn marker_file(&self, checkpoint: &Path) -> PathBuf {
+        checkpoint.join(format!("topic-{:08x}", crc32fast::hash(self.id().to_string().as_bytes())))
+    }
+
+    fn failed(&self) -> impl Fn(std::io::Error) -> Error {
+        move |error| write_failure(self.id(), error)
+    }
+
+    fn last_write(&self, checkpoint: &Path) -> Result<Option<LastWrite>> {
+        let Some(json) = unless_absent(fs::read(self.marker_file(checkpoint))).map_err(self.failed())? else {
+            return Ok(None);
+        };
+        serde_json::from_slice(&json).map_err(|error| Error::io(format_args!("read the mark of {}", self.id()), error))
     }
 }
 
-impl Sink for KafkaSink {
+impl TwoPhaseSink for KafkaStreamSink {
+    fn id(&self) -> SinkId {
+        SinkId::of_url(&self.address)
+    }
+
+    fn update_mode(&self) -> UpdateMode {
+        UpdateMode::Changelog
+    }
+
+    fn last_committed(&self, checkpoint: &Path) -> Result<Option<CommitMarker>> {
+        Ok(self.last_write(checkpoint)?.map(|last| last.marker))
+    }
+
+    /// Fails if the table's format cannot hold its columns, or if its options are wrong.
+    fn check_destination(&self, table: &SinkTable, _state: &SinkState) -> Result<()> {
+        let no_rows = RecordBatch::new_empty(table.schema.clone());
+        RecordEncoder::new(table, "").encode(&no_rows, Operation::Insert, 0..0, |_| Ok(()))?;
+        self.address.kafka(&[])?;
+        Ok(())
+    }
+
+    fn prepare(&self, _: &SinkTable, mut write: SinkWrite, _: &CommitMarker, _: &mut SinkState) -> Result<Prepared> {
+        if write.open.take().is_some_and(|open| !open.is_empty()) {
+            tracing::info!("{} cannot delete rows, so those that are not final wait for the next run", self.id());
+        }
+        Prepared::new(PREPARED_ROWS, (), LoggedRows::encode(write)?)
+    }
+
+    fn dry_run(&self, prepared: &Prepared) -> Result<Vec<RefusedRow>> {
+        let rows = LoggedRows::decode(&prepared.data)?;
+        rows.refused_rows(&certain_refusals(&self.address, &RecordEncoder::new(&self.table, ""), &rows)?)
+    }
+
+    fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
+        let rows = LoggedRows::decode(&prepared.data)?;
+        if let Some(last) = self.last_write(&marker.checkpoint)?
+            && last.marker.is_same_write(marker)
+        {
+            return rows.refused_rows(&last.refusals);
+        }
+        let encoder = RecordEncoder::new(&self.table, &format!("{}/{}", marker.job, marker.writes));
+        let last = LastWrite { marker: marker.clone(), refusals: produce(&self.address, &encoder, &rows)? };
+        let json = serde_json::to_vec(&last).map_err(|error| Error::io("mark the table", error))?;
+        replace_file(&self.marker_file(&marker.checkpoint), &json).map_err(self.failed())?;
+        rows.refused_rows(&last.refusals)
+    }
+
+    fn roll_back(&self, _job: &str, checkpoint: &Path) -> Result<()> {
+        tracing::warn!("{} keeps the records that the job wrote, and will get them again", self.id());
+        fs::remove_file(self.marker_file(checkpoint)).map_err(self.failed())
+    }
+}
+
+/// A bounded write, which fails on a row that the topic does not take.
+struct KafkaBatchSink {
+    producer: Producer,
+    address: Address,
+    encoder: RecordEncoder,
+    sent: usize,
+}
+
+impl BatchSink for KafkaBatchSink {
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         self.encoder.encode(batch, Operation::Insert, self.sent.., |record| self.producer.send_record(record))?;
         self.sent += batch.num_rows();

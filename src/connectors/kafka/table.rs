@@ -4,9 +4,10 @@ use std::fmt;
 
 use async_trait::async_trait;
 
-use super::{OPTION_PREFIX, source};
+use super::{OPTION_PREFIX, sink, source};
 use crate::Result;
 use crate::connectors::remote::{Address, UrlStyle};
+use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, ExternalTable, SourceContext, TableSpec};
 
 pub struct Topic {
@@ -33,5 +34,13 @@ impl ExternalTable for Topic {
 
     async fn stream(&self, context: SourceContext) -> Result<()> {
         source::read(self.address.clone(), context).await
+    }
+
+    fn batch_sink(&self, table: &SinkTable, _: Replace) -> Result<Box<dyn BatchSink>> {
+        sink::batch_sink(&self.address, table)
+    }
+
+    fn stream_sink(&self, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
+        sink::stream_sink(&self.address, table)
     }
 }

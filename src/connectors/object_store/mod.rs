@@ -19,6 +19,7 @@ use self::source::{Listing, Remote};
 use crate::connectors::file::FileSet;
 use crate::connectors::file::entry::FileEntry;
 use crate::connectors::remote::{Address, UrlStyle};
+use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, Connector, Connectors, ExternalTable, SourceContext, TableSpec};
 use crate::{Error, Result};
 
@@ -84,6 +85,14 @@ pub fn address_of(directory: &Path) -> Result<Option<Address>> {
     }
 }
 
+/// Removes weir's files from the `directory` of a managed table, which is on a disk or in an object store.
+pub fn remove_table_files(directory: &Path) -> Result<()> {
+    match address_of(directory)? {
+        Some(address) => sink::remove_own_files(&address),
+        None => crate::connectors::file::sink::journal::remove_own_files(directory),
+    }
+}
+
 /// An object, a prefix or a glob.
 pub struct ObjectTable {
     pub address: Address,
@@ -109,6 +118,14 @@ impl ExternalTable for ObjectTable {
     fn file_set(&self) -> Option<&dyn FileSet> {
         Some(self)
     }
+
+    fn batch_sink(&self, table: &SinkTable, replace: Replace) -> Result<Box<dyn BatchSink>> {
+        sink::batch_sink(&self.address, table, replace)
+    }
+
+    fn stream_sink(&self, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
+        sink::stream_sink(&self.address, table)
+    }
 }
 
 impl FileSet for ObjectTable {
@@ -126,7 +143,7 @@ impl FileSet for ObjectTable {
 
     fn snapshot(&self) -> Result<Vec<FileEntry>> {
         if self.is_directory() {
-            sink::settle(&self.address)?;
+            sink::try_to_recover(&self.address)?;
         }
         self.list()
     }

@@ -15,6 +15,7 @@ use self::source::CopyScan;
 use crate::Result;
 use crate::connectors::connector::TABLE_OPTION;
 use crate::connectors::remote::{Address, UrlStyle};
+use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, Connector, ExternalTable, Payload, ScanRequest, TableScan, TableSpec};
 
 /// What the names of the options for the connection start with.
@@ -52,5 +53,13 @@ impl ExternalTable for Database {
     fn scan(&self, request: &ScanRequest) -> Result<Box<dyn TableScan>> {
         let statement = copy_statement(request, self, &self.stored_columns()?)?;
         Ok(Box::new(CopyScan { database: self.clone(), statement }))
+    }
+
+    fn batch_sink(&self, table: &SinkTable, replace: Replace) -> Result<Box<dyn BatchSink>> {
+        Ok(sink::batch_sink(self, table, &replace))
+    }
+
+    fn stream_sink(&self, _: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
+        Ok(sink::stream_sink(self))
     }
 }

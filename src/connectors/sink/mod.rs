@@ -1,134 +1,76 @@
-//! Output that is first staged, and then committed in one step. Sinks know nothing of operators.
+//! What a connector implements to be written to.
+//!
+//! - A [`SinkTable`] describes the table that is written: its columns, key and format.
+//! - A [`BatchSink`] takes the result of one bounded statement, and commits all of it or none.
+//! - A [`TwoPhaseSink`] takes the results of a streaming job, one write for each checkpoint.
+//!
+//! All of their methods may block. The engine calls those that write on threads that are meant for that.
 
-pub mod server;
-pub mod shape;
-pub mod streamed;
+mod id;
+pub mod logged_rows;
+mod table;
+mod two_phase;
 
-pub use crate::connectors::file::sink::commit::{Journal, new_stem};
-pub use crate::connectors::file::sink::parts::Parts;
-pub use crate::connectors::file::sink::row_check::row_check;
-pub use crate::connectors::object_store::sink::COMMITS;
+use std::fmt::Display;
+
 use datafusion::arrow::array::RecordBatch;
-pub use streamed::pending::RefusedRow;
-pub use streamed::{CommitMarker, Destination, Output, Staged};
 
-use crate::catalog::Table;
-use crate::connectors::Payload;
-use crate::connectors::object_store::{ObjectTable, address_of};
+pub use self::id::SinkId;
+pub use self::table::SinkTable;
+pub use self::two_phase::{
+    CommitMarker, Prepared, RefusedRow, RowCheck, SinkState, SinkWrite, TwoPhaseSink, UpdateMode,
+};
 use crate::{Error, Result};
 
-/// What a write replaces.
+/// The way out of an error after which a job cannot resume.
+pub const START_OVER: &str = "run with --fresh to roll back what the job wrote and start over";
+
+/// The rows that a bounded write replaces.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Replace {
+    /// None: the write appends, or upserts by the table's key.
     Nothing,
-    /// All that is under this partition directory. It is empty for the whole table.
+    /// All rows under this partition directory, which is empty for the whole table.
     Under(String),
-    /// The partitions that get rows.
+    /// The rows of the partitions that the write has rows for.
     Written,
 }
 
-/// One write to a table. Dropping it before the commit leaves the table as it was.
-pub trait Sink: Send {
-    /// Stages rows, which have the table's [written columns](Table::written_columns).
+/// One bounded write to a table.
+///
+/// Where the destination has transactions, readers see none of the rows before the commit, and dropping the sink
+/// before then leaves the table as it was.
+pub trait BatchSink: Send {
+    /// Stages rows, which have the columns of [`SinkTable::schema`]. A row that the table cannot hold is an error.
     fn write(&mut self, batch: &RecordBatch) -> Result<()>;
 
+    /// Makes the write visible and durable.
     fn commit(self: Box<Self>) -> Result<()>;
+
+    /// Commits a write with no rows, so that a stream can fill the table afterwards.
+    fn commit_empty(self: Box<Self>) -> Result<()> {
+        self.commit()
+    }
 }
 
-/// The error for a failed write to `place`, unless it only carries one of weir's own.
-pub fn write_failure(place: impl std::fmt::Display, error: std::io::Error) -> Error {
-    error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {place}"), error))
+/// A name for a job, or for the files of one write. It sorts after the names that were made earlier.
+pub fn unique_name() -> String {
+    format!("weir-{:014x}{:08x}", crate::types::now(), fastrand::u32(..))
 }
 
-pub fn changed_meanwhile(place: impl std::fmt::Display) -> Error {
-    Error::in_data(format!("{place} changed while rows were being added to it"))
-        .with_help("run the statement again; several writers need a directory")
-}
-
-pub fn not_own_table(place: impl std::fmt::Display) -> Error {
-    Error::new(format!("the rows of {place} would be replaced, and weir did not make that table"))
-        .with_help("empty it yourself, or write INSERT INTO with a PRIMARY KEY")
-}
-
-pub fn has_others_rows(place: impl std::fmt::Display) -> Error {
-    Error::in_data(format!("{place} holds rows that this job did not write, among its own"))
-        .with_help("delete the job's rows yourself, then the table's row in _weir_jobs, and run with --fresh again")
-}
-
-pub fn check_writable(table: &Table) -> Result<()> {
-    let (location, is_partitioned) = (&table.options.location, table.written_columns().len() > table.stored.len());
-    let is_plain = !location.to_string().contains(['*', '?']);
-    let is_file = location.is_local() || location.downcast::<ObjectTable>().is_some();
-    let refusal = match location.capabilities().payload {
-        _ if table.options.format.is_document()
-            && (!location.has_files() || location.is_directory() || is_partitioned) =>
-        {
-            Error::new("a workbook or a page is one file").with_help("give the name of a file, and no partitions")
-        }
-        Payload::Rows | Payload::CsvRows => return Ok(()),
-        Payload::Messages if is_partitioned => {
-            Error::new("a topic has no partition columns").with_help("declare a PRIMARY KEY to say where records go")
-        }
-        Payload::Messages => return Ok(()),
-        Payload::Bytes if location.file_set().is_some() && !table.primary_key.is_empty() => {
-            Error::new("rows in files cannot be replaced by their PRIMARY KEY")
-                .with_help("drop the key, or write to a database")
-        }
-        Payload::Bytes if is_file && is_plain => return Ok(()),
-        Payload::Bytes => unwritable(table),
-    };
-    Err(refusal)
-}
-
-fn unwritable(table: &Table) -> Error {
+/// The error for a location that no sink writes to.
+pub fn not_writable(table: &SinkTable) -> Error {
     Error::new(format!("`{}` cannot be written to", table.name))
         .with_help("write to a file, a directory, a database or a topic")
 }
 
-pub fn open(table: &Table, replace: Replace) -> Result<Box<dyn Sink>> {
-    use crate::connectors::{file, object_store, postgres, sqlite};
-    check_writable(table)?;
-    let location = &table.options.location;
-    if let Some(sqlite::SqliteTable { path, table: name }) = location.downcast() {
-        return Ok(Box::new(sqlite::sink::SqliteSink::open(path, name, table, &replace)?));
-    }
-    if let Some(database) = location.downcast::<postgres::client::Database>() {
-        return Ok(Box::new(postgres::sink::PostgresSink::open(database, table, &replace)));
-    }
-    if let Some(ObjectTable { address }) = location.downcast() {
-        return Ok(Box::new(object_store::sink::ObjectSink::open(address, table, replace)?));
-    }
-    #[cfg(feature = "kafka")]
-    if let Some(crate::connectors::kafka::table::Topic { address }) = location.downcast() {
-        return Ok(Box::new(crate::connectors::kafka::sink::KafkaSink::open(address, table)?));
-    }
-    if let Some(file::FileTable { path }) = location.downcast() {
-        return Ok(Box::new(file::sink::files::FileSink::open(path, table, replace, true)?));
-    }
-    Err(unwritable(table))
+/// The error for a failed write to `destination`. If `error` only wraps one of weir's own, that is the one.
+pub fn write_failure(destination: impl Display, error: std::io::Error) -> Error {
+    error.downcast::<Error>().unwrap_or_else(|error| Error::io(format_args!("write {destination}"), error))
 }
 
-/// Removes the rows that `replace` stands for, before a stream fills the table.
-pub fn empty(table: &Table, replace: Replace) -> Result<()> {
-    let sink = open(table, replace)?;
-    match Destination::of(table)? {
-        Destination::File(path) => crate::disk::unless_absent(std::fs::remove_file(&path))
-            .map(drop)
-            .map_err(|error| Error::io(format_args!("replace {}", path.display()), error)),
-        _ => sink.commit(),
-    }
-}
-
-/// Whether the file at `path` is as a statement or a streaming job left it.
-pub fn has_written(path: &std::path::Path) -> bool {
-    (path.exists() && crate::connectors::file::sink::commit::may_replace(path))
-        || crate::connectors::file::sink::parts::is_as_written(path) == Some(true)
-}
-
-/// Removes weir's files from the `directory` of a managed table.
-pub fn remove_table(directory: &std::path::Path) -> Result<()> {
-    match address_of(directory)? {
-        Some(address) => crate::connectors::object_store::sink::remove_own_files(&address),
-        None => crate::connectors::file::sink::commit::remove_own_files(directory),
-    }
+/// The error for a `destination` that was deleted, replaced or restored from a backup under its job.
+pub fn lost_writes(destination: impl Display) -> Error {
+    Error::in_data(format!("{destination} no longer holds what this job wrote"))
+        .with_help(format!("put back what was lost; or {START_OVER}"))
 }

@@ -11,6 +11,7 @@ use datafusion::arrow::datatypes::Field;
 use self::source::{SqliteScan, sqlite_columns};
 use crate::Result;
 use crate::connectors::connector::TABLE_OPTION;
+use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, Connector, ExternalTable, Payload, ScanRequest, TableScan, TableSpec};
 
 pub struct SqliteConnector;
@@ -26,6 +27,10 @@ impl Connector for SqliteConnector {
 
     fn table(&self, spec: &TableSpec) -> Result<Arc<dyn ExternalTable>> {
         Ok(Arc::new(SqliteTable { path: spec.path(), table: spec.database_table()? }))
+    }
+
+    fn reopen_sink(&self, id: &SinkId) -> Option<Box<dyn TwoPhaseSink>> {
+        sink::reopen(id)
     }
 }
 
@@ -57,5 +62,13 @@ impl ExternalTable for SqliteTable {
 
     fn size(&self) -> Option<u64> {
         Some(std::fs::metadata(&self.path).map_or(0, |metadata| metadata.len()))
+    }
+
+    fn batch_sink(&self, table: &SinkTable, replace: Replace) -> Result<Box<dyn BatchSink>> {
+        sink::batch_sink(&self.path, &self.table, table, &replace)
+    }
+
+    fn stream_sink(&self, _: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
+        Ok(sink::stream_sink(&self.path, &self.table))
     }
 }

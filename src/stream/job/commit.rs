@@ -19,9 +19,9 @@ impl Job {
     /// Starts a checkpoint, once the one before it is complete. It is written beside the loop.
     pub(super) async fn checkpoint(&mut self) -> Result<()> {
         let Some(coordinator) = &mut self.coordinator else { return Ok(()) };
-        coordinator.settle().await?;
-        let pending = coordinator.draft(&mut self.queries, &mut self.feeds, &self.context)?;
-        coordinator.begin(pending);
+        coordinator.wait_for_commit().await?;
+        let pending = coordinator.gather(&mut self.queries, &mut self.feeds, &self.context)?;
+        coordinator.start_commit(pending);
         Ok(())
     }
 
@@ -36,8 +36,8 @@ impl Job {
             return Ok(());
         }
         let Some(coordinator) = &mut self.coordinator else { return Ok(()) };
-        coordinator.settle().await?;
-        let mut pending = coordinator.draft(&mut self.queries, &mut self.feeds, &self.context)?;
+        coordinator.wait_for_commit().await?;
+        let mut pending = coordinator.gather(&mut self.queries, &mut self.feeds, &self.context)?;
         if !was_stopped && self.has_input_ended() {
             self.read_unterminated_lines().await?;
             self.run_final_micro_batch().await?;
@@ -46,7 +46,7 @@ impl Job {
             }
         }
         if let Some(coordinator) = &mut self.coordinator {
-            coordinator.begin(pending);
+            coordinator.start_commit(pending);
         }
         Ok(())
     }

@@ -93,7 +93,7 @@ impl Job {
         if let Some(coordinator) = &mut self.coordinator
             && let Some(log_entry) = log_entry
         {
-            coordinator.note(index, log_entry, &changes);
+            coordinator.note_micro_batch(index, log_entry, &changes);
         }
         if let Some(listener) = &mut self.listener {
             listener.on_changes(index, &changes, self.schedule.has_rows())?;

@@ -76,7 +76,7 @@ impl Job {
     pub async fn run(mut self, has_end: bool, stop: &CancellationToken) -> Result<()> {
         let mut result = self.run_loop(has_end, stop).await;
         if let Some(coordinator) = &mut self.coordinator {
-            result = result.and(coordinator.settle().await);
+            result = result.and(coordinator.wait_for_commit().await);
             self.context.observer.stop_holding_rejects();
         }
         let has_succeeded = result.is_ok();
@@ -160,7 +160,7 @@ impl Job {
         let readers_gone = join_all(outlets.map(Outlet::closed));
         let stopped = OptionFuture::from(stop.map(CancellationToken::cancelled));
         let committing = self.coordinator.as_mut().filter(|coordinator| coordinator.is_committing());
-        let committed = OptionFuture::from(committing.map(CheckpointCoordinator::settle));
+        let committed = OptionFuture::from(committing.map(CheckpointCoordinator::wait_for_commit));
         let input = poll_fn(|cx| poll_feeds(&mut self.feeds, is_polled, &mut self.next_feed, cx));
         let timer = OptionFuture::from(wake_at.map(sleep_until));
         tokio::select! {

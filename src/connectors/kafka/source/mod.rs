@@ -24,9 +24,9 @@ use self::partition::{Partition, fingerprint};
 use self::position::Origin;
 use self::resume::Survey;
 use self::watcher::Watcher;
-use crate::checkpoint::START_OVER;
 use crate::connectors::SourceContext;
 use crate::connectors::remote::Address;
+use crate::connectors::sink::START_OVER;
 use crate::connectors::source::{Ending, Event, InputId, Outlet, Position};
 use crate::{Error, Result};
 

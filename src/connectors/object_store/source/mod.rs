@@ -10,10 +10,11 @@ pub use resume::Seen;
 pub use watch::{Remote, watch};
 
 use crate::connectors::file::listing::is_left_out;
+use crate::connectors::file::sink::journal::Journal;
 use crate::connectors::file::sink::lake;
 use crate::connectors::file::sink::lake::{SPARK_LOG, TableFormat};
+use crate::connectors::object_store::sink::COMMITS;
 use crate::connectors::remote::{Address, Download, Object, Store, folders_of};
-use crate::connectors::sink::{COMMITS, Journal};
 use crate::connectors::source::chunk::{pump, send_lines};
 use crate::connectors::source::{Chunk, FileEntry, InputId, Outlet, Reading};
 use crate::{Error, Result};

@@ -4,9 +4,10 @@ pub mod settings;
 pub mod tls;
 
 use std::collections::HashMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use futures::executor::block_on;
 use parking_lot::Mutex;
 use tokio_postgres::Client;
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -18,7 +19,7 @@ use crate::{Error, Result};
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For each server, a connection that is in no transaction.
-static IDLE: LazyLock<Mutex<HashMap<Address, Client>>> = LazyLock::new(Mutex::default);
+static IDLE: LazyLock<Mutex<HashMap<Address, Arc<Client>>>> = LazyLock::new(Mutex::default);
 
 /// One table of a database.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -114,61 +115,87 @@ impl Database {
     }
 
     pub fn stored_columns(&self) -> Result<Vec<(String, String)>> {
-        let columns = self.run("read", TIMEOUT, |database, client| Box::pin(database.columns(client)))?;
+        let columns = self.run("read", TIMEOUT, |client| block_on(self.columns(client)))?;
         Some(columns)
             .filter(|it| !it.is_empty())
             .ok_or_else(|| Error::in_data(format!("{} has no table `{}`", self.address, self.table)))
     }
 
-    /// Blocks until `work` is done. While the server is away, it is tried again from its start, for up to `patience`.
-    pub fn run<T: Send + 'static>(
+    /// Runs `work`, which may block, on a connection that is in no transaction. If it fails, that is closed.
+    ///
+    /// While the server is away, `work` is run again from its start, for up to `timeout`.
+    pub fn run<T>(
         &self,
-        action: &'static str,
-        patience: Duration,
-        work: impl for<'a> Fn(&'a Self, &'a Client) -> futures::future::BoxFuture<'a, Result<T, Failure>>
-        + Send
-        + Sync
-        + 'static,
+        action: &str,
+        timeout: Duration,
+        work: impl Fn(&Arc<Client>) -> Result<T, Failure>,
     ) -> Result<T> {
-        let database = self.clone();
-        wait(async move {
-            let attempt = || async {
-                let idle = IDLE.lock().remove(&database.address).filter(|client| !client.is_closed());
-                let client = if let Some(client) = idle { client } else { connect(&database.address).await? };
-                let done = work(&database, &client).await?;
-                IDLE.lock().insert(database.address.clone(), client);
-                Ok(done)
+        let attempt = || {
+            let idle = IDLE.lock().remove(&self.address).filter(|client| !client.is_closed());
+            let client = match idle {
+                Some(client) => client,
+                None => {
+                    let address = self.address.clone();
+                    Arc::new(wait(async move { connect(&address).await })?)
+                }
             };
-            database.persist(action, patience, attempt).await
-        })
+            let done = work(&client)?;
+            IDLE.lock().insert(self.address.clone(), client);
+            Ok::<T, Failure>(done)
+        };
+        let mut retries = Retries::new(self, action, timeout);
+        loop {
+            match attempt() {
+                Ok(done) => return Ok(done),
+                Err(failure) => std::thread::sleep(retries.pause_after(failure)?),
+            }
+        }
     }
 
     /// A connection of its own.
     pub async fn connect(&self, action: &str) -> Result<Client> {
-        self.persist(action, TIMEOUT, || connect(&self.address)).await
+        let mut retries = Retries::new(self, action, TIMEOUT);
+        loop {
+            let pause = match connect(&self.address).await {
+                Ok(client) => return Ok(client),
+                Err(failure) => retries.pause_after(failure)?,
+            };
+            tokio::time::sleep(pause).await;
+        }
+    }
+}
+
+/// Exponential back-off for a server that is away.
+struct Retries<'a> {
+    database: &'a Database,
+    action: &'a str,
+    timeout: Duration,
+    first_failure: Option<Instant>,
+    pause: Duration,
+}
+
+impl<'a> Retries<'a> {
+    const MIN_PAUSE: Duration = Duration::from_millis(25);
+    const MAX_PAUSE: Duration = Duration::from_secs(1);
+
+    fn new(database: &'a Database, action: &'a str, timeout: Duration) -> Self {
+        Self { database, action, timeout, first_failure: None, pause: Self::MIN_PAUSE }
     }
 
-    async fn persist<T, F: Future<Output = Result<T, Failure>>>(
-        &self,
-        action: &str,
-        patience: Duration,
-        attempt: impl Fn() -> F,
-    ) -> Result<T> {
-        let (mut first_failure, mut pause) = (None, Duration::from_millis(25));
-        loop {
-            match attempt().await {
-                Err(failure)
-                    if failure.is_passing() && first_failure.is_none_or(|at: Instant| at.elapsed() < patience) =>
-                {
-                    if first_failure.replace(first_failure.unwrap_or_else(Instant::now)).is_none() {
-                        tracing::warn!("{}; trying again", failure.into_error(action, self).message());
-                    }
-                }
-                done => return done.map_err(|failure| failure.into_error(action, self)),
-            }
-            tokio::time::sleep(pause).await;
-            pause = (2 * pause).min(Duration::from_secs(1));
+    /// How long to wait before the next attempt; or the error, if there is to be none.
+    fn pause_after(&mut self, failure: Failure) -> Result<Duration> {
+        let may_retry = failure.is_passing() && self.first_failure.is_none_or(|first| first.elapsed() < self.timeout);
+        let error = failure.into_error(self.action, self.database);
+        if !may_retry {
+            return Err(error);
         }
+        if self.first_failure.is_none() {
+            self.first_failure = Some(Instant::now());
+            tracing::warn!("{}; trying again", error.message());
+        }
+        let pause = self.pause;
+        self.pause = (2 * pause).min(Self::MAX_PAUSE);
+        Ok(pause)
     }
 }
 

@@ -7,11 +7,11 @@ use datafusion::arrow::array::RecordBatch;
 use futures::{SinkExt, Stream, StreamExt};
 use tokio_postgres::Client;
 
-use super::{Done, csv};
+use super::Done;
+use super::text::csv;
+use crate::connectors::database::{Shape, Tally, UNDO_TABLE_PREFIX, lacks_column, lacks_key, not_own_table};
 use crate::connectors::postgres::client::{Database, quoted};
-use crate::connectors::sink::shape::{Shape, lacks_column, lacks_key};
-use crate::connectors::sink::streamed::pending::{NumberedRows, Operation};
-use crate::connectors::sink::streamed::progress::Tally;
+use crate::connectors::sink::logged_rows::{NumberedRows, Operation};
 use crate::{Error, Result};
 
 /// Whatever the server's default, each statement must see what was committed while it waited for a lock.
@@ -23,6 +23,7 @@ const OWN_MARK: &str = "made by weir";
 /// PostgreSQL cuts longer names short.
 const MAX_NAME_BYTES: usize = 63;
 
+/// How many rows go to `COPY` at a time.
 const PIECE_ROWS: usize = 8192;
 
 /// The CSV of those `rows` that have this `operation`, in pieces.
@@ -48,10 +49,12 @@ pub async fn lock(database: &Database, client: &Client) -> Done {
 
 pub struct Target<'a> {
     pub client: &'a Client,
-    database: &'a Database,
+    pub database: &'a Database,
+    /// The table's name in quotes.
     pub name: String,
-    /// The columns that get values, quoted and as the table spells them, and those of the key.
+    /// The columns that get values, quoted and as the table spells them.
     pub columns: Vec<String>,
+    /// The columns of the key, in the same spelling.
     pub key: Vec<String>,
     /// Those of the columns that the table lacks, each with its type.
     missing: Vec<(String, String)>,
@@ -65,18 +68,21 @@ impl<'a> Target<'a> {
             lock(database, client).await?;
             actual = database.columns(client).await?;
         }
-        let find = |name: &str| {
-            let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
-            let exact = actual.iter().find(|it| it.0 == name);
-            exact.or_else(|| actual.iter().find(|it| it.0.to_lowercase() == name.to_lowercase()))
+        // The table's own spelling of a declared column, if it has that column.
+        let find = |declared: &str| {
+            let declared = &declared[..declared.floor_char_boundary(MAX_NAME_BYTES)];
+            let mut names = actual.iter().map(|(name, _)| name);
+            let exact = names.clone().find(|name| *name == declared);
+            exact.or_else(|| names.find(|name| name.to_lowercase() == declared.to_lowercase()))
         };
-        let spell = |&place: &usize| {
-            let name = &shape.columns[place].0;
-            quoted(&find(name).map_or(name.to_lowercase(), |it| it.0.clone()))
+        let spell = |&column: &usize| {
+            let declared = shape.name(column);
+            quoted(&find(declared).cloned().unwrap_or_else(|| declared.to_lowercase()))
         };
-        let given = shape.given_places();
-        let needed = shape.columns.iter().enumerate().filter(|(place, _)| actual.is_empty() || given.contains(place));
-        let missing = needed.filter(|(_, (name, _))| find(name).is_none()).map(|(_, column)| column.clone());
+        let given = shape.given();
+        let needed = (0..shape.columns.len()).filter(|column| actual.is_empty() || given.contains(column));
+        let missing = needed.filter(|&column| find(shape.name(column)).is_none());
+        let missing = missing.map(|column| shape.columns[column].clone());
         let mut target = Self {
             client,
             database,
@@ -151,7 +157,7 @@ impl<'a> Target<'a> {
     /// Deletes every row. Other writers wait until the transaction ends, and readers do not.
     pub async fn empty(&self) -> Done {
         if !self.is_own().await? {
-            return Err(crate::connectors::sink::not_own_table(self.database).into());
+            return Err(not_own_table(self.database).into());
         }
         let empty = format!("LOCK TABLE {0} IN SHARE ROW EXCLUSIVE MODE; DELETE FROM {0}", self.name);
         Ok(self.client.batch_execute(&empty).await?)
@@ -191,14 +197,15 @@ impl<'a> Target<'a> {
         );
         self.client.batch_execute(&create).await?;
         self.copy(table, columns, text).await?;
-        self.run(format!("ANALYZE {table} ({})", self.key.join(", "))).await.map(drop)
+        self.run(format!("ANALYZE {table} ({})", self.key.join(", "))).await?;
+        Ok(())
     }
 
     fn same_key(&self, one: &str, other: &str) -> String {
         self.key.iter().map(|column| format!("{one}.{column} = {other}.{column}")).collect::<Vec<_>>().join(" AND ")
     }
 
-    /// Puts the `rows` of a query, which has these `columns`, in the place of those with their keys.
+    /// Upserts the `rows` of a query, which has these `columns`.
     async fn upsert(&self, columns: &[String], rows: &str) -> Done<Tally> {
         let name = &self.name;
         let same_key = self.same_key("own", "new");
@@ -244,9 +251,10 @@ impl<'a> Target<'a> {
         Ok(tally)
     }
 
-    /// Notes how the rows that `open` is about to touch stand.
-    pub async fn note_undo(&self, open: &[NumberedRows]) -> Done {
-        let undo = self.database.name("_weir_open_");
+    /// Creates the undo table. It gets the `open` rows themselves, with NULL for `_weir_stood`, and the rows that
+    /// they are about to touch, with `true`.
+    pub async fn save_undo(&self, open: &[NumberedRows]) -> Done {
+        let undo = self.database.name(UNDO_TABLE_PREFIX);
         let name = &self.name;
         let columns = self.columns.join(", ");
         self.run(format!("CREATE TABLE {undo} AS SELECT NULL::boolean AS _weir_stood, {columns} FROM {name} LIMIT 0"))
@@ -264,11 +272,11 @@ impl<'a> Target<'a> {
         Ok(())
     }
 
-    /// Takes back the open rows of the last write, if it had any, and gives how many rows that adds.
+    /// Undoes the open rows of the last write, if it had any. Returns how many rows that adds to the table.
     pub async fn undo(&self) -> Done<i64> {
-        let undo = self.database.name("_weir_open_");
+        let undo = self.database.name(UNDO_TABLE_PREFIX);
         let name = &self.name;
-        // The job may have had other columns then.
+        // The undo table says which columns it has, since the job may have been edited.
         let list =
             "SELECT attname::text FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 1 ORDER BY attnum";
         let columns: Vec<String> =

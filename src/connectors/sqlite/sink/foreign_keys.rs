@@ -3,7 +3,7 @@
 
 use rusqlite::Connection;
 
-use crate::connectors::source::sqlite_name;
+use crate::connectors::sqlite::source::sqlite_name;
 
 /// For each foreign key from or to the table `?1`: its child and parent, the conditions that the child `NEW` has a value
 /// and that a row is its parent, that a row is a child of the parent `OLD`, and whether deleting that leaves it an orphan.
@@ -19,13 +19,13 @@ const FOREIGN_KEYS: &str = r#"
     WHERE child = ?1 COLLATE NOCASE OR parent = ?1 COLLATE NOCASE
     GROUP BY child, id"#;
 
-/// Has each later statement on `table` fail if it breaks a foreign key, for as long as the connection lasts.
+/// Has each later statement on `table` fail if it breaks a foreign key, for as long as the transaction lasts.
 pub fn check_at_once(database: &Connection, table: &str) -> rusqlite::Result<()> {
     let mut triggers = Vec::new();
     let mut statement = database.prepare(FOREIGN_KEYS)?;
     let mut keys = statement.query([table])?;
     while let Some(key) = keys.next()? {
-        let text = |place: usize| key.get::<_, String>(place);
+        let text = |column: usize| key.get::<_, String>(column);
         let child = text(0)?;
         let parent = text(1)?;
         if child.eq_ignore_ascii_case(table) {

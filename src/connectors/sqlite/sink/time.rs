@@ -29,7 +29,7 @@ impl Spelling {
         Self::Rfc3339(chrono::Offset::fix(&Utc))
     }
 
-    /// That of new values of `column` in `table`. Both are quoted.
+    /// The spelling for new values of `column` in `table`. Both names are quoted.
     pub fn of_column(database: &Connection, table: &str, column: &str) -> rusqlite::Result<Self> {
         let find = format!(
             "SELECT {column} GLOB '{RFC_3339}', {column} GLOB '{RFC_3339}[Z+-]*' FROM {table} WHERE {column} IS NOT NULL LIMIT 1"
@@ -42,10 +42,10 @@ impl Spelling {
         })
     }
 
-    /// All by which a key in that column is looked for.
+    /// All spellings by which a key in `column` of `table` is looked for.
     pub fn all_of_key(database: &Connection, table: &str, column: &str) -> rusqlite::Result<Vec<Self>> {
-        let place = [database.path().unwrap_or_default(), table, column].map(str::to_owned);
-        let known = OFFSETS.lock().get(&place).cloned();
+        let cache_key = [database.path().unwrap_or_default(), table, column].map(str::to_owned);
+        let known = OFFSETS.lock().get(&cache_key).cloned();
         let offsets = match known {
             Some(offsets) => offsets,
             None => {
@@ -55,7 +55,7 @@ impl Spelling {
                 let mut statement = database.prepare(&find)?;
                 let texts = statement.query_map([], |row| row.get(0))?.collect::<rusqlite::Result<Vec<String>>>()?;
                 let offsets: Vec<FixedOffset> = texts.iter().filter_map(|text| text.parse().ok()).collect();
-                OFFSETS.lock().insert(place, offsets.clone());
+                OFFSETS.lock().insert(cache_key, offsets.clone());
                 offsets
             }
         };

@@ -1,0 +1,227 @@
+//! A streaming job's writes to one local file, which has its final rows and then its open ones.
+//!
+//! A small file is replaced by a longer copy, so that no reader meets half a row. A large one is changed in place.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use datafusion::arrow::array::RecordBatch;
+
+use super::directory::TableDirectory;
+use super::layout::FileLayout;
+use super::marker::{self, StoredMarker};
+use super::ownership::not_own;
+use super::parts::{MAX_COPIED_BYTES, append_rows, by_partition};
+use super::staged::{JOB_DIRECTORY, PREPARED_FILES, StagedFiles, clear_staging, lost};
+use super::state::{FileSinkState, FileSizes};
+use crate::connectors::sink::{
+    CommitMarker, Prepared, RefusedRow, RowCheck, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
+    write_failure,
+};
+use crate::disk::{append_at, lock_directory, make_directory, parent, sync_directory, take_place, unless_absent};
+use crate::{Error, Result};
+
+/// The name of the staged file.
+const STAGED: &str = "0";
+
+/// The name of an empty file that is there while a write is prepared or half committed.
+const APPLYING: &str = "applying";
+
+pub struct SingleFileSink {
+    /// The location as it was written, whose extension says how the file is compressed.
+    location: String,
+    /// The file itself, if the location is a link.
+    path: PathBuf,
+    /// The directory of the marker and the staged file, from the one that has the file.
+    job_directory: PathBuf,
+}
+
+fn job_directory(path: &Path) -> PathBuf {
+    format!("{JOB_DIRECTORY}-{}", path.file_name().unwrap_or_default().display()).into()
+}
+
+/// Whether the file at `path` has the size that a job left it with. `None` if that is not known.
+pub fn is_as_written(path: &Path) -> Option<bool> {
+    let stored = marker::find(TableDirectory::Disk(parent(path)), &job_directory(path)).ok()??;
+    let metadata = path.metadata().ok().filter(|metadata| metadata.len() > 0)?;
+    Some(stored.size? == metadata.len())
+}
+
+/// The rows of `batches` as the file holds them.
+fn stored_rows(layout: &FileLayout, batches: &[RecordBatch]) -> io::Result<Vec<RecordBatch>> {
+    Ok(by_partition(layout, batches)?.into_values().flatten().collect())
+}
+
+impl SingleFileSink {
+    pub const ID_KIND: &str = "file";
+
+    pub fn new(location: &str, path: &Path) -> Self {
+        Self { location: location.to_owned(), path: path.to_owned(), job_directory: job_directory(path) }
+    }
+
+    fn root(&self) -> &Path {
+        parent(&self.path)
+    }
+
+    fn directory(&self) -> TableDirectory<'_> {
+        TableDirectory::Disk(self.root())
+    }
+
+    fn staging(&self) -> PathBuf {
+        self.root().join(&self.job_directory)
+    }
+
+    fn layout(&self, table: &SinkTable) -> Result<FileLayout> {
+        FileLayout::on_disk(&self.location, table)
+    }
+
+    fn size(&self) -> u64 {
+        self.path.metadata().map_or(0, |metadata| metadata.len())
+    }
+
+    fn failed(&self) -> impl Fn(io::Error) -> Error {
+        move |error| write_failure(self.path.display(), error)
+    }
+
+    fn copy_range(&self, range: Range<u64>, to: &mut File) -> io::Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let mut file = File::open(&self.path)?;
+        file.seek(io::SeekFrom::Start(range.start))?;
+        io::copy(&mut file.take(range.end - range.start), to)?;
+        Ok(())
+    }
+
+    fn stage(
+        &self,
+        layout: &FileLayout,
+        write: SinkWrite,
+        job: &str,
+        state: &mut FileSinkState,
+    ) -> io::Result<StagedFiles> {
+        state.begin_write(self.directory(), &self.job_directory, Some(&self.path), layout, job)?;
+        clear_staging(self.root(), &self.job_directory)?;
+        let old = state.sizes;
+        if self.size() != old.whole {
+            let error = Error::in_data(format!("{} holds rows that this job did not write", self.path.display()));
+            return Err(io::Error::other(error.with_help("move it away, or write to a directory")));
+        }
+        File::create(self.staging().join(APPLYING))?;
+        let mut file = File::create(self.staging().join(STAGED))?;
+        let is_replaced = old.closed < MAX_COPIED_BYTES;
+        // Where the staged bytes are to start in the table's file.
+        let start = if is_replaced { 0 } else { old.closed };
+        self.copy_range(start..old.closed, &mut file)?;
+
+        let closed_rows = stored_rows(layout, &write.changes.inserted)?;
+        let closed = start + append_rows(&mut file, layout, &closed_rows, old.closed == 0)?;
+        if let Some(open) = write.open {
+            let open_rows = stored_rows(layout, &open.inserted)?;
+            if !open_rows.is_empty() {
+                append_rows(&mut file, layout, &open_rows, false)?;
+            }
+        } else {
+            self.copy_range(old.closed..old.whole, &mut file)?;
+        }
+        let whole = start + file.stream_position()?;
+        state.sizes = FileSizes { closed, whole };
+        file.sync_all()?;
+        sync_directory(&self.staging())?;
+        Ok(StagedFiles { append_at: (!is_replaced).then_some(start), file_size: Some(whole), ..StagedFiles::default() })
+    }
+
+    fn publish(&self, staged: &StagedFiles, marker: &CommitMarker) -> io::Result<()> {
+        let present = staged.check_turn(self.directory(), &self.job_directory, marker)?;
+        make_directory(&self.staging())?;
+        let _lock = lock_directory(self.root())?;
+        let staged_path = self.staging().join(STAGED);
+        match (staged.append_at, unless_absent(File::open(&staged_path))?) {
+            (Some(start), Some(mut bytes)) if self.path.metadata().is_ok_and(|metadata| metadata.len() >= start) => {
+                append_at(&self.path, start, &mut bytes)?;
+            }
+            (Some(_), _) => return Err(lost(self.path.display())),
+            (None, _) => {
+                // It is absent if a crash came after the rename.
+                unless_absent(take_place(&staged_path, &self.path))?;
+                sync_directory(self.root())?;
+            }
+        }
+        let size = unless_absent(self.path.metadata())?.map(|metadata| metadata.len());
+        if size.is_none() || staged.file_size.is_some_and(|wanted| size != Some(wanted)) {
+            return Err(lost(self.path.display()));
+        }
+        marker::write(self.directory(), &self.job_directory, present, &StoredMarker { marker: marker.clone(), size })?;
+        self.directory().remove(&self.job_directory, [STAGED.to_owned(), APPLYING.to_owned()])
+    }
+
+    fn remove_file(&self) -> io::Result<()> {
+        let _lock = lock_directory(self.root())?;
+        // While a write is prepared or half committed, the size may be any.
+        if is_as_written(&self.path) == Some(false) && !self.staging().join(APPLYING).exists() {
+            return Err(io::Error::other(not_own(&self.path)));
+        }
+        unless_absent(fs::remove_file(&self.path))?;
+        fs::remove_dir_all(self.staging())?;
+        sync_directory(self.root())
+    }
+}
+
+impl TwoPhaseSink for SingleFileSink {
+    fn id(&self) -> SinkId {
+        SinkId::of_path(Self::ID_KIND, &self.path)
+    }
+
+    fn update_mode(&self) -> UpdateMode {
+        UpdateMode::WholeResult
+    }
+
+    fn check_table(&self, table: &SinkTable) -> Result<()> {
+        if let Some(binary) = table.format.binary() {
+            return Err(Error::new(format!("a {} file cannot grow with a stream", binary.title()))
+                .with_help("make the location a directory, or run with --batch"));
+        }
+        Ok(())
+    }
+
+    fn row_check(&self, table: &SinkTable) -> Result<Option<RowCheck>> {
+        self.layout(table)?.into_row_check()
+    }
+
+    fn last_committed(&self, _checkpoint: &Path) -> Result<Option<CommitMarker>> {
+        let stored = marker::find(self.directory(), &self.job_directory).map_err(self.failed())?;
+        Ok(stored.map(|stored| stored.marker))
+    }
+
+    fn is_intact(&self, _job: &str, state: &SinkState) -> Result<bool> {
+        Ok(self.size() == state.get::<FileSinkState>()?.sizes.whole)
+    }
+
+    fn check_destination(&self, table: &SinkTable, state: &SinkState) -> Result<()> {
+        state.get::<FileSinkState>()?.check_edit(self.path.display(), &self.layout(table)?)
+    }
+
+    fn prepare(
+        &self,
+        table: &SinkTable,
+        write: SinkWrite,
+        marker: &CommitMarker,
+        state: &mut SinkState,
+    ) -> Result<Prepared> {
+        let mut files: FileSinkState = state.get()?;
+        let staged = self.stage(&self.layout(table)?, write, &marker.job, &mut files).map_err(self.failed())?;
+        state.set(files)?;
+        Prepared::new(PREPARED_FILES, staged, Vec::new())
+    }
+
+    fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
+        self.publish(&prepared.description(PREPARED_FILES)?, marker).map_err(self.failed())?;
+        Ok(Vec::new())
+    }
+
+    fn roll_back(&self, _job: &str, _checkpoint: &Path) -> Result<()> {
+        self.remove_file().map_err(self.failed())
+    }
+}

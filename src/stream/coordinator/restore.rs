@@ -1,0 +1,66 @@
+//! Matches a job's statements with those of its checkpoint, and gives them their state.
+
+use std::path::Path;
+
+use crate::checkpoint::{START_OVER, StatementRecord};
+use crate::stream::{Query, statement};
+use crate::{Error, Result};
+
+pub struct Restored {
+    /// The record of each query.
+    pub records: Vec<StatementRecord>,
+    /// The indices of the queries that the checkpoint has no state for.
+    pub added: Vec<usize>,
+    /// Whether the checkpoint has just these records, in this order.
+    pub is_as_stored: bool,
+}
+
+/// Gives each of the `queries` its state among the `stored` statements of the checkpoint in `directory`.
+///
+/// It fails if a statement has been edited so that its state is of no use.
+pub fn restore(
+    queries: &mut [Query],
+    stored: Vec<(StatementRecord, Vec<Vec<u8>>)>,
+    directory: &Path,
+) -> Result<Restored> {
+    let here = directory.display();
+    let (stored, states): (Vec<_>, Vec<_>) = stored.into_iter().unzip();
+    let records: Vec<_> = queries.iter().map(statement::record).collect();
+    let pairs = statement::pair(&records, &stored, queries)?;
+
+    let mut added = Vec::new();
+    for (index, query) in queries.iter_mut().enumerate() {
+        let Some(old) = pairs[index] else {
+            added.push(index);
+            continue;
+        };
+        statement::restore(&mut query.pipeline.root, &states[old]).map_err(|error| {
+            Error::in_data(format!("the statement at {} cannot go on from {here}: {error}", query.label))
+                .with_help(START_OVER)
+        })?;
+    }
+
+    let removed = (0..stored.len()).filter(|&old| !pairs.contains(&Some(old)));
+    let removed: Vec<_> = removed.map(|old| &stored[old]).collect();
+    for &index in &added {
+        // One statement that is gone and another that is new, with the same destination, are an edit.
+        if let Some(old) = removed.iter().find(|old| old.destination == records[index].destination) {
+            return Err(statement::refuse_edit(old, &records[index], &queries[index]));
+        }
+    }
+    if !stored.is_empty() {
+        if removed.len() == stored.len() {
+            return Err(Error::in_data(format!("the checkpoint in {here} is of other statements than these"))
+                .with_help(format!("give this job its own --state; or {START_OVER}")));
+        }
+        for &index in &added {
+            let label = &queries[index].label;
+            tracing::warn!("the statement at {label} is new: it gets the rows that the job has not read yet");
+        }
+    }
+    for old in &removed {
+        let sink = old.destination.as_ref().map_or("standard output".to_owned(), ToString::to_string);
+        tracing::warn!("a statement that wrote to {sink} is gone from the job, and its state with it");
+    }
+    Ok(Restored { is_as_stored: records == stored, records, added })
+}
