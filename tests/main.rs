@@ -18,6 +18,7 @@ mod neighbours;
 mod objects;
 mod parquet;
 mod planning;
+mod plugins;
 mod port;
 mod postgres;
 mod replay;
