@@ -33,6 +33,12 @@ use crate::planner::ScanPlan;
 /// What a table on a server is taken to weigh, when a join chooses the side to keep in memory.
 const ASSUMED_DATABASE_BYTES: u64 = 32 << 20;
 
+/// How many times larger a compressed or binary file is taken to be as text.
+const ASSUMED_COMPRESSION: u64 = 8;
+
+/// A smaller table is not worth more partitions than one.
+const MAX_UNSPLIT_BYTES: u64 = 1 << 20;
+
 #[derive(Debug)]
 pub struct Provider {
     pub relation: Relation,
@@ -59,12 +65,13 @@ impl TableProvider for Provider {
                 .is_some_and(|it| matches!(table.columns[it].kind, ColumnKind::Partition | ColumnKind::File))
         };
         let takes_filters = table.options.location.capabilities().takes_filters;
-        let support = |filter: &&Expr| match filter.any_column_refs()
-            && (takes_filters || filter.column_refs().iter().all(is_per_file))
-            && !filter.is_volatile()
-        {
-            true => TableProviderFilterPushDown::Inexact,
-            false => TableProviderFilterPushDown::Unsupported,
+        let support = |filter: &&Expr| {
+            let is_useful = takes_filters || filter.column_refs().iter().all(is_per_file);
+            if filter.any_column_refs() && is_useful && !filter.is_volatile() {
+                TableProviderFilterPushDown::Inexact
+            } else {
+                TableProviderFilterPushDown::Unsupported
+            }
         };
         Ok(filters.iter().map(support).collect())
     }
@@ -183,7 +190,8 @@ impl Scan {
     }
 
     async fn next_batch(&self, intake: &Mutex<Intake<()>>) -> crate::Result<Option<RecordBatch>> {
-        let (table, observer) = (&self.reader.plan.table, &self.shared.observer);
+        let table = &self.reader.plan.table;
+        let observer = &self.shared.observer;
         let mut intake = intake.lock().await;
         while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
             let Item::Rows(mut rows) = item? else { continue };
@@ -214,7 +222,10 @@ impl Scan {
             Some(format!("{}:{}: {}", rows.name, reject.line.unwrap_or(0), reject.reason()))
         };
         let schema_drift = || rows.schema_drift.as_ref().map(|schema_drift| format!("{}: {schema_drift}", rows.name));
-        let Some(cause) = options.is_sampled.then(|| misfit().or_else(schema_drift)).flatten() else { return Ok(()) };
+        if !options.is_sampled {
+            return Ok(());
+        }
+        let Some(cause) = misfit().or_else(schema_drift) else { return Ok(()) };
         self.shared.inputs.outgrew_sample(&options.location);
         Err(Error::in_data(format!("{cause}, unlike the rows that its columns were inferred from"))
             .with_help("declare the table's columns, as DESCRIBE gives them"))
@@ -228,10 +239,8 @@ pub async fn check_sample(
     state: &SessionState,
     shared: &Arc<RuntimeContext>,
 ) -> crate::Result<()> {
-    let (plan, files) = (
-        ScanPlan::new(table, columns, &[], state.execution_props())?,
-        shared.inputs.files(&table.options, true).await?,
-    );
+    let plan = ScanPlan::new(table, columns, &[], state.execution_props())?;
+    let files = shared.inputs.files(&table.options, true).await?;
     let scan = Scan::new(plan, files, shared);
     let mut intake = scan.start()?;
     intake.is_quiet = true;
@@ -283,7 +292,7 @@ pub fn text_size(table: &Table, files: &[FileEntry]) -> u64 {
     if location.capabilities().payload.is_rows() {
         return location.size().unwrap_or(ASSUMED_DATABASE_BYTES);
     }
-    files.iter().map(|file| if is_packed(file) { 8 * file.size } else { file.size }).sum()
+    files.iter().map(|file| if is_packed(file) { ASSUMED_COMPRESSION * file.size } else { file.size }).sum()
 }
 
 impl fmt::Debug for ScanExec {
@@ -338,7 +347,7 @@ impl ExecutionPlan for ScanExec {
     }
 
     fn repartitioned(&self, partitions: usize, _: &ConfigOptions) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-        Ok((self.size() > 1 << 20).then(|| Self::new(self.scan.clone(), partitions)))
+        Ok((self.size() > MAX_UNSPLIT_BYTES).then(|| Self::new(self.scan.clone(), partitions)))
     }
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {

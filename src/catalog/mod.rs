@@ -41,7 +41,8 @@ pub struct Definition {
 
 impl Definition {
     fn parse(schema: &str, name: &str, entry: &Entry) -> Result<Self> {
-        let (script, none) = (Script::new(name, &entry.sql), HashMap::new());
+        let script = Script::new(name, &entry.sql);
+        let none = HashMap::new();
         let (mut statements, lack) = match script.parse(&none) {
             Ok(statements) => (statements, None),
             Err(error) => (script.without_variables().parse(&none).map_err(|_| error.clone())?, Some(error)),
@@ -57,6 +58,14 @@ impl Definition {
             }),
             _ => Err(Error::in_data(format!("the stored definition of `{name}` is damaged"))
                 .with_help("drop it, and create it again")),
+        }
+    }
+
+    /// Fails if a variable in it has no value.
+    pub fn check_usable(&self) -> Result<()> {
+        match &self.lack {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
         }
     }
 
@@ -77,7 +86,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// A `trial` catalog starts as the warehouse's, and stores nothing.
+    /// With `trial`, it starts with the warehouse's contents, and keeps its changes in memory.
     pub fn open(warehouse: Option<PathBuf>, trial: bool) -> Result<Self> {
         Ok(Self {
             warehouse: Warehouse::open(warehouse, trial)?,
@@ -118,14 +127,15 @@ impl Catalog {
     /// What is stored under a name, or with `or_temporary`, first what lasts for the session.
     pub fn find(&self, schema: &str, name: &str, or_temporary: bool) -> Result<Option<Definition>> {
         let contents = self.warehouse.read()?;
-        let entry =
-            self.temporary.get(name).filter(|_| or_temporary).or(schema_in(&contents, schema)?.objects.get(name));
+        let stored = schema_in(&contents, schema)?.objects.get(name);
+        let entry = if or_temporary { self.temporary.get(name).or(stored) } else { stored };
         entry.map(|entry| Definition::parse(schema, name, entry)).transpose()
     }
 
     /// What `name` stands for, where `current` is the schema in use.
     pub fn get(&self, name: &TableName, current: &str) -> Result<Definition> {
-        let (is_bare, (schema, name)) = (matches!(name, TableName::Named(None, _)), Self::qualify(name, current)?);
+        let is_bare = matches!(name, TableName::Named(None, _));
+        let (schema, name) = Self::qualify(name, current)?;
         match self.find(&schema, &name, is_bare)? {
             Some(found) => Ok(found),
             None if self.temporary.contains_key(&name) => {
@@ -199,9 +209,13 @@ impl Catalog {
             return Ok(());
         }
         self.warehouse.update(|contents| {
-            contents.schemas.get_mut(schema).map(|schema| schema.objects.remove(name));
+            if let Some(schema) = contents.schemas.get_mut(schema) {
+                schema.objects.remove(name);
+            }
             let object = (schema.clone(), name.clone());
-            contents.roles.values_mut().for_each(|role| role.grants.retain(|granted| *granted != object));
+            for role in contents.roles.values_mut() {
+                role.grants.remove(&object);
+            }
             Ok(())
         })
     }
@@ -220,12 +234,10 @@ impl Catalog {
                 .schemas
                 .entry(name.to_owned())
                 .or_insert(Schema { location: location.clone(), ..Schema::default() });
-            match if_not_exists || stored.location == location {
-                true => Ok(()),
-                false => {
-                    Err(Error::new(format!("the schema `{name}` exists already, with another location")).at_word(name))
-                }
+            if if_not_exists || stored.location == location {
+                return Ok(());
             }
+            Err(Error::new(format!("the schema `{name}` exists already, with another location")).at_word(name))
         })
     }
 
@@ -247,7 +259,8 @@ impl Catalog {
 
     /// Where a managed table keeps its files.
     pub fn managed_directory(&mut self, definition: &Definition) -> Result<PathBuf> {
-        let (schema, name) = (partition::escape(&definition.schema), partition::escape(&definition.name));
+        let schema = partition::escape(&definition.schema);
+        let name = partition::escape(&definition.name);
         Ok(match schema_in(&self.warehouse.read()?, &definition.schema)?.location.clone() {
             _ if definition.create.temporary => self.warehouse.scratch()?.join(format!("{name}.temporary")),
             Some(location) => location.join(name),

@@ -29,7 +29,7 @@ fn hash(bytes: &[u8]) -> String {
 }
 
 impl Verifier {
-    /// Of a password; or of what psql's `\password` sends, which is a verifier already.
+    /// The verifier for a password. What psql's `\password` sends is one already, and is taken as it is.
     pub fn new(password: &str) -> Result<Self> {
         let parts: Vec<_> = password.strip_prefix("SCRAM-SHA-256$").unwrap_or_default().split(['$', ':']).collect();
         Ok(match parts[..] {
@@ -42,11 +42,12 @@ impl Verifier {
 
     fn salted(password: &str, salt: &[u8], iterations: usize) -> Self {
         let salted = gen_salted_password(password, salt, iterations);
-        let (stored_key, server_key) = (hash(sign(&salted, b"Client Key").as_ref()), sign(&salted, b"Server Key"));
+        let stored_key = hash(sign(&salted, b"Client Key").as_ref());
+        let server_key = sign(&salted, b"Server Key");
         Self { iterations, salt: BASE64.encode(salt), stored_key, server_key: BASE64.encode(server_key) }
     }
 
-    /// One that no password fits, and that looks the same each time, so that a name cannot be told to be unknown.
+    /// A verifier that no password fits, and that looks the same each time, so that a name cannot be told to be unknown.
     pub fn decoy(secret: &[u8], name: &str) -> Self {
         let salt = BASE64.encode(&sign(secret, name.as_bytes()).as_ref()[..16]);
         Self { iterations: ITERATIONS, salt, stored_key: String::new(), server_key: String::new() }
@@ -59,8 +60,12 @@ impl Verifier {
     /// The server's signature of the `exchange`, if the client's `proof` of it holds.
     pub fn check_proof(&self, exchange: &str, proof: &str) -> Option<String> {
         let signed = |key: &str| Some(sign(&BASE64.decode(key).ok()?, exchange.as_bytes()));
-        let (proof, signature) = (BASE64.decode(proof).ok()?, signed(&self.stored_key)?);
+        let proof = BASE64.decode(proof).ok()?;
+        let signature = signed(&self.stored_key)?;
         let client_key: Vec<u8> = proof.iter().zip(signature.as_ref()).map(|(a, b)| a ^ b).collect();
-        signed(&self.server_key).filter(|_| hash(&client_key) == self.stored_key).map(|it| BASE64.encode(it))
+        if hash(&client_key) != self.stored_key {
+            return None;
+        }
+        signed(&self.server_key).map(|signature| BASE64.encode(signature))
     }
 }

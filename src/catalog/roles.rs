@@ -46,18 +46,21 @@ impl Catalog {
         let new = Role { verifier: verifier(password)?, grants: BTreeSet::new() };
         self.warehouse.update(|contents| {
             let stored = &contents.roles.entry(name.to_owned()).or_insert(new.clone()).verifier;
-            match if_not_exists || *stored == new.verifier || stored.accepts(password) {
-                true => Ok(()),
-                false => Err(Error::new(format!("the role `{name}` exists already, with another password"))
-                    .with_help("first change that with ALTER ROLE, from a client or with `weir run --warehouse`")
-                    .at_word(name)),
+            if if_not_exists || *stored == new.verifier || stored.accepts(password) {
+                return Ok(());
             }
+            Err(Error::new(format!("the role `{name}` exists already, with another password"))
+                .with_help("first change that with ALTER ROLE, from a client or with `weir run --warehouse`")
+                .at_word(name))
         })
     }
 
     pub fn set_password(&mut self, name: &str, password: &str) -> Result<()> {
         let verifier = verifier(password)?;
-        self.warehouse.update(|contents| known(&mut contents.roles, name).map(|role| role.verifier = verifier))
+        self.warehouse.update(|contents| {
+            known(&mut contents.roles, name)?.verifier = verifier;
+            Ok(())
+        })
     }
 
     pub fn drop_role(&mut self, name: &str, if_exists: bool) -> Result<()> {
@@ -72,7 +75,9 @@ impl Catalog {
             roles.iter().try_for_each(|name| known(&mut contents.roles, name).map(drop))?;
             for (_, role) in contents.roles.iter_mut().filter(|(name, _)| roles.contains(name)) {
                 role.grants.retain(|object| !objects.contains(object));
-                role.grants.extend(objects.iter().filter(|_| is_granted).cloned());
+                if is_granted {
+                    role.grants.extend(objects.iter().cloned());
+                }
             }
             Ok(())
         })

@@ -1,4 +1,4 @@
-//! A table or stream with its columns settled.
+//! A table or stream whose columns are known.
 
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ pub struct Column {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ColumnKind {
-    /// At this place among the stored columns.
+    /// The input holds it, at this index among the stored columns.
     Stored(usize),
     /// Named by the directories that a file is in.
     Partition,
@@ -81,7 +81,9 @@ impl Table {
         partitions: &[String],
         zone: &Arc<str>,
     ) -> Result<Self> {
-        let (name, stored, columns) = (name.to_owned(), Fields::empty(), Vec::new());
+        let name = name.to_owned();
+        let stored = Fields::empty();
+        let columns = Vec::new();
         let mut table = Self {
             name,
             options,
@@ -148,7 +150,8 @@ impl Table {
             }
         }
         let find_all = |names: &[ast::Ident]| names.iter().map(|name| self.find(name)).collect::<Result<Vec<_>>>();
-        (self.primary_key, self.not_null) = (find_all(&definition.primary_key)?, find_all(&definition.not_null)?);
+        self.primary_key = find_all(&definition.primary_key)?;
+        self.not_null = find_all(&definition.not_null)?;
         if let Some((name, delay)) = &definition.watermark {
             let column = self.find(name)?;
             let data_type = self.columns[column].field.data_type();
@@ -199,27 +202,24 @@ impl Table {
         Ok(())
     }
 
-    /// Whether time is known to pass in `column`.
+    /// Whether a watermark follows `column`: it is the declared event time, or `_arrived`.
     pub fn is_clock(&self, column: usize) -> bool {
         self.columns[column].kind == ColumnKind::Arrived
             || self.watermark.is_some_and(|watermark| watermark.column == column)
     }
 
     pub fn find(&self, name: &ast::Ident) -> Result<usize> {
-        let (name, names) = (name.value.to_lowercase(), self.columns.iter().map(|column| column.field.name()));
+        let name = name.value.to_lowercase();
+        let names = self.columns.iter().map(|column| column.field.name());
         self.position(&name).ok_or_else(|| Error::unknown("column", &name, names))
     }
 
     /// The columns that a written row has: the stored ones, and then the partitions.
     pub fn written_columns(&self) -> Vec<usize> {
-        let of_kind = |stored: bool| {
-            (0..self.columns.len()).filter(move |&column| match self.columns[column].kind {
-                ColumnKind::Stored(_) => stored,
-                ColumnKind::Partition => !stored,
-                _ => false,
-            })
-        };
-        of_kind(true).chain(of_kind(false)).collect()
+        let indexes = 0..self.columns.len();
+        let stored = indexes.clone().filter(|&index| matches!(self.columns[index].kind, ColumnKind::Stored(_)));
+        let partitions = indexes.filter(|&index| self.columns[index].kind == ColumnKind::Partition);
+        stored.chain(partitions).collect()
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {

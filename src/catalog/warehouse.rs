@@ -67,7 +67,9 @@ impl Warehouse {
         let memory = Contents { version: VERSION, schemas, roles: BTreeMap::new() };
         let mut warehouse = Self { directory, memory, scratch: None };
         warehouse.memory = warehouse.read()?;
-        warehouse.directory.take_if(|_| trial);
+        if trial {
+            warehouse.directory = None;
+        }
         Ok(warehouse)
     }
 
@@ -116,15 +118,21 @@ impl Warehouse {
     pub fn update(&mut self, change: impl FnOnce(&mut Contents) -> Result<()>) -> Result<()> {
         let Some(directory) = &self.directory else { return change(&mut self.memory) };
         let failed = |error| Error::io(format_args!("write the warehouse {}", directory.display()), error);
-        let (store, lock) = (self.store()?, || fs::create_dir_all(directory).and_then(|()| lock_directory(directory)));
-        let _lock = store.is_none().then(lock).transpose().map_err(failed)?;
+        let store = self.store()?;
+        let _lock = if store.is_none() {
+            fs::create_dir_all(directory).map_err(failed)?;
+            Some(lock_directory(directory).map_err(failed)?)
+        } else {
+            None
+        };
         let (mut contents, mode) = self.read_version()?;
         change(&mut contents)?;
         let json = serde_json::to_vec_pretty(&contents).map_err(|error| failed(error.into()))?;
-        match store.map_or_else(
-            || replace_private_file(&directory.join(FILE), &json),
-            |store| store.put(FILE, json.clone(), mode),
-        ) {
+        let written = match store {
+            Some(store) => store.put(FILE, json, mode),
+            None => replace_private_file(&directory.join(FILE), &json),
+        };
+        match written {
             Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {
                 Err(Error::in_data("another process has just changed the warehouse")
                     .with_help("run the statement again"))

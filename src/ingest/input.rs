@@ -16,7 +16,7 @@ const LONG_RECORD_BYTES: usize = 1 << 20;
 pub struct Input {
     pub name: Arc<str>,
     pub layout: Option<Arc<Layout>>,
-    /// The bytes that the layout was told by, where a checkpoint will need them.
+    /// The first bytes, from which a later run works out the layout again. They are kept only for a checkpoint.
     pub start: Option<Blob>,
     /// An unfinished record.
     pub carry: Vec<u8>,
@@ -26,10 +26,13 @@ pub struct Input {
     pub follows_return: bool,
     /// Why each of its lines is a bad row, as after a header that contradicts the columns.
     pub refusal: Option<String>,
-    /// Whether the source has given all that it has of it.
+    /// Whether the source has sent all that the input has now.
     pub is_caught_up: bool,
+    /// The number of the next line, from 1.
     pub line: u64,
+    /// How many rows and bad records it has given in this run.
     pub count: u64,
+    /// Whether a chunk of it has been handed to a core, so that the next is not its start.
     pub started: bool,
     /// Where its source goes on, if it is a partition.
     pub source_position: Position,

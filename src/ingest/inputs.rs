@@ -44,7 +44,7 @@ pub struct Inputs {
     spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
     /// Files on web servers, which may have had to be downloaded whole.
     downloads: Mutex<HashMap<Location, Vec<FileEntry>>>,
-    /// Where a value beyond the sample did not fit the columns inferred from it.
+    /// The locations at which a value beyond the sample did not fit the columns inferred from it.
     outgrown: Mutex<HashSet<Location>>,
     /// The tables that a scan has read to the end and found to fit their samples, in the current statement.
     confirmed: Mutex<HashSet<String>>,
@@ -158,7 +158,11 @@ impl Inputs {
 
     pub fn set_confirmed(&self, table: &Table, is_confirmed: bool) {
         let mut confirmed = self.confirmed.lock();
-        let _ = if is_confirmed { confirmed.insert(table.name.clone()) } else { confirmed.remove(&table.name) };
+        if is_confirmed {
+            confirmed.insert(table.name.clone());
+        } else {
+            confirmed.remove(&table.name);
+        }
     }
 
     /// How many locations have outgrown their samples.

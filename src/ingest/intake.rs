@@ -33,7 +33,15 @@ mod unfinished;
 use self::release::Release;
 use self::unfinished::Unfinished;
 
+/// How many events may be pending for each thread. Beyond that the source waits, which is the backpressure.
+const PENDING_PER_THREAD: usize = 6;
+
+/// How many rows a stream reads before it warns of columns that none of them had.
+const MIN_ROWS_FOR_WARNING: u64 = 100;
+
 /// What is done with a chunk's rows while they are still in the cache.
+///
+/// It runs on any core and out of order, and its output may be thrown away. So it must keep no state.
 pub trait Work: Send + Sync + 'static {
     type Output: Send + Unpin + 'static;
 
@@ -49,7 +57,7 @@ impl Work for () {
 }
 
 enum Pending<T> {
-    /// With its time of arrival.
+    /// An event that has no data, and its time of arrival.
     Event(Event, i64),
     Chunk(Received, AbortOnDropHandle<Option<Decoded<T>>>),
     Release(InputId, Release, i64),
@@ -73,9 +81,9 @@ pub struct Intake<W: Work> {
     decoder: Arc<ChunkDecoder<W>>,
     /// Whether the inputs are files, which can be read again.
     has_files: bool,
-    /// Of a stream that is read as one, and not in batch mode.
+    /// Watches the unfinished records of a stream. `None` in batch mode.
     unfinished: Option<Unfinished>,
-    /// Whether it has begun to take last lines for rows, which a later run reads again.
+    /// Whether last lines with no line end now count as rows. A later run reads those again.
     is_finishing: bool,
     inputs: HashMap<InputId, Input>,
     pending: VecDeque<Pending<W::Output>>,
@@ -83,17 +91,19 @@ pub struct Intake<W: Work> {
     depth: usize,
     last_layout: Arc<Layout>,
     rows: u64,
-    /// The newest `_arrived`, and whether it moves with the clock.
-    arrived: (i64, bool),
+    /// The newest `_arrived`.
+    arrived: i64,
+    /// Whether `_arrived` moves with the wall clock. In batch mode it is fixed.
+    follows_clock: bool,
     /// Logged events of an earlier run, which come before those of the source.
     backlog: VecDeque<(Event, i64)>,
-    /// Whether it keeps what a checkpoint needs.
+    /// Whether the job has a checkpoint, for which the positions of inputs must be kept.
     is_durable: bool,
     /// How many events have been delivered, in this run and those before.
     pub events: u64,
     /// Whether notices are left to another reading of the same input.
     pub is_quiet: bool,
-    /// The notices that it has kept quiet about.
+    /// The notices that were held back for that reason.
     pub unsaid: Vec<String>,
 }
 
@@ -110,9 +120,10 @@ impl<W: Work> Intake<W> {
             reader,
             inputs: HashMap::new(),
             pending: VecDeque::new(),
-            depth: 6 * threads,
+            depth: PENDING_PER_THREAD * threads,
             rows: 0,
-            arrived: (arrived.unwrap_or(i64::MIN), arrived.is_none()),
+            arrived: arrived.unwrap_or(i64::MIN),
+            follows_clock: arrived.is_none(),
             backlog: VecDeque::new(),
             is_durable: false,
             events: 0,
@@ -139,7 +150,10 @@ impl<W: Work> Intake<W> {
             }
             self.inputs.insert(id, input);
         }
-        (self.is_durable, self.events, self.arrived.0, self.backlog) = (true, events, arrived, backlog.into());
+        self.is_durable = true;
+        self.events = events;
+        self.arrived = arrived;
+        self.backlog = backlog.into();
         Ok(())
     }
 
@@ -179,11 +193,13 @@ impl<W: Work> Intake<W> {
         }
     }
 
+    /// The `_arrived` of the next event: its logged time, or else the present. It never goes back.
     fn stamp(&mut self) -> i64 {
-        if self.arrived.1 {
-            self.arrived.0 = self.arrived.0.max(self.backlog.front().map_or_else(types::now, |(_, arrived)| *arrived));
+        if self.follows_clock {
+            let time = self.backlog.front().map_or_else(types::now, |(_, arrived)| *arrived);
+            self.arrived = self.arrived.max(time);
         }
-        self.arrived.0
+        self.arrived
     }
 
     pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Item<W::Output>>>> {
@@ -251,6 +267,7 @@ impl<W: Work> Intake<W> {
         }
     }
 
+    /// Queues an event. A chunk is handed to a core at once.
     fn dispatch(&mut self, event: Event, arrived: i64) {
         if let Event::Opened(id, name) = &event {
             self.inputs.insert(*id, Input::new(name.clone()));
@@ -273,6 +290,7 @@ impl<W: Work> Intake<W> {
         self.pending.push_back(Pending::Chunk(received, AbortOnDropHandle::new(guess)));
     }
 
+    /// Handles an event that has no data, now that it is its turn.
     fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
         match event {
             Event::Opened(id, _) => Ok(Item::Opened(id)),
@@ -303,7 +321,7 @@ impl<W: Work> Intake<W> {
                         position.is_read = true;
                     }
                 }
-                self.warn_of_missing_columns(100);
+                self.warn_of_missing_columns(MIN_ROWS_FOR_WARNING);
                 Ok(Item::CaughtUp(id))
             }
             Event::Ended(id, ending) if self.inputs.get(&id).is_some_and(|input| !input.carry.is_empty()) => {

@@ -30,7 +30,7 @@ pub struct BadRow {
 #[derive(Debug)]
 pub struct BadValue {
     pub span: Span,
-    /// The value's place among the stored columns that are read. `None` if it is computed, or must not be NULL.
+    /// The value's index among the stored columns that are read. `None` if it is computed, or must not be NULL.
     pub column: Option<usize>,
 }
 
@@ -65,7 +65,9 @@ pub struct Setting {
     pub input: Arc<str>,
     /// `None` at the start of the input.
     pub layout: Option<Arc<Layout>>,
+    /// The `_arrived` of its rows.
     pub arrived: i64,
+    /// Whether no record runs on past its end.
     pub last: bool,
 }
 
@@ -96,7 +98,7 @@ impl Reader {
         self.read_within(content, setting, usize::MAX)
     }
 
-    /// The same, but it gives up before it has described more than `max_bad_rows`.
+    /// Reads a block, but gives up before it has described more than `max_bad_rows`.
     pub fn read_within(&self, content: Content, setting: &Setting, max_bad_rows: usize) -> Result<Read> {
         let (block, bytes) = match content {
             Content::Bytes(bytes) => {
@@ -119,7 +121,8 @@ impl Reader {
         let sources = self.with_constants(std::mem::take(&mut decoded.columns), decoded.rows.len(), setting)?;
         let crate::operators::Applied { rows: batch, failures, .. } = self.plan.steps.apply(&sources)?;
 
-        let (mut spans, mut bad) = (decoded.rows, decoded.bad);
+        let mut spans = decoded.rows;
+        let mut bad = decoded.bad;
         if bad.len() + failures.len() > max_bad_rows {
             return Err(Error::in_data(format!("{} has more than {max_bad_rows} bad rows in a block", setting.input)));
         }
@@ -134,14 +137,16 @@ impl Reader {
                 failures.iter().map(|it| BadRecord { span: spans[it.row], fault: Fault::Malformed(it.cause.clone()) }),
             );
             bad.sort_by_key(|bad| bad.span.start);
-            let (mut failed, mut rows) = (failures.iter().map(|failure| failure.row).peekable(), 0..);
+            let mut failed = failures.iter().map(|failure| failure.row).peekable();
+            let mut rows = 0..;
             spans.retain(|_| rows.next().is_some_and(|row| failed.next_if_eq(&row).is_none()));
         }
-        let (mut locator, mut reason) = (Locator::new(content, &setting.input, 0), String::new());
+        let mut locator = Locator::new(content, &setting.input, 0);
+        let mut reason = String::new();
         let bad_row = |BadRecord { span, fault }| {
             reason.clear();
-            let (way_out, is_misfit) =
-                (self.decoder.explain(&fault, &mut reason), matches!(fault, Fault::Misfit { .. }));
+            let way_out = self.decoder.explain(&fault, &mut reason);
+            let is_misfit = matches!(fault, Fault::Misfit { .. });
             Ok(BadRow { reject: locator.reject(span, RejectKind::Bad, &reason)?, way_out, is_misfit })
         };
         Ok(Read {
@@ -174,7 +179,8 @@ impl Reader {
 
 /// The value of a column that is the same for a whole block of `input`.
 pub fn constant(table: &Table, column: usize, input: &str, arrived: i64) -> Result<Option<ScalarValue>> {
-    let (field, kind) = (&table.columns[column].field, &table.columns[column].kind);
+    let field = &table.columns[column].field;
+    let kind = &table.columns[column].kind;
     Ok(Some(match kind {
         ColumnKind::File => ScalarValue::Utf8View(Some(input.to_owned())),
         ColumnKind::Arrived => ScalarValue::Int64(Some(arrived)).cast_to(field.data_type())?,

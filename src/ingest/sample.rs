@@ -58,10 +58,12 @@ impl Sampler {
         }
         let started = Instant::now();
         while !self.has_ended && self.bytes < MAX_SAMPLE_BYTES {
-            let time = match (follow, self.lines) {
-                (false, _) => DRAINING_TIME,
-                (true, 1) => SECOND_LINE_TIME,
-                (true, _) => FOLLOWING_TIME,
+            let time = if !follow {
+                DRAINING_TIME
+            } else if self.lines == 1 {
+                SECOND_LINE_TIME
+            } else {
+                FOLLOWING_TIME
             };
             match timeout_at(started + time, self.take_chunk()).await {
                 Ok(taken) => taken?,

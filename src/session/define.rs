@@ -25,7 +25,7 @@ pub struct Pending {
     pub write: Option<Write>,
 }
 
-/// Whether its rows exist nowhere else, and go with it.
+/// Whether the rows of `definition` exist nowhere else, so that dropping it loses them.
 fn holds_own_rows(definition: &Definition) -> bool {
     definition.is_managed() && !definition.create.materialized
 }
@@ -44,7 +44,9 @@ impl Resolver<'_> {
                 .with_help("choose another name, or DROP TABLE first")
                 .at_word(&name));
         }
-        if let Some(old) = replaces.as_ref().filter(|_| !create.or_replace) {
+        if !create.or_replace
+            && let Some(old) = &replaces
+        {
             let bare = |it: &Create| Create {
                 name: create.name.clone(),
                 if_not_exists: false,
@@ -96,7 +98,8 @@ impl Resolver<'_> {
                 if let Some(field) =
                     fields.iter().find(|it| parse_schema(&sql_name(it.data_type()), &self.zone()).is_err())
                 {
-                    let (name, data_type) = (field.name(), sql_name(field.data_type()));
+                    let name = field.name();
+                    let data_type = sql_name(field.data_type());
                     return Err(Error::new(format!("`{name}` is {data_type}, which a table cannot hold"))
                         .with_help("cast it")
                         .at_word(name));
@@ -113,11 +116,11 @@ impl Resolver<'_> {
 
     /// Whether `create` is also a streaming statement, which has to run again.
     fn is_filled_by_a_stream(&self, create: &Create) -> bool {
-        let query = create
-            .query
-            .clone()
-            .filter(|_| create.kind == ObjectKind::Table && self.session.shared.options.mode != Mode::Batch);
-        query.and_then(|query| reads_a_stream(&self.planner().query(query).ok()?.0).ok()) == Some(true)
+        if create.kind != ObjectKind::Table || self.session.shared.options.mode == Mode::Batch {
+            return false;
+        }
+        let Some(query) = create.query.clone() else { return false };
+        self.planner().query(query).and_then(|(plan, _)| reads_a_stream(&plan)).unwrap_or(false)
     }
 
     /// Stores a definition, after any rows of it have been written.
@@ -167,7 +170,7 @@ impl Resolver<'_> {
             _ if schema == DEFAULT_SCHEMA => return Err(Error::new("the default schema cannot be dropped")),
             found => found?.into_iter().filter(|it| !it.create.temporary).collect(),
         };
-        if let Some(first) = objects.first().filter(|_| !cascade) {
+        if !cascade && let Some(first) = objects.first() {
             return Err(Error::new(format!("the schema `{schema}` still has `{}`", first.name))
                 .with_help("add CASCADE to drop all that it has"));
         }

@@ -37,8 +37,8 @@ impl Resolver<'_> {
                 self.feed_columns(name, options)?
             }
             (location, _) => {
-                let (root, files) =
-                    (location.clone(), Handle::current().block_on(shared.inputs.files(options, false))?);
+                let root = location.clone();
+                let files = Handle::current().block_on(shared.inputs.files(options, false))?;
                 recognise(options, &files);
                 let stored = match options.format.binary() {
                     Some(binary) => self.binary_columns(binary, &files, options.is_stream)?,
@@ -97,17 +97,21 @@ impl Resolver<'_> {
         }
         let Inferred { fields, format, remarks } =
             inference.finish(&self.zone(), options.on_bad_row == OnBadRow::Reject);
-        (options.format, options.remarks, options.is_sampled) = (format, remarks, !in_full && !is_whole);
+        options.format = format;
+        options.remarks = remarks;
+        options.is_sampled = !in_full && !is_whole;
         Ok(fields)
     }
 }
 
 fn recognise(options: &mut TableOptions, files: &[FileEntry]) {
-    let mut start = Vec::new();
-    if let Some(first) = files.first().filter(|_| std::mem::take(&mut options.is_format_open)) {
-        let _ =
-            first.text(options.format.coding()).and_then(|text| text.take(START_BYTES as u64).read_to_end(&mut start));
+    let Some(first) = files.first() else { return };
+    if !std::mem::take(&mut options.is_format_open) {
+        return;
     }
+    let mut start = Vec::new();
+    // A file that cannot be read is reported by the scan.
+    let _ = first.text(options.format.coding()).and_then(|text| text.take(START_BYTES as u64).read_to_end(&mut start));
     if let Some(kind) = registry::by_content(&start) {
         options.format.set_kind(kind);
     }
@@ -115,27 +119,25 @@ fn recognise(options: &mut TableOptions, files: &[FileEntry]) {
 
 /// The columns that the `name=value` directories below `root` give every file.
 fn partition_columns(root: &Location, files: &[FileEntry]) -> Vec<Field> {
-    let (root, Some(first)) = (root.to_string(), files.first()) else { return Vec::new() };
-    let fixed = root.split(['*', '?']).next().unwrap_or_default();
-    let below =
-        first.name.strip_prefix(fixed.rsplit_once('/').filter(|_| fixed.len() < root.len()).map_or(fixed, |it| it.0));
+    let Some(first) = files.first() else { return Vec::new() };
+    let root = root.to_string();
+    let fixed = match root.split_once(['*', '?']) {
+        Some((before, _)) => before.rsplit_once('/').map_or(before, |(directory, _)| directory),
+        None => root.as_str(),
+    };
+    let below = first.name.strip_prefix(fixed);
     let column = |(name, _): (String, _)| {
         let values: Vec<_> =
             files.iter().map(|file| partition_value(&file.name, &name.to_lowercase())).collect::<Option<_>>()?;
         let all = |fits: fn(&String) -> bool| values.iter().flatten().all(fits);
-        Some(Field::new(
-            name,
-            match () {
-                () if all(|value| value.parse::<i64>().is_ok_and(|number| number.to_string() == *value)) => {
-                    DataType::Int64
-                }
-                () if all(|value| value.len() == 10 && weir_decode::parse_date(value.as_bytes(), None).is_some()) => {
-                    DataType::Date32
-                }
-                () => DataType::Utf8View,
-            },
-            true,
-        ))
+        let data_type = if all(|value| value.parse::<i64>().is_ok_and(|number| number.to_string() == *value)) {
+            DataType::Int64
+        } else if all(|value| value.len() == 10 && weir_decode::parse_date(value.as_bytes(), None).is_some()) {
+            DataType::Date32
+        } else {
+            DataType::Utf8View
+        };
+        Some(Field::new(name, data_type, true))
     };
     partitions_in(below.unwrap_or_default()).filter_map(column).collect()
 }

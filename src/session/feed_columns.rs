@@ -1,6 +1,6 @@
 //! The columns of a socket, pipe or topic that declares none.
 //!
-//! They are inferred from its first rows, as a file's are. Those rows cannot be read again, so the columns are settled
+//! They are inferred from its first rows, as a file's are. Those rows cannot be read again, so the columns are inferred
 //! once for a whole script, and kept beside its checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -85,8 +85,12 @@ impl FeedColumns {
         let mut known = self.0.lock();
         for stream in streams {
             match saved.remove(&stream) {
-                Some(columns) => drop(known.by_stream.insert(stream, columns)),
-                None => drop(known.read_as_text.insert(stream)),
+                Some(columns) => {
+                    known.by_stream.insert(stream, columns);
+                }
+                None => {
+                    known.read_as_text.insert(stream);
+                }
             }
         }
         Ok(())
@@ -171,8 +175,11 @@ impl Resolver<'_> {
     fn text_columns(&self, options: &mut TableOptions, are_all_wanted: bool) -> Result<Vec<Field>> {
         let mut width = MAX_TEXT_COLUMNS;
         if are_all_wanted {
-            let shape = first_row_shape(&self.sample(options, false)?.text, &options.format);
-            (options.format.syntax, width) = shape.unwrap_or((options.format.syntax, 1));
+            width = 1;
+            if let Some((syntax, cells)) = first_row_shape(&self.sample(options, false)?.text, &options.format) {
+                options.format.syntax = syntax;
+                width = cells;
+            }
         } else {
             options.format.width = Width::AtLeast;
         }

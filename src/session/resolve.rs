@@ -76,7 +76,9 @@ impl Resolver<'_> {
         let columns = (0..table.columns.len()).filter(seen).collect();
         let table = Arc::new(table);
         self.session.shared.inputs.set_confirmed(&table, false);
-        self.session.sampled.lock().extend(table.options.is_sampled.then(|| table.clone()));
+        if table.options.is_sampled {
+            self.session.sampled.lock().push(table.clone());
+        }
         Ok(Relation::new(table, columns).resolved())
     }
 
@@ -104,7 +106,7 @@ impl Resolver<'_> {
 
     /// A view's plan, made afresh so that it follows its tables, and its columns' names.
     pub fn view(&self, view: &Definition) -> Result<(LogicalPlan, Vec<String>)> {
-        view.lack.clone().map_or(Ok(()), Err)?;
+        view.check_usable()?;
         if self.views.len() >= MAX_VIEW_DEPTH {
             return Err(Error::new(format!(
                 "views are nested too deeply: more than {MAX_VIEW_DEPTH} read one another"
@@ -114,9 +116,10 @@ impl Resolver<'_> {
         let mut inner =
             Resolver { mentions: view.origin.mentions(), schema: view.entry.schema.clone(), ..self.clone() };
         inner.views.push((view.schema.clone(), view.name.clone()));
-        let Some(query) = view.create.query.clone().filter(|_| !self.views.contains(&inner.views[self.views.len()]))
-        else {
-            return Err(Error::new(format!("the view `{}` is defined in terms of itself", view.name)));
+        let is_recursive = self.views.contains(&inner.views[self.views.len()]);
+        let query = match &view.create.query {
+            Some(query) if !is_recursive => query.clone(),
+            _ => return Err(Error::new(format!("the view `{}` is defined in terms of itself", view.name))),
         };
         let (plan, mut names) = inner.planner().query(query)?;
         let given = view.create.columns.iter().map(ColumnDefinition::name);
@@ -137,7 +140,8 @@ impl Resolver<'_> {
     }
 
     pub fn table(&self, definition: &Definition) -> Result<Table> {
-        let (create, planner) = (&definition.create, self.planner());
+        let create = &definition.create;
+        let planner = self.planner();
         let mut options = self.options(definition)?;
         self.recognise(&mut options);
         let mut partitions: Vec<String> = create.partitioned_by.iter().map(|name| name.value.to_lowercase()).collect();
@@ -173,9 +177,9 @@ impl Resolver<'_> {
     }
 
     pub fn options(&self, definition: &Definition) -> Result<TableOptions> {
-        definition.lack.clone().map_or(Ok(()), Err)?;
-        let (mut written, is_stream) =
-            (definition.create.options.clone(), definition.create.kind == ObjectKind::Stream);
+        definition.check_usable()?;
+        let mut written = definition.create.options.clone();
+        let is_stream = definition.create.kind == ObjectKind::Stream;
         if !definition.entry.has_dialect {
             written = in_own_dialect(&written);
         }
@@ -196,7 +200,7 @@ impl Resolver<'_> {
             context.directory = Some(written_in.clone());
         }
         let mut options = TableOptions::parse(&written, is_stream, &context)?;
-        if let Some(location) = self.session.shared.options.stream_location.as_ref().filter(|_| is_stream) {
+        if is_stream && let Some(location) = &self.session.shared.options.stream_location {
             options.location = self.locate(location)?;
         }
         Ok(options)

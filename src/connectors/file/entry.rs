@@ -135,10 +135,9 @@ impl FileEntry {
     /// An object is known by its name, so its identity stands for its version.
     pub fn of_object(object: Object) -> Self {
         let identity = Identity(u64::MAX - 1, crc32fast::hash(object.version.as_bytes()).into(), object.size);
-        let (path, name) = (object.name.clone().into(), object.name.as_str().into());
         Self {
-            path,
-            name,
+            path: object.name.clone().into(),
+            name: object.name.as_str().into(),
             size: object.size,
             modified: None,
             identity,

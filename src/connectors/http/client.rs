@@ -95,7 +95,7 @@ async fn get(address: &Address, range: Option<Range<u64>>) -> Result<Response, F
 #[derive(PartialEq)]
 struct Part {
     range: Range<u64>,
-    /// Of the whole file, if the server knows it.
+    /// The size of the whole file, if the server knows it.
     size: Option<u64>,
     /// What changes when the file does. Empty if the server gives nothing.
     version: String,

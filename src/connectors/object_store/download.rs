@@ -44,7 +44,7 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    /// Of the ranges that were [filled in](Object::fill), in whatever order they came.
+    /// The checksum of the ranges that were [filled in](Object::fill), in whatever order they came.
     pub fn checksum(&self) -> u32 {
         self.checksum.load(Relaxed)
     }
@@ -90,7 +90,7 @@ impl Object {
         Self { name, size, version, modified: 0, origin, transfers: None }
     }
 
-    /// The same, which tells `transfers` what comes of its requests.
+    /// A copy that tells `transfers` what comes of its requests.
     pub fn reporting_to(&self, transfers: Arc<Transfers>) -> Self {
         Self { transfers: Some(transfers), ..self.clone() }
     }
@@ -144,10 +144,12 @@ impl Object {
             let end = range.end.min(self.size);
             (range.start..end).step_by(RANGE_BYTES as usize).map(move |start| start..end.min(start + RANGE_BYTES))
         };
-        let (ranges, object, file): (Vec<_>, _, _) =
-            (ranges.iter().flat_map(pieces).collect(), self.clone(), Arc::new(file.try_clone()?));
+        let ranges: Vec<_> = ranges.iter().flat_map(pieces).collect();
+        let object = self.clone();
+        let file = Arc::new(file.try_clone()?);
         let fetch = move |range: Range<u64>| {
-            let (object, file) = (object.clone(), file.clone());
+            let object = object.clone();
+            let file = file.clone();
             async move {
                 let write = |at: u64, bytes: &Bytes| file.write_all_at(bytes, at).map(|()| at + bytes.len() as u64);
                 let pieces = object.clone().range(range.clone()).await?;
@@ -163,7 +165,9 @@ impl Object {
 
 fn checksum(seed: u32, pieces: &[Bytes]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial(seed);
-    pieces.iter().for_each(|piece| hasher.update(piece));
+    for piece in pieces {
+        hasher.update(piece);
+    }
     hasher.finalize()
 }
 
@@ -204,7 +208,9 @@ impl Read for Download {
             self.here.extend(futures::executor::block_on(next)?.into_iter().filter(|piece| !piece.is_empty()));
         }
         let mut count = 0;
-        while let Some(piece) = self.here.front_mut().filter(|_| count < buffer.len()) {
+        while count < buffer.len()
+            && let Some(piece) = self.here.front_mut()
+        {
             let length = piece.len().min(buffer.len() - count);
             piece.copy_to_slice(&mut buffer[count..count + length]);
             count += length;

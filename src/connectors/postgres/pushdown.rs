@@ -50,7 +50,8 @@ pub fn copy_statement(request: &ScanRequest, database: &Database, actual: &[(Str
     let find = |name: &str| {
         actual.iter().find(|(own, _)| own == name).or_else(|| actual.iter().find(|(own, _)| own.to_lowercase() == name))
     };
-    let (mut columns, mut texts) = (Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut texts = Vec::new();
     for (place, field) in request.fields.iter().enumerate() {
         if !request.columns.contains(field.name()) {
             columns.push("NULL".to_owned());
@@ -64,11 +65,14 @@ pub fn copy_statement(request: &ScanRequest, database: &Database, actual: &[(Str
                 .with_help(format!("declare it as STRING, and write unhex(substr({name}, 3))")));
         }
         columns.push(format!("{} AS c{place}", value(&quoted(name), kind, field.data_type())));
-        texts.extend(field.data_type().is_string().then(|| format!("c{place}")));
+        if field.data_type().is_string() {
+            texts.push(format!("c{place}"));
+        }
     }
     let column = |expr: &Expr| {
         let field = request.fields.iter().find(|it| Some(it.name()) == expr.try_as_col().map(|column| &column.name))?;
-        let ((name, kind), declared) = (find(field.name())?, field.data_type());
+        let (name, kind) = find(field.name())?;
+        let declared = field.data_type();
         let zone = if let DataType::Timestamp(_, Some(zone)) = declared { zone.clone() } else { UTC.into() };
         let (own, is_alike) = postgres_type(kind, &zone);
         (is_alike && (own == *declared || (own.is_integer() && declared.is_integer()))).then(|| quoted(name))

@@ -55,7 +55,8 @@ impl Closed {
 pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
     let name = format!("tcp://{address}");
     let started = Instant::now();
-    let (mut retry, mut announced) = (FIRST_RETRY, false);
+    let mut retry = FIRST_RETRY;
+    let mut announced = false;
     loop {
         match dial(&address).await {
             Ok(stream) => {
@@ -93,10 +94,10 @@ pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
 async fn dial(address: &str) -> io::Result<TcpStream> {
     let stream = timeout(TIMEOUT / 2, TcpStream::connect(address)).await??;
     // Dialling a closed local port again and again can, by chance, connect a socket to itself.
-    match stream.local_addr()? == stream.peer_addr()? {
-        true => Err(io::ErrorKind::ConnectionRefused.into()),
-        false => Ok(stream),
+    if stream.local_addr()? == stream.peer_addr()? {
+        return Err(io::ErrorKind::ConnectionRefused.into());
     }
+    Ok(stream)
 }
 
 /// Accepts senders. With an end, it stops once someone has sent and nobody still is.

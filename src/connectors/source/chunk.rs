@@ -159,7 +159,8 @@ pub fn send_lines(
     cut: Cut,
     send: &dyn Fn(Chunk) -> io::Result<()>,
 ) -> io::Result<Option<Chunk>> {
-    let (mut gatherer, mut block) = (Gatherer::new(cut), vec![0; CHUNK_BYTES]);
+    let mut gatherer = Gatherer::new(cut);
+    let mut block = vec![0; CHUNK_BYTES];
     loop {
         let count = match reader.read(&mut block) {
             Ok(0) => return Ok(gatherer.take_rest()),
@@ -167,6 +168,8 @@ pub fn send_lines(
             count => count?,
         };
         gatherer.room(count).extend_from_slice(&block[..count]);
-        gatherer.take_records(count).map(send).transpose()?;
+        if let Some(chunk) = gatherer.take_records(count) {
+            send(chunk)?;
+        }
     }
 }

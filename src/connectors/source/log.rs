@@ -1,4 +1,4 @@
-//! The log of what a socket or pipe gave, which cannot be asked for again.
+//! The write-ahead log of a source that cannot replay, such as a socket or a pipe.
 //!
 //! Events are numbered. A segment is named for its first, and goes once a checkpoint covers its last.
 //! Segments are synced beside the flow of rows, which never waits for the disk.
@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufReader, IoSlice, Read, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -21,6 +22,18 @@ use crate::{Error, Result, types};
 
 /// The checksum of all that follows, the kind, the input, the time of arrival, and the length of the bytes.
 const HEADER: usize = 4 + 1 + 8 + 8 + 4;
+const CHECKSUM_FIELD: Range<usize> = 0..4;
+const KIND_FIELD: usize = 4;
+const INPUT_FIELD: Range<usize> = 5..13;
+const ARRIVED_FIELD: Range<usize> = 13..21;
+const LENGTH_FIELD: Range<usize> = 21..25;
+
+/// The kinds of event, as they are stored.
+const OPENED: u8 = 0;
+const DATA: u8 = 1;
+const CAUGHT_UP: u8 = 2;
+const ENDED: u8 = 3;
+const CUT_OFF: u8 = 4;
 
 /// A segment is left for a new one at this size, or once a checkpoint has covered some of it.
 const SEGMENT_BYTES: usize = 64 << 20;
@@ -46,12 +59,30 @@ pub struct Log {
 /// The events that a checkpoint does not cover, each with its time of arrival.
 pub type Backlog = Vec<(Event, i64)>;
 
+/// Where a log goes on after its backlog.
+pub struct LogEnd {
+    /// The number of the next event.
+    pub next_event: u64,
+    /// The inputs that an earlier run left open. They count as cut off.
+    pub open_inputs: BTreeSet<InputId>,
+    /// The number for the next new input.
+    pub next_input: u64,
+}
+
+/// The segment that is being written.
+struct Segment {
+    file: File,
+    first_event: u64,
+    bytes: usize,
+}
+
 impl Log {
     /// Opens the log in `directory`, of which a checkpoint covers `covered` events.
     pub fn open(directory: PathBuf, covered: u64) -> io::Result<(Arc<Self>, Backlog)> {
         make_directory(&directory)?;
         let firsts = directory.read_dir()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let (segments, mut backlog): (BTreeSet<u64>, _) = (firsts.collect(), Vec::new());
+        let segments: BTreeSet<u64> = firsts.collect();
+        let mut backlog = Vec::new();
         if segments.first().is_some_and(|&first| first > covered) {
             tracing::warn!("the log in {} has lost rows that no checkpoint had", directory.display());
         }
@@ -81,26 +112,22 @@ impl Log {
         self.covered.store(covered, Relaxed);
         loop {
             let mut segments = self.segments.lock();
-            let Some(first) = segments.iter().nth(1).is_some_and(|&next| next <= covered).then(|| segments.pop_first())
-            else {
+            let is_covered = segments.iter().nth(1).is_some_and(|&second| second <= covered);
+            if !is_covered {
                 return Ok(());
-            };
+            }
+            let first = segments.pop_first();
             drop(segments);
-            first.map(|first| fs::remove_file(self.directory.join(first.to_string()))).transpose()?;
+            if let Some(first) = first {
+                fs::remove_file(self.directory.join(first.to_string()))?;
+            }
         }
     }
 
-    /// Passes the events of `source` on, each once it is logged. The first is number `next`, and ends the inputs
-    /// that an earlier run left `open`. Inputs are numbered from `first_input`.
-    pub async fn record(
-        self: Arc<Self>,
-        source: Source,
-        next: u64,
-        inputs: (Vec<InputId>, u64),
-        outlet: Outlet,
-    ) -> Result<()> {
+    /// Passes the events of `source` on, each once it is logged after the `end` of an earlier run.
+    pub async fn record(self: Arc<Self>, source: Source, end: LogEnd, outlet: Outlet) -> Result<()> {
         tokio::select! {
-            done = self.append_all(source, next, inputs, outlet) => done,
+            done = self.append_all(source, end, outlet) => done,
             failed = self.clone().keep_synced() => failed,
         }
     }
@@ -128,46 +155,43 @@ impl Log {
         sync_directory(&self.directory)
     }
 
-    async fn append_all(
-        &self,
-        mut source: Source,
-        mut next: u64,
-        (open, first_input): (Vec<InputId>, u64),
-        outlet: Outlet,
-    ) -> Result<()> {
-        let mut cuts = open.into_iter().map(|input| Event::Ended(input, Ending::Cut));
-        let mut segment: Option<(File, u64, usize)> = None;
+    async fn append_all(&self, mut source: Source, end: LogEnd, outlet: Outlet) -> Result<()> {
+        let mut cut_off = end.open_inputs.into_iter().map(|input| Event::Ended(input, Ending::Cut));
+        let mut segment = None;
+        let mut number = end.next_event;
         loop {
-            let event = match cuts.next() {
+            let event = match cut_off.next() {
                 Some(event) => event,
-                None => match std::future::poll_fn(|cx| source.poll_next(cx)).await.transpose()? {
-                    Some(mut event) => {
-                        event.input_mut().0 += first_input;
-                        event
-                    }
-                    None => return Ok(()),
-                },
-            };
-            segment.take_if(|(_, first, size)| *size >= SEGMENT_BYTES || *first < self.covered.load(Relaxed));
-            let mut append = || {
-                let (file, first, size) = match &mut segment {
-                    Some(segment) => segment,
-                    None => {
-                        self.segments.lock().insert(next);
-                        segment.insert((File::create(self.directory.join(next.to_string()))?, next, 0))
-                    }
-                };
-                *size += write_event(file, &event)?;
-                if self.unsynced.lock().insert(*first) {
-                    self.written.notify_one();
+                None => {
+                    let Some(event) = std::future::poll_fn(|cx| source.poll_next(cx)).await else { return Ok(()) };
+                    let mut event = event?;
+                    event.input_mut().0 += end.next_input;
+                    event
                 }
-                io::Result::Ok(())
             };
-            append()
+            self.append(&mut segment, number, &event)
                 .map_err(|error| Error::io(format_args!("write the log in {}", self.directory.display()), error))?;
-            next += 1;
+            number += 1;
             outlet.send(event).await?;
         }
+    }
+
+    /// Writes the event with this `number` to the `current` segment, or to a new one if that is due.
+    fn append(&self, current: &mut Option<Segment>, number: u64, event: &Event) -> io::Result<()> {
+        current.take_if(|segment| segment.bytes >= SEGMENT_BYTES || segment.first_event < self.covered.load(Relaxed));
+        let segment = match current {
+            Some(segment) => segment,
+            None => {
+                self.segments.lock().insert(number);
+                let file = File::create(self.directory.join(number.to_string()))?;
+                current.insert(Segment { file, first_event: number, bytes: 0 })
+            }
+        };
+        segment.bytes += write_event(&mut segment.file, event)?;
+        if self.unsynced.lock().insert(segment.first_event) {
+            self.written.notify_one();
+        }
+        Ok(())
     }
 }
 
@@ -180,11 +204,11 @@ impl CommitListener for Log {
 
 fn write_event(file: &mut File, event: &Event) -> io::Result<usize> {
     let (kind, input, bytes): (u8, _, &[u8]) = match event {
-        Event::Opened(input, name) => (0, input, name.as_bytes()),
-        Event::Data(input, Chunk::Bytes(bytes), ..) => (1, input, bytes),
-        Event::CaughtUp(input) => (2, input, &[]),
-        Event::Ended(input, Ending::Complete) => (3, input, &[]),
-        Event::Ended(input, Ending::Cut) => (4, input, &[]),
+        Event::Opened(input, name) => (OPENED, input, name.as_bytes()),
+        Event::Data(input, Chunk::Bytes(bytes), ..) => (DATA, input, bytes),
+        Event::CaughtUp(input) => (CAUGHT_UP, input, &[]),
+        Event::Ended(input, Ending::Complete) => (ENDED, input, &[]),
+        Event::Ended(input, Ending::Cut) => (CUT_OFF, input, &[]),
         _ => return Err(io::Error::other("a source that cannot replay must send bytes through connections")),
     };
     let numbers =
@@ -209,28 +233,33 @@ fn checksum(numbers: &[u8], bytes: &[u8]) -> u32 {
 /// The events of a segment, as far as it was written whole. Their bytes stay on the disk.
 fn read_segment(path: &Path) -> io::Result<Backlog> {
     let file = Arc::new(File::open(path)?);
-    let (mut reader, mut events, mut offset) = (BufReader::new(&*file), Vec::new(), 0);
-    let (mut header, mut bytes) = ([0; HEADER], Vec::new());
+    let mut reader = BufReader::new(&*file);
+    let mut events = Vec::new();
+    let mut offset = 0;
+    let mut header = [0; HEADER];
+    let mut bytes = Vec::new();
     loop {
         match reader.read_exact(&mut header) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(events),
             read => read?,
         }
-        let number =
-            |range: std::ops::Range<usize>| header[range].iter().rev().fold(0, |all, &byte| all << 8 | u64::from(byte));
-        let (input, length) = (InputId(number(5..13)), number(21..25));
+        let number = |range: Range<usize>| header[range].iter().rev().fold(0, |all, &byte| all << 8 | u64::from(byte));
+        let input = InputId(number(INPUT_FIELD));
+        let length = number(LENGTH_FIELD);
         bytes.clear();
         reader.by_ref().take(length).read_to_end(&mut bytes)?;
-        if u64::from(checksum(&header[4..], &bytes)) != number(0..4) {
+        if u64::from(checksum(&header[CHECKSUM_FIELD.end..], &bytes)) != number(CHECKSUM_FIELD) {
             return Ok(events);
         }
         offset += HEADER as u64 + length;
-        let event = match header[4] {
-            0 => Event::Opened(input, String::from_utf8_lossy(&bytes).into()),
-            1 => Event::Data(input, Chunk::File(file.clone(), offset - length..offset), None, Instant::now()),
-            2 => Event::CaughtUp(input),
-            kind => Event::Ended(input, if kind == 3 { Ending::Complete } else { Ending::Cut }),
+        let event = match header[KIND_FIELD] {
+            OPENED => Event::Opened(input, String::from_utf8_lossy(&bytes).into()),
+            DATA => Event::Data(input, Chunk::File(file.clone(), offset - length..offset), None, Instant::now()),
+            CAUGHT_UP => Event::CaughtUp(input),
+            ENDED => Event::Ended(input, Ending::Complete),
+            CUT_OFF => Event::Ended(input, Ending::Cut),
+            kind => return Err(io::Error::other(format!("it has an event of the unknown kind {kind}"))),
         };
-        events.push((event, number(13..21) as i64));
+        events.push((event, number(ARRIVED_FIELD) as i64));
     }
 }

@@ -27,7 +27,7 @@ pub use crate::connectors::file::source::rotation::{Checksum, FileFingerprint};
 pub use crate::connectors::sqlite::source::sqlite_name;
 pub use crate::formats::{Coding, Compression, START_BYTES};
 pub use chunk::{Chunk, Content, Cut};
-pub use log::{Backlog, Log};
+pub use log::{Backlog, Log, LogEnd};
 pub use messages::Framing;
 pub use position::{FilePosition, Position, RestoredInput, StreamStart};
 use serde::{Deserialize, Serialize};
@@ -38,12 +38,12 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::connectors::{SourceContext, TableScan};
 use crate::{Error, Result};
 
-/// One file or connection of a source.
+/// One file, partition or connection of a source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct InputId(pub u64);
 
 impl InputId {
-    /// Stands for all the files that a location had when it was first looked at.
+    /// Stands for all the files or partitions that a source had at its start. It has caught up once they are all known.
     pub const ALL: Self = Self(u64::MAX);
 }
 
@@ -54,7 +54,7 @@ pub enum Ending {
     Complete,
     /// It was cut off, so such a line may be half a row.
     Cut,
-    /// As if it were complete, but it is remembered, and may yet go on.
+    /// Its last line counts as whole, but its position is kept, and it may get more.
     ForNow,
 }
 
@@ -75,15 +75,15 @@ pub enum Event {
     Opened(InputId, Arc<str>),
     /// The input's next chunk, the position after it if the input is a partition, and when it was received.
     Data(InputId, Chunk, Option<Position>, Instant),
-    /// The start of an input whose rows so far are passed over, and the marks of those.
+    /// The file's rows so far are skipped. It has their first bytes, where a header may be, and their fingerprint.
     Skipped(InputId, Chunk, FileFingerprint),
-    /// The input is this file now, and may have more.
+    /// The input is a file, which has changed to this and may have more to read.
     Behind(InputId, Box<FileEntry>),
     /// The input is not text, and its file is known by this checksum.
     Checksummed(InputId, Checksum),
     /// The input cannot be read on. Others can, so it is for the reader to say whether that ends the work.
     Failed(InputId, Trouble, Error),
-    /// The input, which is no file, may have more that has not been sent yet.
+    /// The input is a partition, and may have more that has not been sent yet.
     Lagging(InputId),
     /// The input has nothing more for now.
     CaughtUp(InputId),
@@ -105,6 +105,7 @@ impl Event {
     }
 }
 
+/// Cuts a whole file of a binary format into chunks of rows.
 pub type Pieces = Arc<dyn Fn(&FileEntry) -> std::io::Result<Vec<Chunk>> + Send + Sync>;
 
 /// How a source is read.
@@ -114,12 +115,12 @@ pub struct Reading {
     pub follow: bool,
     /// Whether the files are looked at only once, even if they are then left open as followed ones are.
     pub is_once: bool,
-    /// Whether to skip what the files hold at the start.
+    /// Whether to skip what the inputs hold at the start.
     pub from_end: bool,
     pub cut: Cut,
     pub syntax: weir_decode::Syntax,
     pub coding: Coding,
-    /// For a format that is not text, cuts a whole file into chunks of rows.
+    /// `None` for a format of text.
     pub pieces: Option<Pieces>,
 }
 
@@ -159,8 +160,8 @@ impl Source {
     }
 
     /// The same events, each written to `log` first. See [`Log::record`].
-    pub fn logged(self, log: Arc<Log>, next: u64, inputs: (Vec<InputId>, u64), reading: Reading) -> Self {
-        Self::spawn(reading, |outlet| log.record(self, next, inputs, outlet))
+    pub fn logged(self, log: Arc<Log>, end: LogEnd, reading: Reading) -> Self {
+        Self::spawn(reading, |outlet| log.record(self, end, outlet))
     }
 
     pub fn spawn<F>(reading: Reading, run: impl FnOnce(Outlet) -> F) -> Self
@@ -200,6 +201,7 @@ impl Source {
 #[derive(Clone)]
 pub struct Outlet {
     pub sender: mpsc::Sender<Result<Event>>,
+    /// The number for the next new input.
     pub inputs: Arc<AtomicU64>,
     pub reading: Reading,
 }

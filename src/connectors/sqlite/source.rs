@@ -65,16 +65,23 @@ fn declared_type(declared: &str, zone: &Arc<str>) -> Option<DataType> {
         let (precision, scale): (u8, u8) = precision.parse().ok().zip(scale.parse().ok())?;
         ((1..=38).contains(&precision) && scale <= precision).then_some(DataType::Decimal128(precision, scale as i8))
     };
-    Some(match () {
-        () if let Some(decimal) = digits() => decimal,
-        () if has(&["INT"]) => DataType::Int64,
-        () if has(&["REAL", "FLOA", "DOUB"]) => DataType::Float64,
-        () if has(&["BOOL"]) => DataType::Boolean,
-        () if has(&["TIMESTAMP", "DATETIME"]) => timestamp(zone),
-        () if has(&["DATE"]) => DataType::Date32,
-        () if has(&["CHAR", "CLOB", "TEXT"]) => DataType::Utf8View,
-        () => return None,
-    })
+    if let Some(decimal) = digits() {
+        Some(decimal)
+    } else if has(&["INT"]) {
+        Some(DataType::Int64)
+    } else if has(&["REAL", "FLOA", "DOUB"]) {
+        Some(DataType::Float64)
+    } else if has(&["BOOL"]) {
+        Some(DataType::Boolean)
+    } else if has(&["TIMESTAMP", "DATETIME"]) {
+        Some(timestamp(zone))
+    } else if has(&["DATE"]) {
+        Some(DataType::Date32)
+    } else if has(&["CHAR", "CLOB", "TEXT"]) {
+        Some(DataType::Utf8View)
+    } else {
+        None
+    }
 }
 
 /// The type that holds every value that `column` has now.
@@ -91,13 +98,14 @@ fn stored_type(database: &Connection, table: &str, column: &str, declared: &str)
     let (kinds, has_large_integer): (String, bool) = database.query_row(&survey, [], |row| row.try_into())?;
     let has = |kind: &str| kinds.contains(kind);
     let has_only_numbers = (has("integer") || has("real")) && !has("text") && !has("blob");
-    Ok(match () {
-        () if !is_numeric && !has_only_numbers && (is_blob || has("blob")) => DataType::Binary,
-        () if !is_numeric && !has_only_numbers => DataType::Utf8View,
-        () if has_large_integer && has("real") => DataType::Decimal128(38, 18),
-        () if has_large_integer || (!is_numeric && !has("real")) => DataType::Int64,
-        () => DataType::Float64,
-    })
+    if !is_numeric && !has_only_numbers {
+        return Ok(if is_blob || has("blob") { DataType::Binary } else { DataType::Utf8View });
+    }
+    if has_large_integer && has("real") {
+        return Ok(DataType::Decimal128(38, 18));
+    }
+    let is_integer = has_large_integer || (!is_numeric && !has("real"));
+    Ok(if is_integer { DataType::Int64 } else { DataType::Float64 })
 }
 
 /// A time as SQLite's date functions take it, spelled so that weir reads the same instant: text with no zone is in UTC,
@@ -178,7 +186,8 @@ fn scan(
     let mut statement = database.prepare(&format!("SELECT {list}0 FROM {}", sqlite_name(table)))?;
     let mut rows = statement.query([])?;
     loop {
-        let (mut builders, mut count): (Vec<_>, _) = (columns.iter().map(|_| BinaryBuilder::new()).collect(), 0);
+        let mut builders: Vec<_> = columns.iter().map(|_| BinaryBuilder::new()).collect();
+        let mut count = 0;
         while count < BATCH_ROWS
             && let Some(row) = rows.next()?
         {

@@ -127,7 +127,9 @@ impl<W: Work> Intake<W> {
         if self.is_quiet {
             self.unsaid.append(&mut read.notices);
         }
-        read.notices.iter().for_each(|notice| tracing::info!("{notice}"));
+        for notice in &read.notices {
+            tracing::info!("{notice}");
+        }
         let input = input_of(&mut self.inputs, id)?;
         if let Some(layout) = &read.layout {
             self.last_layout = layout.clone();

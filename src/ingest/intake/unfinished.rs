@@ -55,7 +55,9 @@ impl Unfinished {
                 return overdue;
             }
             self.timer = None;
-            self.ticks.values_mut().for_each(|ticks| *ticks += 1);
+            for ticks in self.ticks.values_mut() {
+                *ticks += 1;
+            }
             overdue.extend(self.ticks.extract_if(|_, ticks| *ticks >= MAX_HELD_TICKS).map(|(input, _)| input));
         }
         self.timer = None;

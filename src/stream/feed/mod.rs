@@ -154,13 +154,18 @@ impl Feed {
             has_warned_of_drift: false,
             table,
         };
-        was.map(|stream| feed.restore(stream, backlog)).transpose().map(|_| feed)
+        if let Some(stream) = was {
+            feed.restore(stream, backlog)?;
+        }
+        Ok(feed)
     }
 
     fn restore(&mut self, stream: StreamRecord, backlog: source::Backlog) -> Result<()> {
         let known: Vec<_> = stream.inputs.into_iter().filter_map(|(id, input)| Some((id, input?))).collect();
         self.inputs.extend(known.iter().map(|(id, _)| *id));
-        (self.next_input, self.has_caught_up, self.is_durable) = (stream.next_input, stream.has_caught_up, true);
+        self.next_input = stream.next_input;
+        self.has_caught_up = stream.has_caught_up;
+        self.is_durable = true;
         let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
         let has_senders = input_kind(&self.table.options.location) == InputKind::Senders;
         if let Some(clock) = self.clock_mut() {
@@ -179,19 +184,20 @@ impl Feed {
 
     /// Takes what a cluster made of the files that it starts after.
     pub fn adopt(&mut self, outputs: Vec<Vec<RecordBatch>>) {
-        (self.outputs, self.changed) = (outputs, self.inputs.clone());
+        self.outputs = outputs;
+        self.changed = self.inputs.clone();
         if let Some(clock) = self.clock_mut() {
             clock.advance();
         }
     }
 
-    /// Where it stands: with every input if that is to be `whole`, else with those that changed.
+    /// What a checkpoint stores of the stream: every input if it is to be `whole`, and else those that changed.
     pub fn record(&mut self, whole: bool) -> StreamRecord {
         let changed = std::mem::take(&mut self.changed);
         let arrived = self.intake.arrival_watermark();
         let clock = self.clock();
         let input = |&id: &InputId| {
-            let state = self.intake.input(id).filter(|_| self.inputs.contains(&id));
+            let state = if self.inputs.contains(&id) { self.intake.input(id) } else { None };
             (id, state.map(|state| InputRecord { state, clock: clock.and_then(|clock| clock.input(&id)) }))
         };
         let inputs = if whole { &self.inputs } else { &changed }.iter().map(input).collect();
@@ -206,7 +212,7 @@ impl Feed {
         }
     }
 
-    /// Its clock, if a branch relies on that.
+    /// The tracker of the stream's watermark, if a branch relies on that.
     pub fn clock(&self) -> Option<&WatermarkTracker<InputId>> {
         self.event_time.as_ref().map(|time| &time.clock)
     }
@@ -215,7 +221,7 @@ impl Feed {
         self.event_time.as_mut().map(|time| &mut time.clock)
     }
 
-    /// How far its event time has come, if a branch relies on that.
+    /// The stream's watermark, if a branch relies on that.
     pub fn progress(&self) -> Option<i64> {
         self.clock().map(WatermarkTracker::watermark)
     }
@@ -268,16 +274,20 @@ impl Feed {
         Ok(None)
     }
 
+    /// Keeps track of the inputs that the next checkpoint must store.
     fn note(&mut self, item: &FeedItem) {
         let input = match item {
             Item::Rows(rows) => rows.input,
             Item::Opened(input) | Item::Behind(input) | Item::CaughtUp(input) | Item::Ended(input) => *input,
         };
-        match item {
-            _ if input == InputId::ALL => return self.has_caught_up = true,
-            Item::Opened(_) => drop(self.inputs.insert(input)),
-            Item::Ended(_) => drop(self.inputs.remove(&input)),
-            _ => {}
+        if input == InputId::ALL {
+            self.has_caught_up = true;
+            return;
+        }
+        if matches!(item, Item::Opened(_)) {
+            self.inputs.insert(input);
+        } else if matches!(item, Item::Ended(_)) {
+            self.inputs.remove(&input);
         }
         self.changed.insert(input);
         self.next_input = self.next_input.max(input.0 + 1);
@@ -394,7 +404,7 @@ fn resume(
     Ok((location.resume(start, reading), Vec::new()))
 }
 
-/// The same for a source that cannot replay. It starts anew, after the events in its write-ahead log.
+/// Starts anew a source that cannot replay. Also gives the events in its write-ahead log, which come first.
 fn resume_from_log(
     table: &Table,
     stream: &StreamRecord,
@@ -415,5 +425,6 @@ fn resume_from_log(
     }
     let source = shared.inputs.open(&table.options, reading.clone())?;
     let next_event = stream.events + backlog.len() as u64;
-    Ok((source.logged(log, next_event, (open.into_iter().collect(), first_input), reading), backlog))
+    let end = source::LogEnd { next_event, open_inputs: open, next_input: first_input };
+    Ok((source.logged(log, end, reading), backlog))
 }

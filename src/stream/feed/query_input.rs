@@ -105,7 +105,10 @@ impl ColumnSubset {
     pub fn decode_again(&self, chunk: &Chunk) -> Result<Option<Selection>> {
         let is_of_others = |column: Option<usize>| column.is_none_or(|column| !self.stored_places.contains(&column));
         let may_differ = self.has_own_types || chunk.bad_values.iter().any(|bad| is_of_others(bad.column));
-        let (Some(reader), true) = (&self.reader, may_differ) else { return Ok(None) };
+        let Some(reader) = &self.reader else { return Ok(None) };
+        if !may_differ {
+            return Ok(None);
+        }
         let narrowed = |layout: &Arc<Layout>| {
             let cells = self.stored_places.iter().map(|&place| layout.cells[place]).collect();
             let column_locales = self.stored_places.iter().map(|&place| layout.column_locales[place]).collect();

@@ -19,13 +19,16 @@ use crate::{Error, Result};
 /// How many bytes before a chunk's end are searched for the end of a record.
 const CUT_WINDOW: usize = 4 << 10;
 
+/// Long lines stretch a chunk to at most this many times its usual size.
+const MAX_STRETCH: usize = 16;
+
 pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
     // All are announced first, so that an unread file holds event time back.
     let mut inputs = Vec::with_capacity(files.len());
     for entry in &files {
         inputs.push(outlet.open(&entry.name).await?);
     }
-    for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &outlet.reading, true)) {
+    for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &outlet.reading)) {
         if !entry.is_regular {
             // A pipe has nothing until its writer sends it.
             outlet.send(Event::CaughtUp(input)).await?;
@@ -78,20 +81,14 @@ async fn fail(entry: &FileEntry, error: Error, input: InputId, outlet: &Outlet) 
     outlet.send(Event::Failed(input, Trouble::Damaged, error)).await
 }
 
-/// For each of `files`, its download if it has one and that `is_wanted`. They begin some files ahead.
-pub fn downloads<'a>(
-    files: &'a [FileEntry],
-    reading: &'a Reading,
-    is_wanted: bool,
-) -> impl Iterator<Item = Option<Download>> + 'a {
-    let (mut later, mut begun) = (files.iter(), VecDeque::new());
+/// For each of `files`, its download if it is an object. Downloads begin some files before their turn.
+pub fn downloads<'a>(files: &'a [FileEntry], reading: &'a Reading) -> impl Iterator<Item = Option<Download>> + 'a {
+    let mut later = files.iter();
+    let mut begun = VecDeque::new();
     std::iter::from_fn(move || {
-        begun.extend(
-            later
-                .by_ref()
-                .take(objects::AHEAD - begun.len())
-                .map(|it| is_wanted.then(|| objects::begin(it, reading))?),
-        );
+        for entry in later.by_ref().take(objects::AHEAD - begun.len()) {
+            begun.push_back(objects::begin(entry, reading));
+        }
         begun.pop_front()
     })
 }
@@ -118,8 +115,11 @@ pub fn explain_cut(error: io::Error) -> io::Error {
 /// While it is followed, a file that breaks off is still being written: the rest comes later.
 pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: InputId, outlet: &Outlet) -> Result<u64> {
     let mut file = file.try_clone().map_err(|error| entry.unreadable(error))?;
-    let (name, reading, is_regular) = (entry.name.clone(), outlet.reading.clone(), entry.is_regular);
-    let (may_grow, own) = (reading.follow && is_regular, entry.clone());
+    let name = entry.name.clone();
+    let reading = outlet.reading.clone();
+    let is_regular = entry.is_regular;
+    let may_grow = reading.follow && is_regular;
+    let own = entry.clone();
     let added = Arc::new(AtomicU64::new(0));
     let counter = added.clone();
     let work = move |pass_on: &dyn Fn(Chunk) -> io::Result<()>| {
@@ -136,7 +136,9 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
                 pieces => after(pieces?, sent).try_for_each(send),
             };
         }
-        is_regular.then(|| file.rewind()).transpose()?;
+        if is_regular {
+            file.rewind()?;
+        }
         let is_compressed = Compression::of(&name) != Compression::None;
         let rest = reading.coding.open(file, &name).and_then(|mut text| {
             io::copy(&mut text.by_ref().take(sent), &mut io::sink())?;
@@ -149,10 +151,10 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
                 }
                 Ok(())
             }
-            rest => rest
-                .map_err(explain_cut)?
-                .filter(|_| is_compressed || !may_grow || reading.is_once)
-                .map_or(Ok(()), send),
+            // The last line of a plain file that is still being written may be half a row.
+            Ok(Some(last_line)) if is_compressed || !may_grow || reading.is_once => send(last_line),
+            Ok(_) => Ok(()),
+            Err(error) => Err(explain_cut(error)),
         }
     };
     if let Err(error) = chunk::pump(work, &entry.name, input, outlet).await {
@@ -163,7 +165,8 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
 
 /// Where, by the look of it, the last record before `end` ends.
 pub fn record_end_before(file: &File, end: u64, cut: &Cut) -> io::Result<Option<u64>> {
-    let (mut window, from) = ([0; CUT_WINDOW], end.saturating_sub(CUT_WINDOW as u64));
+    let mut window = [0; CUT_WINDOW];
+    let from = end.saturating_sub(CUT_WINDOW as u64);
     let window = &mut window[..(end - from) as usize];
     file.read_exact_at(window, from).map(|()| cut(window).map(|at| from + at as u64))
 }
@@ -178,8 +181,7 @@ pub async fn send_range(
 ) -> Result<()> {
     while !range.is_empty() {
         let mut end = range.start;
-        // Long lines stretch a chunk, up to a point.
-        for _ in 0..16 {
+        for _ in 0..MAX_STRETCH {
             end = range.end.min(end + CHUNK_BYTES as u64);
             if end == range.end {
                 break;

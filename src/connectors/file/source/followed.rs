@@ -12,6 +12,7 @@ use crate::connectors::file::entry::Identity;
 use crate::connectors::source::Compression;
 use crate::connectors::source::{FileEntry, Reading};
 
+/// Matches each listing of a location with the files that are being read.
 pub struct Followed {
     pub files: HashMap<Identity, Tailed>,
     pub reading: Reading,
@@ -46,7 +47,8 @@ impl Followed {
     /// Brings the files up to date with what the location has `listed`, and gives the new ones, rotations first.
     pub fn look(&mut self, listed: Vec<FileEntry>) -> Vec<Newcomer> {
         let mut neighbours = Neighbours::new(&listed, std::mem::take(&mut self.archives));
-        let (mut before, mut unknown) = (HashMap::new(), Vec::new());
+        let mut before = HashMap::new();
+        let mut unknown = Vec::new();
         let unlisted: Vec<_> =
             self.files.keys().filter(|identity| !neighbours.listed.contains(identity)).copied().collect();
         for identity in unlisted {
@@ -98,7 +100,7 @@ impl Followed {
                     self.locate(identity, neighbours, before);
                 }
             } else if file.is_slight() && file.unlisted_since.is_none() {
-                // It fits its marks even if it has been copied and truncated.
+                // It fits its fingerprint even if it has been copied and truncated.
                 neighbours.find_archive(file, &self.reading);
             }
         }
@@ -118,23 +120,29 @@ impl Followed {
         }
         let mut file = self.files.remove(&entry.identity)?;
         file.was_cut_short = file.has_unread_bytes();
-        (file.is_rewritten, file.is_lost, file.stale, file.file) = (true, true, false, None);
-        (file.entry.identity, file.unlisted_since) = (Identity::of_lost(file.input), Some(Instant::now()));
+        file.is_rewritten = true;
+        file.is_lost = true;
+        file.stale = false;
+        file.file = None;
+        file.entry.identity = Identity::of_lost(file.input);
+        file.unlisted_since = Some(Instant::now());
         before.insert(file.entry.identity, stood);
         self.files.insert(file.entry.identity, file);
         Some(entry)
     }
 
-    /// The unlisted files that a rotation may have made since the last look, oldest first. Of these, one that
-    /// is only of interest as the copy of a lost file comes as spent.
+    /// The unlisted files that a rotation may have made since the last look, oldest first. A file that matters only
+    /// because a lost file may go on in it is marked as [spent](Newcomer::is_spent).
     fn rotations(&self, before: &HashMap<Identity, Before>, neighbours: &mut Neighbours) -> Vec<Newcomer> {
+        if before.is_empty() {
+            return Vec::new();
+        }
         let in_place = self.files.values().filter(|file| file.unlisted_since.is_none() && !file.is_lost);
-        let in_place: HashSet<&str> =
-            in_place.take_while(|_| !before.is_empty()).map(|file| &*file.entry.name).collect();
+        let in_place: HashSet<&str> = in_place.map(|file| &*file.entry.name).collect();
         let mut found = HashMap::<Identity, Newcomer>::new();
         for (file, stood) in before.iter().filter_map(|(identity, stood)| Some((self.files.get(identity)?, stood))) {
             let original = original_name(&stood.name);
-            // A file that held no more than a header fits its marks even after it has been truncated.
+            // A file that held no more than a header fits its fingerprint even after it has been truncated.
             let may_have_rotated = !in_place.contains(original) || file.is_slight() && *file.entry.name == *original;
             if !may_have_rotated && !file.is_lost {
                 continue;
@@ -159,17 +167,23 @@ impl Followed {
 
     /// Lets each lost file go on in its copy, and leaves out the copies of files that are still in use.
     fn without_copies(&mut self, mut newcomers: Vec<Newcomer>, before: &HashMap<Identity, Before>) -> Vec<Newcomer> {
-        let (mut by_name, mut lost) = (HashMap::<&str, Vec<Identity>>::new(), Vec::new());
-        let names: Vec<_> = self
-            .files
-            .values()
-            .take_while(|_| !newcomers.is_empty())
-            .map(|it| (it.entry.identity, it.entry.name.clone(), it.is_lost))
-            .collect();
+        if newcomers.is_empty() {
+            return newcomers;
+        }
+        let mut by_name = HashMap::<&str, Vec<Identity>>::new();
+        let mut lost = Vec::new();
+        let names: Vec<_> =
+            self.files.values().map(|file| (file.entry.identity, file.entry.name.clone(), file.is_lost)).collect();
         for (identity, name, is_lost) in &names {
-            let earlier = before.get(identity).map(|stood| &*stood.name).filter(|earlier| *earlier != &**name);
-            earlier.into_iter().chain([&**name]).for_each(|name| by_name.entry(name).or_default().push(*identity));
-            lost.extend(is_lost.then_some(*identity));
+            if let Some(stood) = before.get(identity)
+                && stood.name != *name
+            {
+                by_name.entry(&*stood.name).or_default().push(*identity);
+            }
+            by_name.entry(&**name).or_default().push(*identity);
+            if *is_lost {
+                lost.push(*identity);
+            }
         }
         let fresh: HashMap<Arc<str>, FileEntry> =
             newcomers.iter().map(|new| (new.entry.name.clone(), new.entry.clone())).collect();
@@ -178,6 +192,7 @@ impl Followed {
         newcomers
     }
 
+    /// Whether `new` becomes an input of its own. It does not if it is a copy, or if a lost file goes on in it.
     fn is_to_be_taken_on(&mut self, new: &mut Newcomer, known: &Known) -> bool {
         let entry = new.entry.clone();
         let mut names: Vec<String> = earlier_names(&entry.name).collect();
@@ -194,8 +209,10 @@ impl Followed {
         let named = names.iter().filter_map(|name| known.by_name.get(name.as_str())).flatten();
         let replaced = known.by_name.get(&*entry.name).into_iter().flatten();
         let replaced = replaced.filter(|identity| self.files.get(identity).is_some_and(Tailed::may_be_replaced));
-        let lost = known.lost.iter().take_while(|_| is_compressed || !new.is_listed);
-        let mut originals: Vec<_> = named.chain(replaced).chain(lost).copied().collect();
+        let mut originals: Vec<_> = named.chain(replaced).copied().collect();
+        if is_compressed || !new.is_listed {
+            originals.extend(&known.lost);
+        }
         originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
         match originals.into_iter().find_map(|identity| self.settle_by(identity, new)) {
             Some(is_taken_on) => is_taken_on,
@@ -206,13 +223,15 @@ impl Followed {
         }
     }
 
-    /// Whether to take `new` on, if it is or may be a copy of the file with this `identity`.
+    /// Whether `new` becomes an input of its own. `None` if it is surely no copy of the file with this `identity`.
     fn settle_by(&mut self, identity: Identity, new: &mut Newcomer) -> Option<bool> {
         let file = self.files.get_mut(&identity)?;
         if !file.is_lost {
-            return file
-                .is_copied_by(&new.entry, &self.reading)
-                .map_or(Some(false), |is| is.then(|| new.settle_as_copy(self.reading.is_once)));
+            return match file.is_copied_by(&new.entry, &self.reading) {
+                Some(true) => Some(new.settle_as_copy(self.reading.is_once)),
+                Some(false) => None,
+                None => Some(false),
+            };
         }
         match file.goes_on_in(&new.entry, &self.reading) {
             Some(true) => self.move_file(identity, new.entry.clone(), new.is_listed),
@@ -236,13 +255,14 @@ impl Followed {
 }
 
 impl Newcomer {
-    /// Whether to take a copy on, as spent. One that may still grow, or take its original's place, is left for later.
+    /// Marks it as a copy whose rows have been read, and says whether to track it as such from now on. A copy that may
+    /// still grow, or take its original's place, is judged again at the next look.
     fn settle_as_copy(&mut self, is_last_look: bool) -> bool {
         self.is_spent = true;
-        let is_settled = Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet();
-        if (is_settled || is_last_look) && self.is_listed {
+        let is_final = Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet();
+        if (is_final || is_last_look) && self.is_listed {
             tracing::info!("{} is left unread, since by its name and its rows it is a copy", self.entry.name);
         }
-        is_settled
+        is_final
     }
 }

@@ -26,7 +26,7 @@ pub struct Checksum {
 }
 
 impl Checksum {
-    /// Of the first `size` bytes of `file`, as far as a checksum goes.
+    /// The checksum of the first `size` bytes of `file`, or of [`MAX_CHECKSUM_BYTES`] if those are fewer.
     pub fn of_file(file: &File, size: u64) -> io::Result<Self> {
         Self::of(FileStart { file, offset: 0 }, size.min(MAX_CHECKSUM_BYTES))
     }
@@ -93,8 +93,8 @@ impl FileFingerprint {
         let length = range.end - range.start;
         let count = length.min(MARK_BYTES as u64);
         let read = |start| {
-            let mut mark = vec![0; count as usize];
-            file.read_exact_at(&mut mark, start).map(|()| Blob(mark))
+            let mut bytes = vec![0; count as usize];
+            file.read_exact_at(&mut bytes, start).map(|()| Blob(bytes))
         };
         Ok(Self { length, first: read(range.start)?, last: read(range.end - count)?, checksum: Checksum::default() })
     }
@@ -128,7 +128,7 @@ impl FileFingerprint {
         Ok(())
     }
 
-    /// Takes in the marks of the bytes that follow.
+    /// Takes in the fingerprint of the bytes that follow.
     pub fn extend(&mut self, next: Self) {
         if self.is_checksum_growing() && next.checksum.length > 0 {
             self.checksum.extend(next.checksum);
@@ -139,12 +139,12 @@ impl FileFingerprint {
         self.last.0.drain(..self.last.0.len().saturating_sub(MARK_BYTES));
     }
 
-    /// Whether `file` has the ends of the bytes that were marked.
+    /// Whether `file` has the same first and last bytes within this length.
     pub fn fit(&self, file: &File) -> bool {
         Self::of(file, self.length).is_ok_and(|marks| marks.first == self.first && marks.last == self.last)
     }
 
-    /// Whether the text of a file that is not plain starts with them. `None` if it breaks off before that shows.
+    /// Whether the decoded text of `entry` starts with the fingerprinted bytes. `None` if it breaks off too early to tell.
     pub fn fit_text(&self, entry: &FileEntry, coding: Coding) -> Option<bool> {
         match self.are_start_of(entry, coding) {
             _ if entry.size == 0 => None,
@@ -154,11 +154,12 @@ impl FileFingerprint {
     }
 
     pub fn are_start_of(&self, entry: &FileEntry, coding: Coding) -> io::Result<bool> {
-        let holds = |start: u64, Blob(mark): &Blob| {
-            let (mut text, mut found) = (entry.text(coding)?, Vec::new());
+        let holds = |start: u64, Blob(expected): &Blob| {
+            let mut text = entry.text(coding)?;
+            let mut found = Vec::new();
             io::copy(&mut text.by_ref().take(start), &mut io::sink())?;
-            text.take(mark.len() as u64).read_to_end(&mut found)?;
-            io::Result::Ok(found == *mark)
+            text.take(expected.len() as u64).read_to_end(&mut found)?;
+            io::Result::Ok(found == *expected)
         };
         let last_start = self.length - self.last.0.len() as u64;
         Ok(holds(0, &self.first)? && holds(last_start, &self.last)? && self.checksum.matches(entry.text(coding)?)?)

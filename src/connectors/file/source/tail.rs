@@ -38,10 +38,14 @@ pub async fn follow(pattern: String, known: Vec<(InputId, FilePosition)>, once: 
         reading: outlet.reading.clone(),
         archives: Default::default(),
     };
-    let (changed, mut watcher, mut first_look) = (Arc::new(Notify::new()), None, true);
+    let changed = Arc::new(Notify::new());
+    let mut watcher = None;
+    let mut first_look = true;
     let mut looks = 0;
     loop {
-        watcher = watcher.or_else(|| (!once).then(|| watch(&pattern, changed.clone()))?);
+        if watcher.is_none() && !once {
+            watcher = watch(&pattern, changed.clone());
+        }
         let started = Instant::now();
         let mut listed = if first_look { list_present(&pattern)? } else { list_patiently(&pattern, once).await? };
         listed.retain(|entry| !is_replaceable_part(&entry.path));
@@ -130,7 +134,9 @@ async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
     due.sort_by_key(|file| file.input);
     // All are announced first, so that an unread file holds event time back.
     for file in &mut due {
-        if let Some(Ok(metadata)) = file.file.as_ref().filter(|_| file.is_lost).map(|file| file.metadata()) {
+        if file.is_lost
+            && let Some(Ok(metadata)) = file.file.as_ref().map(|file| file.metadata())
+        {
             file.update(file.entry.refreshed(&metadata));
         }
         if (file.stale && !file.is_unavailable) || file.is_rewritten {
@@ -141,10 +147,15 @@ async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
         let was_open = file.file.is_some();
         file.read(outlet).await?;
         if !file.stale {
-            (file.unlisted_since, file.is_settled) = (file.unlisted_since.map(|_| Instant::now()), false);
+            if file.unlisted_since.is_some() {
+                file.unlisted_since = Some(Instant::now());
+            }
+            file.is_settled = false;
         }
         if !was_open {
-            file.file.take_if(|_| open >= OPEN_FILES);
+            if open >= OPEN_FILES {
+                file.file = None;
+            }
             open += usize::from(file.file.is_some());
         }
     }
@@ -156,8 +167,8 @@ async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
 async fn end_the_unlisted(followed: &mut Followed, once: bool, is_empty: bool, outlet: &Outlet) -> Result<()> {
     let mut over = Vec::new();
     for file in followed.files.values_mut() {
-        let patience = if file.is_rewritten { AFTER_REWRITE } else { AFTER_RENAME };
-        let is_quiet = |since: Instant| since.elapsed() >= patience || once && (file.is_lost || file.entry.is_quiet());
+        let grace = if file.is_rewritten { AFTER_REWRITE } else { AFTER_RENAME };
+        let is_quiet = |since: Instant| since.elapsed() >= grace || once && (file.is_lost || file.entry.is_quiet());
         if file.is_awaited || !file.unlisted_since.is_some_and(is_quiet) {
             continue;
         }
@@ -200,11 +211,13 @@ fn watch(pattern: &str, changed: Arc<Notify>) -> Option<impl Watcher + use<>> {
     })
     .ok()?;
     let fixed = Path::new(".").join(fixed_part(pattern));
-    match fixed.is_dir() {
-        true if Path::new(pattern).is_dir() => watcher.watch(&fixed, RecursiveMode::Recursive).ok()?,
-        true => watcher.watch(&fixed, RecursiveMode::NonRecursive).ok()?,
-        false if fixed.exists() => watcher.watch(fixed.parent()?, RecursiveMode::NonRecursive).ok()?,
-        false => return None,
+    if fixed.is_dir() {
+        let mode = if Path::new(pattern).is_dir() { RecursiveMode::Recursive } else { RecursiveMode::NonRecursive };
+        watcher.watch(&fixed, mode).ok()?;
+    } else if fixed.exists() {
+        watcher.watch(fixed.parent()?, RecursiveMode::NonRecursive).ok()?;
+    } else {
+        return None;
     }
     Some(watcher)
 }

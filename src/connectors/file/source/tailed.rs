@@ -28,17 +28,17 @@ pub struct Tailed {
     /// How many bytes it has given.
     pub sent: u64,
     marks: FileFingerprint,
-    /// Whether the marks are of the text that it gave, which for a file that is not plain are not its bytes.
+    /// Whether the fingerprint is of the decoded text. For a compressed or recoded file that differs from its bytes.
     marks_are_of_text: bool,
     /// Whether what it holds at first is to be skipped.
     pub skips: bool,
     /// Whether the file may have changed since it was last read.
     pub stale: bool,
-    /// Whether it is stale only by its name.
+    /// Whether the file was renamed, and has not changed otherwise.
     is_only_renamed: bool,
     /// Since when it has been both missing from the listing and unchanged.
     pub unlisted_since: Option<Instant>,
-    /// Whether it is not in its directory either.
+    /// Whether the file is missing from its directory too, and not only from the listing.
     pub is_lost: bool,
     /// Whether it was lost by other bytes taking the place of those that were read.
     pub is_rewritten: bool,
@@ -52,7 +52,7 @@ pub struct Tailed {
     pub is_unavailable: bool,
     /// Whether a file that is still being written may prove to be its copy.
     pub is_awaited: bool,
-    /// Whether its last line has been taken for whole.
+    /// Whether the input has been ended for now, so that its last line counts as whole.
     pub is_settled: bool,
     /// A copy of it, which takes its place when it goes.
     pub copy: Option<Identity>,
@@ -108,13 +108,13 @@ impl Tailed {
         self.entry = entry;
     }
 
-    /// Whether it has given too little to be known by: a header, perhaps.
+    /// Whether too little has been read to tell the file from others, which may have the same header.
     pub fn is_slight(&self) -> bool {
         self.sent <= 2 * MARK_BYTES as u64
     }
 
-    /// Whether a file with its name and its bytes would be this one, put back in one step. One that has
-    /// been away for a while has no time of change.
+    /// Whether the file may just have been replaced atomically, so that a file with its name and its bytes is the same
+    /// input. A file that has been missing for a while has no modification time, and does not count.
     pub fn may_be_replaced(&self) -> bool {
         let is_deleted = |file: &Arc<File>| file.metadata().is_ok_and(|metadata| metadata.nlink() == 0);
         self.is_lost && self.entry.modified.is_some() && self.file.as_ref().is_none_or(is_deleted)
@@ -124,13 +124,14 @@ impl Tailed {
     pub fn is_start_of(&self, entry: &FileEntry, reading: &Reading) -> Option<bool> {
         let file = entry.open().ok()??;
         let is_recoded = Compression::of(&entry.name) != Compression::of(&self.entry.name);
-        match self.marks_are_of_text || is_recoded {
-            true if reading.pieces.is_some() => {
-                Some(self.sent == 0 || (entry.size == self.entry.size && self.marks.checksum.fits(&file)))
-            }
-            true if self.sent > 0 && !entry.is_plain(&file, reading) => self.marks.fit_text(entry, reading.coding),
-            _ => Some(self.marks.fit(&file) && (self.is_appended_to(entry) || self.marks.checksum.fits(&file))),
+        let compares_text = self.marks_are_of_text || is_recoded;
+        if compares_text && reading.pieces.is_some() {
+            return Some(self.sent == 0 || (entry.size == self.entry.size && self.marks.checksum.fits(&file)));
         }
+        if compares_text && self.sent > 0 && !entry.is_plain(&file, reading) {
+            return self.marks.fit_text(entry, reading.coding);
+        }
+        Some(self.marks.fit(&file) && (self.is_appended_to(entry) || self.marks.checksum.fits(&file)))
     }
 
     /// Whether `entry` is this file, grown while it was followed, and too large to read again at each append.
@@ -154,9 +155,18 @@ impl Tailed {
         let is_compressed = Compression::of(&entry.name) != Compression::None;
         let is_copy =
             is_compressed && !self.is_slight() && self.copy == Some(entry.identity) || entry.is_start_of(&self.entry);
-        self.copy = is_copy.then_some(entry.identity).or(self.copy.filter(|&copy| copy != entry.identity));
-        let has_shrunk = || self.entry.path.metadata().is_ok_and(|now| now.len() < self.entry.size);
-        (is_copy || !has_shrunk() && self.is_start_of(&self.entry, reading) == Some(true)).then_some(is_copy)
+        if is_copy {
+            self.copy = Some(entry.identity);
+            return Some(true);
+        }
+        if self.copy == Some(entry.identity) {
+            self.copy = None;
+        }
+        let has_shrunk = self.entry.path.metadata().is_ok_and(|now| now.len() < self.entry.size);
+        if has_shrunk || self.is_start_of(&self.entry, reading) != Some(true) {
+            return None;
+        }
+        Some(false)
     }
 
     /// Sends what is new. If the file is renamed or cut short meanwhile, it stays stale, and the next look tells.
@@ -238,7 +248,7 @@ impl Tailed {
         Ok(true)
     }
 
-    /// The same for a file that is compressed, in another encoding, or not text.
+    /// Sends what is new in a file that is compressed, in another encoding, or not text. Says whether it could.
     async fn read_decoded(&mut self, file: &File, outlet: &Outlet) -> Result<bool> {
         let size = self.entry.size;
         let (Ok(mut marks), Ok(checksum)) = (FileFingerprint::of(file, size), Checksum::of_file(file, size)) else {
@@ -255,7 +265,7 @@ impl Tailed {
         Ok(true)
     }
 
-    /// The start of the file, where a header may be, and the marks of its whole lines.
+    /// The start of the file, where a header may be, and the fingerprint of its whole lines.
     fn skip(&self, file: &Arc<File>) -> io::Result<(Chunk, FileFingerprint)> {
         let size = self.entry.size;
         let window_start = size.saturating_sub(SKIP_WINDOW);

@@ -287,7 +287,9 @@ impl Topic {
                 match report.ends {
                     Ok(ends) if ends.len() > self.partitions.len() => return Ok(Outcome::Reconnect),
                     Ok(ends) => {
-                        self.partitions.values_mut().zip(ends).for_each(|(partition, end)| partition.latest_end = end);
+                        for (partition, end) in self.partitions.values_mut().zip(ends) {
+                            partition.latest_end = end;
+                        }
                         self.reported_at = report.asked_at;
                         self.skip_markers(brokers)?;
                     }
@@ -382,10 +384,12 @@ impl Topic {
     }
 
     fn announce_lag(&mut self) -> Result<()> {
-        match self.outlet.reading.follow {
-            true if self.is_report_stale() => self.announce(|_| true),
-            true => self.announce(Partition::has_backlog),
-            false => self.announce(|partition| !partition.is_done),
+        if !self.outlet.reading.follow {
+            self.announce(|partition| !partition.is_done)
+        } else if self.is_report_stale() {
+            self.announce(|_| true)
+        } else {
+            self.announce(Partition::has_backlog)
         }
     }
 

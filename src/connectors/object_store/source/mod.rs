@@ -144,14 +144,18 @@ fn foresee(store: &Store, key: &str, objects: &mut BTreeMap<String, Object>) -> 
 
 /// The start of an object's download, unless only parts of it will be needed.
 pub fn begin(entry: &FileEntry, reading: &Reading) -> Option<Download> {
-    entry.object.clone().filter(|_| reading.pieces.is_none()).map(Download::start)
+    if reading.pieces.is_some() {
+        return None;
+    }
+    entry.object.clone().map(Download::start)
 }
 
 /// Gives `send` the chunks of an object, less the `sent` bytes that it gave before. Text among those goes to `passed`.
 fn chunks(
     entry: &FileEntry,
     download: Option<Download>,
-    (sent, passed): (u64, &mut dyn io::Write),
+    sent: u64,
+    passed: &mut dyn io::Write,
     reading: &Reading,
     send: &dyn Fn(Chunk) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -171,7 +175,6 @@ fn chunks(
 pub async fn read(entry: &FileEntry, download: Option<Download>, input: InputId, outlet: &Outlet) -> Result<()> {
     let own = entry.clone();
     let reading = outlet.reading.clone();
-    let work =
-        move |send: &dyn Fn(Chunk) -> io::Result<()>| chunks(&own, download, (0, &mut io::sink()), &reading, send);
+    let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| chunks(&own, download, 0, &mut io::sink(), &reading, send);
     pump(work, &entry.name, input, outlet).await.map(drop)
 }

@@ -14,12 +14,12 @@ use crate::connectors::source::{Chunk, FileEntry, FileFingerprint, FilePosition,
 /// How much of its end an object that was skipped is known by.
 const END_BYTES: u64 = 4 << 10;
 
-/// What a stream has made of an object, as its checkpoint keeps it.
+/// How much of an object a stream has read, as its checkpoint keeps it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Seen {
     Text(SeenText),
-    /// Of Parquet, the checksum of the parts that were read.
+    /// For a binary format, the checksum of the parts that were read.
     Rows(u32),
     /// It was passed over for `start = 'latest'`. This is the checksum of its [end](end_of).
     Skipped(Option<u32>),
@@ -123,8 +123,11 @@ pub fn compare(position: &FilePosition, entry: &FileEntry, reading: &Reading) ->
 }
 
 fn compare_skipped(old_size: u64, end: Option<u32>, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
-    let Some(object) = entry.object.clone().filter(|_| entry.size >= old_size) else { return Ok(Resume::FromStart) };
-    if end.is_none() || end != Some(futures::executor::block_on(object.checksum_of(end_of(old_size)))?) {
+    let Some(object) = entry.object.clone() else { return Ok(Resume::FromStart) };
+    if entry.size < old_size
+        || end.is_none()
+        || end != Some(futures::executor::block_on(object.checksum_of(end_of(old_size)))?)
+    {
         return Ok(Resume::FromStart);
     }
     if entry.size == old_size {

@@ -143,7 +143,7 @@ impl Watcher {
         }
         let reading = self.outlet.reading.clone();
         let entries: Vec<_> = due.iter().map(|(entry, _)| entry.clone()).collect();
-        for ((entry, transfers), download) in due.iter().zip(files::downloads(&entries, &reading, true)) {
+        for ((entry, transfers), download) in due.iter().zip(files::downloads(&entries, &reading)) {
             match self.read(entry, download, transfers).await {
                 Err(Setback::Failed(error)) if error.is_interrupted() => return Err(error.into()),
                 read => outcome = outcome.and(read),
@@ -261,7 +261,7 @@ impl Watcher {
                     progress.lock().add(&chunk)?;
                     send(chunk)
                 };
-                let done = chunks(&entry, download, (sent, &mut Passed(&progress)), &reading, &noting);
+                let done = chunks(&entry, download, sent, &mut Passed(&progress), &reading, &noting);
                 progress.lock().is_system_failure = done.as_ref().is_err_and(|it| it.raw_os_error().is_some());
                 done
             }
@@ -340,7 +340,7 @@ impl Watcher {
 #[derive(Default)]
 struct Progress {
     marks: FileFingerprint,
-    /// Of all of its text so far.
+    /// The digest of all of the object's text so far.
     digest: Digest,
     last_chunk: Option<bytes::Bytes>,
     is_system_failure: bool,
