@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Options;
-use crate::ingest::Inputs;
+use crate::ingest::InputCache;
 use crate::observe::Observer;
 
 /// What all the work of a session shares.
@@ -13,7 +13,7 @@ pub struct RuntimeContext {
     /// In bytes.
     pub memory_limit: u64,
     pub observer: Observer,
-    pub inputs: Inputs,
+    pub inputs: InputCache,
     /// When the session began, which is every row's `_arrived` in batch mode.
     pub started: i64,
 }
@@ -25,7 +25,7 @@ impl RuntimeContext {
             memory_limit: options.memory_limit.unwrap_or_else(usable_memory),
             options,
             observer,
-            inputs: Inputs::default(),
+            inputs: InputCache::default(),
             started,
         })
     }

@@ -24,10 +24,10 @@ use crate::catalog::{ColumnKind, Relation, Table};
 use crate::connectors::source::{Compression, FileEntry, Source};
 use crate::connectors::{ScanRequest, TableScan};
 use crate::context::RuntimeContext;
+use crate::ingest::block_reader::{BlockReader, constant};
 use crate::ingest::intake::Intake;
-use crate::ingest::opening::reading;
-use crate::ingest::reading::{Reader, constant};
-use crate::ingest::rows::{Item, Rows};
+use crate::ingest::output::{ChunkRows, IntakeItem};
+use crate::ingest::table_source::read_options;
 use crate::planner::ScanPlan;
 
 /// What a table on a server is taken to weigh, when a join chooses the side to keep in memory.
@@ -136,7 +136,7 @@ impl Provider {
 }
 
 pub struct Scan {
-    pub reader: Arc<Reader>,
+    pub reader: Arc<BlockReader>,
     pub files: Vec<FileEntry>,
     /// What gives the rows of a table that has no files.
     of_connector: Option<Arc<dyn TableScan>>,
@@ -152,7 +152,7 @@ impl fmt::Debug for Scan {
 impl Scan {
     pub fn new(plan: ScanPlan, files: Vec<FileEntry>, shared: &Arc<RuntimeContext>) -> Self {
         Self {
-            reader: Arc::new(Reader::new(plan, false, Some(files.clone()))),
+            reader: Arc::new(BlockReader::new(plan, false, Some(files.clone()))),
             files,
             of_connector: None,
             shared: shared.clone(),
@@ -161,10 +161,10 @@ impl Scan {
 
     fn start(&self) -> crate::Result<Intake<()>> {
         let options = &self.reader.plan.table.options;
-        let reading = reading(options, self.reader.stored_names(), false);
+        let read_options = read_options(options, self.reader.stored_names(), false);
         let source = match &self.of_connector {
-            Some(scan) => Source::scan(scan.clone(), reading),
-            None => Source::files(self.files.clone(), reading),
+            Some(scan) => Source::scan(scan.clone(), read_options),
+            None => Source::files(self.files.clone(), read_options),
         };
         Ok(self.intake(source))
     }
@@ -175,8 +175,8 @@ impl Scan {
         range: std::ops::Range<u64>,
         ending: Option<crate::connectors::source::Ending>,
     ) -> Intake<()> {
-        let reading = reading(&self.reader.plan.table.options, self.reader.stored_names(), false);
-        self.intake(Source::piece(entry.clone(), range, ending, reading))
+        let read_options = read_options(&self.reader.plan.table.options, self.reader.stored_names(), false);
+        self.intake(Source::piece(entry.clone(), range, ending, read_options))
     }
 
     fn intake(&self, source: Source) -> Intake<()> {
@@ -194,7 +194,7 @@ impl Scan {
         let observer = &self.shared.observer;
         let mut intake = intake.lock().await;
         while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
-            let Item::Rows(mut rows) = item? else { continue };
+            let IntakeItem::Rows(mut rows) = item? else { continue };
             self.check_fit(&rows)?;
             let skipped = std::mem::take(&mut rows.skipped);
             let rejects = rows.take_bad(table.options.on_bad_row, observer);
@@ -215,14 +215,14 @@ impl Scan {
     }
 
     /// Fails if the table's columns were inferred from a sample, and `rows` show that it was too small.
-    pub fn check_fit(&self, rows: &Rows<()>) -> crate::Result<()> {
+    pub fn check_fit(&self, rows: &ChunkRows<()>) -> crate::Result<()> {
         let options = &self.reader.plan.table.options;
         let misfit = || {
             let reject = &rows.bad.iter().find(|bad| bad.is_misfit)?.reject;
             Some(format!("{}:{}: {}", rows.name, reject.line.unwrap_or(0), reject.reason()))
         };
         let schema_drift = || rows.schema_drift.as_ref().map(|schema_drift| format!("{}: {schema_drift}", rows.name));
-        if !options.is_sampled {
+        if !options.inferred.is_sampled {
             return Ok(());
         }
         let Some(cause) = misfit().or_else(schema_drift) else { return Ok(()) };
@@ -245,7 +245,7 @@ pub async fn check_sample(
     let mut intake = scan.start()?;
     intake.is_quiet = true;
     while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
-        if let Item::Rows(rows) = item? {
+        if let IntakeItem::Rows(rows) = item? {
             scan.check_fit(&rows)?;
         }
     }

@@ -51,22 +51,31 @@ pub enum OnBadRow {
     Reject,
 }
 
+/// What looking at a table's input has shown. The layout that it found is in the table's format.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Inferred {
+    /// Whether the columns were inferred from a part of the input only.
+    pub is_sampled: bool,
+    /// What is worth knowing of the inferred columns, by their names.
+    pub remarks: Vec<(String, Remark)>,
+}
+
+/// The `WITH` options of a table or stream, checked.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableOptions {
+    /// The connector's part: the URL and its own options.
     pub location: Location,
     /// The options as they were written, but for the location and any secret.
     pub written: Vec<(String, String)>,
     pub is_stream: bool,
-    /// Whether the columns were inferred from a part of the input only.
-    pub is_sampled: bool,
     pub format: FormatOptions,
     /// Whether neither an option nor an extension names the format, so that the content may.
     pub is_format_open: bool,
-    /// What is worth knowing of its inferred columns, by their names.
-    pub remarks: Vec<(String, Remark)>,
+    pub inferred: Inferred,
     pub on_bad_row: OnBadRow,
     /// In microseconds.
     pub idle_timeout: Option<i64>,
+    /// Whether it has `start = 'latest'`.
     pub from_end: bool,
 }
 
@@ -124,11 +133,10 @@ impl TableOptions {
         Ok(Self {
             format,
             is_format_open,
-            remarks: Vec::new(),
+            inferred: Inferred::default(),
             written: given.iter().filter(|(name, _)| name != "location" && !is_secret(name)).cloned().collect(),
             location,
             is_stream,
-            is_sampled: false,
             on_bad_row: on_bad_row.unwrap_or(if is_stream { OnBadRow::Reject } else { OnBadRow::Fail }),
             idle_timeout: idle_timeout(&written)?,
             from_end: written.choice("start", &[("earliest", false), ("latest", true)])?.unwrap_or(false),

@@ -97,10 +97,10 @@ impl Table {
             schema_name: None,
             sql: None,
         };
-        for (place, field) in
+        for (index, field) in
             fields.iter().filter(|field| !partitions.contains(&field.name().to_lowercase())).enumerate()
         {
-            table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Stored(place)))?;
+            table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Stored(index)))?;
         }
         table.stored = table.columns.iter().map(|column| column.field.clone()).collect();
         if table.stored.is_empty() || (table.options.format.only_column().is_some() && table.stored.len() > 1) {
@@ -134,12 +134,12 @@ impl Table {
     /// Adds the computed columns, the keys and the watermark of `definition`.
     pub fn complete(mut self, definition: &Create, planner: &Planner) -> Result<Self> {
         let only_computed = definition.columns.iter().all(|column| matches!(column, ColumnDefinition::Computed(..)));
-        for (place, column) in definition.columns.iter().enumerate() {
+        for (index, column) in definition.columns.iter().enumerate() {
             if let ColumnDefinition::Computed(name, expr) = column {
                 let column = self.computed(name, expr, planner).map_err(|error| error.at_word(&name.value))?;
                 self.add(column)?;
-                let place = if only_computed { self.stored.len() + place } else { place };
-                self.columns[place..].rotate_right(1);
+                let index = if only_computed { self.stored.len() + index } else { index };
+                self.columns[index..].rotate_right(1);
             }
         }
         for column in &definition.columns {

@@ -64,7 +64,7 @@ impl Account {
 
     /// Takes what the user is to be told from the `intake` that has read the piece.
     pub fn take_notices(&mut self, intake: &mut Intake<impl Work>) {
-        self.notices = std::mem::take(&mut intake.unsaid);
+        self.notices = std::mem::take(&mut intake.held_notices);
         let decoder = &intake.reader.decoder;
         self.warning = decoder.warning.get().cloned();
         self.unseen_columns = decoder.unseen_columns().map(|(name, _)| name.clone()).collect();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::Table;
 use crate::connectors::source::{FileEntry, record_end_before};
-use crate::ingest::opening::reading;
+use crate::ingest::table_source::read_options;
 
 /// About how much text one task reads.
 const SHARD_BYTES: u64 = 64 << 20;
@@ -40,7 +40,7 @@ pub fn shard_count(text_bytes: u64) -> usize {
 
 /// Cuts `files` into `count` shards of about one size, keeping their order.
 pub fn shards(table: &Table, files: &[FileEntry], count: usize, division: Division) -> Vec<Vec<Piece>> {
-    let reading = reading(&table.options, Vec::new(), false);
+    let reading = read_options(&table.options, Vec::new(), false);
     let shard_bytes = files.iter().map(|file| file.size).sum::<u64>() / count as u64 + 1;
     let mut shards = vec![Vec::new(); count];
     // The size of all the files before the current one.
@@ -58,7 +58,7 @@ pub fn shards(table: &Table, files: &[FileEntry], count: usize, division: Divisi
             let mut end = entry.size;
             if let Some(file) = &divisible
                 && shard_end < entry.size
-                && let Ok(Some(record_end)) = record_end_before(file, shard_end, &reading.cut)
+                && let Ok(Some(record_end)) = record_end_before(file, shard_end, &reading.find_record_end)
                 && record_end > start.max(MIN_FIRST_PIECE_BYTES)
             {
                 end = record_end;

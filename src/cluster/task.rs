@@ -21,7 +21,7 @@ use crate::catalog::Table;
 use crate::connectors::source::{Ending, FileEntry, InputId};
 use crate::context::RuntimeContext;
 use crate::disk::Blob;
-use crate::ingest::rows::Item;
+use crate::ingest::output::IntakeItem;
 use crate::planner::ScanPlan;
 use crate::{Error, Mode, Options, Result};
 
@@ -140,7 +140,7 @@ impl ShardReader {
         let mut intake = scan.start_piece(entry, range, ending);
         intake.is_quiet = true;
         while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
-            let Item::Rows(mut read) = item? else { continue };
+            let IntakeItem::Rows(mut read) = item? else { continue };
             scan.check_fit(&read)?;
             let rejects = read.take_bad(self.table.options.on_bad_row, observer)?;
             observer.read((read.batch.num_rows() + rejects.len()) as u64, 0);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::file::listing::is_glob;
 use super::file::{FileSet, FileTable};
 use super::source::commit::{Commit, CommitListener};
-use super::source::{FileEntry, Reading, Source, StreamStart};
+use super::source::{FileEntry, ReadOptions, Source, StreamStart};
 use super::{ExternalTable, SourceContext, TableSpec};
 use crate::Result;
 
@@ -87,18 +87,18 @@ impl Location {
     }
 
     /// Starts its source from the beginning, for a job that has no checkpoint or keeps a write-ahead log.
-    pub fn open(&self, reading: Reading) -> Result<Source> {
-        let is_followed = reading.follow && self.has_files();
+    pub fn open(&self, read_options: ReadOptions) -> Result<Source> {
+        let is_followed = read_options.follow && self.has_files();
         if self.file_set().is_some() && !is_followed {
-            return Ok(Source::files(self.files()?, reading));
+            return Ok(Source::files(self.files()?, read_options));
         }
-        Ok(self.resume(StreamStart::default(), reading))
+        Ok(self.resume(StreamStart::default(), read_options))
     }
 
     /// Starts its source from the positions in `start`. Its inputs stay open, so that a later run can go on with them.
-    pub fn resume(&self, start: StreamStart, reading: Reading) -> Source {
+    pub fn resume(&self, start: StreamStart, read_options: ReadOptions) -> Source {
         let table = self.table.clone();
-        Source::spawn(reading, async move |outlet| table.stream(SourceContext::new(outlet, start)).await)
+        Source::spawn(read_options, async move |output| table.stream(SourceContext::new(output, start)).await)
     }
 }
 

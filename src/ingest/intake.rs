@@ -15,13 +15,13 @@ use datafusion::arrow::array::RecordBatch;
 use tokio_util::task::AbortOnDropHandle;
 use weir_decode::Layout;
 
-use super::decoding::{ChunkDecoder, Decoded, unreadable, unreadable_part};
-use super::input::{Input, InputState};
-use super::reading::{Reader, Setting};
-use super::rows::Item;
+use super::block_reader::{BlockContext, BlockReader};
+use super::chunk_decoder::{ChunkDecoder, Decoded, unreadable, unreadable_part};
+use super::input_state::{Input, InputState};
+use super::output::IntakeItem;
 use crate::catalog::OnBadRow;
 use crate::connectors::source::{
-    Backlog, Chunk, Ending, Event, FileFingerprint, FilePosition, InputId, Position, Source, Trouble,
+    Backlog, Chunk, Ending, Event, FileFingerprint, FilePosition, InputFailure, InputId, Position, Source,
 };
 use crate::{Error, Result, types};
 
@@ -69,7 +69,7 @@ struct Received {
     chunk: Chunk,
     /// The position after it, if its input is a partition.
     position: Option<Position>,
-    setting: Setting,
+    context: BlockContext,
     at: Instant,
     /// How many bytes the source gave for it.
     bytes: u64,
@@ -77,7 +77,7 @@ struct Received {
 
 pub struct Intake<W: Work> {
     source: Option<Source>,
-    pub reader: Arc<Reader>,
+    pub reader: Arc<BlockReader>,
     decoder: Arc<ChunkDecoder<W>>,
     /// Whether the inputs are files, which can be read again.
     has_files: bool,
@@ -98,18 +98,18 @@ pub struct Intake<W: Work> {
     /// Logged events of an earlier run, which come before those of the source.
     backlog: VecDeque<(Event, i64)>,
     /// Whether the job has a checkpoint, for which the positions of inputs must be kept.
-    is_durable: bool,
+    has_checkpoint: bool,
     /// How many events have been delivered, in this run and those before.
     pub events: u64,
     /// Whether notices are left to another reading of the same input.
     pub is_quiet: bool,
     /// The notices that were held back for that reason.
-    pub unsaid: Vec<String>,
+    pub held_notices: Vec<String>,
 }
 
 impl<W: Work> Intake<W> {
     /// With `arrived`, that is every row's `_arrived`.
-    pub fn new(source: Source, reader: Arc<Reader>, work: Arc<W>, threads: usize, arrived: Option<i64>) -> Self {
+    pub fn new(source: Source, reader: Arc<BlockReader>, work: Arc<W>, threads: usize, arrived: Option<i64>) -> Self {
         Self {
             source: Some(source),
             last_layout: reader.decoder.usual_layout(),
@@ -125,10 +125,10 @@ impl<W: Work> Intake<W> {
             arrived: arrived.unwrap_or(i64::MIN),
             follows_clock: arrived.is_none(),
             backlog: VecDeque::new(),
-            is_durable: false,
+            has_checkpoint: false,
             events: 0,
             is_quiet: false,
-            unsaid: Vec::new(),
+            held_notices: Vec::new(),
         }
     }
 
@@ -150,7 +150,7 @@ impl<W: Work> Intake<W> {
             }
             self.inputs.insert(id, input);
         }
-        self.is_durable = true;
+        self.has_checkpoint = true;
         self.events = events;
         self.arrived = arrived;
         self.backlog = backlog.into();
@@ -187,7 +187,7 @@ impl<W: Work> Intake<W> {
     /// No row that is yet to be delivered has an earlier `_arrived` than this.
     pub fn arrival_watermark(&mut self) -> i64 {
         match self.pending.front() {
-            Some(Pending::Chunk(received, _)) => received.setting.arrived,
+            Some(Pending::Chunk(received, _)) => received.context.arrived,
             Some(Pending::Event(_, arrived) | Pending::Release(_, _, arrived)) => *arrived,
             None => self.stamp(),
         }
@@ -202,7 +202,7 @@ impl<W: Work> Intake<W> {
         self.arrived
     }
 
-    pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Item<W::Output>>>> {
+    pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<IntakeItem<W::Output>>>> {
         loop {
             self.fill(cx)?;
             let guess = match self.pending.front_mut() {
@@ -217,7 +217,7 @@ impl<W: Work> Intake<W> {
                 Some(Pending::Event(event, arrived)) => {
                     let item = self.pass(event, arrived)?;
                     // Rows come of a logged event only if it is to be passed again.
-                    self.events += u64::from(!matches!(item, Item::Rows(_)));
+                    self.events += u64::from(!matches!(item, IntakeItem::Rows(_)));
                     item
                 }
                 Some(Pending::Release(id, release, arrived)) => match self.release(id, release, arrived)? {
@@ -279,41 +279,45 @@ impl<W: Work> Intake<W> {
         let layout = input.started.then(|| input.layout.as_ref().unwrap_or(&self.last_layout).clone());
         input.started = true;
         let last = matches!(&chunk, Chunk::Messages(_, framing) if framing.is_one_message);
-        let setting = Setting { input: input.name.clone(), layout, arrived, last };
+        let context = BlockContext { input: input.name.clone(), layout, arrived, last };
         let guess = tokio::spawn({
             let decoder = self.decoder.clone();
             let chunk = chunk.clone();
-            let setting = setting.clone();
-            async move { decoder.guess(&chunk, &setting) }
+            let context = context.clone();
+            async move { decoder.guess(&chunk, &context) }
         });
-        let received = Received { input: id, bytes: chunk.len() as u64, chunk, position, setting, at: received };
+        let received = Received { input: id, bytes: chunk.len() as u64, chunk, position, context, at: received };
         self.pending.push_back(Pending::Chunk(received, AbortOnDropHandle::new(guess)));
     }
 
     /// Handles an event that has no data, now that it is its turn.
-    fn pass(&mut self, event: Event, arrived: i64) -> Result<Item<W::Output>> {
+    fn pass(&mut self, event: Event, arrived: i64) -> Result<IntakeItem<W::Output>> {
         match event {
-            Event::Opened(id, _) => Ok(Item::Opened(id)),
+            Event::Opened(id, _) => Ok(IntakeItem::Opened(id)),
             Event::Behind(id, entry) => {
                 if let Some(input) = self.inputs.get_mut(&id) {
                     input.is_caught_up = false;
-                    if self.is_durable {
-                        let marks =
-                            input.position.take().map_or_else(FileFingerprint::default, |position| position.marks);
-                        input.position = Some(FilePosition { entry: *entry, is_read: false, marks });
+                    if self.has_checkpoint {
+                        let fingerprint = input
+                            .position
+                            .take()
+                            .map_or_else(FileFingerprint::default, |position| position.fingerprint);
+                        input.position = Some(FilePosition { entry: *entry, is_read: false, fingerprint });
                     }
                 }
-                Ok(Item::Behind(id))
+                Ok(IntakeItem::Behind(id))
             }
-            Event::Lagging(id) => Ok(Item::Behind(id)),
+            Event::Lagging(id) => Ok(IntakeItem::Behind(id)),
             Event::Checksummed(id, checksum) => {
                 if let Some(position) = self.inputs.get_mut(&id).and_then(|input| input.position.as_mut()) {
-                    position.marks.checksum = checksum;
+                    position.fingerprint.checksum = checksum;
                 }
-                Ok(Item::Behind(id))
+                Ok(IntakeItem::Behind(id))
             }
-            Event::Skipped(id, start, marks) => self.skip(id, &start, marks).map(|()| Item::Behind(id)),
-            Event::Failed(id, trouble, error) => self.fail(id, trouble, error, arrived),
+            Event::Skipped(id, start, fingerprint) => {
+                self.skip(id, &start, fingerprint).map(|()| IntakeItem::Behind(id))
+            }
+            Event::Failed(id, failure, error) => self.fail(id, failure, error, arrived),
             Event::CaughtUp(id) | Event::Data(id, ..) => {
                 if let Some(input) = self.inputs.get_mut(&id) {
                     input.is_caught_up = true;
@@ -322,7 +326,7 @@ impl<W: Work> Intake<W> {
                     }
                 }
                 self.warn_of_missing_columns(MIN_ROWS_FOR_WARNING);
-                Ok(Item::CaughtUp(id))
+                Ok(IntakeItem::CaughtUp(id))
             }
             Event::Ended(id, ending) if self.inputs.get(&id).is_some_and(|input| !input.carry.is_empty()) => {
                 self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
@@ -331,7 +335,7 @@ impl<W: Work> Intake<W> {
             Event::Ended(id, Ending::ForNow) => self.pass(Event::CaughtUp(id), arrived),
             Event::Ended(id, _) => {
                 self.inputs.remove(&id);
-                Ok(Item::Ended(id))
+                Ok(IntakeItem::Ended(id))
             }
         }
     }
@@ -347,7 +351,7 @@ impl<W: Work> Intake<W> {
     }
 
     /// Learns the layout of an input from its `start`, whose rows are passed over.
-    fn skip(&mut self, id: InputId, start: &Chunk, marks: FileFingerprint) -> Result<()> {
+    fn skip(&mut self, id: InputId, start: &Chunk, fingerprint: FileFingerprint) -> Result<()> {
         let may_refuse = self.goes_on_without(id);
         let Some(input) = self.inputs.get_mut(&id) else { return Ok(()) };
         let start = start.with_bytes(<[u8]>::to_vec).map_err(|error| unreadable(&input.name, error))?;
@@ -362,24 +366,30 @@ impl<W: Work> Intake<W> {
             Err(error) => return Err(error),
         }
         if let Some(position) = &mut input.position {
-            position.marks = marks;
+            position.fingerprint = fingerprint;
         }
         Ok(())
     }
 
-    fn fail(&mut self, id: InputId, trouble: Trouble, error: Error, arrived: i64) -> Result<Item<W::Output>> {
-        if trouble != Trouble::Lost && !self.goes_on_without(id) {
+    fn fail(
+        &mut self,
+        id: InputId,
+        failure: InputFailure,
+        error: Error,
+        arrived: i64,
+    ) -> Result<IntakeItem<W::Output>> {
+        if failure != InputFailure::Lost && !self.goes_on_without(id) {
             return Err(error);
         }
-        if trouble == Trouble::Unavailable {
+        if failure == InputFailure::Unavailable {
             tracing::warn!("{}; it is read once it can be", error.message());
             // It holds back no other input, and its position still says that it has more.
-            return Ok(Item::CaughtUp(id));
+            return Ok(IntakeItem::CaughtUp(id));
         }
-        let received = self.made_up(id, Vec::new(), arrived)?;
-        let mut decoded = self.decoder.nothing(&received.setting)?;
+        let received = self.synthetic_chunk(id, Vec::new(), arrived)?;
+        let mut decoded = self.decoder.nothing(&received.context)?;
         decoded.read.rest = std::mem::take(&mut input_of(&mut self.inputs, id)?.carry);
-        decoded.read.bad.push(unreadable_part(&received.setting.input, error.message()));
+        decoded.read.bad.push(unreadable_part(&received.context.input, error.message()));
         self.deliver(received, decoded)
     }
 }

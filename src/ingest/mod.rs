@@ -1,14 +1,14 @@
 //! Turns a source's chunks into Arrow rows, on every core, for streams and bounded scans alike.
 
-pub mod decoding;
-pub mod input;
-pub mod inputs;
+pub mod block_reader;
+pub mod chunk_decoder;
+pub mod input_cache;
+pub mod input_state;
 pub mod intake;
-pub mod opening;
-pub mod reading;
-pub mod rows;
+pub mod output;
 pub mod sample;
+pub mod table_source;
 
-pub use input::InputState;
-pub use inputs::Inputs;
+pub use input_cache::InputCache;
+pub use input_state::InputState;
 pub use sample::Sample;

@@ -11,7 +11,7 @@ pub fn declaration(table: &Table, location: &str) -> String {
     let (options, format) = (&table.options, &table.options.format);
     let column = |&place: &usize| {
         let column = &table.columns[place];
-        let remark = options.remarks.iter().find(|(name, _)| name == column.field.name());
+        let remark = options.inferred.remarks.iter().find(|(name, _)| name == column.field.name());
         let comment = remark.map(|(_, remark)| format!(" COMMENT {}", sql_string(&comment(remark))));
         format!(
             "{} {}{}",

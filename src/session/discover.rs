@@ -98,8 +98,8 @@ impl Resolver<'_> {
         let Inferred { fields, format, remarks } =
             inference.finish(&self.zone(), options.on_bad_row == OnBadRow::Reject);
         options.format = format;
-        options.remarks = remarks;
-        options.is_sampled = !in_full && !is_whole;
+        options.inferred.remarks = remarks;
+        options.inferred.is_sampled = !in_full && !is_whole;
         Ok(fields)
     }
 }

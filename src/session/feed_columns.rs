@@ -184,7 +184,7 @@ impl Resolver<'_> {
             options.format.width = Width::AtLeast;
         }
         options.format.header.get_or_insert(false);
-        Ok((0..width).map(|place| Field::new(format!("_c{place}"), DataType::Utf8View, true)).collect())
+        Ok((0..width).map(|index| Field::new(format!("_c{index}"), DataType::Utf8View, true)).collect())
     }
 
     fn sample(&self, options: &TableOptions, needs_more: bool) -> Result<Sample> {
@@ -212,9 +212,9 @@ impl Resolver<'_> {
         }
         let is_json = format.kind == registry::JSON;
         let is_convincing = sample.is_whole || count_lines(&sample.text) >= MIN_CONVINCING_ROWS;
-        for (place, field) in fields.iter_mut().enumerate() {
+        for (index, field) in fields.iter_mut().enumerate() {
             if is_positional && !is_json {
-                let name = format!("_c{place}");
+                let name = format!("_c{index}");
                 for (remarked, _) in remarks.iter_mut().filter(|(it, _)| *it == field.name().to_lowercase()) {
                     remarked.clone_from(&name);
                 }
@@ -289,7 +289,7 @@ impl Columns {
         }
         format.syntax.escape = self.escape;
         format.blank_columns = self.blank_columns;
-        options.remarks = self.remarks;
+        options.inferred.remarks = self.remarks;
         match parse_schema(&self.fields, zone)? {
             DataType::Struct(fields) => Ok(fields.iter().map(|field| field.as_ref().clone()).collect()),
             _ => Err(Error::in_data(format!("the {FILE} of the checkpoint is damaged"))),

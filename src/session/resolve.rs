@@ -76,7 +76,7 @@ impl Resolver<'_> {
         let columns = (0..table.columns.len()).filter(seen).collect();
         let table = Arc::new(table);
         self.session.shared.inputs.set_confirmed(&table, false);
-        if table.options.is_sampled {
+        if table.options.inferred.is_sampled {
             self.session.sampled.lock().push(table.clone());
         }
         Ok(Relation::new(table, columns).resolved())

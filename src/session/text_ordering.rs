@@ -35,7 +35,9 @@ pub fn check_ordering(plan: &LogicalPlan) -> Result<()> {
         if let LogicalPlan::TableScan(scan) = node
             && let Some(Relation { table, .. }) = Relation::of(scan)
         {
-            for (name, remark) in table.options.remarks.iter().filter(|(_, it)| !matches!(it, Remark::DateOrder(_))) {
+            for (name, remark) in
+                table.options.inferred.remarks.iter().filter(|(_, it)| !matches!(it, Remark::DateOrder(_)))
+            {
                 let column = DoubtfulColumn { name: name.clone(), table: table.name.clone(), remark: remark.clone() };
                 doubtful.insert(name.clone(), column);
             }

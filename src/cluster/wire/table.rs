@@ -154,7 +154,7 @@ impl Inferred {
             has_optional_columns: format.has_optional_columns,
             has_decimal_commas: format.notation.decimal == Some(Locale::European),
             is_guessed: format.notation.is_guessed,
-            is_sampled: options.is_sampled,
+            is_sampled: options.inferred.is_sampled,
             blank_columns: format.blank_columns.clone(),
         }
     }
@@ -164,7 +164,7 @@ impl Inferred {
             let unknown = || Error::new(format!("this executor does not have the format `{}`", self.format));
             options.format.set_kind(registry::by_name(&self.format).ok_or_else(unknown)?);
         }
-        options.is_sampled = self.is_sampled;
+        options.inferred.is_sampled = self.is_sampled;
         let format = &mut options.format;
         format.syntax.delimiter = self.delimiter;
         format.syntax.escape = self.escape;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::connectors::object_store::source::Seen;
 use crate::connectors::remote::{Download, Object};
-use crate::connectors::source::{InputId, Reading};
+use crate::connectors::source::{InputId, ReadOptions};
 use crate::disk::unless_absent;
 use crate::formats::binary::StoredFile;
 use crate::formats::{Coding, Compression, START_BYTES};
@@ -171,12 +171,12 @@ impl FileEntry {
     }
 
     /// Whether `file`, which is this one, holds lines of UTF-8 that can be read in any order.
-    pub fn is_plain(&self, file: &File, reading: &Reading) -> bool {
+    pub fn is_plain(&self, file: &File, read_options: &ReadOptions) -> bool {
         let mut start = [0; START_BYTES];
         self.is_regular
-            && reading.pieces.is_none()
+            && read_options.pieces.is_none()
             && Compression::of(&self.name) == Compression::None
-            && file.read_at(&mut start, 0).is_ok_and(|count| reading.coding.is_plain(&start[..count]))
+            && file.read_at(&mut start, 0).is_ok_and(|count| read_options.coding.is_plain(&start[..count]))
     }
 }
 

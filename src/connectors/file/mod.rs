@@ -88,10 +88,10 @@ impl ExternalTable for FileTable {
     }
 
     async fn stream(&self, context: SourceContext) -> Result<()> {
-        let SourceContext { mut outlet, start } = context;
-        let is_once = outlet.reading.is_once;
-        outlet.reading.follow = true;
-        source::tail::follow(self.path.clone(), start.into_files(), is_once, outlet).await
+        let SourceContext { mut output, start } = context;
+        let is_once = output.read_options.is_once;
+        output.read_options.follow = true;
+        source::tail::follow(self.path.clone(), start.into_files(), is_once, output).await
     }
 
     fn file_set(&self) -> Option<&dyn FileSet> {

@@ -52,7 +52,7 @@ pub fn copy_statement(request: &ScanRequest, database: &Database, actual: &[(Str
     };
     let mut columns = Vec::new();
     let mut texts = Vec::new();
-    for (place, field) in request.fields.iter().enumerate() {
+    for (index, field) in request.fields.iter().enumerate() {
         if !request.columns.contains(field.name()) {
             columns.push("NULL".to_owned());
             continue;
@@ -64,9 +64,9 @@ pub fn copy_statement(request: &ScanRequest, database: &Database, actual: &[(Str
             return Err(Error::new(format!("`{name}` cannot be read as BINARY"))
                 .with_help(format!("declare it as STRING, and write unhex(substr({name}, 3))")));
         }
-        columns.push(format!("{} AS c{place}", value(&quoted(name), kind, field.data_type())));
+        columns.push(format!("{} AS c{index}", value(&quoted(name), kind, field.data_type())));
         if field.data_type().is_string() {
-            texts.push(format!("c{place}"));
+            texts.push(format!("c{index}"));
         }
     }
     let column = |expr: &Expr| {

@@ -10,7 +10,7 @@ use super::client::{Database, Failure};
 use crate::Result;
 use crate::connectors::remote::spawn;
 use crate::connectors::source::chunk::CHUNK_BYTES;
-use crate::connectors::source::{Chunk, Ending, Event, Outlet};
+use crate::connectors::source::{Chunk, Ending, Event, SourceOutput};
 use crate::connectors::{SourceContext, TableScan};
 
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub struct CopyScan {
 #[async_trait]
 impl TableScan for CopyScan {
     async fn run(&self, context: SourceContext) -> Result<()> {
-        spawn(self.clone().copy(context.outlet)).await
+        spawn(self.clone().copy(context.output)).await
     }
 
     fn description(&self) -> Option<String> {
@@ -32,20 +32,20 @@ impl TableScan for CopyScan {
 }
 
 impl CopyScan {
-    async fn copy(self, outlet: Outlet) -> Result<()> {
+    async fn copy(self, output: SourceOutput) -> Result<()> {
         let client = self.database.connect("read").await?;
-        let input = outlet.open(&self.database.table).await?;
+        let input = output.open(&self.database.table).await?;
         let failed = |error| Failure::Server(error).into_error("read", &self.database);
         let mut rows = pin!(client.copy_out(&self.statement).await.map_err(failed)?);
         let mut block = BytesMut::new();
         while let Some(row) = rows.try_next().await.map_err(failed)? {
             if block.len() + row.len() > CHUNK_BYTES {
                 let full = std::mem::replace(&mut block, BytesMut::with_capacity(CHUNK_BYTES));
-                outlet.data(input, Chunk::Bytes(full.freeze())).await?;
+                output.data(input, Chunk::Bytes(full.freeze())).await?;
             }
             block.extend_from_slice(&row);
         }
-        outlet.data(input, Chunk::Bytes(block.freeze())).await?;
-        outlet.send(Event::Ended(input, Ending::Complete)).await
+        output.data(input, Chunk::Bytes(block.freeze())).await?;
+        output.send(Event::Ended(input, Ending::Complete)).await
     }
 }

@@ -60,8 +60,8 @@ impl ExternalTable for Socket {
 
     async fn stream(&self, context: SourceContext) -> Result<()> {
         match self.role {
-            Role::Client => source::connect(self.address.clone(), context.outlet).await,
-            Role::Listener => source::listen(self.address.clone(), context.outlet).await,
+            Role::Client => source::connect(self.address.clone(), context.output).await,
+            Role::Listener => source::listen(self.address.clone(), context.output).await,
         }
     }
 }

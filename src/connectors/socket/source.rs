@@ -12,8 +12,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use crate::connectors::source::chunk::Gatherer;
-use crate::connectors::source::{Ending, Event, InputId, Outlet};
+use crate::connectors::source::chunk::LineBuffer;
+use crate::connectors::source::{Ending, Event, InputId, SourceOutput};
 use crate::open_files::max_senders;
 use crate::{Error, Result};
 
@@ -52,7 +52,7 @@ impl Closed {
     }
 }
 
-pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
+pub async fn connect(address: String, output: SourceOutput) -> Result<()> {
     let name = format!("tcp://{address}");
     let started = Instant::now();
     let mut retry = FIRST_RETRY;
@@ -63,9 +63,9 @@ pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
                 if announced {
                     tracing::info!("connected to {name}");
                 }
-                let input = announce(&name, &outlet).await?;
-                let closed = receive(stream, input, &name, &outlet).await?;
-                if !outlet.reading.follow {
+                let input = announce(&name, &output).await?;
+                let closed = receive(stream, input, &name, &output).await?;
+                if !output.read_options.follow {
                     let cut_off = |error| Err(Error::io(format_args!("read {name} to its end"), error));
                     return closed.failure.map_or(Ok(()), cut_off);
                 }
@@ -76,7 +76,7 @@ pub async fn connect(address: String, outlet: Outlet) -> Result<()> {
                 }
                 announced = closed.has_sent;
             }
-            Err(error) if !outlet.reading.follow && started.elapsed() >= TIMEOUT => {
+            Err(error) if !output.read_options.follow && started.elapsed() >= TIMEOUT => {
                 return Err(Error::io(format_args!("connect to {name} within 10 s"), error)
                     .with_help("start the feed first, or check the address"));
             }
@@ -103,7 +103,7 @@ async fn dial(address: &str) -> io::Result<TcpStream> {
 /// Accepts senders. With an end, it stops once someone has sent and nobody still is.
 ///
 /// Past the limit it accepts no more. They wait in the system's queue with what they have sent, so nothing is lost.
-pub async fn listen(address: String, outlet: Outlet) -> Result<()> {
+pub async fn listen(address: String, output: SourceOutput) -> Result<()> {
     let cannot_listen = |error| Error::io(format_args!("listen on {address}"), error);
     let listener = TcpListener::bind(&address).await.map_err(cannot_listen)?;
     SockRef::from(&listener).listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
@@ -120,13 +120,13 @@ pub async fn listen(address: String, outlet: Outlet) -> Result<()> {
             );
             next_warning = Instant::now() + WARNING_INTERVAL;
         }
-        let may_end = !outlet.reading.follow && senders.is_empty();
+        let may_end = !output.read_options.follow && senders.is_empty();
         tokio::select! {
             biased;
             Some(done) = senders.join_next() => received |= done??,
             accepted = accept(&listener) => match accepted {
                 Ok(first) => {
-                    for sender in announce_waiting(first, &listener, &outlet).await? {
+                    for sender in announce_waiting(first, &listener, &output).await? {
                         senders.spawn(sender);
                     }
                 }
@@ -159,16 +159,16 @@ async fn accept(listener: &TcpListener) -> io::Result<Accepted> {
 async fn announce_waiting(
     first: Accepted,
     listener: &TcpListener,
-    outlet: &Outlet,
+    output: &SourceOutput,
 ) -> Result<Vec<impl Future<Output = Result<bool>> + use<>>> {
     let mut senders = Vec::new();
     let mut next = Some(first);
     while let Some((stream, peer, slot)) = next.take() {
         let name = format!("tcp://{peer}");
-        let input = announce(&name, outlet).await?;
-        let outlet = outlet.clone();
+        let input = announce(&name, output).await?;
+        let output = output.clone();
         senders.push(async move {
-            let closed = receive(stream, input, &name, &outlet).await?;
+            let closed = receive(stream, input, &name, &output).await?;
             drop(slot);
             closed.warn_if_lost(&name);
             Ok::<_, Error>(closed.has_sent)
@@ -182,33 +182,33 @@ async fn announce_waiting(
 }
 
 /// Makes a connection known as an input, which holds the watermark from now on.
-async fn announce(name: &str, outlet: &Outlet) -> Result<InputId> {
-    let input = outlet.open(name).await?;
-    outlet.send(Event::CaughtUp(input)).await?;
+async fn announce(name: &str, output: &SourceOutput) -> Result<InputId> {
+    let input = output.open(name).await?;
+    output.send(Event::CaughtUp(input)).await?;
     Ok(input)
 }
 
 /// Reads one connection to its end.
-async fn receive(stream: TcpStream, input: InputId, name: &str, outlet: &Outlet) -> Result<Closed> {
+async fn receive(stream: TcpStream, input: InputId, name: &str, output: &SourceOutput) -> Result<Closed> {
     // This fails only on a socket that is already dead, which the first read reports.
     let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
-    let mut gatherer = Gatherer::new(outlet.reading.cut.clone());
-    let closed = forward(&stream, &mut gatherer, input, name, outlet).await?;
-    if let Some(chunk) = gatherer.take_rest() {
-        outlet.data(input, chunk).await?;
+    let mut buffer = LineBuffer::new(output.read_options.find_record_end.clone());
+    let closed = forward(&stream, &mut buffer, input, name, output).await?;
+    if let Some(chunk) = buffer.take_rest() {
+        output.data(input, chunk).await?;
     }
-    let is_whole = closed.failure.is_none() && !outlet.reading.follow;
-    outlet.send(Event::Ended(input, if is_whole { Ending::Complete } else { Ending::Cut })).await?;
+    let is_whole = closed.failure.is_none() && !output.read_options.follow;
+    output.send(Event::Ended(input, if is_whole { Ending::Complete } else { Ending::CutOff })).await?;
     Ok(closed)
 }
 
 /// Passes on the records of `stream` until it closes.
 async fn forward(
     stream: &TcpStream,
-    gatherer: &mut Gatherer,
+    buffer: &mut LineBuffer,
     input: InputId,
     name: &str,
-    outlet: &Outlet,
+    output: &SourceOutput,
 ) -> Result<Closed> {
     let mut last_read = 0;
     // Set from the first byte until the first line end.
@@ -224,17 +224,17 @@ async fn forward(
             break Some(error);
         }
         // Room in the channel comes first, so that a sender who must wait keeps its bytes in the system's buffer.
-        let permit = outlet.sender.reserve().await.map_err(|_| Error::interrupted())?;
-        let chunk = match stream.try_read_buf(gatherer.room(last_read)) {
+        let permit = output.sender.reserve().await.map_err(|_| Error::interrupted())?;
+        let chunk = match stream.try_read_buf(buffer.room(last_read)) {
             Ok(0) => break None,
             Ok(count) => {
                 if last_read == 0 {
                     line_end_due = Some(Instant::now() + MAX_SILENCE);
                 }
                 last_read = count;
-                gatherer.take_records(count)
+                buffer.take_records(count)
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => gatherer.shrink(),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => buffer.shrink(),
             Err(error) => break Some(error),
         };
         if let Some(chunk) = chunk {

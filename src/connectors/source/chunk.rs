@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use datafusion::arrow::array::RecordBatch;
 use tokio::sync::mpsc;
 
-use super::{FileFingerprint, Framing, InputId, Outlet};
+use super::{FileFingerprint, Framing, InputId, SourceOutput};
 use crate::{Error, Result};
 
 /// The size that chunks aim for.
@@ -24,7 +24,7 @@ const MIN_READ_BYTES: usize = 16 << 10;
 const SHORT_READ_BYTES: usize = 4 << 10;
 
 /// Guesses the last place in some bytes where a record ends. A wrong guess only costs time.
-pub type Cut = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
+pub type FindRecordEnd = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
 
 /// Bytes of an input. Those of a file are read by whichever core decodes them.
 #[derive(Clone)]
@@ -54,7 +54,7 @@ impl Chunk {
         }
     }
 
-    pub fn marks(&self) -> io::Result<FileFingerprint> {
+    pub fn fingerprint(&self) -> io::Result<FileFingerprint> {
         match self {
             Self::Bytes(bytes) | Self::Messages(bytes, _) => Ok(FileFingerprint::of_bytes(bytes)),
             Self::File(file, range) => FileFingerprint::of_range(file, range.clone()),
@@ -87,14 +87,14 @@ impl Chunk {
 }
 
 /// Gathers what a socket or pipe gives, and holds half a line back for its other half.
-pub struct Gatherer {
+pub struct LineBuffer {
     buffer: BytesMut,
-    cut: Cut,
+    find_record_end: FindRecordEnd,
 }
 
-impl Gatherer {
-    pub fn new(cut: Cut) -> Self {
-        Self { buffer: BytesMut::new(), cut }
+impl LineBuffer {
+    pub fn new(find_record_end: FindRecordEnd) -> Self {
+        Self { buffer: BytesMut::new(), find_record_end }
     }
 
     /// The buffer, with room to read into.
@@ -111,7 +111,7 @@ impl Gatherer {
         let has_paused = last_read < SHORT_READ_BYTES || fresh.ends_with(b"\n");
         let end = match memchr::memrchr2(b'\n', b'\r', fresh) {
             Some(line_end) if has_paused => start + line_end + 1,
-            Some(line_end) => start + (self.cut)(fresh).unwrap_or(line_end + 1),
+            Some(line_end) => start + (self.find_record_end)(fresh).unwrap_or(line_end + 1),
             None if self.buffer.len() >= CHUNK_BYTES => self.buffer.len(),
             None => return None,
         };
@@ -134,11 +134,11 @@ impl Gatherer {
 }
 
 /// Sends the chunks that blocking `work` gives, and gives their size. A read cannot be cancelled, so it gets a thread.
-pub async fn pump(
+pub async fn send_from_thread(
     work: impl FnOnce(&dyn Fn(Chunk) -> io::Result<()>) -> io::Result<()> + Send + 'static,
     name: &str,
     input: InputId,
-    outlet: &Outlet,
+    output: &SourceOutput,
 ) -> Result<u64> {
     let (sender, mut chunks) = mpsc::channel(2);
     let thread = std::thread::spawn(move || {
@@ -147,7 +147,7 @@ pub async fn pump(
     let mut size = 0;
     while let Some(chunk) = chunks.recv().await {
         size += chunk.len() as u64;
-        outlet.data(input, chunk).await?;
+        output.data(input, chunk).await?;
     }
     let done = thread.join().unwrap_or_else(|_| Err(io::Error::other("internal error")));
     done.map(|()| size).map_err(|error| Error::io(format_args!("read {name}"), error))
@@ -156,19 +156,19 @@ pub async fn pump(
 /// Sends the whole lines that `reader` gives, and gives what is left after the last.
 pub fn send_lines(
     mut reader: impl Read,
-    cut: Cut,
+    find_record_end: FindRecordEnd,
     send: &dyn Fn(Chunk) -> io::Result<()>,
 ) -> io::Result<Option<Chunk>> {
-    let mut gatherer = Gatherer::new(cut);
+    let mut buffer = LineBuffer::new(find_record_end);
     let mut block = vec![0; CHUNK_BYTES];
     loop {
         let count = match reader.read(&mut block) {
-            Ok(0) => return Ok(gatherer.take_rest()),
+            Ok(0) => return Ok(buffer.take_rest()),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             count => count?,
         };
-        gatherer.room(count).extend_from_slice(&block[..count]);
-        if let Some(chunk) = gatherer.take_records(count) {
+        buffer.room(count).extend_from_slice(&block[..count]);
+        if let Some(chunk) = buffer.take_records(count) {
             send(chunk)?;
         }
     }

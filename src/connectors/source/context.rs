@@ -14,31 +14,31 @@ use weir_decode::Index;
 
 use super::messages::MessageBuffer;
 use super::position::{Position, StreamStart};
-use super::{Chunk, Ending, Event, InputId, Outlet};
+use super::{Chunk, Ending, Event, InputId, SourceOutput};
 use crate::Result;
 
 /// What weir gives a running source. Each send waits while the job is behind, which is the backpressure, and fails
 /// once the job has stopped.
 pub struct SourceContext {
-    pub(crate) outlet: Outlet,
+    pub(crate) output: SourceOutput,
     pub(crate) start: StreamStart,
 }
 
 impl SourceContext {
-    pub(crate) fn new(outlet: Outlet, start: StreamStart) -> Self {
-        outlet.inputs.store(start.next_input, Ordering::Relaxed);
-        Self { outlet, start }
+    pub(crate) fn new(output: SourceOutput, start: StreamStart) -> Self {
+        output.inputs.store(start.next_input, Ordering::Relaxed);
+        Self { output, start }
     }
 
     /// Whether to wait for more at the end of what exists now. It is false for `--drain`, `--batch` and scans.
     pub fn follows(&self) -> bool {
-        self.outlet.reading.follow
+        self.output.read_options.follow
     }
 
     /// Whether to skip what the partitions hold now, since this is the first run of a stream with `start = 'latest'`.
     /// [Skip](Partition::skip_to) each to its end, so that a later run goes on from there.
     pub fn starts_at_end(&self) -> bool {
-        self.outlet.reading.from_end
+        self.output.read_options.from_end
     }
 
     /// Opens the partitions with these `names`. A checkpoint knows each by its name, and bad rows are reported under it.
@@ -51,26 +51,26 @@ impl SourceContext {
             let restored = self.start.inputs.extract_if(.., |_, input| input.name == name).next();
             let (input, position) = match restored {
                 Some((input, restored)) => (input, restored.position),
-                None => (self.outlet.open(name).await?, Position::default()),
+                None => (self.output.open(name).await?, Position::default()),
             };
-            self.outlet.send(Event::Lagging(input)).await?;
-            partitions.push(Partition { outlet: self.outlet.clone(), input, position, is_caught_up: false });
+            self.output.send(Event::Lagging(input)).await?;
+            partitions.push(Partition { output: self.output.clone(), input, position, is_caught_up: false });
         }
         // One that is gone keeps its position in case it comes back, and holds no other back.
         let missing: Vec<InputId> = self.start.inputs.keys().copied().collect();
         for input in missing {
-            self.outlet.send(Event::CaughtUp(input)).await?;
+            self.output.send(Event::CaughtUp(input)).await?;
         }
-        self.outlet.send(Event::CaughtUp(InputId::ALL)).await?;
+        self.output.send(Event::CaughtUp(InputId::ALL)).await?;
         Ok(partitions)
     }
 
     /// Opens an input that cannot be read again. Bad rows are reported under its `name`.
     pub async fn open_connection(&self, name: &str) -> Result<Connection> {
-        let input = self.outlet.open(name).await?;
+        let input = self.output.open(name).await?;
         // It has nothing until its peer sends it.
-        self.outlet.send(Event::CaughtUp(input)).await?;
-        Ok(Connection { outlet: self.outlet.clone(), input })
+        self.output.send(Event::CaughtUp(input)).await?;
+        Ok(Connection { output: self.output.clone(), input })
     }
 }
 
@@ -78,7 +78,7 @@ impl SourceContext {
 ///
 /// It holds the watermark back from its opening, and from each send, until it has [caught up](Self::caught_up).
 pub struct Partition {
-    outlet: Outlet,
+    output: SourceOutput,
     input: InputId,
     position: Position,
     is_caught_up: bool,
@@ -106,7 +106,7 @@ impl Partition {
             if message.trim_ascii().is_empty() {
                 buffer.push_empty("the message is blank".to_owned());
             } else {
-                buffer.push(message, &self.outlet.reading, &mut scratch);
+                buffer.push(message, &self.output.read_options, &mut scratch);
             }
             if !buffer.is_full() && index + 1 < messages.len() {
                 continue;
@@ -139,7 +139,7 @@ impl Partition {
     pub async fn caught_up(&mut self) -> Result<()> {
         if !self.is_caught_up {
             self.is_caught_up = true;
-            self.outlet.send(Event::CaughtUp(self.input)).await?;
+            self.output.send(Event::CaughtUp(self.input)).await?;
         }
         Ok(())
     }
@@ -147,26 +147,26 @@ impl Partition {
     async fn send(&mut self, chunk: Chunk, position: Position) -> Result<()> {
         if self.is_caught_up {
             self.is_caught_up = false;
-            self.outlet.send(Event::Lagging(self.input)).await?;
+            self.output.send(Event::Lagging(self.input)).await?;
         }
-        self.outlet.send(Event::Data(self.input, chunk, Some(position), Instant::now())).await
+        self.output.send(Event::Data(self.input, chunk, Some(position), Instant::now())).await
     }
 }
 
 /// An input of bytes that cannot be read again.
 pub struct Connection {
-    outlet: Outlet,
+    output: SourceOutput,
     pub(crate) input: InputId,
 }
 
 impl Connection {
     /// Sends its next bytes, which need not end at a line end.
     pub async fn send(&self, bytes: Vec<u8>) -> Result<()> {
-        self.outlet.data(self.input, Chunk::Bytes(bytes.into())).await
+        self.output.data(self.input, Chunk::Bytes(bytes.into())).await
     }
 
     /// Ends it in good order, so that a last line with no line end is a row.
     pub async fn close(self) -> Result<()> {
-        self.outlet.send(Event::Ended(self.input, Ending::Complete)).await
+        self.output.send(Event::Ended(self.input, Ending::Complete)).await
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weir_decode::{Index, count_lines};
 
 use super::chunk::CHUNK_BYTES;
-use super::{Chunk, Reading};
+use super::{Chunk, ReadOptions};
 
 /// What the lines of some messages do not show.
 #[derive(Default)]
@@ -44,7 +44,7 @@ pub struct MessageChunks {
 
 impl MessageBuffer {
     /// Adds a message that is not blank. The buffer must not be [full](Self::is_full). `index` is scratch space.
-    pub fn push(&mut self, mut message: &[u8], reading: &Reading, index: &mut Index) {
+    pub fn push(&mut self, mut message: &[u8], read_options: &ReadOptions, index: &mut Index) {
         while let [rest @ .., b'\n' | b'\r'] = message {
             message = rest;
         }
@@ -52,11 +52,11 @@ impl MessageBuffer {
         self.lines.extend_from_slice(message);
         self.lines.push(b'\n');
         let has_line_break = memchr::memchr2(b'\n', b'\r', message).is_some();
-        if let Some(reframer) = reading.coding.reframer {
+        if let Some(reframer) = read_options.coding.reframer {
             if has_line_break {
                 reframer.flatten(&mut self.lines[start..start + message.len()]);
             }
-        } else if has_line_break || may_run_on(&self.lines[start..], reading, index) {
+        } else if has_line_break || may_run_on(&self.lines[start..], read_options, index) {
             self.isolated = Some(self.lines.split_off(start));
         }
     }
@@ -85,8 +85,8 @@ impl MessageBuffer {
 }
 
 /// Whether an open quote or an escape may join the next message to this `line`.
-fn may_run_on(line: &[u8], reading: &Reading, index: &mut Index) -> bool {
-    let syntax = reading.syntax;
+fn may_run_on(line: &[u8], read_options: &ReadOptions, index: &mut Index) -> bool {
+    let syntax = read_options.syntax;
     let has = |byte: u8| memchr::memchr(byte, line).is_some();
     let has_quote = syntax.quoted && has(syntax.quote);
     if !has_quote && !syntax.escape.is_some_and(has) {

@@ -65,7 +65,8 @@ pub struct FilePosition {
     /// Whether all of that was read.
     pub is_read: bool,
     /// The fingerprint of the text that has been read.
-    pub marks: FileFingerprint,
+    #[serde(rename = "marks")]
+    pub fingerprint: FileFingerprint,
 }
 
 /// An input as a checkpoint has it.

@@ -13,7 +13,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 
 use super::SqliteTable;
-use crate::connectors::source::chunk::pump;
+use crate::connectors::source::chunk::send_from_thread;
 use crate::connectors::source::{Chunk, Ending, Event};
 use crate::connectors::{ScanRequest, SourceContext, TableScan};
 use crate::types::timestamp;
@@ -162,14 +162,14 @@ impl SqliteScan {
 impl TableScan for SqliteScan {
     async fn run(&self, context: SourceContext) -> Result<()> {
         let Self { table: SqliteTable { path, table }, columns, times } = self.clone();
-        let outlet = context.outlet;
+        let output = context.output;
         let name = format!("{path}:{table}");
-        let input = outlet.open(&name).await?;
+        let input = output.open(&name).await?;
         let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
             scan(&path, &table, &columns, &times, send).map_err(io::Error::other)
         };
-        pump(work, &name, input, &outlet).await?;
-        outlet.send(Event::Ended(input, Ending::Complete)).await
+        send_from_thread(work, &name, input, &output).await?;
+        output.send(Event::Ended(input, Ending::Complete)).await
     }
 }
 
@@ -191,10 +191,10 @@ fn scan(
         while count < BATCH_ROWS
             && let Some(row) = rows.next()?
         {
-            for (place, builder) in builders.iter_mut().enumerate() {
-                match row.get_ref(place)? {
+            for (index, builder) in builders.iter_mut().enumerate() {
+                match row.get_ref(index)? {
                     value
-                        if is_time[place]
+                        if is_time[index]
                             && let Some(text) = respelled_time(value) =>
                     {
                         builder.append_value(text)

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 
 use crate::Result;
 use crate::connectors::source::Chunk;
-use crate::connectors::source::chunk::{pump, send_lines};
+use crate::connectors::source::chunk::{send_from_thread, send_lines};
 use crate::connectors::{Capabilities, Connector, ExternalTable, SourceContext, TableSpec};
 
 const NAME: &str = "standard input";
@@ -40,12 +40,12 @@ impl ExternalTable for Stdin {
 
     async fn stream(&self, context: SourceContext) -> Result<()> {
         let connection = context.open_connection(NAME).await?;
-        let reading = context.outlet.reading.clone();
+        let read_options = context.output.read_options.clone();
         let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| {
-            let text = reading.coding.open(io::stdin(), "")?;
-            send_lines(text, reading.cut, send)?.map_or(Ok(()), send)
+            let text = read_options.coding.open(io::stdin(), "")?;
+            send_lines(text, read_options.find_record_end, send)?.map_or(Ok(()), send)
         };
-        pump(work, NAME, connection.input, &context.outlet).await?;
+        send_from_thread(work, NAME, connection.input, &context.output).await?;
         connection.close().await
     }
 }

@@ -7,40 +7,45 @@ use weir_decode::MAX_RECORD_BYTES;
 use super::{Intake, Received, Work, input_of, whole_lines};
 use crate::Result;
 use crate::connectors::source::{Chunk, Ending, InputId};
-use crate::ingest::decoding::{Decoded, bad_row, unreadable};
-use crate::ingest::input::Input;
-use crate::ingest::reading::{Read, Setting};
-use crate::ingest::rows::{Item, Rows};
+use crate::ingest::block_reader::{BlockContext, BlockRows};
+use crate::ingest::chunk_decoder::{Decoded, bad_row, unreadable};
+use crate::ingest::input_state::Input;
+use crate::ingest::output::{ChunkRows, IntakeItem};
 
 impl<W: Work> Intake<W> {
     /// Reads what an input has left unfinished at its end. If it was cut off, half a line is no row.
-    pub(super) fn read_last_record(&mut self, id: InputId, ending: Ending, arrived: i64) -> Result<Item<W::Output>> {
+    pub(super) fn read_last_record(
+        &mut self,
+        id: InputId,
+        ending: Ending,
+        arrived: i64,
+    ) -> Result<IntakeItem<W::Output>> {
         let mut record = std::mem::take(&mut input_of(&mut self.inputs, id)?.carry);
-        let whole = if ending == Ending::Cut { whole_lines(&record) } else { record.len() };
+        let whole = if ending == Ending::CutOff { whole_lines(&record) } else { record.len() };
         let half_line = record.split_off(whole);
         if record.last().is_some_and(|&last| last != b'\n') {
             record.push(b'\n');
         }
-        let mut received = self.made_up(id, record, arrived)?;
-        received.setting.last = true;
+        let mut received = self.synthetic_chunk(id, record, arrived)?;
+        received.context.last = true;
         let mut decoded = self.decode_in_turn(&received)?;
         if !half_line.trim_ascii().is_empty() {
             let reason = "the input was cut off in the middle of it";
-            let name = &received.setting.input;
+            let name = &received.context.input;
             decoded.read.bad.push(bad_row(name, decoded.read.lines, reason, &half_line, "send whole lines"));
         }
         self.deliver(received, decoded)
     }
 
     /// A chunk of `bytes` that the input `id` gave earlier.
-    pub(super) fn made_up(&mut self, id: InputId, bytes: Vec<u8>, arrived: i64) -> Result<Received> {
+    pub(super) fn synthetic_chunk(&mut self, id: InputId, bytes: Vec<u8>, arrived: i64) -> Result<Received> {
         let input = input_of(&mut self.inputs, id)?;
-        let setting = Setting { input: input.name.clone(), layout: input.layout.clone(), arrived, last: false };
+        let context = BlockContext { input: input.name.clone(), layout: input.layout.clone(), arrived, last: false };
         Ok(Received {
             input: id,
             chunk: Chunk::Bytes(bytes.into()),
             position: None,
-            setting,
+            context,
             at: Instant::now(),
             bytes: 0,
         })
@@ -51,10 +56,10 @@ impl<W: Work> Intake<W> {
         &mut self,
         mut received: Received,
         guess: Option<Decoded<W::Output>>,
-    ) -> Result<Item<W::Output>> {
+    ) -> Result<IntakeItem<W::Output>> {
         let input = input_of(&mut self.inputs, received.input)?;
         if let Some(position) = &mut input.position {
-            position.marks.add(&received.chunk).map_err(|error| position.entry.unreadable(error))?;
+            position.fingerprint.add(&received.chunk).map_err(|error| position.entry.unreadable(error))?;
         }
         let mut framing = None;
         if let Chunk::Messages(_, of_chunk) = &received.chunk {
@@ -67,7 +72,7 @@ impl<W: Work> Intake<W> {
             input.source_position = position;
         }
         let is_text = !matches!(received.chunk, Chunk::Rows(..));
-        let is_guessed_rightly = !is_text || input.confirms(received.setting.layout.as_ref());
+        let is_guessed_rightly = !is_text || input.confirms(received.context.layout.as_ref());
         let was_given_up = guess.is_none();
         let mut decoded = match guess {
             Some(guess) if is_guessed_rightly => guess,
@@ -77,9 +82,9 @@ impl<W: Work> Intake<W> {
                 let join = |bytes: &[u8]| (input.is_only_extended_by(bytes), input.join(bytes, skips_hole));
                 let joined = received.chunk.with_bytes(join);
                 let (is_unfinished, joined) = joined.map_err(|error| unreadable(&input.name, error))?;
-                received.setting.layout = input.layout.clone();
+                received.context.layout = input.layout.clone();
                 if is_unfinished && joined.len() <= MAX_RECORD_BYTES {
-                    let mut decoded = self.decoder.nothing(&received.setting)?;
+                    let mut decoded = self.decoder.nothing(&received.context)?;
                     decoded.read.rest = joined;
                     decoded
                 } else if was_given_up && framing.is_none() {
@@ -92,40 +97,40 @@ impl<W: Work> Intake<W> {
         };
         if let Some(framing) = framing {
             decoded =
-                super::messages::account_for(&self.decoder, &framing, &received.chunk, &received.setting, decoded)?;
+                super::messages::account_for(&self.decoder, &framing, &received.chunk, &received.context, decoded)?;
         }
         self.deliver(received, decoded)
     }
 
     /// Decodes a chunk that is known to begin at a record.
     pub(super) fn decode_in_turn(&mut self, received: &Received) -> Result<Decoded<W::Output>> {
-        let Received { input: id, chunk, setting, .. } = received;
+        let Received { input: id, chunk, context, .. } = received;
         if let Some(reason) = &input_of(&mut self.inputs, *id)?.refusal {
-            return self.decoder.refuse(chunk, setting, reason);
+            return self.decoder.refuse(chunk, context, reason);
         }
-        let error = match self.decoder.decode(chunk, setting)? {
+        let error = match self.decoder.decode(chunk, context)? {
             Ok(decoded) => return Ok(decoded),
             Err(error) if self.goes_on_without(*id) => error,
             Err(error) => return Err(error),
         };
         // Without its header, no later line of the input can be read either.
-        if setting.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
+        if context.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
             input_of(&mut self.inputs, *id)?.refusal = Some(error.message().to_owned());
         }
-        self.decoder.refuse(chunk, setting, error.message())
+        self.decoder.refuse(chunk, context, error.message())
     }
 
     /// Moves the input on past a chunk, and gives its rows.
-    pub(super) fn deliver(&mut self, received: Received, decoded: Decoded<W::Output>) -> Result<Item<W::Output>> {
-        let Received { input: id, chunk, setting, at, bytes, .. } = received;
+    pub(super) fn deliver(&mut self, received: Received, decoded: Decoded<W::Output>) -> Result<IntakeItem<W::Output>> {
+        let Received { input: id, chunk, context, at, bytes, .. } = received;
         let Decoded { mut read, output } = decoded;
         if read.rest.len() > MAX_RECORD_BYTES {
             let mut reason = String::new();
-            let way_out = self.reader.decoder.explain(&weir_decode::Fault::TooLong, &mut reason);
-            self.drop_unfinished(id, &mut read, &reason, way_out)?;
+            let help = self.reader.decoder.explain(&weir_decode::Fault::TooLong, &mut reason);
+            self.drop_unfinished(id, &mut read, &reason, help)?;
         }
         if self.is_quiet {
-            self.unsaid.append(&mut read.notices);
+            self.held_notices.append(&mut read.notices);
         }
         for notice in &read.notices {
             tracing::info!("{notice}");
@@ -133,7 +138,7 @@ impl<W: Work> Intake<W> {
         let input = input_of(&mut self.inputs, id)?;
         if let Some(layout) = &read.layout {
             self.last_layout = layout.clone();
-            if self.is_durable && input.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
+            if self.has_checkpoint && input.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
                 let kept = chunk.with_bytes(|bytes| input.keep_start(bytes, layout, &self.reader.decoder));
                 kept.map_err(|error| unreadable(&input.name, error))?;
             }
@@ -143,17 +148,17 @@ impl<W: Work> Intake<W> {
             bad.reject.line = bad.reject.line.map(|line| first_line + line);
             bad.reject.is_provisional = self.is_finishing;
         }
-        let Read { batch, spans, bad, bad_values, schema_drift, rest, layout, lines, skipped, .. } = read;
+        let BlockRows { batch, spans, bad, bad_values, schema_drift, rest, layout, lines, skipped, .. } = read;
         self.rows += spans.len() as u64;
         input.count += (spans.len() + bad.len()) as u64;
         input.carry = rest;
         input.layout = layout;
         input.line += lines;
         let count = input.count;
-        self.watch_unfinished(id, lines > 0, bytes > 0, setting.arrived);
-        Ok(Item::Rows(Box::new(Rows {
+        self.watch_unfinished(id, lines > 0, bytes > 0, context.arrived);
+        Ok(IntakeItem::Rows(Box::new(ChunkRows {
             input: id,
-            name: setting.input.clone(),
+            name: context.input.clone(),
             batch,
             output,
             bad,
@@ -164,7 +169,7 @@ impl<W: Work> Intake<W> {
             count,
             received: at,
             chunk,
-            setting,
+            context,
             spans,
             first_line,
         })))

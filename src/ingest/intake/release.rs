@@ -8,9 +8,9 @@ use super::unfinished::MAX_UNFINISHED_BYTES;
 use super::{Intake, Pending, Received, Work, input_of, whole_lines};
 use crate::Result;
 use crate::connectors::source::{Chunk, InputId};
-use crate::ingest::decoding::bad_row;
-use crate::ingest::reading::Read;
-use crate::ingest::rows::Item;
+use crate::ingest::block_reader::BlockRows;
+use crate::ingest::chunk_decoder::bad_row;
+use crate::ingest::output::IntakeItem;
 use crate::observe::excerpt_of;
 
 /// How much of a chunk that is full of bad rows is decoded at a time. Its rejects take hundreds of times that.
@@ -55,13 +55,18 @@ impl<W: Work> Intake<W> {
     }
 
     /// The rows that a release gives, or `None` if the record is to wait after all.
-    pub(super) fn release(&mut self, id: InputId, release: Release, arrived: i64) -> Result<Option<Item<W::Output>>> {
+    pub(super) fn release(
+        &mut self,
+        id: InputId,
+        release: Release,
+        arrived: i64,
+    ) -> Result<Option<IntakeItem<W::Output>>> {
         match release {
             Release::Excess => self.drop_longest(arrived),
             Release::Remainder => {
                 let Some(input) = self.inputs.get_mut(&id) else { return Ok(None) };
                 let remainder = std::mem::take(&mut input.carry);
-                let received = self.made_up(id, Vec::new(), arrived)?;
+                let received = self.synthetic_chunk(id, Vec::new(), arrived)?;
                 self.read_slice(received, remainder).map(Some)
             }
             Release::AtReturn => self.read_held_lines(id, false, arrived),
@@ -72,14 +77,14 @@ impl<W: Work> Intake<W> {
     /// Reads the first lines of `bytes`, which start at a record, and queues the others.
     ///
     /// Those wait as the input's unfinished record, so a checkpoint between two slices has them.
-    pub(super) fn read_slice(&mut self, mut received: Received, bytes: Vec<u8>) -> Result<Item<W::Output>> {
+    pub(super) fn read_slice(&mut self, mut received: Received, bytes: Vec<u8>) -> Result<IntakeItem<W::Output>> {
         if bytes.len() > SLICE_BYTES {
             let (slice, remainder) = bytes.split_at(whole_lines(&bytes[..SLICE_BYTES]));
             received.chunk = Chunk::Bytes(slice.to_vec().into());
             let mut decoded = self.decode_in_turn(&received)?;
             if decoded.read.lines > 0 {
                 decoded.read.rest.extend_from_slice(remainder);
-                let next = Pending::Release(received.input, Release::Remainder, received.setting.arrived);
+                let next = Pending::Release(received.input, Release::Remainder, received.context.arrived);
                 let item = self.deliver(received, decoded)?;
                 self.pending.push_front(next);
                 return Ok(item);
@@ -91,7 +96,12 @@ impl<W: Work> Intake<W> {
     }
 
     /// Reads the whole lines of an unfinished record. If it `is_overdue`, no quote in them may stay open.
-    fn read_held_lines(&mut self, id: InputId, is_overdue: bool, arrived: i64) -> Result<Option<Item<W::Output>>> {
+    fn read_held_lines(
+        &mut self,
+        id: InputId,
+        is_overdue: bool,
+        arrived: i64,
+    ) -> Result<Option<IntakeItem<W::Output>>> {
         let Some(input) = self.inputs.get(&id) else { return Ok(None) };
         let (lines, half_line) = input.carry.split_at(whole_lines(&input.carry));
         if lines.is_empty() || (is_overdue && !input.is_caught_up) {
@@ -105,8 +115,8 @@ impl<W: Work> Intake<W> {
         }
         // Lines that are like no row wait too, since they may be titles above a header.
         let awaits_header = input.layout.is_none() && !self.reader.decoder.ends_in_open_quote(&lines);
-        let mut received = self.made_up(id, lines, arrived)?;
-        received.setting.last = is_overdue;
+        let mut received = self.synthetic_chunk(id, lines, arrived)?;
+        received.context.last = is_overdue;
         let mut decoded = self.decode_in_turn(&received)?;
         let read = &mut decoded.read;
         // A buffered writer may pause anywhere, even in a cell of several lines. Then only rows below the quote show
@@ -119,17 +129,17 @@ impl<W: Work> Intake<W> {
         // A header may still follow a greeting.
         let has_shown_nothing = read.spans.is_empty() && read.bad.first().is_some_and(|bad| bad.reject.line == Some(0));
         if is_overdue && has_shown_nothing {
-            read.layout = received.setting.layout.clone();
+            read.layout = received.context.layout.clone();
         }
         input_of(&mut self.inputs, id)?.follows_return = ends_in_return && half_line.is_empty();
         read.rest = half_line;
         self.deliver(received, decoded).map(Some)
     }
 
-    fn drop_longest(&mut self, arrived: i64) -> Result<Option<Item<W::Output>>> {
+    fn drop_longest(&mut self, arrived: i64) -> Result<Option<IntakeItem<W::Output>>> {
         let Some(id) = self.unfinished.as_ref().and_then(|unfinished| unfinished.excess()) else { return Ok(None) };
-        let received = self.made_up(id, Vec::new(), arrived)?;
-        let mut decoded = self.decoder.nothing(&received.setting)?;
+        let received = self.synthetic_chunk(id, Vec::new(), arrived)?;
+        let mut decoded = self.decoder.nothing(&received.context)?;
         decoded.read.rest = std::mem::take(&mut input_of(&mut self.inputs, id)?.carry);
         let limit = MAX_UNFINISHED_BYTES >> 20;
         let reason = format!("it is the longest of the senders' unfinished lines, which together passed {limit} MiB");
@@ -141,13 +151,13 @@ impl<W: Work> Intake<W> {
     pub(super) fn drop_unfinished(
         &mut self,
         id: InputId,
-        read: &mut Read,
+        read: &mut BlockRows,
         reason: &str,
-        way_out: &'static str,
+        help: &'static str,
     ) -> Result<()> {
         let input = input_of(&mut self.inputs, id)?;
         let record = std::mem::take(&mut read.rest);
-        read.bad.push(bad_row(&input.name, read.lines, reason, excerpt_of(&record), way_out));
+        read.bad.push(bad_row(&input.name, read.lines, reason, excerpt_of(&record), help));
         read.lines += count_lines(&record) as u64;
         read.layout.get_or_insert_with(|| self.reader.decoder.usual_layout());
         input.skipping = whole_lines(&record) < record.len();

@@ -14,12 +14,12 @@ use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
 use crate::connectors::Location;
 use crate::connectors::source;
-use crate::connectors::source::{InputId, Reading, Source, StreamStart};
+use crate::connectors::source::{InputId, ReadOptions, Source, StreamStart};
 use crate::context::RuntimeContext;
+use crate::ingest::block_reader::BlockReader;
 use crate::ingest::intake::{Intake, Work};
-use crate::ingest::opening::reading;
-use crate::ingest::reading::Reader;
-use crate::ingest::rows::{Item, failure};
+use crate::ingest::output::{IntakeItem, failure};
+use crate::ingest::table_source::read_options;
 use crate::observe::{RejectKind, StreamFigures};
 use crate::operators::{InputKind, WatermarkTracker, times};
 use crate::planner::ScanPlan;
@@ -34,7 +34,7 @@ const BYTES_PER_REJECT: usize = 200;
 pub const GUARD_IT: &str = "mend the row, or guard the expression, such as with try_cast or try_divide";
 
 /// What the intake of a stream gives.
-pub type FeedItem = Item<<QueryInputs as Work>::Output>;
+pub type FeedItem = IntakeItem<<QueryInputs as Work>::Output>;
 
 /// The watermark of a stream, and the column that it follows.
 struct EventTime {
@@ -42,8 +42,8 @@ struct EventTime {
     /// The columns that all queries which wait on the watermark read. A row that is bad in one of these is of no use
     /// to any of them, and its time does not count.
     columns: ColumnSubset,
-    /// The place of the watermark's column among those.
-    place: usize,
+    /// The index of the watermark's column among those.
+    index: usize,
 }
 
 pub struct Feed {
@@ -62,7 +62,7 @@ pub struct Feed {
     changed: BTreeSet<InputId>,
     next_input: u64,
     has_caught_up: bool,
-    is_durable: bool,
+    has_checkpoint: bool,
     has_warned_of_drift: bool,
 }
 
@@ -104,7 +104,7 @@ impl Feed {
             }
             _ => None,
         };
-        let new_reader = |plan| Reader::new(plan, live, files.clone());
+        let new_reader = |plan| BlockReader::new(plan, live, files.clone());
         let reader = new_reader(ScanPlan::new(&table, &columns, &[], props)?);
         let decoding = Decoding { reader: &reader, columns: &columns, new_reader: &new_reader, props };
         let by_query = branches.chunk_by(|one, other| one.query == other.query && one.table == other.table);
@@ -123,20 +123,20 @@ impl Feed {
                     options.idle_timeout,
                     types::now(),
                 ),
-                place: read_by_all.range(..watermark.column).count(),
+                index: read_by_all.range(..watermark.column).count(),
                 columns: ColumnSubset::new(&table, &Vec::from_iter(read_by_all), &decoding)?,
             });
         }
-        let reading = reading(options, reader.stored_names(), follow);
+        let read_options = read_options(options, reader.stored_names(), follow);
         let (source, backlog, was) = match start {
-            Start::Afresh => (shared.inputs.open(options, reading)?, Vec::new(), None),
+            Start::Afresh => (shared.inputs.open(options, read_options)?, Vec::new(), None),
             Start::After(mut stream, checkpoint) => {
-                let (source, backlog) = resume(&table, &mut stream, checkpoint, reading, shared)?;
+                let (source, backlog) = resume(&table, &mut stream, checkpoint, read_options, shared)?;
                 (source, backlog, Some(stream))
             }
-            Start::AtEnd => (Source::files(Vec::new(), reading), Vec::new(), None),
+            Start::AtEnd => (Source::files(Vec::new(), read_options), Vec::new(), None),
             Start::Piece(stream, entry, _, ending) => {
-                (Source::piece(entry.clone(), 0..entry.size, ending, reading), Vec::new(), Some(stream))
+                (Source::piece(entry.clone(), 0..entry.size, ending, read_options), Vec::new(), Some(stream))
             }
         };
         let mut feed = Self {
@@ -150,7 +150,7 @@ impl Feed {
             changed: BTreeSet::new(),
             next_input: 0,
             has_caught_up: false,
-            is_durable: false,
+            has_checkpoint: false,
             has_warned_of_drift: false,
             table,
         };
@@ -165,7 +165,7 @@ impl Feed {
         self.inputs.extend(known.iter().map(|(id, _)| *id));
         self.next_input = stream.next_input;
         self.has_caught_up = stream.has_caught_up;
-        self.is_durable = true;
+        self.has_checkpoint = true;
         let clocks = known.iter().map(|(id, input)| (*id, input.clock.clone()));
         let has_senders = input_kind(&self.table.options.location) == InputKind::Senders;
         if let Some(clock) = self.clock_mut() {
@@ -257,18 +257,18 @@ impl Feed {
 
     /// Takes the next item of the intake. For rows, gives when they were received and their size in memory.
     pub fn absorb(&mut self, item: FeedItem, shared: &RuntimeContext) -> Result<Option<(Instant, usize)>> {
-        if self.is_durable {
+        if self.has_checkpoint {
             self.note(&item);
         }
         if let Some(clock) = self.clock_mut() {
             clock.note_event(types::now());
         }
         match (item, self.clock_mut()) {
-            (Item::Rows(chunk), _) => return self.absorb_rows(*chunk, shared).map(Some),
-            (Item::Opened(input), Some(clock)) => clock.open(input),
-            (Item::Behind(input), Some(clock)) => clock.fell_behind(&input),
-            (Item::CaughtUp(input), Some(clock)) => clock.caught_up(&input),
-            (Item::Ended(input), Some(clock)) => clock.end(&input),
+            (IntakeItem::Rows(chunk), _) => return self.absorb_rows(*chunk, shared).map(Some),
+            (IntakeItem::Opened(input), Some(clock)) => clock.open(input),
+            (IntakeItem::Behind(input), Some(clock)) => clock.fell_behind(&input),
+            (IntakeItem::CaughtUp(input), Some(clock)) => clock.caught_up(&input),
+            (IntakeItem::Ended(input), Some(clock)) => clock.end(&input),
             (_, None) => {}
         }
         Ok(None)
@@ -277,16 +277,19 @@ impl Feed {
     /// Keeps track of the inputs that the next checkpoint must store.
     fn note(&mut self, item: &FeedItem) {
         let input = match item {
-            Item::Rows(rows) => rows.input,
-            Item::Opened(input) | Item::Behind(input) | Item::CaughtUp(input) | Item::Ended(input) => *input,
+            IntakeItem::Rows(rows) => rows.input,
+            IntakeItem::Opened(input)
+            | IntakeItem::Behind(input)
+            | IntakeItem::CaughtUp(input)
+            | IntakeItem::Ended(input) => *input,
         };
         if input == InputId::ALL {
             self.has_caught_up = true;
             return;
         }
-        if matches!(item, Item::Opened(_)) {
+        if matches!(item, IntakeItem::Opened(_)) {
             self.inputs.insert(input);
-        } else if matches!(item, Item::Ended(_)) {
+        } else if matches!(item, IntakeItem::Ended(_)) {
             self.inputs.remove(&input);
         }
         self.changed.insert(input);
@@ -295,13 +298,13 @@ impl Feed {
 
     /// Moves the watermark on with the times in `chunk`, and gives the rows that were behind it.
     fn observe_times(&mut self, chunk: &Chunk) -> Result<Vec<Behind>> {
-        let Some(EventTime { clock, columns, place }) = &mut self.event_time else { return Ok(Vec::new()) };
+        let Some(EventTime { clock, columns, index }) = &mut self.event_time else { return Ok(Vec::new()) };
         let own = columns.decode_again(chunk)?;
         let (batch, spans) = match &own {
             Some(own) => (own.batch.clone(), &own.spans),
             None => (columns.of_shared(chunk)?, &chunk.spans),
         };
-        let behind = clock.observe(&chunk.input, &times(&batch, *place), types::now());
+        let behind = clock.observe(&chunk.input, &times(&batch, *index), types::now());
         Ok(behind.into_iter().map(|(row, watermark)| Behind { start: spans[row].start, watermark }).collect())
     }
 
@@ -379,29 +382,29 @@ fn resume(
     table: &Table,
     stream: &mut StreamRecord,
     checkpoint: Option<&mut Checkpoint>,
-    reading: Reading,
+    read_options: ReadOptions,
     shared: &RuntimeContext,
 ) -> Result<(Source, source::Backlog)> {
     let location = &table.options.location;
     if !location.capabilities().can_replay {
         let checkpoint =
             checkpoint.ok_or_else(|| Error::in_data("internal error: a feed goes on only from a checkpoint"))?;
-        return resume_from_log(table, stream, checkpoint, reading, shared);
+        return resume_from_log(table, stream, checkpoint, read_options, shared);
     }
     let has_files = location.has_files();
     // A file that has no position yet is found again as a new one.
     stream.inputs.retain(|_, input| input.as_ref().is_some_and(|input| !has_files || input.state.position.is_some()));
     let inputs = stream.inputs.iter().filter_map(|(&id, input)| Some((id, input.as_ref()?.state.for_source())));
     let start = StreamStart { inputs: inputs.collect(), next_input: stream.next_input };
-    if has_files && !reading.follow && !stream.has_caught_up {
-        let files = if reading.from_end { location.present_files() } else { location.files() }?;
+    if has_files && !read_options.follow && !stream.has_caught_up {
+        let files = if read_options.from_end { location.present_files() } else { location.files() }?;
         shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
     }
     if let Some(checkpoint) = checkpoint {
         checkpoint.listen(&stream.name, Arc::new(location.clone()));
     }
-    let reading = Reading { from_end: reading.from_end && !stream.has_caught_up, ..reading };
-    Ok((location.resume(start, reading), Vec::new()))
+    let read_options = ReadOptions { from_end: read_options.from_end && !stream.has_caught_up, ..read_options };
+    Ok((location.resume(start, read_options), Vec::new()))
 }
 
 /// Starts anew a source that cannot replay. Also gives the events in its write-ahead log, which come first.
@@ -409,7 +412,7 @@ fn resume_from_log(
     table: &Table,
     stream: &StreamRecord,
     checkpoint: &mut Checkpoint,
-    reading: Reading,
+    read_options: ReadOptions,
     shared: &RuntimeContext,
 ) -> Result<(Source, source::Backlog)> {
     let (log, backlog) = checkpoint.log(&stream.name, stream.events)?;
@@ -423,8 +426,8 @@ fn resume_from_log(
             open.remove(input);
         }
     }
-    let source = shared.inputs.open(&table.options, reading.clone())?;
+    let source = shared.inputs.open(&table.options, read_options.clone())?;
     let next_event = stream.events + backlog.len() as u64;
     let end = source::LogEnd { next_event, open_inputs: open, next_input: first_input };
-    Ok((source.logged(log, end, reading), backlog))
+    Ok((source.logged(log, end, read_options), backlog))
 }

@@ -13,9 +13,9 @@ use weir_decode::{Layout, Span};
 
 use crate::catalog::{ColumnKind, Table};
 use crate::connectors::source::InputId;
+use crate::ingest::block_reader::{BlockContext, BlockReader};
 use crate::ingest::intake::Work;
-use crate::ingest::reading::{Reader, Setting};
-use crate::ingest::rows::Rows;
+use crate::ingest::output::ChunkRows;
 use crate::operators::{Applied, WatermarkTracker, take_rows, times, without_rows};
 use crate::planner::{ScanPlan, missing_time_cause};
 use crate::stream::Branch;
@@ -26,14 +26,14 @@ use crate::{Error, Result};
 pub struct QueryInputs(pub Vec<QueryInput>);
 
 /// The rows of a chunk, with what each query's branches made of them on the core that decoded it.
-pub type Chunk = Rows<<QueryInputs as Work>::Output>;
+pub type Chunk = ChunkRows<<QueryInputs as Work>::Output>;
 
 impl Work for QueryInputs {
     /// `None` for a query that decodes the chunk itself.
     type Output = Vec<Option<Vec<Applied>>>;
 
     fn apply(&self, batch: &RecordBatch) -> Result<Self::Output> {
-        let apply = |query: &QueryInput| query.apply(&batch.project(&query.columns.places)?);
+        let apply = |query: &QueryInput| query.apply(&batch.project(&query.columns.indexes)?);
         self.0.iter().map(|query| (!query.columns.has_own_types).then(|| apply(query)).transpose()).collect()
     }
 }
@@ -47,14 +47,14 @@ pub enum Rejection {
 
 /// Some of the columns that a stream is decoded with.
 pub struct ColumnSubset {
-    /// Their places among all of those.
-    places: Vec<usize>,
+    /// Their indexes among all of those.
+    indexes: Vec<usize>,
     /// Whether they are of the stream as a statement in another time zone sees it.
     has_own_types: bool,
     /// A decoder of just these. `None` if they are all that is decoded.
-    reader: Option<Reader>,
-    /// The places of the stored columns that it reads, among those that the shared decoder reads.
-    stored_places: Vec<usize>,
+    reader: Option<BlockReader>,
+    /// The indexes of the stored columns that it reads, among those that the shared decoder reads.
+    stored_indexes: Vec<usize>,
 }
 
 /// Rows of a chunk, and where each lies in it.
@@ -65,10 +65,10 @@ pub struct Selection {
 
 /// The shared decoder of a stream, and what it takes to make another like it.
 pub struct Decoding<'a> {
-    pub reader: &'a Reader,
+    pub reader: &'a BlockReader,
     /// The columns of the table that it gives.
     pub columns: &'a [usize],
-    pub new_reader: &'a dyn Fn(ScanPlan) -> Reader,
+    pub new_reader: &'a dyn Fn(ScanPlan) -> BlockReader,
     pub props: &'a ExecutionProps,
 }
 
@@ -77,8 +77,8 @@ fn stored_sources(plan: &ScanPlan) -> Vec<usize> {
     plan.sources.iter().copied().filter(is_stored).collect()
 }
 
-/// The place of each of `columns` among `all`, which are in order and include them.
-fn places_in(all: &[usize], columns: &[usize]) -> Vec<usize> {
+/// The index of each of `columns` among `all`, which are in order and include them.
+fn indexes_in(all: &[usize], columns: &[usize]) -> Vec<usize> {
     columns.iter().map(|column| all.partition_point(|other| other < column)).collect()
 }
 
@@ -86,11 +86,15 @@ impl ColumnSubset {
     pub fn new(table: &Arc<Table>, columns: &[usize], shared: &Decoding) -> Result<Self> {
         let shared_table = &shared.reader.plan.table;
         let has_own_types = columns.iter().any(|&column| table.columns[column] != shared_table.columns[column]);
-        let mut subset =
-            Self { places: places_in(shared.columns, columns), has_own_types, reader: None, stored_places: Vec::new() };
+        let mut subset = Self {
+            indexes: indexes_in(shared.columns, columns),
+            has_own_types,
+            reader: None,
+            stored_indexes: Vec::new(),
+        };
         if has_own_types || columns != shared.columns {
             let plan = ScanPlan::new(table, columns, &[], shared.props)?;
-            subset.stored_places = places_in(&stored_sources(&shared.reader.plan), &stored_sources(&plan));
+            subset.stored_indexes = indexes_in(&stored_sources(&shared.reader.plan), &stored_sources(&plan));
             subset.reader = Some((shared.new_reader)(plan));
         }
         Ok(subset)
@@ -98,24 +102,24 @@ impl ColumnSubset {
 
     /// These columns of the rows that the shared decoder gave.
     pub fn of_shared(&self, chunk: &Chunk) -> Result<RecordBatch> {
-        Ok(chunk.batch.project(&self.places)?)
+        Ok(chunk.batch.project(&self.indexes)?)
     }
 
     /// Decodes `chunk` again with just these columns, if that may give other rows than the shared decoder did.
     pub fn decode_again(&self, chunk: &Chunk) -> Result<Option<Selection>> {
-        let is_of_others = |column: Option<usize>| column.is_none_or(|column| !self.stored_places.contains(&column));
+        let is_of_others = |column: Option<usize>| column.is_none_or(|column| !self.stored_indexes.contains(&column));
         let may_differ = self.has_own_types || chunk.bad_values.iter().any(|bad| is_of_others(bad.column));
         let Some(reader) = &self.reader else { return Ok(None) };
         if !may_differ {
             return Ok(None);
         }
         let narrowed = |layout: &Arc<Layout>| {
-            let cells = self.stored_places.iter().map(|&place| layout.cells[place]).collect();
-            let column_locales = self.stored_places.iter().map(|&place| layout.column_locales[place]).collect();
+            let cells = self.stored_indexes.iter().map(|&index| layout.cells[index]).collect();
+            let column_locales = self.stored_indexes.iter().map(|&index| layout.column_locales[index]).collect();
             Arc::new(Layout { cells, column_locales, ..Layout::clone(layout) })
         };
-        let setting = Setting { layout: chunk.setting.layout.as_ref().map(narrowed), ..chunk.setting.clone() };
-        let read = chunk.chunk.with_content(|content| reader.read(content, &setting));
+        let context = BlockContext { layout: chunk.context.layout.as_ref().map(narrowed), ..chunk.context.clone() };
+        let read = chunk.chunk.with_content(|content| reader.read(content, &context));
         let read = read.map_err(|error| Error::io(format_args!("read {}", chunk.name), error))??;
 
         // The shared decoder alone decides which records are whole, and which are no rows at all.
@@ -141,12 +145,12 @@ pub struct Behind {
 
 /// The branches of one query on one stream.
 pub struct QueryInput {
-    /// Each with the places of its columns among the query's.
+    /// Each with the indexes of its columns among the query's.
     branches: Vec<(Branch, Vec<usize>)>,
     columns: ColumnSubset,
-    /// The places of the times that must not be NULL, each with the cause for a row in which it is.
+    /// The indexes of the times that must not be NULL, each with the cause for a row in which it is.
     required_times: Vec<(usize, String)>,
-    /// The place of the watermark's column, if the query relies on that.
+    /// The index of the watermark's column, if the query relies on that.
     event_time: Option<usize>,
 }
 
@@ -159,19 +163,19 @@ impl QueryInput {
     pub fn new(branches: &[Branch], shared: &Decoding) -> Result<Self> {
         let table = &branches[0].table;
         let columns: Vec<usize> = branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>().into_iter().collect();
-        let place = |column: usize| columns.partition_point(|&other| other < column);
+        let index = |column: usize| columns.partition_point(|&other| other < column);
         let event_time = branches.iter().find_map(Branch::watermark_column);
         let times: BTreeSet<usize> = branches.iter().flat_map(|it| it.event_times.clone()).chain(event_time).collect();
         Ok(Self {
-            branches: branches.iter().map(|branch| (branch.clone(), places_in(&columns, &branch.columns))).collect(),
+            branches: branches.iter().map(|branch| (branch.clone(), indexes_in(&columns, &branch.columns))).collect(),
             columns: ColumnSubset::new(table, &columns, shared)?,
-            required_times: times.into_iter().map(|it| (place(it), missing_time_cause(table, it))).collect(),
-            event_time: event_time.map(place),
+            required_times: times.into_iter().map(|it| (index(it), missing_time_cause(table, it))).collect(),
+            event_time: event_time.map(index),
         })
     }
 
     fn apply(&self, batch: &RecordBatch) -> Result<Vec<Applied>> {
-        self.branches.iter().map(|(branch, places)| branch.steps.apply(&batch.project(places)?)).collect()
+        self.branches.iter().map(|(branch, indexes)| branch.steps.apply(&batch.project(indexes)?)).collect()
     }
 
     /// What each branch gives for `chunk`. Adds the rows that it sets aside to `rejections`, by their rows in `chunk`.
@@ -199,8 +203,8 @@ impl QueryInput {
         for failure in applied.iter().flat_map(|applied| &applied.failures) {
             aside.entry(failure.row).or_insert_with(|| Rejection::Bad(failure.cause.clone()));
         }
-        for (place, cause) in &self.required_times {
-            let times = batch.column(*place);
+        for (index, cause) in &self.required_times {
+            let times = batch.column(*index);
             if times.null_count() > 0 {
                 let missing = (0..times.len()).filter(|&row| times.is_null(row));
                 aside.extend(missing.map(|row| (row, Rejection::Bad(cause.clone()))));
@@ -211,9 +215,9 @@ impl QueryInput {
         }
 
         let mut outputs = Vec::new();
-        for ((branch, places), mut applied) in self.branches.iter().zip(applied) {
+        for ((branch, indexes), mut applied) in self.branches.iter().zip(applied) {
             if applied.failures.len() < aside.len() {
-                applied = branch.steps.apply(&without_rows(&batch.project(places)?, aside.keys().copied())?)?;
+                applied = branch.steps.apply(&without_rows(&batch.project(indexes)?, aside.keys().copied())?)?;
             }
             outputs.push(applied.counted());
         }
@@ -252,7 +256,7 @@ impl QueryInput {
         let mut watermarks = BTreeMap::new();
         watermarks.extend((0..times.len()).filter(|&row| times[row] < floor).map(|row| (row, floor)));
         watermarks.extend(behind.iter().filter_map(|it| Some((row_at(spans, it.start)?, it.watermark.max(floor)))));
-        for (branch, places) in &self.branches {
+        for (branch, indexes) in &self.branches {
             let mut rows = Vec::new();
             let mut delays = Vec::new();
             for (&row, &watermark) in watermarks.iter().filter(|(row, _)| !aside.contains_key(*row)) {
@@ -269,9 +273,9 @@ impl QueryInput {
                 continue;
             }
             // A row that the branch's filters drop is not late, since it would not have counted.
-            let (_, used, _) = branch.steps.select(&take_rows(&batch.project(places)?, rows.clone())?)?;
-            for place in used {
-                aside.insert(rows[place as usize] as usize, Rejection::Late(delays[place as usize]));
+            let (_, used, _) = branch.steps.select(&take_rows(&batch.project(indexes)?, rows.clone())?)?;
+            for index in used {
+                aside.insert(rows[index as usize] as usize, Rejection::Late(delays[index as usize]));
             }
         }
         Ok(())

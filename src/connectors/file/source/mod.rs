@@ -1,8 +1,9 @@
 //! Reads files to their ends, or follows them as they grow and rotate.
 
-pub mod files;
-pub mod followed;
+pub mod fingerprint;
 pub mod neighbours;
+pub mod read;
 pub mod rotation;
 pub mod tail;
-pub mod tailed;
+pub mod tailed_file;
+pub mod tracker;

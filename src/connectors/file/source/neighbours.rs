@@ -8,9 +8,9 @@ use std::fs::{DirEntry, Metadata};
 use std::path::{Path, PathBuf};
 
 use super::rotation::{earlier_names, original_name};
-use super::tailed::Tailed;
+use super::tailed_file::TailedFile;
 use crate::connectors::file::entry::Identity;
-use crate::connectors::source::{FileEntry, Reading};
+use crate::connectors::source::{FileEntry, ReadOptions};
 
 /// How many directories, and how many names in each, a search for an archive looks at.
 const MAX_SEARCHED_DIRECTORIES: usize = 256;
@@ -54,14 +54,14 @@ impl Neighbours {
     /// Looks for the archive of `file` in the directories below and beside its own.
     ///
     /// One below need only hold a rotation's name. One beside may be another program's, so it must hold this very file.
-    pub fn find_archive(&mut self, file: &Tailed, reading: &Reading) {
+    pub fn find_archive(&mut self, file: &TailedFile, read_options: &ReadOptions) {
         let home = home_of(&file.entry);
         let original = original_name(&file.entry.name);
         let is_archive = |candidate: &&Candidate| {
             let Some(rotations) = candidate.rotations.get(original) else { return false };
             let is_this_file = |entry: &FileEntry| {
                 entry.identity == file.entry.identity
-                    || (!file.is_slight() && file.goes_on_in(entry, reading) == Some(true))
+                    || (!file.is_too_short_to_identify() && file.goes_on_in(entry, read_options) == Some(true))
             };
             let has_own_original =
                 Path::new(original).file_name().is_some_and(|it| candidate.directory.join(it).exists());

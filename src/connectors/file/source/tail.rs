@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use notify::{RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
-use super::followed::{Followed, Newcomer};
 use super::rotation::original_name;
-use super::tailed::Tailed;
+use super::tailed_file::TailedFile;
+use super::tracker::{FileTracker, Newcomer};
 use crate::connectors::file::listing::{fixed_part, is_replaceable_part, list_present};
-use crate::connectors::source::{Ending, Event, FileEntry, FilePosition, InputId, Outlet, Trouble};
+use crate::connectors::source::{Ending, Event, FileEntry, FilePosition, InputFailure, InputId, SourceOutput};
 use crate::{Error, Result};
 
 /// How often to look when the system reports nothing, as on a network drive.
@@ -24,18 +24,23 @@ pub const AFTER_RENAME: Duration = Duration::from_secs(30);
 const AFTER_REWRITE: Duration = Duration::from_secs(1);
 
 /// The most files kept open. Others are opened when they grow.
-const OPEN_FILES: usize = 128;
+const MAX_OPEN_FILES: usize = 128;
 
 /// How often a run that only catches up looks again, when files are rotated under it.
 const MAX_CATCH_UP_LOOKS: usize = 10;
 
 /// Follows the files of `pattern`, from the `known` positions of an earlier run. With `once`, it only catches up.
-pub async fn follow(pattern: String, known: Vec<(InputId, FilePosition)>, once: bool, outlet: Outlet) -> Result<()> {
+pub async fn follow(
+    pattern: String,
+    known: Vec<(InputId, FilePosition)>,
+    once: bool,
+    output: SourceOutput,
+) -> Result<()> {
     let restore =
-        |(input, position): (InputId, FilePosition)| (position.entry.identity, Tailed::restored(input, position));
-    let mut followed = Followed {
+        |(input, position): (InputId, FilePosition)| (position.entry.identity, TailedFile::restored(input, position));
+    let mut tracker = FileTracker {
         files: known.into_iter().map(restore).collect(),
-        reading: outlet.reading.clone(),
+        read_options: output.read_options.clone(),
         archives: Default::default(),
     };
     let changed = Arc::new(Notify::new());
@@ -53,26 +58,26 @@ pub async fn follow(pattern: String, known: Vec<(InputId, FilePosition)>, once: 
         if first_look && is_empty {
             tracing::info!("{} at {pattern}", if once { "there is no file" } else { "waiting for a file" });
         }
-        let newcomers = followed.look(listed);
+        let newcomers = tracker.look(listed);
         let listing_time = started.elapsed();
         for Newcomer { entry, is_listed, is_spent } in newcomers {
-            if !followed.files.contains_key(&entry.identity) {
-                let mut file = Tailed::new(outlet.open(&entry.name).await?, entry);
-                file.skips = is_spent || first_look && outlet.reading.from_end;
+            if !tracker.files.contains_key(&entry.identity) {
+                let mut file = TailedFile::new(output.open(&entry.name).await?, entry);
+                file.skips = is_spent || first_look && output.read_options.from_end;
                 file.unlisted_since = (!is_listed).then_some(started);
-                followed.files.insert(file.entry.identity, file);
+                tracker.files.insert(file.entry.identity, file);
             }
         }
-        report_the_missing(&mut followed, first_look);
-        read_changes(&mut followed, &outlet).await?;
-        end_the_unlisted(&mut followed, once, is_empty, &outlet).await?;
+        report_the_missing(&mut tracker, first_look);
+        read_changes(&mut tracker, &output).await?;
+        end_the_unlisted(&mut tracker, once, is_empty, &output).await?;
         if std::mem::take(&mut first_look) {
-            outlet.send(Event::CaughtUp(InputId::ALL)).await?;
+            output.send(Event::CaughtUp(InputId::ALL)).await?;
         }
         if once {
             looks += 1;
-            let was_interrupted = |file: &Tailed| file.stale && !file.is_lost && !file.is_unavailable;
-            if looks < MAX_CATCH_UP_LOOKS && followed.files.values().any(was_interrupted) {
+            let was_interrupted = |file: &TailedFile| file.stale && !file.is_lost && !file.is_unavailable;
+            if looks < MAX_CATCH_UP_LOOKS && tracker.files.values().any(was_interrupted) {
                 continue;
             }
             return Ok(());
@@ -103,9 +108,9 @@ async fn list_patiently(pattern: &str, once: bool) -> Result<Vec<FileEntry>> {
 }
 
 /// Tells of the files that went while they were not open, since they may have gained rows before that.
-fn report_the_missing(followed: &mut Followed, first_look: bool) {
+fn report_the_missing(tracker: &mut FileTracker, first_look: bool) {
     let mut removed = Vec::new();
-    for file in followed.files.values_mut().filter(|file| file.is_lost && file.file.is_none()) {
+    for file in tracker.files.values_mut().filter(|file| file.is_lost && file.file.is_none()) {
         let name = file.entry.name.clone();
         // A rotation that has aged out had stopped growing, and a file with no time of change is long gone.
         let is_news = original_name(&name) == &*name && file.entry.modified.is_some();
@@ -128,9 +133,9 @@ fn report_the_missing(followed: &mut Followed, first_look: bool) {
 }
 
 /// Reads what is new, oldest input first.
-async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
-    let mut open = followed.files.values().filter(|file| file.file.is_some()).count();
-    let mut due: Vec<_> = followed.files.values_mut().filter(|file| file.stale || file.is_lost).collect();
+async fn read_changes(tracker: &mut FileTracker, output: &SourceOutput) -> Result<()> {
+    let mut open = tracker.files.values().filter(|file| file.file.is_some()).count();
+    let mut due: Vec<_> = tracker.files.values_mut().filter(|file| file.stale || file.is_lost).collect();
     due.sort_by_key(|file| file.input);
     // All are announced first, so that an unread file holds event time back.
     for file in &mut due {
@@ -140,20 +145,20 @@ async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
             file.update(file.entry.refreshed(&metadata));
         }
         if (file.stale && !file.is_unavailable) || file.is_rewritten {
-            outlet.send(Event::Behind(file.input, Box::new(file.entry.clone()))).await?;
+            output.send(Event::Behind(file.input, Box::new(file.entry.clone()))).await?;
         }
     }
     for file in due.into_iter().filter(|file| file.stale) {
         let was_open = file.file.is_some();
-        file.read(outlet).await?;
+        file.read(output).await?;
         if !file.stale {
             if file.unlisted_since.is_some() {
                 file.unlisted_since = Some(Instant::now());
             }
-            file.is_settled = false;
+            file.has_ended_for_now = false;
         }
         if !was_open {
-            if open >= OPEN_FILES {
+            if open >= MAX_OPEN_FILES {
                 file.file = None;
             }
             open += usize::from(file.file.is_some());
@@ -164,9 +169,9 @@ async fn read_changes(followed: &mut Followed, outlet: &Outlet) -> Result<()> {
 
 /// Ends the inputs that are over. A rotated file is remembered for as long as it is there, so that it is never
 /// taken for a new one; and so is every file while the location `is_empty`, as it is when a drive is away.
-async fn end_the_unlisted(followed: &mut Followed, once: bool, is_empty: bool, outlet: &Outlet) -> Result<()> {
+async fn end_the_unlisted(tracker: &mut FileTracker, once: bool, is_empty: bool, output: &SourceOutput) -> Result<()> {
     let mut over = Vec::new();
-    for file in followed.files.values_mut() {
+    for file in tracker.files.values_mut() {
         let grace = if file.is_rewritten { AFTER_REWRITE } else { AFTER_RENAME };
         let is_quiet = |since: Instant| since.elapsed() >= grace || once && (file.is_lost || file.entry.is_quiet());
         if file.is_awaited || !file.unlisted_since.is_some_and(is_quiet) {
@@ -182,22 +187,22 @@ async fn end_the_unlisted(followed: &mut Followed, once: bool, is_empty: bool, o
         if file.is_rewritten || !is_rotated && !is_empty {
             if file.was_cut_short || (file.is_lost && file.has_unread_bytes()) {
                 let cause = Error::in_data(format!("{} went before all of it was read", file.entry.name));
-                outlet.send(Event::Failed(file.input, Trouble::Lost, cause)).await?;
+                output.send(Event::Failed(file.input, InputFailure::Lost, cause)).await?;
             }
-            let ending = if file.is_rewritten || file.stale { Ending::Cut } else { Ending::Complete };
-            outlet.send(Event::Ended(file.input, ending)).await?;
+            let ending = if file.is_rewritten || file.stale { Ending::CutOff } else { Ending::Complete };
+            output.send(Event::Ended(file.input, ending)).await?;
             over.push(file.entry.identity);
-        } else if !std::mem::replace(&mut file.is_settled, true) {
+        } else if !std::mem::replace(&mut file.has_ended_for_now, true) {
             file.file = None;
             if file.is_lost {
                 file.entry.modified = None;
-                outlet.send(Event::Behind(file.input, Box::new(file.entry.clone()))).await?;
+                output.send(Event::Behind(file.input, Box::new(file.entry.clone()))).await?;
             }
-            outlet.send(Event::Ended(file.input, Ending::ForNow)).await?;
+            output.send(Event::Ended(file.input, Ending::ForNow)).await?;
         }
     }
     for identity in over {
-        followed.files.remove(&identity);
+        tracker.files.remove(&identity);
     }
     Ok(())
 }

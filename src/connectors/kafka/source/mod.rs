@@ -27,7 +27,7 @@ use self::watcher::Watcher;
 use crate::connectors::SourceContext;
 use crate::connectors::remote::Address;
 use crate::connectors::sink::START_OVER;
-use crate::connectors::source::{Ending, Event, InputId, Outlet, Position};
+use crate::connectors::source::{Ending, Event, InputId, Position, SourceOutput};
 use crate::{Error, Result};
 
 const DEFAULTS: [(&str, &str); 7] = [
@@ -82,11 +82,11 @@ struct Topic {
     progressed_at: Instant,
     reported_at: Instant,
     index: Index,
-    outlet: Outlet,
+    output: SourceOutput,
 }
 
 pub async fn read(address: Address, context: SourceContext) -> Result<()> {
-    let SourceContext { outlet, start } = context;
+    let SourceContext { output, start } = context;
     let (name, mut config) = address.kafka(&DEFAULTS)?;
     config.set("enable.partition.eof", "true");
     let reset = match config.get("auto.offset.reset") {
@@ -114,7 +114,7 @@ pub async fn read(address: Address, context: SourceContext) -> Result<()> {
         progressed_at: Instant::now(),
         reported_at: Instant::now(),
         index: Index::default(),
-        outlet,
+        output,
     };
     tokio::task::spawn_blocking(move || topic.run()).await?
 }
@@ -125,7 +125,7 @@ fn input(number: i32) -> InputId {
 
 impl Topic {
     fn run(&mut self) -> Result<()> {
-        while !self.outlet.sender.is_closed() {
+        while !self.output.sender.is_closed() {
             self.announce(|_| true)?;
             let brokers = self.connect()?;
             let outcome = self.read_from(&brokers);
@@ -146,12 +146,12 @@ impl Topic {
     }
 
     fn send(&self, event: Event) -> Result<()> {
-        self.outlet.sender.blocking_send(Ok(event)).map_err(|_| Error::interrupted())
+        self.output.sender.blocking_send(Ok(event)).map_err(|_| Error::interrupted())
     }
 
     /// Warns once of an `error` that is to be waited out, and fails on any other.
     fn tolerate(&mut self, error: KafkaError, brokers: &Brokers) -> Result<()> {
-        let has_time = self.outlet.reading.follow || self.progressed_at.elapsed() < MAX_OUTAGE;
+        let has_time = self.output.read_options.follow || self.progressed_at.elapsed() < MAX_OUTAGE;
         let is_tolerable = is_transient(&error) && self.has_started && has_time;
         let error = self.address.kafka_failure("read", error, Some(brokers.consumer.context()));
         if !is_tolerable {
@@ -164,8 +164,8 @@ impl Topic {
     }
 
     fn read_from(&mut self, brokers: &Brokers) -> Result<Outcome> {
-        let follow = self.outlet.reading.follow;
-        let from_end = self.outlet.reading.from_end && !self.has_started;
+        let follow = self.output.read_options.follow;
+        let from_end = self.output.read_options.from_end && !self.has_started;
         self.reported_at = Instant::now();
         let survey = match Survey::take(brokers, &self.partitions, from_end) {
             Ok(survey) => survey,
@@ -227,7 +227,7 @@ impl Topic {
             partition.first_end = end;
             partition.latest_end = end;
             partition.is_at_eof = false;
-            partition.is_done |= !self.outlet.reading.follow && partition.next == end;
+            partition.is_done |= !self.output.read_options.follow && partition.next == end;
             partition.has_moved = true;
             self.partitions.insert(number, partition);
             if self.opened.insert(number) {
@@ -256,7 +256,7 @@ impl Topic {
 
     fn consume(&mut self, brokers: &Brokers, watcher: Option<&Watcher>) -> Result<Outcome> {
         use RDKafkaErrorCode::{AllBrokersDown, AutoOffsetReset, UnknownPartition, UnknownTopicOrPartition};
-        while !self.outlet.sender.is_closed() && !self.partitions.values().all(|it| it.is_done) {
+        while !self.output.sender.is_closed() && !self.partitions.values().all(|it| it.is_done) {
             let gathered = self.gather(brokers);
             self.flush()?;
             match gathered {
@@ -320,7 +320,7 @@ impl Topic {
                 && !partition.is_done
                 && record.offset() >= partition.next
             {
-                partition.push(&record, &self.outlet.reading, &mut self.index);
+                partition.push(&record, &self.output.read_options, &mut self.index);
                 is_full = partition.is_full();
                 if let Some(last) = previous.replace(record)
                     && last.partition() != number
@@ -380,11 +380,11 @@ impl Topic {
     }
 
     fn is_report_stale(&self) -> bool {
-        self.outlet.reading.follow && self.reported_at.elapsed() > MAX_REPORT_AGE
+        self.output.read_options.follow && self.reported_at.elapsed() > MAX_REPORT_AGE
     }
 
     fn announce_lag(&mut self) -> Result<()> {
-        if !self.outlet.reading.follow {
+        if !self.output.read_options.follow {
             self.announce(|partition| !partition.is_done)
         } else if self.is_report_stale() {
             self.announce(|_| true)

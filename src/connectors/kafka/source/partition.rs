@@ -10,7 +10,7 @@ use weir_decode::Index;
 use super::position::{Fingerprint, Origin, PartitionPosition};
 use crate::Result;
 use crate::connectors::source::messages::MessageBuffer;
-use crate::connectors::source::{Chunk, Reading, RestoredInput};
+use crate::connectors::source::{Chunk, ReadOptions, RestoredInput};
 
 /// Some brokers understate where a partition ends, so a read goes on to its true end, unless that keeps moving.
 const PAST_THE_END: Duration = Duration::from_secs(1);
@@ -69,10 +69,10 @@ impl Partition {
         self.next = self.next.max(offset);
     }
 
-    pub fn push(&mut self, record: &BorrowedMessage, reading: &Reading, index: &mut Index) {
+    pub fn push(&mut self, record: &BorrowedMessage, read_options: &ReadOptions, index: &mut Index) {
         let offset = record.offset();
         match record.payload() {
-            Some(value) if !value.trim_ascii().is_empty() => self.buffer.push(value, reading, index),
+            Some(value) if !value.trim_ascii().is_empty() => self.buffer.push(value, read_options, index),
             Some(_) => self.buffer.push_empty(format!("the record at offset {offset} is blank")),
             None => self.buffer.push_empty(format!("the record at offset {offset} is a tombstone")),
         }
@@ -80,7 +80,7 @@ impl Partition {
         self.next = offset + 1;
         self.has_moved = true;
         self.is_at_eof = false;
-        if !reading.follow && self.next >= self.first_end {
+        if !read_options.follow && self.next >= self.first_end {
             self.is_done = self.passed_end.get_or_insert_with(Instant::now).elapsed() >= PAST_THE_END;
         }
     }

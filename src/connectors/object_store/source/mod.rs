@@ -15,8 +15,8 @@ use crate::connectors::file::sink::lake;
 use crate::connectors::file::sink::lake::{SPARK_LOG, TableFormat};
 use crate::connectors::object_store::sink::COMMITS;
 use crate::connectors::remote::{Address, Download, Object, Store, folders_of};
-use crate::connectors::source::chunk::{pump, send_lines};
-use crate::connectors::source::{Chunk, FileEntry, InputId, Outlet, Reading};
+use crate::connectors::source::chunk::{send_from_thread, send_lines};
+use crate::connectors::source::{Chunk, FileEntry, InputId, ReadOptions, SourceOutput};
 use crate::{Error, Result};
 
 /// How many objects are asked for before their turn.
@@ -143,8 +143,8 @@ fn foresee(store: &Store, key: &str, objects: &mut BTreeMap<String, Object>) -> 
 }
 
 /// The start of an object's download, unless only parts of it will be needed.
-pub fn begin(entry: &FileEntry, reading: &Reading) -> Option<Download> {
-    if reading.pieces.is_some() {
+pub fn begin(entry: &FileEntry, read_options: &ReadOptions) -> Option<Download> {
+    if read_options.pieces.is_some() {
         return None;
     }
     entry.object.clone().map(Download::start)
@@ -156,25 +156,26 @@ fn chunks(
     download: Option<Download>,
     sent: u64,
     passed: &mut dyn io::Write,
-    reading: &Reading,
+    read_options: &ReadOptions,
     send: &dyn Fn(Chunk) -> io::Result<()>,
 ) -> io::Result<()> {
-    match (download, &reading.pieces) {
+    match (download, &read_options.pieces) {
         (Some(download), _) => {
-            let mut text = reading.coding.open(download, &entry.name)?;
+            let mut text = read_options.coding.open(download, &entry.name)?;
             io::copy(&mut io::Read::take(&mut text, sent), passed)?;
-            send_lines(text, reading.cut.clone(), send)
-                .map_err(crate::connectors::file::source::files::explain_cut)?
+            send_lines(text, read_options.find_record_end.clone(), send)
+                .map_err(crate::connectors::file::source::read::explain_cut)?
                 .map_or(Ok(()), send)
         }
-        (None, Some(pieces)) => crate::connectors::file::source::files::after(pieces(entry)?, sent).try_for_each(send),
+        (None, Some(pieces)) => crate::connectors::file::source::read::after(pieces(entry)?, sent).try_for_each(send),
         (None, None) => Ok(()),
     }
 }
 
-pub async fn read(entry: &FileEntry, download: Option<Download>, input: InputId, outlet: &Outlet) -> Result<()> {
+pub async fn read(entry: &FileEntry, download: Option<Download>, input: InputId, output: &SourceOutput) -> Result<()> {
     let own = entry.clone();
-    let reading = outlet.reading.clone();
-    let work = move |send: &dyn Fn(Chunk) -> io::Result<()>| chunks(&own, download, 0, &mut io::sink(), &reading, send);
-    pump(work, &entry.name, input, outlet).await.map(drop)
+    let read_options = output.read_options.clone();
+    let work =
+        move |send: &dyn Fn(Chunk) -> io::Result<()>| chunks(&own, download, 0, &mut io::sink(), &read_options, send);
+    send_from_thread(work, &entry.name, input, output).await.map(drop)
 }

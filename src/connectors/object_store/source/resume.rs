@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::connectors::remote::{Download, Transfers};
 use crate::connectors::source::chunk::CHUNK_BYTES;
-use crate::connectors::source::{Chunk, FileEntry, FileFingerprint, FilePosition, Reading};
+use crate::connectors::source::{Chunk, FileEntry, FileFingerprint, FilePosition, ReadOptions};
 
 /// How much of its end an object that was skipped is known by.
 const END_BYTES: u64 = 4 << 10;
@@ -50,7 +50,7 @@ pub enum Resume {
 pub struct Lines {
     /// The first of them, where a header may be.
     pub start: Chunk,
-    pub marks: FileFingerprint,
+    pub fingerprint: FileFingerprint,
     pub seen: SeenText,
 }
 
@@ -103,16 +103,16 @@ pub fn monitored(entry: &FileEntry) -> (FileEntry, Arc<Transfers>) {
 }
 
 /// How to go on in `entry`, which has replaced the object that was read up to `position`. This blocks.
-pub fn compare(position: &FilePosition, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
+pub fn compare(position: &FilePosition, entry: &FileEntry, read_options: &ReadOptions) -> io::Result<Resume> {
     let (entry, transfers) = monitored(entry);
-    let compared = match (position.entry.seen, &reading.pieces) {
-        (Some(Seen::Skipped(end)), _) => compare_skipped(position.entry.size, end, &entry, reading),
+    let compared = match (position.entry.seen, &read_options.pieces) {
+        (Some(Seen::Skipped(end)), _) => compare_skipped(position.entry.size, end, &entry, read_options),
         (Some(Seen::Rows(crc)), Some(pieces)) if position.entry.size == entry.size => {
             pieces(&entry).map(|_| if transfers.checksum() == crc { Resume::Unchanged } else { Resume::FromStart })
         }
-        _ if position.marks.length == 0 => Ok(Resume::AfterWhatWasRead),
+        _ if position.fingerprint.length == 0 => Ok(Resume::AfterWhatWasRead),
         (_, Some(_)) => Ok(Resume::FromStart),
-        (_, None) => compare_text(position, &entry, reading),
+        (_, None) => compare_text(position, &entry, read_options),
     };
     compared.or_else(|error| match transfers.failure() {
         Some(kind) => Err(io::Error::new(kind, error)),
@@ -122,7 +122,12 @@ pub fn compare(position: &FilePosition, entry: &FileEntry, reading: &Reading) ->
     })
 }
 
-fn compare_skipped(old_size: u64, end: Option<u32>, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
+fn compare_skipped(
+    old_size: u64,
+    end: Option<u32>,
+    entry: &FileEntry,
+    read_options: &ReadOptions,
+) -> io::Result<Resume> {
     let Some(object) = entry.object.clone() else { return Ok(Resume::FromStart) };
     if entry.size < old_size
         || end.is_none()
@@ -133,39 +138,41 @@ fn compare_skipped(old_size: u64, end: Option<u32>, entry: &FileEntry, reading: 
     if entry.size == old_size {
         return Ok(Resume::Unchanged);
     }
-    if reading.pieces.is_some() {
+    if read_options.pieces.is_some() {
         return Ok(Resume::FromStart);
     }
-    whole_lines(reading.coding.open(Download::start(object).take(old_size), &entry.name)?)
+    whole_lines(read_options.coding.open(Download::start(object).take(old_size), &entry.name)?)
 }
 
-fn compare_text(position: &FilePosition, entry: &FileEntry, reading: &Reading) -> io::Result<Resume> {
-    let length = position.marks.length;
+fn compare_text(position: &FilePosition, entry: &FileEntry, read_options: &ReadOptions) -> io::Result<Resume> {
+    let length = position.fingerprint.length;
     // After a kill in the middle of an object, the checksum covers only what was read before.
     let seen = match position.entry.seen {
         Some(Seen::Text(seen)) if seen.length <= length => seen,
         _ => SeenText::default(),
     };
-    let mut text = entry.text(reading.coding)?;
+    let mut text = entry.text(read_options.coding)?;
     let mut digest = Digest::default();
     io::copy(&mut text.by_ref().take(seen.length), &mut digest)?;
     if digest.crc() != seen.crc {
         return Ok(Resume::FromStart);
     }
     io::copy(&mut text.by_ref().take(length - seen.length), &mut digest)?;
-    if digest.length < length || (seen.length < length && !position.marks.are_start_of(entry, reading.coding)?) {
+    if digest.length < length
+        || (seen.length < length && !position.fingerprint.are_start_of(entry, read_options.coding)?)
+    {
         return Ok(Resume::FromStart);
     }
 
     let mut next = [b'\n'];
     let goes_on_in_line =
         text.read(&mut next)? > 0 && !is_line_end(next[0]) && !digest.last_byte.is_some_and(is_line_end);
-    if goes_on_in_line && position.is_read && !seen.holds_last_line && reading.coding.reframer.is_none() {
+    if goes_on_in_line && position.is_read && !seen.holds_last_line && read_options.coding.reframer.is_none() {
         tracing::warn!(
             "the last line of {} was taken for a row, and has grown since; it is read again in full",
             entry.name
         );
-        return whole_lines(entry.text(reading.coding)?.take(length));
+        return whole_lines(entry.text(read_options.coding)?.take(length));
     }
     Ok(Resume::AfterWhatWasRead)
 }
@@ -173,7 +180,7 @@ fn compare_text(position: &FilePosition, entry: &FileEntry, reading: &Reading) -
 /// Goes on after the last line end of `text`.
 fn whole_lines(mut text: impl Read) -> io::Result<Resume> {
     let mut start = None;
-    let mut marks = FileFingerprint::default();
+    let mut fingerprint = FileFingerprint::default();
     let mut digest = Digest::default();
     let mut block = Vec::new();
     while text.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut block)? > 0 {
@@ -181,10 +188,10 @@ fn whole_lines(mut text: impl Read) -> io::Result<Resume> {
         let rest = block.split_off(line_end + 1);
         digest.add(&block);
         let lines = Chunk::Bytes(std::mem::replace(&mut block, rest).into());
-        marks.extend(lines.marks()?);
+        fingerprint.extend(lines.fingerprint()?);
         start.get_or_insert(lines);
     }
     let seen = SeenText { length: digest.length, crc: digest.crc(), holds_last_line: false, has_grown: true };
     let start = start.unwrap_or(Chunk::Bytes(Default::default()));
-    Ok(Resume::AfterLines(Box::new(Lines { start, marks, seen })))
+    Ok(Resume::AfterLines(Box::new(Lines { start, fingerprint, seen })))
 }

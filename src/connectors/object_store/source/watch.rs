@@ -16,11 +16,11 @@ use super::{Listing, chunks};
 use crate::Result;
 use crate::connectors::SourceContext;
 use crate::connectors::file::listing::is_replaceable_part;
-use crate::connectors::file::source::files;
+use crate::connectors::file::source::read;
 use crate::connectors::remote::{Address, Download, Transfers, is_gone};
-use crate::connectors::source::chunk::pump;
+use crate::connectors::source::chunk::send_from_thread;
 use crate::connectors::source::{
-    Chunk, Compression, Ending, Event, FileEntry, FileFingerprint, FilePosition, InputId, Outlet, Trouble,
+    Chunk, Compression, Ending, Event, FileEntry, FileFingerprint, FilePosition, InputFailure, InputId, SourceOutput,
 };
 
 /// How often a prefix is listed, at most.
@@ -46,7 +46,7 @@ struct Watcher {
     objects: BTreeMap<Arc<str>, Followed>,
     may_grow: bool,
     is_once: bool,
-    outlet: Outlet,
+    output: SourceOutput,
 }
 
 /// Why a poll left an object unread.
@@ -73,13 +73,13 @@ pub struct Remote {
 /// Follows the files of `remote`, from the positions in `context`.
 pub async fn watch(remote: Remote, context: SourceContext) -> Result<()> {
     let Remote { address, list, may_grow } = remote;
-    let SourceContext { outlet, start } = context;
-    let once = outlet.reading.is_once;
+    let SourceContext { output, start } = context;
+    let once = output.read_options.is_once;
     let restore = |(input, position): (InputId, FilePosition)| {
         (position.entry.name.clone(), Followed { input, position, read_at: Instant::now() })
     };
     let objects = start.into_files().into_iter().map(restore).collect();
-    let mut watcher = Watcher { objects, may_grow, is_once: once, outlet };
+    let mut watcher = Watcher { objects, may_grow, is_once: once, output };
     let mut is_first = true;
     let mut setbacks = 0;
     let mut has_warned = false;
@@ -90,7 +90,7 @@ pub async fn watch(remote: Remote, context: SourceContext) -> Result<()> {
         let listed = tokio::task::spawn_blocking(move || list(&own, purpose)).await?;
         let pause = POLL.max(10 * started.elapsed());
         let polled = match listed {
-            Ok(listed) => watcher.poll(listed, is_first && watcher.outlet.reading.from_end).await,
+            Ok(listed) => watcher.poll(listed, is_first && watcher.output.read_options.from_end).await,
             Err(error) => Err(Setback::Failed(error)),
         };
         setbacks = if polled.is_ok() { 0 } else { setbacks + 1 };
@@ -109,7 +109,7 @@ pub async fn watch(remote: Remote, context: SourceContext) -> Result<()> {
             }
         }
         if std::mem::take(&mut is_first) {
-            watcher.outlet.send(Event::CaughtUp(InputId::ALL)).await?;
+            watcher.output.send(Event::CaughtUp(InputId::ALL)).await?;
         }
         if once {
             return Ok(());
@@ -124,7 +124,7 @@ impl Watcher {
         let is_listed = |name: &Arc<str>| listed.is_empty() || listed.binary_search_by(|it| it.name.cmp(name)).is_ok();
         let removed: Vec<_> = self.objects.extract_if(.., |name, _| !is_listed(name)).collect();
         for (_, followed) in removed {
-            self.outlet.send(Event::Ended(followed.input, Ending::Complete)).await?;
+            self.output.send(Event::Ended(followed.input, Ending::Complete)).await?;
         }
         listed.retain(|entry| !is_replaceable_part(&entry.path) && !self.is_read(entry));
         if skips {
@@ -141,9 +141,9 @@ impl Watcher {
                 Err(setback) => outcome = outcome.and(Err(setback)),
             }
         }
-        let reading = self.outlet.reading.clone();
+        let read_options = self.output.read_options.clone();
         let entries: Vec<_> = due.iter().map(|(entry, _)| entry.clone()).collect();
-        for ((entry, transfers), download) in due.iter().zip(files::downloads(&entries, &reading)) {
+        for ((entry, transfers), download) in due.iter().zip(read::downloads(&entries, &read_options)) {
             match self.read(entry, download, transfers).await {
                 Err(Setback::Failed(error)) if error.is_interrupted() => return Err(error.into()),
                 read => outcome = outcome.and(read),
@@ -160,13 +160,13 @@ impl Watcher {
 
     /// Says that the input of `entry` is that version now, and may have more. It is opened if it is new.
     async fn note(&mut self, entry: FileEntry) -> Result<InputId> {
-        let (input, marks) = match self.objects.remove(&entry.name) {
-            Some(followed) => (followed.input, followed.position.marks),
-            None => (self.outlet.open(&entry.name).await?, FileFingerprint::default()),
+        let (input, fingerprint) = match self.objects.remove(&entry.name) {
+            Some(followed) => (followed.input, followed.position.fingerprint),
+            None => (self.output.open(&entry.name).await?, FileFingerprint::default()),
         };
-        let position = FilePosition { entry: entry.clone(), is_read: false, marks };
+        let position = FilePosition { entry: entry.clone(), is_read: false, fingerprint };
         self.objects.insert(entry.name.clone(), Followed { input, position, read_at: Instant::now() });
-        self.outlet.send(Event::Behind(input, Box::new(entry))).await?;
+        self.output.send(Event::Behind(input, Box::new(entry))).await?;
         Ok(input)
     }
 
@@ -178,7 +178,7 @@ impl Watcher {
         if let Some(followed) = self.objects.get_mut(&name) {
             followed.position.is_read = true;
         }
-        self.outlet
+        self.output
             .send(if holds_last_line { Event::CaughtUp(input) } else { Event::Ended(input, Ending::ForNow) })
             .await
     }
@@ -212,8 +212,8 @@ impl Watcher {
             _ if old.entry.identity == entry.identity => Resume::AfterWhatWasRead,
             _ => {
                 let own = entry.clone();
-                let reading = self.outlet.reading.clone();
-                let compared = tokio::task::spawn_blocking(move || compare(&old, &own, &reading)).await;
+                let read_options = self.output.read_options.clone();
+                let compared = tokio::task::spawn_blocking(move || compare(&old, &own, &read_options)).await;
                 compared.map_err(crate::Error::from)?.map_err(|error| {
                     let setback = if is_gone(&error) { Setback::Changed } else { Setback::Failed };
                     setback(entry.unreadable(error))
@@ -228,14 +228,14 @@ impl Watcher {
             Resume::AfterWhatWasRead => {}
             Resume::AfterLines(lines) => {
                 entry.seen = Some(Seen::Text(lines.seen));
-                followed.position.marks = lines.marks.clone();
-                self.outlet.send(Event::Skipped(input, lines.start, lines.marks)).await?;
+                followed.position.fingerprint = lines.fingerprint.clone();
+                self.output.send(Event::Skipped(input, lines.start, lines.fingerprint)).await?;
             }
             Resume::FromStart => {
                 tracing::warn!("{} was replaced, and is read from its start", entry.name);
                 self.objects.remove(&entry.name);
                 entry.seen = None;
-                self.outlet.send(Event::Ended(input, Ending::Complete)).await?;
+                self.output.send(Event::Ended(input, Ending::Complete)).await?;
             }
         }
         self.note(entry).await?;
@@ -250,25 +250,28 @@ impl Watcher {
         transfers: &Transfers,
     ) -> Result<(), Setback> {
         let Some(followed) = self.objects.get_mut(&entry.name) else { return Ok(()) };
-        let sent = followed.position.marks.length;
-        let progress = Arc::new(Mutex::new(Progress { marks: followed.position.marks.clone(), ..Progress::default() }));
+        let sent = followed.position.fingerprint.length;
+        let progress = Arc::new(Mutex::new(Progress {
+            fingerprint: followed.position.fingerprint.clone(),
+            ..Progress::default()
+        }));
         let work = {
             let progress = progress.clone();
             let entry = entry.clone();
-            let reading = self.outlet.reading.clone();
+            let read_options = self.output.read_options.clone();
             move |send: &dyn Fn(Chunk) -> io::Result<()>| {
                 let noting = |chunk: Chunk| {
                     progress.lock().add(&chunk)?;
                     send(chunk)
                 };
-                let done = chunks(&entry, download, sent, &mut Passed(&progress), &reading, &noting);
+                let done = chunks(&entry, download, sent, &mut Passed(&progress), &read_options, &noting);
                 progress.lock().is_system_failure = done.as_ref().is_err_and(|it| it.raw_os_error().is_some());
                 done
             }
         };
-        let done = pump(work, &entry.name, followed.input, &self.outlet).await;
+        let done = send_from_thread(work, &entry.name, followed.input, &self.output).await;
         let progress = std::mem::take(&mut *progress.lock());
-        followed.position.marks = progress.marks.clone();
+        followed.position.fingerprint = progress.fingerprint.clone();
         let mut entry = followed.position.entry.clone();
         if let Err(error) = done {
             let failure = transfers.failure();
@@ -279,12 +282,12 @@ impl Watcher {
                 return Err(Setback::Failed(error));
             }
             // Its content is at fault, so only another version is worth another try.
-            self.outlet.send(Event::Failed(followed.input, Trouble::Damaged, error)).await?;
+            self.output.send(Event::Failed(followed.input, InputFailure::Damaged, error)).await?;
             return Ok(self.note_read(entry).await?);
         }
 
         let before = if let Some(Seen::Text(seen)) = entry.seen { seen } else { SeenText::default() };
-        entry.seen = Some(if self.outlet.reading.pieces.is_some() {
+        entry.seen = Some(if self.output.read_options.pieces.is_some() {
             Seen::Rows(transfers.checksum())
         } else {
             let holds_last_line = match &progress.last_chunk {
@@ -304,7 +307,7 @@ impl Watcher {
 
     fn may_end_in_half_line(&self, entry: &FileEntry, end: &[u8]) -> bool {
         let line = end.rsplit(|&byte| is_line_end(byte)).next().unwrap_or_default();
-        let is_whole_object = self.outlet.reading.coding.reframer.is_some()
+        let is_whole_object = self.output.read_options.coding.reframer.is_some()
             && line.trim_ascii_start().starts_with(b"{")
             && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok();
         !line.is_empty() && !is_whole_object && Compression::of(&entry.name) == Compression::None
@@ -339,7 +342,7 @@ impl Watcher {
 /// How far the thread that reads an object has come.
 #[derive(Default)]
 struct Progress {
-    marks: FileFingerprint,
+    fingerprint: FileFingerprint,
     /// The digest of all of the object's text so far.
     digest: Digest,
     last_chunk: Option<bytes::Bytes>,
@@ -348,7 +351,7 @@ struct Progress {
 
 impl Progress {
     fn add(&mut self, chunk: &Chunk) -> io::Result<()> {
-        self.marks.extend(chunk.marks()?);
+        self.fingerprint.extend(chunk.fingerprint()?);
         if let Chunk::Bytes(bytes) = chunk {
             self.digest.add(bytes);
             self.last_chunk = Some(bytes.clone());

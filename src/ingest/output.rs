@@ -6,22 +6,22 @@ use std::time::Instant;
 use datafusion::arrow::array::RecordBatch;
 use weir_decode::Span;
 
-use super::reading::{BadRow, BadValue, Locator, Setting};
+use super::block_reader::{BadRow, BadValue, BlockContext, Locator};
 use crate::catalog::OnBadRow;
 use crate::connectors::source::{Chunk, Content, InputId};
 use crate::observe::{Observer, Reject, RejectKind};
 use crate::{Error, Result};
 
-pub enum Item<T> {
+pub enum IntakeItem<T> {
     Opened(InputId),
-    Rows(Box<Rows<T>>),
+    Rows(Box<ChunkRows<T>>),
     Behind(InputId),
     CaughtUp(InputId),
     Ended(InputId),
 }
 
 /// The next rows of an input.
-pub struct Rows<T> {
+pub struct ChunkRows<T> {
     pub input: InputId,
     pub name: Arc<str>,
     pub batch: RecordBatch,
@@ -39,12 +39,12 @@ pub struct Rows<T> {
     pub received: Instant,
     /// The bytes that the spans lie in, and how they were read.
     pub chunk: Chunk,
-    pub setting: Setting,
+    pub context: BlockContext,
     pub spans: Vec<Span>,
     pub first_line: u64,
 }
 
-impl<T> Rows<T> {
+impl<T> ChunkRows<T> {
     /// Rejects for some rows of the batch, given in order with the reason for each.
     pub fn rejects(&self, rows: Vec<(usize, RejectKind, String)>) -> Result<Vec<Reject>> {
         if rows.is_empty() {
@@ -61,15 +61,15 @@ impl<T> Rows<T> {
     pub fn take_bad(&mut self, policy: OnBadRow, observer: &Observer) -> Result<Vec<Reject>> {
         observer.skip(std::mem::take(&mut self.skipped));
         match self.bad.first() {
-            Some(BadRow { reject, way_out, .. }) if policy == OnBadRow::Fail => Err(failure(reject, way_out, observer)),
+            Some(BadRow { reject, help, .. }) if policy == OnBadRow::Fail => Err(failure(reject, help, observer)),
             _ => Ok(self.bad.drain(..).map(|bad| bad.reject).collect()),
         }
     }
 }
 
 /// The error for a bad row that is not to be set aside.
-pub fn failure(reject: &Reject, way_out: &str, observer: &Observer) -> Error {
+pub fn failure(reject: &Reject, help: &str, observer: &Observer) -> Error {
     observer.fatal_row();
     Error::in_data(format!("bad row at {}:{}: {}", reject.source, reject.line.unwrap_or(0), reject.reason()))
-        .with_help(format!("{way_out}; or set `on_bad_row = 'reject'` to set such rows aside and go on"))
+        .with_help(format!("{help}; or set `on_bad_row = 'reject'` to set such rows aside and go on"))
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::commit::{Commit, CommitListener};
-use super::{Chunk, Ending, Event, InputId, Outlet, Source};
+use super::{Chunk, Ending, Event, InputId, Source, SourceOutput};
 use crate::disk::{make_directory, sync_directory, unless_absent};
 use crate::{Error, Result, types};
 
@@ -45,7 +45,7 @@ const MIN_SYNC_INTERVAL: Duration = Duration::from_millis(100);
 const SYNC_REST_FACTOR: u32 = 10;
 
 #[derive(Debug)]
-pub struct Log {
+pub struct WriteAheadLog {
     directory: PathBuf,
     /// The first event of each segment.
     segments: Mutex<BTreeSet<u64>>,
@@ -76,7 +76,7 @@ struct Segment {
     bytes: usize,
 }
 
-impl Log {
+impl WriteAheadLog {
     /// Opens the log in `directory`, of which a checkpoint covers `covered` events.
     pub fn open(directory: PathBuf, covered: u64) -> io::Result<(Arc<Self>, Backlog)> {
         make_directory(&directory)?;
@@ -125,9 +125,9 @@ impl Log {
     }
 
     /// Passes the events of `source` on, each once it is logged after the `end` of an earlier run.
-    pub async fn record(self: Arc<Self>, source: Source, end: LogEnd, outlet: Outlet) -> Result<()> {
+    pub async fn record(self: Arc<Self>, source: Source, end: LogEnd, output: SourceOutput) -> Result<()> {
         tokio::select! {
-            done = self.append_all(source, end, outlet) => done,
+            done = self.append_all(source, end, output) => done,
             failed = self.clone().keep_synced() => failed,
         }
     }
@@ -155,8 +155,8 @@ impl Log {
         sync_directory(&self.directory)
     }
 
-    async fn append_all(&self, mut source: Source, end: LogEnd, outlet: Outlet) -> Result<()> {
-        let mut cut_off = end.open_inputs.into_iter().map(|input| Event::Ended(input, Ending::Cut));
+    async fn append_all(&self, mut source: Source, end: LogEnd, output: SourceOutput) -> Result<()> {
+        let mut cut_off = end.open_inputs.into_iter().map(|input| Event::Ended(input, Ending::CutOff));
         let mut segment = None;
         let mut number = end.next_event;
         loop {
@@ -172,7 +172,7 @@ impl Log {
             self.append(&mut segment, number, &event)
                 .map_err(|error| Error::io(format_args!("write the log in {}", self.directory.display()), error))?;
             number += 1;
-            outlet.send(event).await?;
+            output.send(event).await?;
         }
     }
 
@@ -195,7 +195,7 @@ impl Log {
     }
 }
 
-impl CommitListener for Log {
+impl CommitListener for WriteAheadLog {
     fn on_commit(&self, commit: &Commit) -> Result<()> {
         let trimmed = self.trim(commit.events);
         trimmed.map_err(|error| Error::io(format_args!("trim the log in {}", self.directory.display()), error))
@@ -208,7 +208,7 @@ fn write_event(file: &mut File, event: &Event) -> io::Result<usize> {
         Event::Data(input, Chunk::Bytes(bytes), ..) => (DATA, input, bytes),
         Event::CaughtUp(input) => (CAUGHT_UP, input, &[]),
         Event::Ended(input, Ending::Complete) => (ENDED, input, &[]),
-        Event::Ended(input, Ending::Cut) => (CUT_OFF, input, &[]),
+        Event::Ended(input, Ending::CutOff) => (CUT_OFF, input, &[]),
         _ => return Err(io::Error::other("a source that cannot replay must send bytes through connections")),
     };
     let numbers =
@@ -257,7 +257,7 @@ fn read_segment(path: &Path) -> io::Result<Backlog> {
             DATA => Event::Data(input, Chunk::File(file.clone(), offset - length..offset), None, Instant::now()),
             CAUGHT_UP => Event::CaughtUp(input),
             ENDED => Event::Ended(input, Ending::Complete),
-            CUT_OFF => Event::Ended(input, Ending::Cut),
+            CUT_OFF => Event::Ended(input, Ending::CutOff),
             kind => return Err(io::Error::other(format!("it has an event of the unknown kind {kind}"))),
         };
         events.push((event, number(ARRIVED_FIELD) as i64));

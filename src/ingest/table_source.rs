@@ -7,12 +7,12 @@ use std::sync::Arc;
 use crate::catalog::TableOptions;
 use crate::connectors::Location;
 use crate::connectors::file::sink;
-use crate::connectors::source::{Chunk, Coding, FileEntry, Reading};
+use crate::connectors::source::{Chunk, Coding, FileEntry, ReadOptions};
 use crate::formats::InputTexts;
 use crate::formats::binary::BinaryFormat;
 
 /// How to read the `columns` of a table with these `options`.
-pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Reading {
+pub fn read_options(options: &TableOptions, columns: Vec<String>, follow: bool) -> ReadOptions {
     let syntax = options.format.syntax;
     let pieces_of = |binary: &'static dyn BinaryFormat| {
         move |entry: &FileEntry| -> io::Result<Vec<Chunk>> {
@@ -20,11 +20,11 @@ pub fn reading(options: &TableOptions, columns: Vec<String>, follow: bool) -> Re
             Ok(pieces.into_iter().map(|piece| Chunk::Rows(piece.read, piece.stored_bytes)).collect())
         }
     };
-    Reading {
+    ReadOptions {
         follow,
         is_once: !follow,
         from_end: options.from_end,
-        cut: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
+        find_record_end: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
         syntax,
         coding: options.format.coding(),
         pieces: options.format.binary().map(|binary| Arc::new(pieces_of(binary)) as _),

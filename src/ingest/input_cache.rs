@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::opening::reading;
 use super::sample::{Sample, Sampler};
+use super::table_source::read_options;
 use crate::catalog::{Table, TableOptions};
 use crate::connectors::Location;
-use crate::connectors::source::{Coding, FileEntry, Reading, Source, Spool};
+use crate::connectors::source::{Coding, FileEntry, ReadOptions, Source, Spool};
 use crate::connectors::stdin::Stdin;
 use crate::observe::Reject;
 use crate::{Error, Result};
@@ -37,7 +37,7 @@ impl Counted {
 }
 
 #[derive(Default)]
-pub struct Inputs {
+pub struct InputCache {
     /// Sources that were opened early, to see their first rows.
     peeked: Mutex<HashMap<Location, Sampler>>,
     has_opened_stdin: AtomicBool,
@@ -51,14 +51,14 @@ pub struct Inputs {
     counted: Mutex<HashMap<(String, Arc<str>), Counted>>,
 }
 
-impl std::fmt::Debug for Inputs {
+impl std::fmt::Debug for InputCache {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("Inputs").finish_non_exhaustive()
     }
 }
 
-impl Inputs {
-    pub fn open(&self, options: &TableOptions, reading: Reading) -> Result<Source> {
+impl InputCache {
+    pub fn open(&self, options: &TableOptions, read_options: ReadOptions) -> Result<Source> {
         let is_piped = options.location.downcast::<Stdin>().is_some() && !std::io::stdin().is_terminal();
         if is_piped && self.has_opened_stdin.swap(true, Ordering::Relaxed) {
             return Err(Error::new(
@@ -68,7 +68,7 @@ impl Inputs {
         }
         match self.peeked.lock().remove(&options.location) {
             Some(sampler) => Ok(sampler.source),
-            None => options.location.open(reading),
+            None => options.location.open(read_options),
         }
     }
 
@@ -79,7 +79,7 @@ impl Inputs {
         let must_gather = known.is_none() || needs_more;
         let mut sampler = match known {
             Some(sampler) => sampler,
-            None => Sampler::new(location.open(reading(options, vec![], follow))?),
+            None => Sampler::new(location.open(read_options(options, vec![], follow))?),
         };
         if must_gather {
             sampler.gather(location, follow).await?;
@@ -132,7 +132,7 @@ impl Inputs {
         let location = &options.location;
         let spool = self.spools.lock().entry(location.clone()).or_default().clone();
         let coding = if location.capabilities().is_unbounded { options.format.coding() } else { Coding::default() };
-        let raw = Reading { pieces: None, coding, ..reading(options, vec![], false) };
+        let raw = ReadOptions { pieces: None, coding, ..read_options(options, vec![], false) };
         let fill = || async { Spool::fill(self.open(options, raw)?).await };
         Ok(spool.get_or_try_init(fill).await?.files.clone())
     }
@@ -153,7 +153,7 @@ impl Inputs {
 
     /// Whether the columns of `table` come from a sample, and the rest of it is yet to be seen.
     pub fn is_in_doubt(&self, table: &Table) -> bool {
-        table.options.is_sampled && !self.confirmed.lock().contains(&table.name)
+        table.options.inferred.is_sampled && !self.confirmed.lock().contains(&table.name)
     }
 
     pub fn set_confirmed(&self, table: &Table, is_confirmed: bool) {

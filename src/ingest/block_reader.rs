@@ -6,7 +6,7 @@ use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::common::ScalarValue;
 use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
-use super::opening::TableTexts;
+use super::table_source::TableTexts;
 use crate::catalog::{ColumnKind, Table};
 use crate::connectors::file::partition::partition_value;
 use crate::connectors::source::{Content, FileEntry, is_own_part};
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 pub struct BadRow {
     /// Its `line` counts from the start of the block, at 0.
     pub reject: Reject,
-    pub way_out: &'static str,
+    pub help: &'static str,
     /// Whether it is only that a value does not fit its column.
     pub is_misfit: bool,
 }
@@ -36,7 +36,7 @@ pub struct BadValue {
 
 /// The whole records of a block, read.
 #[derive(Debug)]
-pub struct Read {
+pub struct BlockRows {
     pub batch: RecordBatch,
     /// Where in the block each row lies.
     pub spans: Vec<Span>,
@@ -54,14 +54,14 @@ pub struct Read {
 
 /// Reads blocks of one table.
 #[derive(Debug)]
-pub struct Reader {
+pub struct BlockReader {
     pub plan: ScanPlan,
     pub decoder: Decoder,
 }
 
 /// What is known of a block beside its bytes.
 #[derive(Clone, Debug)]
-pub struct Setting {
+pub struct BlockContext {
     pub input: Arc<str>,
     /// `None` at the start of the input.
     pub layout: Option<Arc<Layout>>,
@@ -71,12 +71,12 @@ pub struct Setting {
     pub last: bool,
 }
 
-impl Reader {
+impl BlockReader {
     /// A reader of a table with these `files`, or of a stream.
     pub fn new(plan: ScanPlan, live: bool, files: Option<Vec<FileEntry>>) -> Self {
         let table = &plan.table;
         let stored = |&column: &usize| match table.columns[column].kind {
-            ColumnKind::Stored(place) => Some(place),
+            ColumnKind::Stored(index) => Some(index),
             _ => None,
         };
         let wanted: Vec<usize> = plan.sources.iter().filter_map(stored).collect();
@@ -94,37 +94,37 @@ impl Reader {
             .collect()
     }
 
-    pub fn read(&self, content: Content, setting: &Setting) -> Result<Read> {
-        self.read_within(content, setting, usize::MAX)
+    pub fn read(&self, content: Content, context: &BlockContext) -> Result<BlockRows> {
+        self.read_within(content, context, usize::MAX)
     }
 
     /// Reads a block, but gives up before it has described more than `max_bad_rows`.
-    pub fn read_within(&self, content: Content, setting: &Setting, max_bad_rows: usize) -> Result<Read> {
+    pub fn read_within(&self, content: Content, context: &BlockContext, max_bad_rows: usize) -> Result<BlockRows> {
         let (block, bytes) = match content {
             Content::Bytes(bytes) => {
                 let part = Part {
-                    input: &setting.input,
-                    is_own: is_own_part(setting.input.as_ref().as_ref()),
-                    is_last: setting.last,
+                    input: &context.input,
+                    is_own: is_own_part(context.input.as_ref().as_ref()),
+                    is_last: context.last,
                 };
-                (self.decoder.decode(bytes, setting.layout.as_ref(), part)?, bytes)
+                (self.decoder.decode(bytes, context.layout.as_ref(), part)?, bytes)
             }
             Content::Rows(batch) => {
                 let decoded = self
                     .decoder
                     .adapt(batch)
-                    .map_err(|error| Error::io(format_args!("read {}", setting.input), error.message()))?;
+                    .map_err(|error| Error::io(format_args!("read {}", context.input), error.message()))?;
                 (Block { decoded, layout: Some(self.decoder.usual_layout()), ..Block::default() }, &[][..])
             }
         };
         let mut decoded = block.decoded;
-        let sources = self.with_constants(std::mem::take(&mut decoded.columns), decoded.rows.len(), setting)?;
+        let sources = self.with_constants(std::mem::take(&mut decoded.columns), decoded.rows.len(), context)?;
         let crate::operators::Applied { rows: batch, failures, .. } = self.plan.steps.apply(&sources)?;
 
         let mut spans = decoded.rows;
         let mut bad = decoded.bad;
         if bad.len() + failures.len() > max_bad_rows {
-            return Err(Error::in_data(format!("{} has more than {max_bad_rows} bad rows in a block", setting.input)));
+            return Err(Error::in_data(format!("{} has more than {max_bad_rows} bad rows in a block", context.input)));
         }
         let misfits = bad.iter().filter_map(|bad| match bad.fault {
             Fault::Misfit { column, .. } => Some(BadValue { span: bad.span, column: Some(column) }),
@@ -141,15 +141,15 @@ impl Reader {
             let mut rows = 0..;
             spans.retain(|_| rows.next().is_some_and(|row| failed.next_if_eq(&row).is_none()));
         }
-        let mut locator = Locator::new(content, &setting.input, 0);
+        let mut locator = Locator::new(content, &context.input, 0);
         let mut reason = String::new();
         let bad_row = |BadRecord { span, fault }| {
             reason.clear();
-            let way_out = self.decoder.explain(&fault, &mut reason);
+            let help = self.decoder.explain(&fault, &mut reason);
             let is_misfit = matches!(fault, Fault::Misfit { .. });
-            Ok(BadRow { reject: locator.reject(span, RejectKind::Bad, &reason)?, way_out, is_misfit })
+            Ok(BadRow { reject: locator.reject(span, RejectKind::Bad, &reason)?, help, is_misfit })
         };
-        Ok(Read {
+        Ok(BlockRows {
             batch,
             spans,
             bad: bad.into_iter().map(bad_row).collect::<Result<_>>()?,
@@ -164,11 +164,11 @@ impl Reader {
     }
 
     /// The decoded columns, with those that are the same for the whole block in their places.
-    fn with_constants(&self, decoded: Vec<ArrayRef>, rows: usize, setting: &Setting) -> Result<RecordBatch> {
+    fn with_constants(&self, decoded: Vec<ArrayRef>, rows: usize, context: &BlockContext) -> Result<RecordBatch> {
         let mut decoded = decoded.into_iter();
         let mut columns = Vec::new();
         for &source in &self.plan.sources {
-            match constant(&self.plan.table, source, &setting.input, setting.arrived)? {
+            match constant(&self.plan.table, source, &context.input, context.arrived)? {
                 Some(value) => columns.push(value.to_array_of_size(rows)?),
                 None => columns.extend(decoded.next()),
             }

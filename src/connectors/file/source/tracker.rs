@@ -7,15 +7,15 @@ use std::time::{Instant, SystemTime};
 
 use super::neighbours::{Archives, Neighbours};
 use super::rotation::{earlier_names, is_rotation_of, original_name};
-use super::tailed::Tailed;
+use super::tailed_file::TailedFile;
 use crate::connectors::file::entry::Identity;
 use crate::connectors::source::Compression;
-use crate::connectors::source::{FileEntry, Reading};
+use crate::connectors::source::{FileEntry, ReadOptions};
 
 /// Matches each listing of a location with the files that are being read.
-pub struct Followed {
-    pub files: HashMap<Identity, Tailed>,
-    pub reading: Reading,
+pub struct FileTracker {
+    pub files: HashMap<Identity, TailedFile>,
+    pub read_options: ReadOptions,
     pub archives: Archives,
 }
 
@@ -43,7 +43,7 @@ struct Before {
     modified: Option<SystemTime>,
 }
 
-impl Followed {
+impl FileTracker {
     /// Brings the files up to date with what the location has `listed`, and gives the new ones, rotations first.
     pub fn look(&mut self, listed: Vec<FileEntry>) -> Vec<Newcomer> {
         let mut neighbours = Neighbours::new(&listed, std::mem::take(&mut self.archives));
@@ -94,14 +94,14 @@ impl Followed {
             if file.is_lost && !file.was_searched_for {
                 // Where files are removed once they are read, a search for each would be wasted.
                 let has_successor = Path::new(original_name(&file.entry.name)).exists();
-                if has_successor || self.reading.is_once || neighbours.listed.is_empty() {
+                if has_successor || self.read_options.is_once || neighbours.listed.is_empty() {
                     file.was_searched_for = true;
-                    neighbours.find_archive(file, &self.reading);
+                    neighbours.find_archive(file, &self.read_options);
                     self.locate(identity, neighbours, before);
                 }
-            } else if file.is_slight() && file.unlisted_since.is_none() {
+            } else if file.is_too_short_to_identify() && file.unlisted_since.is_none() {
                 // It fits its fingerprint even if it has been copied and truncated.
-                neighbours.find_archive(file, &self.reading);
+                neighbours.find_archive(file, &self.read_options);
             }
         }
     }
@@ -113,7 +113,7 @@ impl Followed {
             return None;
         }
         let stood = Before { name: file.entry.name.clone(), modified: file.entry.modified };
-        if !file.has_changed(&entry) || file.is_start_of(&entry, &self.reading) != Some(false) {
+        if !file.has_changed(&entry) || file.is_start_of(&entry, &self.read_options) != Some(false) {
             before.insert(entry.identity, stood);
             file.update(entry);
             return None;
@@ -143,7 +143,8 @@ impl Followed {
         for (file, stood) in before.iter().filter_map(|(identity, stood)| Some((self.files.get(identity)?, stood))) {
             let original = original_name(&stood.name);
             // A file that held no more than a header fits its fingerprint even after it has been truncated.
-            let may_have_rotated = !in_place.contains(original) || file.is_slight() && *file.entry.name == *original;
+            let may_have_rotated =
+                !in_place.contains(original) || file.is_too_short_to_identify() && *file.entry.name == *original;
             if !may_have_rotated && !file.is_lost {
                 continue;
             }
@@ -152,7 +153,7 @@ impl Followed {
                     && is_rotation_of(&entry.name, original)
                     && stood.modified.is_some_and(|time| entry.modified > Some(time));
                 let may_be_it = file.is_lost
-                    && (!file.is_slight() || entry.modified >= stood.modified)
+                    && (!file.is_too_short_to_identify() || entry.modified >= stood.modified)
                     && earlier_names(&entry.name).any(|name| name == *stood.name || name == original);
                 if is_later || may_be_it {
                     let new = Newcomer { entry: entry.clone(), is_listed: false, is_spent: true };
@@ -188,12 +189,12 @@ impl Followed {
         let fresh: HashMap<Arc<str>, FileEntry> =
             newcomers.iter().map(|new| (new.entry.name.clone(), new.entry.clone())).collect();
         let known = Known { by_name, lost, fresh };
-        newcomers.retain_mut(|new| self.is_to_be_taken_on(new, &known));
+        newcomers.retain_mut(|new| self.is_new_input(new, &known));
         newcomers
     }
 
     /// Whether `new` becomes an input of its own. It does not if it is a copy, or if a lost file goes on in it.
-    fn is_to_be_taken_on(&mut self, new: &mut Newcomer, known: &Known) -> bool {
+    fn is_new_input(&mut self, new: &mut Newcomer, known: &Known) -> bool {
         let entry = new.entry.clone();
         let mut names: Vec<String> = earlier_names(&entry.name).collect();
         // It may lie in an archive that is part of the location, one directory below its original.
@@ -208,32 +209,32 @@ impl Followed {
         }
         let named = names.iter().filter_map(|name| known.by_name.get(name.as_str())).flatten();
         let replaced = known.by_name.get(&*entry.name).into_iter().flatten();
-        let replaced = replaced.filter(|identity| self.files.get(identity).is_some_and(Tailed::may_be_replaced));
+        let replaced = replaced.filter(|identity| self.files.get(identity).is_some_and(TailedFile::may_be_replaced));
         let mut originals: Vec<_> = named.chain(replaced).copied().collect();
         if is_compressed || !new.is_listed {
             originals.extend(&known.lost);
         }
         originals.sort_by_key(|identity| std::cmp::Reverse(self.files.get(identity).map(|file| file.sent)));
-        match originals.into_iter().find_map(|identity| self.settle_by(identity, new)) {
+        match originals.into_iter().find_map(|identity| self.judge_against(identity, new)) {
             Some(is_taken_on) => is_taken_on,
             None if new_originals().any(|original| entry.is_start_of(original)) => {
-                new.settle_as_copy(self.reading.is_once)
+                new.mark_as_copy(self.read_options.is_once)
             }
             None => !new.is_spent,
         }
     }
 
     /// Whether `new` becomes an input of its own. `None` if it is surely no copy of the file with this `identity`.
-    fn settle_by(&mut self, identity: Identity, new: &mut Newcomer) -> Option<bool> {
+    fn judge_against(&mut self, identity: Identity, new: &mut Newcomer) -> Option<bool> {
         let file = self.files.get_mut(&identity)?;
         if !file.is_lost {
-            return match file.is_copied_by(&new.entry, &self.reading) {
-                Some(true) => Some(new.settle_as_copy(self.reading.is_once)),
+            return match file.is_copied_by(&new.entry, &self.read_options) {
+                Some(true) => Some(new.mark_as_copy(self.read_options.is_once)),
                 Some(false) => None,
                 None => Some(false),
             };
         }
-        match file.goes_on_in(&new.entry, &self.reading) {
+        match file.goes_on_in(&new.entry, &self.read_options) {
             Some(true) => self.move_file(identity, new.entry.clone(), new.is_listed),
             // The file grew between its copying and its truncation.
             Some(false) if file.copy == Some(new.entry.identity) => {
@@ -257,7 +258,7 @@ impl Followed {
 impl Newcomer {
     /// Marks it as a copy whose rows have been read, and says whether to track it as such from now on. A copy that may
     /// still grow, or take its original's place, is judged again at the next look.
-    fn settle_as_copy(&mut self, is_last_look: bool) -> bool {
+    fn mark_as_copy(&mut self, is_last_look: bool) -> bool {
         self.is_spent = true;
         let is_final = Compression::of(&self.entry.name) == Compression::None && self.entry.is_quiet();
         if (is_final || is_last_look) && self.is_listed {

@@ -6,13 +6,13 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::files;
-use super::rotation::{Checksum, FileFingerprint, MARK_BYTES, MAX_CHECKSUM_BYTES};
+use super::fingerprint::{Checksum, END_BYTES, FileFingerprint, MAX_CHECKSUM_BYTES};
+use super::read;
 use crate::Result;
 use crate::connectors::file::entry::Identity;
 use crate::connectors::source::chunk::CHUNK_BYTES;
 use crate::connectors::source::{
-    Chunk, Coding, Compression, Event, FileEntry, FilePosition, InputId, Outlet, Reading, Trouble,
+    Chunk, Coding, Compression, Event, FileEntry, FilePosition, InputFailure, InputId, ReadOptions, SourceOutput,
 };
 
 /// How far a skipped file is searched for its header, and for the start of its last line.
@@ -21,15 +21,15 @@ const SKIP_WINDOW: u64 = 256 << 10;
 /// Up to this size, a file that has grown is checked against its checksum, and not only by its ends.
 const MAX_RECHECKED_BYTES: u64 = 256 << 10;
 
-pub struct Tailed {
+pub struct TailedFile {
     pub input: InputId,
     pub entry: FileEntry,
     pub file: Option<Arc<File>>,
     /// How many bytes it has given.
     pub sent: u64,
-    marks: FileFingerprint,
+    fingerprint: FileFingerprint,
     /// Whether the fingerprint is of the decoded text. For a compressed or recoded file that differs from its bytes.
-    marks_are_of_text: bool,
+    fingerprint_is_of_text: bool,
     /// Whether what it holds at first is to be skipped.
     pub skips: bool,
     /// Whether the file may have changed since it was last read.
@@ -53,20 +53,20 @@ pub struct Tailed {
     /// Whether a file that is still being written may prove to be its copy.
     pub is_awaited: bool,
     /// Whether the input has been ended for now, so that its last line counts as whole.
-    pub is_settled: bool,
+    pub has_ended_for_now: bool,
     /// A copy of it, which takes its place when it goes.
     pub copy: Option<Identity>,
 }
 
-impl Tailed {
+impl TailedFile {
     pub fn new(input: InputId, entry: FileEntry) -> Self {
         Self {
             input,
             entry,
             file: None,
             sent: 0,
-            marks: FileFingerprint::default(),
-            marks_are_of_text: false,
+            fingerprint: FileFingerprint::default(),
+            fingerprint_is_of_text: false,
             skips: false,
             stale: true,
             is_only_renamed: false,
@@ -78,20 +78,26 @@ impl Tailed {
             was_missed: false,
             is_unavailable: false,
             is_awaited: false,
-            is_settled: false,
+            has_ended_for_now: false,
             copy: None,
         }
     }
 
-    pub fn restored(input: InputId, FilePosition { entry, is_read, marks }: FilePosition) -> Self {
-        Self { sent: marks.length, marks, marks_are_of_text: true, stale: !is_read, ..Self::new(input, entry) }
+    pub fn restored(input: InputId, FilePosition { entry, is_read, fingerprint }: FilePosition) -> Self {
+        Self {
+            sent: fingerprint.length,
+            fingerprint,
+            fingerprint_is_of_text: true,
+            stale: !is_read,
+            ..Self::new(input, entry)
+        }
     }
 
     /// Goes on in `entry`, which holds what has been read.
     pub fn moved_to(self, entry: FileEntry) -> Self {
         let is_recoded = Compression::of(&entry.name) != Compression::of(&self.entry.name);
-        let marks_are_of_text = self.marks_are_of_text || is_recoded;
-        Self { sent: self.sent, marks: self.marks, marks_are_of_text, ..Self::new(self.input, entry) }
+        let fingerprint_is_of_text = self.fingerprint_is_of_text || is_recoded;
+        Self { sent: self.sent, fingerprint: self.fingerprint, fingerprint_is_of_text, ..Self::new(self.input, entry) }
     }
 
     pub fn has_changed(&self, entry: &FileEntry) -> bool {
@@ -99,7 +105,7 @@ impl Tailed {
     }
 
     pub fn has_unread_bytes(&self) -> bool {
-        self.stale && !self.is_only_renamed && self.entry.size != self.marks.length
+        self.stale && !self.is_only_renamed && self.entry.size != self.fingerprint.length
     }
 
     pub fn update(&mut self, entry: FileEntry) {
@@ -109,8 +115,8 @@ impl Tailed {
     }
 
     /// Whether too little has been read to tell the file from others, which may have the same header.
-    pub fn is_slight(&self) -> bool {
-        self.sent <= 2 * MARK_BYTES as u64
+    pub fn is_too_short_to_identify(&self) -> bool {
+        self.sent <= 2 * END_BYTES as u64
     }
 
     /// Whether the file may just have been replaced atomically, so that a file with its name and its bytes is the same
@@ -121,40 +127,43 @@ impl Tailed {
     }
 
     /// Whether `entry` starts with all that this has given. `None` if it is too early to tell.
-    pub fn is_start_of(&self, entry: &FileEntry, reading: &Reading) -> Option<bool> {
+    pub fn is_start_of(&self, entry: &FileEntry, read_options: &ReadOptions) -> Option<bool> {
         let file = entry.open().ok()??;
         let is_recoded = Compression::of(&entry.name) != Compression::of(&self.entry.name);
-        let compares_text = self.marks_are_of_text || is_recoded;
-        if compares_text && reading.pieces.is_some() {
-            return Some(self.sent == 0 || (entry.size == self.entry.size && self.marks.checksum.fits(&file)));
+        let compares_text = self.fingerprint_is_of_text || is_recoded;
+        if compares_text && read_options.pieces.is_some() {
+            return Some(self.sent == 0 || (entry.size == self.entry.size && self.fingerprint.checksum.fits(&file)));
         }
-        if compares_text && self.sent > 0 && !entry.is_plain(&file, reading) {
-            return self.marks.fit_text(entry, reading.coding);
+        if compares_text && self.sent > 0 && !entry.is_plain(&file, read_options) {
+            return self.fingerprint.fit_text(entry, read_options.coding);
         }
-        Some(self.marks.fit(&file) && (self.is_appended_to(entry) || self.marks.checksum.fits(&file)))
+        Some(self.fingerprint.fit(&file) && (self.is_appended_to(entry) || self.fingerprint.checksum.fits(&file)))
     }
 
     /// Whether `entry` is this file, grown while it was followed, and too large to read again at each append.
     fn is_appended_to(&self, entry: &FileEntry) -> bool {
         let has_grown = entry.identity == self.entry.identity && entry.size > self.entry.size;
-        has_grown && !self.marks_are_of_text && self.sent > MAX_RECHECKED_BYTES
+        has_grown && !self.fingerprint_is_of_text && self.sent > MAX_RECHECKED_BYTES
     }
 
     /// Whether this file, which is lost, goes on in `entry`. One that has given nothing is known only while it is open.
-    pub fn goes_on_in(&self, entry: &FileEntry, reading: &Reading) -> Option<bool> {
+    pub fn goes_on_in(&self, entry: &FileEntry, read_options: &ReadOptions) -> Option<bool> {
         if self.sent > 0 {
-            return self.is_start_of(entry, reading);
+            return self.is_start_of(entry, read_options);
         }
-        let marks = self.file.as_ref().and_then(|file| FileFingerprint::of(file, file.metadata().ok()?.len()).ok());
-        marks.filter(|marks| marks.length > 0).map_or(Some(false), |marks| marks.fit_text(entry, Coding::default()))
+        let fingerprint =
+            self.file.as_ref().and_then(|file| FileFingerprint::of(file, file.metadata().ok()?.len()).ok());
+        fingerprint
+            .filter(|fingerprint| fingerprint.length > 0)
+            .map_or(Some(false), |fingerprint| fingerprint.fit_text(entry, Coding::default()))
     }
 
     /// Whether `entry` is a copy of this file, which is still in use. `None` if this has gone or been truncated
     /// since it was listed.
-    pub fn is_copied_by(&mut self, entry: &FileEntry, reading: &Reading) -> Option<bool> {
+    pub fn is_copied_by(&mut self, entry: &FileEntry, read_options: &ReadOptions) -> Option<bool> {
         let is_compressed = Compression::of(&entry.name) != Compression::None;
-        let is_copy =
-            is_compressed && !self.is_slight() && self.copy == Some(entry.identity) || entry.is_start_of(&self.entry);
+        let is_copy = is_compressed && !self.is_too_short_to_identify() && self.copy == Some(entry.identity)
+            || entry.is_start_of(&self.entry);
         if is_copy {
             self.copy = Some(entry.identity);
             return Some(true);
@@ -163,47 +172,49 @@ impl Tailed {
             self.copy = None;
         }
         let has_shrunk = self.entry.path.metadata().is_ok_and(|now| now.len() < self.entry.size);
-        if has_shrunk || self.is_start_of(&self.entry, reading) != Some(true) {
+        if has_shrunk || self.is_start_of(&self.entry, read_options) != Some(true) {
             return None;
         }
         Some(false)
     }
 
     /// Sends what is new. If the file is renamed or cut short meanwhile, it stays stale, and the next look tells.
-    pub async fn read(&mut self, outlet: &Outlet) -> Result<()> {
+    pub async fn read(&mut self, output: &SourceOutput) -> Result<()> {
         if std::mem::take(&mut self.is_only_renamed) {
             self.stale = false;
-            return outlet.send(Event::CaughtUp(self.input)).await;
+            return output.send(Event::CaughtUp(self.input)).await;
         }
-        let Some(file) = self.open(outlet).await? else { return Ok(()) };
-        let is_read = if self.entry.is_plain(&file, &outlet.reading) {
-            self.read_plain(&file, outlet).await?
+        let Some(file) = self.open(output).await? else { return Ok(()) };
+        let is_read = if self.entry.is_plain(&file, &output.read_options) {
+            self.read_plain(&file, output).await?
         } else {
-            self.read_decoded(&file, outlet).await?
+            self.read_decoded(&file, output).await?
         };
         if !is_read {
             return Ok(());
         }
-        self.marks_are_of_text = false;
+        self.fingerprint_is_of_text = false;
         self.stale = false;
         self.skips = false;
-        outlet.send(Event::CaughtUp(self.input)).await
+        output.send(Event::CaughtUp(self.input)).await
     }
 
     /// The open file. One that cannot be opened is reported once, and tried again at each look.
-    async fn open(&mut self, outlet: &Outlet) -> Result<Option<Arc<File>>> {
+    async fn open(&mut self, output: &SourceOutput) -> Result<Option<Arc<File>>> {
         if self.file.is_none() {
             match self.entry.open() {
                 Ok(file) => self.file = file.map(Arc::new),
                 Err(_) if self.is_unavailable => {}
                 Err(error) => {
                     self.is_unavailable = true;
-                    outlet.send(Event::Failed(self.input, Trouble::Unavailable, self.entry.unreadable(error))).await?;
+                    output
+                        .send(Event::Failed(self.input, InputFailure::Unavailable, self.entry.unreadable(error)))
+                        .await?;
                 }
             }
         }
         if self.file.is_some() && std::mem::take(&mut self.is_unavailable) {
-            outlet.send(Event::Behind(self.input, Box::new(self.entry.clone()))).await?;
+            output.send(Event::Behind(self.input, Box::new(self.entry.clone()))).await?;
         }
         Ok(self.file.clone())
     }
@@ -211,57 +222,58 @@ impl Tailed {
     /// Sends the new bytes of a plain file, and says whether it got to their end.
     ///
     /// Each chunk is read here, and the file checked after that, so a truncation never puts other bytes in its place.
-    async fn read_plain(&mut self, file: &Arc<File>, outlet: &Outlet) -> Result<bool> {
+    async fn read_plain(&mut self, file: &Arc<File>, output: &SourceOutput) -> Result<bool> {
         let size = self.entry.size;
         if self.skips {
-            let Ok((start, marks)) = self.skip(file) else { return Ok(false) };
-            outlet.send(Event::Skipped(self.input, start, marks.clone())).await?;
+            let Ok((start, fingerprint)) = self.skip(file) else { return Ok(false) };
+            output.send(Event::Skipped(self.input, start, fingerprint.clone())).await?;
             tracing::info!("following {} from its end", self.entry.name);
-            self.sent = marks.length;
-            self.marks = marks;
+            self.sent = fingerprint.length;
+            self.fingerprint = fingerprint;
             self.skips = false;
         }
         // The rest of a large file that nobody writes to is read faster by the cores that decode it.
-        let is_at_rest = outlet.reading.is_once && self.entry.is_quiet();
+        let is_at_rest = output.read_options.is_once && self.entry.is_quiet();
         while self.sent < size {
             if is_at_rest && self.sent >= MAX_CHECKSUM_BYTES {
                 let Ok(rest) = FileFingerprint::of_range(file, self.sent..size) else { return Ok(false) };
-                files::send_range(file, &self.entry, self.sent..size, self.input, outlet).await?;
-                self.marks.extend(rest);
+                read::send_range(file, &self.entry, self.sent..size, self.input, output).await?;
+                self.fingerprint.extend(rest);
                 self.sent = size;
                 break;
             }
             let mut bytes = vec![0; (size - self.sent).min(CHUNK_BYTES as u64) as usize];
             match file.read_exact_at(&mut bytes, self.sent) {
-                Ok(()) if self.marks.fit(file) => {}
+                Ok(()) if self.fingerprint.fit(file) => {}
                 Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(self.entry.unreadable(error)),
                 _ => return Ok(false),
             }
             if self.sent + (bytes.len() as u64) < size {
-                bytes.truncate((outlet.reading.cut)(&bytes).unwrap_or(bytes.len()));
+                bytes.truncate((output.read_options.find_record_end)(&bytes).unwrap_or(bytes.len()));
             }
             let chunk = Chunk::Bytes(bytes.into());
-            self.marks.add(&chunk).map_err(|error| self.entry.unreadable(error))?;
+            self.fingerprint.add(&chunk).map_err(|error| self.entry.unreadable(error))?;
             self.sent += chunk.len() as u64;
-            outlet.data(self.input, chunk).await?;
+            output.data(self.input, chunk).await?;
         }
         Ok(true)
     }
 
     /// Sends what is new in a file that is compressed, in another encoding, or not text. Says whether it could.
-    async fn read_decoded(&mut self, file: &File, outlet: &Outlet) -> Result<bool> {
+    async fn read_decoded(&mut self, file: &File, output: &SourceOutput) -> Result<bool> {
         let size = self.entry.size;
-        let (Ok(mut marks), Ok(checksum)) = (FileFingerprint::of(file, size), Checksum::of_file(file, size)) else {
+        let (Ok(mut fingerprint), Ok(checksum)) = (FileFingerprint::of(file, size), Checksum::of_file(file, size))
+        else {
             return Ok(false);
         };
-        marks.checksum = checksum;
-        if outlet.reading.pieces.is_some() {
-            outlet.send(Event::Checksummed(self.input, checksum)).await?;
+        fingerprint.checksum = checksum;
+        if output.read_options.pieces.is_some() {
+            output.send(Event::Checksummed(self.input, checksum)).await?;
         }
         if !self.skips {
-            self.sent += files::send_decoded(file, &self.entry, self.sent, self.input, outlet).await?;
+            self.sent += read::send_decoded(file, &self.entry, self.sent, self.input, output).await?;
         }
-        self.marks = marks;
+        self.fingerprint = fingerprint;
         Ok(true)
     }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use weir_decode::{Span, line_at};
 
+use super::block_reader::{BadRow, BlockContext, BlockReader, BlockRows, Locator};
 use super::intake::Work;
-use super::reading::{BadRow, Locator, Read, Reader, Setting};
 use crate::connectors::source::{Chunk, Content};
 use crate::observe::{RejectKind, RejectMaker};
 use crate::{Error, Result};
@@ -18,38 +18,38 @@ const UNREADABLE_HELP: &str = "mend or remove that input";
 
 /// A chunk's rows, and what the work made of them.
 pub struct Decoded<T> {
-    pub read: Read,
+    pub read: BlockRows,
     pub output: T,
 }
 
 pub struct ChunkDecoder<W> {
-    pub reader: Arc<Reader>,
+    pub reader: Arc<BlockReader>,
     pub work: Arc<W>,
 }
 
 impl<W: Work> ChunkDecoder<W> {
     /// Decodes a chunk ahead of its turn. `None` leaves it for its turn, which also reports any error.
-    pub fn guess(&self, chunk: &Chunk, setting: &Setting) -> Option<Decoded<W::Output>> {
+    pub fn guess(&self, chunk: &Chunk, context: &BlockContext) -> Option<Decoded<W::Output>> {
         let read = chunk.with_content(|content| match content {
-            Content::Bytes([0, ..]) if setting.layout.is_none() => None,
-            _ => self.reader.read_within(content, setting, MAX_GUESSED_BAD_ROWS).ok(),
+            Content::Bytes([0, ..]) if context.layout.is_none() => None,
+            _ => self.reader.read_within(content, context, MAX_GUESSED_BAD_ROWS).ok(),
         });
         self.apply(read.ok()??).ok()
     }
 
     /// Decodes a chunk. The inner error is the fault of what the input holds, as a wrong header is.
-    pub fn decode(&self, chunk: &Chunk, setting: &Setting) -> Result<Result<Decoded<W::Output>>> {
-        match chunk.with_content(|content| self.reader.read(content, setting)) {
+    pub fn decode(&self, chunk: &Chunk, context: &BlockContext) -> Result<Result<Decoded<W::Output>>> {
+        match chunk.with_content(|content| self.reader.read(content, context)) {
             Ok(Ok(read)) => self.apply(read).map(Ok),
             Ok(Err(error)) => Ok(Err(error)),
-            Err(error) if matches!(chunk, Chunk::Rows(..)) => Ok(Err(unreadable(&setting.input, error))),
-            Err(error) => Err(unreadable(&setting.input, error)),
+            Err(error) if matches!(chunk, Chunk::Rows(..)) => Ok(Err(unreadable(&context.input, error))),
+            Err(error) => Err(unreadable(&context.input, error)),
         }
     }
 
     /// No rows, and the layout as it was.
-    pub fn nothing(&self, setting: &Setting) -> Result<Decoded<W::Output>> {
-        self.apply(Read {
+    pub fn nothing(&self, context: &BlockContext) -> Result<Decoded<W::Output>> {
+        self.apply(BlockRows {
             batch: RecordBatch::new_empty(self.reader.plan.schema.clone()),
             spans: Vec::new(),
             bad: Vec::new(),
@@ -57,15 +57,15 @@ impl<W: Work> ChunkDecoder<W> {
             lines: 0,
             skipped: 0,
             rest: Vec::new(),
-            layout: setting.layout.clone(),
+            layout: context.layout.clone(),
             notices: Vec::new(),
             schema_drift: None,
         })
     }
 
     /// Makes a bad row of each whole line or row of a chunk, for this `reason`.
-    pub fn refuse(&self, chunk: &Chunk, setting: &Setting, reason: &str) -> Result<Decoded<W::Output>> {
-        let mut decoded = self.nothing(setting)?;
+    pub fn refuse(&self, chunk: &Chunk, context: &BlockContext, reason: &str) -> Result<Decoded<W::Output>> {
+        let mut decoded = self.nothing(context)?;
         let read = &mut decoded.read;
         let refused = chunk.with_content(|content| {
             let mut spans = Vec::new();
@@ -86,22 +86,22 @@ impl<W: Work> ChunkDecoder<W> {
                     read.lines = spans.len() as u64;
                 }
             }
-            let mut locator = Locator::new(content, &setting.input, 0);
+            let mut locator = Locator::new(content, &context.input, 0);
             for span in spans {
                 let reject = locator.reject(span, RejectKind::Bad, reason)?;
-                read.bad.push(BadRow { reject, way_out: UNREADABLE_HELP, is_misfit: false });
+                read.bad.push(BadRow { reject, help: UNREADABLE_HELP, is_misfit: false });
             }
             Ok::<_, Error>(())
         });
         match refused {
             Ok(done) => done?,
-            Err(_) if matches!(chunk, Chunk::Rows(..)) => read.bad.push(unreadable_part(&setting.input, reason)),
-            Err(error) => return Err(unreadable(&setting.input, error)),
+            Err(_) if matches!(chunk, Chunk::Rows(..)) => read.bad.push(unreadable_part(&context.input, reason)),
+            Err(error) => return Err(unreadable(&context.input, error)),
         }
         Ok(decoded)
     }
 
-    fn apply(&self, read: Read) -> Result<Decoded<W::Output>> {
+    fn apply(&self, read: BlockRows) -> Result<Decoded<W::Output>> {
         let output = self.work.apply(&read.batch)?;
         Ok(Decoded { read, output })
     }
@@ -113,8 +113,8 @@ pub fn unreadable_part(input: &str, reason: &str) -> BadRow {
 }
 
 /// A bad row at this `line` of its chunk.
-pub fn bad_row(input: &str, line: u64, reason: &str, raw: &[u8], way_out: &'static str) -> BadRow {
-    BadRow { reject: RejectMaker::new(input).make(RejectKind::Bad, Some(line), reason, raw), way_out, is_misfit: false }
+pub fn bad_row(input: &str, line: u64, reason: &str, raw: &[u8], help: &'static str) -> BadRow {
+    BadRow { reject: RejectMaker::new(input).make(RejectKind::Bad, Some(line), reason, raw), help, is_misfit: false }
 }
 
 pub fn unreadable(input: &str, cause: std::io::Error) -> Error {

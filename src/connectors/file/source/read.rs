@@ -12,7 +12,9 @@ use crate::connectors::object_store::source as objects;
 use crate::connectors::remote::Download;
 use crate::connectors::source::chunk;
 use crate::connectors::source::chunk::CHUNK_BYTES;
-use crate::connectors::source::{Chunk, Cut, Ending, Event, FileEntry, InputId, Outlet, Reading, Trouble};
+use crate::connectors::source::{
+    Chunk, Ending, Event, FileEntry, FindRecordEnd, InputFailure, InputId, ReadOptions, SourceOutput,
+};
 use crate::formats::Compression;
 use crate::{Error, Result};
 
@@ -22,19 +24,19 @@ const CUT_WINDOW: usize = 4 << 10;
 /// Long lines stretch a chunk to at most this many times its usual size.
 const MAX_STRETCH: usize = 16;
 
-pub async fn read_all(files: Vec<FileEntry>, outlet: Outlet) -> Result<()> {
+pub async fn read_all(files: Vec<FileEntry>, output: SourceOutput) -> Result<()> {
     // All are announced first, so that an unread file holds event time back.
     let mut inputs = Vec::with_capacity(files.len());
     for entry in &files {
-        inputs.push(outlet.open(&entry.name).await?);
+        inputs.push(output.open(&entry.name).await?);
     }
-    for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &outlet.reading)) {
+    for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &output.read_options)) {
         if !entry.is_regular {
             // A pipe has nothing until its writer sends it.
-            outlet.send(Event::CaughtUp(input)).await?;
+            output.send(Event::CaughtUp(input)).await?;
         }
-        send_piece(entry, 0..entry.size, download, input, &outlet).await?;
-        outlet.send(Event::Ended(input, Ending::Complete)).await?;
+        send_piece(entry, 0..entry.size, download, input, &output).await?;
+        output.send(Event::Ended(input, Ending::Complete)).await?;
     }
     Ok(())
 }
@@ -45,10 +47,10 @@ pub async fn send_piece(
     range: Range<u64>,
     download: Option<Download>,
     input: InputId,
-    outlet: &Outlet,
+    output: &SourceOutput,
 ) -> Result<()> {
     if entry.object.is_some() {
-        return objects::read(entry, download, input, outlet).await;
+        return objects::read(entry, download, input, output).await;
     }
     let replaced =
         || entry.unreadable(io::Error::other("it was replaced after the query began")).with_help("run the query again");
@@ -61,33 +63,36 @@ pub async fn send_piece(
     };
     let file = match opened {
         Ok(file) => Arc::new(file.ok_or_else(replaced)?),
-        Err(error) => return fail(entry, entry.unreadable(error), input, outlet).await,
+        Err(error) => return fail(entry, entry.unreadable(error), input, output).await,
     };
-    if !entry.is_plain(&file, &outlet.reading) {
-        return send_decoded(&file, entry, 0, input, outlet).await.map(drop);
+    if !entry.is_plain(&file, &output.read_options) {
+        return send_decoded(&file, entry, 0, input, output).await.map(drop);
     }
     if range.start > 0 {
         let start = Chunk::File(file.clone(), 0..range.start.min(CHUNK_BYTES as u64));
-        outlet.send(Event::Skipped(input, start, Default::default())).await?;
+        output.send(Event::Skipped(input, start, Default::default())).await?;
     }
-    send_range(&file, entry, range, input, outlet).await
+    send_range(&file, entry, range, input, output).await
 }
 
 /// Leaves it to the reader whether one file that cannot be read ends the work. A pipe is all of its input.
-async fn fail(entry: &FileEntry, error: Error, input: InputId, outlet: &Outlet) -> Result<()> {
+async fn fail(entry: &FileEntry, error: Error, input: InputId, output: &SourceOutput) -> Result<()> {
     if error.is_interrupted() || !entry.is_regular {
         return Err(error);
     }
-    outlet.send(Event::Failed(input, Trouble::Damaged, error)).await
+    output.send(Event::Failed(input, InputFailure::Damaged, error)).await
 }
 
 /// For each of `files`, its download if it is an object. Downloads begin some files before their turn.
-pub fn downloads<'a>(files: &'a [FileEntry], reading: &'a Reading) -> impl Iterator<Item = Option<Download>> + 'a {
+pub fn downloads<'a>(
+    files: &'a [FileEntry],
+    read_options: &'a ReadOptions,
+) -> impl Iterator<Item = Option<Download>> + 'a {
     let mut later = files.iter();
     let mut begun = VecDeque::new();
     std::iter::from_fn(move || {
         for entry in later.by_ref().take(objects::AHEAD - begun.len()) {
-            begun.push_back(objects::begin(entry, reading));
+            begun.push_back(objects::begin(entry, read_options));
         }
         begun.pop_front()
     })
@@ -113,12 +118,18 @@ pub fn explain_cut(error: io::Error) -> io::Error {
 /// Sends a file that is not plain, less the `sent` bytes that it gave before. Gives how many it adds.
 ///
 /// While it is followed, a file that breaks off is still being written: the rest comes later.
-pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: InputId, outlet: &Outlet) -> Result<u64> {
+pub async fn send_decoded(
+    file: &File,
+    entry: &FileEntry,
+    sent: u64,
+    input: InputId,
+    output: &SourceOutput,
+) -> Result<u64> {
     let mut file = file.try_clone().map_err(|error| entry.unreadable(error))?;
     let name = entry.name.clone();
-    let reading = outlet.reading.clone();
+    let read_options = output.read_options.clone();
     let is_regular = entry.is_regular;
-    let may_grow = reading.follow && is_regular;
+    let may_grow = read_options.follow && is_regular;
     let own = entry.clone();
     let added = Arc::new(AtomicU64::new(0));
     let counter = added.clone();
@@ -127,7 +138,7 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
             counter.fetch_add(chunk.len() as u64, Relaxed);
             pass_on(chunk)
         };
-        if let Some(pieces) = &reading.pieces {
+        if let Some(pieces) = &read_options.pieces {
             return match pieces(&own) {
                 Err(error) if may_grow => {
                     tracing::info!("waiting for the rest of {name}: {error}");
@@ -140,35 +151,35 @@ pub async fn send_decoded(file: &File, entry: &FileEntry, sent: u64, input: Inpu
             file.rewind()?;
         }
         let is_compressed = Compression::of(&name) != Compression::None;
-        let rest = reading.coding.open(file, &name).and_then(|mut text| {
+        let rest = read_options.coding.open(file, &name).and_then(|mut text| {
             io::copy(&mut text.by_ref().take(sent), &mut io::sink())?;
-            chunk::send_lines(text, reading.cut, send)
+            chunk::send_lines(text, read_options.find_record_end, send)
         });
         match rest {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && may_grow => {
-                if reading.is_once {
+                if read_options.is_once {
                     tracing::warn!("{name} is cut off; a later run reads the rest of it, if that has come");
                 }
                 Ok(())
             }
             // The last line of a plain file that is still being written may be half a row.
-            Ok(Some(last_line)) if is_compressed || !may_grow || reading.is_once => send(last_line),
+            Ok(Some(last_line)) if is_compressed || !may_grow || read_options.is_once => send(last_line),
             Ok(_) => Ok(()),
             Err(error) => Err(explain_cut(error)),
         }
     };
-    if let Err(error) = chunk::pump(work, &entry.name, input, outlet).await {
-        fail(entry, error, input, outlet).await?;
+    if let Err(error) = chunk::send_from_thread(work, &entry.name, input, output).await {
+        fail(entry, error, input, output).await?;
     }
     Ok(added.load(Relaxed))
 }
 
 /// Where, by the look of it, the last record before `end` ends.
-pub fn record_end_before(file: &File, end: u64, cut: &Cut) -> io::Result<Option<u64>> {
+pub fn record_end_before(file: &File, end: u64, find_record_end: &FindRecordEnd) -> io::Result<Option<u64>> {
     let mut window = [0; CUT_WINDOW];
     let from = end.saturating_sub(CUT_WINDOW as u64);
     let window = &mut window[..(end - from) as usize];
-    file.read_exact_at(window, from).map(|()| cut(window).map(|at| from + at as u64))
+    file.read_exact_at(window, from).map(|()| find_record_end(window).map(|at| from + at as u64))
 }
 
 /// Sends `range` of a file as chunks that each, by the look of it, end with a record.
@@ -177,7 +188,7 @@ pub async fn send_range(
     entry: &FileEntry,
     mut range: Range<u64>,
     input: InputId,
-    outlet: &Outlet,
+    output: &SourceOutput,
 ) -> Result<()> {
     while !range.is_empty() {
         let mut end = range.start;
@@ -186,14 +197,14 @@ pub async fn send_range(
             if end == range.end {
                 break;
             }
-            if let Some(cut) =
-                record_end_before(file, end, &outlet.reading.cut).map_err(|error| entry.unreadable(error))?
+            if let Some(find_record_end) = record_end_before(file, end, &output.read_options.find_record_end)
+                .map_err(|error| entry.unreadable(error))?
             {
-                end = cut;
+                end = find_record_end;
                 break;
             }
         }
-        outlet.data(input, Chunk::File(file.clone(), range.start..end)).await?;
+        output.data(input, Chunk::File(file.clone(), range.start..end)).await?;
         range.start = end;
     }
     Ok(())
