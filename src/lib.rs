@@ -19,7 +19,7 @@
 //! Notices and warnings are `tracing` events, and counters go to the `metrics` recorder.
 
 // Some of the engine is there for the cluster alone. A build with that feature still finds all dead code.
-#![cfg_attr(not(feature = "cluster"), allow(dead_code))]
+#![cfg_attr(not(all(feature = "cluster", feature = "kafka")), allow(dead_code))]
 
 mod analytics;
 mod batch;
@@ -46,10 +46,10 @@ mod workarounds;
 
 #[cfg(feature = "cluster")]
 pub use cluster::{run_executor, run_scheduler};
+pub use connectors::file::replayed::open_for_replay;
 #[cfg(feature = "kafka")]
 pub use connectors::kafka::client::Producer;
 pub use connectors::remote::missing_feature;
-pub use connectors::source::open_for_replay;
 pub use datafusion::arrow;
 pub use error::{Error, Place, Result};
 pub use formats::{TextFormat, TextWriter, cell_text};

@@ -5,7 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Table;
-use crate::connectors::source::{FileEntry, record_end_before};
+use crate::connectors::file::source::read::record_end_before;
+use crate::connectors::source::FileEntry;
 use crate::ingest::table_source::read_options;
 
 /// About how much text one task reads.

@@ -127,13 +127,18 @@ impl Resolver<'_> {
     pub fn store(&self, Pending { definition, replaces, .. }: Pending) -> Result<()> {
         // A new managed table is empty, whatever an old one of its name left there.
         let has_rows = definition.is_managed() && definition.create.query.is_some();
-        let emptied = replaces.iter().chain([&definition]).filter(|_| !has_rows).map(|it| self.own_directory(it));
-        let emptied = emptied.collect::<Result<Vec<_>>>()?;
-        let adopted =
-            (!definition.is_managed() && definition.create.kind != ObjectKind::View).then(|| self.options(&definition));
-        let adopted = adopted.transpose()?.map(|options| real_path(options.location.to_string().as_ref()));
-        let is_left = |directory: &&PathBuf| adopted.as_ref().is_none_or(|it| !it.starts_with(real_path(directory)));
-        let empty = || emptied.iter().flatten().filter(is_left).try_for_each(|directory| remove_table_files(directory));
+        let mut emptied = Vec::new();
+        if !has_rows {
+            for table in replaces.iter().chain([&definition]) {
+                emptied.extend(self.own_directory(table)?);
+            }
+        }
+        // The files of the old table stay if the new one has its location among them.
+        if !definition.is_managed() && definition.create.kind != ObjectKind::View {
+            let adopted = real_path(self.options(&definition)?.location.to_string().as_ref());
+            emptied.retain(|directory| !adopted.starts_with(real_path(directory)));
+        }
+        let empty = || emptied.iter().try_for_each(|directory| remove_table_files(directory));
         self.session.catalog.lock().put(&definition, replaces.as_ref(), empty)
     }
 

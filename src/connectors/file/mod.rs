@@ -45,7 +45,6 @@ pub trait FileSet: fmt::Display {
     }
 
     /// The options, free of secrets, by which another machine finds the same files. `None` if it cannot.
-    #[cfg(feature = "cluster")]
     fn executor_options(&self) -> Option<Vec<(String, String)>>;
 }
 
@@ -140,7 +139,6 @@ impl FileSet for FileTable {
         Err(error.with_help(format!("relative paths start at {}", here.display())))
     }
 
-    #[cfg(feature = "cluster")]
     fn executor_options(&self) -> Option<Vec<(String, String)>> {
         (!is_pipe(&self.path)).then(Vec::new)
     }

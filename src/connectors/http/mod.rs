@@ -68,7 +68,6 @@ impl FileSet for WebFile {
         true
     }
 
-    #[cfg(feature = "cluster")]
     fn executor_options(&self) -> Option<Vec<(String, String)>> {
         None
     }

@@ -148,7 +148,6 @@ impl FileSet for ObjectTable {
         self.list()
     }
 
-    #[cfg(feature = "cluster")]
     fn executor_options(&self) -> Option<Vec<(String, String)>> {
         Some(self.address.whereabouts())
     }

@@ -227,7 +227,6 @@ impl Address {
     }
 
     /// The options by which another process finds the same store, whatever its own variables say.
-    #[cfg(feature = "cluster")]
     pub fn whereabouts(&self) -> Vec<(String, String)> {
         let Ok(cloud) = Cloud::of(self) else { return Vec::new() };
         let is_place = |name: &str| ENDPOINTS.contains(&name) || name.ends_with("_region") || name == AZURE_ACCOUNT;

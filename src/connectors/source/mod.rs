@@ -19,14 +19,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 pub use crate::connectors::file::entry::FileEntry;
-#[cfg(feature = "cluster")]
-pub use crate::connectors::file::listing::is_replaceable_part;
-pub use crate::connectors::file::listing::{REPLACEABLE, is_left_out, is_own_part};
-pub use crate::connectors::file::replayed::open_for_replay;
 pub use crate::connectors::file::source::fingerprint::{Checksum, FileFingerprint};
-#[cfg(feature = "cluster")]
-pub use crate::connectors::file::source::read::record_end_before;
-pub use crate::connectors::sqlite::source::sqlite_name;
 pub use crate::formats::{Coding, Compression, START_BYTES};
 pub use chunk::{Chunk, Content, FindRecordEnd};
 pub use event::{Ending, Event, InputFailure, InputId};

@@ -191,7 +191,6 @@ impl TextWriter {
         self.write(batch, out, |_| {})
     }
 
-    #[cfg(feature = "kafka")]
     pub(crate) fn lines(&self, batch: &RecordBatch) -> Result<Lines> {
         let mut text = Vec::new();
         let mut starts = vec![0];
@@ -261,13 +260,11 @@ struct ColumnPrinter<'a> {
 }
 
 /// The text of each row of a batch.
-#[cfg(feature = "kafka")]
 pub(crate) struct Lines {
     text: Vec<u8>,
     starts: Vec<usize>,
 }
 
-#[cfg(feature = "kafka")]
 impl Lines {
     /// The text of `row`, without its line end.
     pub fn get(&self, row: usize) -> &[u8] {

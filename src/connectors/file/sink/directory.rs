@@ -8,8 +8,9 @@ use object_store::PutMode;
 
 use super::lake::{self, LoggedTable};
 use crate::connectors::file::listing::list_visible;
+use crate::connectors::file::listing::{is_left_out, is_own_part};
 use crate::connectors::remote::Store;
-use crate::connectors::source::{FileEntry, is_left_out, is_own_part};
+use crate::connectors::source::FileEntry;
 use crate::disk::{sync_directory, unless_absent};
 
 /// The longest name of a file or a directory. Stores that keep their objects on a disk have this limit too.

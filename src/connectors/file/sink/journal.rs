@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::directory::TableDirectory;
-use crate::connectors::source::is_own_part;
+use crate::connectors::file::listing::is_own_part;
 use crate::disk::{lock_directory, parent, replace_file, sync_directory, unless_absent};
 use crate::{Error, Result};
 

@@ -13,8 +13,8 @@ use super::directory::TableDirectory;
 use super::layout::FileLayout;
 use super::staged::StagedFiles;
 use super::state::{FileSinkState, GrowingFile};
+use crate::connectors::file::listing::REPLACEABLE;
 use crate::connectors::sink::SinkWrite;
-use crate::connectors::source::REPLACEABLE;
 use crate::disk::BackgroundSyncFile;
 use crate::types::{self, HOUR};
 
