@@ -227,13 +227,13 @@ fn text_conflict(layout: &FileLayout, entry: &FileEntry, is_own: bool) -> io::Re
         }
     }
 
-    let columns: Vec<_> = (0..split.stored.len()).collect();
+    let columns: Vec<_> = (0..layout.stored.len()).collect();
     let decoder = Decoder::new(format, &layout.stored, &columns, false, None);
     let block = match decoder.decode(&start, None, Part { is_last, ..Part::start(name) }) {
         Ok(block) => block,
         Err(error) => return Ok(Some(error.message().to_owned())),
     };
-    let is_wider = block.layout.is_some_and(|layout| layout.width > decoder.usual_layout().width);
+    let is_wider = block.layout.is_some_and(|found| found.width > decoder.usual_layout().width);
     let has_no_fitting_row = block.decoded.rows.is_empty() && !block.decoded.bad.is_empty();
     let is_unlike_own_rows = is_own && block.decoded.tolerated.is_some();
     if has_no_fitting_row
