@@ -64,7 +64,7 @@ pub fn number_evidence(cell: &str, delimiter: u8) -> LocaleEvidence {
 
 impl Decoder {
     /// What `value` says of a column of `data_type`, unless an option has settled that.
-    pub(in crate::formats) fn evidence(&self, value: &[u8], data_type: &DataType) -> LocaleEvidence {
+    pub(in crate::formats) fn locale_evidence(&self, value: &[u8], data_type: &DataType) -> LocaleEvidence {
         let (notation, value) = (&self.format.notation, value.trim_ascii());
         match data_type {
             _ if !self.format.lines().codec.detects_locale(notation.dialect) => LocaleEvidence::Neither,
@@ -119,7 +119,7 @@ impl Decoder {
 
     fn settle(&self, column: usize, value: &[u8], column_locale: ColumnLocale, delimiter: u8) {
         let data_type = self.wanted[column].data_type();
-        let evidence = self.evidence(value, data_type);
+        let evidence = self.locale_evidence(value, data_type);
         let (settled, presumes_point) = (&self.settled[column], self.presumes_point(column, column_locale));
         if evidence == LocaleEvidence::Ambiguous || (evidence.proof().is_some() && !presumes_point) {
             let surveyed = *settled.surveyed.get_or_init(|| self.survey_locale(self.columns[column]));
@@ -146,7 +146,7 @@ impl Decoder {
         let mut proofs = vec![None; self.stored.len()];
         for name in self.texts.as_ref()?.names() {
             let mut note = |place: usize, values: &mut dyn Iterator<Item = Vec<u8>>| {
-                let mut evidences = values.map(|value| self.evidence(&value, type_of(place)));
+                let mut evidences = values.map(|value| self.locale_evidence(&value, type_of(place)));
                 proofs[place] = proofs[place].or_else(|| evidences.find_map(LocaleEvidence::proof));
                 proofs[column].is_none()
             };
