@@ -150,8 +150,10 @@ impl Table {
             }
         }
         let find_all = |names: &[ast::Ident]| names.iter().map(|name| self.find(name)).collect::<Result<Vec<_>>>();
-        self.primary_key = find_all(&definition.primary_key)?;
-        self.not_null = find_all(&definition.not_null)?;
+        let primary_key = find_all(&definition.primary_key)?;
+        let not_null = find_all(&definition.not_null)?;
+        self.primary_key = primary_key;
+        self.not_null = not_null;
         if let Some((name, delay)) = &definition.watermark {
             let column = self.find(name)?;
             let data_type = self.columns[column].field.data_type();
