@@ -1,4 +1,4 @@
-//! What running queries show of themselves. They put copies here, so that no reader can hold them back.
+//! The status of jobs and queries, for the dashboard. Jobs put copies here, so that no reader can hold them back.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,11 +15,11 @@ use crate::planner::StepFigures;
 use crate::secret::hide_secrets;
 use crate::sql::Origin;
 
-/// How long after the last look the rows on the board are still kept fresh.
-const ATTENTION: Duration = Duration::from_secs(3);
+/// For how long after the board was last read jobs keep their rows on it up to date.
+const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How many queries that have ended stay on the board.
-const ENDED_QUERIES: usize = 12;
+const MAX_ENDED_QUERIES: usize = 12;
 
 /// Where sessions put their latest results and figures, for a [`Dashboard`](crate::Dashboard). Clones share it.
 #[derive(Clone, Debug, Default)]
@@ -88,14 +88,19 @@ impl Board {
         let Contents { queries, definitions, .. } = &mut *self.0.lock();
         query.definition = query.table.as_ref().and_then(|table| definitions.get(table)).cloned();
         let ended: Vec<u64> = queries.iter().filter(|(_, it)| !it.is_running).map(|(id, _)| *id).collect();
-        ended.iter().rev().skip(ENDED_QUERIES).for_each(|id| drop(queries.remove(id)));
+        for old in ended.iter().rev().skip(MAX_ENDED_QUERIES) {
+            queries.remove(old);
+        }
+        // It replaces the ended queries that filled the same table.
         queries.retain(|_, it| it.is_running || it.table.is_none() || it.table != query.table);
         queries.insert(id, query);
         id
     }
 
     pub(crate) fn update_query(&self, id: u64, change: impl FnOnce(&mut ShownQuery)) {
-        self.0.lock().queries.get_mut(&id).map(change);
+        if let Some(query) = self.0.lock().queries.get_mut(&id) {
+            change(query);
+        }
     }
 
     pub(crate) fn forget_table(&self, table: &(String, String)) {
@@ -119,19 +124,24 @@ impl Board {
         }
     }
 
-    pub(crate) fn set_job(&self, id: u64, figures: Option<JobFigures>) {
-        let jobs = &mut self.0.lock().jobs;
-        drop(if let Some(figures) = figures { jobs.insert(id, figures) } else { jobs.remove(&id) });
+    pub(crate) fn set_job(&self, id: u64, metrics: JobFigures) {
+        self.0.lock().jobs.insert(id, metrics);
     }
 
+    pub(crate) fn remove_job(&self, id: u64) {
+        self.0.lock().jobs.remove(&id);
+    }
+
+    /// Whether a running query writes `table`.
     pub(crate) fn is_filling(&self, table: &(String, String)) -> bool {
         self.0.lock().queries.values().any(|query| query.is_running && query.table.as_ref() == Some(table))
     }
 
     pub(crate) fn is_looked_at(&self) -> bool {
-        self.0.lock().looked_at.is_some_and(|at| at.elapsed() < ATTENTION)
+        self.0.lock().looked_at.is_some_and(|at| at.elapsed() < READER_TIMEOUT)
     }
 
+    /// A copy of all that is on it, by id.
     pub(crate) fn look(&self) -> (BTreeMap<u64, ShownQuery>, BTreeMap<u64, JobFigures>) {
         let mut contents = self.0.lock();
         contents.looked_at = Some(Instant::now());
@@ -156,7 +166,9 @@ impl ShownQuery {
     }
 
     pub fn set_rows(&mut self, rows: Vec<RecordBatch>, open: Vec<RecordBatch>, is_partial: bool) {
-        (self.sheet.rows, self.sheet.open, self.sheet.is_partial) = (rows, open, is_partial);
+        self.sheet.rows = rows;
+        self.sheet.open = open;
+        self.sheet.is_partial = is_partial;
         self.version += 1;
     }
 }

@@ -2,106 +2,51 @@
 
 mod board;
 mod recent;
-mod rejects;
+mod reject;
+mod rejects_file;
 mod rotation;
+mod summary;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub use board::{Board, JobFigures, ShownQuery, StreamFigures};
-use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 pub use recent::Recent;
-pub use rejects::{Reject, RejectKind, RejectMaker, excerpt_of};
+pub use reject::{Reject, RejectKind, RejectMaker, excerpt_of};
+use rejects_file::RejectsFile;
 pub use rotation::{rotate, rotated_name};
-use serde::Serialize;
+pub use summary::{Latencies, Percentiles, Summary};
 
 use crate::Result;
 
-/// What a session has done so far. `rows_read = rows_accepted + rows_late + rows_bad`.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Summary {
-    /// Input rows. A row counts once, however many queries read it.
-    pub rows_read: u64,
-    /// Input rows that were neither late nor bad.
-    pub rows_accepted: u64,
-    /// Input rows that came after their window had closed.
-    pub rows_late: u64,
-    /// Input rows of the wrong shape, or with a value that did not fit or on which an expression failed.
-    pub rows_bad: u64,
-    /// Records that are no rows, and no part of `rows_read`: titles, units, comments, and the totals of a table.
-    pub rows_skipped: u64,
-    /// Result rows on which an expression failed.
-    pub results_bad: u64,
-    /// Micro-batches, and one for each bounded statement.
-    pub batches: u64,
-    /// Input bytes, as stored.
-    pub bytes_read: u64,
-    /// The size of the files that work with an end has begun to read.
-    #[serde(skip)]
-    pub bytes_expected: u64,
-    /// The time from receiving a micro-batch's first row to handing over its result.
-    pub latency_ms: Percentiles,
-    /// That time for the newest micro-batch.
-    #[serde(skip)]
-    pub lag: Duration,
-    /// The file that holds the late and bad rows, once there are any.
-    pub rejects: Option<PathBuf>,
-}
-
-/// A distribution of times, in milliseconds.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Percentiles {
-    /// The median.
-    pub p50: f64,
-    /// The 99th percentile.
-    pub p99: f64,
-    /// The longest.
-    pub max: f64,
-}
-
-/// Records times, from a microsecond to a day, to three digits.
-#[derive(Debug)]
-pub struct Latencies(Histogram<u64>);
-
-impl Default for Latencies {
-    fn default() -> Self {
-        Self(Histogram::new_with_max(86_400_000_000, 3).expect("the bounds are valid"))
-    }
-}
-
-impl Latencies {
-    /// Adds one time.
-    pub fn record(&mut self, time: Duration) {
-        self.0.saturating_record(time.as_micros() as u64);
-    }
-
-    /// The distribution so far.
-    pub fn percentiles(&self) -> Percentiles {
-        let at = |quantile| self.0.value_at_quantile(quantile) as f64 / 1e3;
-        Percentiles { p50: at(0.5), p99: at(0.99), max: at(1.0) }
-    }
-}
-
 /// A count for one session, which also goes to the process's `metrics` recorder.
 #[derive(Debug)]
-struct Counter(AtomicU64, metrics::Counter);
+struct Counter {
+    count: AtomicU64,
+    metric: metrics::Counter,
+}
 
 impl Counter {
     fn new(name: &'static str) -> Self {
-        Self(AtomicU64::new(0), metrics::counter!(name))
+        Self { count: AtomicU64::new(0), metric: metrics::counter!(name) }
     }
 
     fn add(&self, amount: u64) {
-        self.0.fetch_add(amount, Relaxed);
-        self.1.increment(amount);
+        self.count.fetch_add(amount, Relaxed);
+        self.metric.increment(amount);
     }
 
     fn get(&self) -> u64 {
-        self.0.load(Relaxed)
+        self.count.load(Relaxed)
     }
+}
+
+#[derive(Debug, Default)]
+struct BatchLatencies {
+    all: Latencies,
+    newest: Duration,
 }
 
 /// The one place where a session's rows are counted and its rejects are kept.
@@ -116,8 +61,8 @@ pub struct Observer {
     bytes: Counter,
     bytes_expected: AtomicU64,
     provisional: AtomicU64,
-    latencies: Mutex<(Latencies, Duration)>,
-    rejects: Mutex<rejects::RejectsFile>,
+    latencies: Mutex<BatchLatencies>,
+    rejects: Mutex<RejectsFile>,
 }
 
 impl Observer {
@@ -133,15 +78,17 @@ impl Observer {
             bytes_expected: AtomicU64::new(0),
             provisional: AtomicU64::new(0),
             latencies: Mutex::default(),
-            rejects: Mutex::new(rejects::RejectsFile::new(rejects)),
+            rejects: Mutex::new(RejectsFile::new(rejects)),
         }
     }
 
+    /// Counts input rows, good or not, and their bytes as stored.
     pub fn read(&self, rows: u64, bytes: u64) {
         self.read.add(rows);
         self.bytes.add(bytes);
     }
 
+    /// Counts records that are no rows, such as titles and comments.
     pub fn skip(&self, records: u64) {
         self.skipped.add(records);
     }
@@ -155,6 +102,7 @@ impl Observer {
         self.provisional.load(Relaxed)
     }
 
+    /// Adds to the bytes that a progress bar counts up to.
     pub fn expect_bytes(&self, bytes: u64) {
         self.bytes_expected.fetch_add(bytes, Relaxed);
     }
@@ -165,8 +113,8 @@ impl Observer {
         if let Some(latency) = latency {
             metrics::histogram!("weir_batch_latency_seconds").record(latency);
             let mut latencies = self.latencies.lock();
-            latencies.0.record(latency);
-            latencies.1 = latency;
+            latencies.all.record(latency);
+            latencies.newest = latency;
         }
     }
 
@@ -182,6 +130,15 @@ impl Observer {
         }
         self.provisional.fetch_add(rejects.iter().filter(|reject| reject.is_provisional).count() as u64, Relaxed);
         self.rejects.lock().append(rejects)
+    }
+
+    /// Counts and warns of result rows that a sink refused, and gives their lines for the caller to keep.
+    pub fn reject_results_apart(&self, rejects: &[Reject]) -> Vec<u8> {
+        if !rejects.is_empty() {
+            self.results_bad.add(rejects.len() as u64);
+            self.rejects.lock().report(rejects);
+        }
+        reject::lines_of(rejects)
     }
 
     /// Has rejects wait for [`Self::take_held_rejects`], to go to the file at `default` unless another was named.
@@ -204,7 +161,7 @@ impl Observer {
 
     /// The newest rejects, as their file has them, with long text cut short.
     pub fn latest_rejects(&self) -> Vec<serde_json::Value> {
-        self.rejects.lock().latest.iter().rev().map(Reject::excerpt).collect()
+        self.rejects.lock().latest.iter().rev().map(Reject::preview).collect()
     }
 
     /// Counts the bad row on which a table failed.
@@ -219,7 +176,9 @@ impl Observer {
     }
 
     pub fn summary(&self) -> Summary {
-        let (rows_late, rows_bad, rows_read) = (self.late.get(), self.bad.get(), self.read.get());
+        let rows_late = self.late.get();
+        let rows_bad = self.bad.get();
+        let rows_read = self.read.get();
         let latencies = self.latencies.lock();
         Summary {
             rows_read,
@@ -231,8 +190,8 @@ impl Observer {
             batches: self.batches.get(),
             bytes_read: self.bytes.get(),
             bytes_expected: self.bytes_expected.load(Relaxed),
-            latency_ms: latencies.0.percentiles(),
-            lag: latencies.1,
+            latency_ms: latencies.all.percentiles(),
+            lag: latencies.newest,
             rejects: self.rejects.lock().path_in_use(),
         }
     }

@@ -14,10 +14,19 @@ use crate::sql::{ResultBudget, SafeguardConstants};
 use crate::types::{UTC, parse_zone};
 use crate::workarounds;
 
-pub fn build(shared: &RuntimeContext) -> Result<SessionState> {
-    let threads = shared.options.threads.get();
-    // The rest is for what DataFusion does not count: chunks in flight, and the batches between operators.
-    let pool = (shared.memory_limit / 5 * 3) as usize;
+/// How much of the memory limit DataFusion's operators may reserve. The rest is for what it does not count: chunks in
+/// flight, and the batches between operators.
+const POOL_PERCENT: u64 = 60;
+
+/// Each sort sets memory aside for merging its spills. All of them together set aside at most one part in so many.
+const SORT_RESERVATION_SHARE: usize = 16;
+const MAX_SORT_RESERVATION_BYTES: usize = 10 << 20;
+
+pub fn build(context: &RuntimeContext) -> Result<SessionState> {
+    let threads = context.options.threads.get();
+    let pool_bytes = (context.memory_limit / 100 * POOL_PERCENT) as usize;
+    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(Pool::new(pool_bytes))).build_arc()?;
+
     let mut config = SessionConfig::new().with_target_partitions(threads);
     #[cfg(feature = "cluster")]
     if let Some(scheduler) = &shared.options.cluster {
@@ -26,19 +35,24 @@ pub fn build(shared: &RuntimeContext) -> Result<SessionState> {
     let settings = config.options_mut();
     settings.execution.time_zone = Some(UTC.to_owned());
     settings.execution.skip_physical_aggregate_schema_check = true;
-    settings.execution.sort_spill_reservation_bytes = (pool / (16 * threads)).min(10 << 20);
+    settings.execution.sort_spill_reservation_bytes =
+        (pool_bytes / (SORT_RESERVATION_SHARE * threads)).min(MAX_SORT_RESERVATION_BYTES);
     settings.sql_parser.default_null_ordering = "nulls_min".to_owned();
-    settings.extensions.insert(ResultBudget::new(shared.memory_limit, threads));
+    settings.extensions.insert(ResultBudget::new(context.memory_limit, threads));
+
     let mut logical_rules = workarounds::logical_rules();
     logical_rules.insert(0, Arc::new(SafeguardConstants));
-    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(Pool::new(pool))).build_arc()?;
-    let mut rules = workarounds::physical_rules();
-    let by_size =
-        Arc::new(BySize { memory_limit: shared.memory_limit, is_distributed: shared.options.cluster.is_some() });
-    rules.iter_mut().filter(|rule| rule.name() == "join_selection").for_each(|rule| *rule = by_size.clone());
+    let mut physical_rules = workarounds::physical_rules();
+    for rule in &mut physical_rules {
+        if rule.name() == "join_selection" {
+            let is_distributed = context.options.cluster.is_some();
+            *rule = Arc::new(BySize { memory_limit: context.memory_limit, is_distributed });
+        }
+    }
+
     let mut state = SessionStateBuilder::new()
         .with_optimizer_rules(logical_rules)
-        .with_physical_optimizer_rules(rules)
+        .with_physical_optimizer_rules(physical_rules)
         .with_config(config)
         .with_runtime_env(runtime)
         .with_default_features()

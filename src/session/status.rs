@@ -82,7 +82,7 @@ impl StatusReporter {
             rejects: self.context.observer.latest_rejects(),
         };
         set_gauges(&metrics);
-        self.board.set_job(self.id, Some(metrics));
+        self.board.set_job(self.id, metrics);
         self.next_report = Instant::now() + REPORT_INTERVAL;
     }
 
@@ -146,7 +146,7 @@ impl Drop for StatusReporter {
         for query in &self.queries {
             self.board.update_query(query.id, |status| status.is_running = false);
         }
-        self.board.set_job(self.id, None);
+        self.board.remove_job(self.id);
     }
 }
 
