@@ -79,7 +79,8 @@ struct Pass {
 impl Pass {
     fn throughput(&self) -> Throughput {
         let seconds = self.time.as_secs_f64();
-        let (rows, bytes) = (self.summary.rows_read as f64, self.summary.bytes_read as f64);
+        let rows = self.summary.rows_read as f64;
+        let bytes = self.summary.bytes_read as f64;
         Throughput { seconds, rows_per_second: rows / seconds, mb_per_second: bytes / 1e6 / seconds }
     }
 }
@@ -134,21 +135,20 @@ impl Bench<'_> {
 
         let batch = self.pass(Mode::Batch, path, None).await?;
         let follows_clock = self.script.text().to_lowercase().contains("_arrived");
-        let (reference, checked) = match file.summary.rows_accepted == batch.summary.rows_accepted {
-            _ if follows_clock => (None, "row counts only, as the result depends on the clock"),
-            true => (Some(&batch), "batch mode"),
-            false => (Some(&file), "each other, as batch mode keeps the late rows"),
+        let (reference, checked) = if follows_clock {
+            (None, "row counts only, as the result depends on the clock")
+        } else if file.summary.rows_accepted == batch.summary.rows_accepted {
+            (Some(&batch), "batch mode")
+        } else {
+            (Some(&file), "each other, as batch mode keeps the late rows")
         };
         for pass in [&file, &socket] {
-            if pass.summary.rows_read != batch.summary.rows_read
-                || reference.is_some_and(|it| !it.digest.matches(&pass.digest))
-            {
-                return Err(Error::new(format!(
-                    "{name} gives different results from the file, the socket and batch mode"
-                ))
-                .with_help(
-                    "a job that uses the clock, rand(), or ties in an order can; otherwise this is a fault in weir",
-                ));
+            let has_same_result = reference.is_none_or(|reference| reference.digest.matches(&pass.digest));
+            if pass.summary.rows_read != batch.summary.rows_read || !has_same_result {
+                let cause = format!("{name} gives different results from the file, the socket and batch mode");
+                let help =
+                    "a job that uses the clock, rand(), or ties in an order can; otherwise this is a fault in weir";
+                return Err(Error::new(cause).with_help(help));
             }
         }
         Ok(Report {
@@ -168,12 +168,15 @@ impl Bench<'_> {
         let first_due = Arc::new(OnceLock::new());
         let location =
             self.serve(Rate::PerSecond(rate), Some((rate * LATENCY_SECONDS).ceil() as u64), first_due.clone())?;
-        let (mut latencies, mut counted) = (Latencies::default(), 0);
+        let mut latencies = Latencies::default();
+        let mut counted = 0;
         let mut record = |rows_read: u64| {
             let elapsed = first_due.get().map_or(Duration::ZERO, Instant::elapsed);
-            for row in std::mem::replace(&mut counted, rows_read)..rows_read {
-                latencies.record(elapsed.saturating_sub(Duration::from_secs_f64(row as f64 / rate)));
+            for row in counted..rows_read {
+                let due = Duration::from_secs_f64(row as f64 / rate);
+                latencies.record(elapsed.saturating_sub(due));
             }
+            counted = rows_read;
         };
         self.pass(Mode::Drain, location, Some(&mut record)).await?;
         Ok(Latency { rows_per_second: rate, ms: latencies.percentiles() })
@@ -188,13 +191,15 @@ impl Bench<'_> {
         Ok(location)
     }
 
-    /// Runs the job. With `on_result`, every change is a result, and it is told the rows behind each.
+    /// Runs the job once. If there is an `on_result`, the job emits every change, and after each micro-batch
+    /// `on_result` is told how many input rows have been read.
     async fn pass(&self, mode: Mode, location: String, mut on_result: Option<&mut dyn FnMut(u64)>) -> Result<Pass> {
         let prefer_changes = on_result.is_some();
         let started = Instant::now();
         let session =
             Session::new(Options { mode, stream_location: Some(location), prefer_changes, ..self.options.clone() })?;
-        let (mut run, mut digest) = (session.run([self.script.clone()]), Digest::default());
+        let mut run = session.run([self.script.clone()]);
+        let mut digest = Digest::default();
         let mut rows = run.next().await.ok_or_else(|| Error::new("the job has no query"))??;
         if mode == Mode::Drain && rows.kind() == ResultKind::Bounded {
             return Err(
@@ -202,8 +207,12 @@ impl Bench<'_> {
             );
         }
         while let Some(update) = rows.next_update().await.transpose()? {
-            update.batches.iter().try_for_each(|batch| digest.add(batch, rows.kind() == ResultKind::Changing))?;
-            on_result.iter_mut().for_each(|on_result| on_result(update.rows_read));
+            for batch in &update.batches {
+                digest.add(batch, rows.kind())?;
+            }
+            if let Some(on_result) = &mut on_result {
+                on_result(update.rows_read);
+            }
         }
         let pass = Pass { digest, summary: session.summary(), time: started.elapsed() };
         // The next pass needs the lock on the job's checkpoint.

@@ -1,6 +1,6 @@
 //! A session whose results go to standard output, with its signals and its dashboard.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -19,7 +19,13 @@ use super::screen::{FRAME, Screen};
 use super::{failed_to, report, serve};
 
 /// How long a job may take to wind down after a signal, when its output is stuck.
-const GRACE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long the exit waits for threads that are stuck on a pipe.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// By the shell's convention, a process that a signal ends exits with this plus the signal's number.
+const SIGNAL_EXIT_BASE: u8 = 128;
 
 /// Where results are shown.
 #[derive(Clone, clap::Args)]
@@ -51,18 +57,27 @@ pub struct Console {
     format: Format,
 }
 
+/// How a run of scripts ended.
+pub struct Outcome {
+    pub result: Result<()>,
+    /// The number of the signal that stopped it.
+    signal: Option<u8>,
+}
+
 impl Console {
     pub fn open(mut options: Options, output: &Output, credentials: Credentials) -> Result<Self> {
         let screen = Arc::new(Screen::new());
         report::show_notices(screen.clone());
-        let by_default = if io::IsTerminal::is_terminal(&io::stdout()) { Format::Table } else { Format::Csv };
-        let (format, board) = (output.format.unwrap_or(by_default), Board::default());
+        let default_format = if io::stdout().is_terminal() { Format::Table } else { Format::Csv };
+        let format = output.format.unwrap_or(default_format);
+        let board = Board::default();
         options.show_open_rows = format == Format::Table && screen.is_live();
         if output.ui.is_some() {
             Dashboard::record_metrics();
             options.board = Some(board.clone());
         }
-        let (runtime, session) = (runtime(&options)?, Session::new(options)?);
+        let runtime = runtime(&options)?;
+        let session = Session::new(options)?;
         let start = |address: &str| {
             let logins = serve::logins(&session)?;
             match credentials {
@@ -78,55 +93,63 @@ impl Console {
         Ok(Self { runtime, session, server: None, _dashboard: dashboard, screen, format })
     }
 
-    /// Runs `scripts`, and also gives the signal that stopped them.
-    pub fn run(&self, scripts: Vec<Script>) -> (Result<()>, Option<u8>) {
+    pub fn run(&self, scripts: Vec<Script>) -> Outcome {
         let outcome = self.runtime.block_on(self.supervise(scripts));
         self.screen.clear();
         outcome
     }
 
     pub fn run_to_exit(self, scripts: Vec<Script>, summary: Option<&Path>) -> Result<ExitCode> {
-        let (result, signal) = self.run(scripts);
-        // Threads that are stuck on a pipe must not hold the exit up.
-        self.runtime.shutdown_timeout(Duration::from_millis(200));
+        let Outcome { result, signal } = self.run(scripts);
+        self.runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
         if let Some(path) = summary {
             let json = serde_json::to_string_pretty(&self.session.summary()).map_err(failed_to("write the summary"))?;
             let written = std::fs::write(path, json + "\n").map_err(failed_to(format!("write {}", path.display())));
-            result.clone().or_else(|error| if error.is_interrupted() { Ok(()) } else { Err(error) }).and(written)?;
+            // The job's own failure matters more than one to write its summary.
+            if let Err(error) = &result
+                && !error.is_interrupted()
+            {
+                return Err(error.clone());
+            }
+            written?;
         }
         match (result, signal) {
-            (Err(_), Some(signal)) => Ok(ExitCode::from(128 + signal)),
+            (Err(_), Some(signal)) => Ok(ExitCode::from(SIGNAL_EXIT_BASE + signal)),
             (result, _) => result.map(|()| ExitCode::SUCCESS),
         }
     }
 
-    /// Runs `scripts` while it draws the status and watches for signals. Gives the signal that came.
-    async fn supervise(&self, scripts: Vec<Script>) -> (Result<()>, Option<u8>) {
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate()];
-        let [Ok(mut interrupt), Ok(mut terminate)] = kinds.map(signal) else {
-            return (Err(Error::new("cannot watch for signals")), None);
+    /// Runs `scripts` while it draws the status and watches for signals. The first signal stops them, and
+    /// the second gives up waiting for that.
+    async fn supervise(&self, scripts: Vec<Script>) -> Outcome {
+        let (Ok(mut interrupt), Ok(mut terminate)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate()))
+        else {
+            return Outcome { result: Err(Error::new("cannot watch for signals")), signal: None };
         };
-        let (started, mut received) = (Instant::now(), None);
+        let started = Instant::now();
+        let mut received = None;
         let stopped = CancellationToken::new();
-        let (work, mut frames) = (self.work(scripts, &stopped), tokio::time::interval(FRAME));
+        let work = self.work(scripts, &stopped);
+        let mut frames = tokio::time::interval(FRAME);
         let give_up = tokio::time::sleep(Duration::MAX);
         tokio::pin!(work, give_up);
         loop {
             let kind = tokio::select! {
-                result = &mut work => return (result, received),
+                result = &mut work => return Outcome { result, signal: received },
                 _ = frames.tick(), if self.screen.is_drawn() => {
                     self.screen.show_status(&self.session.summary(), started);
                     continue;
                 }
-                _ = interrupt.recv() => kinds[0],
-                _ = terminate.recv() => kinds[1],
-                () = &mut give_up => kinds[0],
+                _ = interrupt.recv() => SignalKind::interrupt(),
+                _ = terminate.recv() => SignalKind::terminate(),
+                () = &mut give_up => SignalKind::interrupt(),
             };
             if received.is_some() {
-                return (Err(Error::new("stopped before the output was written")), received);
+                let result = Err(Error::new("stopped before the output was written"));
+                return Outcome { result, signal: received };
             }
             received = Some(kind.as_raw_value() as u8);
-            give_up.as_mut().reset((Instant::now() + GRACE).into());
+            give_up.as_mut().reset((Instant::now() + STOP_TIMEOUT).into());
             stopped.cancel();
             self.session.stop();
         }
@@ -146,30 +169,36 @@ impl Console {
     }
 
     async fn print_all(&self, scripts: Vec<Script>) -> Result<()> {
-        let (mut run, mut printers) = (self.session.run(scripts), JoinSet::new());
-        let (mut outcome, mut number, mut streaming) = (Ok(()), 0, false);
+        let mut run = self.session.run(scripts);
+        let mut printers = JoinSet::new();
+        let mut outcome = Ok(());
+        let mut number = 0;
+        let mut was_streaming = false;
         loop {
             let next = tokio::select! {
                 next = run.next() => next,
                 Some(printed) = printers.join_next() => {
-                    printed_well(printed?)?;
+                    check_printed(printed?)?;
                     continue;
                 }
             };
             // Only queries that stream together print together.
             let is_streaming = matches!(&next, Some(Ok(rows)) if rows.kind() != ResultKind::Bounded);
-            while !(streaming && is_streaming)
+            while !(was_streaming && is_streaming)
                 && let Some(printed) = printers.join_next().await
             {
-                printed_well(printed?)?;
+                check_printed(printed?)?;
             }
             match next {
                 Some(Ok(rows)) => {
-                    let (screen, format, runtime) = (self.screen.clone(), self.format, Handle::current());
+                    let screen = self.screen.clone();
+                    let format = self.format;
+                    let runtime = Handle::current();
                     printers.spawn_blocking(move || {
                         Printer { rows, screen: &screen, runtime: &runtime, number }.print(format)
                     });
-                    (number, streaming) = (number + 1, is_streaming);
+                    number += 1;
+                    was_streaming = is_streaming;
                 }
                 Some(Err(error)) => outcome = Err(error),
                 None => return outcome,
@@ -179,7 +208,7 @@ impl Console {
 }
 
 /// A closed pipe has quietly ended its query. Any other failure to print fails the run.
-fn printed_well(printed: Result<(), Stop>) -> Result<()> {
+fn check_printed(printed: Result<(), Stop>) -> Result<()> {
     match printed {
         Err(Stop::Output(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(failed_to("print the result")(error))

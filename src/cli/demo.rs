@@ -11,8 +11,8 @@ use super::sample::Kind;
 
 const SECONDS: f64 = 10.0;
 
-/// The most rows that are generated. A faster demo plays them in laps.
-const LAP_ROWS: u64 = 20_000;
+/// The most rows that are generated. A faster demo plays them again and again.
+const MAX_GENERATED_ROWS: u64 = 20_000;
 
 /// The most rows that are played, so that a rate which the machine cannot hold still ends soon.
 const MAX_ROWS: u64 = if cfg!(debug_assertions) { 1_000_000 } else { 10_000_000 };
@@ -36,7 +36,7 @@ pub fn command(Arguments { kind, rate, output }: Arguments) -> Result<ExitCode> 
     };
     // Ten seconds are too few to open a browser in.
     let is_endless = output.ui.is_some() && std::io::IsTerminal::is_terminal(&std::io::stderr());
-    let sample = kind.temporary_file(rows.min(LAP_ROWS)).map_err(failed_to("write the sample"))?;
+    let sample = kind.temporary_file(rows.min(MAX_GENERATED_ROWS)).map_err(failed_to("write the sample"))?;
     let replay = Replay {
         files: vec![sample.path().into()],
         rate: Some(rate),

@@ -2,44 +2,57 @@
 
 use std::hash::BuildHasher;
 
-use weir::Result;
 use weir::arrow::array::{AsArray, RecordBatch};
 use weir::arrow::compute::cast;
 use weir::arrow::datatypes::{DataType, Float64Type};
 use weir::arrow::row::{RowConverter, SortField};
+use weir::{Result, ResultKind};
+
+/// By what share of their size two sums of floats may differ.
+const TOLERANCE: f64 = 1e-9;
 
 #[derive(Debug, Default)]
 pub struct Digest {
     pub rows: i64,
     /// The sum of the rows' hashes, leaving floating-point columns out.
     exact: u64,
-    /// The sum of those columns, each weighted by its row's hash, and the sum of their sizes.
-    floats: (f64, f64),
+    /// The sum of the floating-point values, each weighted by its row's hash, so that they cannot swap rows unseen.
+    float_sum: f64,
+    /// The sum of their absolute values, against which rounding is judged.
+    float_size: f64,
 }
 
 impl Digest {
-    /// Adds a batch. Where it is `changing`, its first column says whether a row comes or goes.
-    pub fn add(&mut self, batch: &RecordBatch, changing: bool) -> Result<()> {
-        let (floats, exact): (Vec<_>, Vec<_>) = batch.columns()[usize::from(changing)..]
-            .iter()
-            .cloned()
-            .partition(|column| column.data_type().is_floating());
-        let floats = floats.iter().map(|column| cast(column, &DataType::Float64)).collect::<Result<Vec<_>, _>>()?;
-        let converter =
-            RowConverter::new(exact.iter().map(|column| SortField::new(column.data_type().clone())).collect())?;
-        let encoded = (!exact.is_empty()).then(|| converter.convert_columns(&exact)).transpose()?;
+    /// Adds a batch of a result of this `kind`. A deleted row cancels its insert.
+    pub fn add(&mut self, batch: &RecordBatch, kind: ResultKind) -> Result<()> {
+        let has_operation = kind == ResultKind::Changing;
+        let mut floats = Vec::new();
+        let mut others = Vec::new();
+        for column in &batch.columns()[usize::from(has_operation)..] {
+            if column.data_type().is_floating() {
+                floats.push(cast(column, &DataType::Float64)?);
+            } else {
+                others.push(column.clone());
+            }
+        }
+        let fields = others.iter().map(|column| SortField::new(column.data_type().clone())).collect();
+        let encoded = if others.is_empty() { None } else { Some(RowConverter::new(fields)?.convert_columns(&others)?) };
+
         for row in 0..batch.num_rows() {
-            let sign = if changing && batch.column(0).as_string_view().value(row) == "delete" { -1 } else { 1 };
-            let hash =
-                foldhash::quality::FixedState::default().hash_one(encoded.as_ref().map(|rows| rows.row(row).data()));
+            let is_delete = has_operation && batch.column(0).as_string_view().value(row) == "delete";
+            let sign = if is_delete { -1 } else { 1 };
+            let bytes = encoded.as_ref().map(|rows| rows.row(row).data());
+            let hash = foldhash::quality::FixedState::default().hash_one(bytes);
             self.rows += sign;
             self.exact = self.exact.wrapping_add(hash.wrapping_mul(sign as u64));
+
             let weight = 1.0 + (hash % 1024) as f64 / 1024.0;
-            let values = floats.iter().filter(|column| column.is_valid(row));
-            for value in
-                values.map(|column| column.as_primitive::<Float64Type>().value(row)).filter(|value| value.is_finite())
-            {
-                self.floats = (self.floats.0 + sign as f64 * weight * value, self.floats.1 + value.abs());
+            for column in floats.iter().filter(|column| column.is_valid(row)) {
+                let value = column.as_primitive::<Float64Type>().value(row);
+                if value.is_finite() {
+                    self.float_sum += sign as f64 * weight * value;
+                    self.float_size += value.abs();
+                }
             }
         }
         Ok(())
@@ -47,7 +60,7 @@ impl Digest {
 
     /// Whether the two results are the same, but for the rounding of floating sums.
     pub fn matches(&self, other: &Self) -> bool {
-        let close = (self.floats.0 - other.floats.0).abs() <= 1e-9 * self.floats.1.max(other.floats.1);
-        self.rows == other.rows && self.exact == other.exact && close
+        let is_close = (self.float_sum - other.float_sum).abs() <= TOLERANCE * self.float_size.max(other.float_size);
+        self.rows == other.rows && self.exact == other.exact && is_close
     }
 }

@@ -7,20 +7,21 @@ mod console;
 mod demo;
 mod digest;
 mod print;
+mod replay;
 mod report;
 mod run;
 mod sample;
 mod screen;
 mod serve;
 mod shell;
+mod sorted_result;
 mod table;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use weir::{Error, Result};
-use weir_replay::Replay;
 
 /// SQL over TCP feeds and files, streamed or in batch mode.
 #[derive(Parser)]
@@ -43,16 +44,7 @@ enum Command {
     #[command(group = clap::ArgGroup::new("sql").args(["jobs", "execute"]).required(true).multiple(true))]
     Check(run::Scripts),
     /// Play files as a feed
-    Replay {
-        #[command(flatten)]
-        replay: Replay,
-        /// Serve clients here; port 0 picks a free one
-        #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7777")]
-        listen: String,
-        /// Send to one receiver or topic, append to a file, or print, in place of listening
-        #[arg(long, value_name = "tcp://HOST:PORT|kafka://HOST:PORT/TOPIC|FILE|-", conflicts_with = "listen")]
-        to: Option<String>,
-    },
+    Replay(replay::Arguments),
     /// Watch a job run on a generated feed, over a loopback socket
     Demo(demo::Arguments),
     /// Measure throughput, memory and latency
@@ -76,59 +68,43 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { mut command, log_format } = Cli::parse_from(serve::arguments());
-    if let Command::Replay { replay, .. } = &mut command {
-        replay.open = Some(weir::open_for_replay);
-    }
+    let Cli { command, log_format } = Cli::parse_from(serve::arguments());
     let _ = report::LOG_FORMAT.set(log_format);
     weir::raise_open_file_limit();
-    let outcome = match command {
-        Command::Serve(arguments) => serve::command(arguments),
-        Command::Run(arguments) => run::command(arguments),
-        Command::Check(scripts) => check::command(&scripts).map(|()| ExitCode::SUCCESS),
-        Command::Cluster(role) => cluster::command(role).map(|()| ExitCode::SUCCESS),
-        Command::Demo(arguments) => demo::command(arguments),
-        Command::Bench(arguments) => bench::command(arguments).map(|()| ExitCode::SUCCESS),
-        Command::Replay { replay, to: Some(topic), .. } if topic.starts_with("kafka://") => {
-            replay_to_kafka(&replay, &topic)
-        }
-        Command::Replay { replay, listen, to } => finished(match to {
-            Some(target) => replay.send_to(&target),
-            None => replay.listen(&listen).and_then(|server| {
-                eprintln!("listening on {}", server.address());
-                server.run(|| {})
-            }),
-        }),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
-            finished(io::Write::write_all(&mut io::stdout(), &script))
-        }
-        Command::Sample { kind, rows } => finished(match kind.write(rows, &mut io::stdout().lock()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => written,
-        }),
-    };
-    outcome.unwrap_or_else(|error| {
+    execute(command).unwrap_or_else(|error| {
         report::error(&error);
         ExitCode::FAILURE
     })
 }
 
-#[cfg(feature = "kafka")]
-fn replay_to_kafka(replay: &Replay, topic: &str) -> Result<ExitCode> {
-    let mut producer = weir::Producer::open(topic)?;
-    let played = replay.send_each(|record| producer.send(record).map_err(io::Error::other));
-    producer.flush().and(finished(played))
+fn execute(command: Command) -> Result<ExitCode> {
+    match command {
+        // A signal gives these three an exit code of its own.
+        Command::Run(arguments) => return run::command(arguments),
+        Command::Serve(arguments) => return serve::command(arguments),
+        Command::Demo(arguments) => return demo::command(arguments),
+        Command::Check(scripts) => check::command(&scripts)?,
+        Command::Cluster(role) => cluster::command(role)?,
+        Command::Bench(arguments) => bench::command(arguments)?,
+        Command::Replay(arguments) => replay::command(arguments)?,
+        Command::Completions { shell } => print_completions(shell).map_err(io_error)?,
+        Command::Sample { kind, rows } => match kind.write(rows, &mut io::stdout().lock()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            written => written.map_err(io_error)?,
+        },
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
-#[cfg(not(feature = "kafka"))]
-fn replay_to_kafka(_: &Replay, _: &str) -> Result<ExitCode> {
-    Err(weir::missing_feature("kafka"))
+fn print_completions(shell: clap_complete::Shell) -> io::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+    io::stdout().write_all(&script)
 }
 
-fn finished(result: io::Result<()>) -> Result<ExitCode> {
-    result.map(|()| ExitCode::SUCCESS).map_err(|error| Error::new(error.to_string()))
+/// For an error whose own message already says what was being done.
+fn io_error(error: io::Error) -> Error {
+    Error::new(error.to_string())
 }
 
 /// Turns an error from outside into one that says what was being done.

@@ -1,6 +1,5 @@
 //! Prints one query's rows, on a thread of its own, since a write may block.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,18 +9,21 @@ use clap::ValueEnum;
 use futures::{FutureExt, TryStreamExt, stream};
 use indicatif::HumanCount;
 use tokio::runtime::Handle;
-use weir::arrow::array::{AsArray, RecordBatch};
-use weir::arrow::row::{OwnedRow, RowConverter, SortField};
+use weir::arrow::array::RecordBatch;
 use weir::{Error, ResultKind, Rows, TextFormat, TextWriter, Update};
 
 use super::screen::{FRAME, Screen};
+use super::sorted_result::SortedResult;
 use super::table::{Columns, Row, clip, rows_of};
 
-/// How many rows of a bounded result settle the widths of its columns.
+/// How many rows of a bounded result decide the widths of its columns.
 const SAMPLE_ROWS: usize = 2000;
 
 /// How many rows one core turns into text at a time.
 const PIECE_ROWS: usize = 4096;
+
+/// A first guess at the length of a row as text.
+const BYTES_PER_ROW: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -31,6 +33,7 @@ pub enum Format {
     Jsonl,
 }
 
+/// Why printing ended early.
 pub enum Stop {
     /// The query failed. Its script reports that.
     Query,
@@ -63,8 +66,8 @@ impl Printer<'_> {
             Format::Csv => self.text(TextFormat::Delimited(b',')),
             Format::Tsv => self.text(TextFormat::Delimited(b'\t')),
             Format::Jsonl => self.text(TextFormat::JsonLines),
-            Format::Table if self.rows.kind() == ResultKind::Changing && self.screen.is_live() => self.changing_table(),
-            Format::Table => self.growing_table(),
+            Format::Table if self.rows.kind() == ResultKind::Changing && self.screen.is_live() => self.updating_table(),
+            Format::Table => self.append_only_table(),
         }
     }
 
@@ -82,13 +85,15 @@ impl Printer<'_> {
     }
 
     fn text(&mut self, format: TextFormat) -> Result<(), Stop> {
-        let (writer, mut header) = (Arc::new(TextWriter::new(format, self.rows.schema().clone())), Vec::new());
+        let writer = Arc::new(TextWriter::new(format, self.rows.schema().clone()));
+        let mut header = Vec::new();
         writer.header(&mut header);
-        let (runtime, depth) = (self.runtime, 2 * self.runtime.metrics().num_workers());
+        let runtime = self.runtime;
+        let pieces_in_flight = 2 * runtime.metrics().num_workers();
         let format = |piece: RecordBatch| {
             let writer = writer.clone();
             runtime.spawn(async move {
-                let mut text = Vec::with_capacity(64 * piece.num_rows());
+                let mut text = Vec::with_capacity(BYTES_PER_ROW * piece.num_rows());
                 writer.rows(&piece, &mut text).map(|()| text)
             })
         };
@@ -97,102 +102,92 @@ impl Printer<'_> {
             stream::iter(starts.map(move |start| Ok(batch.slice(start, PIECE_ROWS.min(batch.num_rows() - start)))))
         };
         let texts = (&mut self.rows).map_ok(pieces).try_flatten().map_err(|_: Error| Stop::Query);
-        let mut texts =
-            pin!(texts.map_ok(|piece| format(piece).map(|text| Ok(text.map_err(Error::from)??))).try_buffered(depth));
+        let mut texts = pin!(
+            texts
+                .map_ok(|piece| format(piece).map(|text| Ok(text.map_err(Error::from)??)))
+                .try_buffered(pieces_in_flight)
+        );
         while let Some(text) = runtime.block_on(texts.try_next())? {
             // The header waits for the first rows, so that a query that fails at once prints nothing.
-            self.screen.print(&if header.is_empty() { text } else { [std::mem::take(&mut header), text].concat() })?;
+            if header.is_empty() {
+                self.screen.print(&text)?;
+            } else {
+                self.screen.print(&[std::mem::take(&mut header), text].concat())?;
+            }
         }
         Ok(self.screen.print(&header)?)
     }
 
     /// Final rows scroll by, and open ones are redrawn below them.
-    fn growing_table(&mut self) -> Result<(), Stop> {
+    fn append_only_table(&mut self) -> Result<(), Stop> {
         let is_bounded = self.rows.kind() == ResultKind::Bounded;
+        let min_rows = if is_bounded { SAMPLE_ROWS } else { 1 };
         let mut columns = Columns::new(self.rows.schema().fields(), !is_bounded);
-        let (mut waiting, mut begun) = (Vec::new(), false);
+        let mut unprinted = Vec::new();
+        let mut has_header = false;
         loop {
-            let update = self.next(None).inspect_err(|_| self.screen.show_table(self.number, None))?;
+            let update = self.next(None).inspect_err(|_| self.hide_live_table())?;
             for batch in update.iter().flat_map(|update| &update.batches) {
-                waiting.extend(rows_of(batch.columns())?);
+                unprinted.extend(rows_of(batch.columns())?);
             }
             if update.is_none() {
-                self.screen.show_table(self.number, None);
+                self.hide_live_table();
             }
-            if update.is_none() || waiting.len() >= if is_bounded { SAMPLE_ROWS } else { 1 } {
-                columns.fit(&waiting);
+            if update.is_none() || unprinted.len() >= min_rows {
+                columns.fit(&unprinted);
                 let gap = if self.number > 0 { "\n" } else { "" };
-                let header = if begun { String::new() } else { gap.to_owned() + &columns.header() };
-                self.screen.print((header + &columns.lines(&waiting, "")).as_bytes())?;
-                (waiting, begun) = (Vec::new(), true);
+                let header = if has_header { String::new() } else { gap.to_owned() + &columns.header() };
+                self.screen.print((header + &columns.lines(&unprinted, "")).as_bytes())?;
+                unprinted.clear();
+                has_header = true;
             }
             let Some(update) = update else { return Ok(()) };
-            if let Some(open) = update.open {
-                let (total, mut shown) = (open.iter().map(RecordBatch::num_rows).sum(), Vec::new());
-                for batch in &open {
-                    let room = self.screen.room().1.saturating_sub(3 + shown.len());
-                    shown.extend(rows_of(batch.slice(0, room.min(batch.num_rows())).columns())?);
-                }
-                columns.fit(&shown);
-                let header = if begun { String::new() } else { columns.header() };
-                self.show(header + &columns.lines(&shown, "  open"), total, &shown);
+            let Some(open) = update.open else { continue };
+            let max_rows = self.screen.table_size().rows;
+            let mut shown = Vec::new();
+            for batch in &open {
+                let count = batch.num_rows().min(max_rows - shown.len());
+                shown.extend(rows_of(batch.slice(0, count).columns())?);
             }
+            columns.fit(&shown);
+            let header = if has_header { String::new() } else { columns.header() };
+            let total = open.iter().map(RecordBatch::num_rows).sum();
+            self.show_live_table(header + &columns.lines(&shown, "  open"), total, &shown);
         }
     }
 
     /// The whole result is redrawn in place, and printed in full at the end.
-    fn changing_table(&mut self) -> Result<(), Stop> {
+    fn updating_table(&mut self) -> Result<(), Stop> {
         let fields = self.rows.schema().fields()[1..].to_vec();
-        // Rows are kept as bytes that sort by the query's order, and then by every column.
-        let leading = self.rows.order().len();
-        let order: Vec<_> = self
-            .rows
-            .order()
-            .iter()
-            .copied()
-            .chain((0..fields.len()).map(|column| (column, Default::default())))
-            .collect();
-        let sort_fields = order
-            .iter()
-            .map(|&(column, options)| SortField::new_with_options(fields[column].data_type().clone(), options));
-        let converter = RowConverter::new(sort_fields.collect()).map_err(Error::from)?;
-        let mut result: BTreeMap<OwnedRow, usize> = BTreeMap::new();
+        let mut result = SortedResult::new(&fields, self.rows.order())?;
         let mut columns = Columns::new(&fields, false);
-        let mut draw = |result: &BTreeMap<OwnedRow, usize>, most: usize| {
-            let rows = result.iter().flat_map(|(row, &count)| std::iter::repeat_n(row.row(), count)).take(most);
-            let rows = rows_of(&converter.convert_rows(rows)?[leading..])?;
-            columns.fit(&rows);
-            Ok::<_, Error>((columns.header() + &columns.lines(&rows, ""), rows))
+        let mut draw = |rows: &[Row]| {
+            columns.fit(rows);
+            columns.header() + &columns.lines(rows, "")
         };
-        let (mut total, mut redraw) = (0, None);
-        while let Some(update) = self.next(redraw).inspect_err(|_| self.screen.show_table(self.number, None))? {
+        let mut next_redraw = None;
+        while let Some(update) = self.next(next_redraw).inspect_err(|_| self.hide_live_table())? {
             for batch in &update.batches {
-                let sorted_on: Vec<_> = order.iter().map(|(column, _)| batch.column(column + 1).clone()).collect();
-                let rows = converter.convert_columns(&sorted_on).map_err(Error::from)?;
-                for (row, operation) in rows.iter().zip(batch.column(0).as_string_view()) {
-                    let count = result.entry(row.owned()).or_default();
-                    let change = if operation == Some("insert") { 1 } else { -1 };
-                    (*count, total) =
-                        (count.saturating_add_signed(change), usize::saturating_add_signed(total, change));
-                    if *count == 0 {
-                        result.remove(&row.owned());
-                    }
-                }
-                redraw.get_or_insert_with(|| Instant::now() + FRAME / 2);
+                result.apply(batch)?;
+                next_redraw.get_or_insert_with(|| Instant::now() + FRAME / 2);
             }
-            if redraw.take_if(|at| *at <= Instant::now()).is_some() {
-                let (text, shown) = draw(&result, self.screen.room().1 - 3)?;
-                self.show(text, total, &shown);
+            if next_redraw.take_if(|at| *at <= Instant::now()).is_some() {
+                let shown = result.first_rows(self.screen.table_size().rows)?;
+                self.show_live_table(draw(&shown), result.row_count(), &shown);
             }
         }
-        self.screen.show_table(self.number, None);
-        Ok(self.screen.print(draw(&result, usize::MAX)?.0.as_bytes())?)
+        self.hide_live_table();
+        Ok(self.screen.print(draw(&result.first_rows(usize::MAX)?).as_bytes())?)
     }
 
-    fn show(&self, mut text: String, total: usize, shown: &[Row]) {
+    fn show_live_table(&self, mut text: String, total: usize, shown: &[Row]) {
         if total > shown.len() {
             text += &format!("… and {} more\n", HumanCount((total - shown.len()) as u64));
         }
-        self.screen.show_table(self.number, Some(clip(&text, self.screen.room().0)));
+        self.screen.show_table(self.number, Some(clip(&text, self.screen.table_size().width)));
+    }
+
+    fn hide_live_table(&self) {
+        self.screen.show_table(self.number, None);
     }
 }

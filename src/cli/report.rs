@@ -21,7 +21,9 @@ pub static LOG_FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 /// The line to log, if logs are to be JSON.
 fn as_json(level: Level, target: &str, message: &str) -> Option<String> {
-    LOG_FORMAT.get().filter(|&&format| format == LogFormat::Json)?;
+    if LOG_FORMAT.get() != Some(&LogFormat::Json) {
+        return None;
+    }
     let timestamp = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Micros, true);
     let line =
         serde_json::json!({ "timestamp": timestamp, "level": level.as_str(), "target": target, "message": message });
@@ -31,19 +33,21 @@ fn as_json(level: Level, target: &str, message: &str) -> Option<String> {
 /// `text` with control characters spelled out, so that data cannot steer a terminal.
 pub fn printable(text: &str) -> String {
     let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().fold(String::with_capacity(text.len()), |mut shown, c| {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
         if steers(c) {
-            shown.extend(c.escape_default())
+            shown.extend(c.escape_default());
         } else {
-            shown.push(c)
+            shown.push(c);
         }
-        shown
-    })
+    }
+    shown
 }
 
 pub fn error(error: &weir::Error) {
     if let Some(line) = as_json(Level::ERROR, "weir", &error.to_string()) {
-        return drop(writeln!(io::stderr(), "{line}"));
+        let _ = writeln!(io::stderr(), "{line}");
+        return;
     }
     let mut diagnostic = MietteDiagnostic::new(printable(error.message()));
     diagnostic.help = error.help().map(printable);

@@ -12,6 +12,12 @@ use weir::{Mode, Options, Result, Script};
 use super::console::{Console, Credentials, Output};
 use super::failed_to;
 
+/// How many tasks a worker runs before it looks at sockets and timers. It is low because a task is a whole chunk.
+const TASKS_BETWEEN_POLLS: u32 = 7;
+
+/// Planning recurses as deeply as a statement is nested.
+const THREAD_STACK_BYTES: usize = 16 << 20;
+
 /// What to run, and how its streams are read.
 #[derive(clap::Args)]
 pub struct Scripts {
@@ -35,10 +41,12 @@ impl Scripts {
     pub fn read(&self) -> Result<(Vec<Script>, Options)> {
         let mut scripts = self.jobs.iter().map(|path| read_script(path)).collect::<Result<Vec<_>>>()?;
         scripts.extend(self.execute.iter().map(|sql| Script::new("-e", sql)));
-        let mode = match (self.batch, self.drain) {
-            (true, _) => Mode::Batch,
-            (_, true) => Mode::Drain,
-            _ => Mode::Follow,
+        let mode = if self.batch {
+            Mode::Batch
+        } else if self.drain {
+            Mode::Drain
+        } else {
+            Mode::Follow
         };
         Ok((scripts, Options { mode, ..self.engine.options() }))
     }
@@ -60,7 +68,7 @@ pub struct Arguments {
     #[command(flatten)]
     pub output: Output,
     /// A fixed time between micro-batches, such as 1s [default: as soon as there are rows]
-    #[arg(long, value_name = "TIME", value_parser = cadence)]
+    #[arg(long, value_name = "TIME", value_parser = parse_trigger)]
     trigger: Option<Duration>,
     /// Keep the checkpoint here [default: under .weir/ beside the job, if it inserts from a stream]
     #[arg(long, value_name = "DIR", conflicts_with = "batch")]
@@ -68,7 +76,7 @@ pub struct Arguments {
     /// Read files on the executors of this scheduler
     #[arg(long, value_name = "HOST:PORT")]
     cluster: Option<String>,
-    /// Take back what this job wrote, and start over
+    /// Delete what this job wrote, and start over
     #[arg(long, conflicts_with = "batch")]
     fresh: bool,
     /// Add late and bad rows to this file, as JSON Lines [default: a file under .weir/]
@@ -81,9 +89,13 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn read(&self) -> Result<(Vec<Script>, Options)> {
-        let (scripts, options) = self.scripts.read()?;
-        let (rejects, state, cluster) = (self.rejects.clone(), self.state.clone(), self.cluster.clone());
-        Ok((scripts, Options { trigger: self.trigger, rejects, state, fresh: self.fresh, cluster, ..options }))
+        let (scripts, mut options) = self.scripts.read()?;
+        options.trigger = self.trigger;
+        options.rejects = self.rejects.clone();
+        options.state = self.state.clone();
+        options.fresh = self.fresh;
+        options.cluster = self.cluster.clone();
+        Ok((scripts, options))
     }
 }
 
@@ -91,7 +103,7 @@ impl Arguments {
 #[derive(Clone, clap::Args)]
 pub struct Engine {
     /// Replace ${NAME} in the SQL
-    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = assignment)]
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse_assignment)]
     variables: Vec<(String, String)>,
     /// Keep the catalog and the managed tables here, or in an object store [default: they last for the run; under serve, .weir/warehouse]
     #[arg(long, value_name = "DIR")]
@@ -128,14 +140,14 @@ impl Resources {
     }
 }
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
 }
 
-fn cadence(text: &str) -> Result<Duration, String> {
+fn parse_trigger(text: &str) -> Result<Duration, String> {
     let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let sensible = Duration::from_millis(1)..=Duration::from_secs(86_400);
-    sensible.contains(&time).then_some(time).ok_or_else(|| "it must be from 1ms to 24h".to_owned())
+    if sensible.contains(&time) { Ok(time) } else { Err("it must be from 1ms to 24h".to_owned()) }
 }
 
 pub fn read_script(path: &Path) -> Result<Script> {
@@ -147,9 +159,12 @@ pub fn read_script(path: &Path) -> Result<Script> {
 }
 
 pub fn runtime(options: &Options) -> Result<Runtime> {
-    // A task here is a whole chunk, so sockets and timers are looked at after every few.
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(options.threads.get()).event_interval(7).thread_stack_size(16 << 20).enable_all();
+    builder
+        .worker_threads(options.threads.get())
+        .event_interval(TASKS_BETWEEN_POLLS)
+        .thread_stack_size(THREAD_STACK_BYTES)
+        .enable_all();
     builder.build().map_err(failed_to("start threads"))
 }
 
@@ -160,10 +175,8 @@ pub fn command(Run { arguments, no_ui_token }: Run) -> Result<ExitCode> {
     if scripts.is_empty() && io::IsTerminal::is_terminal(&io::stdin()) {
         super::shell::run(&console)?;
     } else if scripts.is_empty() {
-        scripts.push(Script::new(
-            "standard input",
-            &io::read_to_string(io::stdin()).map_err(failed_to("read standard input"))?,
-        ));
+        let sql = io::read_to_string(io::stdin()).map_err(failed_to("read standard input"))?;
+        scripts.push(Script::new("standard input", &sql));
     }
     console.run_to_exit(scripts, arguments.summary.as_deref())
 }

@@ -27,7 +27,8 @@ impl Kind {
 
     /// Writes `rows` rows. The same count always gives the same rows.
     pub fn write(self, rows: u64, out: &mut impl Write) -> io::Result<()> {
-        let (mut out, mut rng) = (BufWriter::with_capacity(1 << 20, out), Rng::with_seed(7));
+        let mut out = BufWriter::with_capacity(1 << 20, out);
+        let mut rng = Rng::with_seed(7);
         for row in 0..rows {
             match self {
                 Self::Taxi => trip(&mut rng, &mut out)?,
@@ -45,20 +46,21 @@ impl Kind {
 }
 
 fn trip(rng: &mut Rng, out: &mut impl Write) -> io::Result<()> {
-    let (pickup, seconds) = (START + rng.i64(0..86_400), 60 * rng.i64(2..45));
+    let pickup = START + rng.i64(0..86_400);
+    let seconds = 60 * rng.i64(2..45);
     let time = |seconds| DateTime::from_timestamp(seconds, 0).unwrap_or_default().naive_utc();
-    let place = |rng: &mut Rng| {
+    let coordinates = |rng: &mut Rng| {
         format!("+4.0{}0000000E+001,-7.{}0000000E+001", rng.u32(660_000..830_000), rng.u32(3_920_000..4_020_000))
     };
-    let (vendor, most) = if rng.bool() { ("CMT", 6) } else { ("VTS", 10) };
-    let passengers = [1, 1, 1, 1, 2, 3, 1, 4, 5, 6][rng.usize(..most)];
+    let (vendor, choices) = if rng.bool() { ("CMT", 6) } else { ("VTS", 10) };
+    let passengers = [1, 1, 1, 1, 2, 3, 1, 4, 5, 6][rng.usize(..choices)];
     write!(
         out,
         "\"{:032x}\",\"1-{:032x}\",\"{}\",{},",
         rng.u128(..),
         rng.u128(..),
         time(pickup + seconds),
-        place(rng)
+        coordinates(rng)
     )?;
     write!(
         out,
@@ -66,7 +68,7 @@ fn trip(rng: &mut Rng, out: &mut impl Write) -> io::Result<()> {
         rng.u128(..),
         rng.u128(..),
         time(pickup),
-        place(rng)
+        coordinates(rng)
     )?;
     writeln!(out, "1,,+{}.{:02}000000000000E+000,{seconds},\"{vendor}\"", rng.u32(1..10), rng.u32(..100))
 }
@@ -82,7 +84,10 @@ fn reading(row: u64, rows: u64, rng: &mut Rng, out: &mut impl Write) -> io::Resu
         2 => ("humidity", rng.u32(40..80).into()),
         _ => ("light", rng.u32(10..1800).into()),
     };
-    let (hour, minute, second, fraction) = (time.hour(), time.minute(), time.second(), time.nanosecond() / 100);
+    let hour = time.hour();
+    let minute = time.minute();
+    let second = time.second();
+    let fraction = time.nanosecond() / 100;
     writeln!(
         out,
         "{kind},{}T{hour:02}:{minute:02}:{second:02}.{fraction:07}Z,{kind}{room},{room},{value}",

@@ -15,12 +15,28 @@ pub const FRAME: Duration = Duration::from_millis(100);
 /// Work that ends sooner than this draws nothing.
 const QUIET_START: Duration = Duration::from_millis(400);
 
+/// The rate in the status line is that of so long a time.
+const RATE_WINDOW: Duration = Duration::from_secs(2);
+
+/// The lines of the terminal that live tables leave for the status and the prompt.
+const RESERVED_LINES: usize = 3;
+
+/// The lines of a live table that are not rows: its names, its rule, and the count of the rows left out.
+const TABLE_FRAME_LINES: usize = 3;
+
+/// How large one live table may be.
+pub struct TableSize {
+    /// In terminal columns.
+    pub width: usize,
+    pub rows: usize,
+}
+
 pub struct Screen {
     /// `None` where there is no terminal to draw on.
     bar: Option<ProgressBar>,
     stdout_is_terminal: bool,
     tables: Mutex<BTreeMap<usize, String>>,
-    /// The rows read, at each frame of the last two seconds.
+    /// The rows read, at each frame within [`RATE_WINDOW`].
     history: Mutex<VecDeque<(Instant, u64)>>,
 }
 
@@ -30,9 +46,10 @@ impl Screen {
         // A pipe's reader may print to the same terminal, and its lines would be drawn over.
         let stdout = io::stdout().as_fd().try_clone_to_owned().map(std::fs::File::from);
         let is_alone = stdout_is_terminal || stdout.and_then(|it| it.metadata()).is_ok_and(|it| it.is_file());
-        let target = match io::stderr().is_terminal() {
-            true => is_alone.then(ProgressDrawTarget::stderr),
-            false => stdout_is_terminal.then(ProgressDrawTarget::stdout),
+        let target = if io::stderr().is_terminal() {
+            is_alone.then(ProgressDrawTarget::stderr)
+        } else {
+            stdout_is_terminal.then(ProgressDrawTarget::stdout)
         };
         let bar = target.filter(|target| !target.is_hidden()).map(|target| ProgressBar::with_draw_target(None, target));
         let screen = Self { bar, stdout_is_terminal, tables: Mutex::default(), history: Mutex::default() };
@@ -50,10 +67,11 @@ impl Screen {
         self.is_drawn() && self.stdout_is_terminal
     }
 
-    /// The columns, and the lines that one live table may take.
-    pub fn room(&self) -> (usize, usize) {
+    /// The live tables share the terminal's height equally.
+    pub fn table_size(&self) -> TableSize {
         let (width, height) = terminal_size::terminal_size().map_or((80, 24), |(width, height)| (width.0, height.0));
-        (width.into(), (usize::from(height).saturating_sub(3) / self.tables.lock().len().max(1)).max(4))
+        let lines = usize::from(height).saturating_sub(RESERVED_LINES) / self.tables.lock().len().max(1);
+        TableSize { width: width.into(), rows: lines.saturating_sub(TABLE_FRAME_LINES).max(1) }
     }
 
     /// Does some printing that stays, above the part that is redrawn.
@@ -87,7 +105,7 @@ impl Screen {
         let mut history = self.history.lock();
         history.push_back((Instant::now(), summary.rows_read));
         let (since, rows_then) = history[0];
-        if since.elapsed() > Duration::from_secs(2) {
+        if since.elapsed() > RATE_WINDOW {
             history.pop_front();
         }
         if started.elapsed() < QUIET_START {
@@ -119,7 +137,9 @@ impl Screen {
     pub fn clear(&self) {
         self.history.lock().clear();
         self.set_template("{prefix}");
-        self.bar.iter().for_each(ProgressBar::force_draw);
+        if let Some(bar) = &self.bar {
+            bar.force_draw();
+        }
     }
 
     fn set_template(&self, template: &str) {

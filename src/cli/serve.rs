@@ -6,12 +6,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use weir::{Logins, Result, Server, Session};
+use weir_replay::full_address;
 
 use super::console::{Console, Credentials};
 use super::run;
 
 pub const DASHBOARD: &str = "127.0.0.1:4040";
-use weir_replay::full_address;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -36,11 +36,13 @@ pub struct Arguments {
 pub fn arguments() -> Vec<OsString> {
     let mut arguments = Vec::<OsString>::new();
     for argument in std::env::args_os() {
-        match arguments.last_mut().filter(|last| *last == "--ui") {
-            Some(last) if argument.to_str().is_some_and(|text| full_address(text).is_ok()) => {
-                last.extend(["=".into(), argument])
-            }
-            _ => arguments.push(argument),
+        if let Some(last) = arguments.last_mut()
+            && *last == "--ui"
+            && argument.to_str().is_some_and(|text| full_address(text).is_ok())
+        {
+            last.extend(["=".into(), argument]);
+        } else {
+            arguments.push(argument);
         }
     }
     arguments
@@ -59,7 +61,8 @@ pub fn command(Arguments { run, postgres, tls_cert, tls_key, role_timeout }: Arg
     if std::env::var("WEIR_ADMIN_PASSWORD").unwrap_or_default().is_empty() {
         tracing::info!("admin cannot log in, since WEIR_ADMIN_PASSWORD is not set");
     }
-    let (logins, tls) = (logins(&console.session)?, tls_cert.as_deref().zip(tls_key.as_deref()));
+    let logins = logins(&console.session)?;
+    let tls = tls_cert.as_deref().zip(tls_key.as_deref());
     let server = console.runtime.block_on(async { Server::bind(&postgres, logins, tls) })?;
     if let Some(timeout) = role_timeout {
         server.set_role_timeout((!timeout.is_zero()).then_some(timeout));

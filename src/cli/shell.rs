@@ -23,15 +23,19 @@ pub fn run(console: &Console) -> Result<()> {
     editor.set_helper(Some(Names(console.session.clone())));
     // The shell works without its history, so a home that cannot be written is no error.
     let history = std::env::home_dir().map(|home| home.join(".weir_history"));
-    history.iter().for_each(|path| drop(editor.load_history(path)));
+    if let Some(path) = &history {
+        let _ = editor.load_history(path);
+    }
     eprintln!("End a statement with `;`. Tab completes names, Ctrl-C stops a query, and Ctrl-D leaves.");
     loop {
         match editor.readline("weir> ") {
-            Ok(line) if is_farewell(&line) => return Ok(()),
+            Ok(line) if is_exit_command(&line) => return Ok(()),
             Ok(line) => {
                 let _ = editor.add_history_entry(weir::hide_secrets(&line));
-                history.iter().for_each(|path| drop(editor.append_history(path)));
-                if let (Err(error), _) = console.run(vec![Script::new("shell", &line)]) {
+                if let Some(path) = &history {
+                    let _ = editor.append_history(path);
+                }
+                if let Err(error) = console.run(vec![Script::new("shell", &line)]).result {
                     report::error(&error);
                 }
             }
@@ -42,7 +46,7 @@ pub fn run(console: &Console) -> Result<()> {
     }
 }
 
-fn is_farewell(line: &str) -> bool {
+fn is_exit_command(line: &str) -> bool {
     ["exit", "quit", "\\q"].contains(&line.trim().trim_end_matches(';').to_lowercase().as_str())
 }
 
@@ -60,20 +64,15 @@ impl Completer for Names {
         let typed = before[start..].to_lowercase();
         let names = self.0.names().into_iter().chain(KEYWORDS.split(' ').map(str::to_owned));
         let fitting: BTreeSet<String> = names.filter(|name| name.to_lowercase().starts_with(&typed)).collect();
-        Ok((
-            start,
-            fitting
-                .into_iter()
-                .map(|name| Pair { display: report::printable(&name), replacement: report::printable(&name) })
-                .collect(),
-        ))
+        let candidate = |name: &String| Pair { display: report::printable(name), replacement: report::printable(name) };
+        Ok((start, fitting.iter().map(candidate).collect()))
     }
 }
 
 impl Validator for Names {
     fn validate(&self, context: &mut ValidationContext) -> rustyline::Result<ValidationResult> {
         let input = context.input();
-        let is_whole = input.trim().is_empty() || is_farewell(input) || Script::from(input).is_complete();
+        let is_whole = input.trim().is_empty() || is_exit_command(input) || Script::from(input).is_complete();
         Ok(if is_whole { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
     }
 }

@@ -47,7 +47,9 @@ impl Columns {
 
     pub fn fit(&mut self, rows: &[Row]) {
         for row in rows {
-            self.widths.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.width().max(*width));
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.width().max(*width);
+            }
         }
     }
 
