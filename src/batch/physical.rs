@@ -16,8 +16,16 @@ use super::rank::RankExec;
 use super::scan::ScanExec;
 use super::sort::MemorySortExec;
 
-/// A build side of at most this many bytes of input is built once, and shared by every core.
-const SHARED_BUILD_BYTES: u64 = 128 << 20;
+/// A join's build side of at most this many bytes of input is built once, and shared by every core.
+const MAX_SHARED_BUILD_BYTES: u64 = 128 << 20;
+
+/// Rows are sorted in memory if their input is smaller than the memory limit divided by this.
+const MEMORY_HEADROOM: u64 = 8;
+
+/// Guesses for [`estimated_bytes`]: the size of a row, and by what an aggregate and a filter divide their input.
+const BYTES_PER_ROW: u64 = 100;
+const AGGREGATE_REDUCTION: u64 = 5;
+const FILTER_REDUCTION: u64 = 2;
 
 /// Builds each join on its smaller side, and ranks rows that fit in memory without sorting them.
 #[derive(Debug)]
@@ -28,66 +36,80 @@ pub struct BySize {
 }
 
 /// A guess at how many bytes of input the rows of `plan` come to.
-fn weight(plan: &Arc<dyn ExecutionPlan>) -> u64 {
-    let inputs = plan.children().into_iter().map(weight).sum::<u64>();
-    match () {
-        () if let Some(scan) = plan.downcast_ref::<ScanExec>() => scan.size(),
-        () if let Some(fetch) = plan.fetch() => inputs.min((fetch as u64).saturating_mul(100)),
-        () if plan.is::<AggregateExec>() => inputs / 5,
-        () if plan.is::<FilterExec>() => inputs / 2,
-        () => inputs.max(1),
+fn estimated_bytes(plan: &Arc<dyn ExecutionPlan>) -> u64 {
+    if let Some(scan) = plan.downcast_ref::<ScanExec>() {
+        return scan.size();
+    }
+    let inputs = plan.children().into_iter().map(estimated_bytes).sum::<u64>();
+    if let Some(fetch) = plan.fetch() {
+        inputs.min((fetch as u64).saturating_mul(BYTES_PER_ROW))
+    } else if plan.is::<AggregateExec>() {
+        inputs / AGGREGATE_REDUCTION
+    } else if plan.is::<FilterExec>() {
+        inputs / FILTER_REDUCTION
+    } else {
+        inputs.max(1)
     }
 }
 
-/// At most how many that can be. `None` where a step may make rows out of few or none.
-fn most_weight(plan: &Arc<dyn ExecutionPlan>) -> Option<u64> {
-    match (plan.downcast_ref::<ScanExec>(), &plan.children()[..]) {
-        (Some(scan), _) => scan.has_known_size().then(|| scan.size()),
-        (_, [input]) if plan.name() != "UnnestExec" => most_weight(input),
+/// An upper bound on the bytes of input that the rows of `plan` come to. `None` if a step may multiply rows.
+fn max_bytes(plan: &Arc<dyn ExecutionPlan>) -> Option<u64> {
+    if let Some(scan) = plan.downcast_ref::<ScanExec>() {
+        return scan.has_known_size().then(|| scan.size());
+    }
+    match plan.children()[..] {
+        [input] if plan.name() != "UnnestExec" => max_bytes(input),
         _ => None,
     }
 }
 
 fn fits_in_memory(plan: &Arc<dyn ExecutionPlan>, memory_limit: u64) -> bool {
-    most_weight(plan).is_some_and(|bytes| bytes < memory_limit / 8)
+    max_bytes(plan).is_some_and(|bytes| bytes < memory_limit / MEMORY_HEADROOM)
+}
+
+impl BySize {
+    /// What should stand in place of `node`, if anything.
+    fn replacement(
+        &self,
+        node: &Arc<dyn ExecutionPlan>,
+        config: &ConfigOptions,
+    ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
+        let sizes: Vec<u64> = node.children().into_iter().map(estimated_bytes).collect();
+        // DataFusion builds a join on its left side.
+        let should_swap = sizes.len() == 2 && sizes[0] > sizes[1];
+
+        if let Some(join) = node.downcast_ref::<HashJoinExec>() {
+            // Ballista would divide a shared side after all, under steps that expect one partition.
+            let is_small = sizes.iter().any(|&size| size <= MAX_SHARED_BUILD_BYTES) && !self.is_distributed;
+            let is_shared = is_small || join.null_aware || config.execution.target_partitions == 1;
+            let mode = if is_shared { PartitionMode::CollectLeft } else { PartitionMode::Partitioned };
+            if should_swap && !join.null_aware && join.join_type().supports_swap() {
+                return join.swap_inputs(mode).map(Some);
+            }
+            return join.builder().with_partition_mode(mode).build_exec().map(Some);
+        }
+        if should_swap && let Some(join) = node.downcast_ref::<CrossJoinExec>() {
+            return join.swap_inputs().map(Some);
+        }
+        if should_swap
+            && let Some(join) = node.downcast_ref::<NestedLoopJoinExec>()
+            && join.join_type().supports_swap()
+        {
+            return join.swap_inputs().map(Some);
+        }
+        if !self.is_distributed && fits_in_memory(node, self.memory_limit) {
+            return Ok(RankExec::replacing(node));
+        }
+        Ok(None)
+    }
 }
 
 impl PhysicalOptimizerRule for BySize {
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
-        let choose = |node: Arc<dyn ExecutionPlan>| {
-            let weights: Vec<u64> = node.children().into_iter().map(weight).collect();
-            let is_left_larger = weights.len() == 2 && weights[0] > weights[1];
-            // Ballista would divide a shared side after all, under steps that expect one partition.
-            let is_small = weights.iter().any(|&weight| weight <= SHARED_BUILD_BYTES) && !self.is_distributed;
-            let is_shared = is_small || config.execution.target_partitions == 1;
-            let mode = if is_shared { PartitionMode::CollectLeft } else { PartitionMode::Partitioned };
-            Ok(Transformed::yes(match () {
-                () if let Some(join) = node.downcast_ref::<HashJoinExec>() => {
-                    match is_left_larger && join.join_type().supports_swap() {
-                        _ if join.null_aware => {
-                            join.builder().with_partition_mode(PartitionMode::CollectLeft).build_exec()?
-                        }
-                        true => join.swap_inputs(mode)?,
-                        false => join.builder().with_partition_mode(mode).build_exec()?,
-                    }
-                }
-                () if is_left_larger && let Some(join) = node.downcast_ref::<CrossJoinExec>() => join.swap_inputs()?,
-                () if is_left_larger
-                    && let Some(join) = node.downcast_ref::<NestedLoopJoinExec>()
-                    && join.join_type().supports_swap() =>
-                {
-                    join.swap_inputs()?
-                }
-                () if !self.is_distributed
-                    && fits_in_memory(&node, self.memory_limit)
-                    && let Some(ranks) = RankExec::replacing(&node) =>
-                {
-                    ranks
-                }
-                () => return Ok(Transformed::no(node)),
-            }))
+        let replace = |node: Arc<dyn ExecutionPlan>| {
+            Ok(self.replacement(&node, config)?.map_or(Transformed::no(node), Transformed::yes))
         };
-        Ok(plan.transform_up(choose)?.data)
+        Ok(plan.transform_up(replace)?.data)
     }
 
     fn name(&self) -> &str {
@@ -99,22 +121,26 @@ impl PhysicalOptimizerRule for BySize {
     }
 }
 
-/// Has the sorts of a finished plan that are sure to fit in memory done there.
+/// Replaces each sort of a finished plan that is sure to fit in memory with a [`MemorySortExec`].
 pub fn sort_in_memory(plan: Arc<dyn ExecutionPlan>, memory_limit: u64) -> Result<Arc<dyn ExecutionPlan>> {
     let replace = |node: Arc<dyn ExecutionPlan>| {
-        let sort = MemorySortExec::replacing(&node).filter(|_| fits_in_memory(&node, memory_limit));
-        Ok(sort.map_or(Transformed::no(node), Transformed::yes))
+        if let Some(sort) = MemorySortExec::replacing(&node)
+            && fits_in_memory(&node, memory_limit)
+        {
+            return Ok(Transformed::yes(sort));
+        }
+        Ok(Transformed::no(node))
     };
     Ok(plan.transform_down(replace)?.data)
 }
 
-/// Has the steps that can make rows without end yield now and then, so that a query can always be stopped.
+/// Makes the steps that can give rows without end yield now and then, so that a query can always be stopped.
 pub fn interruptible(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
     let wrap = |node: Arc<dyn ExecutionPlan>| {
-        Ok(match node.name().contains("Join") || node.name() == "UnnestExec" {
-            true => Transformed::yes(Arc::new(CooperativeExec::new(node)) as _),
-            false => Transformed::no(node),
-        })
+        if node.name().contains("Join") || node.name() == "UnnestExec" {
+            return Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _));
+        }
+        Ok(Transformed::no(node))
     };
     Ok(plan.transform_up(wrap)?.data)
 }

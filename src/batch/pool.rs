@@ -5,7 +5,7 @@ use std::fmt;
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation};
 
-/// Room for a few batches, without which a step can neither spill nor merge what it spilled.
+/// Enough for a few batches, without which a step can neither spill nor merge what it spilled.
 const MIN_SHARE: usize = 8 << 20;
 
 /// Shares memory fairly, and grants every step the little that it needs to go on, even when others hold the rest.

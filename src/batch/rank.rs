@@ -17,7 +17,7 @@ use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::*;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::sort_keys::{KeyMaker, LongKeys, Place, places};
+use super::sort_keys::{KeyEncoder, LongKeys, SortEntry, entries};
 use crate::operators::Ranking;
 
 #[derive(Debug)]
@@ -60,37 +60,41 @@ fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Re
     let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(Vec::new()) };
     let key_field = |key: &PhysicalExprRef| Ok(Field::new("", key.data_type(&schema)?, true));
     let key_schema = Schema::new(call.partition_by().iter().map(key_field).collect::<Result<Vec<_>>>()?);
-    let (mut table, maker) =
-        (new_group_values(key_schema.into(), &GroupOrdering::None)?, KeyMaker::new(call.order_by(), &schema)?);
+    let mut partition_keys = new_group_values(key_schema.into(), &GroupOrdering::None)?;
+    let encoder = KeyEncoder::new(call.order_by(), &schema)?;
 
     // The partitions are counted first, since growing them would take fresh memory twice over.
-    let (mut sizes, mut members, mut groups) = (Vec::new(), Vec::new(), Vec::new());
+    let mut sizes = Vec::new();
+    let mut partition_of_rows = Vec::new();
+    let mut groups = Vec::new();
     for batch in batches {
         let evaluate = |expr: &PhysicalExprRef| expr.evaluate(batch)?.into_array(batch.num_rows());
-        table.intern(&call.partition_by().iter().map(evaluate).collect::<Result<Vec<_>>>()?, &mut groups)?;
-        sizes.resize(table.len(), 0);
-        groups.iter().for_each(|&group| sizes[group] += 1);
-        members.push(groups.iter().map(|&group| group as u32).collect::<Vec<_>>());
+        let keys = call.partition_by().iter().map(evaluate).collect::<Result<Vec<_>>>()?;
+        partition_keys.intern(&keys, &mut groups)?;
+        sizes.resize(partition_keys.len(), 0);
+        for &group in &groups {
+            sizes[group] += 1;
+        }
+        partition_of_rows.push(groups.iter().map(|&group| group as u32).collect::<Vec<_>>());
     }
-    let mut partitions: Vec<Vec<Place>> = sizes.into_iter().map(Vec::with_capacity).collect();
+    let mut partitions: Vec<Vec<SortEntry>> = sizes.into_iter().map(Vec::with_capacity).collect();
     let mut long_keys = LongKeys::default();
-    for (number, (batch, groups)) in batches.iter().zip(members).enumerate() {
-        let keys = maker.keys(batch)?;
-        places(&keys, number).zip(groups).for_each(|(place, group)| partitions[group as usize].push(place));
+    for (number, (batch, groups)) in batches.iter().zip(partition_of_rows).enumerate() {
+        let keys = encoder.keys(batch)?;
+        for (entry, group) in entries(&keys, number).zip(groups) {
+            partitions[group as usize].push(entry);
+        }
         long_keys.push(keys);
     }
 
     let mut ranks: Vec<_> = batches.iter().map(|batch| vec![0; batch.num_rows()]).collect();
-    for mut places in partitions {
-        long_keys.sort(&mut places);
+    for mut entries in partitions {
+        long_keys.sort(&mut entries);
         let mut rank = 0;
-        for (number, place) in places.iter().enumerate() {
-            rank = ranking.next(
-                rank,
-                number as u64 + 1,
-                number > 0 && long_keys.compare(&places[number - 1], place).is_eq(),
-            );
-            ranks[place.batch as usize][place.row as usize] = rank;
+        for (number, entry) in entries.iter().enumerate() {
+            let is_tie = number > 0 && long_keys.compare(&entries[number - 1], entry).is_eq();
+            rank = ranking.next(rank, number as u64 + 1, is_tie);
+            ranks[entry.batch as usize][entry.row as usize] = rank;
         }
     }
     Ok(ranks)
@@ -123,11 +127,10 @@ impl ExecutionPlan for RankExec {
         &self,
         visit: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        self.call
-            .partition_by()
-            .iter()
-            .chain(self.call.order_by().iter().map(|by| &by.expr))
-            .try_for_each(|expr| visit(expr).map(drop))?;
+        let order = self.call.order_by().iter().map(|by| &by.expr);
+        for expr in self.call.partition_by().iter().chain(order) {
+            visit(expr)?;
+        }
         Ok(TreeNodeRecursion::Continue)
     }
 
@@ -136,19 +139,22 @@ impl ExecutionPlan for RankExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let (input, call, ranking, schema) =
-            (self.input.execute(partition, context)?, self.call.clone(), self.ranking, self.schema());
+        let input = self.input.execute(partition, context)?;
+        let call = self.call.clone();
+        let ranking = self.ranking;
+        let schema = self.schema();
+        let with_ranks = move |(batch, ranks): (RecordBatch, Vec<u64>)| {
+            let mut columns = batch.columns().to_vec();
+            columns.push(Arc::new(UInt64Array::from(ranks)));
+            Ok(RecordBatch::try_new(schema.clone(), columns)?)
+        };
         let ranked = async move {
             let batches: Vec<RecordBatch> = input.try_collect().await?;
             let work = tokio::task::spawn_blocking(move || {
                 ranks(call.as_ref(), ranking, &batches).map(|ranks| batches.into_iter().zip(ranks))
             });
-            Result::<_>::Ok(stream::iter(work.await.map_err(crate::Error::from)??).map(move |(batch, ranks)| {
-                Ok(RecordBatch::try_new(
-                    schema.clone(),
-                    batch.columns().iter().cloned().chain([Arc::new(UInt64Array::from(ranks)) as _]).collect(),
-                )?)
-            }))
+            let ranked = work.await.map_err(crate::Error::from)??;
+            Result::<_>::Ok(stream::iter(ranked).map(with_ranks))
         };
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), stream::once(ranked).try_flatten())))
     }

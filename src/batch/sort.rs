@@ -17,7 +17,7 @@ use futures::future::try_join_all;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::sort_keys::{KeyMaker, LongKeys, Place, places};
+use super::sort_keys::{KeyEncoder, LongKeys, SortEntry, entries};
 
 /// About how many rows a range has: few enough that their keys are sorted within a core's cache.
 const RANGE_ROWS: usize = 32 << 10;
@@ -38,8 +38,14 @@ impl MemorySortExec {
         let is_whole = plan.fetch().or(sort.fetch()).is_none()
             && plan.output_partitioning().partition_count() == 1
             && merge.is_none_or(|merge| merge.expr() == sort.expr());
-        let (input, order, properties) = (sort.input().clone(), sort.expr().clone(), plan.properties().clone());
-        is_whole.then(|| Arc::new(Self { input, order, properties }) as _)
+        if !is_whole {
+            return None;
+        }
+        Some(Arc::new(Self {
+            input: sort.input().clone(),
+            order: sort.expr().clone(),
+            properties: plan.properties().clone(),
+        }))
     }
 }
 
@@ -58,55 +64,67 @@ struct Unsorted {
 }
 
 impl Unsorted {
-    fn places(&self, batch: usize) -> impl Iterator<Item = Place> {
-        self.keys.0[batch].iter().flat_map(move |keys| places(keys, batch))
+    fn entries(&self, batch: usize) -> impl Iterator<Item = SortEntry> {
+        self.keys.0[batch].iter().flat_map(move |keys| entries(keys, batch))
     }
 
-    /// Whether `a` comes first. Equal keys go by where their rows are, so that they too are shared among ranges.
-    fn precedes(&self, a: &Place, b: &Place) -> std::cmp::Ordering {
+    /// Equal keys are ordered by where their rows are, so that they too are shared among ranges.
+    fn compare(&self, a: &SortEntry, b: &SortEntry) -> std::cmp::Ordering {
         self.keys.compare(a, b).then_with(|| (a.batch, a.row).cmp(&(b.batch, b.row)))
     }
 
-    /// The first place of each range but the first.
-    fn borders(&self) -> Vec<Place> {
-        let all = (0..self.batches.len()).flat_map(|batch| self.places(batch));
+    /// The entries at which one range ends and the next begins, chosen from a sample.
+    fn borders(&self) -> Vec<SortEntry> {
+        let all = (0..self.batches.len()).flat_map(|batch| self.entries(batch));
         let mut sample: Vec<_> = all.step_by(RANGE_ROWS / SAMPLES_PER_RANGE).collect();
-        sample.sort_unstable_by(|a, b| self.precedes(a, b));
+        sample.sort_unstable_by(|a, b| self.compare(a, b));
         sample.into_iter().step_by(SAMPLES_PER_RANGE).skip(1).collect()
     }
 
-    fn divide(&self, batches: impl Iterator<Item = usize>, borders: &[Place], room: usize) -> Vec<Vec<Place>> {
-        let mut ranges: Vec<_> = (0..=borders.len()).map(|_| Vec::with_capacity(room)).collect();
-        for place in batches.flat_map(|batch| self.places(batch)) {
-            ranges[borders.partition_point(|border| self.precedes(border, &place).is_le())].push(place);
+    /// Puts the entries of these `batches` into the ranges between `borders`.
+    fn divide(
+        &self,
+        batches: impl Iterator<Item = usize>,
+        borders: &[SortEntry],
+        capacity: usize,
+    ) -> Vec<Vec<SortEntry>> {
+        let mut ranges: Vec<_> = (0..=borders.len()).map(|_| Vec::with_capacity(capacity)).collect();
+        for entry in batches.flat_map(|batch| self.entries(batch)) {
+            ranges[borders.partition_point(|border| self.compare(border, &entry).is_le())].push(entry);
         }
         ranges
     }
 
-    fn sorted(&self, mut range: Vec<Place>) -> Result<RecordBatch> {
+    fn sorted(&self, mut range: Vec<SortEntry>) -> Result<RecordBatch> {
         self.keys.sort(&mut range);
-        let rows: Vec<_> = range.iter().map(|place| (place.batch as usize, place.row as usize)).collect();
+        let rows: Vec<_> = range.iter().map(|entry| (entry.batch as usize, entry.row as usize)).collect();
         Ok(interleave_record_batch(&self.batches.iter().collect::<Vec<_>>(), &rows)?)
     }
 }
 
 async fn sort(
     inputs: Vec<SendableRecordBatchStream>,
-    maker: Arc<KeyMaker>,
+    encoder: Arc<KeyEncoder>,
 ) -> Result<impl Stream<Item = Result<RecordBatch>>> {
     let read = |input: SendableRecordBatchStream| {
-        let maker = maker.clone();
-        on_a_core(input.map(move |batch| batch.and_then(|it| Ok((maker.keys(&it)?, it)))).try_collect::<Vec<_>>())
+        let encoder = encoder.clone();
+        on_a_core(input.map(move |batch| batch.and_then(|it| Ok((encoder.keys(&it)?, it)))).try_collect::<Vec<_>>())
     };
-    let (cores, mut unsorted) = (tokio::runtime::Handle::current().metrics().num_workers(), Unsorted::default());
+    let cores = tokio::runtime::Handle::current().metrics().num_workers();
+    let mut unsorted = Unsorted::default();
     for (keys, batch) in try_join_all(inputs.into_iter().map(read)).await?.into_iter().flatten() {
         unsorted.keys.0.push(Some(keys));
         unsorted.batches.push(batch);
     }
-    let (borders, unsorted) = (Arc::new(unsorted.borders()), Arc::new(unsorted));
+    let borders = Arc::new(unsorted.borders());
+    let unsorted = Arc::new(unsorted);
+
+    // Each core divides its share of the batches. A range is then one part from each core.
     let divide = |core: usize| {
-        let (own, borders, room) = (unsorted.clone(), borders.clone(), RANGE_ROWS / cores);
-        on_a_core(async move { Ok(own.divide((core..own.batches.len()).step_by(cores), &borders, room)) })
+        let own = unsorted.clone();
+        let borders = borders.clone();
+        let batches = (core..own.batches.len()).step_by(cores);
+        on_a_core(async move { Ok(own.divide(batches, &borders, RANGE_ROWS / cores)) })
     };
     let mut shares: Vec<_> = try_join_all((0..cores).map(divide)).await?.into_iter().map(Vec::into_iter).collect();
     let ranges = std::iter::from_fn(move || shares.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>());
@@ -140,7 +158,10 @@ impl ExecutionPlan for MemorySortExec {
         &self,
         visit: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        self.order.iter().try_for_each(|by| visit(&by.expr).map(drop)).map(|()| TreeNodeRecursion::Continue)
+        for by in self.order.iter() {
+            visit(&by.expr)?;
+        }
+        Ok(TreeNodeRecursion::Continue)
     }
 
     fn with_new_children(self: Arc<Self>, mut inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
@@ -148,8 +169,9 @@ impl ExecutionPlan for MemorySortExec {
     }
 
     fn execute(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let maker = Arc::new(KeyMaker::new(&self.order, &self.schema())?);
-        let sorted = stream::once(sort(execute_stream_partitioned(self.input.clone(), context)?, maker)).try_flatten();
+        let encoder = Arc::new(KeyEncoder::new(&self.order, &self.schema())?);
+        let sorted =
+            stream::once(sort(execute_stream_partitioned(self.input.clone(), context)?, encoder)).try_flatten();
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), sorted)))
     }
 }

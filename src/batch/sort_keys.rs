@@ -10,25 +10,25 @@ use datafusion::physical_expr::PhysicalSortExpr;
 
 const PREFIX_BYTES: usize = 16;
 
-/// A row's place in the order: the first bytes of its key, which mostly decide, and where the row is.
+/// What is sorted in place of a row: the first bytes of its key, which mostly decide the order, and where the row is.
 #[derive(Clone, Copy)]
 #[repr(C, packed(8))]
-pub struct Place {
+pub struct SortEntry {
     prefix: u128,
     pub batch: u32,
     pub row: u32,
 }
 
-pub struct KeyMaker {
+pub struct KeyEncoder {
     order: Vec<PhysicalSortExpr>,
     converter: RowConverter,
 }
 
-/// Of each batch, the whole keys, if any is longer than a prefix.
+/// The whole keys of each batch, which break ties between prefixes. `None` for a batch whose keys all fit their prefixes.
 #[derive(Default)]
 pub struct LongKeys(pub Vec<Option<Rows>>);
 
-impl KeyMaker {
+impl KeyEncoder {
     pub fn new(order: &[PhysicalSortExpr], schema: &Schema) -> Result<Self> {
         let fields = order.iter().map(|by| Ok(SortField::new_with_options(by.expr.data_type(schema)?, by.options)));
         Ok(Self { order: order.to_vec(), converter: RowConverter::new(fields.collect::<Result<_>>()?)? })
@@ -40,15 +40,16 @@ impl KeyMaker {
     }
 }
 
-/// The places of the rows with these `keys`, in the batch with this number.
-pub fn places(keys: &Rows, batch: usize) -> impl Iterator<Item = Place> {
+/// The entries of the rows with these `keys`, in the batch with this number.
+pub fn entries(keys: &Rows, batch: usize) -> impl Iterator<Item = SortEntry> {
     keys.iter().zip(0..).map(move |(key, row)| {
-        let (key, mut padded) = (key.data(), [0; PREFIX_BYTES]);
+        let key = key.data();
         let prefix = key.first_chunk().copied().unwrap_or_else(|| {
+            let mut padded = [0; PREFIX_BYTES];
             padded[..key.len()].copy_from_slice(key);
             padded
         });
-        Place { prefix: u128::from_be_bytes(prefix), batch: batch as u32, row }
+        SortEntry { prefix: u128::from_be_bytes(prefix), batch: batch as u32, row }
     })
 }
 
@@ -57,20 +58,20 @@ impl LongKeys {
         self.0.push(keys.iter().any(|key| key.data().len() > PREFIX_BYTES).then_some(keys));
     }
 
-    fn rest(&self, place: &Place) -> &[u8] {
-        let keys = self.0[place.batch as usize].as_ref();
-        keys.and_then(|keys| keys.row(place.row as usize).data().get(PREFIX_BYTES..)).unwrap_or_default()
+    fn rest(&self, entry: &SortEntry) -> &[u8] {
+        let keys = self.0[entry.batch as usize].as_ref();
+        keys.and_then(|keys| keys.row(entry.row as usize).data().get(PREFIX_BYTES..)).unwrap_or_default()
     }
 
     #[inline]
-    pub fn compare(&self, a: &Place, b: &Place) -> Ordering {
+    pub fn compare(&self, a: &SortEntry, b: &SortEntry) -> Ordering {
         { a.prefix }.cmp(&{ b.prefix }).then_with(|| self.rest(a).cmp(self.rest(b)))
     }
 
-    pub fn sort(&self, places: &mut [Place]) {
-        places.sort_unstable_by_key(|place| place.prefix);
+    pub fn sort(&self, entries: &mut [SortEntry]) {
+        entries.sort_unstable_by_key(|entry| entry.prefix);
         if self.0.iter().any(Option::is_some) {
-            for ties in places.chunk_by_mut(|a, b| a.prefix == b.prefix).filter(|ties| ties.len() > 1) {
+            for ties in entries.chunk_by_mut(|a, b| a.prefix == b.prefix).filter(|ties| ties.len() > 1) {
                 ties.sort_unstable_by(|a, b| self.rest(a).cmp(self.rest(b)));
             }
         }
