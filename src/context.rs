@@ -20,7 +20,8 @@ pub struct RuntimeContext {
 
 impl RuntimeContext {
     pub fn new(options: Options) -> Arc<Self> {
-        let (observer, started) = (Observer::new(options.rejects.clone()), crate::types::now());
+        let observer = Observer::new(options.rejects.clone());
+        let started = crate::types::now();
         Arc::new(Self {
             memory_limit: options.memory_limit.unwrap_or_else(usable_memory),
             options,

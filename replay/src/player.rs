@@ -53,7 +53,7 @@ pub fn play(program: &Program, out: &mut impl Write) -> io::Result<()> {
             player.play_file(path)?;
         }
         player.release(0)?;
-        if !replay.repeat || player.rows == before || player.room() == 0 {
+        if !replay.repeat || player.rows == before || player.rows_left() == 0 {
             return player.out.flush();
         }
         player.recent = RecentTimes::default();
@@ -106,7 +106,7 @@ struct Player<'a, W> {
 }
 
 impl<W: Write> Player<'_, W> {
-    fn room(&self) -> u64 {
+    fn rows_left(&self) -> u64 {
         self.replay.limit.map_or(u64::MAX, |limit| limit - self.rows)
     }
 
@@ -136,7 +136,7 @@ impl<W: Write> Player<'_, W> {
             }
             for (&start, &end) in [0].iter().chain(ends).zip(ends) {
                 let mut record = &block[start..end];
-                if self.room() == 0 {
+                if self.rows_left() == 0 {
                     return Ok(());
                 }
                 if is_blank(record) {
@@ -203,7 +203,7 @@ impl<W: Write> Player<'_, W> {
 
     /// Sends the held rows that need no judging, or have `lookahead` rows after them to be judged by.
     fn release(&mut self, lookahead: usize) -> io::Result<()> {
-        while self.room() > 0
+        while self.rows_left() > 0
             && let Some((record, stamp)) = self.held.pop_front()
         {
             let unusual = stamp.as_ref().map(|stamp| stamp.micros).filter(|&time| !self.recent.is_usual(time));

@@ -47,11 +47,13 @@ impl Server {
     /// `on_client` is called as each is accepted, which is when its first row is due.
     pub fn run(self, mut on_client: impl FnMut()) -> io::Result<()> {
         let (sender, events) = mpsc::channel();
-        let (listener, accepted) = (self.listener, sender.clone());
+        let listener = self.listener;
+        let accepted = sender.clone();
         thread::spawn(move || {
             listener.incoming().try_for_each(|client| accepted.send(Event::Accepted(client))).is_ok()
         });
-        let (mut serving, mut completed) = (0, false);
+        let mut serving = 0;
+        let mut completed = false;
         for event in &events {
             match event {
                 Event::Accepted(Ok(client)) => {

@@ -23,7 +23,8 @@ pub fn kmeans(columns: &[&[f64]], count: usize) -> Vec<Cluster> {
     // Sorted, so that the answer does not depend on the order in which threads read the rows.
     let mut sorted: Vec<&[f64]> = flat.chunks(columns.len()).collect();
     sorted.sort_unstable_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
-    let (points, width) = (sorted.concat(), columns.len());
+    let points = sorted.concat();
+    let width = columns.len();
     let mut rng = Rng::with_seed(1);
     let sample: Vec<f64> = match SAMPLE_POINTS.max(10 * count) {
         most if sorted.len() <= most => points.clone(),
@@ -64,23 +65,24 @@ fn start(points: &[f64], width: usize, count: usize, mut centres: Vec<f64>, rng:
             centres.extend_from_slice(&points[row * width..][..width]);
         }
         let centre = &centres[number * width..][..width];
-        nearest
-            .iter_mut()
-            .zip(points.chunks(width))
-            .for_each(|(nearest, point)| *nearest = nearest.min(distance(point, centre)));
+        for (nearest, point) in nearest.iter_mut().zip(points.chunks(width)) {
+            *nearest = nearest.min(distance(point, centre));
+        }
     }
     centres
 }
 
 fn refine(points: &[f64], width: usize, mut centres: Vec<f64>) -> Vec<Cluster> {
-    let (mut clusters, mut last_cost) = (Vec::new(), f64::INFINITY);
+    let mut clusters = Vec::new();
+    let mut last_cost = f64::INFINITY;
     for _ in 0..MAX_ROUNDS {
         clusters = assign(points, width, &centres);
         centres = clusters.iter().flat_map(|cluster| cluster.centre.iter().copied()).collect();
         let cost = total_cost(&clusters);
-        if std::mem::replace(&mut last_cost, cost) - cost <= TOLERANCE * cost {
+        if last_cost - cost <= TOLERANCE * cost {
             break;
         }
+        last_cost = cost;
     }
     clusters
 }
@@ -94,7 +96,8 @@ fn assign(points: &[f64], width: usize, centres: &[f64]) -> Vec<Cluster> {
             distances.fold((0, f64::INFINITY), |best, next| if next.1 < best.1 { next } else { best });
         let cluster = &mut clusters[nearest];
         cluster.centre.iter_mut().zip(point).for_each(|(sum, value)| *sum += value);
-        (cluster.size, cluster.cost) = (cluster.size + 1, cluster.cost + cost);
+        cluster.size += 1;
+        cluster.cost += cost;
     }
     for (cluster, old) in clusters.iter_mut().zip(centres.chunks(width)) {
         cluster.centre.iter_mut().for_each(|sum| *sum /= cluster.size as f64);

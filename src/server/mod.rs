@@ -31,36 +31,47 @@ impl Logins {
         Ok(Self { session: session.clone(), admin, secret: random_bytes()? })
     }
 
-    /// What checks the password of `name`, and what that lets it do.
+    /// The verifier of the password of `name`, and what that user may do. An unknown name gets a verifier that no
+    /// password fits.
     fn find(&self, name: &str) -> Result<(Verifier, Access)> {
         let name = name.to_lowercase();
-        let (found, access) = match &*name {
-            ADMIN => (self.admin.clone(), Access::Admin),
-            _ => (self.session.catalog().roles()?.remove(&name).map(|role| role.verifier), Access::Role(name.clone())),
-        };
-        Ok((found.unwrap_or_else(|| Verifier::decoy(&self.secret, &name)), access))
+        let decoy = || Verifier::decoy(&self.secret, &name);
+        if name == ADMIN {
+            return Ok((self.admin.clone().unwrap_or_else(decoy), Access::Admin));
+        }
+        let role = self.session.catalog().roles()?.remove(&name);
+        let verifier = role.map_or_else(decoy, |role| role.verifier);
+        Ok((verifier, Access::Role(name)))
     }
 }
 
 /// The `name` is the client's own text, so it is cut short and escaped.
-fn log_failed_login(place: &str, name: &str, peer: SocketAddr) {
-    tracing::warn!("a login to {place} as {:?} from {peer} failed", format!("{name:.64}"));
+fn log_failed_login(service: &str, name: &str, peer: SocketAddr) {
+    tracing::warn!("a login to {service} as {:?} from {peer} failed", format!("{name:.64}"));
 }
 
-/// Threads that work until this is dropped.
+/// Planning recurses as deeply as a statement is nested.
+const THREAD_STACK_BYTES: usize = 16 << 20;
+
+/// A runtime that works until this is dropped. Unlike a bare one, it can be dropped from async code.
 #[derive(Debug)]
-struct Threads(Handle, Option<Runtime>);
+struct Threads {
+    handle: Handle,
+    /// `None` only while it is being dropped.
+    runtime: Option<Runtime>,
+}
 
 impl Threads {
     fn new(count: usize) -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
-        let runtime = builder.worker_threads(count).event_interval(1).thread_stack_size(16 << 20).enable_all().build();
-        runtime.map(|it| Self(it.handle().clone(), Some(it))).map_err(|error| Error::io("start threads", error))
+        builder.worker_threads(count).event_interval(1).thread_stack_size(THREAD_STACK_BYTES).enable_all();
+        let runtime = builder.build().map_err(|error| Error::io("start threads", error))?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }
 
     /// A socket for these threads. `option` is the one that chooses its address.
     fn listen(&self, address: &str, option: &str) -> Result<(SocketAddr, tokio::net::TcpListener)> {
-        let _entered = self.0.enter();
+        let _entered = self.handle.enter();
         let listening = TcpListener::bind(address).and_then(|socket| {
             socket.set_nonblocking(true)?;
             Ok((socket.local_addr()?, socket.try_into()?))
@@ -74,6 +85,8 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.1.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }

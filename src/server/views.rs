@@ -36,7 +36,7 @@ impl Job {
     }
 }
 
-/// Has queries, the dashboard and the metrics show that a view has stopped for this `cause`, or that it has not.
+/// Tells queries, the dashboard and the metrics that a view has stopped for this `cause`. `None` says that it runs.
 fn set_failure(session: &Session, name: &Name, cause: Option<String>) {
     metrics::gauge!("weir_view_failed", "view" => format!("{}.{}", name.0, name.1)).set(u8::from(cause.is_some()));
     if let Some(board) = &session.options().board {
@@ -50,14 +50,19 @@ impl Views {
         Self { owner, runtime, jobs: Mutex::default() }
     }
 
-    fn state(&self, (schema, name): &Name) -> PathBuf {
+    fn checkpoint_directory(&self, (schema, name): &Name) -> PathBuf {
         let local = self.owner.options().warehouse.clone().filter(|it| !it.to_string_lossy().contains("://"));
         local.unwrap_or(".weir".into()).join("_views").join(escape(schema)).join(escape(name))
     }
 
     fn session(&self, name: &Name, schema: &str, fresh: bool, check_only: bool) -> Result<Session> {
-        let options =
-            Options { state: Some(self.state(name)), rejects: None, fresh, check_only, ..self.owner.options().clone() };
+        let options = Options {
+            state: Some(self.checkpoint_directory(name)),
+            rejects: None,
+            fresh,
+            check_only,
+            ..self.owner.options().clone()
+        };
         let session = self.owner.sibling(options, Access::Owner)?;
         session.catalog().use_schema(schema)?;
         Ok(session)
@@ -84,8 +89,9 @@ impl Views {
     /// Starts those that have a checkpoint here. Any other belongs to a job file.
     pub async fn resume(&self) -> Result<()> {
         for view in self.owner.visible()?.into_iter().filter(|it| it.create.materialized) {
-            let (name, script) = ((view.schema, view.name.clone()), Script::new(&view.name, &view.entry.sql));
-            if self.state(&name).exists() {
+            let script = Script::new(&view.name, &view.entry.sql);
+            let name = (view.schema, view.name);
+            if self.checkpoint_directory(&name).exists() {
                 let job = self.start(&name, script, &view.entry.schema, self.owner.options().fresh)?;
                 self.jobs.lock().await.insert(name, job);
             }
@@ -98,16 +104,17 @@ impl Views {
         let found =
             self.owner.catalog().find(&name.0, &name.1, false).ok().flatten().filter(|it| it.create.materialized);
         let is_filled = self.owner.options().board.as_ref().is_some_and(|board| board.is_filling(name));
-        match is_filled && !self.state(name).exists() {
-            true => Err(Error::new(format!("`{}` is being filled by the server's job", name.1))
-                .with_help("change the job's file, and restart the server")),
-            false => Ok(found.is_some()),
+        if is_filled && !self.checkpoint_directory(name).exists() {
+            return Err(Error::new(format!("`{}` is being filled by the server's job", name.1))
+                .with_help("change the job's file, and restart the server"));
         }
+        Ok(found.is_some())
     }
 
     /// Returns once the view's streams have started. `schema` is the one that the client uses.
     pub async fn create(&self, create: &Create, script: Script, schema: &str) -> Result<()> {
-        let (name, mut jobs) = (Catalog::qualify(&TableName::of(&create.name)?, schema)?, self.jobs.lock().await);
+        let name = Catalog::qualify(&TableName::of(&create.name)?, schema)?;
+        let mut jobs = self.jobs.lock().await;
         self.try_out(std::slice::from_ref(&name), &script, self.session(&name, schema, false, true)?).await?;
         let exists = self.owner.catalog().find(&name.0, &name.1, false)?.is_some();
         if exists && !create.or_replace {
@@ -123,7 +130,9 @@ impl Views {
         match started.run_until_cancelled(&mut job.task).await.transpose()? {
             Some(Err(error)) => {
                 let made = self.owner.catalog().find(&name.0, &name.1, false)?;
-                made.iter().try_for_each(|view| self.owner.catalog().remove(view))?;
+                if let Some(view) = made {
+                    self.owner.catalog().remove(&view)?;
+                }
                 self.forget(&name).and(Err(error))
             }
             Some(Ok(())) => Ok(()),
@@ -170,7 +179,10 @@ impl Views {
     pub async fn check_others(&self, trial: &Session, names: &[Name]) -> Result<()> {
         for view in trial.visible()?.into_iter().filter(|it| it.create.materialized) {
             let name = (view.schema.clone(), view.name.clone());
-            if !names.contains(&name) && self.state(&name).exists() && trial.plan_view(view).await.is_err() {
+            if !names.contains(&name)
+                && self.checkpoint_directory(&name).exists()
+                && trial.plan_view(view).await.is_err()
+            {
                 return Err(
                     Error::new(format!("the materialized view `{}` needs this", name.1)).with_help("drop that first")
                 );
@@ -189,8 +201,10 @@ impl Views {
 
     fn forget(&self, name: &Name) -> Result<()> {
         set_failure(&self.owner, name, None);
-        self.owner.options().board.iter().for_each(|board| board.forget_table(name));
-        let removed = unless_absent(std::fs::remove_dir_all(self.state(name)));
+        if let Some(board) = &self.owner.options().board {
+            board.forget_table(name);
+        }
+        let removed = unless_absent(std::fs::remove_dir_all(self.checkpoint_directory(name)));
         removed.map(drop).map_err(|error| Error::io("remove the view's checkpoint", error))
     }
 

@@ -96,7 +96,8 @@ impl Resolver<'_> {
             _ if !self.is_restricted() => Ok(()),
             TableName::Location(_) => Err(denied("a role cannot name a file or an address")),
             TableName::Named(_, table) => {
-                let (object, grants) = (Catalog::qualify(name, &self.schema)?, self.session.grants()?);
+                let object = Catalog::qualify(name, &self.schema)?;
+                let grants = self.session.grants()?;
                 match grants.is_some_and(|grants| grants.contains(&object)) {
                     true => Ok(()),
                     false => Err(denied(format_args!("`{table}` is not granted to this role")).at_word(table)),

@@ -20,7 +20,8 @@ impl Session {
     /// A session on the same warehouse and in the same memory limit, with a schema and a time zone of its own.
     pub(crate) fn sibling(&self, options: Options, access: Access) -> Result<Self> {
         let catalog = Arc::new(Mutex::new(Catalog::open(options.warehouse.clone(), options.check_only)?));
-        let (shared, state) = (RuntimeContext::new(options), Arc::new(Mutex::new(self.state())));
+        let shared = RuntimeContext::new(options);
+        let state = Arc::new(Mutex::new(self.state()));
         let (seen_columns, running, started) = Default::default();
         Ok(Self { shared, catalog, state, access, seen_columns, running, started, ..self.clone() })
     }
@@ -123,7 +124,8 @@ impl Session {
 
     /// The tables, streams and views of every schema that it may read.
     pub(crate) fn visible(&self) -> Result<Vec<Definition>> {
-        let (grants, all) = (self.grants()?, self.catalog.lock().all_definitions()?);
+        let grants = self.grants()?;
+        let all = self.catalog.lock().all_definitions()?;
         let is_granted =
             |it: &Definition| grants.as_ref().is_none_or(|all| all.contains(&(it.schema.clone(), it.name.clone())));
         Ok(all.into_iter().filter(is_granted).collect())

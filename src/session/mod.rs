@@ -76,8 +76,8 @@ impl Session {
         if options.state.as_ref().is_some_and(|state| state.to_string_lossy().contains("://")) {
             return Err(Error::new("a checkpoint is kept on a disk").with_help("give --state a directory"));
         }
-        let (catalog, shared) =
-            (Catalog::open(options.warehouse.clone(), options.check_only)?, RuntimeContext::new(options));
+        let catalog = Catalog::open(options.warehouse.clone(), options.check_only)?;
+        let shared = RuntimeContext::new(options);
         Ok(Self {
             state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),
             owner_board: shared.options.board.clone(),
@@ -160,8 +160,9 @@ impl Session {
         origin: &Origin,
         work: impl FnOnce(&Resolver) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (session, mentions, schema) =
-            (self.clone(), origin.mentions(), self.catalog.lock().current_schema().to_owned());
+        let session = self.clone();
+        let mentions = origin.mentions();
+        let schema = self.catalog.lock().current_schema().to_owned();
         let task = tokio::task::spawn_blocking(move || {
             work(&Resolver { session: &session, state: &session.state(), mentions, schema, views: Vec::new() })
         });

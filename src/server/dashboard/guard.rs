@@ -30,23 +30,25 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
 }
 
 impl Guard {
-    /// Why a request that another site has had a browser make is refused.
-    pub fn foreign(&self, headers: &HeaderMap) -> Option<Response> {
+    /// The refusal, if another site has made a browser send the request, directly or by DNS rebinding.
+    pub fn refuse_other_sites(&self, headers: &HeaderMap) -> Option<Response> {
         let host = text(headers, header::HOST).unwrap_or_default();
         let name = host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map_or(host, |(name, _)| name);
         let is_own = name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
             || self.names.iter().any(|own| own.eq_ignore_ascii_case(name));
         let origin = text(headers, header::ORIGIN).map(|origin| origin.split_once("://").map(|(_, host)| host));
-        let cause = match origin {
-            _ if !is_own => "weir does not answer to this host name: use its address, or give the name to --ui\n",
-            Some(origin) if origin != Some(host) => "weir does not answer the pages of other sites\n",
-            _ => return None,
+        let cause = if !is_own {
+            "weir does not answer to this host name: use its address, or give the name to --ui\n"
+        } else if origin.is_some_and(|origin| origin != Some(host)) {
+            "weir does not answer the pages of other sites\n"
+        } else {
+            return None;
         };
         Some((StatusCode::FORBIDDEN, cause).into_response())
     }
 
-    /// Why a request that lacks the token is refused. The metrics need none, nor do the page's scripts and styles.
-    pub fn without_token(&self, address: &Uri, headers: &HeaderMap) -> Option<Response> {
+    /// The refusal, if the request lacks the token. The metrics need none, nor do the page's scripts and styles.
+    pub fn refuse_without_token(&self, address: &Uri, headers: &HeaderMap) -> Option<Response> {
         const OPEN: [&str; 5] = ["/metrics", "/page.css", "/charts.js", "/result.js", "/dashboard.js"];
         let token = self.token.as_ref()?;
         let in_address = address.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("token="));
@@ -56,10 +58,8 @@ impl Guard {
         if OPEN.contains(&address.path()) || given.map(hash) == Some(hash(token)) {
             return None;
         }
-        Some(
-            (StatusCode::FORBIDDEN, "open the address that weir printed at its start, with its token\n")
-                .into_response(),
-        )
+        let cause = "open the address that weir printed at its start, with its token\n";
+        Some((StatusCode::FORBIDDEN, cause).into_response())
     }
 
     /// `None` if the login is missing or wrong. It may block.

@@ -26,6 +26,7 @@ use crate::observe::ShownQuery;
 use crate::random::random_bytes;
 use crate::{Board, Error, Result, TextFormat, TextWriter, types};
 
+/// How many rows the page's table shows.
 const TABLE_ROWS: usize = 100;
 
 const LATENCY_BUCKETS: [f64; 10] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10.0];
@@ -51,7 +52,7 @@ struct Filter {
 }
 
 impl Dashboard {
-    /// Has `/metrics` show the sessions that are opened after this, unless the process has another recorder.
+    /// Makes `/metrics` show the sessions that are opened after this, unless the process has another recorder.
     pub fn record_metrics() {
         METRICS.get_or_init(|| PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS).ok()?.install_recorder().ok());
     }
@@ -97,8 +98,8 @@ impl Dashboard {
             .route("/healthz", get("ok\n"))
             .with_state(board);
         let service = routes.into_make_service_with_connect_info::<Peer>();
-        threads.0.spawn(axum::serve(LimitedListener::new(socket), service).into_future());
-        threads.0.spawn(async {
+        threads.handle.spawn(axum::serve(LimitedListener::new(socket), service).into_future());
+        threads.handle.spawn(async {
             // Until it is asked to, the recorder keeps every latency.
             while let Some(Some(metrics)) = METRICS.get() {
                 metrics.run_upkeep();
@@ -126,9 +127,10 @@ async fn admit(
     mut request: Request,
     next: Next,
 ) -> Response {
-    if let Some(refusal) =
-        guard.foreign(request.headers()).or_else(|| guard.without_token(request.uri(), request.headers()))
-    {
+    if let Some(refusal) = guard.refuse_other_sites(request.headers()) {
+        return refusal;
+    }
+    if let Some(refusal) = guard.refuse_without_token(request.uri(), request.headers()) {
         return refusal;
     }
     let headers = request.headers().clone();
@@ -163,7 +165,9 @@ async fn status(State(board): State<Board>, Extension(grants): Extension<Grants>
     let (queries, mut jobs) = board.look();
     let queries: Vec<_> =
         queries.into_iter().filter_map(|(id, query)| Some((id, permitted(query, &grants)?))).collect();
-    jobs.retain(|_, _| grants.is_none());
+    if grants.is_some() {
+        jobs.clear();
+    }
     Json(json!({ "now": types::now(), "queries": queries, "jobs": jobs.into_iter().collect::<Vec<_>>() }))
 }
 
@@ -201,7 +205,8 @@ async fn download(
         if let Some(cause) = query.failure {
             return Ok((StatusCode::CONFLICT, format!("the view has stopped: {cause}\n")).into_response());
         }
-        let (writer, mut text) = (TextWriter::new(TextFormat::Delimited(b','), query.sheet.schema.clone()), Vec::new());
+        let writer = TextWriter::new(TextFormat::Delimited(b','), query.sheet.schema.clone());
+        let mut text = Vec::new();
         writer.header(&mut text);
         writer.rows(&query.sheet.select(&filter.key)?.batch, &mut text)?;
         let headers = [(header::CONTENT_TYPE, "text/csv; charset=utf-8"), (header::CONTENT_DISPOSITION, "attachment")];
@@ -211,8 +216,10 @@ async fn download(
 }
 
 async fn metrics(Extension(grants): Extension<Grants>) -> Response {
+    if grants.is_some() {
+        return (StatusCode::FORBIDDEN, "the metrics are for admin\n").into_response();
+    }
     match METRICS.get().and_then(Option::as_ref) {
-        _ if grants.is_some() => (StatusCode::FORBIDDEN, "the metrics are for admin\n").into_response(),
         Some(metrics) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render()).into_response(),
         None => StatusCode::NOT_FOUND.into_response(),
     }

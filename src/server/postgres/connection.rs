@@ -84,7 +84,7 @@ impl Connection {
         &self,
         work: impl Future<Output = PgWireResult<T>> + Send + 'static,
     ) -> PgWireResult<T> {
-        let task = AbortOnDropHandle::new(self.port.queries.0.spawn(work));
+        let task = AbortOnDropHandle::new(self.port.queries.handle.spawn(work));
         self.cancellation().run_until_cancelled(task).await.ok_or_else(Error::interrupted)?.map_err(Error::from)?
     }
 

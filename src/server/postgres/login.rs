@@ -52,8 +52,8 @@ impl Attempt {
     }
 
     fn last_reply(&self, message: &[u8]) -> Option<String> {
-        let ((said, proof), (before, nonce)) =
-            (str::from_utf8(message).ok()?.rsplit_once(",p=")?, self.begun.as_ref()?);
+        let (said, proof) = str::from_utf8(message).ok()?.rsplit_once(",p=")?;
+        let (before, nonce) = self.begun.as_ref()?;
         said.split(',').find(|part| part.strip_prefix("r=") == Some(nonce))?;
         Some(format!("v={}", self.verifier.check_proof(&format!("{before},{said}"), proof)?))
     }
@@ -67,7 +67,8 @@ impl StartupHandler for Handlers {
         C::Error: Debug,
         PgWireError: From<C::Error>,
     {
-        let (connection, port) = (&self.0, &self.0.port);
+        let connection = &self.0;
+        let port = &self.0.port;
         let attempt = connection.attempt.lock().take();
         let peer = client.socket_addr();
         let failed = |attempt: &Attempt| {

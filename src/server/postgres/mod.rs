@@ -79,13 +79,15 @@ impl Server {
     /// Takes `address` for the session of `logins`, which needs a warehouse. With a certificate and its key, in PEM
     /// files, every client must use TLS. Materialized views run on the tokio runtime that this is called from.
     pub fn bind(address: &str, logins: Logins, tls: Option<(&Path, &Path)>) -> Result<Self> {
-        let (session, tls) = (logins.session.clone(), tls.map(acceptor).transpose()?);
+        let session = logins.session.clone();
+        let tls = tls.map(acceptor).transpose()?;
         if session.options().warehouse.is_none() {
             return Err(Error::new("a server needs a warehouse"));
         }
         let cores = session.options().threads.get();
         // With threads to spare, a light query need not wait for a turn of a heavy one.
-        let (threads, queries) = (Threads::new(cores)?, Threads::new(2 * cores + 2)?);
+        let threads = Threads::new(cores)?;
+        let queries = Threads::new(2 * cores + 2)?;
         let (address, socket) = threads.listen(address, "--postgres")?;
         let port = Port {
             logins,
@@ -111,9 +113,10 @@ impl Server {
     /// Starts the stored views and lets clients in, once the session's script has started its streams or has ended.
     pub async fn open(&self) -> Result<()> {
         let _ = tokio::time::timeout(SETTING_UP, self.port.logins.session.started().cancelled()).await;
-        let (Some(socket), port) = (self.socket.lock().take(), self.port.clone()) else { return Ok(()) };
+        let Some(socket) = self.socket.lock().take() else { return Ok(()) };
+        let port = self.port.clone();
         port.views.resume().await?;
-        self.threads.0.spawn(async move {
+        self.threads.handle.spawn(async move {
             let mut lobby = Lobby::new(limits::max_logins());
             loop {
                 match socket.accept().await {

@@ -75,19 +75,19 @@ impl Request {
         self.tokens.iter().filter_map(parameter).max().unwrap_or(0)
     }
 
-    /// weir's name for the type that a cast or a column has at `place`, where the same name would lose digits.
-    fn type_at(&self, place: usize) -> Option<&'static str> {
+    /// weir's name for the type that a cast or a column has at `index`, where the same name would lose digits.
+    fn type_at(&self, index: usize) -> Option<&'static str> {
         let is_solid = |token: &&Token| !matches!(token, Token::Whitespace(_));
-        let name = self.tokens[place].to_string().to_lowercase();
+        let name = self.tokens[index].to_string().to_lowercase();
         let own = [("numeric", "DECIMAL(38,18)"), ("decimal", "DECIMAL(38,18)"), ("float", "DOUBLE")]
             .into_iter()
             .find(|it| it.0 == name)?
             .1;
-        let (before, after) =
-            (self.tokens[..place].iter().rfind(is_solid)?, self.tokens[place + 1..].iter().find(is_solid));
+        let before = self.tokens[..index].iter().rfind(is_solid)?;
+        let after = self.tokens[index + 1..].iter().find(is_solid);
         let ends_cast = before.to_string().eq_ignore_ascii_case("as") && after == Some(&Token::RParen);
         let is_declared = self.words.first().is_some_and(|word| word == "create")
-            && self.tokens[..place].contains(&Token::LParen)
+            && self.tokens[..index].contains(&Token::LParen)
             && !self.words.contains(&"select".into())
             && matches!(before, Token::Word(_));
         (ends_cast || ((is_declared || *before == Token::DoubleColon) && after != Some(&Token::LParen))).then_some(own)
@@ -98,7 +98,7 @@ impl Request {
         let is_own = self.kind == Kind::Weir;
         let string = |text: &str| if is_own { sql_string(text) } else { format!("'{}'", text.replace('\'', "''")) };
         let is_use = self.words.first().is_some_and(|word| word == "use");
-        let spell = |(place, token): (usize, &Token)| {
+        let spell = |(index, token): (usize, &Token)| {
             Ok(match token {
                 _ if let Some(number) = parameter(token) => match values.get(number - 1) {
                     // A value is never a variable.
@@ -110,7 +110,7 @@ impl Request {
                 Token::Word(word)
                     if is_own
                         && word.value.eq_ignore_ascii_case("r")
-                        && matches!(self.tokens.get(place + 1), Some(Token::SingleQuotedString(_))) =>
+                        && matches!(self.tokens.get(index + 1), Some(Token::SingleQuotedString(_))) =>
                 {
                     String::new()
                 }
@@ -122,11 +122,11 @@ impl Request {
                     if is_own
                         && !has_public
                         && word.value.eq_ignore_ascii_case(PUBLIC)
-                        && (is_use || self.tokens.get(place + 1) == Some(&Token::Period)) =>
+                        && (is_use || self.tokens.get(index + 1) == Some(&Token::Period)) =>
                 {
                     "default".to_owned()
                 }
-                Token::Word(_) if is_own && let Some(own) = self.type_at(place) => own.to_owned(),
+                Token::Word(_) if is_own && let Some(own) = self.type_at(index) => own.to_owned(),
                 Token::Word(word) if is_own && word.quote_style.is_some() => {
                     format!("`{}`", word.value.replace('`', "``"))
                 }

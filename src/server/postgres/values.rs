@@ -157,7 +157,8 @@ fn iso_interval(months: i32, days: i32, micros: i64) -> String {
 fn binary_numeric(text: &str) -> Vec<u8> {
     let unsigned = text.trim_start_matches('-');
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let (before, after) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));
+    let before = whole.len().next_multiple_of(4);
+    let after = fraction.len().next_multiple_of(4);
     let padded = format!("{whole:0>before$}{fraction:0<after$}");
     let digits =
         padded.as_bytes().chunks(4).map(|four| four.iter().fold(0, |sum, digit| sum * 10 + usize::from(digit - b'0')));

@@ -11,7 +11,7 @@ pub fn canonical(written: &str) -> Option<String> {
         return Some(zone.name().to_owned());
     }
     if let Ok(hours) = written.parse::<f64>() {
-        return of_offset((hours * 60.0).round() as i32).filter(|_| hours.is_finite());
+        return if hours.is_finite() { of_offset((hours * 60.0).round() as i32) } else { None };
     }
     of_offset(-minutes(posix_offset(written))?)
 }
