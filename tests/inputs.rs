@@ -16,7 +16,7 @@ fn a_file_as_people_save_it_gives_the_clean_answer() {
         b"oak,1\nyew,2",
         b"\xEF\xBB\xBFk,n\r\noak,1\r\nyew,2\r\n",
         b"oak,1\ryew,2\r",
-        b"\nN,extra, K \r\n1,x,oak\r\n\r\n2.0,y,yew\r\n,,\r\n",
+        b"\nN,extra, K \r\n1,x,oak\r\n\r\n2.0,y,yew\r\n,,\r\n,,\r\n",
         b"tree,count\noak,+1,\n\"yew\", 2 ,\n",
         b"\"k\",\"n\"\n\"oak\",\"1\"\n\"yew\",\"2\"\n",
         b"oak,1e0\n  \nyew,2\n\n",
@@ -225,6 +225,19 @@ fn a_subtotal_far_down_gets_a_warning_and_the_option_leaves_any_total_out() {
 }
 
 #[test]
+fn bare_delimiters_far_down_are_rows_unless_all_are_at_the_end() {
+    let (rows, bare) = ("oak,1\r\n".repeat(100_000), ",\r\n".repeat(200_000));
+    for (body, count) in [(format!("{rows}{bare}yew,2\r\n"), "300001"), (format!("{rows}{bare}"), "100000")] {
+        let folder = Folder::new();
+        folder.write("in.csv", format!("k,n\r\n{body}"));
+        for definition in [TABLE, STREAM] {
+            let job = folder.job(&format!("{definition} SELECT count(*) FROM t"), &["--drain"]).exits(0);
+            assert_eq!(job.rows(), [count], "{definition}");
+        }
+    }
+}
+
+#[test]
 fn a_dirty_cell_never_makes_numbers_compare_as_text() {
     let folder = Folder::new();
     folder.write("in.csv", "k,n\noak,9\nyew,about 7\nash,10\n");
@@ -274,6 +287,12 @@ fn rows_are_not_mistaken_for_notes_units_or_totals_nor_those_for_rows() {
         (",name\n0,Ann\n1,Bob\n", "count(name)", "2"),
         ("k,n\na,1\n,\nb,2\n,\n", "count(*)", "4"),
         ("k,n\r\na,1\r\n,\r\nb,2\r\n", "count(*)", "3"),
+        ("k,n\r\na,1\r\n,\r\n", "count(*)", "2"),
+        ("\u{feff}k,n\na,1\n,\n", "count(*)", "2"),
+        ("\u{feff}k,n\r\na,1\r\n,\r\nb,2\r\n,\r\n", "count(*)", "4"),
+        ("\u{feff}k,n\r\na,1\r\n,\r\n", "count(*)", "1"),
+        ("k,n\r\na,1\r\nb,2\r\nTotal,3\r\n,\r\n,", "count(*)", "2"),
+        ("#,name\n1,Ann\n2,Bob\n", "sum(`#`)", "3"),
         ("n\n1\n\n2\n", "count(*)", "3"),
         ("n,k\n1, a\n2,b \n", "sum(length(k))", "4"),
         ("n, k\n1, a\n2, b \n3,\"c\"\n", "sum(length(k))", "3"),

@@ -193,6 +193,15 @@ fn a_damaged_record_costs_itself_alone() {
 }
 
 #[test]
+fn a_binary_first_record_does_not_spoil_its_partition() {
+    let (brokers, folder) = (Brokers::new(), Folder::new());
+    brokers.send(0, ["PK\u{3}\u{4}packed", "oak,1", "yew,2"]);
+    let sql = brokers.stream("k STRING, n INT", "") + "SELECT * FROM s";
+    assert_eq!(folder.job(&sql, &["--drain", "--rejects", "rejects"]).exits(0).rows(), ["oak,1", "yew,2"]);
+    assert_eq!(folder.json("rejects").len(), 1);
+}
+
+#[test]
 fn every_record_is_one_row_or_one_bad_row() {
     let brokers = Brokers::new();
     let folder = Folder::new();

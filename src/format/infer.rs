@@ -32,6 +32,8 @@ pub enum Remark {
     Lookalike(String),
     /// The order of day and month, if any value shows it.
     DateOrder(Option<Convention>),
+    /// It is the text of a database's type of this name, whose values have another order.
+    OwnOrder(String),
 }
 
 pub struct Inferred {
@@ -268,7 +270,7 @@ impl Inference {
         let typed: Vec<_> = first.cells.iter().zip(columns).filter(|(_, tally)| tally.is_typed()).collect();
         let is_name = |(cell, tally): &&(&String, &Tally)| match is_word(cell, notation) {
             true => !is_placeholder(cell) && !["true", "false"].contains(&&*cell.to_lowercase()),
-            false => tally.is_numbers() && is_value(cell, notation) && !is_number(cell),
+            false => is_symbol_name(cell) || (tally.is_numbers() && is_value(cell, notation) && !is_number(cell)),
         };
         let names = typed.iter().filter(is_name).count();
         if !typed.is_empty() {
@@ -285,11 +287,10 @@ impl Inference {
         if !self.named.is_empty() {
             return first.cells.iter().any(|name| self.named.iter().any(|(known, _)| known.eq_ignore_ascii_case(name)));
         }
-        let is_words = first
-            .cells
-            .iter()
-            .zip(columns)
-            .all(|(cell, it)| is_word(cell, notation) || (cell.is_empty() && it.is_blank()));
+        let is_words =
+            first.cells.iter().zip(columns).all(|(cell, it)| {
+                is_word(cell, notation) || is_symbol_name(cell) || (cell.is_empty() && it.is_blank())
+            });
         let style = |cell: &String| {
             (cell.starts_with(char::is_uppercase), cell.contains(|it: char| it == '_' || it.is_numeric()))
         };
@@ -369,6 +370,11 @@ fn remark(tally: &Tally, data_type: &DataType) -> Option<Remark> {
         _ if data_type.is_temporal() && (order.is_some() || tally.has_ambiguous_time) => Some(Remark::DateOrder(order)),
         _ => None,
     }
+}
+
+/// Whether `cell` is one of the signs that columns are named by, in place of a word.
+fn is_symbol_name(cell: &str) -> bool {
+    matches!(cell, "#" | "%")
 }
 
 /// Whether the `first` row has years in a run, as in `country,2024,2025`, and the `second` has other numbers.

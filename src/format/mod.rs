@@ -17,6 +17,7 @@ mod record;
 mod sniff;
 mod tally;
 mod totals;
+mod unused_rows;
 mod words;
 mod write;
 
@@ -159,6 +160,7 @@ pub struct Decoder {
     /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
     known: Option<HashSet<String>>,
     ordinary: totals::Ordinary,
+    unused_rows: unused_rows::Verdicts,
     /// The warning that the user has had of a row that may be a total, or of a value that was read as NULL.
     pub doubted: std::sync::OnceLock<String>,
     texts: Option<Arc<dyn Texts>>,
@@ -197,6 +199,7 @@ impl Decoder {
             settled: wanted.iter().map(|_| Default::default()).collect(),
             known: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
             ordinary: Default::default(),
+            unused_rows: Default::default(),
             doubted: Default::default(),
             wanted_keys: wanted.iter().map(|field| format.json_field(field)).collect(),
             has_json: AtomicBool::new(false),
@@ -216,7 +219,12 @@ impl Decoder {
         {
             return own.decode(bytes, layout, part);
         }
-        let binary = layout.map_or_else(|| binary::cause(part.input, bytes), |layout| layout.binary);
+        let binary = match layout {
+            Some(layout) => layout.binary,
+            // One message says nothing of those after it.
+            None if self.format.is_of_messages => None,
+            None => binary::cause(part.input, bytes),
+        };
         let mut block = match binary {
             Some(cause) => self.refuse(bytes, cause)?,
             None if self.is_json(bytes, layout) => self.json(bytes, layout, part)?,

@@ -1,4 +1,4 @@
-//! Refuses to order by a column that is text only because a few of its numbers are dirty.
+//! Refuses to order by a column that is text only because a few of its numbers are dirty, or because weir lacks its type.
 
 use std::collections::HashMap;
 
@@ -42,6 +42,13 @@ pub fn check_ordering(plan: &LogicalPlan) -> Result<()> {
                     return Err(Error::new(format!("`{column}` of {table} holds `{word}` among its numbers or dates, so it would be ordered as text"))
                         .with_help(format!("mend that value, write try_cast({spelled} AS DOUBLE), or declare the column's type"))
                         .at_word(&name));
+                }
+                Remark::OwnOrder(kind) => {
+                    let cause =
+                        format!("`{column}` of {table} is of the type {kind}, whose order is not that of its text");
+                    let help = "declare the table's columns, with STRING for this one, to order it as text; \
+                                or read a view that ranks it";
+                    return Err(Error::new(cause).with_help(help).at_word(&name));
                 }
                 Remark::Lookalike(word) => {
                     tracing::warn!("`{column}` of {table} is text, such as `{word}`, and is ordered as text")

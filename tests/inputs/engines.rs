@@ -49,6 +49,13 @@ fn a_value_that_does_not_fit_is_null_unless_bad_rows_are_asked_for() {
 }
 
 #[test]
+fn a_first_line_of_words_is_a_row_unless_it_names_a_column_of_values() {
+    let definition = format!("(k STRING, n INT, low INT) {HIVE}");
+    assert_eq!(read(&definition, "oak,none,slow\nyew,1,2\n"), r#""oak",null,null "yew",1,2"#);
+    assert_eq!(read(&definition, "tree,count,price_low\nyew,1,2\n"), r#""yew",1,2"#);
+}
+
+#[test]
 fn properties_are_honoured() {
     let lazy = "ROW FORMAT SERDE 'org.apache.hadoop.hive.serde2.lazy.LazySimpleSerDe' LOCATION 't'";
     let json = "ROW FORMAT SERDE 'org.openx.data.jsonserde.JsonSerDe' LOCATION 't'";
