@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use datafusion::parquet::arrow::ArrowWriter;
-use datafusion::parquet::data_type::{Int32Type, Int96, Int96Type};
+use datafusion::parquet::data_type::{FixedLenByteArrayType, Int32Type, Int96, Int96Type};
 use datafusion::parquet::file::metadata::KeyValue;
 use datafusion::parquet::file::properties::WriterProperties;
 use datafusion::parquet::file::writer::SerializedFileWriter;
@@ -45,6 +45,28 @@ fn write_day(folder: &Folder, day: i32, keys: &[(&str, &str)]) {
     column.close().unwrap();
     group.close().unwrap();
     writer.close().unwrap();
+}
+
+#[test]
+fn an_interval_never_loses_its_months() {
+    let folder = Folder::new();
+    let write_interval = |months: u32| {
+        let schema = parse_message_type("message m { required fixed_len_byte_array(12) span (INTERVAL); }").unwrap();
+        let file = File::create(folder.path("t.parquet")).unwrap();
+        let mut writer = SerializedFileWriter::new(file, Arc::new(schema), Default::default()).unwrap();
+        let mut group = writer.next_row_group().unwrap();
+        let mut column = group.next_column().unwrap().unwrap();
+        let value = [months, 2, 0].map(u32::to_le_bytes).concat();
+        column.typed::<FixedLenByteArrayType>().write_batch(&[value.into()], None, None).unwrap();
+        column.close().unwrap();
+        group.close().unwrap();
+        writer.close().unwrap();
+    };
+    write_interval(0);
+    assert_eq!(rows(&folder, "SELECT span FROM 't.parquet'"), ["2 days"]);
+    write_interval(1);
+    folder.job("SELECT span FROM 't.parquet'", &[]).fails_with(&["`span`", "months"]);
+    assert_eq!(rows(&folder, "SELECT count(*) FROM 't.parquet'"), ["1"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Parquet files, a row group at a time.
 
 mod calendar;
+mod interval;
 mod types;
 
 use std::fs::File;
@@ -121,6 +122,9 @@ impl ParquetFile {
             .with_limit(PIECE_ROWS)
             .with_batch_size(PIECE_ROWS)
             .build()?;
+        if piece.first_row == 0 {
+            interval::check_no_months(&self.file, self.metadata.metadata().row_group(piece.group), &projection)?;
+        }
         let batch =
             reader.next().ok_or_else(|| ParquetError::EOF("a row group has fewer rows than it says".into()))??;
         let Some(calendar) = &self.legacy_calendar else { return Ok(batch) };
