@@ -225,6 +225,21 @@ fn types_that_weir_lacks_keep_their_order_and_their_equality() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_type_with_an_order_of_its_own_is_not_ordered_as_text() {
+    let database = Database::new();
+    database.psql(
+        "CREATE TYPE @_size AS ENUM ('small', 'large'); CREATE TABLE @ (size @_size, host inet, at time);
+         INSERT INTO @ VALUES ('small', '9.0.0.1', '9:00'), ('large', '10.0.0.1', '10:00')",
+    );
+    for query in ["SELECT max(size) FROM t", "SELECT at FROM t ORDER BY host"] {
+        Folder::new().job(&(database.declare("") + query), &[]).fails_with(&["not that of its text", "STRING"]);
+    }
+    assert_eq!(database.rows("", "SELECT max(at), count_if(size = 'small') FROM t"), ["10:00:00,1"]);
+    assert_eq!(database.rows("(size STRING)", "SELECT max(size) FROM t"), ["small"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn columns_that_an_insert_leaves_out_are_left_to_the_database() {
     let database = Database::new();
     database.psql(

@@ -9,10 +9,10 @@ use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions, partition_value, partitions_in};
 use crate::format::parquet::{ParquetFile, column_type, merge_fields};
-use crate::format::{Inference, Inferred, Kind, kind_by_content};
+use crate::format::{Inference, Inferred, Kind, Remark, kind_by_content};
 use crate::plan::postgres_type;
 use crate::source::{FileEntry, Location, START_BYTES, sqlite_columns};
-use crate::types::timestamp;
+use crate::types::{UTC, timestamp};
 use crate::{Error, Mode, Result};
 
 /// How much text the columns are judged by, and over at most how many files that is spread.
@@ -30,11 +30,13 @@ impl Resolver<'_> {
         let shared = &self.session.shared;
         let stored = match (&options.location, options.format.kind) {
             (Location::Sqlite { path, table }, _) => sqlite_columns(path, table, &self.zone())?,
-            (Location::Postgres(database), _) => database
-                .stored_columns()?
-                .into_iter()
-                .map(|(name, kind)| Field::new(name, postgres_type(&kind, &self.zone()).0, true))
-                .collect(),
+            (Location::Postgres(database), _) => {
+                let columns = database.stored_columns()?;
+                for (name, kind) in columns.iter().filter(|(_, kind)| has_own_order(kind)) {
+                    options.remarks.push((name.to_lowercase(), Remark::OwnOrder(kind.clone())));
+                }
+                columns.iter().map(|(name, kind)| Field::new(name, postgres_type(kind, &self.zone()).0, true)).collect()
+            }
             (_, Kind::Text) => vec![text_column("value")],
             // In batch mode a feed is copied to files first, and those are judged.
             _ if is_live_feed(options) && (shared.options.mode != Mode::Batch || shared.options.check_only) => {
@@ -110,12 +112,27 @@ impl Resolver<'_> {
     }
 }
 
+/// Whether PostgreSQL's type `name` is read as text that has another order than its values, as an enum or `inet` is.
+fn has_own_order(name: &str) -> bool {
+    const LIKE_TEXT: &str = "text character bpchar citext name \"char\" uuid bytea bit macaddr macaddr8 json jsonb xml";
+    let base = name.split(['(', ' ']).next().unwrap_or_default();
+    let is_time_of_day = base == "time" && name.ends_with("without time zone");
+    postgres_type(name, &UTC.into()).0.is_string() && !is_time_of_day && !LIKE_TEXT.split(' ').any(|it| it == base)
+}
+
 fn recognise(options: &mut TableOptions, files: &[FileEntry]) {
     let mut start = Vec::new();
     if let Some(first) = files.first().filter(|_| std::mem::take(&mut options.is_format_open)) {
         let _ = first.text(options.coding()).and_then(|text| text.take(START_BYTES as u64).read_to_end(&mut start));
     }
     kind_by_content(&start).into_iter().for_each(|kind| options.set_kind(kind));
+}
+
+/// Whether `text` is a number that a double gives back digit for digit, as `2.5` is and the version `1.10` is not.
+fn is_exact_double(text: &str) -> bool {
+    let Ok(number) = text.parse::<f64>() else { return false };
+    let is_kept = number.to_string() == text || format!("{number:.1}") == text;
+    is_kept && number.is_finite() && text.len() <= weir_decode::EXACT_DIGITS
 }
 
 /// The columns that the `name=value` directories below `root` give every file.
@@ -134,6 +151,7 @@ fn partition_columns(root: &Location, files: &[FileEntry]) -> Vec<Field> {
                 () if all(|value| value.parse::<i64>().is_ok_and(|number| number.to_string() == *value)) => {
                     DataType::Int64
                 }
+                () if all(|value| is_exact_double(value)) => DataType::Float64,
                 () if all(|value| value.len() == 10 && weir_decode::parse_date(value.as_bytes(), None).is_some()) => {
                     DataType::Date32
                 }

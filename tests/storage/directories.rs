@@ -56,6 +56,16 @@ fn only_what_a_spark_stream_committed_is_read() {
 }
 
 #[test]
+fn partitions_of_fractions_are_numbers_unless_digits_would_be_lost() {
+    let folder = Folder::new();
+    for directory in ["rates/k=9.5", "rates/k=10.0", "versions/k=1.1", "versions/k=1.10"] {
+        folder.write(&format!("{directory}/a.csv"), "n\n1\n");
+    }
+    assert_eq!(rows(&folder, "SELECT max(k) FROM 'rates/'"), ["10.0"]);
+    assert_eq!(rows(&folder, "SELECT k FROM 'versions/'"), ["1.1", "1.10"]);
+}
+
+#[test]
 fn a_partition_is_never_hidden_by_its_name() {
     let folder = Folder::new();
     for name in ["_k=a.tmp/1.csv", "_k=b.part/2.csv", "_k=c/3.csv.tmp", "_k=c/_4=4.csv", "_temporary/_k=d/5.csv"] {
