@@ -35,7 +35,11 @@ impl Cluster {
             let mut rejects: Vec<_> = self.folder.read(name).lines().map(str::to_owned).collect();
             rejects.sort();
             let _ = std::fs::remove_file(self.folder.path(name));
-            (job.rows(), ["rows_read", "rows_late", "rows_bad"].map(|count| summary[count].clone()), rejects)
+            (
+                job.rows(),
+                ["rows_read", "rows_late", "rows_bad", "rows_skipped"].map(|count| summary[count].clone()),
+                rejects,
+            )
         };
         let there =
             outcome("there", self.job(sql, &[arguments, &["--summary", "there.json", "--rejects", "there"]].concat()));
@@ -94,6 +98,19 @@ fn small_joins_unions_and_subqueries_give_the_local_answers() {
         .exits(0)
         .await_notice("no record of t has `m`");
     cluster.job("SELECT id, (SELECT k FROM 'f.csv') FROM 'u.csv'", &[]).fails_with(&["more than one row"]);
+}
+
+#[test]
+fn a_format_means_the_same_on_an_executor() {
+    let cluster = Cluster::new();
+    cluster.folder.write("odd.csv", "made today\nk,n\n#elm,5\n/oak,^/old/,1\n");
+    let options = "WITH (location = 'odd.csv', skip = 1, comment = '#', quote = '/', escape = '^')";
+    for definition in ["TABLE t", "TABLE t (k STRING, n INT)", "STREAM t (k STRING, n INT)"] {
+        cluster.agrees(&format!("CREATE {definition} {options}; SELECT k, sum(n) FROM t GROUP BY k"), &["--drain"]);
+    }
+    // The fraction is past the sample, and must widen its column.
+    cluster.folder.write("wide/a.csv", format!("{}b,2.5\n", format!("{},1\n", "a".repeat(200)).repeat(12_000)));
+    cluster.agrees("CREATE TABLE t USING csv OPTIONS (path 'wide/', inferSchema 'true'); SELECT sum(_c1) FROM t", &[]);
 }
 
 const COLUMNS: &str = "(id INT, k STRING, n DECIMAL(9,2), at AS timestamp_seconds(id)";

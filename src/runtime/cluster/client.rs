@@ -236,6 +236,10 @@ pub fn settle<'a>(
             shared.inputs.count_once(&table.name, &files[file].name, rows, &mut rejects)
         };
         shared.observer.read(new, end - start);
+        // A table that is read twice counts once.
+        if new == account.rows {
+            shared.observer.skip(account.skipped);
+        }
         shared.observer.reject(&rejects)?;
         account.notices.iter().for_each(|notice| tracing::info!("{notice}"));
         unseen.get_or_insert_with(|| account.unseen.clone()).retain(|column| account.unseen.contains(column));

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::JoinType;
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
@@ -28,10 +29,17 @@ pub fn obstacle(step: &Arc<dyn ExecutionPlan>) -> Option<&'static str> {
     });
     // An exchange forgets that a column is constant, and the order that followed from that.
     let has_constants = step.children().iter().any(|input| !input.equivalence_properties().constants().is_empty());
+    // It also forgets that two columns are equal, so that a sort by one no longer serves for the other.
+    let sort = step.children().first().copied().and_then(|input| input.downcast_ref::<SortExec>());
+    let is_sorted_by_an_equal = windows.zip(sort).is_some_and(|(windows, sort)| {
+        let mut keys = windows.iter().flat_map(|window| window.partition_by());
+        keys.any(|key| sort.expr().iter().all(|by| !by.expr.eq(key)))
+    });
     match step.name() {
         _ if needs_all_rows => Some("one of its joins has no key to divide the rows by"),
         _ if has_clause => Some("one of its window functions has IGNORE NULLS, DISTINCT or FILTER"),
         _ if windows.is_some() && has_constants => Some("one of its window functions is over a constant"),
+        _ if is_sorted_by_an_equal => Some("one of its window functions has a key that equals another column"),
         name if step.fetch().is_some() && !name.starts_with("Sort") && passes_rows_as_read(step) => {
             Some("its LIMIT would stop the executors before they had accounted for their rows")
         }

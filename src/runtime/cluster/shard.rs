@@ -64,6 +64,8 @@ pub struct Piece(pub usize, pub Range<u64>);
 pub struct Account {
     pub rows: u64,
     pub lines: u64,
+    /// How many records were left out as no rows.
+    pub skipped: u64,
     /// Lines of the rejects file, with lines counted from the piece's start.
     pub rejects: Blob,
     pub backlog: Option<Outcome>,
@@ -180,6 +182,7 @@ impl Task {
         };
         for piece in pieces {
             let (entry, before, mut account) = (&reading.files[piece.0], observer.rows_read(), Account::default());
+            let skipped_before = observer.summary().rows_skipped;
             if let Work::Backlog(backlog) = &self.work {
                 backlog.read(&reading, entry, &mut account).await?;
             }
@@ -205,6 +208,7 @@ impl Task {
                     lines.ok_or_else(|| Error::in_data(format!("{} was divided inside a record", entry.name)))?;
             }
             (account.rows, account.rejects) = (observer.rows_read() - before, Blob(observer.take_held_rejects().1));
+            account.skipped = observer.summary().rows_skipped - skipped_before;
             reject_bytes += account.rejects.0.len();
             check_size(reject_bytes)?;
             accounts.push((piece, account));

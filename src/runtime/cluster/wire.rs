@@ -88,6 +88,7 @@ struct Inferred {
     has_optional_columns: bool,
     has_decimal_commas: bool,
     is_guessed: bool,
+    is_lenient: bool,
     is_sampled: bool,
     blank_columns: Vec<usize>,
 }
@@ -138,6 +139,7 @@ impl SentTable {
                 has_optional_columns: format.has_optional_columns,
                 has_decimal_commas: format.notation.decimal == Some(Convention::European),
                 is_guessed: format.notation.is_guessed,
+                is_lenient: format.notation.is_lenient,
                 is_sampled: options.is_sampled,
                 blank_columns: format.blank_columns.clone(),
             },
@@ -153,6 +155,7 @@ impl SentTable {
         }
         let format = &mut options.format;
         format.syntax.escape = inferred.escape;
+        format.notation.is_lenient = inferred.is_lenient;
         (format.syntax.delimiter, format.header, format.has_optional_columns) =
             (inferred.delimiter, inferred.header, inferred.has_optional_columns);
         (format.notation.is_guessed, format.blank_columns, options.is_sampled) =
