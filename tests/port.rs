@@ -104,6 +104,8 @@ async fn a_message_applies_whole_or_not_at_all() {
         "DROP TABLE t; GRANT SELECT ON absent TO analyst",
         "DROP TABLE t; SET search_path TO absent",
         "DROP TABLE t; SELEC",
+        "CREATE OR REPLACE TABLE t AS SELECT 5 AS n; SELECT 1 / (n - 5) FROM t",
+        "CREATE TABLE IF NOT EXISTS t (n INT); SELECT 1 / (n - 1) FROM t",
     ] {
         refusal(&admin, sql).await;
         assert_eq!(rows(&admin, "SELECT n FROM t").await, ["1"], "{sql}");
@@ -111,6 +113,24 @@ async fn a_message_applies_whole_or_not_at_all() {
     rows(&admin, "CREATE SCHEMA more; USE more; CREATE VIEW v AS SELECT 7; GRANT SELECT ON v TO analyst").await;
     assert_eq!(rows(&server.client("analyst").await, "SELECT * FROM more.v").await, ["7"]);
     assert_eq!(admin.execute("INSERT INTO shop.t SELECT explode(sequence(1, 3))", &[]).await.unwrap(), 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_a_message_has_created_is_dropped_if_it_fails() {
+    let folder = folder();
+    let server = start(&folder, &[]);
+    let admin = server.client("admin").await;
+    let making = "DROP TABLE IF EXISTS u; CREATE SCHEMA more; CREATE TABLE more.u (n INT); INSERT INTO more.u VALUES (1);
+                  INSERT INTO more.u VALUES (2); CREATE VIEW w AS SELECT * FROM more.u; CREATE TEMPORARY TABLE x (n INT)";
+    let error = refusal(&admin, &format!("{making}; SELECT 1 / (n - 2) FROM w")).await;
+    assert!(error.contains("division by zero") && !error.contains("stay applied"), "{error}");
+    for sql in ["USE more", "SELECT * FROM w", "SELECT * FROM x"] {
+        assert!(refusal(&admin, sql).await.contains("unknown"), "{sql}");
+    }
+    assert_eq!(rows(&admin, &format!("{making}; SELECT sum(n) FROM w")).await, ["3"]);
+
+    refusal(&admin, "CREATE TABLE kept AS SELECT 0 AS n; COMMIT; SELECT 1 / n FROM kept").await;
+    assert_eq!(rows(&admin, "SELECT n FROM kept").await, ["0"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

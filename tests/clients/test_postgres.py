@@ -1,6 +1,7 @@
 import datetime
 import os
 import subprocess
+import uuid
 from decimal import Decimal
 from pathlib import Path
 
@@ -102,6 +103,13 @@ VALUES: list[object] = [
     datetime.timedelta(days=-3, microseconds=5),
     datetime.timedelta(0),
 ]
+
+
+@pytest.mark.parametrize("placeholder", ["%t", "%b"])
+def test_a_uuid_equals_its_usual_text(weir: Weir, placeholder: str) -> None:
+    key = uuid.UUID(int=0xABC << 70)
+    with psycopg.connect(f"postgres://analyst:analyst-word@{serve(weir)}/weir") as connection:
+        assert connection.execute(f"SELECT {placeholder}", (key,)).fetchone() == (str(key),)
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -114,6 +114,12 @@ fn float(number: f64, of: &Type) -> Option<Parameter> {
     }
 }
 
+/// A UUID is text, spelled as PostgreSQL prints it.
+fn uuid(bits: u128) -> Parameter {
+    let digits = format!("{bits:032x}");
+    Parameter::Text([0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &digits[range]).join("-"))
+}
+
 fn from_text(text: &str, of: &Type) -> Option<Parameter> {
     let bare = text.trim();
     match *of {
@@ -133,6 +139,11 @@ fn from_text(text: &str, of: &Type) -> Option<Parameter> {
         Type::TIMESTAMPTZ => cast(bare, of),
         Type::INTERVAL => interval(bare).map(Parameter::Interval),
         Type::BYTEA => bytes(text).map(Parameter::Bytes),
+        // psycopg leaves the hyphens out.
+        Type::UUID => {
+            let digits = bare.replace(['-', '{', '}'], "");
+            u128::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 32).map(uuid)
+        }
         _ => Some(Parameter::Text(text.to_owned())),
     }
 }
@@ -169,11 +180,7 @@ fn from_binary(bytes: &[u8], of: &Type) -> Option<Parameter> {
             )))
         }
         Type::BYTEA => Some(Parameter::Bytes(bytes.to_vec())),
-        Type::UUID => {
-            let digits = format!("{:032x}", u128::from_be_bytes(bytes.try_into().ok()?));
-            let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &digits[range]);
-            Some(Parameter::Text(groups.join("-")))
-        }
+        Type::UUID => Some(uuid(u128::from_be_bytes(bytes.try_into().ok()?))),
         Type::JSONB => text(bytes.strip_prefix(&[1])?),
         Type::TEXT | Type::VARCHAR | Type::BPCHAR | Type::NAME | Type::CHAR | Type::JSON | Type::UNKNOWN => text(bytes),
         _ => None,

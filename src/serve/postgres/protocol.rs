@@ -25,6 +25,7 @@ use super::client::Outcome;
 use super::command::Command;
 use super::connection::Connection;
 use super::parameters::{self, Parameter};
+use super::rehearsal::Undo;
 use super::request::{Kind, Request};
 use super::rows::fields;
 use super::settings::INTERVAL_STYLE;
@@ -147,17 +148,24 @@ impl SimpleQueryHandler for Handlers {
         if requests.is_empty() {
             return Ok(vec![Response::EmptyQuery]);
         }
+        let mut undo = Undo::default();
         if requests.len() > 1 {
             let own = self.0.client()?;
-            let rehearsed = self.0.apart(async move { own.rehearse(&requests).await.map(|()| requests) });
-            requests = self.0.within_limits(rehearsed).await?;
+            let rehearsed = self.0.apart(async move { own.rehearse(&requests).await.map(|undo| (requests, undo)) });
+            (requests, undo) = self.0.within_limits(rehearsed).await?;
         }
-        for request in requests {
+        for (place, request) in requests.into_iter().enumerate() {
             let work = async {
                 let response = self.answer(request, Vec::new(), &Format::UnifiedText).await?;
                 send(client, response, true).await
             };
-            self.0.within_limits(work).await?;
+            if let Err(error) = self.0.within_limits(work).await {
+                let own = self.0.client()?;
+                if own.take_back(&undo, place).await {
+                    self.0.changes.store(0, Relaxed);
+                }
+                return Err(error);
+            }
         }
         Ok(Vec::new())
     }
