@@ -207,7 +207,7 @@ impl Address {
             let of_account = [AZURE_ENDPOINT, "azure_storage_account_key", "azure_storage_sas_key"];
             if environment.has_any(&of_account) && !has_own && !options.has_any(&["azure_skip_signature"]) {
                 return Err(conflict(wanted, "the AZURE_STORAGE variables", &other).with_help(
-                    "give the table its own 'azure.connection_string', or 'azure.skip_signature' = 'true' if it is public",
+                    "give the table the option `azure.connection_string`, or set `azure.skip_signature` if it is public",
                 ));
             }
             environment.remove(&of_account);

@@ -24,6 +24,9 @@ pub(super) const REQUESTS_AT_ONCE: usize = 16;
 /// How many objects one request lists.
 const PAGE_OBJECTS: usize = 1000;
 
+/// The marker of a folder is empty, or holds a word, such as the `placeholder` of Google's console.
+const MAX_MARKER_BYTES: u64 = 16;
+
 /// Clients by their addresses, since making one reads the system's certificates.
 static CLIENTS: LazyLock<Mutex<HashMap<Address, Arc<dyn ObjectStore>>>> = LazyLock::new(Mutex::default);
 
@@ -139,7 +142,9 @@ impl Store {
         let is_folder = |meta: &ObjectMeta| {
             let key: &str = meta.location.as_ref();
             let ends_in_slash = key.strip_suffix(PLACEHOLDER).is_some_and(|rest| rest.ends_with('/'));
-            meta.location == own || (meta.size == 0 && (ends_in_slash || folders.contains(key)))
+            let is_marker =
+                if ends_in_slash { meta.size <= MAX_MARKER_BYTES } else { meta.size == 0 && folders.contains(key) };
+            meta.location == own || is_marker
         };
         Ok(listed.iter().filter(|meta| !is_folder(meta)).map(|meta| self.object(meta.clone())).collect())
     }

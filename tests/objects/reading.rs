@@ -16,6 +16,7 @@ fn markers_of_folders_are_no_files() {
     for marker in ["t/", "t/y=1/", "t/y=1/m=2", "t/y=1/m=3/", "t/y=1/m=4", "t/y=1_$folder$"] {
         s3.put(marker, "");
     }
+    s3.put("t/y=2/", "placeholder");
     assert_eq!(s3.rows("SELECT * FROM 's3://b/t'"), ["7,1,2"]);
     let table = "CREATE TABLE t (n INT) PARTITIONED BY (y INT, m INT) WITH (location = 's3://b/t/');";
     assert_eq!(s3.rows(&format!("{table} INSERT OVERWRITE t VALUES (8, 1, 3); SELECT n FROM t")), ["7", "8"]);
