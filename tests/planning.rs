@@ -59,6 +59,24 @@ fn a_filter_after_a_chain_of_common_tables_stays_small() {
     assert_rows(&format!("{query} WHERE v > 1"), &["26"]);
     let query = chain(24, "SELECT coalesce(nullif(v, 1), 0) AS v FROM before");
     assert_rows(&format!("{query} WHERE v < 1"), &["0"]);
+    let query = chain(20, "SELECT CASE WHEN v > 1 THEN v + 1 ELSE v END AS v FROM before GROUP BY 1");
+    assert_rows(&format!("{query} WHERE v > 1"), &["22"]);
+}
+
+/// `count` copies of `outer`, each with the next in place of its `inner`, and `core` in the last.
+fn nested(count: usize, outer: &str, core: &str) -> String {
+    (0..count).fold(core.to_owned(), |inner, _| outer.replace("inner", &inner))
+}
+
+#[test]
+fn calls_that_need_an_argument_twice_do_not_double_at_each_level() {
+    let rows_of = |outer: &str| format!("SELECT {} AS x FROM t", nested(20, outer, "v"));
+    assert_rows(&rows_of("replace(inner, '2', '3')"), &["1", "3"]);
+    assert_rows(&rows_of("coalesce(nullif(inner, 2), 7)"), &["1", "7"]);
+    assert_rows(&rows_of("pmod(inner, 2)"), &["0", "1"]);
+    assert_rows(&rows_of("CASE inner WHEN 1 THEN 2 WHEN 2 THEN 3 ELSE 3 END"), &["3", "3"]);
+    let joins = joined(16, "", |at| format!(" FULL JOIN (SELECT {at}L AS v) u{at} USING (v)"));
+    assert_rows(&format!("SELECT sum(v) AS x FROM t{joins}"), &["120"]);
 }
 
 #[test]
@@ -66,7 +84,7 @@ fn deep_statements_are_refused() {
     for link in [" + v", " DIV v", " IS NULL", "::INT", " = true", " BETWEEN 1 AND 2"] {
         assert_refused(&format!("SELECT v{} FROM t", link.repeat(30_000)), "nested too deeply");
     }
-    assert_refused(&format!("SELECT v{} + FROM", " + v".repeat(100_000)), "expected");
+    assert_refused(&format!("SELECT v{} + FROM", " + v".repeat(100_000)), "nested too deeply");
     assert_refused(&format!("SELECT 1{}", " EXCEPT SELECT 1".repeat(20_000)), "nested too deeply");
     assert_refused(&format!("SELECT {}1", "(".repeat(20_000)), "nested too deeply");
     assert_refused(&format!("SELECT {}'1' DAY", "INTERVAL ".repeat(20_000)), "nested too deeply");
@@ -88,6 +106,8 @@ fn deep_statements_are_refused() {
 #[test]
 fn short_statements_that_stand_for_huge_ones_are_refused() {
     assert_refused(&chain(40, "SELECT v FROM before UNION ALL SELECT v FROM before"), "written out");
+    assert_refused(&chain(30, "SELECT struct(v AS a, v AS b) AS v FROM before"), "written out");
+    assert_refused(&format!("SELECT {}", nested(30, "(SELECT inner)", "1")), "nested too deeply");
     let doublings = joined(40, ", ", |at| format!("x{at} AND x{at} AS x{}", at + 1));
     assert_refused(&format!("SELECT v > 0 AS x0, {doublings} FROM t"), "written out");
 }

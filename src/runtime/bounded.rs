@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::common::DataFusionError;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
@@ -105,7 +105,12 @@ async fn table_sizes(plan: &LogicalPlan, shared: &Shared) -> Result<Vec<u64>> {
 
 fn has_lambda(plan: &LogicalPlan) -> Result<bool> {
     let is_lambda = |expr: &Expr| expr.exists(|part| Ok(matches!(part, Expr::Lambda(_)))).unwrap_or(true);
-    Ok(plan.exists(|node| Ok(node.expressions().iter().any(is_lambda)))?)
+    let mut is_found = false;
+    plan.apply_with_subqueries(|node| {
+        is_found |= node.expressions().iter().any(is_lambda);
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(is_found)
 }
 
 /// Puts a lack of memory in the user's terms.

@@ -58,7 +58,7 @@ fn any_of(conditions: Vec<Expr>) -> Option<Expr> {
 
 /// The plain form of `expr`, before its operands are visited.
 pub fn plain(expr: Expr) -> Result<Expr> {
-    use BinaryOperator::{And, GtEq, LtEq, Minus, Spaceship};
+    use BinaryOperator::{Minus, Spaceship};
     Ok(match expr {
         Expr::UnaryOp { op: UnaryOperator::Minus, expr } => match *expr {
             Expr::Value(ValueWithSpan { value: Value::Number(digits, long), .. }) => {
@@ -70,9 +70,6 @@ pub fn plain(expr: Expr) -> Result<Expr> {
         Expr::UnaryOp { op: UnaryOperator::BitwiseNot, expr } => binary(integer(-1), Minus, *expr),
         Expr::UnaryOp { op: UnaryOperator::Not | UnaryOperator::BangNot, expr } => {
             not_if(true, call("boolean", [*expr]))
-        }
-        Expr::Between { expr, negated, low, high } => {
-            not_if(negated, binary(binary(*expr.clone(), GtEq, *low), And, binary(*expr, LtEq, *high)))
         }
         Expr::IsDistinctFrom(left, right) => not_if(true, binary(*left, Spaceship, *right)),
         Expr::IsNotDistinctFrom(left, right) => binary(*left, Spaceship, *right),
@@ -248,9 +245,12 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
             function.name = vec![Ident::new(format!("{LISTED}{name}"))].into();
             mark(expr, Mark::Expression)
         }
-        Expr::Cast { .. } | Expr::Case { .. } | Expr::InList { .. } | Expr::Like { .. } | Expr::ILike { .. } => {
-            mark(expr, Mark::Expression)
-        }
+        Expr::Between { .. }
+        | Expr::Cast { .. }
+        | Expr::Case { .. }
+        | Expr::InList { .. }
+        | Expr::Like { .. }
+        | Expr::ILike { .. } => mark(expr, Mark::Expression),
         _ => expr,
     })
 }

@@ -155,13 +155,25 @@ fn resolve(expr: Expr, builder: Builder) -> Result<Expr> {
         }
         Expr::Cast(cast) => builder.written_cast(*cast.expr, cast.field.data_type()),
         Expr::TryCast(cast) => builder.lenient().written_cast(*cast.expr, cast.field.data_type()),
+        Expr::Between(it) => {
+            let is_between = builder.expand("a >= b AND a <= c", &[*it.expr, *it.low, *it.high], &[])?;
+            Ok(if it.negated { !is_between } else { is_between })
+        }
         Expr::Case(case) => {
-            let condition = |when: Expr| match &case.expr {
-                Some(value) => builder.binary(&BinaryOperator::Eq, *value.clone(), when),
-                None => Ok(when),
+            let otherwise = case.else_expr.map_or(lit(ScalarValue::Null), |it| *it);
+            let Some(value) = case.expr else {
+                let branches = case.when_then_expr.into_iter().map(|(when, then)| (*when, *then));
+                return builder.case(branches.collect(), otherwise);
             };
-            let branches = case.when_then_expr.into_iter().map(|(when, then)| Ok((condition(*when)?, *then)));
-            builder.case(branches.collect::<Result<_>>()?, case.else_expr.map_or(lit(ScalarValue::Null), |it| *it))
+            let mut operands = vec![*value, otherwise];
+            operands.extend(case.when_then_expr.into_iter().flat_map(|(when, then)| [*when, *then]));
+            builder.sharing(&operands, |operands| {
+                let branch = |[when, then]: &[Expr; 2]| {
+                    Ok((builder.binary(&BinaryOperator::Eq, operands[0].clone(), when.clone())?, then.clone()))
+                };
+                let branches = operands[2..].as_chunks().0.iter().map(branch).collect::<Result<_>>()?;
+                builder.case(branches, operands[1].clone())
+            })
         }
         Expr::InList(InList { expr, mut list, negated }) => {
             list.push(*expr);

@@ -69,11 +69,7 @@ pub fn arrow_type(sql: &Sql, zone: &Arc<str>) -> Result<DataType> {
             | ArrayElemTypeDef::Parenthesis(item)
             | ArrayElemTypeDef::SquareBracket(item, _),
         ) => DataType::new_list(arrow_type(item, zone)?, true),
-        Sql::Map(key, value) => {
-            let key = Field::new("key", arrow_type(key, zone)?, false);
-            let value = Field::new("value", arrow_type(value, zone)?, true);
-            Field::new_map("", "entries", key, value, false, true).data_type().clone()
-        }
+        Sql::Map(key, value) => map_type(arrow_type(key, zone)?, arrow_type(value, zone)?),
         Sql::Struct(fields, _) => {
             let fields = fields.iter().map(|field| {
                 let name =
@@ -113,4 +109,10 @@ pub fn parse_schema(text: &str, zone: &Arc<str>) -> Result<DataType> {
         arrow_type(&sql, zone)
     };
     parse(text).or_else(|_| parse(&format!("STRUCT<{text}>")))
+}
+
+pub fn map_type(key: DataType, value: DataType) -> DataType {
+    let key = Field::new("key", key, false);
+    let value = Field::new("value", value, true);
+    Field::new_map("", "entries", key, value, false, true).data_type().clone()
 }

@@ -14,6 +14,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
     Volatility,
 };
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use crate::sql::{balanced, is_kernel};
 
@@ -47,6 +48,24 @@ fn balance_conditions(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         }
         Ok(Transformed::yes(balanced(split_conjunction_owned(condition), Expr::and).unwrap_or_default()))
     })
+}
+
+/// Comes before the search for common expressions, which compares conditions by a recursion as deep as they are.
+#[derive(Debug)]
+pub struct BalanceConditions;
+
+impl OptimizerRule for BalanceConditions {
+    fn name(&self) -> &str {
+        "balance_conditions"
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        Some(ApplyOrder::BottomUp)
+    }
+
+    fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
+        balance_conditions(plan)
+    }
 }
 
 fn fold_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {

@@ -8,10 +8,10 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
-use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
+use datafusion::logical_expr::{Expr, Filter, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use crate::sql::is_random;
@@ -41,9 +41,13 @@ impl OptimizerRule for BoundedPushDown {
             below = &filter.input;
         }
         let must_stay = |condition: &&Expr| match below {
-            LogicalPlan::Projection(projection) => would_outgrow(condition, projection),
-            LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => true,
-            LogicalPlan::Aggregate(_) | LogicalPlan::Distinct(_) | LogicalPlan::Window(_) | LogicalPlan::Unnest(_) => {
+            LogicalPlan::Projection(projection) => would_outgrow(condition, &projection.schema, &projection.expr),
+            LogicalPlan::Aggregate(aggregate) => {
+                aggregate.group_expr.is_empty()
+                    || is_random(condition).unwrap_or(true)
+                    || would_outgrow(condition, &aggregate.schema, &aggregate.group_expr)
+            }
+            LogicalPlan::Distinct(_) | LogicalPlan::Join(_) | LogicalPlan::Window(_) | LogicalPlan::Unnest(_) => {
                 is_random(condition).unwrap_or(true)
             }
             _ => false,
@@ -62,10 +66,11 @@ impl OptimizerRule for BoundedPushDown {
     }
 }
 
-fn would_outgrow(condition: &Expr, projection: &Projection) -> bool {
+/// `definitions` compute the first columns of `schema`.
+fn would_outgrow(condition: &Expr, schema: &DFSchema, definitions: &[Expr]) -> bool {
     let definition_size = |column: &Expr| {
-        let place = column.try_as_col().and_then(|column| projection.schema.maybe_index_of_column(column));
-        place.map_or(1, |place| size(&projection.expr[place], &|_| 1))
+        let place = column.try_as_col().and_then(|column| schema.maybe_index_of_column(column));
+        place.and_then(|place| definitions.get(place)).map_or(1, |definition| size(definition, &|_| 1))
     };
     size(condition, &definition_size) > size(condition, &|_| 1).max(MAX_GROWN_SIZE)
 }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | A physical filter is moved below a join by its columns' names, which both sides may have | [`physical_rules`] |
 //! | Moving a struct's field towards its table confuses the names of views and subqueries | [`logical_rules`] |
-//! | A filter is moved below a projection however much it grows, or below an aggregate whatever it reads | [`filter_growth`] |
+//! | A filter is moved down however much it grows, and even if it is random | [`filter_growth`] |
 //! | A long chain of calls costs the cube of its length, and one of `AND` is as deep as it is long | [`chains`] |
 //! | Many correlated subqueries become the wrong join | [`is_simple_subquery`] |
 //! | As a join, a subquery for one value may have any number of rows | [`require_one_row`] |
@@ -52,6 +52,8 @@ pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     for place in (0..rules.len()).rev() {
         if uniqueness::RELYING_RULES.contains(&rules[place].name()) {
             rules.insert(place, Arc::new(uniqueness::ForgetUniqueness));
+        } else if rules[place].name() == "common_sub_expression_eliminate" {
+            rules.insert(place, Arc::new(chains::BalanceConditions));
         }
     }
     rules.into_iter().flat_map(null_safe_keys::around).collect()

@@ -18,7 +18,7 @@ pub fn compute_partition_keys(plan: LogicalPlan) -> Result<LogicalPlan> {
             let mut call = written.clone().unalias();
             if let Expr::WindowFunction(function) = &mut call {
                 for key in &mut function.params.partition_by {
-                    if !matches!(key, Expr::Column(_) | Expr::Literal(..)) {
+                    if !matches!(key.clone().unalias_nested().data, Expr::Column(_) | Expr::Literal(..)) {
                         *key = column_for(std::mem::take(key), &mut keys);
                     }
                 }

@@ -21,6 +21,9 @@ use crate::sql::planner::TableName;
 use crate::sql::{analytics, window};
 use crate::{Error, Result};
 
+/// The size up to which the merged key of a join with `USING` is nested in that of the next join.
+const MAX_NESTED_KEY_SIZE: usize = 20;
+
 impl Binder<'_> {
     /// As in Spark, a comma is a cross join like any other: `a, b RIGHT JOIN c` joins both `a` and `b` to `c`.
     pub(super) fn tables(self, from: Vec<TableWithJoins>) -> Result<Rows> {
@@ -251,7 +254,18 @@ impl Binder<'_> {
             let expr = match kind {
                 JoinType::Right if types_differ => right_key.expr.clone(),
                 JoinType::Right | JoinType::Full => {
-                    builder.call("coalesce", vec![left_key.expr.clone(), right_key.expr.clone()])?
+                    // Each `coalesce` around another doubles it, so a long run of joins adds to one.
+                    let mut values = match &left_key.expr {
+                        Expr::ScalarFunction(call)
+                            if call.name() == "coalesce"
+                                && size::written_size(&left_key.expr)? > MAX_NESTED_KEY_SIZE =>
+                        {
+                            call.args.clone()
+                        }
+                        other => vec![other.clone()],
+                    };
+                    values.push(right_key.expr.clone());
+                    builder.call("coalesce", values)?
                 }
                 _ => left_key.expr.clone(),
             };

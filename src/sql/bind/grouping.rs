@@ -1,6 +1,6 @@
 //! `GROUP BY`, with its grouping sets, and the aggregate step.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -84,8 +84,14 @@ impl Grouping {
                 format!("GROUP BY can have at most {MAX_SETS} grouping sets, over at most {MAX_KEYS_OF_SETS} keys");
             return Err(Error::new(cause).at_word("group"));
         }
-        let exprs = |places: &Vec<usize>| places.iter().map(|&place| keys[place].clone()).collect::<Vec<_>>();
-        let are_single = |parts: &[Vec<usize>]| parts.iter().all(|part| part.len() == 1);
+        let exprs = |places: &Vec<usize>| {
+            let mut seen = HashSet::new();
+            places.iter().filter(|&&place| seen.insert(place)).map(|&place| keys[place].clone()).collect::<Vec<_>>()
+        };
+        // DataFusion's own `ROLLUP` and `CUBE` take only single keys, and each of them once.
+        let are_single = |parts: &[Vec<usize>]| {
+            parts.iter().all(|part| part.len() == 1) && exprs(&parts.concat()).len() == parts.len()
+        };
         let sets =
             |sets: Vec<Vec<usize>>| Expr::GroupingSet(GroupingSet::GroupingSets(sets.iter().map(exprs).collect()));
         let plan = |item: &Item| match item {
@@ -127,7 +133,8 @@ impl Binder<'_> {
                 return Ok(grouping);
             }
         };
-        for expr in written {
+        // `()` adds no key. Alone, it asks for the total, even of no rows.
+        for expr in written.into_iter().filter(|expr| !matches!(expr, ast::Expr::Tuple(none) if none.is_empty())) {
             let item = self.grouping_item(expr, &mut grouping, names)?;
             grouping.items.push(item);
         }
@@ -169,7 +176,6 @@ impl Binder<'_> {
             ast::Expr::Rollup(parts) => Item::Rollup(lists(parts)?),
             ast::Expr::Cube(parts) => Item::Cube(lists(parts)?),
             ast::Expr::GroupingSets(sets) => Item::Sets(lists(sets)?),
-            ast::Expr::Tuple(none) if none.is_empty() => Item::Sets(vec![Vec::new()]),
             plain => Item::Key(key(plain)?),
         })
     }
@@ -236,7 +242,7 @@ fn not_grouped(name: &str) -> Error {
 
 /// Each aggregate in `exprs`, once.
 fn aggregates_in(exprs: &[&mut Expr]) -> Result<Vec<Expr>> {
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     let mut calls = Vec::new();
     for expr in exprs {
         expr.apply(|part| {

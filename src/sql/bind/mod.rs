@@ -26,6 +26,8 @@ use self::names::Names;
 pub use self::names::is_random;
 pub use self::scope::Rows;
 use self::scope::{Scope, lower};
+pub use self::size::written_size;
+pub use self::subquery::is_subquery;
 use super::function::Builder;
 use super::planner::Planner;
 use crate::types::sql_name;

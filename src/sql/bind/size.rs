@@ -23,9 +23,22 @@ const MAX_OPERATION_DEPTH: usize = 4 * MAX_DEPTH;
 /// The most conditions, joined by `AND`, that a row may pass through. The optimiser may make one chain of them all.
 const MAX_CONDITIONS: usize = 3000;
 
+/// DataFusion visits a subquery twice for each visit of the query around it. This is the most visits of operations in
+/// subqueries, where a step counts as so many operations.
+const MAX_SUBQUERY_VISITS: usize = 2 * MAX_PLAN_SIZE;
+const OPERATIONS_PER_STEP: usize = 10;
+
+/// The most parts in the type of one column, such as the fields of its structs.
+const MAX_TYPE_SIZE: usize = 50_000;
+
 pub fn expression_too_large() -> Error {
     Error::new(format!("written out, an expression has more than {MAX_EXPRESSION_SIZE} operations"))
         .with_help("compute a part of it in a subquery")
+}
+
+/// The operations and names in `expr`, as the optimiser will write it out.
+pub fn written_size(expr: &Expr) -> Result<usize> {
+    Ok(extent(expr)?.size)
 }
 
 pub fn check_expression(expr: &Expr) -> Result<()> {
@@ -80,6 +93,7 @@ fn extent(expr: &Expr) -> datafusion::common::Result<Extent> {
 struct Totals {
     steps: usize,
     size: usize,
+    subquery_visits: usize,
 }
 
 /// What lies between a step and the top of the plan.
@@ -88,11 +102,13 @@ struct Depth {
     steps: usize,
     operations: usize,
     conditions: usize,
+    subqueries: u32,
 }
 
 impl Totals {
     fn add(&mut self, plan: &LogicalPlan, mut depth: Depth) -> Result<()> {
         let mut deepest = 0;
+        let size_before = self.size;
         if !matches!(plan, LogicalPlan::Values(_)) {
             plan.apply_expressions(|expr| {
                 let extent = extent(expr)?;
@@ -111,6 +127,13 @@ impl Totals {
                 format!("with each view and WITH written out where it is read, the query has more than {limits}");
             return Err(Error::new(cause).with_help("keep a part of it in a table, with CREATE TABLE … AS"));
         }
+        if depth.subqueries > 0 {
+            self.subquery_visits += (OPERATIONS_PER_STEP + self.size - size_before) << depth.subqueries;
+        }
+        if self.subquery_visits > MAX_SUBQUERY_VISITS {
+            let help = "write some of them as joins, or keep their rows in a table";
+            return Err(Error::new("the subqueries in expressions are nested too deeply").with_help(help));
+        }
         if depth.conditions > MAX_CONDITIONS {
             let cause = format!("a row would have to meet more than {MAX_CONDITIONS} conditions");
             return Err(Error::new(cause).with_help("write NOT IN (…), or join a table of the values"));
@@ -125,22 +148,33 @@ impl Totals {
         if depth.steps > MAX_DEPTH || depth.operations > MAX_OPERATION_DEPTH {
             return Err(too_deep());
         }
-        if deepest > 0 && plan.schema().fields().iter().any(|field| type_depth(field.data_type()) > MAX_TYPE_DEPTH) {
-            return Err(crate::sql::nesting::type_too_deep());
+        if deepest > 0 {
+            for field in plan.schema().fields() {
+                check_type(field.data_type(), 0, &mut 0)?;
+            }
         }
         plan.apply_subqueries(|subquery| {
-            self.add(subquery, depth)?;
+            self.add(subquery, Depth { subqueries: depth.subqueries + 1, ..depth })?;
             Ok(TreeNodeRecursion::Continue)
         })?;
         plan.inputs().into_iter().try_for_each(|input| self.add(input, depth))
     }
 }
 
-fn type_depth(data_type: &DataType) -> usize {
+/// Checks a type that stands inside `depth` others, and adds its parts to `size`.
+fn check_type(data_type: &DataType, depth: usize, size: &mut usize) -> Result<()> {
+    *size += 1;
+    if depth > MAX_TYPE_DEPTH {
+        return Err(crate::sql::nesting::type_too_deep());
+    }
+    if *size > MAX_TYPE_SIZE {
+        let cause = format!("written out, the type of a column has more than {MAX_TYPE_SIZE} fields");
+        return Err(Error::new(cause).with_help("put fewer structs into one another"));
+    }
     match data_type {
-        DataType::List(item) => 1 + type_depth(item.data_type()),
-        DataType::Map(entries, _) => type_depth(entries.data_type()),
-        DataType::Struct(fields) => 1 + fields.iter().map(|field| type_depth(field.data_type())).max().unwrap_or(0),
-        _ => 0,
+        DataType::List(item) => check_type(item.data_type(), depth + 1, size),
+        DataType::Map(entries, _) => check_type(entries.data_type(), depth, size),
+        DataType::Struct(fields) => fields.iter().try_for_each(|field| check_type(field.data_type(), depth + 1, size)),
+        _ => Ok(()),
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, Fields};
 
+use crate::sql::types::map_type;
 use crate::types::{sql_name, timestamp};
 use crate::{Error, Result};
 
@@ -67,6 +68,16 @@ fn meet(a: &DataType, b: &DataType, zone: &Arc<str>) -> Option<DataType> {
             Struct(a.iter().zip(b).map(field).collect::<Option<Fields>>()?)
         }
         (Map(..), Map(..)) if sql_name(a) == sql_name(b) => a.clone(),
+        (Map(a, _), Map(b, _)) => {
+            let (Struct(a), Struct(b)) = (a.data_type(), b.data_type()) else { return None };
+            let key = meet(a[0].data_type(), b[0].data_type(), zone)?;
+            // A cast could make two keys the same.
+            let keeps = |own: &DataType| sql_name(own) == sql_name(&key) || (own.is_integer() && key.is_integer());
+            if !keeps(a[0].data_type()) || !keeps(b[0].data_type()) {
+                return None;
+            }
+            map_type(key, meet(a[1].data_type(), b[1].data_type(), zone)?)
+        }
         _ => return None,
     })
 }

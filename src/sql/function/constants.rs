@@ -8,12 +8,15 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::expr::ScalarFunction;
+use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, ExprSchemable, Operator, lit};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_expr::PhysicalExprRef;
 
 use super::date_pattern::DatePattern;
 use super::java_regex::JavaRegex;
 use super::kernel::arithmetic::by_zero;
-use super::safeguard::{may_fail, safeguard_expression};
+use super::safeguard::{may_fail, safeguard_constants, safeguard_expression};
 use crate::{Error, Result};
 
 /// Functions that are tried on a sample row, and the arguments that must be constant for a failure to say anything.
@@ -114,13 +117,20 @@ struct Checker<'a> {
 impl Checker<'_> {
     /// The value of a constant. `None` if it can be evaluated only as part of a plan.
     fn evaluate(&self, constant: &Expr) -> Result<Option<ScalarValue>> {
-        let no_columns = DFSchema::empty();
-        let coerced =
-            self.state.create_physical_expr(safeguard_expression(constant.clone(), &no_columns)?, &no_columns);
-        let Ok(physical) = coerced else { return Ok(None) };
+        let Ok(physical) = self.compile(constant) else { return Ok(None) };
         let options = RecordBatchOptions::new().with_row_count(Some(1));
         let row = RecordBatch::try_new_with_options(Schema::empty().into(), Vec::new(), &options)?;
         Ok(Some(ScalarValue::try_from_array(&physical.evaluate(&row)?.into_array(1)?, 0)?))
+    }
+
+    /// Some functions, such as `coalesce`, can be evaluated only once the simplifier has rewritten them.
+    fn compile(&self, constant: &Expr) -> datafusion::common::Result<PhysicalExprRef> {
+        let no_columns = DFSchema::empty();
+        let context = SimplifyContext::builder().with_config_options(self.state.config_options().clone());
+        let simplifier = ExprSimplifier::new(context.build());
+        let coerced = safeguard_constants(simplifier.coerce(constant.clone(), &no_columns)?, &no_columns)?;
+        let simplified = safeguard_expression(simplifier.simplify(coerced)?, &no_columns)?;
+        self.state.create_physical_expr(simplified, &no_columns)
     }
 
     /// An argument's value, if it is a constant other than NULL.

@@ -24,6 +24,7 @@ mod pattern;
 mod portable;
 mod rules;
 mod safeguard;
+mod sharing;
 mod signature;
 mod sliding;
 mod template;

@@ -12,6 +12,7 @@ use super::kernel::zone::has_clock_changes;
 use super::kernel::{self, Kernel};
 use super::safeguard::Safeguard;
 use super::template::faulty;
+use super::time_operator::holds_span;
 use crate::sql::types::parse_schema;
 use crate::types::{UTC, sql_name, timestamp};
 use crate::{Error, Result};
@@ -148,6 +149,10 @@ impl Builder<'_> {
             ("percentile", [value, share, discrete]) => self.percentile(value, share, is_true(discrete))?,
             ("quotient", [dividend, divisor]) => dividend.clone() / divisor.clone(),
             ("rank", [rank]) => cast(rank.clone(), DataType::Int32),
+            ("replace", [_, old, _]) if text_constant(old).is_ok_and(|it| !it.is_empty()) => {
+                expand("df.replace(a, b, c)")?
+            }
+            ("replace", _) => expand("if(b = '', nvl2(c, a, NULL), df.replace(a, b, c))")?,
             ("round", [value, scale, mode]) => self.round(value, int_constant(scale)?, mode)?,
             ("row", _) => self.expand("df.struct(rest)", &[], arguments)?,
             ("sequence", _) => self.sequence(arguments)?,
@@ -175,7 +180,11 @@ impl Builder<'_> {
                 self.truncate(&text_constant(unit)?, &self.cast(date.clone(), &timestamp(self.zone))?, 4)?,
                 &DataType::Date32,
             )?,
-            ("typeof", [value]) => lit(sql_name(&self.type_of(value)?).to_lowercase().replace(' ', "")),
+            ("typeof", [value]) => match self.type_of(value)? {
+                // Spark names an interval by its units, which weir does not keep.
+                span if holds_span(&span) => return Err(Error::new("it takes no interval")),
+                other => lit(sql_name(&other).to_lowercase().replace(' ', "")),
+            },
             ("unix_date", [date]) => {
                 self.apply("unix_date", DataType::Int32, kernel::convert::relabel, vec![date.clone()])
             }

@@ -46,7 +46,11 @@ impl Builder<'_> {
                 word.keyword = Keyword::NoKeyword;
             }
         }
-        self.build(&dialect::parser(tokens).parse_expr()?, named, rest)
+        let meaning = dialect::parser(tokens).parse_expr()?;
+        self.sharing(&[named, rest].concat(), |arguments| {
+            let (named, rest) = arguments.split_at(named.len());
+            self.build(&meaning, named, rest)
+        })
     }
 
     fn build(&self, node: &ast::Expr, named: &[Expr], rest: &[Expr]) -> Result<Expr> {

@@ -118,7 +118,7 @@ pub fn is_wall_clock(types: &[DataType]) -> bool {
         && !types.iter().any(|it| matches!(it, DataType::Timestamp(_, Some(_))))
 }
 
-fn holds_span(data_type: &DataType) -> bool {
+pub fn holds_span(data_type: &DataType) -> bool {
     match data_type {
         DataType::List(item) | DataType::Map(item, _) => holds_span(item.data_type()),
         DataType::Struct(fields) => fields.iter().any(|field| holds_span(field.data_type())),

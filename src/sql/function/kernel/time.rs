@@ -1,6 +1,6 @@
 //! Functions of dates and times.
 
-use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Timelike, Weekday};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Weekday};
 use datafusion::arrow::array::{Array, ArrayRef, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::IntervalMonthDayNano;
@@ -75,11 +75,17 @@ pub const KERNELS: &[Entry] = &[
     ("months_between", Returns::Double, |args| {
         let [later, earlier] = [0, 1].map(|at| args.native::<i64>(at));
         args.map(|row| {
+            // Spark counts the time that has passed since midnight, even if the clocks have changed.
+            let seconds = |instant: i64| {
+                let date = local(instant, &args.zone)?.date();
+                let since_midnight = (instant - local_to_utc(date.into(), &args.zone)) / SECOND;
+                Ok::<_, Error>(i64::from(date.day()) * 86_400 + since_midnight)
+            };
+            let difference = seconds(later(row))? - seconds(earlier(row))?;
             let [later, earlier] = [local(later(row), &args.zone)?, local(earlier(row), &args.zone)?];
             let is_last = |time: NaiveDateTime| time.day() == u32::from(time.num_days_in_month());
-            let seconds = |time: NaiveDateTime| f64::from(time.day() * 86_400 + time.num_seconds_from_midnight());
             let is_whole = later.day() == earlier.day() || (is_last(later) && is_last(earlier));
-            let part = if is_whole { 0.0 } else { (seconds(later) - seconds(earlier)) / (31.0 * 86_400.0) };
+            let part = if is_whole { 0.0 } else { difference as f64 / (31.0 * 86_400.0) };
             Ok(Some((month_number(later) - month_number(earlier)) as f64 + part))
         })
     }),
