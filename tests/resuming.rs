@@ -178,3 +178,14 @@ fn a_run_that_is_refused_overwrites_no_table() {
     folder.job(&edited, &["--drain", "--state", "state"]).fails_with(&["has changed since its checkpoint"]);
     assert_eq!(folder.job(&format!("{other} SELECT * FROM p"), &[]).exits(0).rows(), ["old"]);
 }
+
+/// `tests/stored/format-1-conditions` was left by the first release, which had the join's conditions in another order.
+#[test]
+fn a_join_on_days_in_a_zone_with_clock_changes_goes_on_from_format_1() {
+    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1-conditions"));
+    for (row, pairs) in [("2025-05-01 09:00:00,2\n", &["2,1"][..]), ("2025-05-01 10:00:00,3\n", &["3,1", "3,2"])] {
+        let mut command = folder.write("more", row).command(&["run", "job.sql", "--state", "state"]);
+        command.stdin(fs::File::open(folder.path("more")).unwrap());
+        assert_eq!(Process::start(command).exits(0).rows(), pairs);
+    }
+}

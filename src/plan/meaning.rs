@@ -30,6 +30,17 @@ pub fn step_meaning(plan: &LogicalPlan) -> Result<String> {
     Ok(lines.pop().unwrap_or_default())
 }
 
+/// `plan` with its conditions as the first release bound them. It is good only for working out a [`meaning`].
+pub fn with_conditions_as_written(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let rewritten = plan.transform_up_with_subqueries(|step| match step {
+        LogicalPlan::Filter(_) | LogicalPlan::Join(_) => {
+            step.map_expressions(|condition| condition.transform_up(|part| Ok(Transformed::yes(as_written(part)))))
+        }
+        _ => Ok(Transformed::no(step)),
+    });
+    Ok(rewritten?.data)
+}
+
 /// One line for each condition on the groups of a changing result, in the plan as it was `written`.
 ///
 /// The optimiser moves a condition on keys down to the stream, where an edit of it would leave groups half counted.

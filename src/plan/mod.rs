@@ -25,7 +25,7 @@ pub use compile::{Settings, compile, reads_a_stream, streams};
 use datafusion::arrow::compute::SortOptions;
 use datafusion::logical_expr::LogicalPlan;
 pub use expression::nullable;
-pub use meaning::{conditions_on_groups, joins_below_aggregates, meaning};
+pub use meaning::{conditions_on_groups, joins_below_aggregates, meaning, with_conditions_as_written};
 pub use ordering::check_ordering;
 pub use outline::{Outline, StepFigures};
 pub use prepare::{keep_sorts_under_aggregates, mark_event_times, relations};

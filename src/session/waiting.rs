@@ -97,11 +97,11 @@ impl Waiting {
 
     /// The query to run after the `stored` statements of a checkpoint, and its rows unless they go to a table.
     pub fn query(&self, is_durable: bool, stored: &[StatementRecord]) -> Result<(Query, Option<Rows>)> {
-        let mut current = self.query_as(is_durable, false);
+        let mut current = self.query_as(is_durable, false, stored);
         if stored.is_empty() || current.as_mut().is_ok_and(|(query, _)| query.can_resume(stored)) {
             return current;
         }
-        let Ok((mut query, rows)) = self.query_as(is_durable, true) else { return current };
+        let Ok((mut query, rows)) = self.query_as(is_durable, true, stored) else { return current };
         if !query.can_resume(stored) {
             return current;
         }
@@ -112,7 +112,41 @@ impl Waiting {
         Ok((query, rows))
     }
 
-    fn query_as(&self, is_durable: bool, as_first_release: bool) -> Result<(Query, Option<Rows>)> {
+    /// Spells the lines of `meaning` as the `stored` statements do, where only the order of their conditions differs.
+    ///
+    /// The optimiser puts conditions with calls last. Some that were operators in the first release are calls now.
+    fn spell_as_stored(&self, meaning: &mut [String], is_changing: bool, stored: &[StatementRecord]) {
+        let is_stored = |line: &String| stored.iter().any(|it| it.meaning.contains(&crc32fast::hash(line.as_bytes())));
+        if stored.is_empty() || meaning.iter().all(is_stored) {
+            return;
+        }
+        let former_meaning = |shares_panes: bool| {
+            let plan = plan::with_conditions_as_written(self.plan.clone())?;
+            let plan = expand_windows(plan, Running { is_streaming: true, shares_panes })?;
+            plan::meaning(&state::optimize_streaming(plan, &self.state)?, is_changing)
+        };
+        let former_lines = [true, false].into_iter().flat_map(|panes| former_meaning(panes).unwrap_or_default());
+        let former_lines: Vec<String> = former_lines.filter(is_stored).collect();
+        let letters = |line: &str| {
+            let mut letters = line.as_bytes().to_vec();
+            letters.sort_unstable();
+            letters
+        };
+        for line in meaning {
+            if !is_stored(&*line)
+                && let Some(former) = former_lines.iter().find(|former| letters(former) == letters(line))
+            {
+                line.clone_from(former);
+            }
+        }
+    }
+
+    fn query_as(
+        &self,
+        is_durable: bool,
+        as_first_release: bool,
+        stored: &[StatementRecord],
+    ) -> Result<(Query, Option<Rows>)> {
         let (mut pipeline, plan) = self.pipeline_as(is_durable, as_first_release)?;
         if is_durable && pipeline.is_changing {
             pipeline.state_settings.extend(plan::conditions_on_groups(&self.plan)?);
@@ -125,7 +159,8 @@ impl Waiting {
             self.write.is_none().then(|| Outlet::new(plan.schema().as_arrow(), &self.names, kind)).unzip();
         rows.iter_mut().for_each(|rows| rows.order = pipeline.order.clone());
         let zone = self.state.config_options().execution.time_zone.as_deref().unwrap_or(crate::types::UTC).to_owned();
-        let meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
+        let mut meaning = if is_durable { plan::meaning(&plan, pipeline.is_changing)? } else { Vec::new() };
+        self.spell_as_stored(&mut meaning, pipeline.is_changing, stored);
         let keys = self
             .plan
             .schema()
