@@ -18,8 +18,8 @@
 //!
 //! Notices and warnings are `tracing` events, and counters go to the `metrics` recorder.
 
-// Some of the engine is there for the cluster alone. A build with that feature still finds all dead code.
-#![cfg_attr(not(all(feature = "cluster", feature = "kafka")), allow(dead_code))]
+// Some of the engine serves only an optional feature. A build with all of them still finds all dead code.
+#![cfg_attr(not(all(feature = "cluster", feature = "kafka", feature = "server")), allow(dead_code, unused_imports))]
 
 mod analytics;
 mod batch;
@@ -38,11 +38,11 @@ mod open_files;
 mod options;
 mod planner;
 mod results;
+#[cfg(feature = "server")]
 mod server;
 mod session;
 mod sql;
 mod stream;
-mod workarounds;
 
 #[cfg(feature = "cluster")]
 pub use cluster::{run_executor, run_scheduler};
@@ -58,6 +58,7 @@ pub use open_files::raise_open_file_limit;
 pub use options::{Mode, Options};
 pub use results::{ResultKind, Rows, Run, Update};
 pub use secret::hide_secrets;
+#[cfg(feature = "server")]
 pub use server::{Dashboard, Logins, Server};
 pub use session::Session;
 pub use sql::Script;

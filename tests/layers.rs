@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// The modules of `src/`, lowest first.
-const LAYERS: [&str; 20] = [
+const LAYERS: [&str; 21] = [
+    "analytics",
     "open_files",
     "results",
     "sql",

@@ -14,6 +14,7 @@ mod feeds;
 mod inputs;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod layers;
 mod neighbours;
 mod objects;
 mod parquet;

@@ -52,35 +52,35 @@ pub struct Text {
 }
 
 /// What to play, and how.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[group(skip)]
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "cli", derive(clap::Args), group(skip))]
 pub struct Replay {
     /// CSV, TSV, JSON or Parquet files, played one after another
-    #[arg(required = true, value_name = "FILE")]
+    #[cfg_attr(feature = "cli", arg(required = true, value_name = "FILE"))]
     pub files: Vec<PathBuf>,
     /// Rows a second, or `max` [default: 2]
-    #[arg(long, value_name = "N|max", conflicts_with = "speed")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N|max", conflicts_with = "speed"))]
     pub rate: Option<Rate>,
     /// Follow the rows' own timestamps, this many times as fast
-    #[arg(long, value_name = "X", value_parser = positive, requires = "time_column")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "X", value_parser = positive, requires = "time_column"))]
     pub speed: Option<f64>,
     /// The column of timestamps: its position from 0, or its name in the header or JSON
-    #[arg(long, value_name = "N|NAME")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N|NAME"))]
     pub time_column: Option<String>,
     /// Move each row's timestamp to the moment that it is due
-    #[arg(long, requires = "time_column")]
+    #[cfg_attr(feature = "cli", arg(long, requires = "time_column"))]
     pub restamp: bool,
     /// Start again at the end; with a time column, each lap's times follow on
-    #[arg(long = "loop")]
+    #[cfg_attr(feature = "cli", arg(long = "loop"))]
     pub repeat: bool,
     /// Stop after this many rows
-    #[arg(long, value_name = "N")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N"))]
     pub limit: Option<u64>,
     /// Each file starts with a header; send one per connection, and match the files' columns by name
-    #[arg(long)]
+    #[cfg_attr(feature = "cli", arg(long))]
     pub header: bool,
     /// Makes text of a file that may be none. Without it, files are played as they are stored.
-    #[arg(skip)]
+    #[cfg_attr(feature = "cli", arg(skip))]
     pub open: Option<fn(&Path) -> io::Result<Text>>,
 }
 

@@ -16,8 +16,8 @@ use super::{RemoteExecutor, RemoteQuery};
 use crate::catalog::Relation;
 use crate::context::RuntimeContext;
 use crate::planner::{keep_sorts_under_aggregates, relations};
+use crate::sql::workarounds::{Barrier, compute_partition_keys, lower_barriers, with_chains_folded};
 use crate::sql::{limit_frames, safeguard_plan};
-use crate::workarounds::{Barrier, compute_partition_keys, lower_barriers, with_chains_folded};
 use crate::{Error, Result};
 
 /// A bounded query that is ready to run. It reads every table and stream in it to its end.

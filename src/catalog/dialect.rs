@@ -5,12 +5,8 @@
 
 use crate::formats::{INFERS_TYPES, JSON_KEY};
 use crate::sql::Written;
+use crate::sql::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY};
 use crate::{Error, Result};
-
-/// What starts the name of an option that was written as a property of a SerDe or of a table, or in Spark's OPTIONS.
-pub const SERDE_PROPERTY: &str = "serde property:";
-pub const TABLE_PROPERTY: &str = "table property:";
-pub const SPARK_OPTION: &str = "spark option:";
 
 /// What weir does with a property.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ mod warehouse;
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-pub use dialect::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY, in_own_dialect};
+pub use dialect::in_own_dialect;
 pub use options::{OnBadRow, ParseContext, TableOptions};
 pub use password::Verifier;
 pub use relation::Relation;

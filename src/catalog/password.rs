@@ -1,9 +1,10 @@
 //! Passwords as SCRAM-SHA-256 keeps them (RFC 5802): enough to check one, and too little to log in with.
 
+use std::num::NonZeroU32;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
-use pgwire::api::auth::sasl::scram::gen_salted_password;
-use ring::{digest, hmac};
+use ring::{digest, hmac, pbkdf2};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -28,6 +29,15 @@ fn hash(bytes: &[u8]) -> String {
     BASE64.encode(digest::digest(&digest::SHA256, bytes))
 }
 
+fn salted_password(password: &str, salt: &[u8], iterations: usize) -> [u8; digest::SHA256_OUTPUT_LEN] {
+    // As in PostgreSQL, a password that cannot be normalised is used as it is.
+    let normalised = stringprep::saslprep(password).unwrap_or(password.into());
+    let iterations = NonZeroU32::new(iterations as u32).unwrap_or(NonZeroU32::MIN);
+    let mut salted = [0; digest::SHA256_OUTPUT_LEN];
+    pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations, salt, normalised.as_bytes(), &mut salted);
+    salted
+}
+
 impl Verifier {
     /// The verifier for a password. What psql's `\password` sends is one already, and is taken as it is.
     pub fn new(password: &str) -> Result<Self> {
@@ -41,7 +51,7 @@ impl Verifier {
     }
 
     fn salted(password: &str, salt: &[u8], iterations: usize) -> Self {
-        let salted = gen_salted_password(password, salt, iterations);
+        let salted = salted_password(password, salt, iterations);
         let stored_key = hash(sign(&salted, b"Client Key").as_ref());
         let server_key = sign(&salted, b"Server Key");
         Self { iterations, salt: BASE64.encode(salt), stored_key, server_key: BASE64.encode(server_key) }

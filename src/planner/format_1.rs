@@ -17,9 +17,9 @@ use super::plan::StreamingPlan;
 use super::prepare::{optimize_streaming, reads_a_stream, streams};
 use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
+use crate::sql::workarounds::Barrier;
 use crate::sql::{Grouped, WindowFunction, as_written};
 use crate::types::sql_name;
-use crate::workarounds::Barrier;
 
 /// Where today's plans have a [`Barrier`], those of 0.1.0 had a limit of this many rows.
 const BARRIER_LIMIT: usize = i64::MAX as usize / 2;

@@ -10,9 +10,9 @@ use datafusion::optimizer::OptimizerContext;
 
 use crate::Result;
 use crate::catalog::Relation;
+use crate::sql::workarounds::{self, with_chains_folded};
 use crate::sql::{Windowing, safeguard_plan};
 use crate::types::UTC;
-use crate::workarounds::{self, with_chains_folded};
 
 /// The aggregates whose result depends on the order of their rows.
 const ORDER_SENSITIVE_AGGREGATES: [&str; 3] = ["array_agg", "first_value", "last_value"];

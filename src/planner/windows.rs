@@ -19,8 +19,8 @@ use datafusion::logical_expr::{
 use super::expression::all_columns;
 use super::prepare::reads_a_stream;
 use crate::operators::{Edge, Window};
+use crate::sql::workarounds::Barrier;
 use crate::sql::{EDGE_COLUMNS, Grouped, WindowFunction, WindowKind, Windowing};
-use crate::workarounds::Barrier;
 use crate::{Error, Result};
 
 // The names of the columns that lowering adds for its own use.

@@ -55,7 +55,7 @@ impl Resolver<'_> {
                 view if view.create.kind == ObjectKind::View => {
                     let (plan, spellings) = self.view(&view).map_err(|error| view.origin.locate(error))?;
                     // Moved under the view's own conditions, one of a role's that fails would tell of hidden rows.
-                    let plan = if self.is_restricted() { crate::workarounds::Barrier::over(plan) } else { plan };
+                    let plan = if self.is_restricted() { crate::sql::workarounds::Barrier::over(plan) } else { plan };
                     return Ok(Resolved {
                         source: provider_as_source(Arc::new(ViewTable::new(plan, None))),
                         hidden: vec![],

@@ -10,9 +10,9 @@ use crate::Result;
 use crate::batch::BySize;
 use crate::batch::Pool;
 use crate::context::RuntimeContext;
+use crate::sql::workarounds;
 use crate::sql::{ResultBudget, SafeguardConstants};
 use crate::types::{UTC, parse_zone};
-use crate::workarounds;
 
 /// How much of the memory limit DataFusion's operators may reserve. The rest is for what it does not count: chunks in
 /// flight, and the batches between operators.

@@ -69,7 +69,7 @@ impl Generator {
             .project(kept.chain(lists))?
             .unnest_columns_with_options(names, options)?
             .build()?;
-        Ok(crate::workarounds::forget_uniqueness(plan)?)
+        Ok(crate::sql::workarounds::forget_uniqueness(plan)?)
     }
 }
 

@@ -6,8 +6,12 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::statement::{Insert, InsertRows, Statement, Target, Written};
 use super::words::{expect_any, option, parenthesised, take_any, take_words, text};
-use crate::catalog::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY};
 use crate::{Error, Result};
+
+/// What starts the name of an option that was written as a property of a SerDe or of a table, or in Spark's OPTIONS.
+pub const SERDE_PROPERTY: &str = "serde property:";
+pub const TABLE_PROPERTY: &str = "table property:";
+pub const SPARK_OPTION: &str = "spark option:";
 
 fn pair(name: &str, value: impl Into<String>) -> (String, String) {
     (name.to_owned(), value.into())

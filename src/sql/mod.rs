@@ -20,6 +20,7 @@ mod typed;
 mod types;
 mod window;
 mod words;
+pub mod workarounds;
 
 pub use bind::is_random;
 #[cfg(feature = "cluster")]
@@ -29,6 +30,7 @@ pub use function::{
     java_to_strftime, kernel_may_fail, limit_frames, may_fail, normalize_floats, safeguard_constants,
     safeguard_expression, safeguard_plan, time_operands,
 };
+pub use hive::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY};
 pub use nesting::{balanced, check_catalog_query};
 pub use planner::{Planner, Resolved, TableName, Tables};
 pub use script::{Mentions, Origin, Script};

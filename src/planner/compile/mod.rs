@@ -24,7 +24,7 @@ use super::prepare::{reads_a_stream, relations};
 use crate::catalog::{ColumnKind, Relation};
 use crate::operators::{Frontier, Lateness};
 use crate::sql::Emit;
-use crate::workarounds::Barrier;
+use crate::sql::workarounds::Barrier;
 use crate::{Error, Result};
 
 /// Compiles `logical`, which is what the optimiser made of `unoptimized`.

@@ -7,8 +7,8 @@ use super::term::{Term, sort_direction};
 use crate::Result;
 use crate::catalog::{ColumnKind, Relation};
 use crate::planner::compile::preserves_side;
+use crate::sql::workarounds::Barrier;
 use crate::types::sql_name;
-use crate::workarounds::Barrier;
 
 /// What the top node of `plan` computes, and of which rows.
 pub fn definition(plan: &LogicalPlan) -> Result<Term> {

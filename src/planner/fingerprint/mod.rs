@@ -20,8 +20,8 @@ use super::operator_spec::OperatorSpec;
 use super::plan::{NodeKind, PlanNode, StreamingPlan};
 use super::prepare::reads_a_stream;
 use crate::Result;
+use crate::sql::workarounds::Barrier;
 use crate::types::sql_name;
-use crate::workarounds::Barrier;
 
 /// How much of a definition a message quotes, in characters.
 const MAX_QUOTED_LENGTH: usize = 300;

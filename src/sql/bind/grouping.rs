@@ -16,7 +16,7 @@ use super::names::Names;
 use super::scope::columns_of;
 use super::select::position;
 use super::subquery::used_columns;
-use crate::workarounds::name_apart;
+use crate::sql::workarounds::name_apart;
 use crate::{Error, Result};
 
 /// The most grouping sets of one `GROUP BY`, which is Spark's limit too, and the most keys among them.

@@ -20,7 +20,7 @@ use super::names::{Names, Precedence};
 use super::scope::{Named, Reach, Rows, Scope, columns_of, lower, project};
 use super::subquery::is_subquery;
 use crate::sql::generator::{Generator, is_generator};
-use crate::workarounds::name_apart;
+use crate::sql::workarounds::name_apart;
 use crate::{Error, Result};
 
 /// A bound select list.

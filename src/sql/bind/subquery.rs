@@ -21,7 +21,7 @@ use super::Binder;
 use super::correlated::{Domain, outer_references};
 use super::names::from_outside;
 use super::scope::{columns_of, project};
-use crate::workarounds::{Use, is_simple_subquery};
+use crate::sql::workarounds::{Use, is_simple_subquery};
 use crate::{Error, Result};
 
 pub fn subquery_of(plan: LogicalPlan) -> Result<Subquery> {
