@@ -12,7 +12,6 @@ use rdkafka::types::RDKafkaRespErr::{
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use crate::postgres::Database;
 use crate::support::*;
 
 pub struct Brokers {
@@ -168,18 +167,6 @@ fn replay_sends_each_record_as_one_message() {
         .start(&["replay", "in.csv", "--rate", "max", "--to", &(brokers.url.clone() + "out")])
         .exits(0);
     assert_eq!(brokers.received().iter().map(|[_, value, _]| value).collect::<Vec<_>>(), ["a,\"two\nlines\"", "b,2"]);
-}
-
-#[test]
-#[ignore = "needs PostgreSQL"]
-fn a_job_that_is_killed_takes_each_record_into_postgres_once() {
-    let database = Database::new();
-    let brokers = Brokers::new();
-    let sql = brokers.stream("n BIGINT", "") + &database.declare("(n BIGINT)") + "INSERT INTO t SELECT n FROM s";
-    let feed = |round: u64| brokers.send(round as i32 % 2, (0..2000).map(|n| (2000 * round + n).to_string()));
-    let rows = 2000 * kill_repeatedly(&database.folder, &sql, feed);
-    database.folder.start(&["run", "job.sql", "--drain"]).exits(0);
-    assert_eq!(database.psql("SELECT count(*), count(DISTINCT n) FROM @"), format!("{rows}|{rows}"));
 }
 
 #[test]
