@@ -51,7 +51,7 @@ pub use connectors::file::replayed::open_for_replay;
 pub use connectors::kafka::client::Producer;
 pub use connectors::remote::missing_feature;
 pub use datafusion::arrow;
-pub use error::{Error, Place, Result};
+pub use error::{Error, ErrorKind, Place, Result};
 pub use formats::{TextFormat, TextWriter, cell_text};
 pub use observe::{Board, Latencies, Percentiles, Summary};
 pub use open_files::raise_open_file_limit;

@@ -17,7 +17,7 @@ use datafusion::physical_plan::{ExecutionPlan, collect};
 use parking_lot::Mutex;
 
 use super::explain_failure;
-use crate::operators::{Function, batch_of};
+use crate::operators::{BatchQuery, batch_of};
 use crate::planner::nullable;
 use crate::{Error, Result};
 
@@ -25,7 +25,7 @@ use crate::{Error, Result};
 const STACK_BYTES: usize = 8 << 20;
 
 /// The top node of `plan` as a function of the rows of its inputs. Its physical plan is made once, at the first call.
-pub fn rerun_function(plan: &LogicalPlan, state: &SessionState) -> Result<Function> {
+pub fn rerun_function(plan: &LogicalPlan, state: &SessionState) -> Result<BatchQuery> {
     let mut slots = Vec::new();
     let read_from_slot = |input: LogicalPlan| {
         let slot = Slot::new(input.schema());

@@ -23,7 +23,7 @@ use warehouse::{Contents, Schema, Warehouse};
 use crate::connectors::file::partition;
 use crate::secret::hide_secrets;
 use crate::sql::{Create, ObjectKind, Origin, Script, Statement, TableName};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub const DEFAULT_SCHEMA: &str = "default";
 
@@ -140,10 +140,14 @@ impl Catalog {
             Some(found) => Ok(found),
             None if self.temporary.contains_key(&name) => {
                 Err(Error::new(format!("unknown table `{schema}.{name}`: a temporary one is in no schema"))
+                    .with_kind(ErrorKind::UnknownTable)
                     .with_help("write its name alone")
                     .at_word(&name))
             }
-            None => Err(Error::unknown("table, stream or view", &name, self.names(&schema)?)),
+            None => {
+                Err(Error::unknown("table, stream or view", &name, self.names(&schema)?)
+                    .with_kind(ErrorKind::UnknownTable))
+            }
         }
     }
 

@@ -108,7 +108,7 @@ impl Table {
         }
         for name in partitions {
             let field = fields.iter().find(|field| field.name().to_lowercase() == *name);
-            let field = field.ok_or_else(|| Error::unknown("column", name, fields.iter().map(Field::name)))?;
+            let field = field.ok_or_else(|| Error::unknown_column(name, fields.iter().map(Field::name)))?;
             table.add(Column::new(field.name(), field.data_type().clone(), ColumnKind::Partition))?;
         }
         if !table.options.location.capabilities().is_unbounded && table.position("_file").is_none() {
@@ -213,7 +213,7 @@ impl Table {
     pub fn find(&self, name: &ast::Ident) -> Result<usize> {
         let name = name.value.to_lowercase();
         let names = self.columns.iter().map(|column| column.field.name());
-        self.position(&name).ok_or_else(|| Error::unknown("column", &name, names))
+        self.position(&name).ok_or_else(|| Error::unknown_column(&name, names))
     }
 
     /// The columns that a written row has: the stored ones, and then the partitions.

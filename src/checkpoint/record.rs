@@ -10,7 +10,7 @@ use crate::connectors::sink::{SinkId, SinkState};
 use crate::connectors::source::InputId;
 use crate::connectors::source::commit::Commit;
 use crate::ingest::InputState;
-use crate::operators::{ClockState, InputProgress};
+use crate::operators::{InputProgress, WatermarkState};
 
 pub struct Record {
     pub manifest: Manifest,
@@ -75,7 +75,7 @@ pub struct StreamRecord {
     pub next_input: u64,
     /// Whether the files that it had at first have all been seen.
     pub has_caught_up: bool,
-    pub clock: Option<ClockState>,
+    pub clock: Option<WatermarkState>,
     /// Outside a snapshot, only those that changed, and `None` for one that ended.
     pub inputs: BTreeMap<InputId, Option<InputRecord>>,
 }

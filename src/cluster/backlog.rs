@@ -26,21 +26,18 @@ use crate::checkpoint::StreamRecord;
 use crate::connectors::file::listing::is_replaceable_part;
 use crate::connectors::source::{Ending, FileEntry, InputId};
 use crate::context::RuntimeContext;
-use crate::operators::{ClockState, Step};
+use crate::operators::{Aggregation, Step, WatermarkState};
 use crate::stream::Branch;
 use crate::stream::backlog::{Backlog, BacklogReader};
 use crate::stream::feed::{Feed, Start};
 use crate::{Error, Result};
-
-/// Up to this many partial aggregates of a branch are left unmerged.
-const MAX_LOOSE_PARTIALS: usize = 16;
 
 /// What an executor is to do with each file of a backlog.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BacklogWork {
     branches: Vec<SentBranch>,
     /// The stream's watermark before the backlog.
-    clock: Option<ClockState>,
+    clock: Option<WatermarkState>,
     /// See [`Backlog::is_final`].
     is_final: bool,
 }
@@ -153,14 +150,16 @@ impl BacklogWork {
         while let Some(item) = poll_fn(|cx| feed.intake.poll_next(cx)).await {
             feed.absorb(item?, context)?;
             for (partials, branch) in feed.outputs.iter_mut().zip(&branches) {
-                if is_worth_merging(partials) {
-                    merge(partials, branch)?;
+                if let Some(aggregation) = aggregation_of(branch) {
+                    aggregation.merge_if_due(partials)?;
                 }
             }
         }
         let mut merged = Vec::new();
         for (mut partials, branch) in std::mem::take(&mut feed.outputs).into_iter().zip(&branches) {
-            merge(&mut partials, branch)?;
+            if let Some(aggregation) = aggregation_of(branch) {
+                partials = vec![aggregation.merge(&partials)?];
+            }
             merged.push(Batches { schema: partials[0].schema(), batches: partials });
         }
         account.backlog = Some(FileOutcome { position: feed.record(true), partials: merged });
@@ -169,16 +168,10 @@ impl BacklogWork {
     }
 }
 
-/// Merging only once the later partials outweigh the first keeps many keys from costing quadratic time.
-fn is_worth_merging(partials: &[RecordBatch]) -> bool {
-    partials.len() > MAX_LOOSE_PARTIALS
-        && partials[1..].iter().map(RecordBatch::num_rows).sum::<usize>() > partials[0].num_rows()
-}
-
-/// Makes one batch of the partial aggregates that `branch` has given.
-fn merge(partials: &mut Vec<RecordBatch>, branch: &Branch) -> Result<()> {
-    if let Some(Step::PreAggregate(aggregation)) = branch.steps.0.last() {
-        *partials = vec![aggregation.combine(partials)?];
+/// The aggregation whose partials `branch` gives, if it gives any.
+fn aggregation_of(branch: &Branch) -> Option<&Arc<Aggregation>> {
+    match branch.steps.0.last() {
+        Some(Step::PreAggregate(aggregation)) => Some(aggregation),
+        _ => None,
     }
-    Ok(())
 }

@@ -395,7 +395,7 @@ impl<W: Work> Intake<W> {
 }
 
 fn input_of(inputs: &mut HashMap<InputId, Input>, id: InputId) -> Result<&mut Input> {
-    inputs.get_mut(&id).ok_or_else(|| Error::in_data("internal error: bytes of an unknown input"))
+    inputs.get_mut(&id).ok_or_else(|| Error::internal("bytes of an unknown input"))
 }
 
 /// How many of `bytes` are whole lines.

@@ -1,12 +1,13 @@
 //! A bounded copy of a result, for people to look at.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 use weir_core::Changes;
 use weir_core::batch::without_slack;
-use weir_core::row_codec::RowCodec;
+use weir_core::multiset::SortedMultiset;
+use weir_core::row_codec::{RowBytes, RowCodec};
 
 use crate::Result;
 
@@ -22,7 +23,7 @@ pub struct Recent {
     batches: VecDeque<RecordBatch>,
     count: usize,
     /// Of one that changes, the copies of each row. The rows that sort first are the first to be dropped.
-    folded: Option<(RowCodec, BTreeMap<Box<[u8]>, usize>)>,
+    folded: Option<(RowCodec, SortedMultiset<RowBytes>)>,
     /// Whether rows have been dropped.
     pub is_partial: bool,
 }
@@ -38,7 +39,8 @@ impl Recent {
             if dropped < oldest.num_rows() {
                 self.batches.push_front(oldest.slice(dropped, oldest.num_rows() - dropped));
             }
-            (self.count, self.is_partial) = (self.count - dropped, true);
+            self.count -= dropped;
+            self.is_partial = true;
         }
         if self.batches.len() > LOOSE_BATCHES { self.compact() } else { Ok(()) }
     }
@@ -47,21 +49,21 @@ impl Recent {
         let Some(first) = changes.batches().next() else { return Ok(()) };
         let (codec, copies) = match &mut self.folded {
             Some(folded) => folded,
-            None => self.folded.insert((RowCodec::new(first.schema_ref())?, BTreeMap::new())),
+            None => self.folded.insert((RowCodec::new(first.schema_ref())?, SortedMultiset::default())),
         };
         for batch in &changes.deleted {
             for row in codec.encode(batch)?.iter() {
-                match copies.get_mut(row) {
-                    Some(count @ 2..) => *count -= 1,
-                    _ => drop(copies.remove(row)),
-                }
+                copies.remove(row);
             }
         }
         for batch in &changes.inserted {
-            codec.encode(batch)?.iter().for_each(|row| *copies.entry(row.into()).or_default() += 1);
+            for row in codec.encode(batch)?.iter() {
+                copies.insert(row.into());
+            }
         }
-        while copies.len() > RECENT_ROWS {
-            self.is_partial |= copies.pop_first().is_some();
+        while copies.distinct_count() > RECENT_ROWS {
+            copies.remove_first();
+            self.is_partial = true;
         }
         Ok(())
     }
@@ -74,6 +76,6 @@ impl Recent {
 
     pub fn rows(&mut self) -> Result<Vec<RecordBatch>> {
         let Some((codec, copies)) = &self.folded else { return self.compact().map(|()| self.batches.clone().into()) };
-        Ok(vec![codec.decode(copies.iter().flat_map(|(row, &count)| std::iter::repeat_n(row.as_ref(), count)))?])
+        Ok(vec![codec.decode(copies.iter().map(AsRef::as_ref))?])
     }
 }

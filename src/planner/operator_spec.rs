@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 
 use crate::operators::{
-    Aggregation, Distinct, Edge, Frontier, JoinSpec, OverCall, Reach, TimeColumn, TopNSpec, Window,
+    Aggregation, DistinctColumn, Edge, Frontier, HistoryLimit, JoinSpec, OverCall, TimeColumn, TopNSpec, Window,
 };
 
 /// The settings of one operator. Each variant is named after the operator that it builds.
@@ -27,7 +27,7 @@ pub enum OperatorSpec {
     DistinctFilter {
         input: SchemaRef,
         key_count: usize,
-        distincts: Vec<Distinct>,
+        distincts: Vec<DistinctColumn>,
         closing: Option<TimeColumn>,
     },
     HopAggregate {
@@ -58,7 +58,7 @@ pub enum OperatorSpec {
         partition: Vec<usize>,
         order: Vec<(usize, SortOptions)>,
         calls: Vec<OverCall>,
-        reach: Reach,
+        history_limit: HistoryLimit,
         time: TimeColumn,
     },
     BufferUntilWatermark(Rerun),

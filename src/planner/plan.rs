@@ -79,7 +79,7 @@ pub enum NodeKind {
     Union,
     Transform(Transform),
     /// Its inputs are a stream and then a [`Self::Table`].
-    LookupJoin(Box<LookupJoin>),
+    LookupJoin(Box<LookupJoinSpec>),
     /// Cancels each retraction against an insertion of the same row.
     Consolidate,
     /// A node with state, which checkpoints store.
@@ -103,7 +103,7 @@ pub enum Transform {
 
 /// A join that looks each row of a stream up in a table.
 #[derive(Clone, Debug)]
-pub struct LookupJoin {
+pub struct LookupJoinSpec {
     pub join_type: JoinType,
     pub spec: JoinSpec,
     /// Which side of `spec` the stream is.

@@ -95,7 +95,7 @@ fn lower_below(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan> {
 fn with_pending_edges(aggregate: &Aggregate, execution: Execution) -> Result<Aggregate> {
     let pending = project_first_windowing(LogicalPlan::Aggregate(aggregate.clone()))?;
     let LogicalPlan::Aggregate(lowered) = lower_below(pending, execution)? else {
-        return Err(Error::new("internal error: an aggregate by windows was lost"));
+        return Err(Error::internal("an aggregate by windows was lost"));
     };
     Ok(Aggregate::try_new(lowered.input, lowered.group_expr, lowered.aggr_expr)?)
 }

@@ -7,7 +7,7 @@ use super::resolve::Resolver;
 use crate::catalog::{Catalog, DEFAULT_SCHEMA};
 use crate::error::Pointer;
 use crate::sql::{ObjectKind, RoleChange, Show, Statement, Subject, TableName};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Who runs a session's statements.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,10 +20,8 @@ pub enum Access {
     Role(String),
 }
 
-pub const DENIED: &str = "permission denied";
-
 fn denied(what: impl std::fmt::Display) -> Error {
-    Error::new(format!("{DENIED}: {what}"))
+    Error::new(format!("permission denied: {what}")).with_kind(ErrorKind::PermissionDenied)
 }
 
 impl Session {

@@ -15,7 +15,7 @@ use crate::disk::real_path;
 use crate::planner::reads_a_stream;
 use crate::sql::{ColumnDefinition, Create, ObjectKind, Origin, TableName, parse_schema};
 use crate::types::sql_name;
-use crate::{Error, Mode, Result};
+use crate::{Error, ErrorKind, Mode, Result};
 
 /// A definition that has been checked, and is yet to be stored.
 pub struct Pending {
@@ -152,7 +152,9 @@ impl Resolver<'_> {
 
     pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_table: bool) -> Result<()> {
         match self.definition(&TableName::of(name)?) {
-            Err(error) if if_exists && error.message().starts_with("unknown") => Ok(()),
+            Err(error) if if_exists && matches!(error.kind(), ErrorKind::UnknownTable | ErrorKind::UnknownName) => {
+                Ok(())
+            }
             Ok(it) if !is_table && holds_own_rows(&it) => {
                 Err(Error::new(format!("`{}` is a table", it.name)).with_help("write DROP TABLE").at_word(&it.name))
             }

@@ -26,7 +26,7 @@ use crate::results::Outlet;
 use crate::secret::hide_secrets;
 use crate::sql::{Emit, Origin, Statement};
 use crate::stream::{Job, JobListener};
-use crate::{Error, Mode, Result, ResultKind, Rows, Script};
+use crate::{Error, ErrorKind, Mode, Result, ResultKind, Rows, Script};
 
 /// A job that goes on from its checkpoint has had good rows before, so a few bad ones alone say nothing against it.
 const MIN_TELLING_BAD_ROWS: u64 = 10;
@@ -76,7 +76,7 @@ impl Runner {
                 let (outgrown, announced) = (self.session.shared.inputs.outgrown_count(), self.announced);
                 self.session.sampled.lock().clear();
                 let done = self.statement(statement.clone(), &origin).await;
-                if done.as_ref().is_err_and(|error| error.message().starts_with("unknown column")) {
+                if done.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnknownColumn) {
                     self.session.look_for_columns().await;
                 }
                 match done {
@@ -84,7 +84,7 @@ impl Runner {
                     Err(_) if self.session.shared.inputs.outgrown_count() > outgrown && self.announced == announced => {
                     }
                     // The file may be one that a stream before it is yet to write.
-                    Err(error) if error.message().starts_with("no file matches") && self.has_writes_that_end() => {
+                    Err(error) if error.kind() == ErrorKind::NoMatchingFile && self.has_writes_that_end() => {
                         self.run_streams().await?;
                     }
                     done => break done.map_err(|error| origin.locate(error))?,

@@ -107,7 +107,7 @@ impl JobListener for StatusReporter {
     fn on_start(&mut self, job: &mut JobView) -> Result<()> {
         for (index, status) in self.unstarted.drain(..).enumerate() {
             let is_updating = job.is_updating(index);
-            let recent = if is_updating && job.holds_result(index)? { None } else { Some(Recent::default()) };
+            let recent = if is_updating && job.holds_result(index) { None } else { Some(Recent::default()) };
             self.queries.push(ReportedQuery { id: self.board.add_query(status), recent, is_updating });
         }
         Ok(())

@@ -165,9 +165,7 @@ fn structure(values: Vec<Expr>) -> Expr {
 fn plain_call(mut function: Function) -> Result<Expr> {
     let name = function.name.to_string().to_lowercase();
     if let FunctionArguments::Subquery(_) = function.args {
-        return Err(
-            Error::new(format!("function `{name}` takes a subquery only in parentheses of its own")).at_word(&name)
-        );
+        return Err(Error::bad_call(&name, "takes a subquery only in parentheses of its own"));
     }
     let FunctionArguments::List(list) = &mut function.args else { return Ok(call(&name, [])) };
     if let ("count", [star @ FunctionArg::Unnamed(FunctionArgExpr::Wildcard)]) = (name.as_str(), &mut list.args[..])
@@ -177,7 +175,7 @@ fn plain_call(mut function: Function) -> Result<Expr> {
     }
     let mut values: Vec<Expr> = arguments(&list.args).into_iter().cloned().collect();
     if values.len() < list.args.len() {
-        return Err(Error::new(format!("function `{name}` takes neither `*` nor named arguments")).at_word(&name));
+        return Err(Error::bad_call(&name, "takes neither `*` nor named arguments"));
     }
     list.clauses.retain(|clause| match clause {
         FunctionArgumentClause::IgnoreOrRespectNulls(treatment) => {
@@ -199,7 +197,7 @@ fn plain_call(mut function: Function) -> Result<Expr> {
             list.clauses.push(FunctionArgumentClause::OrderBy(std::mem::take(&mut function.within_group)))
         }
         (_, _, [_, ..]) => {
-            return Err(Error::new(format!("function `{name}` cannot take this WITHIN GROUP")).at_word(&name));
+            return Err(Error::bad_call(&name, "cannot take this WITHIN GROUP"));
         }
         _ => {}
     }
@@ -226,7 +224,7 @@ pub fn marked(mut expr: Expr) -> Result<Expr> {
                 function.name = vec![Ident::new(*theirs)].into();
                 return Ok(expr);
             }
-            let refuse = |cause: &str| Err(Error::new(format!("function `{name}` {cause}")).at_word(&name));
+            let refuse = |cause: &str| Err(Error::bad_call(&name, cause));
             match family(&name) {
                 None if GENERATORS.contains(&name.as_str()) => {
                     return refuse("makes rows, so it must be a whole item of the select list, or follow LATERAL VIEW");

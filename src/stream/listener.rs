@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 use super::feed::Feed;
 use super::job::RunningQuery;
-use super::tree::{open_rows, sizes, whole_result};
+use super::tree::{is_materialized, materialized_result, open_rows, sizes};
 use crate::Result;
 use crate::observe::StreamFigures;
 use crate::operators::Changes;
@@ -61,12 +61,12 @@ impl JobView<'_> {
     }
 
     /// Whether the query's operators hold its whole result, so that [`Self::current_result`] can give it.
-    pub fn holds_result(&mut self, query: usize) -> Result<bool> {
-        Ok(whole_result(&mut self.queries[query].query.pipeline.root, false)?.is_some())
+    pub fn holds_result(&self, query: usize) -> bool {
+        is_materialized(&self.queries[query].query.pipeline.root)
     }
 
-    pub fn current_result(&mut self, query: usize) -> Result<Vec<RecordBatch>> {
-        Ok(whole_result(&mut self.queries[query].query.pipeline.root, true)?.unwrap_or_default())
+    pub fn current_result(&self, query: usize) -> Result<Vec<RecordBatch>> {
+        materialized_result(&self.queries[query].query.pipeline.root)
     }
 
     /// The rows of the query's windows that have not closed, as they stand.

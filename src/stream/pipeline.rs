@@ -14,8 +14,9 @@ use crate::Result;
 use crate::batch::rerun_function;
 use crate::catalog::Table;
 use crate::operators::{
-    BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, Loaded, Lookup,
-    Materialize, Meter, Operator, Over, Recompute, Reloaded, SessionAggregate, Step, Steps, TopN, UpdatingAggregate,
+    BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, LoadedTable, LookupJoin,
+    Materialize, Meter, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, Step, Steps, TopN,
+    UpdatingAggregate,
 };
 use crate::planner::{
     NodeId, NodeKind, NodeUsage, OperatorSpec, PlanNode, Rerun, StepFigures, StreamingPlan, Transform, nullable,
@@ -27,7 +28,7 @@ pub struct Pipeline {
     /// One for each source of the plan.
     pub branches: Vec<Branch>,
     /// The bounded queries to run before the first row, and where their rows go.
-    pub tables: Vec<(LogicalPlan, Loaded)>,
+    pub tables: Vec<(LogicalPlan, LoadedTable)>,
     pub root: Node,
     /// One for each node of the plan, by its id.
     probes: Vec<Probe>,
@@ -67,7 +68,7 @@ impl Branch {
 struct Probe {
     meter: Meter,
     /// For a node that holds a table.
-    table: Option<Loaded>,
+    table: Option<LoadedTable>,
 }
 
 impl Pipeline {
@@ -94,8 +95,7 @@ impl Pipeline {
         if let Some(rows) = probe.table.as_ref().and_then(|table| table.get()) {
             return NodeUsage { rows: rows.num_rows(), bytes: rows.get_array_memory_size() };
         }
-        let (rows, bytes) = probe.meter.read();
-        NodeUsage { rows, bytes }
+        NodeUsage { rows: probe.meter.rows(), bytes: probe.meter.bytes() }
     }
 }
 
@@ -123,7 +123,7 @@ fn bare_branches(plan: &StreamingPlan) -> Vec<Branch> {
 struct Builder<'a> {
     state: &'a SessionState,
     branches: Vec<Branch>,
-    tables: Vec<(LogicalPlan, Loaded)>,
+    tables: Vec<(LogicalPlan, LoadedTable)>,
     probes: Vec<Probe>,
 }
 
@@ -148,9 +148,9 @@ impl Builder<'_> {
             NodeKind::LookupJoin(join) => {
                 let input = self.build(&node.inputs[0])?;
                 let Node::Table(Some(table)) = self.build(&node.inputs[1])? else {
-                    return Err(crate::Error::new("internal error: a lookup join has no table"));
+                    return Err(crate::Error::internal("a lookup join has no table"));
                 };
-                let lookup = Lookup::new(join.spec.clone(), join.stream_side, join.is_null_aware, table)?;
+                let lookup = LookupJoin::new(join.spec.clone(), join.stream_side, join.is_null_aware, table)?;
                 self.chain(input, &Step::Lookup(Arc::new(lookup)))
             }
         };
@@ -181,8 +181,8 @@ impl Builder<'_> {
     }
 
     /// Has the bounded `query` of the node `id` run when the job starts, and gives the cell that its rows will be in.
-    fn load(&mut self, id: NodeId, query: &LogicalPlan) -> Loaded {
-        let rows = Loaded::default();
+    fn load(&mut self, id: NodeId, query: &LogicalPlan) -> LoadedTable {
+        let rows = LoadedTable::default();
         self.tables.push((query.clone(), rows.clone()));
         self.probes[id.0].table = Some(rows.clone());
         rows
@@ -214,11 +214,11 @@ impl Builder<'_> {
                 Box::new(Join::new(spec, defers_unmatched, is_updating)?)
             }
             OperatorSpec::ReloadedTable { query } => {
-                Box::new(Reloaded::new(self.load(id, &query), &nullable(query.schema().as_arrow()))?)
+                Box::new(ReloadedTable::new(self.load(id, &query), &nullable(query.schema().as_arrow()))?)
             }
             OperatorSpec::TopN(spec) => Box::new(TopN::new(spec)?),
-            OperatorSpec::Over { input, output, partition, order, calls, reach, time } => {
-                Box::new(Over::new([input, output], &partition, &order, calls, reach, time)?)
+            OperatorSpec::Over { input, output, partition, order, calls, history_limit, time } => {
+                Box::new(OverAggregate::new([input, output], &partition, &order, calls, history_limit, time)?)
             }
             OperatorSpec::BufferUntilWatermark(Rerun { node, closing, .. }) => {
                 Box::new(BufferUntilWatermark::new(rerun_function(&node, self.state)?, closing, node.inputs().len()))

@@ -158,7 +158,7 @@ pub fn restore(root: &mut Node, states: &[Vec<u8>]) -> Result<()> {
             let mut time = Time::new(watermarks, arrival, false);
             let mut context = Context { time: &mut time, failed: Vec::new() };
             for operator in &mut operators {
-                operator.step(saved.list(StateReader::changes)?, &mut context)?;
+                operator.process(saved.list(StateReader::changes)?, &mut context)?;
             }
             tables_were_given = true;
         }

@@ -3,13 +3,13 @@
 use datafusion::arrow::array::RecordBatch;
 
 use crate::Result;
-use crate::operators::{Changes, Context, Loaded, Meter, Operator, Steps, Time};
+use crate::operators::{Changes, Context, LoadedTable, Meter, Operator, Steps, Time};
 
 pub enum Node {
     /// What the branch with this index gave since the last micro-batch.
     Branch(usize),
     /// The rows of a bounded query, until the first micro-batch takes them.
-    Table(Option<Loaded>),
+    Table(Option<LoadedTable>),
     Union(Vec<Node>),
     Steps(Steps, Box<Node>),
     /// Cancels each retraction against an insertion of the same row.
@@ -83,11 +83,11 @@ pub fn step(
             Ok(Changes::inserts(table.get().cloned().into_iter().collect()))
         }
         Node::Union(_) => Ok(Changes::merged(inputs)),
-        Node::Steps(steps, _) => steps.step(inputs, context),
+        Node::Steps(steps, _) => steps.process(inputs, context),
         Node::Consolidate(_) => Changes::merged(inputs).consolidated(),
         Node::Operator { operator, meter, .. } => {
             let logged_inputs = if log.is_some() { inputs.clone() } else { Vec::new() };
-            let output = operator.step(inputs, context)?;
+            let output = operator.process(inputs, context)?;
             meter.add_rows(output.inserted.iter().map(RecordBatch::num_rows).sum());
             if let Some(log) = log {
                 log.record(logged_inputs, &output);
@@ -106,7 +106,7 @@ pub fn operators(node: &mut Node) -> Vec<&mut Box<dyn Operator>> {
 }
 
 /// The rows of the tables that the first micro-batch takes. Each is `None` once it has.
-pub fn tables(node: &mut Node) -> Vec<&mut Option<Loaded>> {
+pub fn tables(node: &mut Node) -> Vec<&mut Option<LoadedTable>> {
     match node {
         Node::Table(table) => vec![table],
         other => other.inputs_mut().iter_mut().flat_map(tables).collect(),
@@ -126,13 +126,22 @@ pub fn open_rows(node: &mut Node) -> Result<Vec<RecordBatch>> {
     }
 }
 
-/// All the rows of the result, if the last operator holds them. Unless they are `wanted`, none are made.
-pub fn whole_result(node: &mut Node, wanted: bool) -> Result<Option<Vec<RecordBatch>>> {
+/// Whether the last operator holds the whole result, so that [`materialized_result`] can give it.
+pub fn is_materialized(node: &Node) -> bool {
     match node {
-        Node::Branch(_) | Node::Table(_) | Node::Union(_) => Ok(None),
-        Node::Consolidate(input) => whole_result(input, wanted),
-        Node::Steps(steps, input) => whole_result(input, wanted)?.map(|rows| steps.open_rows(rows)).transpose(),
-        Node::Operator { operator, .. } => operator.whole_result(wanted),
+        Node::Branch(_) | Node::Table(_) | Node::Union(_) => false,
+        Node::Consolidate(input) | Node::Steps(_, input) => is_materialized(input),
+        Node::Operator { operator, .. } => operator.is_materialized(),
+    }
+}
+
+/// All the rows of the result. There are none unless it [`is_materialized`].
+pub fn materialized_result(node: &Node) -> Result<Vec<RecordBatch>> {
+    match node {
+        Node::Consolidate(input) => materialized_result(input),
+        Node::Steps(steps, input) => steps.apply_again(&materialized_result(input)?),
+        Node::Operator { operator, .. } if operator.is_materialized() => operator.materialized_result(),
+        Node::Branch(_) | Node::Table(_) | Node::Union(_) | Node::Operator { .. } => Ok(Vec::new()),
     }
 }
 
@@ -150,7 +159,7 @@ pub fn is_done(node: &Node) -> bool {
 pub fn sizes(node: &Node) -> Vec<(usize, &str)> {
     let mut all: Vec<_> = node.inputs().iter().flat_map(sizes).collect();
     if let Node::Operator { operator, name, meter, .. } = node {
-        let size = operator.size();
+        let size = operator.state_size();
         meter.set_bytes(size);
         all.push((size, name));
     }

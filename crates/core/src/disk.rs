@@ -1,9 +1,9 @@
 //! Steps on the file system that a crash cannot leave half done.
 
 use std::fs::{File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
 use serde::{Deserialize, Serialize};
@@ -30,17 +30,24 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     replace_with_mode(path, bytes, None)
 }
 
-/// The same for a file that only its owner may read. One that was opened to its group, and to nobody else, stays so.
+/// [`replace_file`] for a file that only its owner may read.
+///
+/// If the old file was opened to its group, and to nobody else, the new one is too.
 pub fn replace_private_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let old_mode = path.metadata().map(|it| it.permissions().mode() & 0o777).ok();
-    replace_with_mode(path, bytes, Some(old_mode.filter(|mode| mode & 0o007 == 0).unwrap_or(0o600)))
+    const OWNER_ONLY: u32 = 0o600;
+    const OTHERS: u32 = 0o007;
+    let mode = match path.metadata().map(|metadata| metadata.permissions().mode() & 0o777) {
+        Ok(old_mode) if old_mode & OTHERS == 0 => old_mode,
+        _ => OWNER_ONLY,
+    };
+    replace_with_mode(path, bytes, Some(mode))
 }
 
 fn replace_with_mode(path: &Path, bytes: &[u8], mode: Option<u32>) -> io::Result<()> {
     let draft = path.with_added_extension("tmp");
     let mut file = File::options().write(true).create(true).truncate(true).mode(mode.unwrap_or(0o666)).open(&draft)?;
     if let Some(mode) = mode {
-        // A draft that a crash left has its own. Some file systems have no modes to set.
+        // A draft that a crash left behind has its old mode. Some file systems have no modes, so this may fail.
         let _ = file.set_permissions(Permissions::from_mode(mode));
     }
     file.write_all(bytes)?;
@@ -51,11 +58,16 @@ fn replace_with_mode(path: &Path, bytes: &[u8], mode: Option<u32>) -> io::Result
 
 /// Makes `directory` and those above it, durably.
 pub fn make_directory(directory: &Path) -> io::Result<()> {
-    let missing: Vec<_> = directory.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.exists()).collect();
+    let is_missing = |ancestor: &&Path| !ancestor.as_os_str().is_empty() && !ancestor.exists();
+    let missing: Vec<_> = directory.ancestors().take_while(is_missing).collect();
     std::fs::create_dir_all(directory)?;
-    missing.into_iter().try_for_each(|made| sync_directory(parent(made)))
+    for made in missing {
+        sync_directory(parent(made))?;
+    }
+    Ok(())
 }
 
+/// `result`, with `None` in place of the error that a file does not exist.
 pub fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -84,49 +96,60 @@ impl Serialize for Blob {
     }
 }
 
-/// Replaces what the file at `path` holds from `at` on with `bytes`, durably.
-pub fn append_at(path: &Path, at: u64, bytes: &mut impl io::Read) -> io::Result<()> {
+/// Cuts the file at `path` off at `offset` and appends `bytes`, durably.
+pub fn append_at(path: &Path, offset: u64, bytes: &mut impl Read) -> io::Result<()> {
     let mut file = File::options().write(true).open(path)?;
-    file.set_len(at)?;
-    io::Seek::seek(&mut file, io::SeekFrom::Start(at))?;
+    file.set_len(offset)?;
+    file.seek(SeekFrom::Start(offset))?;
     io::copy(bytes, &mut file)?;
     file.sync_data()
 }
 
-/// A file that is to be synced. What has been written goes to the disk meanwhile, so that little is left for the end.
+/// A file that is synced in the background while it is written, so that its final sync has little left to do.
 pub struct BackgroundSyncFile {
     file: File,
-    /// `None` if it need not outlast a crash after all.
-    unsynced: Option<usize>,
-    syncing: Option<JoinHandle<io::Result<()>>>,
+    /// How many bytes were written since the last sync began. `None` if the file need not survive a crash.
+    unsynced_bytes: Option<usize>,
+    running_sync: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl BackgroundSyncFile {
-    const STEP_BYTES: usize = 16 << 20;
+    const SYNC_INTERVAL_BYTES: usize = 16 << 20;
 
-    pub fn new(file: File, is_lasting: bool) -> Self {
-        Self { file, unsynced: is_lasting.then_some(0), syncing: None }
+    /// Wraps `file`. Unless it `is_durable`, it is never synced.
+    pub fn new(file: File, is_durable: bool) -> Self {
+        Self { file, unsynced_bytes: is_durable.then_some(0), running_sync: None }
     }
 
-    /// An error is reported to one sync only, so none may be dropped.
-    fn wait(&mut self) -> io::Result<()> {
-        self.syncing
-            .take()
-            .map_or(Ok(()), |thread| thread.join().unwrap_or_else(|_| Err(io::Error::other("internal error"))))
+    /// The system reports a write error to one sync only, so the result of each must be looked at.
+    fn wait_for_sync(&mut self) -> io::Result<()> {
+        match self.running_sync.take() {
+            Some(thread) => thread.join().unwrap_or_else(|_| Err(io::Error::other("internal error"))),
+            None => Ok(()),
+        }
     }
 
+    /// Gives the file back, for the caller to do the final sync.
     pub fn finish(mut self) -> io::Result<File> {
-        self.wait().map(|()| self.file)
+        self.wait_for_sync()?;
+        Ok(self.file)
     }
 }
 
-impl io::Write for BackgroundSyncFile {
+impl Write for BackgroundSyncFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.unsynced >= Some(Self::STEP_BYTES) && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
-            let file = self.wait().and_then(|()| self.file.try_clone())?;
-            (self.syncing, self.unsynced) = (Some(std::thread::spawn(move || file.sync_data())), Some(0));
+        let is_sync_due = self.unsynced_bytes.is_some_and(|unsynced| unsynced >= Self::SYNC_INTERVAL_BYTES);
+        if is_sync_due && self.running_sync.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.wait_for_sync()?;
+            let file = self.file.try_clone()?;
+            self.running_sync = Some(std::thread::spawn(move || file.sync_data()));
+            self.unsynced_bytes = Some(0);
         }
-        self.file.write(bytes).inspect(|count| self.unsynced = self.unsynced.map(|bytes| bytes + count))
+        let written = self.file.write(bytes)?;
+        if let Some(unsynced) = &mut self.unsynced_bytes {
+            *unsynced += written;
+        }
+        Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -134,13 +157,17 @@ impl io::Write for BackgroundSyncFile {
     }
 }
 
-/// `path` in full, with no links or `..` in as much of it as exists.
-pub fn real_path(path: &Path) -> std::path::PathBuf {
-    let full = std::path::absolute(path).unwrap_or_else(|_| path.into());
-    let real = |known: &Path| {
-        Some(known.canonicalize().ok()?.components().chain(full.strip_prefix(known).ok()?.components()).collect())
-    };
-    full.ancestors().find_map(real).unwrap_or_else(|| full.clone())
+/// The absolute form of `path`, with no links or `..` in as much of it as exists.
+pub fn real_path(path: &Path) -> PathBuf {
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    for ancestor in absolute.ancestors() {
+        if let Ok(real) = ancestor.canonicalize()
+            && let Ok(rest) = absolute.strip_prefix(ancestor)
+        {
+            return real.components().chain(rest.components()).collect();
+        }
+    }
+    absolute
 }
 
 /// Renames `staged` to `path`, with the permissions of any file that it replaces there.
@@ -151,7 +178,12 @@ pub fn take_place(staged: &Path, path: &Path) -> io::Result<()> {
     std::fs::rename(staged, path)
 }
 
-/// The file that `path` is a link to, so that it is that which is replaced. Else `path` itself.
-pub fn through_link(path: &Path) -> std::path::PathBuf {
-    path.canonicalize().ok().filter(|_| path.is_symlink()).unwrap_or_else(|| path.into())
+/// The target of `path` if that is a symbolic link, or else `path`. To replace the target leaves the link in place.
+pub fn through_link(path: &Path) -> PathBuf {
+    if path.is_symlink()
+        && let Ok(target) = path.canonicalize()
+    {
+        return target;
+    }
+    path.into()
 }

@@ -1,14 +1,13 @@
-//! The one error type: a cause, the place in the SQL where there is one, and the way out.
+//! The one error type: a kind, a cause, the place in the SQL where there is one, and help.
 
 use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::error::ArrowError;
-use datafusion_common::{DataFusionError, SchemaError};
-use sqlparser::parser::ParserError;
-
 use crate::secret::hide_secrets;
+
+/// The help for an unknown name lists the known ones, if there are no more than this.
+const MAX_LISTED_CHOICES: usize = 30;
 
 /// A result whose error is weir's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,19 +16,48 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 struct Details {
+    kind: ErrorKind,
     message: String,
     help: Option<String>,
     pointer: Pointer,
-    interrupted: bool,
+    /// Whether the message already names the function that failed.
+    names_function: bool,
 }
 
-/// What is known of the place that an error is about.
-#[derive(Clone, Debug, Default)]
+/// What sort of thing went wrong. Programs decide by this, since the words of a message may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The SQL parser did not accept the statement.
+    Syntax,
+    /// There is no table, stream or view of that name.
+    UnknownTable,
+    /// There is no column of that name.
+    UnknownColumn,
+    /// There is no schema, function, option, type or the like of that name.
+    UnknownName,
+    /// No file matches a path or pattern.
+    NoMatchingFile,
+    /// The role may not do that.
+    PermissionDenied,
+    /// The fault is in the input or in stored data, and not in the SQL.
+    Data,
+    /// A file, a connection or a server could not be read or written.
+    Io,
+    /// Work that had an end was stopped before it.
+    Interrupted,
+    /// A fault in weir itself.
+    Internal,
+    /// Anything else, such as a statement that weir cannot run or an expression that fails.
+    Other,
+}
+
+/// What is known of the place that an error is about. The layer that has the script turns it into a [`Place`].
+#[derive(Clone, Debug)]
 pub enum Pointer {
     /// Nothing narrower than the statement.
-    #[default]
     Statement,
     /// The first token of the statement that reads like this.
     Word(String),
@@ -37,6 +65,7 @@ pub enum Pointer {
     Token(u64, u64),
     /// The input, which the message names, and not the SQL.
     Data,
+    /// The place has been found.
     Placed(Place),
 }
 
@@ -61,15 +90,47 @@ impl Place {
 }
 
 impl Error {
-    /// An error with this cause.
+    /// An error with this cause, of the kind [`ErrorKind::Other`]. Passwords and keys in it are replaced by stars.
     pub fn new(message: impl Into<String>) -> Self {
-        Self(Box::new(Details { message: hide_secrets(&message.into()).into(), ..Details::default() }))
+        Self(Box::new(Details {
+            kind: ErrorKind::Other,
+            message: hide_secrets(&message.into()).into(),
+            help: None,
+            pointer: Pointer::Statement,
+            names_function: false,
+        }))
+    }
+
+    /// An error in the input or in stored data. The message should name the input, as no place in the SQL is shown.
+    pub fn in_data(message: impl Into<String>) -> Self {
+        Self::new(message).with_kind(ErrorKind::Data).pointing(Pointer::Data)
+    }
+
+    /// An error from the system or from a server, which reads "cannot `action`: `cause`".
+    pub fn io(action: impl Display, cause: impl Display) -> Self {
+        Self::in_data(format!("cannot {action}: {cause}")).with_kind(ErrorKind::Io)
+    }
+
+    /// The error of work that was stopped before its end.
+    pub fn interrupted() -> Self {
+        Self::in_data("stopped before the end of the input").with_kind(ErrorKind::Interrupted)
+    }
+
+    /// Sets the kind.
+    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
     }
 
     /// Adds the way out.
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
         self.0.help = Some(hide_secrets(&help.into()).into());
         self
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
     }
 
     /// The cause.
@@ -92,45 +153,42 @@ impl Error {
 
     /// Whether work that had an end was stopped before it.
     pub fn is_interrupted(&self) -> bool {
-        self.0.interrupted
+        self.kind() == ErrorKind::Interrupted
+    }
+}
+
+/// For weir's own crates. These are no part of the library's API.
+#[doc(hidden)]
+impl Error {
+    /// An invariant of weir's own was broken.
+    pub fn internal(cause: impl Display) -> Self {
+        Self::in_data(format!("internal error: {cause}")).with_kind(ErrorKind::Internal)
     }
 
-    #[doc(hidden)]
-    pub fn interrupted() -> Self {
-        let mut error = Self::in_data("stopped before the end of the input");
-        error.0.interrupted = true;
-        error
-    }
-
-    #[doc(hidden)]
-    pub fn in_data(message: impl Into<String>) -> Self {
-        Self::new(message).pointing(Pointer::Data)
-    }
-
-    /// An error from outside, such as the system's, with what was being done.
-    #[doc(hidden)]
-    pub fn io(action: impl Display, cause: impl Display) -> Self {
-        Self::in_data(format!("cannot {action}: {cause}"))
-    }
-
-    /// `name` is no known `kind` of thing. The nearest of `known` is offered.
-    #[doc(hidden)]
-    pub fn unknown<S: AsRef<str>>(kind: &str, name: &str, known: impl IntoIterator<Item = S>) -> Self {
-        let error = Self::new(format!("unknown {kind} `{name}`")).at_word(name);
+    /// There is no `noun` called `name`. The help offers the nearest of the `known` names, or lists them.
+    pub fn unknown<S: AsRef<str>>(noun: &str, name: &str, known: impl IntoIterator<Item = S>) -> Self {
+        let error = Self::new(format!("unknown {noun} `{name}`")).with_kind(ErrorKind::UnknownName).at_word(name);
         let mut known: Vec<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
         known.dedup();
-        let distance = |other: &&String| strsim::damerau_levenshtein(name, other);
-        match known.iter().min_by_key(distance) {
-            Some(nearest) if distance(&nearest) <= name.len().div_ceil(3) => {
-                error.with_help(format!("did you mean `{nearest}`?"))
-            }
-            Some(_) if known.len() <= 30 => error.with_help(format!("the choices are {}", known.join(", "))),
-            _ => error,
+        let distance = |other: &str| strsim::damerau_levenshtein(name, other);
+        let Some(nearest) = known.iter().min_by_key(|other| distance(other)) else {
+            return error;
+        };
+        if distance(nearest) <= name.len().div_ceil(3) {
+            error.with_help(format!("did you mean `{nearest}`?"))
+        } else if known.len() <= MAX_LISTED_CHOICES {
+            error.with_help(format!("the choices are {}", known.join(", ")))
+        } else {
+            error
         }
     }
 
+    /// [`Self::unknown`] for a column.
+    pub fn unknown_column<S: AsRef<str>>(name: &str, known: impl IntoIterator<Item = S>) -> Self {
+        Self::unknown("column", name, known).with_kind(ErrorKind::UnknownColumn)
+    }
+
     /// Points at `word` in the statement, unless something narrower is known.
-    #[doc(hidden)]
     pub fn at_word(self, word: &str) -> Self {
         match self.0.pointer {
             Pointer::Statement => self.pointing(Pointer::Word(word.to_owned())),
@@ -138,22 +196,29 @@ impl Error {
         }
     }
 
-    /// Says that the error arose in a call of `name`, and points there.
-    #[doc(hidden)]
+    /// A call of the function `name` is not valid. The message reads "function `name` `predicate`".
+    pub fn bad_call(name: &str, predicate: impl Display) -> Self {
+        let mut error = Self::new(format!("function `{name}` {predicate}")).at_word(name);
+        error.0.names_function = true;
+        error
+    }
+
+    /// Says that the error arose in a call of `name`, and points there. Of nested calls, the message names the innermost.
     pub fn in_function(mut self, name: &str) -> Self {
-        if !self.0.message.starts_with("function `") {
+        if !self.0.names_function {
             self.0.message = format!("function `{name}`: {}", self.0.message);
+            self.0.names_function = true;
         }
         self.pointing(Pointer::Word(name.to_owned()))
     }
 
-    #[doc(hidden)]
+    /// Replaces what is known of the place.
     pub fn pointing(mut self, pointer: Pointer) -> Self {
         self.0.pointer = pointer;
         self
     }
 
-    #[doc(hidden)]
+    /// What is known of the place.
     pub fn pointer(&self) -> &Pointer {
         &self.0.pointer
     }
@@ -166,93 +231,11 @@ impl Display for Error {
             write!(f, "{}:{line}:{column}: ", place.script)?;
         }
         write!(f, "{}", self.message())?;
-        self.help().map_or(Ok(()), |help| write!(f, " ({help})"))
+        if let Some(help) = self.help() {
+            write!(f, " ({help})")?;
+        }
+        Ok(())
     }
 }
 
 impl std::error::Error for Error {}
-
-impl From<Error> for DataFusionError {
-    fn from(error: Error) -> Self {
-        Self::External(Box::new(error))
-    }
-}
-
-impl From<ArrowError> for Error {
-    fn from(error: ArrowError) -> Self {
-        DataFusionError::from(error).into()
-    }
-}
-
-impl From<tokio::task::JoinError> for Error {
-    fn from(error: tokio::task::JoinError) -> Self {
-        Self::in_data(format!("internal error: {error}"))
-    }
-}
-
-impl Error {
-    /// DataFusion names what it lacks by a dump of the syntax, of which the first word is enough.
-    fn unsupported(what: &str) -> Self {
-        let leads = ["ast node in sqltorel: ", "ast node ", "logical expression "];
-        let Some((_, dump)) = leads.iter().find_map(|lead| what.split_once(lead)) else {
-            return Self::new(format!("not supported: {what}"));
-        };
-        match dump.split(|letter: char| !letter.is_alphanumeric()).next().unwrap_or_default() {
-            "InSubquery" | "Exists" | "OuterReferenceColumn" | "ScalarSubquery" => {
-                Self::new("a subquery cannot stand here").with_help("compute it in FROM, and join it")
-            }
-            "Lambda" => Self::new("this function takes no lambda").at_word("->"),
-            node => Self::new(format!("weir has no {}", node.to_uppercase())).at_word(node),
-        }
-    }
-}
-
-impl From<DataFusionError> for Error {
-    fn from(error: DataFusionError) -> Self {
-        let first = error.iter().next().unwrap_or(&error);
-        let root = first.find_root();
-        let converted = match root {
-            DataFusionError::External(inner) => match inner.downcast_ref::<Self>() {
-                Some(own) => return own.clone(),
-                None => Self::new(inner.to_string()),
-            },
-            DataFusionError::SchemaError(inner, _) => match inner.as_ref() {
-                SchemaError::FieldNotFound { field, valid_fields } => match &field.relation {
-                    Some(_) => Self::unknown("column", &field.flat_name(), valid_fields.iter().map(|c| c.flat_name()))
-                        .pointing(Pointer::Word(field.name.clone())),
-                    None => Self::unknown("column", &field.name, valid_fields.iter().map(|column| &column.name)),
-                },
-                SchemaError::AmbiguousReference { field } => Self::new(format!("`{}` is ambiguous", field.name))
-                    .with_help("put its table's name before it")
-                    .at_word(&field.name),
-                other => Self::new(other.to_string()),
-            },
-            DataFusionError::NotImplemented(what) => Self::unsupported(what),
-            DataFusionError::ArrowError(inner, _) => Self::new(match inner.as_ref() {
-                ArrowError::DivideByZero => "division by zero".to_owned(),
-                ArrowError::CastError(cause) | ArrowError::ParseError(cause) => cause.clone(),
-                other => other.to_string(),
-            }),
-            other => Self::new(other.message()),
-        };
-        match first.diagnostic().and_then(|diagnostic| diagnostic.span) {
-            Some(span) => converted.pointing(Pointer::Token(span.start.line, span.start.column)),
-            None => converted,
-        }
-    }
-}
-
-impl From<ParserError> for Error {
-    fn from(error: ParserError) -> Self {
-        let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
-            return Self::new("the statement is nested too deeply")
-                .with_help("check its parentheses, or split it up with views");
-        };
-        // The parser gives the place only inside its message. It gives none at the end of the text.
-        let (message, place) = message.split_once(" at Line: ").unwrap_or((&message, ""));
-        let number = |text: &str| text.parse().unwrap_or(u64::MAX);
-        let (line, column) = place.split_once(", Column: ").unwrap_or_default();
-        let message = message.replace("Expected:", "expected").replace("found: EOF", "found the end of the statement");
-        Self::new(message.replace("found:", "found")).pointing(Pointer::Token(number(line), number(column)))
-    }
-}

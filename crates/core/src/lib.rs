@@ -1,11 +1,19 @@
-//! What every layer of weir shares: the error type, SQL's types, and helpers for batches, files and secrets.
-
-#![allow(missing_docs)]
+//! What every layer of weir shares.
+//!
+//! - [`Error`] is the one error type, and [`secret`] keeps passwords out of it.
+//! - [`Changes`] are the rows that one micro-batch deletes from a result and inserts into it.
+//! - [`types`] has the Arrow types behind SQL's. Every time is a number of microseconds since 1970.
+//! - [`window`] cuts time into tumbling and hopping windows.
+//! - [`batch`], [`row_codec`] and [`multiset`] work on Arrow batches and on their rows.
+//! - [`print`](mod@print) writes values as text.
+//! - [`state`] is the stored form of an operator's state, and [`disk`] writes files so that they survive a crash.
 
 pub mod batch;
 mod changes;
 pub mod disk;
 pub mod error;
+mod foreign_errors;
+pub mod multiset;
 pub mod print;
 pub mod random;
 mod result_kind;
@@ -17,6 +25,6 @@ pub mod state;
 pub mod types;
 pub mod window;
 
-pub use changes::Changes;
-pub use error::{Error, Result};
+pub use changes::{ChangeKind, Changes};
+pub use error::{Error, ErrorKind, Result};
 pub use result_kind::ResultKind;

@@ -9,74 +9,107 @@ use datafusion_common::utils::normalize_float_zero;
 use crate::Result;
 use crate::batch::batch_of;
 
+/// One encoded row or key, in memory of its own.
+pub type RowBytes = Box<[u8]>;
+
 /// Converts between some columns of batches and Arrow's row format.
+///
+/// That format may differ from one release of Arrow to the next, so encoded rows are never stored.
 #[derive(Debug)]
 pub struct RowCodec {
-    /// Of those columns.
-    pub schema: SchemaRef,
+    /// The schema of the encoded columns.
+    schema: SchemaRef,
+    /// Where those columns are in the batches that are encoded.
     columns: Vec<usize>,
     converter: RowConverter,
-    /// Whether `-0.0` is taken for `0.0`.
-    is_of_keys: bool,
+    /// Whether `-0.0` is encoded as `0.0`, so that the two are one key.
+    normalizes_zero: bool,
 }
 
-/// The encoded rows of a batch. With no columns, each is empty.
-pub struct Encoded(Option<Rows>, usize);
+/// The encoded rows of one batch.
+pub struct EncodedRows {
+    /// `None` if there are no columns. Each row is then empty.
+    rows: Option<Rows>,
+    row_count: usize,
+}
 
-impl Encoded {
+impl EncodedRows {
+    /// The row with this index.
     #[inline]
-    pub fn row(&self, row: usize) -> &[u8] {
-        self.0.as_ref().map_or(&[], |rows| rows.row(row).data())
+    pub fn row(&self, index: usize) -> &[u8] {
+        match &self.rows {
+            Some(rows) => rows.row(index).data(),
+            None => &[],
+        }
     }
 
+    /// All rows, in order.
     pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
-        (0..self.1).map(|row| self.row(row))
+        (0..self.row_count).map(|index| self.row(index))
+    }
+
+    /// How many rows there are.
+    pub fn row_count(&self) -> usize {
+        self.row_count
     }
 }
 
 impl RowCodec {
-    /// For batches that start with the columns of `schema`.
+    /// For all the columns of `schema`. A batch may have further columns after them.
     pub fn new(schema: &SchemaRef) -> Result<Self> {
-        Self::of(schema, 0..schema.fields().len())
+        Self::for_columns(schema, 0..schema.fields().len())
     }
 
-    pub fn of(schema: &SchemaRef, columns: impl IntoIterator<Item = usize>) -> Result<Self> {
-        Self::sorted(schema, &columns.into_iter().map(|column| (column, SortOptions::default())).collect::<Vec<_>>())
+    /// For some `columns` of `schema`.
+    pub fn for_columns(schema: &SchemaRef, columns: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let order: Vec<_> = columns.into_iter().map(|column| (column, SortOptions::default())).collect();
+        Self::for_order(schema, &order)
     }
 
-    /// For the columns that rows are matched or partitioned by.
-    pub fn of_keys(schema: &SchemaRef, columns: impl IntoIterator<Item = usize>) -> Result<Self> {
-        Ok(Self { is_of_keys: true, ..Self::of(schema, columns)? })
+    /// For the `columns` that rows are matched or partitioned by.
+    pub fn for_keys(schema: &SchemaRef, columns: impl IntoIterator<Item = usize>) -> Result<Self> {
+        Ok(Self { normalizes_zero: true, ..Self::for_columns(schema, columns)? })
     }
 
-    pub fn sorted(schema: &SchemaRef, order: &[(usize, SortOptions)]) -> Result<Self> {
-        let fields = order
-            .iter()
-            .map(|&(column, options)| SortField::new_with_options(schema.field(column).data_type().clone(), options));
-        let columns: Vec<usize> = order.iter().map(|(column, _)| *column).collect();
+    /// For sort keys, whose bytes compare in this `order`.
+    pub fn for_order(schema: &SchemaRef, order: &[(usize, SortOptions)]) -> Result<Self> {
+        let mut columns = Vec::new();
+        let mut fields = Vec::new();
+        for &(column, options) in order {
+            columns.push(column);
+            fields.push(SortField::new_with_options(schema.field(column).data_type().clone(), options));
+        }
         Ok(Self {
             schema: schema.project(&columns)?.into(),
-            converter: RowConverter::new(fields.collect())?,
+            converter: RowConverter::new(fields)?,
             columns,
-            is_of_keys: false,
+            normalizes_zero: false,
         })
     }
 
-    pub fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
-        let own = if self.is_of_keys { normalize_float_zero } else { ArrayRef::clone };
-        let columns: Vec<_> = self.columns.iter().map(|&column| own(batch.column(column))).collect();
-        self.encode_own(&columns, batch.num_rows())
+    /// How many columns are encoded.
+    pub fn column_count(&self) -> usize {
+        self.columns.len()
     }
 
-    /// Encodes just the columns that [`Self::decode`] gives.
-    pub fn encode_own(&self, columns: &[ArrayRef], rows: usize) -> Result<Encoded> {
-        Ok(Encoded((!columns.is_empty()).then(|| self.converter.convert_columns(columns)).transpose()?, rows))
+    /// Encodes the codec's columns of `batch`.
+    pub fn encode(&self, batch: &RecordBatch) -> Result<EncodedRows> {
+        let prepare = if self.normalizes_zero { normalize_float_zero } else { ArrayRef::clone };
+        let columns: Vec<_> = self.columns.iter().map(|&column| prepare(batch.column(column))).collect();
+        self.encode_columns(&columns, batch.num_rows())
     }
 
+    /// Encodes `columns`, which are just those that [`Self::decode`] gives.
+    pub(crate) fn encode_columns(&self, columns: &[ArrayRef], row_count: usize) -> Result<EncodedRows> {
+        let rows = if columns.is_empty() { None } else { Some(self.converter.convert_columns(columns)?) };
+        Ok(EncodedRows { rows, row_count })
+    }
+
+    /// A batch of the encoded columns, from `rows` that this codec made.
     pub fn decode<'a>(&self, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<RecordBatch> {
         let parser = self.converter.parser();
         let rows: Vec<_> = rows.into_iter().map(|row| parser.parse(row)).collect();
-        let count = rows.len();
-        batch_of(&self.schema, self.converter.convert_rows(rows)?, count)
+        let row_count = rows.len();
+        batch_of(&self.schema, self.converter.convert_rows(rows)?, row_count)
     }
 }

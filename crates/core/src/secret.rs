@@ -22,34 +22,35 @@ const SECRET_STEMS: [&str; 12] = [
     "jaas",
 ];
 
-/// So is one with a word that is one of these, or ends in `key`.
+/// A name is also that of a secret if one of its words is among these, or ends in `key`.
 const SECRET_WORDS: [&str; 7] = ["sas", "sig", "auth", "pass", "pwd", "jwt", "hmac"];
 
-/// Unless it ends in a word that shows it to say where the secret is, or how it is used.
+/// A name that ends in one of these words says where a secret is, or how it is used, and is no secret itself.
 const HARMLESS_ENDINGS: &str = "location path file url uri endpoint enabled method mechanism algorithm type scope \
     name ms seconds delimiter";
 
-/// Or it starts with one that shows it to be a switch.
+/// A name that starts with one of these words is that of a switch, and not of a secret.
 const HARMLESS_BEGINNINGS: [&str; 5] = ["skip", "use", "enable", "disable", "allow"];
 
 /// The ends of dotted names that are secret wherever they stand, and not only among a server's options.
-const NAMES: &str = r"(?:password|secret|token|_key|key_id|key\.pem|_sas|credential|connection_string|\bsig)";
+const SECRET_SUFFIXES: &str = r"(?:password|secret|token|_key|key_id|key\.pem|_sas|credential|connection_string|\bsig)";
 
 /// A secret shorter than this could be an ordinary word, so it is hidden only where its place gives it away.
 const DISTINCTIVE_BYTES: usize = 12;
 
-static PLACES: LazyLock<Regex> = LazyLock::new(|| {
-    let places = [
+/// Finds the secrets that their surroundings give away, such as the password in a URL. Each is a capture group.
+static IN_CONTEXT: LazyLock<Regex> = LazyLock::new(|| {
+    let patterns = [
         r#"\bpostgres(?:ql)?://[^\s:/'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?]|\s|'|$)|((?:[^'\n]|'')+)@)"#.to_owned(),
         // A password may hold anything, so it is all up to the last `@` of its string. A port and a path are none.
         r#"://[^\s:/@'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?,]|\s|'|$)|((?:[^'"\n]|'')+)@)"#.to_owned(),
         r#"\bhttps?://([^\s:/@'"]+)@"#.to_owned(),
         format!(
-            r#"(?:\bpassword|\bsecret_access_key|\.[\w.]*?{NAMES}|\bsig)['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#
+            r#"(?:\bpassword|\bsecret_access_key|\.[\w.]*?{SECRET_SUFFIXES}|\bsig)['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#
         ),
         r#"(?:[.\s]password=|\.password['"`]?\s*=\s*)([^\s'",)]+)"#.to_owned(),
     ];
-    Regex::new(&format!("(?i){}", places.join("|"))).expect("the pattern is valid")
+    Regex::new(&format!("(?i){}", patterns.join("|"))).expect("the pattern is valid")
 });
 
 /// A name and its value: in the query of a URL, or as an option for a server. [`is_secret`] judges the name.
@@ -62,7 +63,8 @@ static SETTINGS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
     [in_query, option].map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
 });
 
-static KNOWN: RwLock<Vec<String>> = RwLock::new(Vec::new());
+/// The secrets that were passed to [`remember`].
+static KNOWN_SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
 /// The options that registered connectors call secret, each with the pattern that finds its value in SQL.
 static DECLARED: RwLock<Vec<(String, Regex)>> = RwLock::new(Vec::new());
@@ -101,18 +103,19 @@ pub fn is_secret(option: &str) -> bool {
 
 /// Has `secret` hidden wherever it turns up, as in a server's answer.
 pub fn remember(secret: &str) {
-    if secret.len() >= DISTINCTIVE_BYTES && !KNOWN.read().iter().any(|known| known == secret) {
-        KNOWN.write().push(secret.to_owned());
+    if secret.len() >= DISTINCTIVE_BYTES && !KNOWN_SECRETS.read().iter().any(|known| known == secret) {
+        KNOWN_SECRETS.write().push(secret.to_owned());
     }
 }
 
-fn places(text: &str) -> Vec<std::ops::Range<usize>> {
+/// The byte ranges of the secrets that can be told by what surrounds them in `text`.
+fn find_secrets(text: &str) -> Vec<std::ops::Range<usize>> {
     // Most text has no sign of one, and compiling the pattern would slow every start.
     let lower = text.to_ascii_lowercase();
     let has = |signs: &[&str]| signs.iter().any(|sign| lower.contains(sign));
     let mut secrets = Vec::new();
     if has(&["://", "password", "secret", "token", "key", "sas", "sig", "credential", "connection_"]) {
-        secrets.extend(PLACES.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()));
+        secrets.extend(IN_CONTEXT.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()));
     }
     if has(&["?", "&", "s3.", "gcs.", "azure.", "kafka.", "postgres.", "fs."]) {
         for found in SETTINGS.iter().flat_map(|pattern| pattern.captures_iter(text)) {
@@ -127,15 +130,19 @@ fn places(text: &str) -> Vec<std::ops::Range<usize>> {
     for (_, pattern) in DECLARED.read().iter() {
         secrets.extend(pattern.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()));
     }
-    secrets.into_iter().filter(|it| !it.as_str().starts_with("${")).map(|it| it.range()).collect()
+    // A reference to a variable shows nothing.
+    secrets.retain(|secret| !secret.as_str().starts_with("${"));
+    secrets.iter().map(|secret| secret.range()).collect()
 }
 
 /// `text` with a star for each byte of each password or key in it.
 pub fn hide_secrets(text: &str) -> Cow<'_, str> {
+    let mut ranges = find_secrets(text);
+    for secret in KNOWN_SECRETS.read().iter() {
+        ranges.extend(text.match_indices(secret).map(|(start, _)| start..start + secret.len()));
+    }
     let mut hidden = Cow::Borrowed(text);
-    let known: Vec<_> =
-        KNOWN.read().iter().flat_map(|it| text.match_indices(it).map(|(at, it)| at..at + it.len())).collect();
-    for range in places(text).into_iter().chain(known) {
+    for range in ranges {
         hidden.to_mut().replace_range(range.clone(), &"*".repeat(range.len()));
     }
     hidden

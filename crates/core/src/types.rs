@@ -9,14 +9,17 @@ use chrono::{DateTime, Datelike, FixedOffset};
 /// The time zone of a session until `SET TIME ZONE`.
 pub const UTC: &str = "+00:00";
 
+/// A second, in microseconds.
 pub const SECOND: i64 = 1_000_000;
+/// An hour, in microseconds.
 pub const HOUR: i64 = 3600 * SECOND;
+/// A day of 24 hours, in microseconds.
 pub const DAY: i64 = 24 * HOUR;
 
 /// The times that can be written down in any zone: about 262,000 years either way.
 pub const INSTANTS: std::ops::RangeInclusive<i64> = -95_000_000 * DAY..=95_000_000 * DAY;
 
-/// An instant in microseconds, shown and taken apart in `zone`.
+/// The type of an instant in microseconds, shown and taken apart in `zone`.
 pub fn timestamp(zone: &Arc<str>) -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some(zone.clone()))
 }
@@ -77,10 +80,11 @@ pub fn sql_name(data_type: &DataType) -> String {
 
 /// A name as SQL spells it: in backticks, if it needs them.
 pub fn sql_identifier(name: &str) -> String {
-    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    match plain && name.starts_with(|c: char| !c.is_ascii_digit()) {
-        true => name.to_owned(),
-        false => format!("`{}`", name.replace('`', "``")),
+    let has_plain_letters = name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    if has_plain_letters && name.starts_with(|letter: char| !letter.is_ascii_digit()) {
+        name.to_owned()
+    } else {
+        format!("`{}`", name.replace('`', "``"))
     }
 }
 

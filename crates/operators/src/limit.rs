@@ -1,33 +1,33 @@
 //! `LIMIT` and `OFFSET`, with no order.
 
-use arrow::array::RecordBatch;
+use weir_core::state::{StateReader, StateWriter};
+use weir_core::{Changes, Result};
 
-use super::{Changes, Context, Operator, StateReader, StateWriter};
-use weir_core::Result;
+use crate::{Context, Operator};
 
-/// Skips, then passes, a number of rows of an input that only grows.
+/// Skips, and then passes on, a number of rows of an append-only input.
 pub struct Limit {
+    /// How many rows are still to be skipped.
     pub skip: usize,
+    /// How many rows are still to be passed on.
     pub fetch: usize,
 }
 
 impl Operator for Limit {
-    fn step(&mut self, inputs: Vec<Changes>, _: &mut Context) -> Result<Changes> {
-        let cut = |batch: RecordBatch| {
+    fn process(&mut self, inputs: Vec<Changes>, _: &mut Context) -> Result<Changes> {
+        let mut passed = Vec::new();
+        for batch in Changes::all_inserted(inputs) {
             let skipped = self.skip.min(batch.num_rows());
             let taken = self.fetch.min(batch.num_rows() - skipped);
-            (self.skip, self.fetch) = (self.skip - skipped, self.fetch - taken);
-            batch.slice(skipped, taken)
-        };
-        Ok(Changes::inserts(Changes::all_inserted(inputs).map(cut).collect()))
+            self.skip -= skipped;
+            self.fetch -= taken;
+            passed.push(batch.slice(skipped, taken));
+        }
+        Ok(Changes::inserts(passed))
     }
 
     fn is_done(&self) -> bool {
         self.fetch == 0
-    }
-
-    fn state_name(&self) -> Option<&'static str> {
-        Some("limit")
     }
 
     fn save(&mut self, out: &mut StateWriter) -> Result<()> {
@@ -37,7 +37,8 @@ impl Operator for Limit {
     }
 
     fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
-        (self.skip, self.fetch) = (saved.count()?, saved.count()?);
+        self.skip = saved.count()?;
+        self.fetch = saved.count()?;
         Ok(())
     }
 }

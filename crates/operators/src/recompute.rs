@@ -1,200 +1,199 @@
-//! Operators that hand their rows to a bounded query: once they are final, or whenever they change.
+//! The fallback for an updating result: a batch query runs again on each partition whose rows have changed.
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use hashbrown::{HashMap, HashSet};
+use weir_core::batch::times;
+use weir_core::row_codec::{RowBytes, RowCodec};
+use weir_core::state::{SavedRows, StateReader, StateWriter};
+use weir_core::{Changes, Error, Result};
 
-use super::keyed::{Bytes, Keyed, OVERHEAD, remove_each};
-use super::pending::Pending;
-use super::{Changes, Context, Operator, StateReader, StateWriter, TimeColumn, times};
-use weir_core::Result;
-use weir_core::row_codec::RowCodec;
+use crate::frontier::END_OF_TIME;
+use crate::state::{ENTRY_OVERHEAD_BYTES, KeyedState, remove_one_of_each};
+use crate::{Context, Operator, TimeColumn};
 
-/// A bounded query, from the rows of each of its inputs to its result.
-pub type Function = Box<dyn FnMut(Vec<Vec<RecordBatch>>) -> Result<Vec<RecordBatch>> + Send>;
-
-/// Holds rows that only come, and runs the query on each window as it closes, or on all at the end.
-pub struct BufferUntilWatermark {
-    function: Function,
-    closing: Option<TimeColumn>,
-    inputs: Vec<Pending>,
-}
-
-impl BufferUntilWatermark {
-    pub fn new(function: Function, closing: Option<TimeColumn>, inputs: usize) -> Self {
-        Self { function, closing, inputs: (0..inputs).map(|_| Pending::default()).collect() }
-    }
-}
-
-impl Operator for BufferUntilWatermark {
-    fn step(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
-        let (column, frontier) =
-            (self.closing.as_ref().map(|it| it.column), TimeColumn::frontier(&self.closing, context.time));
-        let mut ready = Vec::new();
-        for (pending, input) in self.inputs.iter_mut().zip(inputs) {
-            input.inserted.into_iter().try_for_each(|batch| pending.push(batch, column))?;
-            ready.push(pending.release(frontier, column)?);
-        }
-        let is_due = context.time.ended || ready.iter().any(|batches| !batches.is_empty());
-        Ok(Changes::inserts(if is_due { (self.function)(ready)? } else { Vec::new() }))
-    }
-
-    fn size(&self) -> usize {
-        self.inputs.iter().map(Pending::size).sum()
-    }
-
-    fn open_rows(&mut self, input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        let [pending] = &self.inputs[..] else { return Ok(Vec::new()) };
-        // Rows that are not final may fail an expression that their final form passes.
-        Ok((self.function)(vec![pending.batches().cloned().chain(input).collect()]).unwrap_or_default())
-    }
-
-    fn state_name(&self) -> Option<&'static str> {
-        Some("waiting rows")
-    }
-
-    fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        self.inputs.iter().for_each(|pending| out.batches(pending.batches()));
-        Ok(())
-    }
-
-    fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
-        let column = self.closing.as_ref().map(|closing| closing.column);
-        self.inputs.iter_mut().try_for_each(|pending| pending.restore(saved, column))
-    }
-}
+/// A batch query: a function from the rows of each of its inputs to its result.
+pub type BatchQuery = Box<dyn FnMut(Vec<Vec<RecordBatch>>) -> Result<Vec<RecordBatch>> + Send>;
 
 #[derive(Default)]
 struct Partition {
-    /// The rows of each input.
-    inputs: Vec<Vec<Bytes>>,
-    /// The result as it was last reported.
-    result: Vec<Bytes>,
+    /// The rows of each input. This is empty if the partition has had none.
+    inputs: Vec<Vec<RowBytes>>,
+    /// The result as it was last emitted.
+    result: Vec<RowBytes>,
 }
 
 impl Partition {
-    /// The rows of the input at `place`, or past the last of `inputs`, those of the result.
-    fn rows(&self, place: usize, inputs: usize) -> &[Bytes] {
-        if place == inputs { &self.result } else { self.inputs.get(place).map_or(&[], Vec::as_slice) }
+    fn input(&self, index: usize) -> &[RowBytes] {
+        self.inputs.get(index).map_or(&[], Vec::as_slice)
     }
 }
 
-/// Keeps all rows by partition, reruns the query on the partitions that changed, and reports the difference.
+/// The codecs of an input, or of the result.
+struct Codecs {
+    partition_key: RowCodec,
+    row: RowCodec,
+}
+
+impl Codecs {
+    fn new((schema, partition_columns): &(SchemaRef, Vec<usize>)) -> Result<Self> {
+        let partition_key = RowCodec::for_keys(schema, partition_columns.iter().copied())?;
+        Ok(Self { partition_key, row: RowCodec::new(schema)? })
+    }
+}
+
+/// Keeps all rows by partition, reruns its query on the partitions that changed, and emits the difference.
 pub struct Recompute {
-    function: Function,
+    query: BatchQuery,
+    /// A partition column. A partition is freed once the frontier has passed it.
     closing: Option<TimeColumn>,
-    /// For each input and then for the result, the codecs of its partition key and of its rows.
-    codecs: Vec<(RowCodec, RowCodec)>,
-    partitions: Keyed<Partition>,
-    started: bool,
+    input_codecs: Vec<Codecs>,
+    result_codecs: Codecs,
+    partitions: KeyedState<Partition>,
+    has_started: bool,
 }
 
 impl Recompute {
     /// `schemas` are those of the inputs and then of the result, each with its partition columns.
-    pub fn new(function: Function, closing: Option<TimeColumn>, schemas: &[(SchemaRef, Vec<usize>)]) -> Result<Self> {
-        let codecs = |(schema, key): &(SchemaRef, Vec<usize>)| {
-            Ok((RowCodec::of_keys(schema, key.iter().copied())?, RowCodec::new(schema)?))
+    pub fn new(query: BatchQuery, closing: Option<TimeColumn>, schemas: &[(SchemaRef, Vec<usize>)]) -> Result<Self> {
+        let Some((result, inputs @ [_, ..])) = schemas.split_last() else {
+            return Err(Error::internal("a query to rerun has no input"));
         };
-        let codecs = schemas.iter().map(codecs).collect::<Result<_>>()?;
-        Ok(Self { function, closing, codecs, partitions: Keyed::default(), started: false })
+        Ok(Self {
+            query,
+            closing,
+            input_codecs: inputs.iter().map(Codecs::new).collect::<Result<_>>()?,
+            result_codecs: Codecs::new(result)?,
+            partitions: KeyedState::default(),
+            has_started: false,
+        })
     }
 
-    fn absorb(&mut self, input: usize, changes: &Changes, touched: &mut HashSet<Bytes>) -> Result<()> {
-        let (key_codec, row_codec) = &self.codecs[input];
-        let encode = |batch: &RecordBatch| Ok((key_codec.encode(batch)?, row_codec.encode(batch)?));
-        let deleted = changes.deleted.iter().map(encode).collect::<Result<Vec<_>>>()?;
-        let mut going: HashMap<&[u8], Vec<&[u8]>> = HashMap::new();
-        deleted
-            .iter()
-            .flat_map(|(keys, rows)| keys.iter().zip(rows.iter()))
-            .for_each(|(key, row)| going.entry(key).or_default().push(row));
-        for (key, rows) in going {
-            touched.get_or_insert_with(key, |key| key.into());
-            if let Some(stored) = self.partitions.get_mut(key).and_then(|partition| partition.inputs.get_mut(input)) {
-                remove_each(stored, &rows, |row| row);
+    /// Removes the rows of `batches` from an `input`, and adds the keys of their partitions to `changed`.
+    fn delete(&mut self, input: usize, batches: &[RecordBatch], changed: &mut HashSet<RowBytes>) -> Result<()> {
+        let codecs = &self.input_codecs[input];
+        let mut encoded = Vec::new();
+        for batch in batches {
+            encoded.push((codecs.partition_key.encode(batch)?, codecs.row.encode(batch)?));
+        }
+        let mut rows_by_key: HashMap<&[u8], Vec<&[u8]>> = HashMap::new();
+        for (keys, rows) in &encoded {
+            for (key, row) in keys.iter().zip(rows.iter()) {
+                rows_by_key.entry(key).or_default().push(row);
             }
         }
-        for batch in &changes.inserted {
-            let ((keys, rows), due) =
-                (encode(batch)?, self.closing.as_ref().map(|closing| times(batch, closing.column)));
-            for (place, (key, row)) in keys.iter().zip(rows.iter()).enumerate() {
-                touched.get_or_insert_with(key, |key| key.into());
-                let partition = self.partitions.entry(key, due.as_ref().map_or(i64::MAX, |due| due[place]));
-                partition.inputs.resize_with(self.codecs.len() - 1, Vec::new);
-                partition.inputs[input].push(row.into());
+        for (key, rows) in rows_by_key {
+            changed.get_or_insert_with(key, |key| key.into());
+            if let Some(partition) = self.partitions.get_mut(key)
+                && let Some(stored) = partition.inputs.get_mut(input)
+            {
+                remove_one_of_each(stored, &rows, |row| row);
             }
         }
         Ok(())
     }
 
-    fn rerun(&mut self, touched: &HashSet<Bytes>) -> Result<Changes> {
-        let Some(((key_codec, result_codec), inputs)) = self.codecs.split_last() else { return Ok(Changes::default()) };
-        let rows_of = |(input, (_, codec)): (usize, &(RowCodec, RowCodec))| {
-            let rows = touched.iter().filter_map(|key| self.partitions.get(key)?.inputs.get(input)).flatten();
-            Ok(vec![codec.decode(rows.map(AsRef::as_ref))?])
-        };
-        let inserted = (self.function)(inputs.iter().enumerate().map(rows_of).collect::<Result<_>>()?)?;
-        let mut old = Vec::new();
-        for key in touched {
+    /// Adds the rows of `batch` to an `input`, and the keys of their partitions to `changed`.
+    fn insert(&mut self, input: usize, batch: &RecordBatch, changed: &mut HashSet<RowBytes>) -> Result<()> {
+        let keys = self.input_codecs[input].partition_key.encode(batch)?;
+        let rows = self.input_codecs[input].row.encode(batch)?;
+        let times = self.closing.as_ref().map(|closing| times(batch, closing.column));
+        for (index, key) in keys.iter().enumerate() {
+            changed.get_or_insert_with(key, |key| key.into());
+            let timer = times.as_ref().map_or(END_OF_TIME, |times| times[index]);
+            let partition = self.partitions.entry(key, timer);
+            partition.inputs.resize_with(self.input_codecs.len(), Vec::new);
+            partition.inputs[input].push(rows.row(index).into());
+        }
+        Ok(())
+    }
+
+    /// Runs the query once on all the `changed` partitions, and gives the difference from their old results.
+    fn rerun(&mut self, changed: &HashSet<RowBytes>) -> Result<Changes> {
+        let mut inputs = Vec::new();
+        for (input, codecs) in self.input_codecs.iter().enumerate() {
+            let partitions = changed.iter().filter_map(|key| self.partitions.get(key));
+            let rows = partitions.flat_map(|partition| partition.input(input));
+            inputs.push(vec![codecs.row.decode(rows.map(AsRef::as_ref))?]);
+        }
+        let inserted = (self.query)(inputs)?;
+
+        let mut old_rows = Vec::new();
+        for key in changed {
             let Some(partition) = self.partitions.get_mut(key) else { continue };
-            old.append(&mut partition.result);
+            old_rows.append(&mut partition.result);
             if partition.inputs.iter().all(Vec::is_empty) {
                 self.partitions.remove(key);
             }
         }
         for batch in &inserted {
-            for (key, row) in key_codec.encode(batch)?.iter().zip(result_codec.encode(batch)?.iter()) {
-                self.partitions.entry(key, i64::MAX).result.push(row.into());
+            let keys = self.result_codecs.partition_key.encode(batch)?;
+            let rows = self.result_codecs.row.encode(batch)?;
+            for (key, row) in keys.iter().zip(rows.iter()) {
+                self.partitions.entry(key, END_OF_TIME).result.push(row.into());
             }
         }
-        Changes { deleted: vec![result_codec.decode(old.iter().map(AsRef::as_ref))?], inserted }.consolidated()
+        let deleted = vec![self.result_codecs.row.decode(old_rows.iter().map(AsRef::as_ref))?];
+        Changes { deleted, inserted }.consolidated()
     }
 }
 
 impl Operator for Recompute {
-    fn step(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
-        let mut touched = HashSet::new();
-        // With no partitions, even no rows have a result.
-        if !std::mem::replace(&mut self.started, true) && self.codecs[0].0.schema.fields().is_empty() {
-            touched.insert(Bytes::default());
+    fn process(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
+        let mut changed = HashSet::new();
+        // With no partition columns, even no rows have a result.
+        if !self.has_started && self.result_codecs.partition_key.column_count() == 0 {
+            changed.insert(RowBytes::default());
         }
-        inputs.iter().enumerate().try_for_each(|(input, changes)| self.absorb(input, changes, &mut touched))?;
-        let changes = if touched.is_empty() { Changes::default() } else { self.rerun(&touched)? };
+        self.has_started = true;
+        for (input, changes) in inputs.iter().enumerate() {
+            self.delete(input, &changes.deleted, &mut changed)?;
+            for batch in &changes.inserted {
+                self.insert(input, batch, &mut changed)?;
+            }
+        }
+        let changes = if changed.is_empty() { Changes::default() } else { self.rerun(&changed)? };
         if let Some(closing) = &self.closing {
-            self.partitions.expire(closing.bound.at(context.time), |_| None);
+            self.partitions.fire_timers(closing.frontier.at(context.time), |_| None);
         }
         Ok(changes)
     }
 
-    fn size(&self) -> usize {
+    fn state_size(&self) -> usize {
         self.partitions.size(|partition| {
-            partition.inputs.iter().flatten().chain(&partition.result).map(|row| row.len() + OVERHEAD).sum()
+            let rows = partition.inputs.iter().flatten().chain(&partition.result);
+            rows.map(|row| row.len() + ENTRY_OVERHEAD_BYTES).sum()
         })
-    }
-
-    fn state_name(&self) -> Option<&'static str> {
-        Some("rows and result")
     }
 
     fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        let inputs = self.codecs.len() - 1;
-        out.count(self.started.into());
-        self.partitions.save(&self.codecs[0].0, out, |partition, out| {
-            (0..=inputs).for_each(|place| out.count(partition.rows(place, inputs).len()));
+        out.count(self.has_started.into());
+        self.partitions.save(&self.input_codecs[0].partition_key, out, |partition, out| {
+            for input in 0..self.input_codecs.len() {
+                out.count(partition.input(input).len());
+            }
+            out.count(partition.result.len());
         })?;
-        self.codecs.iter().enumerate().try_for_each(|(place, (_, codec))| {
-            out.rows(codec, self.partitions.values().flat_map(|it| it.rows(place, inputs)).map(AsRef::as_ref))
-        })
+        for (input, codecs) in self.input_codecs.iter().enumerate() {
+            let rows = self.partitions.values().flat_map(|partition| partition.input(input));
+            out.rows(&codecs.row, rows.map(AsRef::as_ref))?;
+        }
+        let results = self.partitions.values().flat_map(|partition| &partition.result);
+        out.rows(&self.result_codecs.row, results.map(AsRef::as_ref))
     }
 
     fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
-        self.started = saved.count()? > 0;
-        let keys = saved.rows(&self.codecs[0].0)?;
-        let mut all = self.codecs.iter().map(|(_, codec)| saved.rows(codec)).collect::<Result<Vec<_>>>()?;
+        fn read_rows(saved: &mut StateReader, rows: &mut SavedRows) -> Result<Vec<RowBytes>> {
+            saved.list(|_| Ok(rows.next_row()?.into()))
+        }
+        self.has_started = saved.count()? > 0;
+        let keys = saved.rows(&self.input_codecs[0].partition_key)?;
+        let mut inputs = self.input_codecs.iter().map(|codecs| saved.rows(&codecs.row)).collect::<Result<Vec<_>>>()?;
+        let mut results = saved.rows(&self.result_codecs.row)?;
         self.partitions.restore(keys, saved, |saved| {
-            let lists = all.iter_mut().map(|rows| saved.list(|_| Ok(rows.next()?.into())));
-            let mut inputs = lists.collect::<Result<Vec<_>>>()?;
-            Ok(Partition { result: inputs.pop().unwrap_or_default(), inputs })
+            let inputs = inputs.iter_mut().map(|rows| read_rows(saved, rows)).collect::<Result<_>>()?;
+            let result = read_rows(saved, &mut results)?;
+            Ok(Partition { inputs, result })
         })
     }
 }

@@ -132,7 +132,7 @@ impl SentTransform {
         Ok(match self {
             Self::Filter { predicate } => {
                 let predicate = receive_expressions(predicate, context)?.pop();
-                Transform::Filter(predicate.ok_or_else(|| Error::new("internal error: a filter has no condition"))?)
+                Transform::Filter(predicate.ok_or_else(|| Error::internal("a filter has no condition"))?)
             }
             Self::Project { exprs, output } => {
                 Transform::Project(receive_expressions(exprs, context)?, output.schema.clone())

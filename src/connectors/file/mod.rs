@@ -16,7 +16,7 @@ use async_trait::async_trait;
 use self::entry::{FileEntry, pin_newest};
 use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, Connector, ExternalTable, SourceContext, TableSpec};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The files that a location stands for, on a disk or a server. Its methods may block.
 pub trait FileSet: fmt::Display {
@@ -49,7 +49,7 @@ pub trait FileSet: fmt::Display {
 }
 
 fn no_match(name: &str) -> Error {
-    Error::new(format!("no file matches `{name}`")).at_word(name)
+    Error::new(format!("no file matches `{name}`")).with_kind(ErrorKind::NoMatchingFile).at_word(name)
 }
 
 pub struct FileConnector;

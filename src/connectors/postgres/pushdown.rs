@@ -9,7 +9,7 @@ use super::client::{Database, quoted};
 use crate::connectors::ScanRequest;
 use crate::formats::cell_text;
 use crate::types::{UTC, timestamp};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The type that a column of PostgreSQL's type `name` is read as, and whether both order their values alike.
 pub fn postgres_type(name: &str, zone: &Arc<str>) -> (DataType, bool) {
@@ -59,6 +59,7 @@ pub fn copy_statement(request: &ScanRequest, database: &Database, actual: &[(Str
         }
         let (name, kind) = find(field.name()).ok_or_else(|| {
             Error::unknown(&format!("column of {database}:"), field.name(), actual.iter().map(|it| &it.0))
+                .with_kind(ErrorKind::UnknownColumn)
         })?;
         if *field.data_type() == DataType::Binary {
             return Err(Error::new(format!("`{name}` cannot be read as BINARY"))

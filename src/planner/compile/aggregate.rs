@@ -17,7 +17,7 @@ use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
 
 use super::time_attribute::{TimeAttribute, window_column};
 use super::{Compiler, Fragment};
-use crate::operators::{AggregateCall, Aggregation, Distinct, Edge, Frontier, TimeColumn, Window};
+use crate::operators::{AggregateCall, Aggregation, DistinctColumn, Edge, Frontier, TimeColumn, Window};
 use crate::planner::explain::{duration_text, expression_list};
 use crate::planner::expression::{all_columns, nullable, physical, schema_of};
 use crate::planner::operator_spec::{OperatorSpec, PassedColumn, WindowGrouping};
@@ -31,7 +31,7 @@ const COLLECTING_AGGREGATE: &str = "array_agg";
 /// The aggregates whose `DISTINCT` a `DistinctFilter` can take over.
 const FILTERABLE_AGGREGATES: [&str; 3] = ["count", "sum", "avg"];
 
-/// How many aggregates can share one [`Distinct`], which has a bit for each.
+/// How many aggregates can share one [`DistinctColumn`], which has a bit for each.
 const MAX_FILTERS_PER_DISTINCT: usize = 64;
 
 /// Compiles one aggregate call. Its arguments are added to `inputs`, which a projection is to evaluate first.
@@ -67,13 +67,13 @@ fn without_distinct(call: &Expr) -> Option<Expr> {
 }
 
 /// Has the column `filter` narrowed to the first row with each `value`. Calls on the same values share their state.
-fn add_distinct(distincts: &mut Vec<Distinct>, inputs: &[PhysicalExprRef], value: usize, filter: usize) {
-    let can_share = |distinct: &&mut Distinct| {
+fn add_distinct(distincts: &mut Vec<DistinctColumn>, inputs: &[PhysicalExprRef], value: usize, filter: usize) {
+    let can_share = |distinct: &&mut DistinctColumn| {
         *inputs[distinct.value] == *inputs[value] && distinct.filters.len() < MAX_FILTERS_PER_DISTINCT
     };
     match distincts.iter_mut().find(can_share) {
         Some(shared) => shared.filters.push(filter),
-        None => distincts.push(Distinct { value, filters: vec![filter] }),
+        None => distincts.push(DistinctColumn { value, filters: vec![filter] }),
     }
 }
 
@@ -169,7 +169,7 @@ impl Compiler<'_> {
     fn keyed_aggregate(&mut self, partials: Partials, keys: &[TimeAttribute], closing: Option<TimeColumn>) -> Fragment {
         let Partials { node, aggregation, description } = partials;
         if let Some(closing) = &closing {
-            self.rely_on(&closing.bound);
+            self.rely_on(&closing.frontier);
         }
         let mut times: Vec<_> = keys.iter().map(TimeAttribute::after_whole_windows).collect();
         times.resize(aggregation.output.fields().len(), TimeAttribute::None);

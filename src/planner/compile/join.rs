@@ -9,11 +9,11 @@ use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Join, LogicalPla
 use super::time_attribute::{Shift, TimeAttribute};
 use super::{Compiler, Fragment, loading_node, table_node};
 use crate::Result;
-use crate::operators::{Edge, Frontier, JoinSpec, Side, Step, Steps, TimeColumn, UnmatchedRows};
+use crate::operators::{Edge, Frontier, JoinSide, JoinSpec, Step, Steps, TimeColumn, UnmatchedRows};
 use crate::planner::explain::expression_list;
 use crate::planner::expression::{all_columns, column_index, nullable, physical};
 use crate::planner::operator_spec::OperatorSpec;
-use crate::planner::plan::{Cleanup, LookupJoin, NodeKind, PlanNode};
+use crate::planner::plan::{Cleanup, LookupJoinSpec, NodeKind, PlanNode};
 use crate::planner::prepare::reads_a_stream;
 use crate::sql::conjuncts;
 
@@ -114,18 +114,21 @@ impl Compiler<'_> {
         side: usize,
         input: Fragment,
         expiry: Option<&Expiry>,
-    ) -> Result<(Fragment, Side)> {
+    ) -> Result<(Fragment, JoinSide)> {
         let schema = input_of(join, side).schema();
         let width = schema.fields().len();
         let mut added = keys(join, side);
         let mut expiry_column = None;
         if let Some(Expiry { time, frontier }) = expiry {
             self.rely_on(frontier);
-            expiry_column = Some(TimeColumn { column: width + added.len(), bound: frontier.clone() });
+            expiry_column = Some(TimeColumn { column: width + added.len(), frontier: frontier.clone() });
             added.push(time.clone());
         }
         let (keyed, schema) = self.append_columns(input, &added, schema)?;
-        Ok((keyed, Side { input: schema, width, alone: unmatched_rows(join.join_type)[side], expiry: expiry_column }))
+        Ok((
+            keyed,
+            JoinSide { input: schema, width, unmatched: unmatched_rows(join.join_type)[side], expiry: expiry_column },
+        ))
     }
 
     fn lookup_join(&mut self, join: &Join, stream_side: usize, stream: Fragment) -> Result<Fragment> {
@@ -138,10 +141,10 @@ impl Compiler<'_> {
             columns.push(key.unalias().alias(format!("key {index}")));
         }
         let query = LogicalPlanBuilder::from(table.clone()).project(columns)?.build()?;
-        let keyed_table = Side {
+        let keyed_table = JoinSide {
             input: nullable(query.schema().as_arrow()),
             width: table.schema().fields().len(),
-            alone: UnmatchedRows::Nothing,
+            unmatched: UnmatchedRows::Nothing,
             expiry: None,
         };
 
@@ -152,12 +155,12 @@ impl Compiler<'_> {
         }
         let spec = self.join_spec(join, sides)?;
         let times = output_times(&spec, times);
-        let lookup = LookupJoin { join_type: join.join_type, spec, stream_side, is_null_aware: join.null_aware };
+        let lookup = LookupJoinSpec { join_type: join.join_type, spec, stream_side, is_null_aware: join.null_aware };
         let node = PlanNode::new(NodeKind::LookupJoin(Box::new(lookup)), vec![stream.node, table_node(&query)?]);
         Ok(Fragment::new(node.described(describe(join)), stream.is_updating, times))
     }
 
-    fn join_spec(&self, join: &Join, sides: [Side; 2]) -> Result<JoinSpec> {
+    fn join_spec(&self, join: &Join, sides: [JoinSide; 2]) -> Result<JoinSpec> {
         let fields = join.left.schema().iter().chain(join.right.schema().iter());
         let fields = fields.map(|(table, field)| (table.cloned(), field.clone())).collect();
         let pair = DFSchema::new_with_metadata(fields, Default::default())?;
@@ -305,14 +308,14 @@ fn times_until_expiry(times: &[TimeAttribute], schema: &DFSchema, expiry: &Expir
 /// The time attributes of a join's result, given those of each side.
 fn output_times(spec: &JoinSpec, mut times: [Vec<TimeAttribute>; 2]) -> Vec<TimeAttribute> {
     for side in [LEFT, RIGHT] {
-        if spec.sides[1 - side].alone == UnmatchedRows::Outer {
+        if spec.sides[1 - side].unmatched == UnmatchedRows::Outer {
             times[side] = times[side].iter().map(TimeAttribute::or_null).collect();
         }
     }
     let [left, right] = times;
     let mut output = if spec.gives_pairs() {
         [left, right].concat()
-    } else if spec.sides[LEFT].alone != UnmatchedRows::Nothing {
+    } else if spec.sides[LEFT].unmatched != UnmatchedRows::Nothing {
         left
     } else {
         right

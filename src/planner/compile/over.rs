@@ -20,7 +20,7 @@ use super::time_attribute::{TimeAttribute, clock_change_slack};
 use super::top_n::{sort_columns, sort_options};
 use super::{Compiler, Fragment};
 use crate::Result;
-use crate::operators::{Frontier, OverCall, Ranking, Reach, Running, TimeColumn};
+use crate::operators::{Frontier, HistoryLimit, OverCall, Ranking, RunningCall, TimeColumn};
 use crate::planner::explain::expression_list;
 use crate::planner::expression::{all_columns, column_index, nullable, physical, schema_of};
 use crate::planner::operator_spec::{OperatorSpec, PassedColumn};
@@ -29,7 +29,7 @@ use crate::sql::{interval_micros, kernel_may_fail};
 
 /// Which of the rows before the current one a call depends on.
 enum Lookback {
-    Within(Reach),
+    Within(HistoryLimit),
     AllRows,
 }
 
@@ -52,7 +52,7 @@ fn lookback(call: &WindowFunction) -> Option<Lookback> {
     }
     if name == "lag" && call.params.null_treatment != Some(NullTreatment::IgnoreNulls) {
         let rows = row_count(call.params.args.get(1)?.as_literal()?)?;
-        return Some(Lookback::Within(Reach { rows, micros: None }));
+        return Some(Lookback::Within(HistoryLimit { rows, micros: None }));
     }
     let has_frame = matches!(call.fun, WindowFunctionDefinition::AggregateUDF(_)) || name.ends_with("_value");
     if !has_frame {
@@ -65,12 +65,12 @@ fn lookback(call: &WindowFunction) -> Option<Lookback> {
         (WindowFrameBound::Preceding(start), WindowFrameBound::CurrentRow) if start.is_null() => {
             (name != "nth_value").then_some(Lookback::AllRows)
         }
-        (WindowFrameBound::CurrentRow, _) => Some(Lookback::Within(Reach::default())),
+        (WindowFrameBound::CurrentRow, _) => Some(Lookback::Within(HistoryLimit::default())),
         (WindowFrameBound::Preceding(start), _) => match frame.units {
-            WindowFrameUnits::Rows => Some(Lookback::Within(Reach { rows: row_count(start)?, micros: None })),
+            WindowFrameUnits::Rows => Some(Lookback::Within(HistoryLimit { rows: row_count(start)?, micros: None })),
             WindowFrameUnits::Range => {
                 let micros = interval_micros(&lit(start.clone())).ok()?;
-                Some(Lookback::Within(Reach { rows: 0, micros: Some(micros) }))
+                Some(Lookback::Within(HistoryLimit { rows: 0, micros: Some(micros) }))
             }
             WindowFrameUnits::Groups => None,
         },
@@ -156,13 +156,16 @@ impl Compiler<'_> {
         }
         let mut inputs = exprs.iter().map(|expr| physical(expr, schema, self.props)).collect::<Result<Vec<_>>>()?;
 
-        let mut reach = Reach::default();
+        let mut history_limit = HistoryLimit::default();
         let mut lowered = Vec::new();
         for BackwardCall { call, lookback } in calls {
             match lookback {
                 Lookback::AllRows => lowered.push(OverCall::Running(self.running_call(call, schema, &mut inputs)?)),
                 Lookback::Within(own) => {
-                    reach = Reach { rows: reach.rows.max(own.rows), micros: reach.micros.max(own.micros) };
+                    history_limit = HistoryLimit {
+                        rows: history_limit.rows.max(own.rows),
+                        micros: history_limit.micros.max(own.micros),
+                    };
                     let context = PhysicalPlanningContext::default();
                     let framed = create_window_expr(&(*call).clone().into(), schema, self.props, &context)?;
                     lowered.push(OverCall::Framed(framed));
@@ -170,7 +173,8 @@ impl Compiler<'_> {
             }
         }
         let time_type = order_by[0].expr.get_type(schema)?;
-        reach.micros = reach.micros.map(|micros| micros + clock_change_slack(micros, &time_type).unwrap_or(0));
+        history_limit.micros =
+            history_limit.micros.map(|micros| micros + clock_change_slack(micros, &time_type).unwrap_or(0));
         let numbered = schema_of(&inputs, schema)?;
         let fields: Vec<_> = schema.fields().iter().chain(&numbered.fields()[width..]).cloned().collect();
         let evaluated = nullable(&Schema::new(fields));
@@ -181,7 +185,7 @@ impl Compiler<'_> {
         if let Some(column) = column_index(&order_by[0].expr, schema) {
             times[column] = input.times[column].clone();
         }
-        let outlives_rows = reach.rows > 0 || calls.iter().any(|it| matches!(it.lookback, Lookback::AllRows));
+        let outlives_rows = history_limit.rows > 0 || calls.iter().any(|it| matches!(it.lookback, Lookback::AllRows));
         let (keeps, cleanup) = if outlives_rows && !partition_by.is_empty() {
             ("rows until time has passed them, and the last few of each key", Cleanup::Never)
         } else {
@@ -194,8 +198,8 @@ impl Compiler<'_> {
             partition: (width..first_sort_key).collect(),
             order: sort_columns(order_by, first_sort_key),
             calls: lowered,
-            reach,
-            time: TimeColumn { column: first_sort_key, bound: frontier },
+            history_limit,
+            time: TimeColumn { column: first_sort_key, frontier },
         };
         let node =
             PlanNode::operator(spec, format!("{description}, in time order"), vec![node]).keeping(keeps, cleanup);
@@ -208,9 +212,9 @@ impl Compiler<'_> {
         call: &WindowFunction,
         schema: &DFSchema,
         inputs: &mut Vec<PhysicalExprRef>,
-    ) -> Result<Running> {
+    ) -> Result<RunningCall> {
         if let Some(ranking) = Ranking::named(call.fun.name()) {
-            return Ok(Running::Rank(ranking));
+            return Ok(RunningCall::Rank(ranking));
         }
         let function = match &call.fun {
             WindowFunctionDefinition::AggregateUDF(function) => Arc::clone(function),
@@ -228,6 +232,6 @@ impl Compiler<'_> {
             params.null_treatment,
         );
         let lowered = lower_call(&Expr::AggregateFunction(aggregate), schema, inputs, self.props)?;
-        Ok(Running::Aggregate(lowered, peers_share_a_value))
+        Ok(RunningCall::Aggregate { call: lowered, includes_peers: peers_share_a_value })
     }
 }

@@ -28,7 +28,7 @@ impl Compiler<'_> {
         let closing = window_column(&inputs[0].times, keys.iter().map(|key| key.input));
         let mut times = TimeAttribute::none_in(plan.schema());
         if let Some(closing) = &closing {
-            self.rely_on(&closing.bound);
+            self.rely_on(&closing.frontier);
             for key in &keys {
                 times[key.output] = inputs[0].times[key.input].after_whole_windows();
             }
@@ -57,7 +57,7 @@ impl Compiler<'_> {
         let input = self.without_failing_rows(plan, input)?;
         let mut times = vec![TimeAttribute::None; input.times.len()];
         if let Some(closing) = &closing {
-            self.rely_on(&closing.bound);
+            self.rely_on(&closing.frontier);
             times[closing.column] = input.times[closing.column].clone();
         }
         self.holds_rows_back = true;

@@ -142,5 +142,7 @@ pub fn clock_change_slack(micros: i64, time: &DataType) -> Option<i64> {
 
 /// The first of `columns` that holds the edges of windows.
 pub fn window_column(times: &[TimeAttribute], columns: impl IntoIterator<Item = usize>) -> Option<TimeColumn> {
-    columns.into_iter().find_map(|column| Some(TimeColumn { column, bound: times[column].window_frontier()?.clone() }))
+    columns
+        .into_iter()
+        .find_map(|column| Some(TimeColumn { column, frontier: times[column].window_frontier()?.clone() }))
 }

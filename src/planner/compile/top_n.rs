@@ -159,7 +159,7 @@ impl Compiler<'_> {
         let is_final = !input.is_updating && self.gives_final_rows(closing.is_some());
         let closing = if is_final || is_by_window { closing } else { None };
         if let Some(closing) = &closing {
-            self.rely_on(&closing.bound);
+            self.rely_on(&closing.frontier);
         }
         self.holds_rows_back |= is_final;
         let mut times = TimeAttribute::none_in(wanted.node.schema());
@@ -185,7 +185,7 @@ impl Compiler<'_> {
             order,
             ranking: wanted.ranking.unwrap_or(Ranking::RowNumber),
             ranks: wanted.ranks.clone(),
-            input_changes: input.is_updating,
+            is_input_updating: input.is_updating,
             is_final,
             closing,
         });
@@ -202,7 +202,7 @@ impl Compiler<'_> {
         let &(column, options) = order.first()?;
         let frontier = input.times[column].sorted_frontier(options, self.options.rules)?;
         let may_wait = matches!(frontier, Frontier::Arrival) || self.options.emit == Some(Emit::Final);
-        (may_wait && !input.is_updating).then(|| TimeColumn { column, bound: frontier.clone() })
+        (may_wait && !input.is_updating).then(|| TimeColumn { column, frontier: frontier.clone() })
     }
 
     pub(super) fn sort(&mut self, plan: &LogicalPlan, sort: &Sort) -> Result<Fragment> {
@@ -219,7 +219,7 @@ impl Compiler<'_> {
         }
         let time = order.first().and_then(|&(column, options)| {
             let frontier = input.times[column].sorted_frontier(options, self.options.rules)?;
-            Some(TimeColumn { column, bound: frontier.clone() })
+            Some(TimeColumn { column, frontier: frontier.clone() })
         });
         if time.is_none() && !self.options.input_ends {
             return Err(Error::new("ORDER BY would never print: a stream with no end has no first row")
@@ -227,7 +227,7 @@ impl Compiler<'_> {
                 .at_word("order"));
         }
         // If the input ends, waiting for that makes no row late.
-        let closing = time.filter(|time| !self.options.input_ends || time.bound.window_step().is_some());
+        let closing = time.filter(|time| !self.options.input_ends || time.frontier.window_step().is_some());
         let description = format!("sort by {}", expression_list(sort.expr.iter().map(|by| &by.expr)));
         self.buffer_until_watermark(plan, input, closing, description)
     }

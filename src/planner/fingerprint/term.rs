@@ -252,7 +252,7 @@ impl Speller<'_> {
             }
             #[expect(deprecated)]
             Expr::Wildcard { .. } | Expr::ScalarVariable(..) | Expr::Placeholder(_) => {
-                return Err(Error::new("internal error: a streaming plan has an expression that was never resolved"));
+                return Err(Error::internal("a streaming plan has an expression that was never resolved"));
             }
         })
     }

@@ -209,7 +209,7 @@ fn call(function: &Function) -> Result<()> {
     let Function { name: written, uses_odbc_syntax, parameters, args, filter, null_treatment, over, within_group } =
         function;
     let name = written.to_string().to_lowercase();
-    let takes_no = |clause: &str| Err(Error::new(format!("function `{name}` takes no {clause}")).at_word(&name));
+    let takes_no = |clause: &str| Err(Error::bad_call(&name, format!("takes no {clause}")));
     refuse_any(&[
         (*uses_odbc_syntax, "calls in braces"),
         (*parameters != FunctionArguments::None, "second list of arguments"),
@@ -228,7 +228,7 @@ fn call(function: &Function) -> Result<()> {
             let is_aggregate = family(&name) == Some(Family::Aggregate);
             let most = if is_aggregate { MAX_DEPTH } else { MAX_ARGUMENTS };
             if args.len() > most && !["array", "map"].contains(&name.as_str()) {
-                return Err(Error::new(format!("function `{name}` takes at most {most} arguments")).at_word(&name));
+                return Err(Error::bad_call(&name, format!("takes at most {most} arguments")));
             }
             if is_generator(written) {
                 plain_arguments(args)?;
@@ -256,10 +256,7 @@ fn call(function: &Function) -> Result<()> {
         return takes_no("IGNORE NULLS or RESPECT NULLS");
     }
     if has_aggregate_clause && family(&name) != Some(Family::Aggregate) && is_listed() {
-        return Err(Error::new(format!(
-            "function `{name}` is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY"
-        ))
-        .at_word(&name));
+        return Err(Error::bad_call(&name, "is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY"));
     }
     Ok(())
 }

@@ -82,7 +82,7 @@ impl Scope {
             Some(table) if path.len() > 1 => format!("{table}.{}", column.name),
             _ => column.name.clone(),
         };
-        Error::unknown("column", &path.join("."), self.0.iter().map(spell))
+        Error::unknown_column(&path.join("."), self.0.iter().map(spell))
     }
 }
 

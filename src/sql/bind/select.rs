@@ -21,7 +21,7 @@ use super::scope::{Named, Reach, Rows, Scope, columns_of, lower, project};
 use super::subquery::is_subquery;
 use crate::sql::generator::{Generator, is_generator};
 use crate::sql::workarounds::name_apart;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A bound select list.
 struct SelectList {
@@ -318,7 +318,8 @@ fn star(input: &Scope, qualifier: &[String], options: WildcardAdditionalOptions)
     if columns.0.is_empty() {
         return Err(match qualifier {
             [] => Error::new("`*` stands for no columns here").with_help("add FROM and a table"),
-            _ => Error::unknown("table", &qualifier.join("."), input.0.iter().filter_map(|it| it.table.last())),
+            _ => Error::unknown("table", &qualifier.join("."), input.0.iter().filter_map(|it| it.table.last()))
+                .with_kind(ErrorKind::UnknownTable),
         });
     }
     if let Some(except) = options.opt_except {

@@ -149,9 +149,8 @@ impl Builder<'_> {
             let given: Vec<_> = types.iter().map(sql_name).collect();
             let form =
                 |it: &Signature| format!("{name}({}{})", it.parameters.join(", "), if it.variadic { "…" } else { "" });
-            return Err(Error::new(format!("function `{name}` does not take ({})", given.join(", ")))
-                .with_help(format!("weir has {}", signatures.iter().map(form).collect::<Vec<_>>().join(", ")))
-                .at_word(name));
+            return Err(Error::bad_call(name, format!("does not take ({})", given.join(", ")))
+                .with_help(format!("weir has {}", signatures.iter().map(form).collect::<Vec<_>>().join(", "))));
         };
         let built = if OF_WALL_CLOCK.contains(&name) && is_wall_clock(&types) {
             self.zoneless().call_on_wall_clock(signature, arguments, &types)

@@ -30,7 +30,7 @@ fn call_in(library: &Library, name: &str, arguments: Vec<Expr>) -> Result<Expr> 
 }
 
 pub fn faulty(part: impl std::fmt::Display) -> Error {
-    Error::new(format!("internal error: `{part}` in the function list means nothing"))
+    Error::internal(format!("`{part}` in the function list means nothing"))
 }
 
 impl Builder<'_> {

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use self::log_budget::LogBudget;
 use super::feed::Feed;
 use super::job::RunningQuery;
-use super::tree::{BatchLogEntry, whole_result};
+use super::tree::{BatchLogEntry, materialized_result};
 use super::{Query, statement};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, PendingCheckpoint, Recovered, Rejects, SinkHandle, StatementRecord, StreamRecord};
@@ -227,7 +227,7 @@ impl CheckpointCoordinator {
         let mut rows = Vec::new();
         for (statement, running) in self.statements.iter().zip(queries) {
             if statement.writes_whole_result && statement.sink.as_ref().is_some_and(|handle| handle.index == sink) {
-                rows.extend(whole_result(&mut running.query.pipeline.root, true)?.unwrap_or_default());
+                rows.extend(materialized_result(&running.query.pipeline.root)?);
             }
         }
         Ok(Changes::inserts(rows))

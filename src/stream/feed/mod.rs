@@ -387,8 +387,7 @@ fn resume(
 ) -> Result<(Source, source::Backlog)> {
     let location = &table.options.location;
     if !location.capabilities().can_replay {
-        let checkpoint =
-            checkpoint.ok_or_else(|| Error::in_data("internal error: a feed goes on only from a checkpoint"))?;
+        let checkpoint = checkpoint.ok_or_else(|| Error::internal("a feed goes on only from a checkpoint"))?;
         return resume_from_log(table, stream, checkpoint, read_options, shared);
     }
     let has_files = location.has_files();

@@ -273,7 +273,7 @@ impl QueryInput {
                 continue;
             }
             // A row that the branch's filters drop is not late, since it would not have counted.
-            let (_, used, _) = branch.steps.select(&take_rows(&batch.project(indexes)?, rows.clone())?)?;
+            let used = branch.steps.select(&take_rows(&batch.project(indexes)?, rows.clone())?)?.origins;
             for index in used {
                 aside.insert(rows[index as usize] as usize, Rejection::Late(delays[index as usize]));
             }

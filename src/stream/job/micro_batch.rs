@@ -10,7 +10,7 @@ use super::{Job, RunningQuery};
 use crate::catalog::OnBadRow;
 use crate::formats::row_text;
 use crate::observe::{Reject, RejectKind, RejectMaker};
-use crate::operators::{Changes, Context, Time};
+use crate::operators::{Changes, Context, FailedRow, Time};
 use crate::stream::Query;
 use crate::stream::feed::GUARD_IT;
 use crate::stream::tree::{BatchLogEntry, Node, open_rows, step};
@@ -126,11 +126,11 @@ fn has_rows(batches: &[RecordBatch]) -> bool {
 }
 
 /// The rejects for result rows on which an expression failed.
-fn result_rejects(failed: Vec<(RecordBatch, String)>, label: &Arc<str>) -> Result<Vec<Reject>> {
+fn result_rejects(failed: Vec<FailedRow>, label: &Arc<str>) -> Result<Vec<Reject>> {
     let mut maker = RejectMaker::new(label);
     let mut rejects = Vec::new();
-    for (row, reason) in failed {
-        rejects.push(maker.make(RejectKind::Result, None, &reason, &row_text(&row, 0)?));
+    for FailedRow { row, cause } in failed {
+        rejects.push(maker.make(RejectKind::Result, None, &cause, &row_text(&row, 0)?));
     }
     Ok(rejects)
 }

@@ -10,9 +10,9 @@ use arrow::datatypes::{Field, Schema};
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_physical_expr::expressions::Column;
 use datafusion_physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
+use weir_core::Result;
 
 use super::Step;
-use weir_core::Result;
 
 /// The kernel that turns such an integer back.
 const DECODER: &str = "unordered";
@@ -51,11 +51,11 @@ pub fn readable(steps: &[Step], rows: &RecordBatch) -> Result<RecordBatch> {
     }
     let mut columns: Vec<ArrayRef> = rows.columns().to_vec();
     let mut fields = Vec::new();
-    for (place, field) in rows.schema_ref().fields().iter().enumerate() {
+    for (index, field) in rows.schema_ref().fields().iter().enumerate() {
         if let Some((_, decoder)) = decoders.iter().find(|(name, _)| name == field.name()) {
-            columns[place] = decoder.evaluate(&rows.project(&[place])?)?.into_array(rows.num_rows())?;
+            columns[index] = decoder.evaluate(&rows.project(&[index])?)?.into_array(rows.num_rows())?;
         }
-        fields.push(Field::new(field.name(), columns[place].data_type().clone(), true));
+        fields.push(Field::new(field.name(), columns[index].data_type().clone(), true));
     }
     Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
 }

@@ -1,0 +1,99 @@
+//! The event time of one input: a file, a connection or a partition.
+
+use serde::{Deserialize, Serialize};
+use weir_core::types::HOUR;
+
+/// A time that is further ahead of the one before it than this must be confirmed by the next.
+pub const MAX_STEP: i64 = HOUR;
+
+/// Fewer rows than this may all come from one wrong clock.
+pub const FEW_ROWS: usize = 10;
+
+/// The newest of a series of times, leaving out each that is far ahead of both its neighbours.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Progress {
+    /// The newest time that is confirmed. `i64::MIN` until there is one.
+    pub newest: i64,
+    pub previous: i64,
+    /// Whether `previous` jumped ahead, and waits to be judged by the next time.
+    pub jumped: bool,
+}
+
+impl Default for Progress {
+    fn default() -> Self {
+        Self::at(i64::MIN)
+    }
+}
+
+impl Progress {
+    pub fn at(time: i64) -> Self {
+        Self { newest: time, previous: time, jumped: false }
+    }
+
+    #[inline]
+    pub fn push(&mut self, time: i64) {
+        if self.jumped && self.previous.saturating_sub(time) <= MAX_STEP {
+            self.newest = self.newest.max(self.previous);
+        }
+        self.jumped = time.saturating_sub(self.previous) > MAX_STEP;
+        self.previous = time;
+        if !self.jumped {
+            self.newest = self.newest.max(time);
+        }
+    }
+
+    /// The newest time, if a last one that jumped ahead is believed for want of another.
+    pub fn unconfirmed(&self) -> i64 {
+        if self.jumped { self.newest.max(self.previous) } else { self.newest }
+    }
+}
+
+/// How far one input has come. Checkpoints hold it, so the names of its fields must not change.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct InputProgress {
+    #[serde(flatten)]
+    pub(super) progress: Progress,
+    /// Since when, on the wall clock, the input has had nothing more. `None` while it has rows on the way.
+    pub(super) quiet_since: Option<i64>,
+    /// The time of its last row, if that was ahead of the wall clock and was not believed.
+    #[serde(default)]
+    pub(super) stray: Option<i64>,
+    /// What `quiet_since` goes back to, if the rows that were on the way turn out to be none.
+    #[serde(skip)]
+    pub(super) was_quiet_since: Option<i64>,
+    /// For a new sender, the latest time that fits those of the senders before it.
+    #[serde(skip)]
+    pub(super) expected_until: Option<i64>,
+    /// How many rows it has given in this run.
+    #[serde(skip)]
+    pub(super) rows: usize,
+    /// Whether it has given a time since it last vouched for other inputs.
+    #[serde(skip)]
+    pub(super) may_vouch: bool,
+}
+
+impl InputProgress {
+    pub(super) fn is_behind(&self) -> bool {
+        self.quiet_since.is_none()
+    }
+
+    /// Whether it has rows on the way, and nothing is known of their times.
+    pub(super) fn is_unread(&self) -> bool {
+        self.is_behind() && self.progress.newest == i64::MIN
+    }
+
+    /// Whether it has given one time, which no second has confirmed.
+    pub(super) fn has_one_row(&self) -> bool {
+        self.progress.newest == i64::MIN && self.progress.jumped
+    }
+
+    /// Whether it is a new sender with a few rows, which are far ahead of the senders before it.
+    pub(super) fn is_skewed(&self) -> bool {
+        self.rows < FEW_ROWS && self.expected_until.is_some_and(|latest| self.progress.unconfirmed() > latest)
+    }
+
+    /// Whether none of the times that it has given can be believed.
+    pub(super) fn has_only_strays(&self) -> bool {
+        self.is_skewed() || (self.stray.is_some() && self.progress.previous == i64::MIN)
+    }
+}

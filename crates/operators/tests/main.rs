@@ -1,0 +1,13 @@
+//! Tests of the operators, with no SQL.
+//!
+//! Most are property tests: an operator gets random changes in random micro-batches, is saved and restored at random, and
+//! after each micro-batch its result must equal that of a plain reference.
+
+mod aggregates;
+mod fallbacks;
+mod harness;
+mod joins;
+mod over;
+mod steps;
+mod top_n;
+mod watermarks;
