@@ -10,7 +10,7 @@ use datafusion::arrow::datatypes::{DataType, Fields};
 use weir_decode::{BadRecord, CsvDecoder, Decoded, Fault, Index, Layout, Span};
 
 use super::FormatOptions;
-use super::csv::Ordinary;
+use super::csv::{Ordinary, Verdicts};
 use super::lines::locale::Settled;
 use super::lines::{dialect, nested, signatures};
 use crate::Result;
@@ -66,6 +66,7 @@ pub struct Decoder {
     /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
     pub(super) known_names: Option<HashSet<String>>,
     pub(super) ordinary: Ordinary,
+    pub(super) unused_rows: Verdicts,
     /// The one warning that the user has had: of a row that may be a total, or of a value that was read as NULL.
     pub warning: OnceLock<String>,
     pub(super) texts: Option<Arc<dyn InputTexts>>,
@@ -111,6 +112,7 @@ impl Decoder {
             settled: wanted.iter().map(|_| Default::default()).collect(),
             known_names: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
             ordinary: Default::default(),
+            unused_rows: Default::default(),
             warning: Default::default(),
             wanted_keys: wanted.iter().map(|field| format.json_field(field)).collect(),
             has_json: AtomicBool::new(false),
@@ -132,6 +134,8 @@ impl Decoder {
         }
         let binary = match layout {
             Some(layout) => layout.binary,
+            // One message says nothing of those after it.
+            None if self.format.is_of_messages => None,
             None => signatures::refusal(part.input, bytes).map(|refusal| refusal.cause),
         };
         let mut block = match binary {

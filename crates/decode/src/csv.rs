@@ -283,7 +283,10 @@ impl CsvDecoder {
             return Err(Fault::TooLong);
         }
         let found = index.cells(block, record).len();
-        let is_empty = |cell: Span| matches!(cell.of(block).trim_ascii(), b"" | b"\"\"");
+        let is_empty = |cell: Span| {
+            let written = cell.of(block).trim_ascii();
+            written.is_empty() || (layout.syntax.quoted && written == [layout.syntax.quote; 2])
+        };
         if found >= layout.width {
             let ignores_more = matches!(layout.rule, Width::AtLeast | Width::Any);
             if ignores_more || index.cells(block, record).skip(layout.width).all(is_empty) {

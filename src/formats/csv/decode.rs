@@ -51,6 +51,7 @@ impl Decoder {
             )?;
         block.decoded.shift(body, count_lines(&bytes[..body]));
         block.decoded.skipped += skipped;
+        self.mind_unused_rows(bytes, &layout, &mut block, part, is_start);
         self.mind_totals(bytes, &layout, &mut block, part, is_start)?;
         Ok(block)
     }

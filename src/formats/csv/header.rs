@@ -16,6 +16,8 @@ pub struct Head {
     pub syntax: Syntax,
     pub is_padded: bool,
     pub blanks: Blanks,
+    /// If the input may be a spreadsheet's export, how many rows of bare delimiters at its end show that it is one.
+    pub min_unused_rows: Option<usize>,
     /// Where the rows start.
     pub body: usize,
     /// How many records above those are left out, apart from the header.
@@ -80,13 +82,17 @@ impl Judge<'_> {
         Some(head)
     }
 
-    /// Whether `row` names columns, where Hive could make nothing but NULLs of it. Hive never writes such a line.
+    /// Whether `row` has only words, and above some column of numbers or dates that column's own name, alone or as in
+    /// `stock_price_open`. Hive could make nothing but NULLs of it, and never writes such a line.
     fn is_unannounced_header(&self, row: &Record) -> bool {
-        let typed = || self.stored.iter().zip(&row.cells).filter(|(field, _)| needs_value(field.data_type()));
-        let is_named = |(field, cell): (&FieldRef, &String)| cell.to_lowercase().contains(field.name());
+        let names_values = |(field, cell): (&FieldRef, &String)| {
+            let cell = cell.to_lowercase();
+            let is_name = |word: &str| word == field.name() || word.strip_suffix('s') == Some(field.name().as_str());
+            needs_value(field.data_type()) && (is_name(&cell) || cell.split(['_', ' ']).any(is_name))
+        };
         row.cells.len() == self.stored.len()
             && row.cells.iter().all(|cell| is_word(cell, &self.format.notation))
-            && (typed().count() > 1 || typed().any(is_named))
+            && self.stored.iter().zip(&row.cells).any(names_values)
     }
 
     fn guessed_head(&self, bytes: &[u8], mut head: Head, part: Part) -> Result<Option<Head>> {
@@ -127,9 +133,12 @@ impl Judge<'_> {
         }
         head.body = row.end;
         head.is_padded = is_padded(bytes, row, syntax);
-        let is_dressed = header > 0 || stated.is_some() || bytes.starts_with("\u{feff}".as_bytes());
-        if syntax.quoted && (is_dressed || is_from_spreadsheet(bytes, row, syntax)) {
+        // Spreadsheets end lines in CRLF, and so do some programs.
+        let has_returns = bytes[..row.end].ends_with(b"\r\n");
+        if syntax.quoted && (header > 0 || stated.is_some()) {
             head.blanks = Blanks::Skipped;
+        } else if syntax.quoted && has_returns {
+            head.min_unused_rows = Some(if bytes.starts_with("\u{feff}".as_bytes()) { 1 } else { 2 });
         } else if syntax.quoted && row.cells.len() == 1 {
             // This is how DuckDB writes a NULL that is alone in its row.
             head.blanks = Blanks::All;
@@ -330,18 +339,6 @@ fn is_padded(bytes: &[u8], first: &Record, syntax: Syntax) -> bool {
         && records(bytes, first.end, syntax, PADDED_RECORDS).iter().all(|row| !row.lacks_padding)
 }
 
-/// Whether rows of bare delimiters below this `header` would be the unused end of a sheet, and no rows of NULLs.
-/// Spreadsheets end lines in CRLF. A program that does too shows itself by such a row among the others.
-fn is_from_spreadsheet(bytes: &[u8], header: &Record, syntax: Syntax) -> bool {
-    if !bytes[..header.end].ends_with(b"\r\n") {
-        return false;
-    }
-    let bare_row = [&b"\n"[..], &vec![syntax.delimiter; header.cells.len() - 1], b"\r\n"].concat();
-    let body = &bytes[header.end - 1..];
-    let is_blank = |&byte: &u8| byte == syntax.delimiter || byte.is_ascii_whitespace();
-    memchr::memmem::find(body, &bare_row).is_none_or(|at| body[at..].iter().all(is_blank))
-}
-
 impl Head {
     /// The head of an input that has nothing but rows.
     pub fn of_rows(format: &FormatOptions) -> Self {
@@ -349,6 +346,7 @@ impl Head {
             syntax: format.syntax,
             is_padded: false,
             blanks: format.blanks(),
+            min_unused_rows: None,
             body: 0,
             skipped: 0,
             places: None,

@@ -199,7 +199,7 @@ impl DelimitedSampler {
         let typed: Vec<_> = first.cells.iter().zip(columns).filter(|(_, tally)| tally.is_typed()).collect();
         let is_name = |(cell, tally): &&(&String, &Tally)| match is_word(cell, notation) {
             true => !is_placeholder(cell) && !["true", "false"].contains(&&*cell.to_lowercase()),
-            false => tally.is_numbers() && is_value(cell, notation) && !is_number(cell),
+            false => is_symbol_name(cell) || (tally.is_numbers() && is_value(cell, notation) && !is_number(cell)),
         };
         let names = typed.iter().filter(is_name).count();
         if !typed.is_empty() {
@@ -216,11 +216,10 @@ impl DelimitedSampler {
         if !self.named.is_empty() {
             return first.cells.iter().any(|name| self.named.iter().any(|(known, _)| known.eq_ignore_ascii_case(name)));
         }
-        let is_words = first
-            .cells
-            .iter()
-            .zip(columns)
-            .all(|(cell, it)| is_word(cell, notation) || (cell.is_empty() && it.is_blank()));
+        let is_words =
+            first.cells.iter().zip(columns).all(|(cell, it)| {
+                is_word(cell, notation) || is_symbol_name(cell) || (cell.is_empty() && it.is_blank())
+            });
         let style = |cell: &String| {
             (cell.starts_with(char::is_uppercase), cell.contains(|it: char| it == '_' || it.is_numeric()))
         };
@@ -284,6 +283,11 @@ impl Sampler for DelimitedSampler {
             format.kind.default_syntax().quoted && self.files.iter().all(|(syntax, _)| syntax.delimiter != b',');
         Sample { columns: self.named, format: self.format, may_have_decimal_commas }
     }
+}
+
+/// Whether `cell` is one of the signs that columns are named by, in place of a word.
+fn is_symbol_name(cell: &str) -> bool {
+    matches!(cell, "#" | "%")
 }
 
 /// Whether the `first` row has years in a run, as in `country,2024,2025`, and the `second` has other numbers.

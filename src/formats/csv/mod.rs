@@ -10,6 +10,7 @@ mod infer;
 mod record;
 mod sniff;
 mod totals;
+mod unused_rows;
 
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 pub use hive::HiveText;
 pub use sniff::first_row_shape;
 pub use totals::Ordinary;
+pub use unused_rows::Verdicts;
 use weir_decode::{Dialect, Layout, Syntax};
 
 use super::lines::inference::Sampler;

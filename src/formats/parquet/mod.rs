@@ -1,6 +1,7 @@
 //! Apache Parquet.
 
 mod calendar;
+mod interval;
 mod reader;
 mod writer;
 

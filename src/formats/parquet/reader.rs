@@ -20,6 +20,7 @@ use datafusion::parquet::file::reader::{ChunkReader, Length};
 
 use super::MAGIC;
 use super::calendar::LegacyCalendar;
+use super::interval::check_no_months;
 use crate::formats::binary::StoredFile;
 use crate::types::UTC;
 
@@ -116,6 +117,9 @@ impl ParquetFile {
             .with_limit(MAX_SLICE_ROWS)
             .with_batch_size(MAX_SLICE_ROWS)
             .build()?;
+        if slice.first_row == 0 {
+            check_no_months(&self.file, self.metadata.metadata().row_group(slice.group), &projection)?;
+        }
         let batch =
             reader.next().ok_or_else(|| ParquetError::EOF("a row group has fewer rows than it says".into()))??;
         let Some(calendar) = &self.legacy_calendar else { return Ok(batch) };
@@ -175,7 +179,7 @@ fn with_true_row_count(metadata: &Arc<ParquetMetaData>) -> Arc<ParquetMetaData> 
 
 /// A file with a position of its own. Clones of a `File` share one position, so cores would race.
 #[derive(Clone)]
-struct FileCursor {
+pub struct FileCursor {
     file: Arc<File>,
     position: u64,
 }
