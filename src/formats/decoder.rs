@@ -10,8 +10,8 @@ use datafusion::arrow::datatypes::{DataType, Fields};
 use weir_decode::{BadRecord, CsvDecoder, Decoded, Fault, Index, Layout, Span};
 
 use super::FormatOptions;
-use super::csv::{Ordinary, Verdicts};
-use super::lines::locale::Settled;
+use super::csv::{OrdinaryLabels, UnusedRowVerdicts};
+use super::lines::locale::LearntLocale;
 use super::lines::{dialect, nested, signatures};
 use crate::Result;
 
@@ -62,11 +62,11 @@ pub struct Decoder {
     /// For each wanted column, whether some record has had it.
     pub(super) seen: Vec<AtomicBool>,
     /// For each wanted column, what has been learnt of its locale.
-    pub(super) settled: Vec<Settled>,
+    pub(super) learnt_locales: Vec<LearntLocale>,
     /// The names of the columns, if they were inferred and are all wanted, so that one more would be missed.
     pub(super) known_names: Option<HashSet<String>>,
-    pub(super) ordinary: Ordinary,
-    pub(super) unused_rows: Verdicts,
+    pub(super) ordinary_labels: OrdinaryLabels,
+    pub(super) unused_rows: UnusedRowVerdicts,
     /// The one warning that the user has had: of a row that may be a total, or of a value that was read as NULL.
     pub warning: OnceLock<String>,
     pub(super) texts: Option<Arc<dyn InputTexts>>,
@@ -109,9 +109,9 @@ impl Decoder {
             stored: stored.clone(),
             columns: columns.to_vec(),
             seen: wanted.iter().map(|_| AtomicBool::new(false)).collect(),
-            settled: wanted.iter().map(|_| Default::default()).collect(),
+            learnt_locales: wanted.iter().map(|_| Default::default()).collect(),
             known_names: wants_all.then(|| stored.iter().map(|field| field.name().clone()).collect()),
-            ordinary: Default::default(),
+            ordinary_labels: Default::default(),
             unused_rows: Default::default(),
             warning: Default::default(),
             wanted_keys: wanted.iter().map(|field| format.json_field(field)).collect(),

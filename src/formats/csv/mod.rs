@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 pub use hive::HiveText;
 pub use sniff::first_row_shape;
-pub use totals::Ordinary;
-pub use unused_rows::Verdicts;
+pub use totals::OrdinaryLabels;
+pub use unused_rows::UnusedRowVerdicts;
 use weir_decode::{Dialect, Layout, Syntax};
 
 use super::lines::inference::Sampler;
@@ -125,9 +125,9 @@ impl LineCodec for Delimited {
     }
 
     fn visit_values(&self, decoder: &Decoder, text: Box<dyn Read>, columns: &[usize], visit: &mut ValueVisitor) {
-        decoder.survey(text, |head, _, cells, _| {
+        decoder.scan_as_text(text, |preamble, _, cells, _| {
             columns.iter().all(|&column| {
-                let values = head.place(column).and_then(|cell| cells.get(cell));
+                let values = preamble.cell_of(column).and_then(|cell| cells.get(cell));
                 visit(column, &mut values.into_iter().flatten().flatten().map(Vec::from))
             })
         });

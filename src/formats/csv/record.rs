@@ -2,15 +2,18 @@
 
 use datafusion::arrow::array::{AsArray, StringViewArray};
 use datafusion::arrow::datatypes::DataType;
-use weir_decode::*;
+use weir_decode::{CsvDecoder, Decoded, Dialect, Index, Layout, Notation, Syntax, Width, line_at};
 
 use crate::formats::explain::excerpt;
 
 /// How many records at the start of an input may be titles, notes and header.
-pub const HEAD_RECORDS: usize = 50;
+pub const MAX_PREAMBLE_RECORDS: usize = 50;
 
-/// How many lines of notes may look like rows.
-pub const NOTES_LIKE_ROWS: usize = 10;
+/// How much of an input's start is searched for other delimiters, or for line ends.
+pub const PROBE_BYTES: usize = 64 << 10;
+
+/// How many lines of notes above a header may look like rows.
+pub const MAX_ROW_LIKE_NOTES: usize = 10;
 
 /// A record that is not blank.
 #[derive(Debug)]
@@ -28,6 +31,7 @@ pub struct Record {
 }
 
 impl Record {
+    /// How many of its cells are not empty.
     pub fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
     }
@@ -37,15 +41,17 @@ impl Record {
         self.cells[0].ends_with(':')
     }
 
+    /// Its text for a message, where `bytes` are those that it was found in.
     pub fn shown(&self, bytes: &[u8]) -> String {
         excerpt(bytes[self.start..self.end].trim_ascii())
     }
 }
 
-/// Up to `most` whole records of `bytes`, from `start` on. Comments and blank records are passed over.
-pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, most: usize) -> Vec<Record> {
+/// Up to `max_records` whole records of `bytes`, from `start` on. Comments and blank records are passed over.
+pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, max_records: usize) -> Vec<Record> {
     let mut index = Index::default();
     let mut found = Vec::new();
+    // Few records are wanted, so only a little is indexed at first.
     let mut length = 1024;
     let mut follows_blank = false;
     loop {
@@ -71,7 +77,7 @@ pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, most: usize) -> V
                     lacks_padding: written.windows(2).any(|pair| !has_space(pair) && !needs_none(pair[1])),
                 });
             }
-            if found.len() == most {
+            if found.len() == max_records {
                 return found;
             }
             start = end;
@@ -94,10 +100,13 @@ pub fn stated_delimiter(bytes: &[u8], start: usize) -> Option<(u8, usize)> {
     let (end, next) = line_at(bytes, start)?;
     let line = &bytes[start..end];
     let (word, rest) = line.strip_prefix(b"\"").unwrap_or(line).split_at_checked(4)?;
-    let (&delimiter, padding) = rest.split_first().filter(|_| word.eq_ignore_ascii_case(b"sep="))?;
+    if !word.eq_ignore_ascii_case(b"sep=") {
+        return None;
+    }
+    let (&delimiter, padding) = rest.split_first()?;
     let is_alone = padding.iter().all(|&byte| byte == delimiter || byte == b'"');
-    (is_alone && delimiter != b'"' && delimiter.is_ascii() && !delimiter.is_ascii_alphanumeric())
-        .then_some((delimiter, next))
+    let is_possible = delimiter != b'"' && delimiter.is_ascii() && !delimiter.is_ascii_alphanumeric();
+    (is_alone && is_possible).then_some((delimiter, next))
 }
 
 /// The first `width` cells of the whole records of `bytes`, by column, and where those records lie.
@@ -106,9 +115,9 @@ pub fn text_columns(
     syntax: Syntax,
     width: usize,
     rule: Width,
-    last: bool,
+    is_last: bool,
 ) -> (Vec<StringViewArray>, Decoded) {
     let decoder = CsvDecoder::new(vec![DataType::Utf8View; width], Notation::default(), false);
-    let decoded = decoder.decode(bytes, &Layout::of_all_cells(syntax, width, rule), last).unwrap_or_default();
+    let decoded = decoder.decode(bytes, &Layout::of_all_cells(syntax, width, rule), is_last).unwrap_or_default();
     (decoded.columns.iter().map(|column| column.as_string_view().clone()).collect(), decoded)
 }

@@ -1,16 +1,74 @@
-//! The layout of text whose columns are not known: its format, its delimiter, and which row may be its header.
+//! The layout of text whose columns are not known: its delimiter, and which row may be its header.
 
 use std::collections::{BTreeMap, HashSet};
 
 use weir_decode::{Fault, Notation, Syntax, Width};
 
-use super::record::{HEAD_RECORDS, NOTES_LIKE_ROWS, Record, records, stated_delimiter, text_columns};
+use super::record::{
+    MAX_PREAMBLE_RECORDS, MAX_ROW_LIKE_NOTES, PROBE_BYTES, Record, records, stated_delimiter, text_columns,
+};
 use crate::formats::FormatOptions;
-use crate::formats::lines::blocks::after_preamble;
+use crate::formats::lines::blocks::after_skipped_lines;
 use crate::formats::lines::cell_kinds::{is_null, is_number, is_unit, is_value, is_word};
 
 /// How many records the delimiter and the width are judged by.
-const SAMPLE_RECORDS: usize = 2 * HEAD_RECORDS;
+const SAMPLE_RECORDS: usize = 2 * MAX_PREAMBLE_RECORDS;
+
+/// How many lines are looked at to tell whether text is a single column of numbers.
+const ONE_COLUMN_LINES: usize = 5;
+
+/// What the start of some text shows.
+pub struct Sniffed {
+    pub syntax: Syntax,
+    /// The first records below any titles and notes. The first of them may be a header.
+    pub records: Vec<Record>,
+}
+
+/// How much the records that a delimiter gives look like a table. The fields count in their order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct TableScore {
+    is_rectangular: bool,
+    /// How many records have the usual width.
+    rows: usize,
+    /// How many of those have no other delimiter left in a cell.
+    clean_rows: usize,
+    /// How many numbers and dates the first two of them have.
+    values: usize,
+}
+
+impl TableScore {
+    /// `None` if the records are no table of several columns.
+    fn of(found: &[Record], notation: &Notation) -> Option<Self> {
+        let width = usual_width(found);
+        let table = &found[found.iter().position(|row| row.cells.len() >= width).unwrap_or(0)..];
+        let rows: Vec<_> = table.iter().filter(|row| row.cells.len() == width).collect();
+        let is_table = width > 1 && 2 * rows.len() > table.len() && (rows.len() > 1 || found.len() == 1);
+        if !is_table {
+            return None;
+        }
+        // Cut at its comma, `Bonn;12,50` leaves a semicolon in a cell. Cut at the semicolon, it leaves only a number.
+        let is_clean = |cell: &String| !has_delimiter(cell) || is_number(cell);
+        Some(Self {
+            is_rectangular: rows.len() == found.len(),
+            rows: rows.len(),
+            clean_rows: rows.iter().filter(|row| row.cells.iter().all(is_clean)).count(),
+            values: rows.iter().take(2).flat_map(|row| &row.cells).filter(|cell| is_value(cell, notation)).count(),
+        })
+    }
+}
+
+fn has_delimiter(text: &str) -> bool {
+    text.bytes().any(|byte| Syntax::DELIMITERS.contains(&byte))
+}
+
+/// Whether the text from `start` is a name above one column of numbers with decimal commas.
+fn is_one_column_with_commas(bytes: &[u8], start: usize, comment: Option<u8>) -> bool {
+    let lines = records(bytes, start, Syntax { comment, ..Syntax::LINES }, ONE_COLUMN_LINES);
+    let Some((name, rest)) = lines.split_first() else { return false };
+    !has_delimiter(&name.cells[0])
+        && rest.iter().all(|line| is_number(&line.cells[0]))
+        && rest.iter().any(|line| line.cells[0].contains(','))
+}
 
 /// The syntax of a feed that starts with `bytes`, and the width of its first row, once that is whole.
 pub fn first_row_shape(bytes: &[u8], format: &FormatOptions) -> Option<(Syntax, usize)> {
@@ -18,47 +76,34 @@ pub fn first_row_shape(bytes: &[u8], format: &FormatOptions) -> Option<(Syntax, 
     found.first().map(|row| (syntax, row.cells.len()))
 }
 
-/// The syntax of text that starts with `bytes`, and up to `most` of its records.
-fn sniff(bytes: &[u8], format: &FormatOptions, most: usize) -> (Syntax, Vec<Record>) {
+/// The syntax of text that starts with `bytes`, and up to `max_records` of its records.
+fn sniff(bytes: &[u8], format: &FormatOptions, max_records: usize) -> (Syntax, Vec<Record>) {
     let usual = format.syntax;
-    let Some(start) = after_preamble(bytes, format.skip) else { return (usual, Vec::new()) };
-    let stated = stated_delimiter(bytes, start).filter(|_| format.may_guess());
+    let Some(start) = after_skipped_lines(bytes, format.skip) else { return (usual, Vec::new()) };
+    let stated = if format.may_guess() { stated_delimiter(bytes, start) } else { None };
     let start = stated.map_or(start, |(_, next)| next);
-    // One column of numbers with decimal commas, below its name.
-    let lines = records(bytes, start, Syntax { comment: usual.comment, ..Syntax::LINES }, 5);
-    let is_one_column = lines.split_first().is_some_and(|(name, rest)| {
-        !name.cells[0].bytes().any(|byte| Syntax::DELIMITERS.contains(&byte))
-            && rest.iter().all(|it| is_number(&it.cells[0]))
-            && rest.iter().any(|it| it.cells[0].contains(','))
-    });
-    let usual = if is_one_column && format.detects_delimiter { Syntax { delimiter: b';', ..usual } } else { usual };
-    let own = stated.filter(|_| format.detects_delimiter).map_or(usual.delimiter, |(delimiter, _)| delimiter);
-    let is_candidate = |it: &u8| {
-        format.detects_delimiter
-            && stated.is_none()
-            && !is_one_column
-            && *it != own
-            && bytes[..bytes.len().min(1 << 16)].contains(it)
+    let read = |delimiter| {
+        let syntax = Syntax { delimiter, ..usual };
+        (syntax, records(bytes, start, syntax, max_records))
     };
-    let read = |delimiter| (Syntax { delimiter, ..usual }, records(bytes, start, Syntax { delimiter, ..usual }, most));
-    let score = |(syntax, found): &(Syntax, Vec<Record>)| {
-        let width = usual_width(found);
-        let table = &found[found.iter().position(|row| row.cells.len() >= width).unwrap_or(0)..];
-        let rows: Vec<_> = table.iter().filter(|row| row.cells.len() == width).collect();
-        let is_table = width > 1 && 2 * rows.len() > table.len() && (rows.len() > 1 || found.len() == 1);
-        // Cut at its comma, `Bonn;12,50` leaves a semicolon in a cell. Cut at that, it leaves only a number.
-        let is_clean = |cell: &String| !cell.bytes().any(|byte| Syntax::DELIMITERS.contains(&byte)) || is_number(cell);
-        let clean = rows.iter().filter(|row| row.cells.iter().all(is_clean)).count();
-        let values =
-            rows.iter().take(2).flat_map(|row| &row.cells).filter(|cell| is_value(cell, &format.notation)).count();
-        let is_rectangular = rows.len() == found.len();
-        (is_table.then_some((is_rectangular, rows.len(), clean, values)), syntax.delimiter == own)
-    };
-    let as_usual = read(own);
+    if !format.detects_delimiter {
+        return read(usual.delimiter);
+    }
+    if let Some((delimiter, _)) = stated {
+        return read(delimiter);
+    }
+    if is_one_column_with_commas(bytes, start, usual.comment) {
+        return read(b';');
+    }
+
+    let as_usual = read(usual.delimiter);
+    let is_candidate = |it: &u8| *it != usual.delimiter && bytes[..bytes.len().min(PROBE_BYTES)].contains(it);
+    // The usual delimiter wins a tie.
+    let score = |(syntax, found): &(Syntax, Vec<Record>)| (TableScore::of(found, &format.notation), *syntax == usual);
     // A single column may have any other delimiter in its cells. Its name is then no title, unless a header follows.
     let is_single = as_usual.1.iter().all(|row| row.cells.len() == 1);
     let is_possible = |(_, found): &(Syntax, Vec<Record>)| {
-        let is_sure = |place: usize| found[place].follows_blank || names_values(&found[place..], &format.notation);
+        let is_sure = |index: usize| found[index].follows_blank || names_values(&found[index..], &format.notation);
         !is_single
             || found.first().is_some_and(|first| first.cells.len() > 1)
             || header_below_notes(found, &format.notation).is_some_and(is_sure)
@@ -76,27 +121,30 @@ fn sniff(bytes: &[u8], format: &FormatOptions, most: usize) -> (Syntax, Vec<Reco
 /// The number of cells that most records have. Titles are narrow, so the widest wins a tie.
 fn usual_width(found: &[Record]) -> usize {
     let mut counts = BTreeMap::<usize, usize>::new();
-    found.iter().for_each(|row| *counts.entry(row.cells.len()).or_default() += 1);
+    for row in found {
+        *counts.entry(row.cells.len()).or_default() += 1;
+    }
     let last = found.last().map_or(1, |row| row.cells.len());
-    counts
-        .into_iter()
-        .max_by_key(|&(width, count)| (count > 1 && width > 1 && width == last, count, width))
-        .map_or(1, |it| it.0)
+    // Many lines of notes may outnumber the rows, which then show by being last.
+    let rank = |&(width, count): &(usize, usize)| (count > 1 && width > 1 && width == last, count, width);
+    counts.into_iter().max_by_key(rank).map_or(1, |(width, _)| width)
 }
 
-/// The syntax of text that starts with `bytes`, its first records, and which of those is its header if any is.
-pub fn top(bytes: &[u8], format: &FormatOptions, is_last: bool) -> (Syntax, Vec<Record>, usize) {
+/// The syntax and the first records of text that starts with `bytes`, and ends with them if they are the last.
+pub fn sniff_start(bytes: &[u8], format: &FormatOptions, is_last: bool) -> Sniffed {
     let (mut syntax, mut found) = sniff(bytes, format, SAMPLE_RECORDS);
     if format.may_guess()
         && let Some(start) = found.first().map(|first| first.start)
         && let Some(escaped) = with_backslashes(&bytes[start..], syntax, is_last)
     {
         syntax = escaped;
-        found = sniff(bytes, &FormatOptions { syntax, ..format.clone() }, SAMPLE_RECORDS).1;
+        (_, found) = sniff(bytes, &FormatOptions { syntax, ..format.clone() }, SAMPLE_RECORDS);
     }
     let may_have_notes = format.may_guess() && format.header != Some(false);
-    let header = may_have_notes.then(|| header_below_notes(&found, &format.notation)).flatten();
-    (syntax, found, header.unwrap_or(0))
+    if may_have_notes && let Some(header) = header_below_notes(&found, &format.notation) {
+        found.drain(..header);
+    }
+    Sniffed { syntax, records: found }
 }
 
 /// The syntax in which `\"` is a quote, as Spark writes one, if `bytes` are well-formed only in that.
@@ -126,22 +174,23 @@ fn names_values(table: &[Record], notation: &Notation) -> bool {
 /// Where all have the same number of cells, the file is well-formed as it stands. Its first record is then passed over
 /// only if no program would write it as a header, and the one below it could hardly be a row.
 fn header_below_notes(found: &[Record], notation: &Notation) -> Option<usize> {
-    let place = likely_header(found, notation).filter(|&place| place > 0)?;
-    let (notes, table) = found.split_at(place);
+    let index = likely_header(found, notation).filter(|&index| index > 0)?;
+    let (notes, table) = found.split_at(index);
     if notes.iter().any(|note| note.cells.len() != table[0].cells.len()) {
-        return Some(place);
+        return Some(index);
     }
     // pandas gives its index no name.
     let first = &notes[0];
     let names = || first.cells.iter().zip(&table[0].cells).skip_while(|(name, _)| name.is_empty());
     let distinct: HashSet<_> = names().map(|(name, _)| name).filter(|name| !name.is_empty()).collect();
     let has_gaps = distinct.len() < names().filter(|(_, below)| !below.is_empty()).count();
-    let is_after_empty_line = table[0].start - notes[place - 1].end == 1;
+    let is_after_empty_line = table[0].start - notes[index - 1].end == 1;
     let is_note = has_gaps || is_after_empty_line || first.is_labelled_note() || first.cells[0].starts_with("# ");
     let are_titles = has_gaps && notes.iter().all(|note| note.filled() == 1 || note.is_labelled_note());
-    (are_titles || (is_note && names_values(table, notation))).then_some(place)
+    (are_titles || (is_note && names_values(table, notation))).then_some(index)
 }
 
+/// The record that looks most like a header, if any does.
 fn likely_header(found: &[Record], notation: &Notation) -> Option<usize> {
     let is_used = |cell: usize| found.iter().any(|row| row.cells.get(cell).is_some_and(|it| !it.is_empty()));
     let width = (0..usual_width(found)).filter(|&cell| is_used(cell)).count();
@@ -155,20 +204,20 @@ fn likely_header(found: &[Record], notation: &Notation) -> Option<usize> {
             && !row.is_labelled_note()
     };
     let is_wide = |row: &Record| row.filled() > 1 && 2 * row.filled() > width && !row.is_labelled_note();
-    let is_above_values = |place: usize| is_names(&found[place]) && found[place + 1..].iter().take(2).any(has_value);
-    let mut places = 0..found.len().min(HEAD_RECORDS);
+    let is_above_values = |index: usize| is_names(&found[index]) && found[index + 1..].iter().take(2).any(has_value);
+    let mut indexes = 0..found.len().min(MAX_PREAMBLE_RECORDS);
 
-    let after_blank = places.clone().take(NOTES_LIKE_ROWS + 1).skip(1).find(|&place| found[place].follows_blank);
-    let parted = after_blank.filter(|&place| {
-        distinct(&found[place]) >= width
-            && is_above_values(place)
+    let after_blank = indexes.clone().take(MAX_ROW_LIKE_NOTES + 1).skip(1).find(|&index| found[index].follows_blank);
+    let below_blank = after_blank.filter(|&index| {
+        distinct(&found[index]) >= width
+            && is_above_values(index)
             && !is_above_values(0)
-            && !found[..place].iter().all(|row| is_wide(row) && has_value(row))
+            && !found[..index].iter().all(|row| is_wide(row) && has_value(row))
     });
-    let mut header = parted.or_else(|| places.find(|&place| is_wide(&found[place])))?;
+    let mut header = below_blank.or_else(|| indexes.find(|&index| is_wide(&found[index])))?;
     // A comment may hold the delimiter.
-    let is_comment = |place: usize| found[place].cells[0].starts_with('#');
-    while header + 1 < found.len().min(HEAD_RECORDS)
+    let is_comment = |index: usize| found[index].cells[0].starts_with('#');
+    while header + 1 < found.len().min(MAX_PREAMBLE_RECORDS)
         && is_comment(header)
         && (is_comment(header + 1) || is_above_values(header + 1))
     {

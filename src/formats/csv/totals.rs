@@ -21,28 +21,28 @@ const MAX_FOOTER_ROWS: usize = 5;
 /// How many rows of a block that start like a subtotal are looked at.
 const MAX_SUSPECTS: usize = 100;
 
-/// For each input, the signs that rows among its others have, so that they do not mark its totals.
-pub type Ordinary = Mutex<HashSet<(String, Sign)>>;
+/// Pairs of an input and a hint that its ordinary rows have too, so that the hint does not mark its totals.
+pub type OrdinaryLabels = Mutex<HashSet<(String, TotalsHint)>>;
 
 /// How a row starts, if it might be the total of those above it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Sign {
-    /// With this plain label, such as `Total`.
+pub enum TotalsHint {
+    /// It starts with this plain label, such as `Total`.
     Label(String),
-    /// With more words, as `Total sales` does, and `Total Wine`.
+    /// It starts with such a label and more words, as `Total sales` does, and `Total Wine`.
     Phrase,
-    /// With an empty cell, and it has nothing but numbers.
+    /// It starts with an empty cell, and has nothing but numbers.
     Gap,
 }
 
-impl Sign {
+impl TotalsHint {
     fn of<'a>(mut cells: impl Iterator<Item = &'a str> + Clone) -> Option<Self> {
-        let (place, first) = cells.clone().enumerate().find(|(_, cell)| !cell.is_empty())?;
+        let (index, first) = cells.clone().enumerate().find(|(_, cell)| !cell.is_empty())?;
         if first.starts_with(char::is_alphabetic) {
             let is_plain = totals_label(first)?;
             return Some(if is_plain { Self::Label(first.trim().to_owned()) } else { Self::Phrase });
         }
-        (place > 0 && cells.all(|cell| cell.is_empty() || is_number(cell))).then_some(Self::Gap)
+        (index > 0 && cells.all(|cell| cell.is_empty() || is_number(cell))).then_some(Self::Gap)
     }
 
     fn of_record(record: &Record) -> Option<Self> {
@@ -65,13 +65,14 @@ fn is_note(record: &Record, width: usize) -> bool {
 
 fn is_labelled_total(line: &[u8], syntax: Syntax) -> bool {
     record_of(line, syntax).is_some_and(|record| {
-        Sign::of_record(&record).is_some_and(|sign| sign.is_label()) && record.cells.iter().any(|cell| is_number(cell))
+        TotalsHint::of_record(&record).is_some_and(|hint| hint.is_label())
+            && record.cells.iter().any(|cell| is_number(cell))
     })
 }
 
 /// The records at the end of a block that may be a total and the notes below it.
 pub struct Footer {
-    pub sign: Sign,
+    pub hint: TotalsHint,
     pub first: Record,
     pub spans: Vec<Span>,
 }
@@ -83,12 +84,12 @@ impl Footer {
         last.extend(decoded.bad.iter().rev().take(MAX_FOOTER_ROWS).map(|bad| bad.span));
         last.sort_by_key(|span| span.start);
         let mut footer = None;
-        for place in (0..last.len()).rev().take(MAX_FOOTER_ROWS) {
-            let record = record_of(last[place].of(bytes), syntax);
+        for index in (0..last.len()).rev().take(MAX_FOOTER_ROWS) {
+            let record = record_of(last[index].of(bytes), syntax);
             let Some(first) = record.filter(|record| !is_note(record, width)) else { continue };
-            match Sign::of_record(&first) {
-                Some(sign) if footer.is_none() || (has_totals && sign.is_label()) => {
-                    footer = Some(Self { sign, first, spans: last[place..].to_vec() });
+            match TotalsHint::of_record(&first) {
+                Some(hint) if footer.is_none() || (has_totals && hint.is_label()) => {
+                    footer = Some(Self { hint, first, spans: last[index..].to_vec() });
                 }
                 _ => break,
             }
@@ -97,10 +98,11 @@ impl Footer {
     }
 }
 
-/// The sum of each column's numbers, in each convention.
+/// The sum of each column's numbers, in each locale.
 #[derive(Default)]
 pub struct Sums(Vec<[f64; 2]>);
 
+/// The number that `cell` is in each locale.
 fn readings(cell: &str) -> [Option<f64>; 2] {
     [Locale::American, Locale::European].map(|locale| spelled_number(cell.trim().as_bytes(), locale))
 }
@@ -129,14 +131,15 @@ impl Sums {
 
 /// Whether `value`, written as `cell`, is `sum` but for the rounding of what was added.
 fn is_near(cell: &str, value: f64, sum: f64) -> bool {
-    let places = cell.rsplit_once(['.', ',']).map(|(_, fraction)| fraction.len() as i32);
-    let slack = places.map_or(0.5, |places| 2.5 * 0.1_f64.powi(places));
+    let decimals = cell.rsplit_once(['.', ',']).map(|(_, fraction)| fraction.len() as i32);
+    // A few roundings in the last digit, but never more than a thousandth of the sum.
+    let slack = decimals.map_or(0.5, |decimals| 2.5 * 0.1_f64.powi(decimals));
     (value - sum).abs() <= slack.min(0.001 * sum.abs()) + 1e-12 * sum.abs()
 }
 
 impl Decoder {
     /// Takes a row of totals out of `block`, or on a stream makes it bad. Warns of a row that may be one, and stays.
-    pub(super) fn mind_totals(
+    pub(super) fn handle_totals(
         &self,
         bytes: &[u8],
         layout: &Layout,
@@ -164,59 +167,59 @@ impl Decoder {
             }
         }
         if is_start || self.format.notation.is_guessed {
-            self.mind_subtotals(bytes, &block.decoded.rows, layout.syntax, part.input);
+            self.warn_of_subtotals(bytes, &block.decoded.rows, layout.syntax, part.input);
         }
         Ok(())
     }
 
     /// Whether the `footer` of a block of `bytes` is the total of the input `name`.
     fn is_total(&self, footer: &Footer, name: &str, bytes: &[u8], is_start: bool) -> bool {
-        let key = (name.to_owned(), footer.sign.clone());
-        if self.ordinary.lock().contains(&key) {
+        let key = (name.to_owned(), footer.hint.clone());
+        if self.ordinary_labels.lock().contains(&key) {
             return false;
         }
         if self.is_own(name) {
-            self.ordinary.lock().insert(key);
+            self.ordinary_labels.lock().insert(key);
             return false;
         }
         let has_totals = self.format.totals == Some(true);
         let line = footer.spans[0].of(bytes);
         let sums = match self.reopen(name) {
-            Some(text) => self.sums_above(&footer.sign, text),
-            None if has_totals => return footer.sign.is_label(),
+            Some(text) => self.sums_above(&footer.hint, text),
+            None if has_totals => return footer.hint.is_label(),
             // A socket or pipe cannot be read again, so its rows are known only while they are all in one block.
-            None if is_start => self.sums_above(&footer.sign, &bytes[..footer.spans[0].end as usize]),
+            None if is_start => self.sums_above(&footer.hint, &bytes[..footer.spans[0].end as usize]),
             None => None,
         };
         let adds_up = sums.as_ref().is_some_and(|sums| sums.match_row(&footer.first));
-        if (has_totals && sums.is_some()) || (adds_up && footer.sign.is_label()) {
+        if (has_totals && sums.is_some()) || (adds_up && footer.hint.is_label()) {
             return true;
         }
-        if adds_up || (footer.sign.is_label() && footer.first.cells.iter().any(|cell| is_number(cell))) {
+        if adds_up || (footer.hint.is_label() && footer.first.cells.iter().any(|cell| is_number(cell))) {
             self.warn_of_total(name, line);
         }
         if sums.is_none() && !has_totals {
-            self.ordinary.lock().insert(key);
+            self.ordinary_labels.lock().insert(key);
         }
         false
     }
 
-    /// The sums of the rows of `text` above one with this `sign`. `None` unless it is the last row.
-    fn sums_above(&self, sign: &Sign, text: impl Read) -> Option<Sums> {
+    /// The sums of the rows of `text` above one with this `hint`. `None` unless it is the last row.
+    fn sums_above(&self, hint: &TotalsHint, text: impl Read) -> Option<Sums> {
         let has_totals = self.format.totals == Some(true);
         let mut sums = Sums::default();
         let mut is_below = false;
-        self.survey(text, |head, bytes, columns, decoded| {
+        self.scan_as_text(text, |preamble, bytes, columns, decoded| {
             for (row, span) in decoded.rows.iter().enumerate() {
                 if is_below {
                     let belongs = |record: Record| {
-                        is_note(&record, columns.len()) || (has_totals && Sign::of_record(&record).is_some())
+                        is_note(&record, columns.len()) || (has_totals && TotalsHint::of_record(&record).is_some())
                     };
-                    is_below = record_of(span.of(bytes), head.syntax).is_none_or(belongs);
+                    is_below = record_of(span.of(bytes), preamble.syntax).is_none_or(belongs);
                     if !is_below && !has_totals {
                         return false;
                     }
-                } else if Sign::of(row_of(columns, row).map(str::trim)).as_ref() == Some(sign) {
+                } else if TotalsHint::of(row_of(columns, row).map(str::trim)).as_ref() == Some(hint) {
                     is_below = true;
                 } else if !has_totals {
                     sums.add(row_of(columns, row));
@@ -228,7 +231,7 @@ impl Decoder {
     }
 
     /// Warns of a row among `rows` that is labelled as a total or a subtotal.
-    fn mind_subtotals(&self, bytes: &[u8], rows: &[Span], syntax: Syntax, name: &str) {
+    fn warn_of_subtotals(&self, bytes: &[u8], rows: &[Span], syntax: Syntax, name: &str) {
         if self.warning.get().is_some() {
             return;
         }

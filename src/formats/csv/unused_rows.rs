@@ -12,11 +12,11 @@ use weir_decode::{Layout, Span};
 use crate::formats::{Block, Decoder, Part};
 
 /// For each input that has been looked through, whether it ends in unused rows.
-pub type Verdicts = Mutex<HashMap<String, bool>>;
+pub type UnusedRowVerdicts = Mutex<HashMap<String, bool>>;
 
 impl Decoder {
     /// Takes the unused rows of a sheet out of `block`, which was decoded from `bytes`.
-    pub(super) fn mind_unused_rows(
+    pub(super) fn drop_unused_rows(
         &self,
         bytes: &[u8],
         layout: &Layout,
@@ -67,18 +67,18 @@ impl Decoder {
     fn ends_in_unused_rows(&self, text: impl Read) -> bool {
         let mut count = 0;
         let mut verdict = false;
-        let surveyed = self.survey(text, |head, bytes, _, decoded| {
+        let scanned = self.scan_as_text(text, |preamble, bytes, _, decoded| {
             verdict = false;
-            let Some(least) = head.min_unused_rows else { return false };
+            let Some(min_rows) = preamble.min_unused_rows else { return false };
             let last_records = decoded.rows.last().into_iter().chain(decoded.bad.last().map(|bad| &bad.span));
             let used_end = last_records.map(|span| span.end as usize).max();
             let lines = bytes[used_end.unwrap_or(0)..decoded.consumed].split(|&byte| byte == b'\n');
-            let at_end = lines.filter(|line| line.contains(&head.syntax.delimiter)).count();
+            let at_end = lines.filter(|line| line.contains(&preamble.syntax.delimiter)).count();
             let are_among_rows = decoded.skipped > at_end || (count > 0 && used_end.is_some());
             count += at_end;
-            verdict = !are_among_rows && count >= least;
+            verdict = !are_among_rows && count >= min_rows;
             !are_among_rows
         });
-        verdict && surveyed.is_some()
+        verdict && scanned.is_some()
     }
 }

@@ -10,7 +10,7 @@ use super::Json;
 use crate::Result;
 use crate::formats::decoder::flat_type;
 use crate::formats::lines::ValueVisitor;
-use crate::formats::lines::blocks::{REREAD_BLOCK_BYTES, after_preamble, in_blocks};
+use crate::formats::lines::blocks::{REREAD_BLOCK_BYTES, after_skipped_lines, in_blocks};
 use crate::formats::{Block, Decoder, Format, Part};
 
 impl Decoder {
@@ -23,7 +23,7 @@ impl Decoder {
         if let Some(layout) = layout {
             return layout.syntax == Syntax::LINES;
         }
-        let start = after_preamble(bytes, self.format.skip).unwrap_or(bytes.len());
+        let start = after_skipped_lines(bytes, self.format.skip).unwrap_or(bytes.len());
         let text = bytes[start..].trim_ascii_start();
         let Some((end, _)) = line_at(text, 0) else { return false };
         let line = &text[..end];
@@ -44,7 +44,7 @@ impl Decoder {
             return self.decode_json_lines(bytes, layout.clone());
         }
         let layout = Arc::new(Layout { syntax: Syntax::LINES, ..(*self.usual_layout()).clone() });
-        let start = match after_preamble(bytes, self.format.skip) {
+        let start = match after_skipped_lines(bytes, self.format.skip) {
             Some(start) => start,
             None if part.is_last => bytes.len(),
             None => return Ok(Block { layout: None, ..self.decode_json_lines(b"", layout)? }),
@@ -92,7 +92,7 @@ impl Decoder {
         let keys = columns.iter().map(|&column| self.format.json_field(&self.stored[column])).collect();
         // A file that cannot be read shows nothing. Its error is reported when its rows are read.
         let _ = in_blocks(text, REREAD_BLOCK_BYTES, |block, _| {
-            let start = after_preamble(block, 0)?;
+            let start = after_skipped_lines(block, 0)?;
             let block = &block[start..];
             let found = scan_json(block, &keys, None);
             let cells = Cells::new(block, &[], Some(Quoting::json(block)));

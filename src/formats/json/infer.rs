@@ -3,25 +3,25 @@
 use serde_json::Value;
 
 use crate::formats::FormatOptions;
-use crate::formats::lines::blocks::after_preamble;
-use crate::formats::lines::column_stats::{Members, member};
+use crate::formats::lines::blocks::after_skipped_lines;
+use crate::formats::lines::column_stats::{NamedStats, stats_of};
 use crate::formats::lines::inference::{Sample, Sampler};
 use crate::formats::lines::signatures::Refusal;
 
 pub struct JsonSampler {
     format: FormatOptions,
-    columns: Members,
+    columns: NamedStats,
 }
 
 impl JsonSampler {
     pub fn new(format: FormatOptions) -> Self {
-        Self { format, columns: Members::new() }
+        Self { format, columns: NamedStats::new() }
     }
 }
 
 impl Sampler for JsonSampler {
     fn read(&mut self, block: &[u8], is_first: bool, _is_last: bool) -> Result<usize, Refusal> {
-        let start = if is_first { after_preamble(block, self.format.skip) } else { Some(0) };
+        let start = if is_first { after_skipped_lines(block, self.format.skip) } else { Some(0) };
         let Some(start) = start else { return Ok(0) };
         let text = &block[start..];
         let whole_lines = memchr::memrchr2(b'\n', b'\r', text).map_or(0, |end| end + 1);
@@ -29,7 +29,7 @@ impl Sampler for JsonSampler {
             // Any other line will be a bad row.
             let Ok(Value::Object(object)) = serde_json::from_slice(line) else { continue };
             for (key, value) in &object {
-                member(&mut self.columns, key).add_json(value, &self.format.notation);
+                stats_of(&mut self.columns, key).add_json(value, &self.format.notation);
             }
         }
         Ok(start + whole_lines)

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use weir_decode::{Dialect, Layout};
 
-use super::lines::blocks::after_preamble;
+use super::lines::blocks::after_skipped_lines;
 use super::lines::inference::Sampler;
 use super::lines::{LineCodec, LineFormat, Nesting, ValueVisitor, file_writer};
 use super::{Block, Decoder, Family, FileWriter, Format, FormatOptions, Part, TextFormat, WriteSpec};
@@ -42,7 +42,7 @@ impl Format for Json {
     }
 
     fn recognises(&self, start: &[u8]) -> bool {
-        let text = &start[after_preamble(start, 0).unwrap_or(0)..];
+        let text = &start[after_skipped_lines(start, 0).unwrap_or(0)..];
         let mut marks = text.iter().filter(|byte| !byte.is_ascii_whitespace());
         matches!((marks.next(), marks.next()), (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'{')))
     }

@@ -8,7 +8,7 @@ use weir_decode::{MAX_RECORD_BYTES, line_at};
 pub const REREAD_BLOCK_BYTES: usize = 128 << 10;
 
 /// Where text goes on after its byte-order mark and `skip` lines. `None` until it has that many.
-pub fn after_preamble(bytes: &[u8], skip: usize) -> Option<usize> {
+pub fn after_skipped_lines(bytes: &[u8], skip: usize) -> Option<usize> {
     let after_mark = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let mut start = bytes.len() - after_mark.len();
     for _ in 0..skip {

@@ -20,6 +20,7 @@ pub fn is_null(cell: &str, notation: &Notation) -> bool {
     notation.null.as_deref() == Some(cell) || is_null_number(cell.as_bytes())
 }
 
+/// Whether a cell is a number in either locale.
 pub fn is_number(cell: &str) -> bool {
     LocaleEvidence::of_number(cell.as_bytes()) != LocaleEvidence::Neither
 }
@@ -37,6 +38,7 @@ pub fn is_word(cell: &str, notation: &Notation) -> bool {
     cell.chars().any(char::is_alphabetic) && !is_null(cell, notation) && !is_value(cell, notation)
 }
 
+/// Whether a cell is a unit of measure, such as `kg`, `km/h` or `[°C]`.
 pub fn is_unit(cell: &str) -> bool {
     let bare = cell.trim_matches(['[', ']', '(', ')']);
     let is_listed = |part: &str| UNITS.split_whitespace().any(|unit| unit.eq_ignore_ascii_case(part));
@@ -54,9 +56,12 @@ pub fn are_units<'a>(cells: impl Iterator<Item = (&'a str, bool)>, notation: &No
     let cells: Vec<_> = cells.collect();
     let is_blank = |cell: &str| is_null(cell, notation) || cell == "-";
     let is_unmistakable = |cell: &str| is_unit(cell) && !cell.chars().all(|letter| letter.is_ascii_alphabetic());
-    let fits = |&(cell, is_typed): &(&str, bool)| match is_typed {
-        true => !is_value(cell, notation),
-        false => is_blank(cell) || is_about_units(cell) || is_unmistakable(cell),
+    let fits = |&(cell, is_typed): &(&str, bool)| {
+        if is_typed {
+            !is_value(cell, notation)
+        } else {
+            is_blank(cell) || is_about_units(cell) || is_unmistakable(cell)
+        }
     };
     let units: Vec<&str> = cells.iter().filter(|(cell, is_typed)| *is_typed && is_unit(cell)).map(|it| it.0).collect();
     let is_convincing = match units[..] {
@@ -77,28 +82,35 @@ pub fn is_placeholder(cell: &str) -> bool {
         || ["unknown", "none", "missing", "tbd"].iter().any(|it| it.eq_ignore_ascii_case(cell))
 }
 
-/// If a cell starts with a word such as `Total`, whether that is all of it.
+/// If a cell starts with a word such as `Total`, whether it is a plain label, with no more words after that.
 pub fn totals_label(cell: &str) -> Option<bool> {
     let cell = cell.trim().to_lowercase();
-    let rests = TOTALS.split(',').filter_map(|label| cell.strip_prefix(label));
-    rests
-        .filter(|rest| rest.is_empty() || rest.starts_with([' ', ':']))
-        .map(|rest| !rest.trim_start().starts_with(char::is_alphabetic))
-        .max()
+    let mut is_plain = None;
+    for rest in TOTALS.split(',').filter_map(|label| cell.strip_prefix(label)) {
+        if rest.is_empty() || rest.starts_with([' ', ':']) {
+            let has_more_words = rest.trim_start().starts_with(char::is_alphabetic);
+            is_plain = is_plain.max(Some(!has_more_words));
+        }
+    }
+    is_plain
 }
 
-/// A name for each cell of a header. One that is empty or repeated gets its place.
+/// A column name for each cell of a header. One that is empty or repeated gets its index appended.
 pub fn usable_names(cells: &[String]) -> Vec<String> {
-    let (mut seen, mut taken) = (HashSet::new(), cells.iter().map(|cell| cell.to_lowercase()).collect::<HashSet<_>>());
-    let name = |(place, cell): (usize, &String)| {
+    let mut seen = HashSet::new();
+    let mut taken: HashSet<_> = cells.iter().map(|cell| cell.to_lowercase()).collect();
+    let mut names = Vec::with_capacity(cells.len());
+    for (index, cell) in cells.iter().enumerate() {
         if !cell.is_empty() && seen.insert(cell.to_lowercase()) {
-            return cell.clone();
+            names.push(cell.clone());
+            continue;
         }
-        let mut name = format!("{}{place}", if cell.is_empty() { "_c" } else { cell });
+        let stem = if cell.is_empty() { "_c" } else { cell };
+        let mut name = format!("{stem}{index}");
         while !taken.insert(name.to_lowercase()) {
             name.push('_');
         }
-        name
-    };
-    cells.iter().enumerate().map(name).collect()
+        names.push(name);
+    }
+    names
 }

@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::{DataType, Field};
 use weir_decode::Locale;
 
 use super::blocks::in_blocks;
-use super::column_stats::{Members, Tally};
+use super::column_stats::{ColumnStats, NamedStats};
 use super::signatures::{self, Refusal};
 use crate::formats::FormatOptions;
 use crate::{Error, Result};
@@ -30,7 +30,7 @@ pub trait Sampler {
 
 /// What a sampler has found.
 pub struct Sample {
-    pub columns: Members,
+    pub columns: NamedStats,
     /// The table's options, with what the inputs have shown of their layout.
     pub format: FormatOptions,
     /// Whether the layout allows for a table in which all numbers have a decimal comma.
@@ -123,8 +123,8 @@ impl Inference {
         for (index, (name, stats)) in columns.iter().enumerate() {
             let data_type = stats.data_type(zone, is_lenient);
             if data_type.is_numeric() {
-                has_decimal_commas |= stats.number_votes.of(Locale::European) > 0;
-                has_decimal_points |= stats.number_votes.of(Locale::American) > 0;
+                has_decimal_commas |= stats.number_votes.european > 0;
+                has_decimal_points |= stats.number_votes.american > 0;
             }
             if stats.is_blank() {
                 format.blank_columns.push(index);
@@ -141,7 +141,7 @@ impl Inference {
     }
 }
 
-fn remark(stats: &Tally, data_type: &DataType) -> Option<Remark> {
+fn remark(stats: &ColumnStats, data_type: &DataType) -> Option<Remark> {
     let order = stats.time_votes.winner();
     match data_type {
         DataType::Utf8View if stats.is_mixed() => stats.first_word.clone().map(Remark::Mixed),

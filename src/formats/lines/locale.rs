@@ -1,4 +1,9 @@
-//! Day or month first, and point or comma: settled by a column as a whole, once a value raises the question.
+//! Whether a column has decimal commas, and the day before the month.
+//!
+//! Nothing is decided until a value raises the question by not fitting. The table's files are then searched for a value
+//! that proves a locale, and the answer holds for the whole column from then on.
+
+use std::sync::OnceLock;
 
 use datafusion::arrow::datatypes::DataType;
 use parking_lot::Mutex;
@@ -8,67 +13,69 @@ use super::cell_kinds::needs_value;
 use crate::Result;
 use crate::formats::Decoder;
 
-/// What has been learnt of one column.
+/// What a decoder has learnt of one column's locale.
 #[derive(Debug, Default)]
-pub struct Settled {
+pub struct LearntLocale {
     locale: Mutex<Option<Locale>>,
-    /// What the table's files show, once they have been looked through.
-    surveyed: std::sync::OnceLock<Option<Locale>>,
+    /// What the table's files show, once they have been searched.
+    in_files: OnceLock<Option<Locale>>,
 }
 
-/// How many values prove each convention.
+/// How many values prove each locale.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Votes([u64; 2]);
+pub struct LocaleVotes {
+    pub american: u64,
+    pub european: u64,
+}
 
-impl Votes {
+impl LocaleVotes {
     pub fn add(&mut self, evidence: LocaleEvidence) {
-        evidence.proof().into_iter().for_each(|locale| self.0[locale as usize] += 1);
+        match evidence.proof() {
+            Some(Locale::American) => self.american += 1,
+            Some(Locale::European) => self.european += 1,
+            None => {}
+        }
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.0 = [0, 1].map(|it| self.0[it] + other.0[it]);
-    }
-
-    pub fn of(self, locale: Locale) -> u64 {
-        self.0[locale as usize]
-    }
-
-    /// Takes the votes for `locale` out, and gives how many they were.
-    pub fn strike(&mut self, locale: Locale) -> u64 {
-        std::mem::take(&mut self.0[locale as usize])
+        self.american += other.american;
+        self.european += other.european;
     }
 
     pub fn winner(self) -> Option<Locale> {
-        (self.0 != [0; 2]).then_some(if self.0[1] > self.0[0] { Locale::European } else { Locale::American })
-    }
-}
-
-impl FromIterator<LocaleEvidence> for Votes {
-    fn from_iter<I: IntoIterator<Item = LocaleEvidence>>(evidences: I) -> Self {
-        let mut votes = Self::default();
-        evidences.into_iter().for_each(|evidence| votes.add(evidence));
-        votes
+        if self.european > self.american {
+            Some(Locale::European)
+        } else if self.american > 0 {
+            Some(Locale::American)
+        } else {
+            None
+        }
     }
 }
 
 /// What a cell of a file with this `delimiter` says of how its numbers are written.
 pub fn number_evidence(cell: &str, delimiter: u8) -> LocaleEvidence {
-    match cell.contains(['.', ',']).then(|| LocaleEvidence::of_number(cell.trim().as_bytes())) {
-        // Nobody who separates cells by commas marks thousands by points alone.
-        Some(LocaleEvidence::Ambiguous) if delimiter == b',' && !cell.contains(',') => {
-            LocaleEvidence::Only(Locale::American)
-        }
-        evidence => evidence.unwrap_or(LocaleEvidence::Neither),
+    if !cell.contains(['.', ',']) {
+        return LocaleEvidence::Neither;
     }
+    let evidence = LocaleEvidence::of_number(cell.trim().as_bytes());
+    // Nobody who separates cells by commas marks thousands by points alone.
+    if evidence == LocaleEvidence::Ambiguous && delimiter == b',' && !cell.contains(',') {
+        return LocaleEvidence::Only(Locale::American);
+    }
+    evidence
 }
 
 impl Decoder {
-    /// What `value` says of a column of `data_type`, unless an option has settled that.
+    /// What `value` says of the locale of a column of `data_type`. It says nothing if an option has decided that.
     pub(in crate::formats) fn locale_evidence(&self, value: &[u8], data_type: &DataType) -> LocaleEvidence {
-        let (notation, value) = (&self.format.notation, value.trim_ascii());
+        let notation = &self.format.notation;
+        let value = value.trim_ascii();
+        let has_punctuation = value.iter().any(|byte| b".,/-".contains(byte));
+        if !has_punctuation || !self.format.lines().codec.detects_locale(notation.dialect) {
+            return LocaleEvidence::Neither;
+        }
         match data_type {
-            _ if !self.format.lines().codec.detects_locale(notation.dialect) => LocaleEvidence::Neither,
-            _ if !value.iter().any(|byte| b".,/-".contains(byte)) => LocaleEvidence::Neither,
             DataType::Date32 if notation.date_format.is_none() => LocaleEvidence::of_time(value),
             DataType::Timestamp(..) if notation.timestamp_format.is_none() => LocaleEvidence::of_time(value),
             _ if data_type.is_numeric() && notation.decimal.is_none() => LocaleEvidence::of_number(value),
@@ -76,86 +83,104 @@ impl Decoder {
         }
     }
 
-    /// Decodes with the `column_locales` of an input, and again for as long as a value that did not fit settles one.
+    /// Calls `decode` with the locales `of_input`, and again for as long as a misfit leads to a column's locale.
     pub(in crate::formats) fn decode_by_locale(
         &self,
-        column_locales: &[ColumnLocale],
+        of_input: &[ColumnLocale],
         delimiter: u8,
         mut decode: impl FnMut(&[ColumnLocale]) -> Result<Decoded>,
     ) -> Result<Decoded> {
-        let mut column_locales = self.with_settled(column_locales);
+        let mut locales = self.with_learnt(of_input);
         loop {
-            let decoded = decode(&column_locales)?;
-            for bad in &decoded.bad {
-                if let Fault::Misfit { column, value } = &bad.fault
-                    && !matches!(column_locales[*column], ColumnLocale::Known(_) | ColumnLocale::Plain)
-                {
-                    self.settle(*column, value, column_locales[*column], delimiter);
-                }
-            }
-            let settled = if decoded.bad.is_empty() { return Ok(decoded) } else { self.with_settled(&column_locales) };
-            if std::mem::replace(&mut column_locales, settled) == column_locales {
+            let decoded = decode(&locales)?;
+            if decoded.bad.is_empty() {
                 return Ok(decoded);
             }
+            for bad in &decoded.bad {
+                if let Fault::Misfit { column, value } = &bad.fault
+                    && matches!(locales[*column], ColumnLocale::Presumed | ColumnLocale::Undecided)
+                {
+                    self.learn_from_misfit(*column, value, locales[*column], delimiter);
+                }
+            }
+            let learnt = self.with_learnt(&locales);
+            if learnt == locales {
+                return Ok(decoded);
+            }
+            locales = learnt;
         }
     }
 
-    /// A point that has been taken for a decimal point stays one, since rows have been given by it.
-    fn presumes_point(&self, column: usize, column_locale: ColumnLocale) -> bool {
-        column_locale == ColumnLocale::Presumed && self.wanted[column].data_type().is_numeric()
+    /// Whether points in a wanted `column` have been read as decimal points. They stay so, since rows have been emitted.
+    fn presumes_point(&self, column: usize, current: ColumnLocale) -> bool {
+        current == ColumnLocale::Presumed && self.wanted[column].data_type().is_numeric()
     }
 
-    fn with_settled(&self, column_locales: &[ColumnLocale]) -> Vec<ColumnLocale> {
-        let column_locale = |(column, &column_locale): (usize, &ColumnLocale)| match (
-            column_locale,
-            *self.settled[column].locale.lock(),
-        ) {
-            (_, Some(Locale::European)) if self.presumes_point(column, column_locale) => column_locale,
-            (ColumnLocale::Presumed | ColumnLocale::Undecided, Some(locale)) => ColumnLocale::Known(locale),
-            _ => column_locale,
-        };
-        column_locales.iter().enumerate().map(column_locale).collect()
+    /// The `locales` of the wanted columns, with those that have been learnt in place of the open ones.
+    fn with_learnt(&self, locales: &[ColumnLocale]) -> Vec<ColumnLocale> {
+        let mut locales = locales.to_vec();
+        for (column, current) in locales.iter_mut().enumerate() {
+            let Some(learnt) = *self.learnt_locales[column].locale.lock() else { continue };
+            let is_open = matches!(current, ColumnLocale::Presumed | ColumnLocale::Undecided);
+            let contradicts_rows = learnt == Locale::European && self.presumes_point(column, *current);
+            if is_open && !contradicts_rows {
+                *current = ColumnLocale::Known(learnt);
+            }
+        }
+        locales
     }
 
-    fn settle(&self, column: usize, value: &[u8], column_locale: ColumnLocale, delimiter: u8) {
+    /// Decides the locale of a wanted `column`, if that is why `value` does not fit, and if anything shows it.
+    fn learn_from_misfit(&self, column: usize, value: &[u8], current: ColumnLocale, delimiter: u8) {
         let data_type = self.wanted[column].data_type();
         let evidence = self.locale_evidence(value, data_type);
-        let (settled, presumes_point) = (&self.settled[column], self.presumes_point(column, column_locale));
-        if evidence == LocaleEvidence::Ambiguous || (evidence.proof().is_some() && !presumes_point) {
-            let surveyed = *settled.surveyed.get_or_init(|| self.survey_locale(self.columns[column]));
-            let is_dotted = value.iter().find(|byte| byte.is_ascii_punctuation()) == Some(&b'.');
-            let by_default = if presumes_point && data_type.is_integer() {
-                Some(Locale::American)
-            } else if data_type.is_temporal() && is_dotted && delimiter == b';' {
-                // Where spreadsheets have semicolons between cells and points in dates, the day is first.
-                Some(Locale::European)
-            } else {
-                None
-            };
-            let mut locale = settled.locale.lock();
-            *locale = locale.or(surveyed).or(evidence.proof()).or(by_default);
+        let presumes_point = self.presumes_point(column, current);
+        let raises_question = evidence == LocaleEvidence::Ambiguous || (evidence.proof().is_some() && !presumes_point);
+        if !raises_question {
+            return;
         }
+        let learnt = &self.learnt_locales[column];
+        let in_files = *learnt.in_files.get_or_init(|| self.search_locale(self.columns[column]));
+        let is_dotted = value.iter().find(|byte| byte.is_ascii_punctuation()) == Some(&b'.');
+        let by_default = if presumes_point && data_type.is_integer() {
+            Some(Locale::American)
+        } else if data_type.is_temporal() && is_dotted && delimiter == b';' {
+            // Where spreadsheets have semicolons between cells and points in dates, the day is first.
+            Some(Locale::European)
+        } else {
+            None
+        };
+        let mut locale = learnt.locale.lock();
+        *locale = locale.or(in_files).or(evidence.proof()).or(by_default);
     }
 
-    /// The first proof in a stored `column` of the table's files, or failing that in the columns of its kind.
-    fn survey_locale(&self, column: usize) -> Option<Locale> {
+    /// The locale that the first proof in a stored `column` of the table's files shows. If that column has none, the
+    /// locale on which the other columns of numbers, or of dates, agree.
+    fn search_locale(&self, column: usize) -> Option<Locale> {
         let type_of = |column: usize| self.stored[column].data_type();
-        let is_kin =
+        let is_similar =
             |&other: &usize| needs_value(type_of(other)) && type_of(other).is_numeric() == type_of(column).is_numeric();
-        let kin: Vec<usize> = (0..self.stored.len()).filter(is_kin).collect();
-        let mut proofs = vec![None; self.stored.len()];
+        let similar: Vec<usize> = (0..self.stored.len()).filter(is_similar).collect();
+        let mut proofs: Vec<Option<Locale>> = vec![None; self.stored.len()];
         for name in self.texts.as_ref()?.names() {
-            let mut note = |place: usize, values: &mut dyn Iterator<Item = Vec<u8>>| {
-                let mut evidences = values.map(|value| self.locale_evidence(&value, type_of(place)));
-                proofs[place] = proofs[place].or_else(|| evidences.find_map(LocaleEvidence::proof));
+            let mut visit = |index: usize, values: &mut dyn Iterator<Item = Vec<u8>>| {
+                if proofs[index].is_none() {
+                    let mut evidence = values.map(|value| self.locale_evidence(&value, type_of(index)));
+                    proofs[index] = evidence.find_map(LocaleEvidence::proof);
+                }
                 proofs[column].is_none()
             };
-            self.format.lines().codec.visit_values(self, self.reopen(&name)?, &kin, &mut note);
+            self.format.lines().codec.visit_values(self, self.reopen(&name)?, &similar, &mut visit);
             if proofs[column].is_some() {
                 return proofs[column];
             }
         }
-        let mut others = proofs.into_iter().flatten();
-        others.next().filter(|&first| others.all(|other| other == first))
+        unanimous(proofs.into_iter().flatten())
     }
+}
+
+/// The one locale that all of `locales` are, if there are any.
+pub fn unanimous(mut locales: impl Iterator<Item = Locale>) -> Option<Locale> {
+    let first = locales.next()?;
+    locales.all(|other| other == first).then_some(first)
 }

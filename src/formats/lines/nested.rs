@@ -74,8 +74,8 @@ fn split(text: &str, data_type: &DataType, separators: &[char], format: &FormatO
         (DataType::Struct(fields), [own, deeper @ ..])
             if format.notation.is_lenient || parts(*own).count() <= fields.len() =>
         {
-            let members = text.split(*own).zip(fields);
-            members.map(|(part, field)| (field.name(), split(part, field.data_type(), deeper, format))).collect()
+            let fields = text.split(*own).zip(fields);
+            fields.map(|(part, field)| (field.name(), split(part, field.data_type(), deeper, format))).collect()
         }
         (DataType::Map(entry, _), [own, pairing, deeper @ ..]) if let DataType::Struct(pair) = entry.data_type() => {
             let mut entries = Map::new();
