@@ -67,6 +67,7 @@ fn comment(remark: &Remark) -> String {
     match remark {
         Remark::Mixed(word) => format!("text for the sake of values such as {word}"),
         Remark::Lookalike(word) => format!("text such as {word}"),
+        Remark::OwnOrder(kind) => format!("the text of a {kind}"),
         Remark::DateOrder(Some(Locale::European)) => "day first".to_owned(),
         Remark::DateOrder(Some(Locale::American)) => "month first".to_owned(),
         Remark::DateOrder(None) => "no value shows whether the day or the month is first".to_owned(),

@@ -1,4 +1,4 @@
-//! Refuses to order by a column that is text only because a few of its numbers are dirty.
+//! Refuses to order by a column that is text only because a few of its numbers are dirty, or because weir lacks its type.
 
 use std::collections::HashMap;
 
@@ -73,6 +73,12 @@ impl DoubtfulColumn {
                 let spelled = sql_identifier(name);
                 let help =
                     format!("mend that value, write try_cast({spelled} AS DOUBLE), or declare the column's type");
+                return Err(Error::new(cause).with_help(help).at_word(alias));
+            }
+            Remark::OwnOrder(kind) => {
+                let cause = format!("`{name}` of {table} is of the type {kind}, whose order is not that of its text");
+                let help = "declare the table's columns, with STRING for this one, to order it as text; \
+                            or read a view that ranks it";
                 return Err(Error::new(cause).with_help(help).at_word(alias));
             }
             Remark::Lookalike(word) => {

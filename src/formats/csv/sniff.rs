@@ -138,7 +138,7 @@ pub fn sniff_start(bytes: &[u8], format: &FormatOptions, is_last: bool) -> Sniff
         && let Some(escaped) = with_backslashes(&bytes[start..], syntax, is_last)
     {
         syntax = escaped;
-        (_, found) = sniff(bytes, &FormatOptions { syntax, ..format.clone() }, SAMPLE_RECORDS);
+        found = sniff(bytes, &FormatOptions { syntax, ..format.clone() }, SAMPLE_RECORDS).1;
     }
     let may_have_notes = format.may_guess() && format.header != Some(false);
     if may_have_notes && let Some(header) = header_below_notes(&found, &format.notation) {

@@ -34,7 +34,9 @@ impl Decoder {
         let Some(first) = decoded.rows.get(used) else { return };
         let has_returns =
             bytes[..first.start as usize].ends_with(b"\r\n") || bytes[first.end as usize..].starts_with(b"\r\n");
-        if !has_returns || !self.has_unused_rows(part.input, is_start.then_some(bytes)) {
+        // A last line with no line end comes as a block of its own.
+        let may_have_returns = has_returns || (part.is_last && first.start == 0);
+        if !may_have_returns || !self.has_unused_rows(part.input, is_start.then_some(bytes)) {
             return;
         }
         decoded.skipped += decoded.rows.len() - used;

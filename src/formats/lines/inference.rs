@@ -46,6 +46,8 @@ pub enum Remark {
     Lookalike(String),
     /// The order of day and month, if any value shows it.
     DateOrder(Option<Locale>),
+    /// The column is the text of a database's type of this name, whose values have another order.
+    OwnOrder(String),
 }
 
 /// The result of inference.
