@@ -40,6 +40,7 @@ pub use self::sink::{
 };
 pub use self::source::context::{Connection, Partition, SourceContext};
 pub use self::source::position::Position;
+pub(crate) use self::table::OWN_ORDER_KEY;
 pub use self::table::{Capabilities, ExternalTable, Payload, ScanRequest, TableScan};
 pub use crate::operators::Changes;
 

@@ -13,6 +13,10 @@ use super::sink::not_writable;
 use super::{BatchSink, Position, Replace, SinkTable, SourceContext, TwoPhaseSink};
 use crate::{Error, Result};
 
+/// A key in the metadata of a column that is read as text, though its values have another order, as an enum's have.
+/// It holds the name of the column's own type.
+pub const OWN_ORDER_KEY: &str = "weir.own_order";
+
 /// One table, topic or feed outside weir. Whatever it does not implement is refused with a clear error.
 ///
 /// Its [`Display`] names it in messages, plans and checkpoints. So that must hold no secret, must differ between two

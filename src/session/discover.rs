@@ -8,11 +8,11 @@ use tokio::runtime::Handle;
 use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions};
-use crate::connectors::Location;
 use crate::connectors::file::partition::{partition_value, partitions_in};
 use crate::connectors::source::{FileEntry, START_BYTES};
+use crate::connectors::{Location, OWN_ORDER_KEY};
 use crate::formats::binary::{BinaryFormat, column_type, merge_fields};
-use crate::formats::{Inference, Inferred, registry};
+use crate::formats::{Inference, Inferred, Remark, registry};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 
@@ -25,37 +25,51 @@ fn text_column(name: impl Into<String>) -> Field {
 }
 
 impl Resolver<'_> {
-    /// The stored columns of the table `name`, and those that partition directories add. What is learnt of the format goes into `options`.
+    /// The stored columns of the table `name`, and those that partition directories add. What is learnt of the format
+    /// goes into `options`.
     pub fn discover(&self, name: &str, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
         options.check_readable()?;
-        let shared = &self.session.shared;
-        let stored = match (&options.location, options.format.only_column()) {
-            (location, _) if location.capabilities().payload.is_rows() => location.columns(&self.zone())?,
-            (_, Some(column)) => vec![text_column(column)],
-            // In batch mode a feed is copied to files first, and those are judged.
-            _ if is_live_feed(options) && (shared.options.mode != Mode::Batch || shared.options.check_only) => {
-                self.feed_columns(name, options)?
-            }
-            (location, _) => {
-                let root = location.clone();
-                let files = Handle::current().block_on(shared.inputs.files(options, false))?;
-                recognise(options, &files);
-                let stored = match options.format.binary() {
-                    Some(binary) => self.binary_columns(binary, &files, options.is_stream)?,
-                    None => self.infer(options, &files)?,
-                };
-                if stored.is_empty() {
-                    return Err(Error::new(format!("{root} has no rows to tell its columns by"))
-                        .with_help("declare its columns, or check its format"));
-                }
-                let partitions = partition_columns(&root, &files).into_iter();
-                let partitions = partitions
-                    .filter(|it| stored.iter().all(|field| !field.name().eq_ignore_ascii_case(it.name())))
-                    .collect();
-                return Ok((stored, partitions));
-            }
+        let settings = self.session.options();
+        // In batch mode a feed is copied to files first, and those are judged.
+        let reads_first_rows = is_live_feed(options) && (settings.mode != Mode::Batch || settings.check_only);
+        let stored = if options.location.capabilities().payload.is_rows() {
+            self.own_columns(options)?
+        } else if let Some(column) = options.format.only_column() {
+            vec![text_column(column)]
+        } else if reads_first_rows {
+            self.feed_columns(name, options)?
+        } else {
+            return self.file_columns(options);
         };
         Ok((stored, Vec::new()))
+    }
+
+    /// The columns of a table that knows its own, as that of a database does.
+    fn own_columns(&self, options: &mut TableOptions) -> Result<Vec<Field>> {
+        let fields = options.location.columns(&self.zone())?;
+        for field in &fields {
+            if let Some(own_type) = field.metadata().get(OWN_ORDER_KEY) {
+                options.inferred.remarks.push((field.name().to_lowercase(), Remark::OwnOrder(own_type.clone())));
+            }
+        }
+        Ok(fields)
+    }
+
+    /// The stored columns of a table's files, and those that their partition directories add.
+    fn file_columns(&self, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
+        let files = Handle::current().block_on(self.session.shared.inputs.files(options, false))?;
+        recognise(options, &files);
+        let stored = match options.format.binary() {
+            Some(binary) => self.binary_columns(binary, &files, options.is_stream)?,
+            None => self.infer(options, &files)?,
+        };
+        if stored.is_empty() {
+            return Err(Error::new(format!("{} has no rows to tell its columns by", options.location))
+                .with_help("declare its columns, or check its format"));
+        }
+        let mut partitions = partition_columns(&options.location, &files);
+        partitions.retain(|it| stored.iter().all(|field| !field.name().eq_ignore_ascii_case(it.name())));
+        Ok((stored, partitions))
     }
 
     /// The columns of all the files, so that one which was added later is not lost.
@@ -117,6 +131,13 @@ fn recognise(options: &mut TableOptions, files: &[FileEntry]) {
     }
 }
 
+/// Whether `text` is a number that a double gives back digit for digit, as `2.5` is and the version `1.10` is not.
+fn is_exact_double(text: &str) -> bool {
+    let Ok(number) = text.parse::<f64>() else { return false };
+    let is_kept = number.to_string() == text || format!("{number:.1}") == text;
+    is_kept && number.is_finite() && text.len() <= weir_decode::EXACT_DIGITS
+}
+
 /// The columns that the `name=value` directories below `root` give every file.
 fn partition_columns(root: &Location, files: &[FileEntry]) -> Vec<Field> {
     let Some(first) = files.first() else { return Vec::new() };
@@ -132,6 +153,8 @@ fn partition_columns(root: &Location, files: &[FileEntry]) -> Vec<Field> {
         let all = |fits: fn(&String) -> bool| values.iter().flatten().all(fits);
         let data_type = if all(|value| value.parse::<i64>().is_ok_and(|number| number.to_string() == *value)) {
             DataType::Int64
+        } else if all(|value| is_exact_double(value)) {
+            DataType::Float64
         } else if all(|value| value.len() == 10 && weir_decode::parse_date(value.as_bytes(), None).is_some()) {
             DataType::Date32
         } else {

@@ -10,9 +10,10 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::Field;
 
 use self::client::Database;
-use self::pushdown::{copy_statement, postgres_type};
+use self::pushdown::{copy_statement, has_own_order, postgres_type};
 use self::source::CopyScan;
 use crate::Result;
+use crate::connectors::OWN_ORDER_KEY;
 use crate::connectors::connector::TABLE_OPTION;
 use crate::connectors::remote::{Address, UrlStyle};
 use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink};
@@ -46,7 +47,13 @@ impl ExternalTable for Database {
     }
 
     fn columns(&self, zone: &Arc<str>) -> Result<Vec<Field>> {
-        let field = |(name, kind): (String, String)| Field::new(name, postgres_type(&kind, zone).0, true);
+        let field = |(name, kind): (String, String)| {
+            let mut field = Field::new(name, postgres_type(&kind, zone).0, true);
+            if has_own_order(&kind) {
+                field.metadata_mut().insert(OWN_ORDER_KEY.to_owned(), kind);
+            }
+            field
+        };
         Ok(self.stored_columns()?.into_iter().map(field).collect())
     }
 

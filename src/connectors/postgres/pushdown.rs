@@ -43,6 +43,14 @@ pub fn postgres_type(name: &str, zone: &Arc<str>) -> (DataType, bool) {
     }
 }
 
+/// Whether PostgreSQL's type `name` is read as text that has another order than its values, as an enum or `inet` is.
+pub fn has_own_order(name: &str) -> bool {
+    const LIKE_TEXT: &str = "text character bpchar citext name \"char\" uuid bytea bit macaddr macaddr8 json jsonb xml";
+    let base = name.split(['(', ' ']).next().unwrap_or_default();
+    let is_time_of_day = base == "time" && name.ends_with("without time zone");
+    postgres_type(name, &UTC.into()).0.is_string() && !is_time_of_day && !LIKE_TEXT.split(' ').any(|it| it == base)
+}
+
 /// A `COPY` of the table, whose `actual` columns are these, with NULL for all that the `request` does not read.
 ///
 /// It leaves out rows that fail those of the filters that mean the same there. The query applies them all again.
