@@ -313,7 +313,7 @@ fn output_times(spec: &JoinSpec, mut times: [Vec<TimeAttribute>; 2]) -> Vec<Time
         }
     }
     let [left, right] = times;
-    let mut output = if spec.gives_pairs() {
+    let mut output = if spec.emits_pairs() {
         [left, right].concat()
     } else if spec.sides[LEFT].unmatched != UnmatchedRows::Nothing {
         left

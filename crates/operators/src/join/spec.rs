@@ -91,7 +91,7 @@ impl JoinSpec {
     }
 
     /// Whether the pairs that match are in the result. They are not for semi, anti and mark joins.
-    pub(super) fn emits_pairs(&self) -> bool {
+    pub fn emits_pairs(&self) -> bool {
         self.sides.iter().all(|side| matches!(side.unmatched, UnmatchedRows::Nothing | UnmatchedRows::Outer))
     }
 
