@@ -21,9 +21,10 @@ use tokio::sync::Mutex;
 
 use crate::Error;
 use crate::catalog::{ColumnKind, Relation, Table};
-use crate::connectors::source::{Compression, FileEntry, Source};
+use crate::connectors::source::{FileEntry, Source};
 use crate::connectors::{ScanRequest, TableScan};
 use crate::context::RuntimeContext;
+use crate::formats::Compression;
 use crate::ingest::block_reader::{BlockReader, constant};
 use crate::ingest::intake::Intake;
 use crate::ingest::output::{ChunkRows, IntakeItem};

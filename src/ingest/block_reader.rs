@@ -8,10 +8,9 @@ use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
 use super::table_source::TableTexts;
 use crate::catalog::{ColumnKind, Table};
-use crate::connectors::file::listing::is_own_part;
 use crate::connectors::file::partition::partition_value;
 use crate::connectors::source::{Content, FileEntry};
-use crate::formats::{Block, Decoder, Part, from_text, row_text};
+use crate::formats::{Block, Decoder, Part, from_text, is_own_part, row_text};
 use crate::observe::{Reject, RejectKind, RejectMaker};
 use crate::operators::batch_of;
 use crate::planner::ScanPlan;

@@ -12,8 +12,9 @@ use super::sample::{Sample, Sampler};
 use super::table_source::read_options;
 use crate::catalog::{Table, TableOptions};
 use crate::connectors::Location;
-use crate::connectors::source::{Coding, FileEntry, ReadOptions, Source, Spool};
+use crate::connectors::source::{FileEntry, ReadOptions, Source, Spool};
 use crate::connectors::stdin::Stdin;
+use crate::formats::Coding;
 use crate::observe::Reject;
 use crate::{Error, Result};
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use crate::catalog::TableOptions;
 use crate::connectors::Location;
 use crate::connectors::file::sink;
-use crate::connectors::source::{Chunk, Coding, FileEntry, ReadOptions};
+use crate::connectors::source::{Chunk, FileEntry, ReadOptions};
+use crate::formats::Coding;
 use crate::formats::InputTexts;
 use crate::formats::binary::BinaryFormat;
 

@@ -9,10 +9,10 @@ use super::feed_columns::is_live_feed;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions};
 use crate::connectors::file::partition::{partition_value, partitions_in};
-use crate::connectors::source::{FileEntry, START_BYTES};
+use crate::connectors::source::FileEntry;
 use crate::connectors::{Location, OWN_ORDER_KEY};
 use crate::formats::binary::{BinaryFormat, column_type, merge_fields};
-use crate::formats::{Inference, Inferred, Remark, registry};
+use crate::formats::{Inference, Inferred, Remark, START_BYTES, registry};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 

@@ -29,7 +29,7 @@ pub fn build(context: &RuntimeContext) -> Result<SessionState> {
 
     let mut config = SessionConfig::new().with_target_partitions(threads);
     #[cfg(feature = "cluster")]
-    if let Some(scheduler) = &shared.options.cluster {
+    if let Some(scheduler) = &context.options.cluster {
         crate::cluster::attach(&mut config, scheduler);
     }
     let settings = config.options_mut();

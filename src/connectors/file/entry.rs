@@ -16,7 +16,7 @@ use crate::connectors::remote::{Download, Object};
 use crate::connectors::source::{InputId, ReadOptions};
 use crate::disk::unless_absent;
 use crate::formats::binary::StoredFile;
-use crate::formats::{Coding, Compression, START_BYTES};
+use crate::formats::{Coding, Compression, START_BYTES, is_own_part};
 
 const PINNED_FILES: usize = 100;
 
@@ -67,8 +67,7 @@ impl PartialEq for Pinned {
 /// Opens those of `files` that a running job may replace at any moment: the newest.
 pub fn pin_newest(files: &mut [FileEntry]) {
     let is_alone = files.len() == 1;
-    let mut own: Vec<_> =
-        files.iter_mut().filter(|it| it.is_regular && (is_alone || super::listing::is_own_part(&it.path))).collect();
+    let mut own: Vec<_> = files.iter_mut().filter(|it| it.is_regular && (is_alone || is_own_part(&it.path))).collect();
     own.sort_by_key(|file| std::cmp::Reverse(file.modified));
     for file in own.into_iter().take(PINNED_FILES) {
         file.pinned = Pinned(file.open().ok().flatten().map(Arc::new));

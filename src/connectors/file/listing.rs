@@ -10,7 +10,7 @@ use super::sink::lake;
 use super::sink::lake::{SPARK_LOG, TableFormat};
 use crate::connectors::source::FileEntry;
 use crate::disk::unless_absent;
-pub use crate::formats::is_own_part;
+use crate::formats::is_own_part;
 use crate::{Error, Result};
 
 /// The ends of the names that files have while they are written. Hadoop adds the last two, the very last for a folder.

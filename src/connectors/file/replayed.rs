@@ -7,9 +7,8 @@ use std::path::Path;
 use datafusion::arrow::array::RecordBatch;
 use weir_replay::Text;
 
-use crate::connectors::source::{Coding, Compression, START_BYTES};
 use crate::formats::binary::{BinaryFormat, Piece};
-use crate::formats::{TextFormat, TextWriter, registry};
+use crate::formats::{Coding, Compression, START_BYTES, TextFormat, TextWriter, registry};
 
 /// Opens a file for a [`Replay`](weir_replay::Replay). Its content tells what it is.
 pub fn open_for_replay(path: &Path) -> io::Result<Text> {

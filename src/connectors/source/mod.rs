@@ -20,7 +20,6 @@ use std::time::Instant;
 
 pub use crate::connectors::file::entry::FileEntry;
 pub use crate::connectors::file::source::fingerprint::{Checksum, FileFingerprint};
-pub use crate::formats::{Coding, Compression, START_BYTES};
 pub use chunk::{Chunk, Content, FindRecordEnd};
 pub use event::{Ending, Event, InputFailure, InputId};
 pub use messages::Framing;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Chunk, Coding, FileEntry, FindRecordEnd};
+use super::{Chunk, FileEntry, FindRecordEnd};
+use crate::formats::Coding;
 
 /// Cuts a whole file of a binary format into chunks of rows.
 pub type SplitBinary = Arc<dyn Fn(&FileEntry) -> std::io::Result<Vec<Chunk>> + Send + Sync>;

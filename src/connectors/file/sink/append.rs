@@ -9,8 +9,9 @@ use weir_decode::{ColumnLocale, Layout, Locale};
 use super::layout::FileLayout;
 use super::schema::{self, conflict_with_file};
 use crate::connectors::sink::write_failure;
-use crate::connectors::source::{Coding, Compression, FileEntry};
+use crate::connectors::source::FileEntry;
 use crate::formats::Decoder;
+use crate::formats::{Coding, Compression};
 use crate::{Error, Result};
 
 /// How much of a file's start, and of its end, is looked at.

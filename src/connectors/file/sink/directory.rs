@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use object_store::PutMode;
 
 use super::lake::{self, LoggedTable};
+use crate::connectors::file::listing::is_left_out;
 use crate::connectors::file::listing::list_visible;
-use crate::connectors::file::listing::{is_left_out, is_own_part};
 use crate::connectors::remote::Store;
 use crate::connectors::source::FileEntry;
 use crate::disk::{sync_directory, unless_absent};
+use crate::formats::is_own_part;
 
 /// The longest name of a file or a directory. Stores that keep their objects on a disk have this limit too.
 pub const MAX_NAME_BYTES: usize = 255;

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::directory::TableDirectory;
-use crate::connectors::file::listing::is_own_part;
 use crate::disk::{lock_directory, parent, replace_file, sync_directory, unless_absent};
+use crate::formats::is_own_part;
 use crate::{Error, Result};
 
 const JOURNAL: &str = "_weir-commit.json";

@@ -12,11 +12,10 @@ use weir_decode::{Locale, Width};
 use super::directory::{TableFile, key};
 use super::layout::FileLayout;
 use crate::Error;
-use crate::connectors::file::listing::is_own_part;
 use crate::connectors::file::partition::partitions_in;
 use crate::connectors::source::FileEntry;
 use crate::formats::binary::{BinaryFormat, column_type};
-use crate::formats::{Decoder, Part, TextWriter, registry};
+use crate::formats::{Decoder, Part, TextWriter, is_own_part, registry};
 use crate::types::{UTC, sql_name};
 
 /// How much of a text file is tried.

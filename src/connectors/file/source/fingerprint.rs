@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::connectors::source::{Chunk, Coding, Compression, FileEntry};
+use crate::connectors::source::{Chunk, FileEntry};
 use crate::disk::Blob;
+use crate::formats::{Coding, Compression};
 
 /// How many bytes are kept from each end of what was read.
 pub const END_BYTES: usize = 256;

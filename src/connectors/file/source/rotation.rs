@@ -1,6 +1,6 @@
 //! The names that log rotation gives to files.
 
-use crate::connectors::source::Compression;
+use crate::formats::Compression;
 
 /// A number of this many digits in a name is taken for a date.
 const DATE_DIGITS: usize = 8;

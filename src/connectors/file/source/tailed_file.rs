@@ -12,8 +12,9 @@ use crate::Result;
 use crate::connectors::file::entry::Identity;
 use crate::connectors::source::chunk::CHUNK_BYTES;
 use crate::connectors::source::{
-    Chunk, Coding, Compression, Event, FileEntry, FilePosition, InputFailure, InputId, ReadOptions, SourceOutput,
+    Chunk, Event, FileEntry, FilePosition, InputFailure, InputId, ReadOptions, SourceOutput,
 };
+use crate::formats::{Coding, Compression};
 
 /// How far a skipped file is searched for its header, and for the start of its last line.
 const SKIP_WINDOW: u64 = 256 << 10;

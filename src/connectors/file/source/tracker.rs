@@ -9,8 +9,8 @@ use super::neighbours::{Archives, Neighbours};
 use super::rotation::{earlier_names, is_rotation_of, original_name};
 use super::tailed_file::TailedFile;
 use crate::connectors::file::entry::Identity;
-use crate::connectors::source::Compression;
 use crate::connectors::source::{FileEntry, ReadOptions};
+use crate::formats::Compression;
 
 /// Matches each listing of a location with the files that are being read.
 pub struct FileTracker {

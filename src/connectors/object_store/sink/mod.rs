@@ -11,13 +11,13 @@ use std::io;
 use self::batch::ObjectBatchSink;
 use self::stream::ObjectStreamSink;
 use crate::Result;
-use crate::connectors::file::listing::is_own_part;
 use crate::connectors::file::sink::check_writable;
 use crate::connectors::file::sink::directory::{TableDirectory, key, max_key_bytes_below};
 use crate::connectors::file::sink::journal::Journal;
 use crate::connectors::file::sink::layout::FileLayout;
 use crate::connectors::remote::{Address, Store};
 use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink, write_failure};
+use crate::formats::is_own_part;
 
 /// The directory of the journals that are stored and not yet applied.
 pub const COMMITS: &str = "_weir-commits";

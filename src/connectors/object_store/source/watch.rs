@@ -20,8 +20,9 @@ use crate::connectors::file::source::read;
 use crate::connectors::remote::{Address, Download, Transfers, is_gone};
 use crate::connectors::source::chunk::send_from_thread;
 use crate::connectors::source::{
-    Chunk, Compression, Ending, Event, FileEntry, FileFingerprint, FilePosition, InputFailure, InputId, SourceOutput,
+    Chunk, Ending, Event, FileEntry, FileFingerprint, FilePosition, InputFailure, InputId, SourceOutput,
 };
+use crate::formats::Compression;
 
 /// How often a prefix is listed, at most.
 const POLL: Duration = Duration::from_secs(1);
