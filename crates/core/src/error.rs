@@ -203,7 +203,8 @@ impl Error {
         error
     }
 
-    /// Says that the error arose in a call of `name`, and points there. Of nested calls, the message names the innermost.
+    /// Says that the error arose in a call of `name`, and points there. Of nested calls, the message names the
+    /// innermost.
     pub fn in_function(mut self, name: &str) -> Self {
         if !self.0.names_function {
             self.0.message = format!("function `{name}`: {}", self.0.message);

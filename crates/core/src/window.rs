@@ -1,7 +1,7 @@
 //! Tumbling and hopping windows.
 //!
-//! Windows of whole days follow a time zone's calendar. They are cut in *local time*, which is the reading of that zone's
-//! clocks as microseconds since 1970, and their edges are then converted back to instants.
+//! Windows of whole days follow a time zone's calendar. They are cut in *local time*, which is the reading of that
+//! zone's clocks as microseconds since 1970, and their edges are then converted back to instants.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;

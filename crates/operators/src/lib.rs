@@ -1,21 +1,22 @@
 //! weir's streaming operators. All of them are synchronous, and none reads a clock or does I/O.
 //!
-//! A job runs in **micro-batches**. In each, an [`Operator`] takes the [`Changes`](weir_core::Changes) of its inputs and
-//! gives the changes to its result. A result is **append-only** if rows are only ever inserted into it, and **updating**
-//! if they may also be deleted. Such a delete is a **retraction**.
+//! A job runs in **micro-batches**. In each, an [`Operator`] takes the [`Changes`](weir_core::Changes) of its inputs
+//! and gives the changes to its result. A result is **append-only** if rows are only ever inserted into it, and
+//! **updating** if they may also be deleted. Such a delete is a **retraction**.
 //!
-//! A stream's **watermark** is the event time before which it is expected to have no more rows. The [`WatermarkTracker`]
-//! works it out. A **frontier** carries that promise through a query: it is the value below which one column of times
-//! has no more changes to come. The planner derives a [`Frontier`] for each such column, as a formula over watermarks.
+//! A stream's **watermark** is the event time before which it is expected to have no more rows. The
+//! [`WatermarkTracker`] works it out. A **frontier** carries that promise through a query: it is the value below which
+//! one column of times has no more changes to come. The planner derives a [`Frontier`] for each such column, as a
+//! formula over watermarks.
 //!
 //! An operator's **closing column** is the [`TimeColumn`] that tells it when rows are **final**: they are once the
-//! column's frontier has passed them. It then emits them, if it had held them back, and frees their state. Rows that are
-//! not final yet are **open**. With no closing column, nothing is final until the input ends.
+//! column's frontier has passed them. It then emits them, if it had held them back, and frees their state. Rows that
+//! are not final yet are **open**. With no closing column, nothing is final until the input ends.
 //!
 //! A **step** is a stateless transformation, such as a filter. [`Steps`] may run on any core, before any operator.
 //!
-//! A **partial** is a batch of group keys and of accumulator states. Aggregates take partials and not rows, so that each
-//! chunk of input is pre-aggregated on the core that decoded it.
+//! A **partial** is a batch of group keys and of accumulator states. Aggregates take partials and not rows, so that
+//! each chunk of input is pre-aggregated on the core that decoded it.
 //!
 //! | SQL | Append-only result | Updating result |
 //! |---|---|---|

@@ -26,7 +26,8 @@ pub struct FailedRow {
 ///
 /// # What an operator may rely on
 ///
-/// - Its inputs have run before it in the same micro-batch, and come in the order of the plan: for a join, left and right.
+/// - Its inputs have run before it in the same micro-batch, and come in the order of the plan: for a join, left and
+///   right.
 /// - A deleted row equals a row that an earlier micro-batch inserted, and that has not been deleted since. An operator
 ///   that takes only append-only inputs is given no deletes.
 /// - No row is inserted or deleted below the frontier that its column had in an earlier micro-batch.
@@ -34,13 +35,14 @@ pub struct FailedRow {
 ///
 /// # What an operator must promise
 ///
-/// - **It is deterministic.** The rows that it emits, and its state, follow from the changes and the [`Time`] that it was
-///   given. Only the order of the rows within a micro-batch is free. Recovery depends on this: it restores a snapshot,
-///   and replays the inputs that the write-ahead log holds.
+/// - **It is deterministic.** The rows that it emits, and its state, follow from the changes and the [`Time`] that it
+///   was given. Only the order of the rows within a micro-batch is free. Recovery depends on this: it restores a
+///   snapshot, and replays the inputs that the write-ahead log holds.
 /// - **It retracts only what it emitted** in an earlier micro-batch, with the same value in every column.
 /// - **Its result does not depend on where the input is cut** into micro-batches.
-/// - **[`save`](Self::save) and [`restore`](Self::restore) lose nothing.** A new operator that restores what another saved
-///   goes on as that one would. Saving, like the other methods that read, leaves what it goes on to emit unchanged.
+/// - **[`save`](Self::save) and [`restore`](Self::restore) lose nothing.** A new operator that restores what another
+///   saved goes on as that one would. Saving, like the other methods that read, leaves what it goes on to emit
+///   unchanged.
 /// - **Its stored layout is fixed.** Users' checkpoints hold it, so another layout needs another version in the plan.
 pub trait Operator: Send {
     /// Takes the changes to each input, and gives the changes to the result.
@@ -70,7 +72,8 @@ pub trait Operator: Send {
 
     /// Early results: rows that it holds back until they are final, as they stand now.
     ///
-    /// `open_input` has the early results of its inputs. These rows promise nothing, and an operator may leave some out.
+    /// `open_input` has the early results of its inputs. These rows promise nothing, and an operator may leave some
+    /// out.
     fn open_rows(&mut self, _open_input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         Ok(Vec::new())
     }

@@ -70,8 +70,8 @@ impl RankedRow {
 
 #[derive(Default)]
 struct Partition {
-    /// The rows by *position*: the sort key, and then what breaks ties. If the input is updating, that is the row itself,
-    /// so that a delete can find it. If not, it is the order of arrival.
+    /// The rows by *position*: the sort key, and then what breaks ties. If the input is updating, that is the row
+    /// itself, so that a delete can find it. If not, it is the order of arrival.
     rows: SmallSortedMap<StoredRow>,
     /// How many of its rows have been emitted as final.
     emitted_count: usize,
@@ -246,7 +246,8 @@ impl TopN {
         Ok(Changes { deleted: vec![self.decode(&deleted)?], inserted: vec![self.decode(&inserted)?] })
     }
 
-    /// Frees the partitions that `frontier` has closed. If the result is append-only, gives the rows that are now final.
+    /// Frees the partitions that `frontier` has closed. If the result is append-only, gives the rows that are now
+    /// final.
     fn advance_to(&mut self, frontier: i64) -> Vec<RankedRow> {
         let spec = &self.spec;
         let closes_partitions = spec.closing.as_ref().is_none_or(|closing| spec.partition.contains(&closing.column));

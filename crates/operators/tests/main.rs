@@ -1,7 +1,7 @@
 //! Tests of the operators, with no SQL.
 //!
-//! Most are property tests: an operator gets random changes in random micro-batches, is saved and restored at random, and
-//! after each micro-batch its result must equal that of a plain reference.
+//! Most are property tests: an operator gets random changes in random micro-batches, is saved and restored at random,
+//! and after each micro-batch its result must equal that of a plain reference.
 
 mod aggregates;
 mod fallbacks;

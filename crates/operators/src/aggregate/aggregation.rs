@@ -175,7 +175,8 @@ impl Aggregation {
         Ok(())
     }
 
-    /// Merges each row of `partial` into the group that `group_ids` says. The groups have the keys of the rows of `groups`.
+    /// Merges each row of `partial` into the group that `group_ids` says. The groups have the keys of the rows of
+    /// `groups`.
     ///
     /// Every group must get a row: DataFusion's accumulators take a batch with no NULLs to have a value for each.
     pub(super) fn merge_into_groups(

@@ -66,7 +66,8 @@ impl SessionAggregate {
     /// A [`Frontier::Session`] refers to the operator by its `id`. The keys that `edges` names hold a row's time in the
     /// input, and the edges of its session in the result. `frontier` is that of the rows' own time.
     ///
-    /// If the result `is_updating`, a session is emitted whenever it changes. If not, it is emitted once, when it closes.
+    /// If the result `is_updating`, a session is emitted whenever it changes. If not, it is emitted once, when it
+    /// closes.
     pub fn new(
         id: usize,
         aggregation: Arc<Aggregation>,

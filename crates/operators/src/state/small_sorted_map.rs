@@ -6,8 +6,8 @@ use weir_core::row_codec::RowBytes;
 
 const MAX_LIST_LENGTH: usize = 32;
 
-/// A map in the order of its keys. It starts as a sorted list, because a B-tree's first node has room for eleven entries
-/// and most maps hold one or two. At any time, either `list` or `tree` is empty.
+/// A map in the order of its keys. It starts as a sorted list, because a B-tree's first node has room for eleven
+/// entries and most maps hold one or two. At any time, either `list` or `tree` is empty.
 pub struct SmallSortedMap<V> {
     list: Vec<(RowBytes, V)>,
     tree: BTreeMap<RowBytes, V>,

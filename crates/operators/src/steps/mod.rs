@@ -189,7 +189,8 @@ impl Steps {
         Ok(Selection { rows, origins, failures: Vec::new() })
     }
 
-    /// Bisects a `batch` that failed with `error`, down to the rows that are to blame. It starts at the row `first_row`.
+    /// Bisects a `batch` that failed with `error`, down to the rows that are to blame. It starts at the row
+    /// `first_row`.
     fn find_failures(&self, batch: &RecordBatch, first_row: usize, error: Error, found: &mut Vec<Failure>) {
         match batch.num_rows() {
             0 => {}

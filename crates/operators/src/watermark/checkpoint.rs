@@ -54,7 +54,8 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
 
     /// Goes on from a checkpoint.
     ///
-    /// A file or partition that gained nothing while the job was down was quiet all that time. Of a sender, nobody knows.
+    /// A file or partition that gained nothing while the job was down was quiet all that time. Of a sender, nobody
+    /// knows.
     pub fn restore(&mut self, state: Option<WatermarkState>, inputs: impl Iterator<Item = (K, Option<InputProgress>)>) {
         let keeps_rows = self.kind != InputKind::Senders;
         if let Some(state) = state {

@@ -187,7 +187,8 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         Some(input_state)
     }
 
-    /// Notes that the job has just asked the source for more. The time since it last did counts as quiet, if it is short.
+    /// Notes that the job has just asked the source for more. The time since it last did counts as quiet, if it is
+    /// short.
     fn listen(&mut self, now: i64) {
         if self.kind == InputKind::Files && self.behind > 0 {
             return;
@@ -290,8 +291,8 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         is_new
     }
 
-    /// Takes the times of an input's next rows, as `weir_core::batch::times` gives them. Gives each row that is behind the watermark,
-    /// with the watermark that it met.
+    /// Takes the times of an input's next rows, as `weir_core::batch::times` gives them. Gives each row that is behind
+    /// the watermark, with the watermark that it met.
     pub fn observe(&mut self, input: &K, times: &[i64], now: i64) -> Vec<(usize, i64)> {
         self.has_looked = true;
         let Some(mut input_state) = self.remove(input) else { return Vec::new() };

@@ -1,4 +1,5 @@
-//! Stray times: those so far ahead that they are taken to come from a wrong clock, unless the whole feed turns out to be.
+//! Stray times: those so far ahead that they are taken to come from a wrong clock, unless the whole feed turns out to
+//! be.
 
 use std::hash::Hash;
 
