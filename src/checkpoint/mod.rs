@@ -13,6 +13,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use weir_core::state::StateWriter;
 
 use self::file::CheckpointFile;
 pub use self::file::CheckpointSizes;
@@ -27,7 +28,6 @@ use crate::connectors::source::commit::CommitListener;
 use crate::connectors::source::{Backlog, WriteAheadLog};
 use crate::context::RuntimeContext;
 use crate::disk::{make_directory, unless_absent};
-use crate::operators::StateWriter;
 use crate::{Error, Result};
 
 const FILE: &str = "checkpoint";

@@ -1,4 +1,4 @@
-//! What one commit says. Any change to these types but a field with a default is a new format.
+//! What the record of one checkpoint holds. Any change to these types but a field with a default is a new format.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +30,7 @@ pub struct Manifest {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StatementRecord {
-    /// `None` if it prints.
+    /// The sink that the statement writes to. `None` if it prints.
     pub destination: Option<SinkId>,
     /// The digests of the fingerprint of its state. weir 0.1.0 stored none.
     #[serde(default)]
@@ -49,7 +49,7 @@ pub struct StatementRecord {
 }
 
 impl StatementRecord {
-    /// Whether the state of one is that of the other, wherever their rows go.
+    /// Whether the two statements keep the same state, wherever their rows go.
     pub fn has_state_like(&self, other: &Self) -> bool {
         let has_same_fingerprint = match (&self.fingerprint, &other.fingerprint) {
             (Some(own), Some(other)) => own == other,
@@ -59,7 +59,7 @@ impl StatementRecord {
         has_same_fingerprint && has_same_zone && self.operators == other.operators
     }
 
-    /// Whether one can go on from the other.
+    /// Whether one statement can resume from the other: they keep the same state, and write to the same sink.
     pub fn is_like(&self, other: &Self) -> bool {
         self.destination == other.destination && self.has_state_like(other)
     }
@@ -68,15 +68,16 @@ impl StatementRecord {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StreamRecord {
     pub name: String,
-    /// How many of its events are covered.
+    /// How many of the stream's events the checkpoint covers.
     pub events: u64,
     /// No later row has an earlier `_arrived`.
     pub arrived: i64,
+    /// The number that the next new input gets.
     pub next_input: u64,
     /// Whether the files that it had at first have all been seen.
     pub has_caught_up: bool,
     pub clock: Option<WatermarkState>,
-    /// Outside a snapshot, only those that changed, and `None` for one that ended.
+    /// A snapshot has all inputs. A later record has those that changed, with `None` for one that ended.
     pub inputs: BTreeMap<InputId, Option<InputRecord>>,
 }
 
@@ -108,6 +109,7 @@ pub struct SinkRecord {
 }
 
 impl Record {
+    /// The blob of each sink.
     pub fn sink_data(&self) -> &[Vec<u8>] {
         &self.blobs[self.manifest.statements.len().min(self.blobs.len())..]
     }
@@ -125,8 +127,9 @@ pub fn recover(records: Vec<Record>) -> Recovered {
         }
         for mut stream in manifest.streams {
             if let Some(index) = recovered.streams.iter().position(|known| known.name == stream.name) {
-                let changed = std::mem::replace(&mut stream.inputs, recovered.streams.remove(index).inputs);
-                stream.inputs.extend(changed);
+                let mut inputs = recovered.streams.remove(index).inputs;
+                inputs.extend(stream.inputs);
+                stream.inputs = inputs;
             }
             recovered.streams.push(stream);
         }

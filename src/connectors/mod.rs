@@ -30,6 +30,7 @@ mod table;
 use std::sync::Arc;
 
 pub use async_trait::async_trait;
+pub use weir_core::Changes;
 
 pub use self::connector::{Connector, Declared, TableSpec};
 pub(crate) use self::location::Location;
@@ -42,7 +43,6 @@ pub use self::source::context::{Connection, Partition, SourceContext};
 pub use self::source::position::Position;
 pub(crate) use self::table::OWN_ORDER_KEY;
 pub use self::table::{Capabilities, ExternalTable, Payload, ScanRequest, TableScan};
-pub use crate::operators::Changes;
 
 /// The connectors that every session has, in the order in which help texts list them.
 fn built_in() -> Vec<Arc<dyn Connector>> {

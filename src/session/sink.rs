@@ -7,10 +7,11 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
+use weir_core::batch::batch_of;
 
 use super::write::Write;
 use crate::connectors::sink::{BatchSink, Replace, RowCheck, SinkTable, TwoPhaseSink, UpdateMode};
-use crate::operators::{Step, Steps, batch_of};
+use crate::operators::{Step, Steps};
 use crate::{Error, Result};
 
 /// The name of the function that runs a sink's [`RowCheck`].

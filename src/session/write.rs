@@ -146,7 +146,7 @@ impl Resolver<'_> {
     fn fixed_directory(&self, table: &Table, partitions: &[usize], fixed: &[Assignment]) -> Result<String> {
         let schema = DFSchema::empty();
         let zone = self.zone();
-        let one_row = crate::operators::batch_of(schema.inner(), vec![], 1)?;
+        let one_row = weir_core::batch::batch_of(schema.inner(), vec![], 1)?;
         let mut directories = Vec::new();
         for &index in partitions {
             let column = &table.columns[index];

@@ -10,6 +10,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use weir_core::batch::batch_of;
 
 use super::client::{Producer, Record};
 use crate::connectors::remote::Address;
@@ -20,7 +21,6 @@ use crate::connectors::sink::{
 };
 use crate::disk::{replace_file, unless_absent};
 use crate::formats::{FormatOptions, TextFormat, TextWriter};
-use crate::operators::batch_of;
 use crate::{Error, Result};
 
 /// librdkafka's `message.max.bytes`, unless it is set.

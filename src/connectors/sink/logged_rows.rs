@@ -9,11 +9,12 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, StringArray};
 use datafusion::arrow::compute::{cast, filter_record_batch};
 use datafusion::arrow::datatypes::DataType;
+use weir_core::Changes;
+use weir_core::state::{StateReader, StateWriter};
 
 use super::{RefusedRow, SinkWrite};
 use crate::Result;
 use crate::formats::{cell_text, row_text};
-use crate::operators::{Changes, StateReader, StateWriter};
 
 /// The kind of a [`Prepared`](super::Prepared) whose data is from [`LoggedRows::encode`].
 pub const PREPARED_ROWS: &str = "rows";

@@ -6,9 +6,9 @@ use datafusion::arrow::array::RecordBatch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use weir_core::Changes;
 
 use super::{SinkId, SinkTable};
-use crate::operators::Changes;
 use crate::{Error, Result};
 
 /// The destination of a streaming job, which is written by two-phase commit.

@@ -3,9 +3,10 @@
 //! Between snapshots, a checkpoint appends the operators' inputs to a write-ahead log, which recovery replays. Once the
 //! log would be larger than the snapshot before it, a new snapshot is the cheaper.
 
+use weir_core::Changes;
+
 use super::MAX_HELD_BYTES;
 use crate::checkpoint::CheckpointSizes;
-use crate::operators::Changes;
 use crate::stream::tree::BatchLogEntry;
 
 /// The log may grow to this size, however small its snapshot is.

@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
+use weir_core::Changes;
+use weir_core::batch::size_of_batches;
 
 use self::log_budget::LogBudget;
 use super::feed::Feed;
@@ -20,7 +22,6 @@ use crate::Result;
 use crate::checkpoint::{Checkpoint, PendingCheckpoint, Recovered, Rejects, SinkHandle, StatementRecord, StreamRecord};
 use crate::connectors::sink::{SinkWrite, UpdateMode};
 use crate::context::RuntimeContext;
-use crate::operators::{Changes, size_of_batches};
 
 /// A checkpoint is due at once when this much memory is held for it.
 const MAX_HELD_BYTES: usize = 64 << 20;

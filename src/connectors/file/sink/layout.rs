@@ -8,6 +8,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Fields, Schema, SchemaRef};
+use weir_core::batch::{batch_of, take_rows};
 
 use super::directory::{MAX_NAME_BYTES, TableDirectory, TableFile, key};
 use super::ownership::not_own;
@@ -16,7 +17,6 @@ use crate::connectors::file::partition::{partition_directory, partitions_in};
 use crate::connectors::sink::{Replace, SinkTable};
 use crate::disk::BackgroundSyncFile;
 use crate::formats::{Compression, FileWriter, FormatOptions, cell_text, check_times, from_text, is_own_part};
-use crate::operators::{batch_of, take_rows};
 use crate::types::{UTC, timestamp};
 use crate::{Error, Result};
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::Schema;
+use weir_core::batch::batch_of;
 
 use super::layout::FileLayout;
 use crate::Result;
 use crate::connectors::sink::RowCheck;
 use crate::formats::{TextWriter, check_times};
-use crate::operators::batch_of;
 
 impl FileLayout {
     /// The check for such rows, unless files of this layout hold any row.
