@@ -6,8 +6,8 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::file::FileSet;
 use super::file::listing::is_glob;
-use super::file::{FileSet, FileTable};
 use super::source::commit::{Commit, CommitListener};
 use super::source::{FileEntry, ReadOptions, Source, StreamStart};
 use super::{ExternalTable, SourceContext, TableSpec};
@@ -37,11 +37,6 @@ impl Location {
             options: spec.options.to_vec(),
         };
         Self { table, identity: Arc::new(identity) }
-    }
-
-    /// A local file, directory or glob.
-    pub fn of_path(path: &str) -> Self {
-        Self::new(Arc::new(FileTable { path: path.to_owned() }), &TableSpec::of_url(path))
     }
 
     /// The table as its connector's own type.
