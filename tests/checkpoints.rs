@@ -104,7 +104,9 @@ fn random_rotations_lose_and_double_nothing() {
     for seed in 0..std::env::var("WEIR_TEST_ROUNDS").map_or(12, |rounds| rounds.parse().unwrap()) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let job = Job::new(["'in/a.log'", "'in/'", "'in/*.log'"][seed as usize % 3], SINKS[1]);
-        let (header, mut steps, mut want) = (["", "k,n\n"][rng.usize(..2)], Vec::new(), Vec::new());
+        let header = ["", "k,n\n"][rng.usize(..2)];
+        let mut steps = Vec::new();
+        let mut want = Vec::new();
         job.folder.write("in/a.log", header);
         job.drains_to("SELECT * FROM s", &[]);
         let mut add = |name: &str, rng: &mut fastrand::Rng| {
@@ -118,7 +120,8 @@ fn random_rotations_lose_and_double_nothing() {
             let now = || job.folder.write("clock", "tick").path("clock").metadata().unwrap().modified().unwrap();
             let then = now();
             eventually(|| (now() > then).then_some(()), String::new);
-            let (rotated, kind) = (format!("in/a.log.{step}"), rng.u8(..8));
+            let rotated = format!("in/a.log.{step}");
+            let kind = rng.u8(..8);
             steps.push(kind);
             match kind {
                 0..3 => add("in/a.log", &mut rng),
@@ -188,7 +191,8 @@ fn what_a_socket_gave_outlives_a_kill_and_a_stop() {
     let job = Job::new(&format!("'tcp://{}'", feed.local_addr().unwrap()), SINKS[0]);
     let query = format!("{TOTALS}; SELECT k, n FROM s");
     for (signal, row) in [(Signal::SIGKILL, "oak,1"), (Signal::SIGTERM, "oak,2"), (Signal::SIGKILL, "oak,4")] {
-        let (mut running, mut peer) = (job.start(&query, &[]), feed.accept().unwrap().0);
+        let mut running = job.start(&query, &[]);
+        let mut peer = feed.accept().unwrap().0;
         writeln!(peer, "{row}").unwrap();
         eventually(|| running.stdout().contains(row).then_some(()), || running.stderr());
         running = running.signal(signal);
@@ -348,7 +352,8 @@ fn what_format_1_stored_still_opens() {
 #[tokio::test(flavor = "multi_thread")]
 async fn disk_use_is_flat_over_many_checkpoints() {
     let count = std::env::var("WEIR_TEST_CHECKPOINTS").map_or(1000, |count| count.parse().unwrap());
-    let (folder, feed) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = Folder::new();
+    let feed = TcpListener::bind("127.0.0.1:0").unwrap();
     let options = weir::Options {
         state: Some(folder.path("state")),
         checkpoint_interval: Default::default(),

@@ -30,7 +30,8 @@ impl Cluster {
     #[track_caller]
     fn agrees(&self, sql: &str, arguments: &[&str]) {
         let outcome = |name: &str, job: Process| {
-            let (job, summary) = (job.exits(0), &self.folder.json(&format!("{name}.json"))[0]);
+            let job = job.exits(0);
+            let summary = &self.folder.json(&format!("{name}.json"))[0];
             assert!(!job.stderr().contains("not on the cluster"), "{sql}: {}", job.stderr());
             let mut rejects: Vec<_> = self.folder.read(name).lines().map(str::to_owned).collect();
             rejects.sort();
@@ -181,8 +182,8 @@ fn an_executor_that_is_killed_costs_time_and_not_the_answer() {
         "CREATE TABLE t {COLUMNS}) WITH (location = 'in.csv', on_bad_row = 'reject'); SELECT count(*), count(DISTINCT sha2(string(id), 256)) FROM t"
     );
     let job = cluster.job(&sql, &[]);
-    let (victim, ticks) =
-        (cluster.executors[0].child.id(), |stat: String| stat.split(' ').nth(13).unwrap().parse::<u32>().unwrap());
+    let victim = cluster.executors[0].child.id();
+    let ticks = |stat: String| stat.split(' ').nth(13).unwrap().parse::<u32>().unwrap();
     eventually(
         || (ticks(std::fs::read_to_string(format!("/proc/{victim}/stat")).unwrap()) > 30).then_some(()),
         || "for it to work".into(),

@@ -84,7 +84,8 @@ fn bench_checks_and_reports_a_job_of_the_users() {
 #[test]
 fn the_ready_jobs_run_on_their_samples() {
     for job in glob::glob(&project("configs/*.sql")).unwrap().map(Result::unwrap) {
-        let (folder, name) = (Folder::new(), job.file_stem().unwrap().to_str().unwrap());
+        let folder = Folder::new();
+        let name = job.file_stem().unwrap().to_str().unwrap();
         std::os::unix::fs::symlink(project("configs"), folder.path("configs")).unwrap();
         // The jobs on a feed get its rows from the file that `weir replay` would play.
         let sample = format!("configs/samples/{}.csv", if name == "taxi" { name } else { "sensors" });

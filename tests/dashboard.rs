@@ -16,7 +16,8 @@ impl Site {
     }
 
     fn get(&self, path: &str, headers: &str) -> (u16, String) {
-        let (mut socket, mut answer) = (TcpStream::connect(&self.0).unwrap(), String::new());
+        let mut socket = TcpStream::connect(&self.0).unwrap();
+        let mut answer = String::new();
         let host = if headers.contains("Host") { String::new() } else { format!("Host: {}\r\n", self.0) };
         write!(socket, "GET {path} HTTP/1.0\r\n{host}{headers}\r\n\r\n").unwrap();
         socket.read_to_string(&mut answer).unwrap();
@@ -93,8 +94,9 @@ fn it_answers_no_other_site() {
 fn under_serve_it_needs_a_login_and_a_role_sees_only_its_tables() {
     let folder = crate::serve::folder();
     let server = crate::serve::Server::start(&folder, &["job.sql", "-e", "CREATE TABLE copy AS SELECT * FROM trips"]);
-    let (site, admin, analyst) =
-        (Site::of(&server.process), login("admin", "admin-word"), login("analyst", "analyst-word"));
+    let site = Site::of(&server.process);
+    let admin = login("admin", "admin-word");
+    let analyst = login("analyst", "analyst-word");
     for (path, headers, code) in [
         ("/healthz", "", 200),
         ("/", "", 401),

@@ -39,7 +39,8 @@ fn a_late_row_is_kept_with_the_delay_that_it_needed() {
         let job = folder
             .write("in.csv", "10,1\n90,2\n20,4\n21,0\n,8\n")
             .job(&minutes("in.csv", window), &["--drain", "--rejects", "rejects"]);
-        let (job, rejects) = (job.exits(0), folder.json("rejects"));
+        let job = job.exits(0);
+        let rejects = folder.json("rejects");
         assert_eq!(job.rows(), rows);
         assert_eq!(
             rejects.iter().map(|row| [&row["kind"], &row["raw"]]).collect::<Vec<_>>(),
@@ -178,7 +179,9 @@ fn the_senders_of_the_last_run_are_waited_for() {
     let mut senders = [connect(&address, ""), connect(&address, ",0\n")];
     // Senders are accepted in order, so both are known once the second's row is rejected.
     job.await_notice("bad row");
-    senders.iter_mut().for_each(|sender| sender.write_all(b"1,1\n70,0\n").unwrap());
+    for sender in senders.iter_mut() {
+        sender.write_all(b"1,1\n70,0\n").unwrap();
+    }
     job.await_rows(&["0,2"]);
     job.signal(Signal::SIGTERM).exits(0);
 

@@ -50,7 +50,9 @@ fn after_power_cut(disk: &Folder, inode: &str, path: &Path) {
 }
 
 fn fail_each_step(job: usize) {
-    let ((table, query), mut rng, tools) = (JOBS[job], Rng::with_seed(job as u64), Folder::new());
+    let (table, query) = JOBS[job];
+    let mut rng = Rng::with_seed(job as u64);
+    let tools = Folder::new();
     let shim = tools.path("faults.so");
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults.c");
     assert!(Command::new("cc").args(["-shared", "-fPIC", source, "-ldl", "-o"]).arg(&shim).status().unwrap().success());
@@ -81,7 +83,8 @@ fn fail_each_step(job: usize) {
         for step in 1.. {
             let mut has_failed = false;
             for &way in ways {
-                let (mut folder, disk) = (before.copy(), Folder::new());
+                let mut folder = before.copy();
+                let disk = Folder::new();
                 let mut command = folder.command(&arguments);
                 command.env("LD_PRELOAD", &shim).env("FAULT_AT", step.to_string()).env("FAULT_DISK", disk.path(""));
                 let run = command.env("FAULT_ERRNO", if way == "full disk" { "28" } else { "0" }).output().unwrap();
@@ -89,7 +92,8 @@ fn fail_each_step(job: usize) {
                 assert!(run.status.code() != Some(1) || said.contains("cannot "), "step {step}: {said}");
                 has_failed |= !run.status.success();
                 if way == "power cut" {
-                    let (inode, left) = (folder.path("").metadata().unwrap().ino(), Folder::new());
+                    let inode = folder.path("").metadata().unwrap().ino();
+                    let left = Folder::new();
                     after_power_cut(&disk, &inode.to_string(), &left.path(""));
                     folder = left;
                 }

@@ -143,7 +143,10 @@ fn an_open_quote_holds_no_line_back_for_long() {
     let folder = Folder::new();
     let start = |location: &str| folder.job(&(stream(location) + "SELECT * FROM s"), &[]);
     folder.write("stray.csv", text).write("slow.csv", "ash,1\n\"elm\n");
-    let (slow, file, socket, first) = (start("slow.csv"), start("stray.csv"), start(LISTEN), start(LISTEN));
+    let slow = start("slow.csv");
+    let file = start("stray.csv");
+    let socket = start(LISTEN);
+    let first = start(LISTEN);
     slow.await_rows(&["ash,1"]);
     let mut pipe = piped(&folder, &(stream("-") + "SELECT * FROM s"), &[]);
     pipe_in(&mut pipe, text);

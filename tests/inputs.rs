@@ -62,7 +62,8 @@ fn a_stream_sets_each_bad_row_aside_and_goes_on() {
     let sql = format!("{STREAM} SELECT max(k), sum(8 / n) FROM t");
     let job = folder.write("in.csv", content).job(&sql, &["--drain", "--summary", "summary.json"]).exits(0);
     assert_eq!(job.rows(), ["oak,14.0"]);
-    let (rejects, summary) = (folder.json(&job.await_notice("are kept in ")), &folder.json("summary.json")[0]);
+    let rejects = folder.json(&job.await_notice("are kept in "));
+    let summary = &folder.json("summary.json")[0];
     assert_eq!(rejects.iter().map(|row| row["line"].as_u64().unwrap()).collect::<Vec<_>>(), [2, 3, 4, 6, 7, 8, 9]);
     assert_eq!(
         [&rejects[1]["raw"], &rejects[1]["reason"], &rejects[4]["raw_hex"]],
@@ -135,7 +136,8 @@ fn a_compressed_file_that_is_cut_off_is_an_error() {
     let folder = Folder::new();
     for name in ["all.csv.gz", "all.csv.zst"] {
         folder.job(&format!("COPY (SELECT id, md5(string(id)) FROM range(5000)) TO '{name}'"), &[]).exits(0);
-        let (bytes, cut) = (std::fs::read(folder.path(name)).unwrap(), name.replace("all", "cut"));
+        let bytes = std::fs::read(folder.path(name)).unwrap();
+        let cut = name.replace("all", "cut");
         folder
             .write(&cut, &bytes[..bytes.len() - 200])
             .job(&format!("SELECT count(*) FROM '{cut}'"), &[])
@@ -172,14 +174,15 @@ fn layouts_and_spellings_give_the_clean_answer_declared_or_inferred() {
 }
 
 #[test]
-fn what_is_ambiguous_names_the_option_that_settles_it() {
+fn what_is_ambiguous_names_the_option_that_decides_it() {
     let cases = [
         ("day,n\n01/02/2025,1\n03/04/2025,2\n", "max(day)", "date_format = 'dd/MM/yyyy'", "2025-04-03"),
         ("k;n\noak;1.250\nyew;7\n", "sum(n)", "decimal = ','", "1257"),
         ("day,n\n01.02.2025,1\n03.04.2025,2\n", "max(day)", "date_format = 'dd.MM.yyyy'", "2025-04-03"),
     ];
     for (content, value, option, answer) in cases {
-        let (folder, name) = (Folder::new(), option.split(' ').next().unwrap());
+        let folder = Folder::new();
+        let name = option.split(' ').next().unwrap();
         folder
             .write("in.csv", content)
             .job(&format!("SELECT {value} FROM 'in.csv'"), &[])
@@ -190,7 +193,7 @@ fn what_is_ambiguous_names_the_option_that_settles_it() {
 }
 
 #[test]
-fn the_order_of_day_and_month_is_settled_by_a_later_file() {
+fn the_order_of_day_and_month_is_decided_by_a_later_file() {
     let folder = Folder::new();
     folder
         .write("in/a.csv", "day\n".to_owned() + &"01/02/2025\n".repeat(100_000))
@@ -226,7 +229,8 @@ fn a_subtotal_far_down_gets_a_warning_and_the_option_leaves_any_total_out() {
 
 #[test]
 fn bare_delimiters_far_down_are_rows_unless_all_are_at_the_end() {
-    let (rows, bare) = ("oak,1\r\n".repeat(100_000), ",\r\n".repeat(200_000));
+    let rows = "oak,1\r\n".repeat(100_000);
+    let bare = ",\r\n".repeat(200_000);
     for (body, count) in [(format!("{rows}{bare}yew,2\r\n"), "300001"), (format!("{rows}{bare}"), "100000")] {
         let folder = Folder::new();
         folder.write("in.csv", format!("k,n\r\n{body}"));

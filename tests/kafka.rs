@@ -50,8 +50,8 @@ impl Brokers {
     pub fn received(&self) -> Vec<[String; 3]> {
         let mut config = ClientConfig::new();
         let config = config.set("bootstrap.servers", self.cluster.bootstrap_servers()).set("group.id", "test");
-        let (consumer, mut start): (BaseConsumer, _) =
-            (config.set("enable.partition.eof", "true").create().unwrap(), TopicPartitionList::new());
+        let consumer: BaseConsumer = config.set("enable.partition.eof", "true").create().unwrap();
+        let mut start = TopicPartitionList::new();
         start.add_partition_offset("out", 0, Offset::Beginning).unwrap();
         consumer.assign(&start).unwrap();
         let text = |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
@@ -69,7 +69,8 @@ impl Brokers {
 
 #[test]
 fn a_topic_is_read_once_across_runs_whatever_its_records_look_like() {
-    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let brokers = Brokers::new();
+    let folder = Folder::new();
     let sql = brokers.stream("n INT", ", format = 'json'")
         + "CREATE TABLE t (n INT) WITH (location = 'out/'); INSERT INTO t SELECT n FROM s; SELECT n FROM t";
     brokers.send(0, ["{\n\"n\": 1\n}\n", "", "broken", r#"{"n":2}"#]);
@@ -82,7 +83,8 @@ fn a_topic_is_read_once_across_runs_whatever_its_records_look_like() {
 
 #[test]
 fn each_partition_has_a_watermark_of_its_own() {
-    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let brokers = Brokers::new();
+    let folder = Folder::new();
     let time = |minute: u32| format!("2025-05-01 08:{minute:02}:00");
     brokers.send(0, [0, 30, 31].map(time));
     brokers.send(1, [1, 2].map(time));
@@ -96,7 +98,8 @@ fn each_partition_has_a_watermark_of_its_own() {
 
 #[test]
 fn a_job_may_start_at_the_end_of_a_topic() {
-    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let brokers = Brokers::new();
+    let folder = Folder::new();
     let sql = brokers.stream("n INT", ", start = 'latest'") + "SELECT n FROM s";
     brokers.send(0, ["1"]);
     assert!(folder.job(&sql, &["--drain", "--state", "state"]).exits(0).rows().is_empty());
@@ -106,7 +109,9 @@ fn a_job_may_start_at_the_end_of_a_topic() {
 
 #[test]
 fn partitions_that_come_later_are_read_from_their_start() {
-    let (before, after, folder) = (Brokers::with_partitions(1), Brokers::with_partitions(2), Folder::new());
+    let before = Brokers::with_partitions(1);
+    let after = Brokers::with_partitions(2);
+    let folder = Folder::new();
     let sql = |brokers: &Brokers| brokers.stream("n INT", ", start = 'latest'") + "SELECT n FROM s";
     before.send(0, ["1"]);
     folder.job(&sql(&before), &["--drain", "--state", "state"]).exits(0);
@@ -124,7 +129,9 @@ fn partitions_that_come_later_are_read_from_their_start() {
 
 #[test]
 fn an_offset_that_retention_has_removed_stops_the_job() {
-    let (brokers, folder, state) = (Brokers::new(), Folder::new(), ["--drain", "--state", "state"]);
+    let brokers = Brokers::new();
+    let folder = Folder::new();
+    let state = ["--drain", "--state", "state"];
     let sql = |options| brokers.stream("text STRING", options) + "SELECT length(text) FROM s";
     brokers.send(0, ["a"]);
     folder.job(&sql(""), &state).exits(0);
@@ -137,7 +144,8 @@ fn an_offset_that_retention_has_removed_stops_the_job() {
 
 #[test]
 fn changes_go_to_a_topic_with_a_key_and_a_sequence_that_a_repeat_keeps() {
-    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let brokers = Brokers::new();
+    let folder = Folder::new();
     let sql = format!(
         "CREATE STREAM s (k STRING, n INT) WITH (location = 'in.csv');
          CREATE TABLE t (k STRING PRIMARY KEY, n INT) WITH (location = '{}out'); INSERT INTO t SELECT k, sum(n) FROM s GROUP BY k",
@@ -161,7 +169,8 @@ fn changes_go_to_a_topic_with_a_key_and_a_sequence_that_a_repeat_keeps() {
 
 #[test]
 fn replay_sends_each_record_as_one_message() {
-    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let brokers = Brokers::new();
+    let folder = Folder::new();
     folder
         .write("in.csv", "a,\"two\nlines\"\r\n\nb,2")
         .start(&["replay", "in.csv", "--rate", "max", "--to", &(brokers.url.clone() + "out")])
@@ -171,7 +180,8 @@ fn replay_sends_each_record_as_one_message() {
 
 #[test]
 fn a_damaged_record_costs_itself_alone() {
-    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let brokers = Brokers::new();
+    let folder = Folder::new();
     brokers.send(0, ["oops,a", "1,\"open", "2,b", "3,5\" disk", "5\",\"open", "4,\"two\nlines\""]);
     let sql =
         format!("CREATE STREAM s (n INT, v STRING) WITH (location = '{}in'); SELECT n, length(v) FROM s", brokers.url);
@@ -181,7 +191,8 @@ fn a_damaged_record_costs_itself_alone() {
 
 #[test]
 fn a_binary_first_record_does_not_spoil_its_partition() {
-    let (brokers, folder) = (Brokers::new(), Folder::new());
+    let brokers = Brokers::new();
+    let folder = Folder::new();
     brokers.send(0, ["PK\u{3}\u{4}packed", "oak,1", "yew,2"]);
     let sql = brokers.stream("k STRING, n INT", "") + "SELECT * FROM s";
     assert_eq!(folder.job(&sql, &["--drain", "--rejects", "rejects"]).exits(0).rows(), ["oak,1", "yew,2"]);

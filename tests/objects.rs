@@ -96,7 +96,8 @@ fn objects_of_others_are_read_anonymously_and_never_replaced() {
     bucket.job("SELECT * FROM 's3://private/ready'", &[]).fails_with(&["credentials"]);
 
     // Google's store speaks the same protocol to anonymous readers.
-    let (url, endpoint) = (bucket.url.replace("s3:", "gs:"), &bucket.folder.variables[0].1);
+    let url = bucket.url.replace("s3:", "gs:");
+    let endpoint = &bucket.folder.variables[0].1;
     let google =
         format!("CREATE TABLE t WITH (location = '{url}/in/', 'gcs.base_url' = '{endpoint}'); SELECT n FROM t");
     assert_eq!(bucket.rows(&google), ["1"]);
@@ -107,8 +108,8 @@ fn objects_of_others_are_read_anonymously_and_never_replaced() {
 fn a_prefix_is_watched_for_new_and_longer_objects() {
     let bucket = Bucket::on_s3("public");
     bucket.put("in/a.csv", "n\n1\n");
-    let (sql, state) =
-        ("CREATE STREAM s (n INT) WITH (location = '@/in/'); SELECT sum(n) FROM s", ["--state", "state"]);
+    let sql = "CREATE STREAM s (n INT) WITH (location = '@/in/'); SELECT sum(n) FROM s";
+    let state = ["--state", "state"];
     let job = bucket.job(sql, &state);
     job.await_rows(&["1"]);
     bucket.put("in/a.csv", "n\n1\n2\n");
@@ -158,9 +159,9 @@ fn a_job_that_is_killed_writes_each_row_to_a_store_once() {
         let said = folder.start(arguments).exits(0).stderr();
         assert_eq!(folder.job(&check, &[]).exits(0).rows(), [format!("{rows},{rows},{rows}")]);
         let plan = folder.start(&["check", "job.sql"]).exits(0).stdout();
-        options[1..]
-            .iter()
-            .for_each(|(_, (_, key))| assert_hidden(key, &folder.path(".weir"), &[said.clone(), plan.clone()]));
+        for (_, (_, key)) in &options[1..] {
+            assert_hidden(key, &folder.path(".weir"), &[said.clone(), plan.clone()]);
+        }
     }
 }
 

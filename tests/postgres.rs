@@ -122,7 +122,8 @@ fn a_stream_upserts_deletes_and_replaces_its_open_rows() {
 fn tls_checks_as_much_as_it_is_asked_to_and_no_password_shows() {
     let mut database = Database::new();
     let certificate = server_variable("WEIR_TEST_POSTGRES_CERTIFICATE");
-    let (url, sql) = (database.url.clone(), "INSERT INTO t VALUES (1); SELECT count(*) > 0 FROM t");
+    let url = database.url.clone();
+    let sql = "INSERT INTO t VALUES (1); SELECT count(*) > 0 FROM t";
     let password = url.split([':', '@']).nth(2).unwrap().to_owned();
     let cases = [
         (url.clone() + "?sslmode=require", true),
@@ -153,15 +154,16 @@ fn a_job_goes_on_through_restarts_of_the_server() {
     let _alone = SERVER.write();
     let sql = database.declare("(n BIGINT)")
         + "CREATE STREAM s (n BIGINT) WITH (location = 'in.csv'); INSERT INTO t SELECT n FROM s";
-    let (job, mut moments) = (database.folder.write("in.csv", "").job(&sql, &[]), fastrand::Rng::with_seed(1));
+    let job = database.folder.write("in.csv", "").job(&sql, &[]);
+    let mut moments = fastrand::Rng::with_seed(1);
     let restarts: u64 = std::env::var("WEIR_TEST_KILLS").map_or(2, |it| it.parse().unwrap());
     for round in 0..restarts {
         database.folder.append("in.csv", &(0..20_000).map(|n| format!("{}\n", 20_000 * round + n)).collect::<String>());
         std::thread::sleep(std::time::Duration::from_millis(moments.u64(..900)));
         assert!(Command::new("sh").args(["-c", &restart]).status().unwrap().success());
     }
-    let (count, want) =
-        (|| database.psql("SELECT count(*), count(DISTINCT n) FROM @"), format!("{0}|{0}", 20_000 * restarts));
+    let count = || database.psql("SELECT count(*), count(DISTINCT n) FROM @");
+    let want = format!("{0}|{0}", 20_000 * restarts);
     eventually(|| (count() == want).then_some(()), || count() + &job.stderr());
     let job = job.signal(nix::sys::signal::Signal::SIGTERM).exits(0);
     assert_eq!(count(), want);

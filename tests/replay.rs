@@ -38,7 +38,8 @@ fn each_laps_times_follow_on_in_their_own_style() {
 
 #[test]
 fn rows_wait_for_their_turn_and_can_be_moved_to_now() {
-    let (started, now) = (Instant::now(), chrono::Utc::now().timestamp_millis());
+    let started = Instant::now();
+    let now = chrono::Utc::now().timestamp_millis();
     let text = played("1000000000000\n1000000003000\n", &["--speed", "10", "--time-column", "0", "--restamp"]);
     let times: Vec<i64> = text.lines().map(|line| line.parse().unwrap()).collect();
     assert!(times[0] >= now && (299..=301).contains(&(times[1] - times[0])), "{times:?}");
@@ -48,19 +49,23 @@ fn rows_wait_for_their_turn_and_can_be_moved_to_now() {
 
 #[test]
 fn each_client_gets_the_whole_file_and_then_it_exits() {
-    let (folder, content) = (Folder::new(), "a fairly long row of text,1\n".repeat(500_000));
+    let folder = Folder::new();
+    let content = "a fairly long row of text,1\n".repeat(500_000);
     let replay = folder.write("in", &content).start(&["replay", "in", "--rate", "max", "--listen", "127.0.0.1:0"]);
     let address = replay.await_notice("listening on ");
     drop(TcpStream::connect(&address).unwrap());
     let clients = [(); 2].map(|()| TcpStream::connect(&address).unwrap());
-    clients.iter().for_each(|client| assert!(client.peek(&mut [0]).unwrap() > 0));
+    for client in &clients {
+        assert!(client.peek(&mut [0]).unwrap() > 0);
+    }
     assert!(clients.map(receive).iter().all(|text| *text == content));
     replay.exits(0);
 }
 
 #[test]
 fn it_sends_to_a_receiver_or_appends_to_a_file() {
-    let (folder, listener) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = Folder::new();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let target = format!("tcp://{}", listener.local_addr().unwrap());
     let replay = folder.write("in", "a\n").write("out", "old\n").start(&["replay", "in", "--to", &target]);
     assert_eq!(receive(listener.accept().unwrap().0), "a\n");

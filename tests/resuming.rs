@@ -17,8 +17,8 @@ fn drained(folder: &Folder, statements: &str) -> Vec<String> {
 
 #[test]
 fn statements_that_differ_only_in_a_filter_keep_their_own_state() {
-    let (folder, count) =
-        (Folder::new(), |test| format!("INSERT INTO o SELECT k, count(*) FROM s WHERE k {test} GROUP BY k"));
+    let folder = Folder::new();
+    let count = |test| format!("INSERT INTO o SELECT k, count(*) FROM s WHERE k {test} GROUP BY k");
     drained(folder.write("s.csv", "a\nb\n"), &[count("< 'b'"), count(">= 'b'")].join(";"));
     folder.append("s.csv", "b\n");
     assert_eq!(drained(&folder, &[count(">= 'b'"), count("< 'b'")].join(";")), ["a,1", "b,2"]);
@@ -27,7 +27,7 @@ fn statements_that_differ_only_in_a_filter_keep_their_own_state() {
 }
 
 #[test]
-fn a_row_is_taken_back_as_it_was_given() {
+fn a_row_is_retracted_as_it_was_given() {
     let folder = Folder::new();
     let counts = "(SELECT k, count(*) n FROM s GROUP BY k)";
     let sql = format!(
@@ -43,7 +43,8 @@ fn a_row_is_taken_back_as_it_was_given() {
 
 #[test]
 fn a_stream_that_was_left_out_for_a_run_goes_on_where_it_was() {
-    let (folder, first) = (Folder::new(), "INSERT INTO o SELECT k, 1 FROM s");
+    let folder = Folder::new();
+    let first = "INSERT INTO o SELECT k, 1 FROM s";
     let both = format!("{first}; INSERT INTO o SELECT k, 2 FROM other");
     drained(folder.write("s.csv", "a\n").write("other.csv", "b\n"), &both);
     drained(&folder, first);
@@ -53,7 +54,8 @@ fn a_stream_that_was_left_out_for_a_run_goes_on_where_it_was() {
 
 #[test]
 fn what_a_checkpoint_could_not_follow_is_refused() {
-    let (folder, state) = (Folder::new(), ["--drain", "--state", "state"]);
+    let folder = Folder::new();
+    let state = ["--drain", "--state", "state"];
     let count = "INSERT INTO o SELECT k, count(*) FROM s GROUP BY k";
     drained(folder.write("s.csv", "a\n").write("other.csv", "b\n"), count);
     folder.job(&format!("SET TIME ZONE 'Asia/Tokyo'; {TABLES} {count}"), &state).fails_with(&["time zone"]);
@@ -76,7 +78,8 @@ fn rejects_go_once_to_a_file_that_can_be_written() {
 
 #[test]
 fn starting_over_spares_a_file_that_someone_has_replaced() {
-    let (folder, sql) = (Folder::new(), format!("{TABLES} COPY (SELECT * FROM s) TO 'o.csv'; SELECT * FROM 'o.csv'"));
+    let folder = Folder::new();
+    let sql = format!("{TABLES} COPY (SELECT * FROM s) TO 'o.csv'; SELECT * FROM 'o.csv'");
     folder.write("s.csv", "a\n").job(&sql, &["--drain"]).exits(0);
     folder.write("o.csv", "my own notes\n").job(&sql, &["--drain", "--fresh"]).fails_with(&["weir did not write it"]);
     assert_eq!(folder.read("o.csv"), "my own notes\n");
@@ -84,10 +87,8 @@ fn starting_over_spares_a_file_that_someone_has_replaced() {
 
 #[test]
 fn a_last_line_in_another_encoding_is_read_once() {
-    let (folder, sql) = (
-        Folder::new(),
-        "CREATE STREAM w (k STRING) WITH (location = 'w.csv', encoding = 'windows-1252'); INSERT INTO o SELECT k, 1 FROM w",
-    );
+    let folder = Folder::new();
+    let sql = "CREATE STREAM w (k STRING) WITH (location = 'w.csv', encoding = 'windows-1252'); INSERT INTO o SELECT k, 1 FROM w";
     assert_eq!(drained(folder.write("w.csv", b"\xe9\nb"), sql), ["b,1", "é,1"]);
     folder.append("w.csv", "c\nd\n");
     assert_eq!(drained(&folder, sql), ["bc,1", "d,1", "é,1"]);

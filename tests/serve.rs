@@ -93,7 +93,8 @@ async fn nobody_gets_in_without_the_password() {
 async fn a_role_reads_what_it_is_granted_by_no_other_route() {
     let folder = folder();
     let server = Server::start(&folder, &["job.sql"]);
-    let (analyst, admin) = (server.client("analyst").await, server.client("admin").await);
+    let analyst = server.client("analyst").await;
+    let admin = server.client("admin").await;
     await_rows(&analyst, "SELECT * FROM public.\"summary\" ORDER BY 1", &["CMT,4", "VTS,2"]);
     for sql in [
         "SELECT * FROM staff",
@@ -199,8 +200,10 @@ async fn a_view_that_a_client_creates_follows_its_stream_through_a_restart() {
 async fn a_heavy_query_holds_no_stream_back_and_can_be_cancelled() {
     let folder = folder();
     let server = Server::start(&folder, &["job.sql"]);
-    let (busy, analyst) = (server.client("analyst").await, server.client("analyst").await);
-    let (cancel, many) = (busy.cancel_token(), "(SELECT explode(sequence(1, 5000)) AS n)");
+    let busy = server.client("analyst").await;
+    let analyst = server.client("analyst").await;
+    let cancel = busy.cancel_token();
+    let many = "(SELECT explode(sequence(1, 5000)) AS n)";
     let heavy = tokio::spawn(async move {
         let error = busy
             .query(&format!("SELECT max(a.n % b.n) FROM {many} a, {many} b, {many} c WHERE c.n + a.n > b.n"), &[])

@@ -22,7 +22,8 @@ fn feed() -> (TcpListener, String) {
 
 #[test]
 fn a_feed_is_waited_for_and_reconnected_to() {
-    let (folder, (listener, location)) = (Folder::new(), feed());
+    let folder = Folder::new();
+    let (listener, location) = feed();
     let address = listener.local_addr().unwrap();
     drop(listener);
     let job = folder.job(&totals(&location), &["--summary", "summary.json", "--rejects", "rejects"]);
@@ -39,7 +40,8 @@ fn a_feed_is_waited_for_and_reconnected_to() {
     job.await_rows(&["oak,5", "yew,20"]);
 
     job.signal(Signal::SIGTERM).exits(0);
-    let (summary, cut) = (&folder.json("summary.json")[0], &folder.json("rejects")[0]);
+    let summary = &folder.json("summary.json")[0];
+    let cut = &folder.json("rejects")[0];
     assert_eq!([&summary["rows_read"], &summary["rows_accepted"], &summary["rows_bad"]], [4, 3, 1]);
     assert_eq!((&cut["raw"], &cut["line"]), (&"oak,3".into(), &4.into()));
 }
@@ -49,7 +51,8 @@ fn a_listener_takes_several_senders_at_once() {
     let job = Folder::new();
     let job = job.job(&totals("tcp-listen://127.0.0.1:0"), &[]);
     let address = job.await_notice("listening on ");
-    let (mut one, mut two) = (TcpStream::connect(&address).unwrap(), TcpStream::connect(&address).unwrap());
+    let mut one = TcpStream::connect(&address).unwrap();
+    let mut two = TcpStream::connect(&address).unwrap();
     one.write_all(b"oak,1").unwrap();
     two.write_all(b"yew,2\n").unwrap();
     job.await_rows(&["yew,2"]);
@@ -62,7 +65,8 @@ fn an_undeclared_socket_has_columns_by_position() {
     for (query, want) in
         [("_c0, avg(_c2) FROM '{}' GROUP BY 1", "oak,2.0"), ("* FROM '{}' WHERE _c1 = 'b'", "oak,b,2.5")]
     {
-        let (folder, (listener, location)) = (Folder::new(), feed());
+        let folder = Folder::new();
+        let (listener, location) = feed();
         let job = folder.job(&format!("SELECT {}", query.replace("{}", &location)), &["--drain"]);
         listener.accept().unwrap().0.write_all(b"oak,a,1.5\noak,b,2.5").unwrap();
         assert_eq!(job.exits(0).rows(), [want]);
@@ -71,7 +75,8 @@ fn an_undeclared_socket_has_columns_by_position() {
 
 #[test]
 fn several_queries_share_one_connection() {
-    let (folder, (listener, location)) = (Folder::new(), feed());
+    let folder = Folder::new();
+    let (listener, location) = feed();
     let job = folder.job(
         &(totals(&location) + "; SELECT max(n) FROM s"),
         &["--drain", "--format", "jsonl", "--summary", "summary.json"],
@@ -84,10 +89,12 @@ fn several_queries_share_one_connection() {
 
 #[test]
 fn a_stalled_reader_stalls_the_feed_and_a_closed_one_ends_the_job() {
-    let (folder, (listener, location)) = (Folder::new(), feed());
+    let folder = Folder::new();
+    let (listener, location) = feed();
     let sql = format!("CREATE STREAM s (k STRING) WITH (location = '{location}'); SELECT * FROM s");
     let mut job = folder.command(&["run", "-e", &sql]).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut peer, block) = (listener.accept().unwrap().0, format!("{}\n", "x".repeat(1023)).repeat(1024));
+    let mut peer = listener.accept().unwrap().0;
+    let block = format!("{}\n", "x".repeat(1023)).repeat(1024);
     peer.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
     let megabytes = (0..1000).take_while(|_| peer.write_all(block.as_bytes()).is_ok()).count();
     assert!(megabytes < 150, "it took {megabytes} MB with nowhere to put them");
@@ -172,7 +179,8 @@ fn a_tailed_file_that_is_compressed_goes_on_where_it_was() {
 
 #[test]
 fn a_signal_before_the_end_of_work_that_has_one_is_a_failure() {
-    let (folder, (listener, location)) = (Folder::new(), feed());
+    let folder = Folder::new();
+    let (listener, location) = feed();
     let job = folder.job(&(totals(&location) + " EMIT CHANGES"), &["--drain"]);
     let mut peer = listener.accept().unwrap().0;
     peer.write_all(b"oak,1\n").unwrap();

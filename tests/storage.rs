@@ -41,7 +41,9 @@ fn processes_that_share_a_warehouse_lose_nothing() {
         )
     };
     let jobs: Vec<_> = (0..8).map(|n| folder.job(&script(n), &WAREHOUSE)).collect();
-    jobs.into_iter().for_each(|job| drop(job.exits(0)));
+    for job in jobs {
+        job.exits(0);
+    }
     assert_eq!(folder.job("SHOW TABLES", &WAREHOUSE).exits(0).rows().len(), 9);
     assert_eq!(folder.job("SELECT sum(n) FROM log", &WAREHOUSE).exits(0).rows(), ["28"]);
 }
@@ -147,7 +149,8 @@ fn long_rows_all_reach_one_parquet_file() {
 
 #[test]
 fn a_large_sort_equals_a_plain_one() {
-    let (folder, mut rng) = (Folder::new(), fastrand::Rng::with_seed(3));
+    let folder = Folder::new();
+    let mut rng = fastrand::Rng::with_seed(3);
     let text =
         |n: u32| ["", "a", "a long start that all of these share "][n as usize % 3].to_owned() + &(n / 3).to_string();
     let mut rows: Vec<_> =
@@ -185,7 +188,8 @@ fn rows_are_added_only_to_a_file_that_then_reads_back() {
 
 #[test]
 fn a_warehouse_outlives_a_missing_variable_and_shows_no_password() {
-    let (mut folder, stored) = (Folder::new(), ["--warehouse", "w"]);
+    let mut folder = Folder::new();
+    let stored = ["--warehouse", "w"];
     folder.variables.push(("SECRET", "ab'hunter2'".into()));
     for sql in [
         "CREATE ROLE r IDENTIFIED BY 'hunter2'",

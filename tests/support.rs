@@ -19,13 +19,14 @@ pub fn apply_change(rows: &mut Vec<Row>, mut change: Row) {
     if change.remove(0) == "insert" {
         return rows.push(change);
     }
-    let place = rows.iter().rposition(|row| *row == change);
-    rows.remove(place.unwrap_or_else(|| panic!("the delete of a row that is not there: {change:?}")));
+    let index = rows.iter().rposition(|row| *row == change);
+    rows.remove(index.unwrap_or_else(|| panic!("the delete of a row that is not there: {change:?}")));
 }
 
 /// The rows of the last query of `sql`, as text, with its changes applied.
 pub async fn answer(session: &Session, sql: &str) -> weir::Result<Option<Vec<Row>>> {
-    let (mut run, mut readers) = (session.run([Script::from(sql)]), Vec::new());
+    let mut run = session.run([Script::from(sql)]);
+    let mut readers = Vec::new();
     while let Some(mut result) = run.next().await.transpose()? {
         readers.push(tokio::spawn(async move {
             let mut rows = Vec::new();
@@ -152,9 +153,13 @@ impl Process {
     pub fn rows(&self) -> Vec<String> {
         let text = self.stdout();
         let mut lines = text[..text.rfind('\n').map_or(0, |end| end + 1)].lines();
-        let (is_changing, mut rows) = (lines.next().is_some_and(|header| header.starts_with("_op,")), Vec::new());
+        let is_changing = lines.next().is_some_and(|header| header.starts_with("_op,"));
+        let mut rows = Vec::new();
         for line in lines {
-            let (operation, row) = line.split_once(',').filter(|_| is_changing).unwrap_or(("insert", line));
+            let (operation, row) = match line.split_once(',') {
+                Some(change) if is_changing => change,
+                _ => ("insert", line),
+            };
             apply_change(&mut rows, vec![operation.into(), row.into()]);
         }
         rows.sort();
@@ -211,8 +216,8 @@ pub fn unique() -> String {
 
 /// Runs `sql` and kills it, after a seeded moment, `WEIR_TEST_KILLS` times. Before each run, `feed` gets its number.
 pub fn kill_repeatedly(folder: &Folder, sql: &str, mut feed: impl FnMut(u64)) -> u64 {
-    let (kills, mut moments) =
-        (std::env::var("WEIR_TEST_KILLS").map_or(6, |it| it.parse().unwrap()), fastrand::Rng::with_seed(1));
+    let kills = std::env::var("WEIR_TEST_KILLS").map_or(6, |it| it.parse().unwrap());
+    let mut moments = fastrand::Rng::with_seed(1);
     for round in 0..kills {
         feed(round);
         let mut job = folder.write("job.sql", sql).start(&["run", "job.sql"]);

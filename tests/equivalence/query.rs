@@ -14,7 +14,7 @@ pub struct Relation {
     pub columns: Vec<Expr>,
     /// About how many rows it has at most, which keeps joins of joins small.
     pub rows: usize,
-    /// Whether a stream of its rows never takes one back, as far as the generator can tell.
+    /// Whether a stream of its rows never retracts one, as far as the generator can tell.
     pub is_final: bool,
 }
 

@@ -106,7 +106,8 @@ fn rows(rng: &mut Rng) -> Vec<String> {
     let mut time = 0;
     let row = |id| {
         time += if rng.u8(..30) == 0 { rng.u32(..200) } else { rng.u32(..4) };
-        let (key, value) = (["ash", "birch", "cedar", "\"elm,\nwych\"", ""][rng.usize(..5)], rng.u32(..66));
+        let key = ["ash", "birch", "cedar", "\"elm,\nwych\"", ""][rng.usize(..5)];
+        let value = rng.u32(..66);
         format!(
             "{id},{},{key},{},{}\n",
             time + rng.u32(..8),
@@ -120,17 +121,18 @@ fn rows(rng: &mut Rng) -> Vec<String> {
 /// Serves `rows` to one client, cut at random places. It lets the job catch up after each piece,
 /// so that the cuts are where micro-batches end.
 fn serve(rows: &[String], mut rng: Rng, session: Session) -> String {
-    let (listener, text) = (TcpListener::bind("127.0.0.1:0").unwrap(), rows.concat());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let text = rows.concat();
     let address = format!("tcp://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        let (mut peer, mut rest, most) = (listener.accept()?.0, text.as_bytes(), 200 << rng.u32(..5));
+        let mut peer = listener.accept()?.0;
+        let mut rest = text.as_bytes();
+        let most = 200 << rng.u32(..5);
         peer.set_nodelay(true)?;
         while !rest.is_empty() {
-            let (piece, batches, sent) = (
-                rest.split_off(..rng.usize(1..most).min(rest.len())).unwrap(),
-                session.summary().batches,
-                Instant::now(),
-            );
+            let piece = rest.split_off(..rng.usize(1..most).min(rest.len())).unwrap();
+            let batches = session.summary().batches;
+            let sent = Instant::now();
             peer.write_all(piece)?;
             while session.summary().batches == batches && sent.elapsed() < Duration::from_millis(20) {
                 std::thread::yield_now();
@@ -169,7 +171,8 @@ const PLACES: &str = "ash,north,5\nbirch,south,30\nbirch,east,45\nfir,west,30\n"
 #[cfg(feature = "cluster")]
 pub async fn assert_equal_in_batch(options: Options) {
     for seed in seeds().take(seeds().len() / 2) {
-        let (mut rng, folder) = (Rng::with_seed(seed as u64), Folder::new());
+        let mut rng = Rng::with_seed(seed as u64);
+        let folder = Folder::new();
         let query = fill(QUERIES[seed % QUERIES.len()], &mut rng);
         for name in ["a/1.csv", "a/2.csv", "b/1.csv"].iter().skip(rng.usize(..2)) {
             folder.write(name, rows(&mut rng).concat());
@@ -178,7 +181,8 @@ pub async fn assert_equal_in_batch(options: Options) {
         // Files repeat their ids, which break the ties of many queries.
         let declared = declarations(&folder, ["a", "b"].map(|name| folder.path(name).display().to_string()));
         let declared = declared.replacen("id INT", "own INT, id AS own + 1000 * int(right(_file, 5) = '2.csv')", 1);
-        let (sql, case) = (declared + &query, format!("seed {seed}: {query}"));
+        let sql = declared + &query;
+        let case = format!("seed {seed}: {query}");
         let threads = NonZeroUsize::new(rng.usize(1..5)).unwrap();
         let [plain, other] = [Options::default(), Options { threads, ..options.clone() }]
             .map(|options| Session::new(Options { mode: Mode::Batch, ..options }).unwrap());
@@ -189,8 +193,10 @@ pub async fn assert_equal_in_batch(options: Options) {
 #[tokio::test(flavor = "multi_thread")]
 async fn streamed_equals_batch() {
     for seed in seeds() {
-        let (mut rng, folder) = (Rng::with_seed(seed as u64), Folder::new());
-        let (query, inputs) = (fill(QUERIES[seed % QUERIES.len()], &mut rng), [rows(&mut rng), rows(&mut rng)]);
+        let mut rng = Rng::with_seed(seed as u64);
+        let folder = Folder::new();
+        let query = fill(QUERIES[seed % QUERIES.len()], &mut rng);
+        let inputs = [rows(&mut rng), rows(&mut rng)];
         folder.write("a.csv", inputs[0].concat()).write("b.csv", inputs[1].concat());
         folder.write("places.csv", PLACES);
         let files = ["a.csv", "b.csv"].map(|name| folder.path(name).display().to_string());
@@ -231,15 +237,17 @@ async fn streamed_equals_batch() {
 #[tokio::test(flavor = "multi_thread")]
 async fn resumed_equals_batch() {
     for seed in seeds() {
-        let (mut rng, folder) = (Rng::with_seed(seed as u64), Folder::new());
-        let (query, inputs) =
-            (fill(QUERIES[seed % QUERIES.len()], &mut rng), [rows(&mut rng).concat(), rows(&mut rng).concat()]);
+        let mut rng = Rng::with_seed(seed as u64);
+        let folder = Folder::new();
+        let query = fill(QUERIES[seed % QUERIES.len()], &mut rng);
+        let inputs = [rows(&mut rng).concat(), rows(&mut rng).concat()];
         folder.write("a.csv", &inputs[0]).write("b.csv", &inputs[1]).write("places.csv", PLACES);
         let declared = declarations(&folder, ["a.csv", "b.csv"].map(|name| folder.path(name).display().to_string()));
         let batch = Session::new(Options { mode: Mode::Batch, ..Options::default() }).unwrap();
         let width = batch.query(format!("{declared}{query}").as_str()).await.unwrap().schema().fields().len();
         let columns: Vec<_> = (0..width).map(|column| format!("c{column} STRING")).collect();
-        let (format, emit) = (["json", "parquet"][rng.usize(..2)], ["", " EMIT CHANGES"][rng.usize(..2)]);
+        let format = ["json", "parquet"][rng.usize(..2)];
+        let emit = ["", " EMIT CHANGES"][rng.usize(..2)];
         let job = |table: &str, other: &str| {
             let options = format!("location = '{}/', format = '{format}'", folder.path(table).display());
             format!(
@@ -248,7 +256,8 @@ async fn resumed_equals_batch() {
             )
         };
         let case = format!("seed {seed}: {query}{emit}");
-        let (want, mut got) = (sorted(&batch, &job("want", ""), &case).await, Vec::new());
+        let want = sorted(&batch, &job("want", ""), &case).await;
+        let mut got = Vec::new();
 
         for fifth in 1..=5 {
             for (name, text) in ["a.csv", "b.csv"].iter().zip(&inputs) {
@@ -257,7 +266,8 @@ async fn resumed_equals_batch() {
                     &text[..if fifth == 5 { text.len() } else { text.len() * fifth / 5 - rng.usize(..300) }],
                 );
             }
-            let (threads, state) = (NonZeroUsize::new(rng.usize(1..5)).unwrap(), Some(folder.path("state")));
+            let threads = NonZeroUsize::new(rng.usize(1..5)).unwrap();
+            let state = Some(folder.path("state"));
             let session = Session::new(Options { mode: Mode::Drain, threads, state, ..Options::default() }).unwrap();
             // A statement that comes or goes calls for a snapshot.
             let other = ["", "SELECT id FROM a WHERE id < 0;"][rng.usize(..2)];

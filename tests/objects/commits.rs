@@ -104,7 +104,8 @@ fn an_upload_in_parts_has_a_condition_too() {
 fn a_copy_that_azure_finishes_later_is_waited_for() {
     let polls = Arc::new(Mutex::new(BTreeMap::<String, u32>::new()));
     let early_removals = Arc::new(Mutex::new(0));
-    let (counted, early) = (polls.clone(), early_removals.clone());
+    let counted = polls.clone();
+    let early = early_removals.clone();
     let url = serve(move |request| match request.method.as_str() {
         "GET" => Answer::new(200, "<EnumerationResults><Blobs/></EnumerationResults>"),
         "PUT" if request.headers.contains_key("x-ms-copy-source") => {

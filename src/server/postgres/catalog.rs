@@ -58,12 +58,12 @@ fn register_constant(context: &SessionContext, name: &str, value: Option<String>
 pub struct PgCatalog {
     context: SessionContext,
     parser: PostgresCompatibilityParser,
-    /// What it was made of. It is kept while that holds, since a tool asks by the ids of its earlier answers.
+    /// What the catalog was built from. It is reused until that changes, since tools ask by the ids of earlier answers.
     entries: Vec<Entry>,
 }
 
 impl PgCatalog {
-    /// `old`, if it still lists what `session` may read.
+    /// The catalog of what `session` may read: `old` if that is still up to date, and else a new one.
     pub async fn current(old: Option<Arc<Self>>, session: &Session, user: &str) -> Result<Arc<Self>> {
         let definitions: Vec<_> =
             session.visible()?.into_iter().filter(|it| it.create.kind != ObjectKind::Stream).collect();

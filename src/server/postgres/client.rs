@@ -33,7 +33,7 @@ pub struct Client {
     pub access: Access,
     pub session: Session,
     pub transaction: Mutex<Transaction>,
-    /// What it has yet to be warned of.
+    /// The warnings that have not been sent to the client yet.
     pub warnings: Mutex<Vec<ErrorInfo>>,
     catalog: Mutex<Option<Arc<PgCatalog>>>,
 }
@@ -41,7 +41,7 @@ pub struct Client {
 pub enum Outcome {
     Rows(Table),
     Done(Tag),
-    /// It has changed what other clients see.
+    /// The statement has changed what other clients see.
     Changed(Tag),
 }
 
@@ -77,7 +77,7 @@ impl Client {
         self.transaction.lock().get(name)
     }
 
-    /// How long it may be silent, and the code of the error after that.
+    /// How long the client may be idle, and the SQLSTATE of the error that then ends its connection.
     pub fn max_idle_time(&self) -> Option<(Duration, &'static str)> {
         let transaction = self.transaction.lock();
         match transaction.status {
@@ -93,7 +93,7 @@ impl Client {
         }
     }
 
-    /// The schemas of `search_path` that exist and that it may see. There is at least one.
+    /// The schemas of `search_path` that exist and that the client may see. There is at least one.
     fn schemas(&self, session: &Session, path: &str) -> PgWireResult<Vec<String>> {
         let existing = session.catalog().schemas()?;
         let mut found = Vec::new();

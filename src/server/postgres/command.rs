@@ -28,9 +28,9 @@ pub enum Command {
     Show(&'static str),
     DiscardAll,
     DiscardTemporary,
-    /// Of one prepared statement, or of all.
+    /// `DEALLOCATE` of the named prepared statement, or of all.
     Deallocate(Option<String>),
-    /// It undoes what cannot have been done here, as `UNLISTEN` does.
+    /// A command that undoes what cannot have been done in weir, as `UNLISTEN` does.
     Needless,
 }
 

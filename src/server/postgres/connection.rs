@@ -32,7 +32,7 @@ pub struct Connection {
     /// The settings as the client was last told them.
     reported: Mutex<Values>,
     client: OnceLock<Arc<Client>>,
-    /// That with which another connection may cancel its query.
+    /// The process id and the secret with which another connection may cancel this one's query.
     key: OnceLock<(i32, i32)>,
     /// What a cancel request stops: the statements under way, which are several where portals are open.
     running: Mutex<CancellationToken>,
@@ -116,7 +116,7 @@ impl Connection {
         Ok(changed)
     }
 
-    /// At the end of a message, or at a Sync.
+    /// Ends an implicit transaction and closes its portals, at the end of a message or at a Sync.
     pub fn finish_batch(&self) -> PgWireResult<()> {
         let client = self.client()?;
         let mut transaction = client.transaction.lock();
@@ -128,7 +128,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Undoes what `error` undoes in PostgreSQL, as far as that can be done, and has it say what stays.
+    /// Undoes what `error` undoes in PostgreSQL, as far as that can be done, and adds to it what stays applied.
     pub fn fail(&self, error: PgWireError) -> PgWireResult<PgWireError> {
         self.client()?.transaction.lock().fail();
         let mut error = ErrorInfo::from(error);

@@ -13,10 +13,10 @@ pub const MAX_LOGIN_MESSAGE_BYTES: usize = 10_000;
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 pub const MAX_STATEMENT_BYTES: usize = 4 << 20;
 
-/// Of a statement with its parameters in their places, where one may stand many times.
+/// The size limit of a statement once its parameters are substituted. One parameter may be used many times.
 pub const MAX_EXPANDED_BYTES: usize = 32 << 20;
 
-/// Of all that a connection has prepared or bound, and not closed.
+/// The size limit of all the statements and portals that a connection has open.
 pub const MAX_PREPARED_BYTES: usize = 64 << 20;
 pub const MAX_PORTALS: usize = 100;
 pub const MAX_SAVEPOINTS: usize = 1000;
@@ -29,7 +29,7 @@ pub fn max_connections() -> usize {
     (max_clients() / 2).clamp(RESERVED_FOR_ADMIN + 1, 256)
 }
 
-/// How many may be logging in.
+/// How many clients may be logging in at once.
 pub fn max_logins() -> usize {
     (max_clients() / 4).clamp(1, 128)
 }

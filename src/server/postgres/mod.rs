@@ -53,11 +53,11 @@ pub struct Server {
 struct Port {
     logins: Logins,
     views: Views,
-    /// Apart from those of the sockets, so that a cancel request is heard however busy these are.
+    /// The threads that run queries. The sockets have others, so that a cancel request is heard however busy these are.
     queries: Threads,
     tls: Option<TlsAcceptor>,
     role_timeout: Mutex<Option<Duration>>,
-    /// By the key with which another connection may cancel its query.
+    /// The connections that are logged in, by the keys of their cancel requests.
     connections: Mutex<HashMap<(i32, i32), Weak<Connection>>>,
 }
 
@@ -105,7 +105,7 @@ impl Server {
         *self.port.role_timeout.lock() = timeout;
     }
 
-    /// Where it listens.
+    /// The address that the port listens on.
     pub fn address(&self) -> SocketAddr {
         self.address
     }

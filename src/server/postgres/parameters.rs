@@ -16,7 +16,7 @@ const MAX_DECIMAL_DIGITS: u64 = 38;
 
 #[derive(Clone, Debug)]
 pub enum Parameter {
-    /// With the name of its type, if it has one.
+    /// NULL, with the name of its SQL type if the client gave one.
     Null(Option<&'static str>),
     Text(String),
     Boolean(bool),
@@ -24,12 +24,12 @@ pub enum Parameter {
     BigInt(i64),
     Bytes(Vec<u8>),
     Interval(String),
-    /// Text that is cast to the type.
+    /// A text, and the name of the SQL type that it is cast to.
     Cast(String, String),
 }
 
 impl Parameter {
-    /// A value of the type, to plan a statement with before it has its own.
+    /// A stand-in value of the type `of`, so that a statement can be planned before its parameters are bound.
     pub fn example(of: &Type) -> Self {
         match *of {
             Type::INT2 | Type::INT4 => Self::Int(1),
@@ -39,7 +39,7 @@ impl Parameter {
         }
     }
 
-    /// As SQL, where `string` makes a literal of text. PostgreSQL's catalog has no suffix for a `BIGINT`.
+    /// The value as an SQL literal; `string` quotes text. Only weir's dialect has a suffix for a `BIGINT`.
     pub fn literal(&self, string: impl Fn(&str) -> String, is_of_weir: bool) -> String {
         match self {
             Self::Null(Some(name)) if is_of_weir => format!("CAST(NULL AS {name})"),
@@ -79,7 +79,7 @@ fn sql_type(of: &Type) -> Option<&'static str> {
     })
 }
 
-/// A parameter that the client gives no type is text.
+/// The parameters that are bound to `portal`. One that the client gives no type is text.
 pub fn of_portal(portal: &Portal<String>) -> PgWireResult<Vec<Parameter>> {
     if matches!(&portal.parameter_format, Format::Individual(codes) if codes.len() != portal.parameters.len()) {
         return Err(failure("08P01", "there are not as many formats as parameters").into());
@@ -133,16 +133,20 @@ fn from_text(text: &str, of: &Type) -> Option<Parameter> {
         Type::FLOAT4 => float(bare.parse::<f32>().ok()?.into(), of),
         Type::FLOAT8 => float(bare.parse().ok()?, of),
         Type::NUMERIC => numeric(bare),
-        // These two ignore an offset, and a date a time too.
-        Type::DATE => cast(bare.split([' ', 'T']).next().filter(|_| !bare.ends_with("BC"))?, of),
-        Type::TIMESTAMP => cast(without_offset(bare).filter(|_| !bare.ends_with("BC"))?, of),
+        Type::DATE | Type::TIMESTAMP if bare.ends_with("BC") => None,
+        // As in PostgreSQL, a date ignores a time and an offset, and a timestamp ignores an offset.
+        Type::DATE => cast(bare.split([' ', 'T']).next()?, of),
+        Type::TIMESTAMP => cast(without_offset(bare)?, of),
         Type::TIMESTAMPTZ => cast(bare, of),
         Type::INTERVAL => interval(bare).map(Parameter::Interval),
         Type::BYTEA => bytes(text).map(Parameter::Bytes),
         // psycopg leaves the hyphens out.
         Type::UUID => {
             let digits = bare.replace(['-', '{', '}'], "");
-            u128::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 32).map(uuid)
+            if digits.len() != 32 {
+                return None;
+            }
+            u128::from_str_radix(&digits, 16).ok().map(uuid)
         }
         _ => Some(Parameter::Text(text.to_owned())),
     }

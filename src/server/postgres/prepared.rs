@@ -24,7 +24,7 @@ pub struct Prepared {
 struct Sizes {
     by_name: HashMap<String, usize>,
     total: usize,
-    /// Those that are closed, and still in the library's store.
+    /// The names that have been closed, and are still in the library's store.
     closed: Vec<String>,
 }
 

@@ -154,14 +154,14 @@ impl SimpleQueryHandler for Handlers {
             let rehearsed = self.0.apart(async move { own.rehearse(&requests).await.map(|undo| (requests, undo)) });
             (requests, undo) = self.0.within_limits(rehearsed).await?;
         }
-        for (place, request) in requests.into_iter().enumerate() {
+        for (index, request) in requests.into_iter().enumerate() {
             let work = async {
                 let response = self.answer(request, Vec::new(), &Format::UnifiedText).await?;
                 send(client, response, true).await
             };
             if let Err(error) = self.0.within_limits(work).await {
                 let own = self.0.client()?;
-                if own.take_back(&undo, place).await {
+                if own.roll_back(&undo, index).await {
                     self.0.changes.store(0, Relaxed);
                 }
                 return Err(error);

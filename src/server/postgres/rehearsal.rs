@@ -1,8 +1,8 @@
 //! Several statements in one message are one transaction in PostgreSQL: if one fails, none applies.
 //!
-//! weir can take back only what is new, by dropping it. So a message in which anything follows a change is first
-//! rehearsed on a copy of the catalog. It is refused whole if it fails there, or if a change that cannot be taken back is
-//! followed by a statement that could fail for what is in the rows.
+//! weir can roll back only the creation of an object, by dropping it. So a message in which anything follows a change
+//! is first rehearsed on a copy of the catalog. It is refused whole if it fails there, or if a change that cannot be
+//! rolled back is followed by a statement that could fail for what is in the rows.
 
 use std::ops::Range;
 
@@ -19,12 +19,12 @@ use crate::sql::{ObjectKind, Statement, TableName, Target};
 use crate::types::sql_identifier;
 use crate::{Script, Session};
 
-/// How to take back the changes of a message, if one of its statements fails.
+/// How to roll back the changes of a message, if one of its statements fails.
 #[derive(Default)]
 pub struct Undo {
     /// A `DROP` for each object that the message creates, in order.
     drops: Vec<String>,
-    /// For each statement, those of `drops` that take back all the changes before it. Empty if nothing can.
+    /// For each statement, the range of `drops` that rolls back the changes before it. Empty if they cannot be.
     before: Vec<Range<usize>>,
 }
 
@@ -34,16 +34,17 @@ enum Change {
     Harmless,
     /// It creates an object, which this statement drops.
     Creation(String),
+    /// Anything else, which cannot be rolled back.
     Lasting,
 }
 
 fn cannot_follow(request: &Request) -> PgWireError {
     let message =
-        format!("nothing was run: {} follows a change in this message that weir could not take back", request.tag());
+        format!("nothing was run: {} follows a change in this message that weir could not roll back", request.tag());
     failure("0A000", message).hint("send these statements one at a time").into()
 }
 
-/// Whether it reads or writes rows, so that only running it shows whether it fails.
+/// Whether `statement` reads or writes rows, so that only running it shows whether it fails.
 fn touches_rows(statement: &Statement) -> bool {
     match statement {
         Statement::Query(..) | Statement::Insert(_) | Statement::Explain { .. } => true,
@@ -159,9 +160,9 @@ impl Client {
         Ok(undo)
     }
 
-    /// Takes back the changes before the statement at `place`, which has failed. Gives whether it has done so.
-    pub async fn take_back(&self, undo: &Undo, place: usize) -> bool {
-        let drops = &undo.drops[undo.before.get(place).cloned().unwrap_or_default()];
+    /// Rolls back the changes before the statement at `index`, which has failed. Returns whether it has done so.
+    pub async fn roll_back(&self, undo: &Undo, index: usize) -> bool {
+        let drops = &undo.drops[undo.before.get(index).cloned().unwrap_or_default()];
         for sql in drops.iter().rev() {
             if self.session.afresh().execute(Script::from(sql.clone()).without_variables()).await.is_err() {
                 return false;

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// What clients call the default schema.
 pub const PUBLIC: &str = "public";
 
-/// What only PostgreSQL has, and a query with no table may ask for.
+/// PostgreSQL's functions about the server itself, which a query with no table may call.
 const SERVER_FACTS: [&str; 6] =
     ["version", "current_schema", "current_schemas", "current_database", "current_user", "session_user"];
 
@@ -57,7 +57,7 @@ impl Request {
         Ok(Self { tokens: tokens.to_vec(), words, kind })
     }
 
-    /// What a client is told when it is done.
+    /// The command tag, which tells the client that the statement is done.
     pub fn tag(&self) -> String {
         let words = self.words.iter().map(String::as_str);
         let words: Vec<_> =
@@ -93,7 +93,8 @@ impl Request {
         (ends_cast || ((is_declared || *before == Token::DoubleColon) && after != Some(&Token::LParen))).then_some(own)
     }
 
-    /// Its text, with the `values` in the places of its parameters. With `has_public`, a real schema has that name.
+    /// The statement's text, with `values` substituted for its parameters. `has_public` says that a real schema is
+    /// called `public`.
     pub fn text(&self, values: &[Parameter], has_public: bool) -> Result<String> {
         let is_own = self.kind == Kind::Weir;
         let string = |text: &str| if is_own { sql_string(text) } else { format!("'{}'", text.replace('\'', "''")) };

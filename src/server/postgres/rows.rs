@@ -29,7 +29,7 @@ pub fn failure(code: &str, message: impl Into<String>) -> Failure {
 }
 
 impl Failure {
-    /// Adds the way out.
+    /// Adds the hint, which tells the client what to do.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());
         self

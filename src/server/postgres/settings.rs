@@ -30,7 +30,7 @@ const MAX_VALUE_BYTES: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Accepts {
-    /// It states a fact about the server.
+    /// The setting states a fact about the server, and cannot be changed.
     Nothing,
     Anything,
     Boolean,
@@ -114,7 +114,7 @@ static SETTINGS: &[Setting] = &[
     setting(USER, "", Accepts::Nothing),
 ];
 
-/// Those that a client is told at its login, and whenever they change.
+/// The settings that a client is told at its login, and whenever they change.
 pub const REPORTED: [&str; 14] = [
     TIME_ZONE,
     SEARCH_PATH,

@@ -29,7 +29,7 @@ const READ_BYTES: usize = 16 << 10;
 
 struct Socket {
     framed: Framed<MaybeTls, PgWireMessageServerCodec<String>>,
-    /// What has been read, and is no whole message yet.
+    /// The bytes that have been read, and are no whole message yet.
     input: BytesMut,
     handlers: Arc<Handlers>,
 }
@@ -66,7 +66,7 @@ impl Socket {
         Some(socket)
     }
 
-    /// An error is one that ends the connection.
+    /// Returns an error only if that ends the connection.
     async fn answer_all(&mut self) -> PgWireResult<()> {
         let connection = self.handlers.0.clone();
         loop {

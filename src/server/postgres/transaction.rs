@@ -15,9 +15,9 @@ use super::settings::{self, Setting, Values, parse_time, time_text};
 
 #[derive(Clone, Default)]
 struct Changes {
-    /// Those that stay once they are committed.
+    /// The values of `SET`, which stay once they are committed.
     session: Values,
-    /// Those that end with the transaction.
+    /// The values of `SET LOCAL`, which end with the transaction.
     local: Values,
 }
 
@@ -29,7 +29,7 @@ pub struct Transaction {
     committed: Values,
     current: Changes,
     savepoints: Vec<(String, Changes)>,
-    /// What `statement_timeout` can lower, and not raise.
+    /// The role's time limit, which `statement_timeout` can lower and not raise.
     max_statement_time: Option<Duration>,
 }
 
@@ -60,7 +60,7 @@ impl Transaction {
         }
     }
 
-    /// The time that a client has asked for. `None` if there is no limit.
+    /// The duration that the setting `name` holds. `None` if it sets no limit.
     pub fn time(&self, name: &str) -> Option<Duration> {
         self.assigned(name).and_then(parse_time).filter(|time| !time.is_zero())
     }
@@ -111,7 +111,9 @@ impl Transaction {
         match command {
             Command::Begin(modes) => {
                 self.status = TransactionStatus::Transaction;
-                modes.iter().for_each(|mode| self.assign(mode.clone(), true));
+                for mode in modes {
+                    self.assign(mode.clone(), true);
+                }
             }
             &Command::End { commits, chains } => {
                 self.end(commits && self.status != TransactionStatus::Error);
@@ -137,7 +139,9 @@ impl Transaction {
                 self.status = TransactionStatus::Transaction;
             }
             Command::Set { assignments, is_local } => {
-                assignments.iter().for_each(|assignment| self.assign(assignment.clone(), *is_local));
+                for assignment in assignments {
+                    self.assign(assignment.clone(), *is_local);
+                }
             }
             Command::DiscardAll if self.status != TransactionStatus::Idle => {
                 return Err(failure("25001", "DISCARD ALL cannot run inside a transaction block").into());
@@ -166,14 +170,14 @@ impl Transaction {
         self.status = TransactionStatus::Idle;
     }
 
-    /// At the end of a message, or at a Sync.
+    /// Commits an implicit transaction, at the end of a message or at a Sync.
     pub fn commit_if_implicit(&mut self) {
         if self.status == TransactionStatus::Idle {
             self.end(true);
         }
     }
 
-    /// After any error.
+    /// After an error, rolls an implicit transaction back, or marks an explicit one as failed.
     pub fn fail(&mut self) {
         if self.status == TransactionStatus::Idle {
             self.end(false);
