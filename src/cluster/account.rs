@@ -38,6 +38,8 @@ pub struct Account {
     pub piece: Piece,
     pub rows: u64,
     pub lines: u64,
+    /// How many records were left out as no rows.
+    pub skipped: u64,
     /// Lines of the rejects file, with their line numbers counted from the piece's start.
     pub rejects: Blob,
     /// `None` unless the piece is a file of a stream's backlog.
@@ -54,6 +56,7 @@ impl Account {
             piece,
             rows: 0,
             lines: 0,
+            skipped: 0,
             rejects: Blob::default(),
             backlog: None,
             notices: Vec::new(),
@@ -101,6 +104,10 @@ pub fn record_accounts(
             None => context.inputs.count_once(&table.name, &files[*file].name, rows, &mut rejects),
         };
         context.observer.read(new_rows, range.end - range.start);
+        // A table that is read twice counts once.
+        if new_rows == account.rows {
+            context.observer.skip(account.skipped);
+        }
         context.observer.reject(&rejects)?;
         for notice in &account.notices {
             tracing::info!("{notice}");

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::JoinType;
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, WindowExpr};
 
@@ -27,6 +28,13 @@ pub fn obstacle(node: &Arc<dyn ExecutionPlan>) -> Option<&'static str> {
         // An exchange forgets that a column is constant, and the order that followed from that.
         if node.children().iter().any(|input| !input.equivalence_properties().constants().is_empty()) {
             return Some("one of its window functions is over a constant");
+        }
+        // It also forgets that two columns are equal, so that a sort by one no longer serves for the other.
+        if let Some(sort) = node.children().first().and_then(|input| input.downcast_ref::<SortExec>()) {
+            let mut keys = calls.iter().flat_map(|call| call.partition_by());
+            if keys.any(|key| sort.expr().iter().all(|by| !by.expr.eq(key))) {
+                return Some("one of its window functions has a key that equals another column");
+            }
         }
     }
     if cuts_input_short(node) && passes_rows_as_read(node) {

@@ -111,6 +111,7 @@ impl Task {
         let mut reject_bytes = 0;
         for piece in pieces {
             let rows_before = observer.rows_read();
+            let skipped_before = observer.summary().rows_skipped;
             let mut account = Account::new(piece);
             if let Work::Backlog(work) = &self.work {
                 work.read(&reader, &mut account).await?;
@@ -121,6 +122,7 @@ impl Task {
                 }
             }
             account.rows = observer.rows_read() - rows_before;
+            account.skipped = observer.summary().rows_skipped - skipped_before;
             account.rejects = Blob(observer.take_held_rejects().1);
             reject_bytes += account.rejects.0.len();
             check_reject_bytes(reject_bytes)?;

@@ -61,28 +61,69 @@ impl Rules {
     }
 }
 
-/// The checksums that 0.1.0 stored for `plan`: one for its streams, one for each stateful node, and one for an
-/// updating result.
-pub fn fingerprint(plan: &StreamingPlan, state: &SessionState) -> Result<Fingerprint> {
-    let logical = optimize_streaming(with_limits_as_barriers(plan.unoptimized.clone())?, state)?;
+/// The checksums that 0.1.0 stored for `plan`. `stored` has those of all the statements in the checkpoint.
+pub fn fingerprint(plan: &StreamingPlan, state: &SessionState, stored: &[u64]) -> Result<Fingerprint> {
+    let unoptimized = with_limits_as_barriers(plan.unoptimized.clone())?;
+    let mut lines = lines_of(unoptimized.clone(), plan.is_updating, state)?;
+
+    // The optimiser puts conditions with calls last, and some that were operators in 0.1.0 are calls now. So a line may
+    // differ from the stored one only in the order of its conditions.
+    let is_stored = |line: &String| stored.contains(&checksum(line));
+    if !lines.iter().all(is_stored) {
+        let mut former_lines =
+            lines_of(with_conditions_as_written(unoptimized)?, plan.is_updating, state).unwrap_or_default();
+        former_lines.retain(is_stored);
+        for line in &mut lines {
+            if !is_stored(line)
+                && let Some(former) = former_lines.iter().find(|former| sorted_bytes(former) == sorted_bytes(line))
+            {
+                line.clone_from(former);
+            }
+        }
+    }
+
+    let mut fingerprint = Fingerprint::default();
+    for line in lines {
+        let is_sort = line.starts_with("order ");
+        let change = if is_sort { Change::OrderOrLimit } else { Change::definition(&without_inner_calls(&line)) };
+        fingerprint.push(checksum(&line), change);
+    }
+    Ok(fingerprint)
+}
+
+/// One line for the streams of a plan, one for each stateful node, and one for a result that `is_updating`.
+fn lines_of(unoptimized: LogicalPlan, is_updating: bool, state: &SessionState) -> Result<Vec<String>> {
+    let logical = optimize_streaming(unoptimized, state)?;
     let mut names: Vec<_> = streams(&logical)?.iter().map(|it| it.table.name.clone()).collect();
     names.sort();
     names.dedup();
     let mut lines = vec![format!("reading {}", names.join(", "))];
     let result = trace(&logical, &mut lines)?;
-    if plan.is_updating {
+    if is_updating {
         lines.push(format!("giving {}", result.rows()));
     }
-    let mut fingerprint = Fingerprint::default();
-    for line in lines {
-        let change = if line.starts_with("order ") {
-            Change::OrderOrLimit
-        } else {
-            Change::definition(&without_inner_calls(&line))
-        };
-        fingerprint.push(crc32fast::hash(line.as_bytes()).into(), change);
-    }
-    Ok(fingerprint)
+    Ok(lines)
+}
+
+fn checksum(line: &str) -> u64 {
+    crc32fast::hash(line.as_bytes()).into()
+}
+
+fn sorted_bytes(line: &str) -> Vec<u8> {
+    let mut bytes = line.as_bytes().to_vec();
+    bytes.sort_unstable();
+    bytes
+}
+
+/// `plan` with operators in its conditions where today's binder puts calls. It must not be executed.
+fn with_conditions_as_written(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let rewritten = plan.transform_up_with_subqueries(|node| match node {
+        LogicalPlan::Filter(_) | LogicalPlan::Join(_) => {
+            node.map_expressions(|condition| condition.transform_up(|part| Ok(Transformed::yes(as_written(part)))))
+        }
+        _ => Ok(Transformed::no(node)),
+    });
+    Ok(rewritten?.data)
 }
 
 /// `plan` as 0.1.0 gave it to the optimiser. The limits have lines of their own, and merge with those of the query.

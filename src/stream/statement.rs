@@ -27,7 +27,8 @@ impl StatementIdentity {
     pub fn new(plan: &StreamingPlan, sql: &str, state: &SessionState, stored: &[StatementRecord]) -> Result<Self> {
         let mut format_1_fingerprint = Fingerprint::default();
         if stored.iter().any(|record| record.fingerprint.is_none()) {
-            format_1_fingerprint = format_1::fingerprint(plan, state)?;
+            let checksums: Vec<u64> = stored.iter().flat_map(|record| record.format_1_fingerprint.clone()).collect();
+            format_1_fingerprint = format_1::fingerprint(plan, state, &checksums)?;
         }
         let without_layout = sql.split_whitespace().collect::<Vec<_>>().join(" ");
         Ok(Self {

@@ -48,6 +48,7 @@ struct Inferred {
     has_optional_columns: bool,
     has_decimal_commas: bool,
     is_guessed: bool,
+    is_lenient: bool,
     is_sampled: bool,
     blank_columns: Vec<usize>,
 }
@@ -154,6 +155,7 @@ impl Inferred {
             has_optional_columns: format.has_optional_columns,
             has_decimal_commas: format.notation.decimal == Some(Locale::European),
             is_guessed: format.notation.is_guessed,
+            is_lenient: format.notation.is_lenient,
             is_sampled: options.inferred.is_sampled,
             blank_columns: format.blank_columns.clone(),
         }
@@ -171,6 +173,7 @@ impl Inferred {
         format.header = self.header;
         format.has_optional_columns = self.has_optional_columns;
         format.notation.is_guessed = self.is_guessed;
+        format.notation.is_lenient = self.is_lenient;
         format.blank_columns = self.blank_columns.clone();
         if self.has_decimal_commas {
             format.notation.decimal = Some(Locale::European);
