@@ -51,7 +51,7 @@ impl Session {
     }
 
     /// `error` as its client may hear it. One about stored data may name files, or quote rows that a view hides.
-    pub(crate) fn discreet(&self, error: Error) -> Error {
+    pub(crate) fn redact_for_role(&self, error: Error) -> Error {
         match (&self.access, error.pointer()) {
             (Access::Role(name), Pointer::Data) if !error.is_interrupted() => {
                 tracing::warn!("a query of the role {name} failed: {error}");
@@ -96,10 +96,10 @@ impl Resolver<'_> {
             TableName::Named(_, table) => {
                 let object = Catalog::qualify(name, &self.schema)?;
                 let grants = self.session.grants()?;
-                match grants.is_some_and(|grants| grants.contains(&object)) {
-                    true => Ok(()),
-                    false => Err(denied(format_args!("`{table}` is not granted to this role")).at_word(table)),
+                if grants.is_some_and(|grants| grants.contains(&object)) {
+                    return Ok(());
                 }
+                Err(denied(format_args!("`{table}` is not granted to this role")).at_word(table))
             }
         }
     }

@@ -27,7 +27,7 @@ impl Session {
     }
 
     /// This session, remembering nothing of the inputs that it has read.
-    pub(crate) fn afresh(&self) -> Self {
+    pub(crate) fn without_caches(&self) -> Self {
         let options = Options { memory_limit: Some(self.shared.memory_limit), ..self.options().clone() };
         // The process's metrics are of its jobs.
         let shared = metrics::with_local_recorder(&metrics::NoopRecorder, || RuntimeContext::new(options));
@@ -54,7 +54,7 @@ impl Session {
         Ok(definitions)
     }
 
-    /// How many rows its bounded statements have written since [`afresh`](Self::afresh).
+    /// How many rows its bounded statements have written since [`without_caches`](Self::afresh).
     pub(crate) fn rows_written(&self) -> usize {
         self.rows_written.load(Relaxed)
     }
@@ -141,7 +141,7 @@ impl Session {
         match script.parse(&self.options().variables)?.pop() {
             Some((Statement::Query(query, _), origin)) => {
                 let planned = self.planning(&origin, |resolver| resolver.planner().query(query)).await;
-                let (plan, names) = planned.map_err(|error| self.discreet(error))?;
+                let (plan, names) = planned.map_err(|error| self.redact_for_role(error))?;
                 Ok(Some(Sheet::new(plan.schema().as_arrow(), &names, ResultKind::Bounded).schema))
             }
             Some((Statement::Show(_) | Statement::Describe(_) | Statement::Explain { .. }, _)) => {

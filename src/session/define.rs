@@ -147,7 +147,9 @@ impl Resolver<'_> {
         self.session.shared.inputs.forget(&definition.name);
         let is_removed = definition.is_managed() && !self.session.shared.options.check_only;
         let directory = is_removed.then(|| self.session.catalog.lock().managed_directory(definition)).transpose()?;
-        Ok(directory.filter(|it| !self.session.spared.lock().iter().any(|spared| Path::new(&spared.to_string()) == it)))
+        Ok(directory.filter(|it| {
+            !self.session.script.resumed_sinks.lock().iter().any(|sink| Path::new(&sink.to_string()) == it)
+        }))
     }
 
     pub fn drop_object(&self, name: &ObjectName, if_exists: bool, is_table: bool) -> Result<()> {

@@ -1,66 +1,110 @@
-//! What was decided about a location, as the statement that declares the same.
+//! `DESCRIBE`: the columns of a query or a table, or the declaration that says what was inferred of a location.
 
+use datafusion::arrow::array::RecordBatch;
 use weir_decode::Locale;
 
+use super::resolve::Resolver;
+use super::text_table;
+use crate::Result;
 use crate::catalog::{ColumnKind, Table};
 use crate::formats::Remark;
+use crate::secret::hide_secrets;
+use crate::sql::{Subject, TableName, Tables};
 use crate::types::{sql_identifier, sql_name, sql_string};
 
-/// The `CREATE` of a `table` that was given by its `location` alone.
-pub fn declaration(table: &Table, location: &str) -> String {
-    let (options, format) = (&table.options, &table.options.format);
-    let column = |&place: &usize| {
-        let column = &table.columns[place];
-        let remark = options.inferred.remarks.iter().find(|(name, _)| name == column.field.name());
-        let comment = remark.map(|(_, remark)| format!(" COMMENT {}", sql_string(&comment(remark))));
-        format!(
-            "{} {}{}",
-            sql_identifier(&column.spelling),
-            sql_name(column.field.data_type()),
-            comment.unwrap_or_default()
-        )
-    };
-    let (stored, partitions): (Vec<_>, Vec<_>) =
-        table.written_columns().into_iter().partition(|&place| table.columns[place].kind != ColumnKind::Partition);
-    let list = |places: &[usize]| places.iter().map(column).collect::<Vec<_>>().join(", ");
-    let partitioned =
-        if partitions.is_empty() { String::new() } else { format!(" PARTITIONED BY ({})", list(&partitions)) };
-
-    let mut written =
-        vec![format!("location = {}", sql_string(location)), format!("format = '{}'", options.format.name())];
-    if format.kind.default_syntax().quoted {
-        let delimiter = char::from(format.syntax.delimiter);
-        // Files that differ in their delimiters are each to be judged.
-        written.extend(
-            (!options.location.is_several()).then(|| format!("delimiter = {}", sql_string(&delimiter.to_string()))),
-        );
-        written.extend(
-            (format.header == Some(false) || !options.location.is_several())
-                .then(|| format!("header = {}", format.header != Some(false))),
-        );
-        if let Some(escape) = format.syntax.escape {
-            written.push(format!("escape = {}", sql_string(&char::from(escape).to_string())));
-        }
-        written.extend(format.has_optional_columns.then(|| "optional_columns = true".to_owned()));
-        written.extend((format.notation.decimal == Some(Locale::European)).then(|| "decimal = ','".to_owned()));
+impl Resolver<'_> {
+    pub fn describe(&self, subject: Subject) -> Result<RecordBatch> {
+        let (schema, names) = match subject {
+            Subject::Query(query) => {
+                let (plan, names) = self.planner().query(query)?;
+                (plan.schema().inner().clone(), names)
+            }
+            Subject::Table(name) => match TableName::of(&name)? {
+                TableName::Location(text) => return self.describe_location(&text),
+                name => {
+                    let table = self.with_all_columns().resolve(&name)?;
+                    (table.source.schema(), table.spellings)
+                }
+            },
+        };
+        let types = schema.fields().iter().map(|field| sql_name(field.data_type()).to_lowercase());
+        text_table(["col_name", "data_type"], names.into_iter().zip(types).map(Into::into))
     }
-    let file = location
-        .split(['*', '?'])
-        .next()
-        .unwrap_or_default()
-        .rsplit('/')
-        .find(|part| !part.is_empty())
-        .unwrap_or_default();
-    let name: String = file
-        .split('.')
-        .next()
-        .unwrap_or_default()
-        .chars()
-        .map(|it| if it.is_ascii_alphanumeric() { it } else { '_' })
-        .collect();
-    let name = if name.starts_with(char::is_alphabetic) { name.to_lowercase() } else { format!("t{name}") };
-    let kind = if options.is_stream { "STREAM" } else { "TABLE" };
-    format!("CREATE {kind} {name} ({}){partitioned} WITH ({});", list(&stored), written.join(", "))
+
+    fn describe_location(&self, text: &str) -> Result<RecordBatch> {
+        let location = self.locate(text)?;
+        // The declaration must fit all of the input, and not only a sample.
+        self.session.shared.inputs.outgrew_sample(&location);
+        let options = vec![("location".into(), text.to_owned())];
+        let table = self.with_all_columns().anonymous(&options, location.capabilities().is_unbounded, None)?;
+        text_table(["statement"], [[declaration(&table, &hide_secrets(text))]])
+    }
+
+    /// This resolver, as for a statement that has a `*`.
+    fn with_all_columns(&self) -> Self {
+        Self { mentions: ["*".to_owned()].into(), ..self.clone() }
+    }
+}
+
+/// The `CREATE` of a `table` that was given by its `location` alone.
+fn declaration(table: &Table, location: &str) -> String {
+    let mut stored = Vec::new();
+    let mut partitions = Vec::new();
+    for index in table.written_columns() {
+        let column = &table.columns[index];
+        let mut text = format!("{} {}", sql_identifier(&column.spelling), sql_name(column.field.data_type()));
+        let remarks = &table.options.inferred.remarks;
+        if let Some((_, remark)) = remarks.iter().find(|(name, _)| name == column.field.name()) {
+            text += &format!(" COMMENT {}", sql_string(&comment(remark)));
+        }
+        if column.kind == ColumnKind::Partition {
+            partitions.push(text);
+        } else {
+            stored.push(text);
+        }
+    }
+    let kind = if table.options.is_stream { "STREAM" } else { "TABLE" };
+    let mut statement = format!("CREATE {kind} {} ({})", name_for(location), stored.join(", "));
+    if !partitions.is_empty() {
+        statement += &format!(" PARTITIONED BY ({})", partitions.join(", "));
+    }
+    format!("{statement} WITH ({});", declared_options(table, location).join(", "))
+}
+
+fn declared_options(table: &Table, location: &str) -> Vec<String> {
+    let format = &table.options.format;
+    let mut options = vec![format!("location = {}", sql_string(location)), format!("format = '{}'", format.name())];
+    if !format.kind.default_syntax().quoted {
+        return options;
+    }
+    // Several files may differ in their delimiters and headers, so those stay open for each.
+    let is_one_file = !table.options.location.is_several();
+    if is_one_file {
+        options.push(format!("delimiter = {}", sql_string(&char::from(format.syntax.delimiter).to_string())));
+    }
+    let has_header = format.header != Some(false);
+    if is_one_file || !has_header {
+        options.push(format!("header = {has_header}"));
+    }
+    if let Some(escape) = format.syntax.escape {
+        options.push(format!("escape = {}", sql_string(&char::from(escape).to_string())));
+    }
+    if format.has_optional_columns {
+        options.push("optional_columns = true".to_owned());
+    }
+    if format.notation.decimal == Some(Locale::European) {
+        options.push("decimal = ','".to_owned());
+    }
+    options
+}
+
+/// A table's name, made of the last file or folder that `location` names before any wildcard.
+fn name_for(location: &str) -> String {
+    let path = location.split(['*', '?']).next().unwrap_or_default();
+    let file = path.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default();
+    let stem = file.split('.').next().unwrap_or_default();
+    let name = stem.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+    if name.starts_with(char::is_alphabetic) { name.to_lowercase() } else { format!("t{name}") }
 }
 
 fn comment(remark: &Remark) -> String {

@@ -151,7 +151,7 @@ pub fn is_live_feed(options: &TableOptions) -> bool {
 impl Resolver<'_> {
     /// The columns of the feed `stream`. What is learnt of the format goes into `options`.
     pub fn feed_columns(&self, stream: &str, options: &mut TableOptions) -> Result<Vec<Field>> {
-        let known = &self.session.feed_columns;
+        let known = &self.session.script.feed_columns;
         if let Some(columns) = known.get(stream, &options.location) {
             return columns.apply(options, &self.zone());
         }
@@ -220,7 +220,7 @@ impl Resolver<'_> {
                 }
                 field.set_name(name);
             }
-            let may_have_fractions = !is_convincing && self.session.feed_columns.is_quantity(field.name());
+            let may_have_fractions = !is_convincing && self.session.script.feed_columns.is_quantity(field.name());
             if *field.data_type() == DataType::Int64 && may_have_fractions {
                 field.set_data_type(DataType::Float64);
             }

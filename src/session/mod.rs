@@ -10,13 +10,14 @@ mod feed_columns;
 mod resolve;
 mod resume;
 mod runner;
+mod samples;
 mod show;
 mod sink;
 mod state;
 mod status;
 mod text_ordering;
 mod waiting;
-mod widen;
+
 mod write;
 
 use std::sync::Arc;
@@ -48,16 +49,11 @@ pub struct Session {
     state: Arc<Mutex<Arc<SessionState>>>,
     /// The columns of the tables that statements have read.
     seen_columns: Arc<Mutex<std::collections::BTreeSet<String>>>,
-    /// In the clone that runs a script, the directories of tables that are not to be emptied.
-    spared: Arc<Mutex<Vec<SinkId>>>,
-    /// In that clone, the tables of the current statement whose columns were inferred from a sample.
-    sampled: Arc<Mutex<Vec<Arc<Table>>>>,
-    /// In that clone, the columns of the feeds that declare none.
-    feed_columns: Arc<FeedColumns>,
+    /// [`Self::run`] gives each run of scripts a clone of the session with a new scope.
+    script: Arc<ScriptScope>,
     /// What the next [`stop`](Self::stop) cancels.
     running: Arc<Mutex<CancellationToken>>,
-    /// In the clone that runs a script, what stops that script.
-    stop: CancellationToken,
+    /// Cancelled once a script has started its streams, or has ended well.
     started: CancellationToken,
     access: Access,
     rows_written: Arc<std::sync::atomic::AtomicUsize>,
@@ -65,6 +61,18 @@ pub struct Session {
     owner_board: Option<crate::Board>,
     /// Why each materialized view of a server that has failed did so, by its schema and its name.
     view_failures: Arc<Mutex<std::collections::BTreeMap<(String, String), String>>>,
+}
+
+/// What lasts for one run of scripts.
+#[derive(Debug, Default)]
+struct ScriptScope {
+    stop: CancellationToken,
+    /// The tables that the checkpoint has written, which `CREATE OR REPLACE` must not empty.
+    resumed_sinks: Mutex<Vec<SinkId>>,
+    /// The tables of the current statement whose columns were inferred from a sample.
+    sampled: Mutex<Vec<Arc<Table>>>,
+    /// The columns of the feeds that declare none.
+    feed_columns: Arc<FeedColumns>,
 }
 
 impl Session {
@@ -84,11 +92,8 @@ impl Session {
             shared,
             catalog: Arc::new(Mutex::new(catalog)),
             seen_columns: Arc::default(),
-            spared: Arc::default(),
-            sampled: Arc::default(),
-            feed_columns: Arc::default(),
+            script: Arc::default(),
             running: Arc::default(),
-            stop: CancellationToken::new(),
             started: CancellationToken::new(),
             access: Access::Owner,
             rows_written: Arc::default(),
@@ -101,17 +106,9 @@ impl Session {
     /// Streaming queries start together: at the end, or before a later statement that reads data.
     pub fn run(&self, scripts: impl IntoIterator<Item = Script>) -> Run {
         let (sender, queries) = mpsc::channel(1);
-        let task = tokio::spawn(runner::run(
-            Self {
-                stop: self.running.lock().clone(),
-                spared: Arc::default(),
-                sampled: Arc::default(),
-                feed_columns: Arc::default(),
-                ..self.clone()
-            },
-            scripts.into_iter().collect(),
-            sender,
-        ));
+        let scope = ScriptScope { stop: self.running.lock().clone(), ..ScriptScope::default() };
+        let session = Self { script: Arc::new(scope), ..self.clone() };
+        let task = tokio::spawn(runner::run(session, scripts.into_iter().collect(), sender));
         Run { queries, _task: AbortOnDropHandle::new(task) }
     }
 
@@ -170,7 +167,7 @@ impl Session {
     }
 
     async fn until_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.stop.run_until_cancelled(work).await.unwrap_or_else(|| Err(Error::interrupted()))
+        self.script.stop.run_until_cancelled(work).await.unwrap_or_else(|| Err(Error::interrupted()))
     }
 
     fn state(&self) -> Arc<SessionState> {

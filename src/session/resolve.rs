@@ -77,7 +77,7 @@ impl Resolver<'_> {
         let table = Arc::new(table);
         self.session.shared.inputs.set_confirmed(&table, false);
         if table.options.inferred.is_sampled {
-            self.session.sampled.lock().push(table.clone());
+            self.session.script.sampled.lock().push(table.clone());
         }
         Ok(Relation::new(table, columns).resolved())
     }

@@ -29,7 +29,7 @@ use crate::stream::{Job, JobListener};
 use crate::{Error, ErrorKind, Mode, Result, ResultKind, Rows, Script};
 
 /// A job that goes on from its checkpoint has had good rows before, so a few bad ones alone say nothing against it.
-const MIN_TELLING_BAD_ROWS: u64 = 10;
+const MIN_BAD_ROWS_AFTER_RESUME: u64 = 10;
 
 pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) {
     // As its own task, so that a panic ends the script with an error and not in silence.
@@ -39,7 +39,9 @@ pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<R
     session.shared.observer.warn_of_the_rest();
     match result {
         Ok(()) => session.started.cancel(),
-        Err(error) => drop(queries.send(Err(session.discreet(error))).await),
+        Err(error) => {
+            let _ = queries.send(Err(session.redact_for_role(error))).await;
+        }
     }
 }
 
@@ -51,7 +53,7 @@ enum Compiled {
 struct Runner {
     session: Session,
     queries: mpsc::Sender<Result<Rows>>,
-    waiting: Vec<PendingQuery>,
+    pending_queries: Vec<PendingQuery>,
     resume: Resume,
     /// How many results have been handed to the caller.
     announced: usize,
@@ -61,9 +63,9 @@ impl Runner {
     async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) -> Result<()> {
         let parsed = scripts.iter().map(|script| script.parse(&session.shared.options.variables));
         let statements = parsed.collect::<Result<Vec<_>>>()?.concat();
-        session.feed_columns.set_script(statements.iter().map(|(_, origin)| origin.text() + ";").collect());
-        let resume = Resume::new(&scripts, &statements, session.feed_columns.clone(), session.shared.clone());
-        Self { session, queries, waiting: Vec::new(), resume, announced: 0 }.run_all(statements).await
+        session.script.feed_columns.set_script(statements.iter().map(|(_, origin)| origin.text() + ";").collect());
+        let resume = Resume::new(&scripts, &statements, session.script.feed_columns.clone(), session.shared.clone());
+        Self { session, queries, pending_queries: Vec::new(), resume, announced: 0 }.run_all(statements).await
     }
 
     async fn run_all(mut self, statements: Vec<(Statement, Origin)>) -> Result<()> {
@@ -72,46 +74,56 @@ impl Runner {
         self.open_checkpoint()?;
         self.session.shared.inputs.forget_downloads();
         for (statement, origin) in statements {
-            loop {
-                let (outgrown, announced) = (self.session.shared.inputs.outgrown_count(), self.announced);
-                self.session.sampled.lock().clear();
-                let done = self.statement(statement.clone(), &origin).await;
-                if done.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnknownColumn) {
-                    self.session.look_for_columns().await;
-                }
-                match done {
-                    // Inferred columns were too narrow, and nobody has seen a row yet.
-                    Err(_) if self.session.shared.inputs.outgrown_count() > outgrown && self.announced == announced => {
-                    }
-                    // The file may be one that a stream before it is yet to write.
-                    Err(error) if error.kind() == ErrorKind::NoMatchingFile && self.has_writes_that_end() => {
-                        self.run_streams().await?;
-                    }
-                    done => break done.map_err(|error| origin.locate(error))?,
-                }
-            }
+            self.run_with_retries(&statement, &origin).await?;
             self.session.note_changed_tables(&statement);
         }
         self.run_streams().await?;
         self.resume.start_over()?;
         self.resume.finish()?;
+
         let after = self.session.summary();
         let provisional = self.session.shared.observer.provisional_rows() - provisional_before;
         let read = after.rows_read - before.rows_read;
-        let telling = if self.resume.has_resumed { MIN_TELLING_BAD_ROWS } else { 1 };
-        if after.rows_accepted == before.rows_accepted && read >= provisional + telling {
+        let min_rows = if self.resume.has_resumed { MIN_BAD_ROWS_AFTER_RESUME } else { 1 };
+        if after.rows_accepted == before.rows_accepted && read >= provisional + min_rows {
             return Err(Error::in_data(format!("all {read} rows were late or bad"))
                 .with_help("check the declared columns and the delimiter against the rejects file"));
         }
         Ok(())
     }
 
+    /// Runs a statement, and runs it again after the two kinds of failure that a second try can mend.
+    async fn run_with_retries(&mut self, statement: &Statement, origin: &Origin) -> Result<()> {
+        loop {
+            let outgrown_before = self.session.shared.inputs.outgrown_count();
+            let announced_before = self.announced;
+            self.session.script.sampled.lock().clear();
+            let Err(error) = self.statement(statement.clone(), origin).await else { return Ok(()) };
+            if error.kind() == ErrorKind::UnknownColumn {
+                self.session.look_for_columns().await;
+            }
+
+            // Inferred columns were too narrow, and nobody has seen a row yet.
+            let has_outgrown_sample = self.session.shared.inputs.outgrown_count() > outgrown_before;
+            if has_outgrown_sample && self.announced == announced_before {
+                continue;
+            }
+            // The file may be one that a streaming statement before this one is yet to write.
+            if error.kind() == ErrorKind::NoMatchingFile && self.has_writes_that_end() {
+                self.run_streams().await?;
+                continue;
+            }
+            return Err(origin.locate(error));
+        }
+    }
+
     fn has_writes_that_end(&self) -> bool {
-        self.waiting.iter().any(|it| it.write.is_some()) && self.waiting.iter().all(|it| it.has_end)
+        self.pending_queries.iter().any(|it| it.write.is_some()) && self.pending_queries.iter().all(|it| it.has_end)
     }
 
     async fn statement(&mut self, statement: Statement, origin: &Origin) -> Result<()> {
-        let (session, lower) = (self.session.clone(), |name: Ident| name.value.to_lowercase());
+        let session = self.session.clone();
+        let lower = |name: Ident| name.value.to_lowercase();
         session.check_allowed(&statement)?;
         match statement {
             Statement::Role(change) => session.planning(origin, |resolver| resolver.change_role(change)).await,
@@ -207,7 +219,7 @@ impl Runner {
                     self.session.check_samples(&query.plan).await?;
                 }
                 query.names = names;
-                self.waiting.push(*query);
+                self.pending_queries.push(*query);
                 Ok(())
             }
             Compiled::Bounded(plan) => self.print(*plan, &names, origin).await,
@@ -229,7 +241,7 @@ impl Runner {
                 if self.session.shared.options.check_only {
                     return self.report(Compiled::Streaming(query), &sink, origin).await;
                 }
-                self.waiting.push(*query);
+                self.pending_queries.push(*query);
                 Ok(())
             }
             compiled if self.session.shared.options.check_only => self.report(compiled, &sink, origin).await,
@@ -261,7 +273,7 @@ impl Runner {
                 let outline =
                     ExplainNode::new(format!("{}: {sink}, {rows}", origin.label()), vec![plan.root.explain()]);
                 let warn = |state: &String| format!("warning: {state}, and nothing frees it before the input ends\n");
-                self.waiting.push(*query);
+                self.pending_queries.push(*query);
                 outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()
             }
         };
@@ -296,9 +308,12 @@ impl Runner {
             session.check_samples(&plan).await?;
             self.announce(rows).await;
             session.shared.observer.batch(None);
-            let (board, mut recent) = (session.shared.options.board.as_ref(), Recent::default());
+            let board = session.shared.options.board.as_ref();
+            let mut recent = Recent::default();
             while let Some(batch) = next {
-                board.iter().try_for_each(|_| recent.append(std::slice::from_ref(&batch)))?;
+                if board.is_some() {
+                    recent.append(std::slice::from_ref(&batch))?;
+                }
                 outlet.send(Changes::inserts(vec![batch]), None, session.shared.observer.rows_read()).await?;
                 next = tokio::select! { next = batches.try_next() => next?, () = outlet.closed() => None };
             }
@@ -329,7 +344,7 @@ impl Runner {
         if planner::relations(plan)?.is_empty() {
             return Ok(false);
         }
-        if let Some(endless) = self.waiting.iter().find(|waiting| !waiting.has_end) {
+        if let Some(endless) = self.pending_queries.iter().find(|query| !query.has_end) {
             return Err(Error::new(format!(
                 "this would never run: the query at {} never ends",
                 endless.origin.label()
@@ -340,57 +355,60 @@ impl Runner {
     }
 
     async fn run_streams(&mut self) -> Result<()> {
-        let waiting = std::mem::take(&mut self.waiting);
-        let Some(first) = waiting.first().map(|first| first.origin.clone()) else { return Ok(()) };
-        let has_end = waiting.iter().all(|query| query.has_end);
-        let is_durable = self.resume.is_asked_for() || waiting.iter().any(|query| query.write.is_some());
+        let pending_queries = std::mem::take(&mut self.pending_queries);
+        let Some(first) = pending_queries.first().map(|first| first.origin.clone()) else { return Ok(()) };
+        let has_end = pending_queries.iter().all(|query| query.has_end);
+        let has_checkpoint = self.resume.is_asked_for() || pending_queries.iter().any(|query| query.write.is_some());
         if self.session.shared.options.check_only {
-            return check_together(&waiting, is_durable).map_err(|error| first.locate(error));
+            return check_together(&pending_queries, has_checkpoint).map_err(|error| first.locate(error));
         }
         let mut queries = Vec::new();
         let mut results = Vec::new();
         let mut statuses = Vec::new();
         let mut writes = Vec::new();
         let stored = self.resume.stored_statements();
-        for waiting in waiting {
+        for pending in pending_queries {
             let PreparedQuery { query, rows, status } =
-                waiting.prepare(is_durable, &stored).map_err(|error| waiting.origin.locate(error))?;
-            writes.push(waiting.write);
+                pending.prepare(has_checkpoint, &stored).map_err(|error| pending.origin.locate(error))?;
+            writes.push(pending.write);
             statuses.push(status);
             queries.push(query);
             results.extend(rows);
         }
         let written: Vec<_> = writes.iter().flatten().map(|write| write.table.name.clone()).collect();
-        let (session, scratch) = (self.session.clone(), self.session.catalog.lock().scratch());
-        let durable =
+        let session = self.session.clone();
+        let scratch = self.session.catalog.lock().scratch();
+        let coordinator =
             self.resume.start(&mut queries, writes, scratch.as_deref()).map_err(|error| first.locate(error))?;
         let mut listener: Option<Box<dyn JobListener>> = None;
         if let Some(board) = session.shared.options.board.clone() {
             listener = Some(Box::new(StatusReporter::new(board, statuses, session.shared.clone())));
         }
         let job =
-            session.until_stopped(Job::start(queries, durable, listener, &session.state(), &session.shared)).await;
+            session.until_stopped(Job::start(queries, coordinator, listener, &session.state(), &session.shared)).await;
         let job = job.map_err(|error| first.locate(error))?;
         for rows in results {
             self.announce(rows).await;
         }
         session.started.cancel();
-        job.run(has_end, &session.stop).await?;
-        written.iter().for_each(|table| session.shared.inputs.forget(table));
+        job.run(has_end, &session.script.stop).await?;
+        for table in &written {
+            session.shared.inputs.forget(table);
+        }
         self.open_checkpoint()
     }
 
     fn open_checkpoint(&mut self) -> Result<()> {
-        *self.session.spared.lock() = self.resume.open()?;
+        *self.session.script.resumed_sinks.lock() = self.resume.open()?;
         Ok(())
     }
 }
 
 /// Fails if streaming statements that can each run alone cannot run as one job.
-fn check_together(waiting: &[PendingQuery], is_durable: bool) -> Result<()> {
-    let plan = |it: &PendingQuery| it.pipeline(is_durable).map_err(|error| it.origin.locate(error));
-    let planned = waiting.iter().map(plan).collect::<Result<Vec<_>>>()?;
-    Job::check(&planned.iter().collect::<Vec<_>>(), is_durable)
+fn check_together(pending_queries: &[PendingQuery], has_checkpoint: bool) -> Result<()> {
+    let plan = |it: &PendingQuery| it.pipeline(has_checkpoint).map_err(|error| it.origin.locate(error));
+    let planned = pending_queries.iter().map(plan).collect::<Result<Vec<_>>>()?;
+    Job::check(&planned.iter().collect::<Vec<_>>(), has_checkpoint)
 }
 
 async fn explain(plan: LogicalPlan, analyze: bool, session: &Session) -> Result<String> {

@@ -1,4 +1,4 @@
-//! `SHOW` and `DESCRIBE`, whose answers are small tables of text.
+//! `SHOW`, whose answers are small tables of text.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,13 +6,11 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, StringViewArray};
 use tokio::runtime::Handle;
 
-use super::describe::declaration;
 use super::resolve::Resolver;
 use crate::catalog::{ColumnKind, Role};
 use crate::connectors::file::partition::{partition_directory, partition_value};
 use crate::secret::hide_secrets;
-use crate::sql::{Show, Subject, TableName, Tables, function_names};
-use crate::types::sql_name;
+use crate::sql::{Show, TableName, function_names};
 use crate::{Error, Result};
 
 /// A table of text with these column `names`.
@@ -22,8 +20,8 @@ pub fn text_table<const N: usize>(
 ) -> Result<RecordBatch> {
     let rows: Vec<_> = rows.into_iter().collect();
     let column =
-        |place: usize| Arc::new(StringViewArray::from_iter_values(rows.iter().map(|row| &row[place]))) as ArrayRef;
-    Ok(RecordBatch::try_from_iter((0..N).map(|place| (names[place], column(place))))?)
+        |index: usize| Arc::new(StringViewArray::from_iter_values(rows.iter().map(|row| &row[index]))) as ArrayRef;
+    Ok(RecordBatch::try_from_iter((0..N).map(|index| (names[index], column(index))))?)
 }
 
 /// Whether `name` matches Hive's `pattern`, in which `*` or `%` is any text and `|` separates choices.
@@ -35,7 +33,8 @@ fn matches(pattern: &Option<String>, name: &str) -> bool {
 
 impl Resolver<'_> {
     pub fn show(&self, show: Show) -> Result<RecordBatch> {
-        let (catalog, grants) = (|| self.session.catalog.lock(), self.session.grants()?);
+        let catalog = || self.session.catalog.lock();
+        let grants = self.session.grants()?;
         let may_see = |schema: &str, name: Option<&str>| {
             grants
                 .as_ref()
@@ -48,14 +47,9 @@ impl Resolver<'_> {
             ),
             Show::Grants => {
                 let row = |(name, role): (String, Role)| {
-                    [
-                        name,
-                        role.grants
-                            .iter()
-                            .map(|(schema, name)| format!("{schema}.{name}"))
-                            .collect::<Vec<_>>()
-                            .join(", "),
-                    ]
+                    let tables: Vec<_> =
+                        role.grants.iter().map(|(schema, table)| format!("{schema}.{table}")).collect();
+                    [name, tables.join(", ")]
                 };
                 text_table(["role", "may_select"], catalog().roles()?.into_iter().map(row))
             }
@@ -78,50 +72,26 @@ impl Resolver<'_> {
             Show::Create(name) => {
                 text_table(["statement"], [[hide_secrets(&self.definition(&TableName::of(&name)?)?.entry.sql).into()]])
             }
-            Show::Partitions(name) => {
-                let table = self.table(&self.definition(&TableName::of(&name)?)?)?;
-                let columns: Vec<_> =
-                    table.columns.iter().filter(|column| column.kind == ColumnKind::Partition).collect();
-                if columns.is_empty() {
-                    return Err(Error::new(format!("`{}` has no partitions", table.name)).at_word(&table.name));
-                }
-                let files = Handle::current().block_on(self.session.shared.inputs.files(&table.options, true))?;
-                let partition = |path: &str| {
-                    let parts = columns.iter().map(|it| {
-                        Some(partition_directory(&it.spelling, partition_value(path, it.field.name())?.as_deref()))
-                    });
-                    Some([parts.collect::<Option<Vec<_>>>()?.join("/")])
-                };
-                text_table(
-                    ["partition"],
-                    files.iter().filter_map(|file| partition(&file.name)).collect::<BTreeSet<_>>(),
-                )
-            }
+            Show::Partitions(name) => self.show_partitions(&TableName::of(&name)?),
         }
     }
 
-    pub fn describe(&self, subject: Subject) -> Result<RecordBatch> {
-        let (schema, names) = match subject {
-            Subject::Query(query) => {
-                self.planner().query(query).map(|(plan, names)| (plan.schema().inner().clone(), names))?
+    fn show_partitions(&self, name: &TableName) -> Result<RecordBatch> {
+        let table = self.table(&self.definition(name)?)?;
+        let columns: Vec<_> = table.columns.iter().filter(|column| column.kind == ColumnKind::Partition).collect();
+        if columns.is_empty() {
+            return Err(Error::new(format!("`{}` has no partitions", table.name)).at_word(&table.name));
+        }
+        let partition_of = |path: &str| {
+            let mut directories = Vec::new();
+            for column in &columns {
+                let value = partition_value(path, column.field.name())?;
+                directories.push(partition_directory(&column.spelling, value.as_deref()));
             }
-            Subject::Table(name) if let TableName::Location(text) = TableName::of(&name)? => {
-                let (location, everything) =
-                    (self.locate(&text)?, Resolver { mentions: ["*".to_owned()].into(), ..self.clone() });
-                self.session.shared.inputs.outgrew_sample(&location);
-                let table = everything.anonymous(
-                    &vec![("location".into(), text.clone())],
-                    location.capabilities().is_unbounded,
-                    None,
-                )?;
-                return text_table(["statement"], [[declaration(&table, &hide_secrets(&text))]]);
-            }
-            Subject::Table(name) => {
-                let everything = Resolver { mentions: ["*".to_owned()].into(), ..self.clone() };
-                everything.resolve(&TableName::of(&name)?).map(|table| (table.source.schema(), table.spellings))?
-            }
+            Some([directories.join("/")])
         };
-        let types = schema.fields().iter().map(|field| sql_name(field.data_type()).to_lowercase());
-        text_table(["col_name", "data_type"], names.into_iter().zip(types).map(Into::into))
+        let files = Handle::current().block_on(self.session.shared.inputs.files(&table.options, true))?;
+        let partitions: BTreeSet<_> = files.iter().filter_map(|file| partition_of(&file.name)).collect();
+        text_table(["partition"], partitions)
     }
 }

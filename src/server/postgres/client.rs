@@ -164,7 +164,7 @@ impl Client {
         Ok(match request.kind {
             Kind::Weir if self.parse(request, parameters)?.0.has_effects() => None,
             Kind::Weir => {
-                let session = self.session.afresh();
+                let session = self.session.without_caches();
                 let (_, script) = self.admit(request, parameters, &session, &self.transaction.lock())?;
                 session.columns(script).await?.map(|schema| plain(&schema))
             }
@@ -220,7 +220,7 @@ impl Client {
             Command::DiscardAll | Command::DiscardTemporary => {
                 for table in self.session.temporary_definitions()? {
                     let sql = format!("DROP TABLE {}", sql_identifier(&table.name));
-                    self.session.afresh().execute(Script::from(sql).without_variables()).await?;
+                    self.session.without_caches().execute(Script::from(sql).without_variables()).await?;
                 }
             }
             _ => {}
@@ -229,7 +229,7 @@ impl Client {
     }
 
     async fn run_statement(&self, request: &Request, parameters: &[Parameter]) -> PgWireResult<Outcome> {
-        let session = self.session.afresh();
+        let session = self.session.without_caches();
         let (statement, script) = self.admit(request, parameters, &session, &self.transaction.lock())?;
         let tag = Tag::new(&request.tag());
         if apply_setting(&statement, &session, &mut self.transaction.lock())? {
@@ -268,13 +268,13 @@ impl Client {
         };
         rows.run = Some(Box::new(run));
         let schema = plain(rows.schema());
-        Ok(Outcome::Rows(Table { schema, batches: rows.map_err(move |error| session.discreet(error)).boxed() }))
+        Ok(Outcome::Rows(Table { schema, batches: rows.map_err(move |error| session.redact_for_role(error)).boxed() }))
     }
 
     async fn plan_of_catalog(&self, request: &Request, parameters: &[Parameter]) -> PgWireResult<DataFrame> {
         self.transaction.lock().check_not_failed()?;
         let old = self.catalog.lock().clone();
-        let catalog = PgCatalog::current(old, &self.session.afresh(), &self.name).await?;
+        let catalog = PgCatalog::current(old, &self.session.without_caches(), &self.name).await?;
         *self.catalog.lock() = Some(catalog.clone());
         let schemas = self.schemas(&self.session, &self.setting(settings::SEARCH_PATH)).unwrap_or_default();
         catalog.use_schema(schemas.first().map(|schema| shown_schema(&self.session, schema)).transpose()?);

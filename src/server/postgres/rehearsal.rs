@@ -164,7 +164,7 @@ impl Client {
     pub async fn roll_back(&self, undo: &Undo, index: usize) -> bool {
         let drops = &undo.drops[undo.before.get(index).cloned().unwrap_or_default()];
         for sql in drops.iter().rev() {
-            if self.session.afresh().execute(Script::from(sql.clone()).without_variables()).await.is_err() {
+            if self.session.without_caches().execute(Script::from(sql.clone()).without_variables()).await.is_err() {
                 return false;
             }
         }

@@ -1,4 +1,7 @@
-//! Makes sure of columns that were inferred from a sample, where a statement could not start again once they proved wrong.
+//! Checks columns that were inferred from a sample against the whole table.
+//!
+//! A statement whose inferred columns prove too narrow starts again with wider ones. It cannot once it has given rows,
+//! so such a statement is checked before its first row.
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
@@ -10,13 +13,14 @@ use crate::catalog::Relation;
 use crate::planner::{self, Execution, lower_windows};
 
 impl Session {
-    /// Reads what `plan` needs of each sampled table. A value that does not fit fails, and has the statement start again.
+    /// Reads what `plan` needs of each sampled table. A value that does not fit fails the statement, which starts again.
     pub(super) async fn check_samples(&self, plan: &LogicalPlan) -> Result<()> {
         if !planner::relations(plan)?.iter().any(|it| self.shared.inputs.is_in_doubt(&it.table)) {
             return Ok(());
         }
         let bounded = lower_windows(plan.clone(), Execution::Batch)?;
-        let (optimized, mut scans) = (planner::optimize_streaming(bounded, &self.state())?, Vec::new());
+        let optimized = planner::optimize_streaming(bounded, &self.state())?;
+        let mut scans = Vec::new();
         // A few rows off the top are right as they are, and must not wait for the rest.
         if matches!(optimized, LogicalPlan::Limit(_))
             || optimized.inputs().iter().any(|it| matches!(it, LogicalPlan::Limit(_)))
@@ -37,12 +41,13 @@ impl Session {
 
     /// Looks through the sampled tables of a statement for a column that it names and their samples lack.
     pub(super) async fn look_for_columns(&self) {
-        let sampled = std::mem::take(&mut *self.sampled.lock());
-        for table in
-            sampled.iter().filter(|it| it.options.format.kind.names_columns() || it.options.location.is_several())
-        {
-            let _ =
-                self.until_stopped(check_sample(table, &table.written_columns(), &self.state(), &self.shared)).await;
+        let sampled = std::mem::take(&mut *self.script.sampled.lock());
+        for table in &sampled {
+            if table.options.format.kind.names_columns() || table.options.location.is_several() {
+                // If this finds more columns it fails, and the input cache notes that the sample was outgrown.
+                let columns = table.written_columns();
+                let _ = self.until_stopped(check_sample(table, &columns, &self.state(), &self.shared)).await;
+            }
         }
     }
 }
