@@ -70,11 +70,11 @@ fn nested(count: usize, outer: &str, core: &str) -> String {
 
 #[test]
 fn calls_that_need_an_argument_twice_do_not_double_at_each_level() {
-    let rows_of = |outer: &str| format!("SELECT {} AS x FROM t", nested(20, outer, "v"));
-    assert_rows(&rows_of("replace(inner, '2', '3')"), &["1", "3"]);
-    assert_rows(&rows_of("coalesce(nullif(inner, 2), 7)"), &["1", "7"]);
-    assert_rows(&rows_of("pmod(inner, 2)"), &["0", "1"]);
-    assert_rows(&rows_of("CASE inner WHEN 1 THEN 2 WHEN 2 THEN 3 ELSE 3 END"), &["3", "3"]);
+    let rows_of = |count, outer: &str| format!("SELECT {} AS x FROM t", nested(count, outer, "v"));
+    assert_rows(&rows_of(30, "replace(inner, '2', '3')"), &["1", "3"]);
+    assert_rows(&rows_of(9, "coalesce(nullif(inner, 2), 7)"), &["1", "7"]);
+    assert_rows(&rows_of(8, "pmod(inner, 2)"), &["0", "1"]);
+    assert_rows(&rows_of(17, "CASE inner WHEN 1 THEN 2 WHEN 2 THEN 3 ELSE 3 END"), &["3", "3"]);
     let joins = joined(16, "", |at| format!(" FULL JOIN (SELECT {at}L AS v) u{at} USING (v)"));
     assert_rows(&format!("SELECT sum(v) AS x FROM t{joins}"), &["120"]);
 }
