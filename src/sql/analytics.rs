@@ -30,9 +30,9 @@ pub fn plan(
     zone: &Arc<str>,
     context: &mut dyn RelationPlannerContext,
 ) -> Result<LogicalPlan> {
-    let (input, arguments) = match arguments.split_first().filter(|_| name != "range") {
-        Some((table, rest)) => (context.plan(table_argument(table)?)?, rest),
-        None => (LogicalPlanBuilder::empty(true).build()?, arguments),
+    let (input, arguments) = match arguments.split_first() {
+        Some((table, rest)) if name != "range" => (context.plan(table_argument(table)?)?, rest),
+        _ => (LogicalPlanBuilder::empty(true).build()?, arguments),
     };
     let values = arguments.iter().map(|&value| context.sql_to_expr(value.clone(), input.schema()));
     let values = values.collect::<Result<Vec<_>, _>>()?;
@@ -60,20 +60,20 @@ pub fn plan(
             )));
         }
     };
-    // A point or an edge with a NULL in it is none, as a NULL is no value to an aggregate.
+    // A point or an edge with a NULL in it is skipped, as aggregates skip NULLs.
     let complete = columns.iter().fold(lit(true), |all, column| all.and(column.clone().is_not_null()));
-    let gather = |(place, column): (usize, Expr)| {
+    let gather = |(index, column): (usize, Expr)| {
         Ok(builder
             .with_clauses(&Clauses::default())
             .expand("aggregate.array_agg(a)", &[column], &[])?
-            .alias(format!("values {place}")))
+            .alias(format!("values {index}")))
     };
     let arrays = columns.into_iter().enumerate().map(gather).collect::<Result<Vec<_>>>()?;
     let gathered = LogicalPlanBuilder::from(input).filter(complete)?.aggregate(Vec::<Expr>::new(), arrays)?;
     let inputs = gathered.schema().columns().into_iter().map(Expr::Column).chain(constant).collect::<Vec<_>>();
     let result = Builder::new(gathered.schema(), zone).expand(&format!("rule.{name}(rest)"), &[], &inputs)?;
     let fields =
-        names.iter().enumerate().map(|(place, name)| get_field(ident("result"), place.to_string()).alias(name));
+        names.iter().enumerate().map(|(index, name)| get_field(ident("result"), index.to_string()).alias(name));
     Ok(spread(gathered, result, "result")?.project(fields)?.build()?)
 }
 

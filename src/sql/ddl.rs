@@ -62,7 +62,8 @@ pub fn create(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
 }
 
 fn schema(parser: &mut Parser, if_not_exists: bool) -> Result<Statement> {
-    let (name, mut location) = (last_name(parser)?, None);
+    let name = last_name(parser)?;
+    let mut location = None;
     while let Some(clause) = take_any(parser, &["comment", "location", "with dbproperties", "with"]) {
         match clause {
             "comment" => drop(text(parser)?),
@@ -136,11 +137,12 @@ fn element(parser: &mut Parser, create: &mut Create) -> Result<()> {
 }
 
 fn set_key(create: &mut Create, key: Vec<Ident>) -> Result<()> {
-    match std::mem::replace(&mut create.primary_key, key).is_empty() {
-        true => Ok(()),
-        false => Err(Error::new("a table has one PRIMARY KEY at most")
+    if std::mem::replace(&mut create.primary_key, key).is_empty() {
+        Ok(())
+    } else {
+        Err(Error::new("a table has one PRIMARY KEY at most")
             .with_help("for a key of several columns, write PRIMARY KEY (a, b)")
-            .at_word("primary")),
+            .at_word("primary"))
     }
 }
 

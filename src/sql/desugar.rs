@@ -153,11 +153,11 @@ fn names_as_fields(accesses: &mut [AccessExpr]) {
 }
 
 fn structure(values: Vec<Expr>) -> Expr {
-    let named = values.into_iter().enumerate().flat_map(|(place, value)| match value {
+    let named = values.into_iter().enumerate().flat_map(|(index, value)| match value {
         Expr::Named { expr, name } => [string(name.value), *expr],
         Expr::Identifier(ref name) => [string(&name.value), value],
         Expr::CompoundIdentifier(ref parts) => [string(&parts[parts.len() - 1].value), value],
-        _ => [string(format!("col{}", place + 1)), value],
+        _ => [string(format!("col{}", index + 1)), value],
     });
     call("named_struct", named)
 }

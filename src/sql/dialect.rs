@@ -97,16 +97,17 @@ impl Dialect for Weir {
         Some(parser.parse_subexpr(self.prec_value(precedence)).map(|expr| Expr::UnaryOp { op, expr: Box::new(expr) }))
     }
 
-    /// The parser's own forms of these take all that follows for their right side.
+    /// `sqlparser` ignores precedence for the right operand of `DIV` and `IS [NOT] DISTINCT FROM`.
     fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
         use Keyword::{DISTINCT, DIV, FROM, IS, NOT};
-        let build: fn(Box<Expr>, Box<Expr>) -> Expr = match () {
-            () if parser.parse_keyword(DIV) => {
-                |left, right| Expr::BinaryOp { left, op: BinaryOperator::MyIntegerDivide, right }
-            }
-            () if parser.parse_keywords(&[IS, DISTINCT, FROM]) => Expr::IsDistinctFrom,
-            () if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) => Expr::IsNotDistinctFrom,
-            () => return None,
+        let build: fn(Box<Expr>, Box<Expr>) -> Expr = if parser.parse_keyword(DIV) {
+            |left, right| Expr::BinaryOp { left, op: BinaryOperator::MyIntegerDivide, right }
+        } else if parser.parse_keywords(&[IS, DISTINCT, FROM]) {
+            Expr::IsDistinctFrom
+        } else if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) {
+            Expr::IsNotDistinctFrom
+        } else {
+            return None;
         };
         // Copying `left` takes stack in proportion to its depth.
         if is_too_deep(left) {

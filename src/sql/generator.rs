@@ -101,9 +101,9 @@ fn lists(kind: &str, values: &[Expr], builder: Builder) -> Result<Vec<(String, E
             fields.iter().map(field).collect()
         }
         ("json_tuple", [_, _, ..]) => {
-            let member = |(place, key): (usize, &Expr)| {
+            let member = |(index, key): (usize, &Expr)| {
                 column(
-                    &format!("c{place}"),
+                    &format!("c{index}"),
                     "array(get_json_object(a, concat('$[\\'', b, '\\']')))",
                     &[values[0].clone(), key.clone()],
                 )
@@ -115,8 +115,8 @@ fn lists(kind: &str, values: &[Expr], builder: Builder) -> Result<Vec<(String, E
         {
             let width = (values.len() - 1).div_ceil(rows as usize);
             let cell = |at: usize| values.get(1 + at).cloned().unwrap_or_default();
-            let cells = |place| (0..rows as usize).map(|row| cell(row * width + place)).collect();
-            (0..width).map(|place| Ok((format!("col{place}"), builder.call("array", cells(place))?))).collect()
+            let cells = |index| (0..rows as usize).map(|row| cell(row * width + index)).collect();
+            (0..width).map(|index| Ok((format!("col{index}"), builder.call("array", cells(index))?))).collect()
         }
         _ => Err(Error::new("it does not take these arguments")),
     }

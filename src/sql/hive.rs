@@ -205,9 +205,11 @@ pub fn statement(first: &str, parser: &mut Parser) -> Result<Statement> {
         "set" => setting(parser),
         "load" => {
             expect_any(parser, &["data local inpath", "data inpath"])?;
-            let (rows, overwrite) = (InsertRows::Files(text(parser)?), take_words(parser, "overwrite"));
+            let rows = InsertRows::Files(text(parser)?);
+            let overwrite = take_words(parser, "overwrite");
             expect_any(parser, &["into table"])?;
-            let (target, partition) = (Target::Table(parser.parse_object_name(false)?), partition_values(parser)?);
+            let target = Target::Table(parser.parse_object_name(false)?);
+            let partition = partition_values(parser)?;
             Ok(Statement::Insert(Box::new(Insert { target, overwrite, partition, columns: vec![], rows })))
         }
         "alter" => {
@@ -215,11 +217,11 @@ pub fn statement(first: &str, parser: &mut Parser) -> Result<Statement> {
             parser.parse_object_name(false)?;
             let only_finds = take_any(parser, &["recover partitions", "add if not exists", "add"]).is_some();
             while !partition_values(parser)?.is_empty() {}
-            match only_finds && parser.peek_token_ref().token == Token::EOF {
-                true => Ok(Statement::Needless),
-                false => Err(Error::new("weir cannot alter a table").with_help(
-                    "write CREATE OR REPLACE TABLE; partitions are found by the names of their directories",
-                )),
+            if only_finds && parser.peek_token_ref().token == Token::EOF {
+                Ok(Statement::Needless)
+            } else {
+                Err(Error::new("weir cannot alter a table")
+                    .with_help("write CREATE OR REPLACE TABLE; partitions are found by the names of their directories"))
             }
         }
         _ => Ok(Statement::Needless),
@@ -235,7 +237,8 @@ fn setting(parser: &mut Parser) -> Result<Statement> {
     }
     let written: String = tokens.iter().map(|it| it.token.to_string()).collect();
     let (name, value) = written.split_once('=').ok_or_else(|| Error::new("SET needs a name, `=` and a value"))?;
-    let (name, value) = (name.to_lowercase(), value.trim_matches(['\'', '"']));
+    let name = name.to_lowercase();
+    let value = value.trim_matches(['\'', '"']);
     let changes_answers = [
         "spark.sql.ansi.enabled=false",
         "spark.sql.casesensitive=true",

@@ -1,4 +1,4 @@
-//! The dialect: scripts to statements, and queries to logical plans. Nothing here does I/O.
+//! The SQL dialect: parses scripts into statements, and binds queries into logical plans. Nothing here does I/O.
 
 mod admit;
 mod analytics;

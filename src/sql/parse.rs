@@ -1,4 +1,4 @@
-//! Which statement some tokens are. Queries are `sqlparser`'s to parse; the rest is ours.
+//! Parses statements. Queries are left to `sqlparser`.
 
 use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{Query, With};
@@ -37,11 +37,15 @@ fn limit_depth(statement: &mut Statement) -> Result<()> {
                     nesting::flatten(expr)?;
                 }
             }
-            create.watermark.iter_mut().try_for_each(|(_, delay)| nesting::flatten(delay))?;
+            if let Some((_, delay)) = &mut create.watermark {
+                nesting::flatten(delay)?;
+            }
             nesting::flatten(&mut create.query)
         }
         Statement::Insert(insert) => {
-            insert.partition.iter_mut().try_for_each(|(_, value)| nesting::flatten(value))?;
+            for (_, value) in &mut insert.partition {
+                nesting::flatten(value)?;
+            }
             match &mut insert.rows {
                 InsertRows::Query(query, _) => nesting::flatten(query),
                 InsertRows::Files(_) | InsertRows::None => Ok(()),
@@ -105,9 +109,10 @@ fn statement(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
         "describe" | "desc" => {
             take_any(parser, &["table", "query"]);
             take_any(parser, &["extended", "formatted"]);
-            Statement::Describe(match starts_query(parser) {
-                true => Subject::Query(parser.parse_query()?),
-                false => Subject::Table(parser.parse_object_name(false)?),
+            Statement::Describe(if starts_query(parser) {
+                Subject::Query(parser.parse_query()?)
+            } else {
+                Subject::Table(parser.parse_object_name(false)?)
             })
         }
         "explain" => {
@@ -117,8 +122,8 @@ fn statement(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
         "set" if take_words(parser, "time zone") => Statement::SetTimeZone(text(parser)?),
         "truncate" => {
             take_words(parser, "table");
-            let (target, partition) =
-                (Target::Table(parser.parse_object_name(false)?), hive::partition_values(parser)?);
+            let target = Target::Table(parser.parse_object_name(false)?);
+            let partition = hive::partition_values(parser)?;
             Statement::Insert(Box::new(Insert {
                 target,
                 overwrite: true,
@@ -174,13 +179,12 @@ fn insert(parser: &mut Parser, emit: Option<Emit>) -> Result<Insert> {
 }
 
 fn copy(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
-    let query = match parser.consume_token(&Token::LParen) {
-        true => {
-            let query = parser.parse_query()?;
-            parser.expect_token(&Token::RParen)?;
-            query
-        }
-        false => select_all(parser)?,
+    let query = if parser.consume_token(&Token::LParen) {
+        let query = parser.parse_query()?;
+        parser.expect_token(&Token::RParen)?;
+        query
+    } else {
+        select_all(parser)?
     };
     expect_any(parser, &["to"])?;
     if take_words(parser, "stdout") {
@@ -192,7 +196,8 @@ fn copy(parser: &mut Parser, emit: Option<Emit>) -> Result<Statement> {
     if take_any(parser, &["with", "options"]).is_some() || parser.peek_token_ref().token == Token::LParen {
         options.extend(parenthesised(parser, option)?);
     }
-    let (target, rows) = (Target::Location(options), InsertRows::Query(query, emit));
+    let target = Target::Location(options);
+    let rows = InsertRows::Query(query, emit);
     Ok(Statement::Insert(Box::new(Insert { target, overwrite: true, partition: vec![], columns: vec![], rows })))
 }
 

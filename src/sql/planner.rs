@@ -1,4 +1,4 @@
-//! Queries to DataFusion's logical plans.
+//! The entry point for turning queries into DataFusion's logical plans.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -82,7 +82,7 @@ impl<'a> Planner<'a> {
         Ok(Binder::new(self).query(*query)?.into_result())
     }
 
-    /// Has each cell of a plain `VALUES` query cast to its column's type, so that the rows need no type in common.
+    /// Casts each cell of a plain `VALUES` query to its column's type, so that the rows need no type in common.
     pub fn cast_values(&self, query: &mut ast::Query, types: &[&DataType]) -> Result<()> {
         let ast::SetExpr::Values(values) = query.body.as_mut() else { return Ok(()) };
         for (column, data_type) in types.iter().enumerate() {
@@ -127,7 +127,7 @@ impl<'a> Planner<'a> {
         self.state.config_options()
     }
 
-    /// A number that it has not given before.
+    /// A number that is unique within the statement.
     pub(super) fn next_number(&self) -> usize {
         self.numbers_given.set(self.numbers_given.get() + 1);
         self.numbers_given.get()

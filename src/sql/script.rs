@@ -1,4 +1,4 @@
-//! A script: its variables, its statements, and the way back from an error to its text.
+//! A script: its variables, its statements, and the mapping of errors to their location in its text.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
@@ -31,7 +31,7 @@ impl Script {
         Self { has_variables: false, ..self }
     }
 
-    /// What errors call it.
+    /// The name that errors give the script.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -41,7 +41,7 @@ impl Script {
         &self.text
     }
 
-    /// Whether it ends with the `;` of a statement, so that a shell need not wait for more.
+    /// Whether the script ends with the `;` of a statement, so that a shell need not wait for more.
     pub fn is_complete(&self) -> bool {
         tokenize(&self.text).is_ok_and(|tokens| tokens.last().is_some_and(|last| last.token == Token::SemiColon))
     }
@@ -54,7 +54,7 @@ impl Script {
         let expanded = Arc::new(expanded);
         let tokens = raw_tokens(&expanded.text).map_err(|error| {
             let at = expanded.offset(error.location);
-            let error = Error::new(error.message).pointing(expanded.place(at..at + 1));
+            let error = Error::new(error.message).pointing(expanded.pointer(at..at + 1));
             expanded.stray_quote(0..usize::MAX).unwrap_or(error)
         })?;
         let comments: Vec<_> =
@@ -67,7 +67,7 @@ impl Script {
                 None => format!("pass --set {name}=…"),
             };
             let error = Error::new(format!("`${{{name}}}` has no value")).with_help(help);
-            return Err(error.pointing(expanded.place(at.clone())));
+            return Err(error.pointing(expanded.pointer(at.clone())));
         }
         let tokens = mend(tokens);
         let statement = |tokens: &[TokenWithSpan]| {
@@ -132,8 +132,12 @@ struct Expanded {
 impl Expanded {
     /// Also gives the variables that have no value, and where they are in the expanded text.
     fn new(script: &Script, variables: &HashMap<String, String>) -> (Self, Vec<(String, Range<usize>)>) {
-        let (mut text, mut replaced, mut unset, mut done) = (String::new(), Vec::new(), Vec::new(), 0);
-        for (start, _) in script.text.match_indices("${").filter(|_| script.has_variables) {
+        let mut text = String::new();
+        let mut replaced = Vec::new();
+        let mut unset = Vec::new();
+        let mut done = 0;
+        let searched = if script.has_variables { &script.text[..] } else { "" };
+        for (start, _) in searched.match_indices("${") {
             let rest = &script.text[start + 2..];
             let name = &rest[..rest.find(|c: char| !c.is_alphanumeric() && !"_:.-".contains(c)).unwrap_or(rest.len())];
             if name.is_empty() || !rest[name.len()..].starts_with('}') {
@@ -170,7 +174,7 @@ impl Expanded {
             "the value of `{}` has a quote, which ends its string",
             &self.script.text[name.clone()]
         ));
-        Some(error.with_help("write the quote twice there").pointing(self.place(value.clone())))
+        Some(error.with_help("write the quote twice there").pointing(self.pointer(value.clone())))
     }
 
     fn offset(&self, location: Location) -> usize {
@@ -183,8 +187,8 @@ impl Expanded {
         self.offset(token.span.start)..self.offset(token.span.end)
     }
 
-    /// The place in the script as written, so that a variable's value is never shown.
-    fn place(&self, range: Range<usize>) -> Pointer {
+    /// Points at `range` in the script as it was written, so that a variable's value is never shown.
+    fn pointer(&self, range: Range<usize>) -> Pointer {
         let written = |at: usize, is_end: bool| {
             let before = self.replaced.iter().rfind(|(value, _)| value.start < at + usize::from(!is_end));
             let at = match before {
@@ -217,7 +221,7 @@ pub struct Origin {
 pub type Mentions = BTreeSet<String>;
 
 impl Origin {
-    /// Turns what `error` knows of its place into a stretch of the script.
+    /// Resolves the word or token that `error` points at to a range of the script.
     pub fn locate(&self, error: Error) -> Error {
         let reads = |token: &&TokenWithSpan, text: &str| match &token.token {
             Token::Word(word) => word.value.eq_ignore_ascii_case(text),
@@ -233,7 +237,7 @@ impl Origin {
             }
         };
         match token.or(self.tokens.first()) {
-            Some(token) => error.pointing(self.expanded.place(self.expanded.range(token))),
+            Some(token) => error.pointing(self.expanded.pointer(self.expanded.range(token))),
             None => error,
         }
     }
@@ -265,7 +269,8 @@ impl Origin {
     /// A `CREATE` with stars for its secrets. If its columns `are_computed`, their expressions stay as they are.
     pub fn for_executors(&self, are_computed: bool) -> String {
         let mut depth = 0;
-        let end_of_columns = self.tokens.iter().filter(|_| are_computed).find(|it| {
+        let searched = if are_computed { &self.tokens[..] } else { &[] };
+        let end_of_columns = searched.iter().find(|it| {
             depth += i32::from(it.token == Token::LParen) - i32::from(it.token == Token::RParen);
             depth == 0 && it.token == Token::RParen
         });
@@ -276,7 +281,8 @@ impl Origin {
 
     /// The statement's text, with the values of its variables, but not of those from the environment.
     pub fn text(&self) -> String {
-        let (range, mut text) = (self.range(), self.expanded().to_owned());
+        let range = self.range();
+        let mut text = self.expanded().to_owned();
         for (value, name) in self
             .expanded
             .replaced

@@ -15,7 +15,7 @@ pub enum Statement {
         location: Option<String>,
     },
     Use(Ident),
-    /// Of a table, stream or view.
+    /// Drops a table, stream or view.
     Drop {
         names: Vec<ObjectName>,
         if_exists: bool,
@@ -36,12 +36,12 @@ pub enum Statement {
     },
     SetTimeZone(String),
     Role(RoleChange),
-    /// One that a Hadoop cluster needs and weir does not, such as `MSCK REPAIR TABLE`.
+    /// A statement that weir accepts and ignores, such as `MSCK REPAIR TABLE`.
     Needless,
 }
 
 impl Statement {
-    /// Whether it changes what other sessions see.
+    /// Whether the statement changes what other sessions see.
     pub fn has_effects(&self) -> bool {
         use Statement::*;
         matches!(self, Create(_) | CreateSchema { .. } | Drop { .. } | DropSchema { .. } | Insert(_) | Role(_))
@@ -74,9 +74,9 @@ pub enum RoleChange {
 /// When a streaming query gives its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Emit {
-    /// Once each, when they can no longer change.
+    /// Each row once, when it can no longer change.
     Final,
-    /// Whenever they change.
+    /// Each change to a row, as it happens.
     Changes,
 }
 
@@ -102,9 +102,9 @@ pub struct Create {
     pub watermark: Option<(Ident, Option<Expr>)>,
     pub primary_key: Vec<Ident>,
     pub not_null: Vec<Ident>,
-    /// Names among the columns, or among those of the query.
+    /// The partition columns, which are among the declared columns or the query's.
     pub partitioned_by: Vec<Ident>,
-    /// Hive's and Trino's clauses are here as weir's options.
+    /// The options, into which Hive's and Trino's clauses have been translated.
     pub options: Written,
     pub query: Option<Box<Query>>,
     pub emit: Option<Emit>,
@@ -125,7 +125,7 @@ impl ColumnDefinition {
     }
 }
 
-/// `INSERT`, and the statements that come to the same: `COPY`, `LOAD DATA` and `TRUNCATE`.
+/// `INSERT`, and the statements that are planned as one: `COPY`, `LOAD DATA` and `TRUNCATE`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Insert {
     pub target: Target,
@@ -155,7 +155,7 @@ pub enum InsertRows {
 pub enum Show {
     Schemas,
     Grants,
-    /// Of the kinds, in the schema, whose names match the pattern.
+    /// The tables of these kinds in the schema, whose names match the pattern.
     Objects(Vec<ObjectKind>, Option<Ident>, Option<String>),
     Functions(Option<String>),
     Partitions(ObjectName),

@@ -1,4 +1,4 @@
-//! Text to tokens, with the forms of Spark's that the parser lacks put into ones that it has.
+//! The tokenizer. It rewrites the Spark syntax that `sqlparser` lacks into syntax that it has.
 
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, TokenizerError};
@@ -27,17 +27,19 @@ fn is_any(token: &Token, words: &[&str]) -> bool {
 
 pub fn mend(raw: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     let mut tokens = joined(raw);
-    let (mut at, mut angles) = (0, 0_usize);
+    let mut at = 0;
+    let mut angles = 0_usize;
     while at < tokens.len() {
         let next = [1, 2].map(|ahead| tokens.get(at + ahead).map_or(Token::EOF, |it| it.token.clone()));
-        let (span, token) = (tokens[at].span, &mut tokens[at].token);
+        let span = tokens[at].span;
+        let token = &mut tokens[at].token;
         match (&*token, &next) {
             (_, [Token::Lt, _]) if is_any(token, &["struct", "array", "map"]) => angles += 1,
             (Token::Gt, _) => angles = angles.saturating_sub(1),
             (Token::ShiftRight, _) => angles = angles.saturating_sub(2),
             (Token::SemiColon, _) => angles = 0,
             (Token::Word(_), [Token::Colon, _]) if angles > 0 => drop(tokens.remove(at + 1)),
-            // These have a grammar of their own, which takes fewer forms than a plain call does.
+            // The parser has a special grammar for these functions, which takes fewer forms than a plain call does.
             (Token::Word(word), [Token::LParen, first])
                 if is_any(token, &["ceil", "floor", "map"])
                     || (word.keyword == Keyword::EXISTS
@@ -105,7 +107,8 @@ fn joined(raw: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
             (Some(last), Token::SingleQuotedString(text) | Token::DoubleQuotedString(text))
                 if is_word(&last.token, "r") =>
             {
-                (last.token, last.span.end) = (Token::SingleQuotedString(text.clone()), span.end);
+                last.token = Token::SingleQuotedString(text.clone());
+                last.span.end = span.end;
                 continue;
             }
             (_, Token::SingleQuotedString(text)) => *text = unescape(text, '\''),
@@ -119,7 +122,8 @@ fn joined(raw: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
 
 /// Turns `-1 DAY 2 HOURS`, from `start` on, into one string. The usual single amount stays as it is.
 fn join_interval(tokens: &mut Vec<TokenWithSpan>, start: usize) {
-    let (mut end, mut text) = (start, String::new());
+    let mut end = start;
+    let mut text = String::new();
     loop {
         let negative = tokens.get(end).is_some_and(|it| it.token == Token::Minus);
         let Some([amount, unit]) = tokens.get(end + usize::from(negative)..).and_then(|rest| rest.first_chunk()) else {
@@ -143,7 +147,8 @@ fn join_interval(tokens: &mut Vec<TokenWithSpan>, start: usize) {
 }
 
 fn unescape(written: &str, quote: char) -> String {
-    let (mut text, mut rest) = (String::new(), written);
+    let mut text = String::new();
+    let mut rest = written;
     while let Some(at) = rest.find(['\\', quote]) {
         text.push_str(&rest[..at]);
         let after = &rest[at + 1..];

@@ -1,4 +1,4 @@
-//! SQL's types as Arrow's.
+//! Maps SQL types to Arrow types.
 
 use std::sync::Arc;
 
@@ -88,7 +88,7 @@ pub fn arrow_type(sql: &Sql, zone: &Arc<str>) -> Result<DataType> {
     })
 }
 
-/// Gives casts the types that columns have.
+/// Makes DataFusion's planner read the type of a cast as weir reads that of a column.
 #[derive(Debug)]
 pub struct Types(pub Arc<str>);
 
@@ -98,7 +98,7 @@ impl TypePlanner for Types {
     }
 }
 
-/// The type that `from_json` is told of: a type, or a list of columns.
+/// Parses the schema argument of `from_json`: a type, or a list of columns.
 pub fn parse_schema(text: &str, zone: &Arc<str>) -> Result<DataType> {
     let parse = |text: &str| {
         let tokens = tokenize(text).map_err(|error| Error::new(error.message))?;

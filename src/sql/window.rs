@@ -287,7 +287,8 @@ pub fn plan(
     let time = as_timestamp(context.sql_to_expr(time.clone(), input.schema())?, Builder::new(input.schema(), zone))?;
     let length = |length: &&ast::Expr| interval_micros(&context.sql_to_expr((*length).clone(), &DFSchema::empty())?);
     let lengths = lengths.iter().map(length).collect::<Result<Vec<_>>>()?;
-    let (slide, size) = (lengths[0], lengths[lengths.len() - 1]);
+    let slide = lengths[0];
+    let size = lengths[lengths.len() - 1];
     if slide == 0 || size == 0 {
         return Err(Error::new("a window must be at least a microsecond long"));
     }

@@ -107,9 +107,9 @@ impl<'a> Domain<'a> {
     fn with_keys(&self, expr: Expr, keys: &[Expr]) -> Result<Expr> {
         let replace = |part: Expr| match &part {
             Expr::OuterReferenceColumn(_, column)
-                if let Some(place) = self.outer_columns.iter().position(|it| it == column) =>
+                if let Some(index) = self.outer_columns.iter().position(|it| it == column) =>
             {
-                Ok(Transformed::yes(keys[place].clone()))
+                Ok(Transformed::yes(keys[index].clone()))
             }
             _ => Ok(Transformed::no(part)),
         };

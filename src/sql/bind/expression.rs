@@ -47,11 +47,11 @@ impl Binder<'_> {
         Ok(SqlToRel::new(&provider).sql_to_expr(expr, names.schema, &mut PlannerContext::new())?)
     }
 
-    /// An expression in a `place` where it is computed from one row alone.
-    pub(super) fn row_expression(self, expr: ast::Expr, names: Names, place: &str) -> Result<Expr> {
+    /// Binds an expression in a `clause` where it is computed from one row alone.
+    pub(super) fn row_expression(self, expr: ast::Expr, names: Names, clause: &str) -> Result<Expr> {
         let expr = self.expression(expr, names)?;
-        refuse_aggregates(&expr, place)?;
-        refuse_windows(&expr, place)?;
+        refuse_aggregates(&expr, clause)?;
+        refuse_windows(&expr, clause)?;
         Ok(expr)
     }
 
@@ -68,23 +68,23 @@ pub fn has_aggregate(expr: &Expr) -> bool {
     expr.exists(|part| Ok(matches!(part, Expr::AggregateFunction(_)))).unwrap_or(true)
 }
 
-pub fn refuse_aggregates(expr: &Expr, place: &str) -> Result<()> {
+pub fn refuse_aggregates(expr: &Expr, clause: &str) -> Result<()> {
     if has_aggregate(expr) {
         let help = "put it into the select list or HAVING, or into a subquery";
-        return Err(Error::new(format!("an aggregate cannot stand in {place}")).with_help(help));
+        return Err(Error::new(format!("an aggregate cannot stand in {clause}")).with_help(help));
     }
     Ok(())
 }
 
-pub fn refuse_windows(expr: &Expr, place: &str) -> Result<()> {
+pub fn refuse_windows(expr: &Expr, clause: &str) -> Result<()> {
     if expr.exists(|part| Ok(matches!(part, Expr::WindowFunction(_))))? {
         let help = "put it into the select list or QUALIFY, or into a subquery";
-        return Err(Error::new(format!("a window function cannot stand in {place}")).with_help(help).at_word("over"));
+        return Err(Error::new(format!("a window function cannot stand in {clause}")).with_help(help).at_word("over"));
     }
     Ok(())
 }
 
-/// What a stand-in stands for.
+/// The bound name or subquery behind a stand-in.
 #[derive(Debug)]
 enum Part {
     Whole(Expr),
@@ -95,7 +95,7 @@ enum Part {
     },
 }
 
-/// What an expression changes for those inside it.
+/// How an expression changes the meaning of the names inside it.
 #[derive(Default)]
 struct Frame {
     /// Whether it is an aggregate or a key of `GROUP BY`, and so reads the input's columns.
@@ -113,7 +113,7 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// The names in sight at this point of the walk.
+    /// The names that are visible at this point of the walk.
     fn names(&self) -> Names<'_> {
         if self.frames.iter().any(|frame| frame.reads_input) {
             return Names { precedence: Precedence::Input, ..self.names };
@@ -303,7 +303,7 @@ fn same_as(name: Ident) -> WindowSpec {
     WindowSpec { window_name: Some(name), partition_by: Vec::new(), order_by: Vec::new(), window_frame: None }
 }
 
-/// `grouping_id` of all the keys. They are not known yet, so a NULL holds their place.
+/// `grouping_id` of all the keys. They are not known yet, so a NULL stands in for them.
 fn all_grouping() -> ast::Expr {
     desugar::call("grouping_id", [ast::Expr::value(Value::Null)])
 }

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 const MAX_SETS: usize = 4096;
 const MAX_KEYS_OF_SETS: usize = 31;
 
-/// One item of `GROUP BY`. Its numbers are places among the keys.
+/// One item of `GROUP BY`. Its numbers are indices into the keys.
 enum Item {
     Key(usize),
     Rollup(Vec<Vec<usize>>),
@@ -50,23 +50,27 @@ impl Grouping {
         if self.items.is_empty() || self.items.iter().any(|item| matches!(item, Item::Key(_))) {
             return having;
         }
-        Some(having.into_iter().fold(count(lit(1)).gt(lit(0_i64)), Expr::and))
+        let has_rows = count(lit(1)).gt(lit(0_i64));
+        Some(match having {
+            Some(having) => has_rows.and(having),
+            None => has_rows,
+        })
     }
 
-    fn place_of(&self, expr: &Expr) -> Option<usize> {
+    fn index_of(&self, expr: &Expr) -> Option<usize> {
         self.keys.iter().position(|key| is_equivalent(key, expr))
     }
 
     fn add_key(&mut self, key: Expr) -> Result<usize> {
         refuse_aggregates(&key, "GROUP BY")?;
         refuse_windows(&key, "GROUP BY")?;
-        Ok(self.place_of(&key).unwrap_or_else(|| {
+        Ok(self.index_of(&key).unwrap_or_else(|| {
             self.keys.push(key);
             self.keys.len() - 1
         }))
     }
 
-    /// The items as DataFusion takes them, with `keys` in the places of the grouping's own.
+    /// The items as DataFusion takes them, with `keys` in place of the grouping's own.
     fn planned(&self, keys: &[Expr]) -> Result<Vec<Expr>> {
         if !self.has_sets() {
             return Ok(keys.to_vec());
@@ -84,9 +88,9 @@ impl Grouping {
                 format!("GROUP BY can have at most {MAX_SETS} grouping sets, over at most {MAX_KEYS_OF_SETS} keys");
             return Err(Error::new(cause).at_word("group"));
         }
-        let exprs = |places: &Vec<usize>| {
+        let exprs = |indices: &Vec<usize>| {
             let mut seen = HashSet::new();
-            places.iter().filter(|&&place| seen.insert(place)).map(|&place| keys[place].clone()).collect::<Vec<_>>()
+            indices.iter().filter(|&&index| seen.insert(index)).map(|&index| keys[index].clone()).collect::<Vec<_>>()
         };
         // DataFusion's own `ROLLUP` and `CUBE` take only single keys, and each of them once.
         let are_single = |parts: &[Vec<usize>]| {
@@ -95,7 +99,7 @@ impl Grouping {
         let sets =
             |sets: Vec<Vec<usize>>| Expr::GroupingSet(GroupingSet::GroupingSets(sets.iter().map(exprs).collect()));
         let plan = |item: &Item| match item {
-            Item::Key(place) => keys[*place].clone(),
+            Item::Key(index) => keys[*index].clone(),
             Item::Rollup(parts) if are_single(parts) => Expr::GroupingSet(GroupingSet::Rollup(exprs(&parts.concat()))),
             Item::Cube(parts) if are_single(parts) => Expr::GroupingSet(GroupingSet::Cube(exprs(&parts.concat()))),
             Item::Rollup(parts) => sets((0..=parts.len()).map(|length| parts[..length].concat()).collect()),
@@ -145,7 +149,7 @@ impl Binder<'_> {
         let singly = grouping
             .items
             .iter()
-            .filter_map(|item| if let Item::Key(place) = item { Some(vec![*place]) } else { None });
+            .filter_map(|item| if let Item::Key(index) = item { Some(vec![*index]) } else { None });
         let item = match modifier {
             GroupByWithModifier::Rollup => Item::Rollup(singly.collect()),
             GroupByWithModifier::Cube => Item::Cube(singly.collect()),
@@ -153,7 +157,7 @@ impl Binder<'_> {
             GroupByWithModifier::Totals => return Err(Error::new("weir has no WITH TOTALS").at_word("totals")),
         };
         if let Item::Sets(sets) = &item
-            && (0..grouping.keys.len()).any(|place| sets.iter().all(|set| !set.contains(&place)))
+            && (0..grouping.keys.len()).any(|index| sets.iter().all(|set| !set.contains(&index)))
         {
             return Err(Error::new("a key of GROUP BY is in none of its GROUPING SETS")
                 .with_help("leave it out")
@@ -166,7 +170,7 @@ impl Binder<'_> {
     fn grouping_item(self, expr: ast::Expr, grouping: &mut Grouping, names: Names) -> Result<Item> {
         let results = names.results.map_or(&[][..], |results| &results.0);
         let mut key = |expr: ast::Expr| match position(&expr, results.len(), "GROUP BY")? {
-            Some(place) => grouping.add_key(results[place].expr.clone()),
+            Some(index) => grouping.add_key(results[index].expr.clone()),
             None => grouping.add_key(self.expression(expr, names)?),
         };
         let mut lists = |lists: Vec<Vec<ast::Expr>>| -> Result<Vec<Vec<usize>>> {
@@ -180,7 +184,7 @@ impl Binder<'_> {
         })
     }
 
-    /// Groups `input`, and has `exprs` read the keys and aggregates from that. They may also read the columns
+    /// Groups `input`, and rewrites `exprs` to read the keys and aggregates. They may also read the columns
     /// `generated`, which are added later.
     pub(super) fn aggregate(
         self,
@@ -207,13 +211,13 @@ impl Binder<'_> {
         let key_order: Vec<_> = grouping_set_to_exprlist(&aggregate.group_expr)?.into_iter().cloned().collect();
         let plan = LogicalPlan::Aggregate(aggregate);
         let columns = columns_of(&plan);
-        let key_column = |place: usize| Some(&columns[key_order.iter().position(|key| *key == keys[place])?]);
+        let key_column = |index: usize| Some(&columns[key_order.iter().position(|key| *key == keys[index])?]);
         let call_columns: HashMap<_, _> = calls.iter().zip(&columns[columns.len() - call_count..]).collect();
         let replace = |part: Expr| {
             let column = match &part {
                 Expr::AggregateFunction(_) => call_columns.get(&part).copied(),
                 Expr::Literal(..) if !grouping.has_sets() => None,
-                _ => grouping.place_of(&part).and_then(key_column),
+                _ => grouping.index_of(&part).and_then(key_column),
             };
             if let Some(column) = column {
                 return Ok(Transformed::new(column.clone(), true, TreeNodeRecursion::Jump));
@@ -270,8 +274,8 @@ fn checked_call(call: &Expr, grouping: &Grouping, keys: &[Expr]) -> Result<Expr>
         if !grouping.has_sets() || keys.is_empty() {
             return Err(Error::new("`grouping` and `grouping_id` need ROLLUP, CUBE or GROUPING SETS with keys"));
         }
-        let key = |argument: &Expr| match grouping.place_of(argument) {
-            Some(place) => Ok(keys[place].clone()),
+        let key = |argument: &Expr| match grouping.index_of(argument) {
+            Some(index) => Ok(keys[index].clone()),
             None => Err(Error::new("`grouping` and `grouping_id` take only keys of GROUP BY")),
         };
         function.params.args = match &function.params.args[..] {
@@ -293,8 +297,9 @@ fn is_equivalent(a: &Expr, b: &Expr) -> bool {
     }
     let mut unmatched = operands(b, &operator);
     let take_match = |operand: &Expr| {
-        let place = unmatched.iter().position(|other| is_equivalent(operand, other));
-        place.map(|place| unmatched.swap_remove(place)).is_some()
+        let Some(index) = unmatched.iter().position(|other| is_equivalent(operand, other)) else { return false };
+        unmatched.swap_remove(index);
+        true
     };
     operands(a, &operator).into_iter().all(take_match) && unmatched.is_empty()
 }

@@ -42,19 +42,19 @@ const STACK_GROWTH: usize = 16 << 20;
 struct CommonTable {
     name: String,
     rows: Rows,
-    /// How many subqueries deep it was defined.
+    /// The subquery depth at which the table was defined.
     level: usize,
 }
 
-/// What is in sight at one place in a statement.
+/// Binds queries, with the common tables and outer columns that are visible at one point in a statement.
 #[derive(Clone, Copy)]
 pub struct Binder<'a> {
     planner: &'a Planner<'a>,
-    /// Later ones hide earlier ones.
+    /// A later table hides an earlier one of the same name.
     common_tables: &'a [CommonTable],
     /// In a subquery, the rows of the query around it. As in Spark, those further out cannot be used.
     outer: Option<&'a Rows>,
-    /// How many subqueries deep this is.
+    /// The subquery depth of this point.
     level: usize,
 }
 
@@ -99,7 +99,7 @@ impl<'a> Binder<'a> {
         })
     }
 
-    /// The common tables in sight after `with`.
+    /// The common tables that are visible after `with`.
     fn with(self, with: ast::With) -> Result<Vec<CommonTable>> {
         let mut tables = self.common_tables.to_vec();
         for table in with.cte_tables {

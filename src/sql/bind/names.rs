@@ -24,13 +24,13 @@ pub enum Precedence {
     Result,
 }
 
-/// All that an expression can name.
+/// Everything that a name in an expression can refer to.
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
     pub input: &'a Rows,
     /// The input's columns, and those that generators in the select list add.
     pub schema: &'a DFSchema,
-    /// The results of the select list that are in sight.
+    /// The results of the select list that are visible.
     pub results: Option<&'a Scope>,
     pub precedence: Precedence,
     /// The keys of `GROUP BY`.
@@ -107,7 +107,7 @@ fn is_or_holds(key: &Expr, value: &Expr) -> bool {
     key.as_literal().is_none() && value.exists(|part| Ok(part == key)).unwrap_or(false)
 }
 
-/// `expr`, which is over `schema`, as a subquery writes it.
+/// Turns the columns of `expr`, which is over `schema`, into outer references for use in a subquery.
 pub fn from_outside(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let convert = |part| match part {
         Expr::Column(column) => {

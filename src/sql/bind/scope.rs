@@ -13,7 +13,7 @@ pub fn lower(name: &Ident) -> String {
     name.value.to_lowercase()
 }
 
-/// The ways in which a column can be asked for.
+/// How a query can refer to a column.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
     Always,
@@ -28,9 +28,9 @@ pub enum Reach {
 pub struct Named {
     /// The name of its table, after that of its schema if it has one. Empty if nothing qualifies it.
     pub table: Vec<String>,
-    /// In lower case.
+    /// The column's name, in lower case.
     pub name: String,
-    /// What a result calls it.
+    /// The name that a result shows.
     pub spelling: String,
     pub expr: Expr,
     pub reach: Reach,
@@ -42,7 +42,7 @@ impl Named {
         Self { table: Vec::new(), name, spelling: spelling.to_owned(), expr, reach: Reach::Always }
     }
 
-    /// Whether it is meant by a name after `qualifier`. A catalog before the schema is ignored.
+    /// Whether `qualifier.name` can refer to this column. A catalog before the schema is ignored.
     pub fn is_under(&self, qualifier: &[String]) -> bool {
         match qualifier {
             [] => self.reach != Reach::ByTable,

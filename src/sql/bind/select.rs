@@ -198,16 +198,16 @@ impl Binder<'_> {
         let names = Names { precedence: Precedence::Result, ..names };
         let results = names.results.map_or(&[][..], |results| &results.0);
         let result =
-            |place: usize, options| SortKey { result: Some(place), expr: results[place].expr.clone(), options };
+            |index: usize, options| SortKey { result: Some(index), expr: results[index].expr.clone(), options };
         if let [OrderByExpr { expr: ast::Expr::Identifier(name), options, .. }] = &order[..]
             && lower(name) == "all"
             && self.local_name(&[lower(name)], names)?.is_none()
         {
-            return Ok((0..results.len()).map(|place| result(place, *options)).collect());
+            return Ok((0..results.len()).map(|index| result(index, *options)).collect());
         }
         let key = |OrderByExpr { expr, options, .. }| {
-            if let Some(place) = position(&expr, results.len(), "ORDER BY")? {
-                return Ok(result(place, options));
+            if let Some(index) = position(&expr, results.len(), "ORDER BY")? {
+                return Ok(result(index, options));
             }
             let name = last_name(&expr).map(lower);
             let expr = self.expression(expr, names)?;
@@ -217,7 +217,7 @@ impl Binder<'_> {
         order.into_iter().map(key).collect()
     }
 
-    /// Computes the window functions `calls`, and has `exprs` read their columns.
+    /// Computes the window functions `calls`, and rewrites `exprs` to read their columns.
     fn windows(self, input: LogicalPlan, calls: &[Expr], exprs: &mut [&mut Expr]) -> Result<LogicalPlan> {
         if calls.is_empty() {
             return Ok(input);
@@ -274,7 +274,7 @@ impl Binder<'_> {
             );
         }
         let sources: Vec<_> =
-            columns.iter().take(if order.is_empty() { 0 } else { usize::MAX }).map(|it| it.expr.clone()).collect();
+            if order.is_empty() { Vec::new() } else { columns.iter().map(|it| it.expr.clone()).collect() };
         let input = self.join_subqueries_of_projection(input, columns.iter_mut().map(|it| &mut it.expr))?;
         let Rows { mut plan, mut scope } = Rows::project(input, columns)?;
         let projected = columns_of(&plan);
@@ -298,13 +298,13 @@ impl SortKey {
     /// The key over the columns `projected`, which hold the values of `sources`.
     fn over(self, sources: &[Expr], projected: &[Expr]) -> Result<SortExpr> {
         let replace = |part: Expr| match sources.iter().position(|source| *source == part) {
-            Some(place) if part.as_literal().is_none() => {
-                Ok(Transformed::new(projected[place].clone(), true, TreeNodeRecursion::Jump))
+            Some(index) if part.as_literal().is_none() => {
+                Ok(Transformed::new(projected[index].clone(), true, TreeNodeRecursion::Jump))
             }
             _ => Ok(Transformed::no(part)),
         };
         let expr = match self.result {
-            Some(place) => projected[place].clone(),
+            Some(index) => projected[index].clone(),
             None => self.expr.transform_down(replace)?.data,
         };
         let is_ascending = self.options.asc.unwrap_or(true);
@@ -345,7 +345,7 @@ fn last_name(expr: &ast::Expr) -> Option<&Ident> {
     }
 }
 
-/// The place, from 0, among `count` results that a bare integer in `clause` stands for.
+/// The index among `count` results that a bare integer in `clause` stands for.
 pub fn position(expr: &ast::Expr, count: usize, clause: &str) -> Result<Option<usize>> {
     let integer = |expr: &ast::Expr| match expr {
         ast::Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, false), .. }) => digits.parse::<i32>().ok(),

@@ -163,7 +163,7 @@ impl Binder<'_> {
             }
         }
         let plan = LogicalPlanBuilder::values(rows)?.build()?;
-        let named = |(place, column)| Named::new(&format!("col{}", place + 1), column);
+        let named = |(index, column)| Named::new(&format!("col{}", index + 1), column);
         let columns = columns_of(&plan).into_iter().enumerate().map(named).collect();
         Rows::project(plan, columns)
     }

@@ -78,12 +78,12 @@ enum Step {
 impl Binder<'_> {
     pub(super) fn filter(self, input: LogicalPlan, condition: Expr) -> Result<LogicalPlan> {
         let mut joiner = Joiner::new(self, input, Step::Filter);
-        let condition = joiner.spell_out_condition(condition, true)?;
+        let condition = joiner.expand_in_condition(condition, true)?;
         let condition = joiner.join_all(condition)?;
         Ok(LogicalPlan::Filter(Filter::try_new(condition, Arc::new(joiner.joined))?))
     }
 
-    /// Joins the subqueries of `exprs` to `input`, and has `exprs` read the columns that this adds.
+    /// Joins the subqueries of `exprs` to `input`, and rewrites `exprs` to read the joined columns.
     pub(super) fn join_subqueries<'e>(
         self,
         input: LogicalPlan,
@@ -108,11 +108,11 @@ impl Binder<'_> {
         kind: JoinType,
         on: Option<Expr>,
     ) -> Result<LogicalPlan> {
-        let mut during = Vec::new();
+        let mut conditions = Vec::new();
         let mut after = Vec::new();
         for part in on.into_iter().flat_map(split_conjunction_owned) {
             if !part.exists(|it| Ok(needs_join(it)))? {
-                during.push(part);
+                conditions.push(part);
             } else if kind == JoinType::Inner {
                 after.push(part);
             } else if kind == JoinType::Right && reads_only(&part, &left)? {
@@ -133,15 +133,16 @@ impl Binder<'_> {
                     *side = Joiner::new(self, side.clone(), Step::On).values([&mut it])?;
                     Ok(Transformed::yes(it))
                 };
-                during.push(part.transform_up(join_to_its_side)?.data);
+                conditions.push(part.transform_up(join_to_its_side)?.data);
             }
         }
-        if during.is_empty() && kind != JoinType::Inner {
-            during.push(lit(true));
+        if conditions.is_empty() && kind != JoinType::Inner {
+            conditions.push(lit(true));
         }
-        let joined = match during.is_empty() {
-            true => LogicalPlanBuilder::from(left).cross_join(right)?.build()?,
-            false => LogicalPlanBuilder::from(left).join_on(right, kind, during)?.build()?,
+        let joined = if conditions.is_empty() {
+            LogicalPlanBuilder::from(left).cross_join(right)?.build()?
+        } else {
+            LogicalPlanBuilder::from(left).join_on(right, kind, conditions)?.build()?
         };
         match conjunction(after) {
             Some(condition) => self.filter(joined, condition),
@@ -202,49 +203,55 @@ impl<'a> Joiner<'a> {
     fn values<'e>(mut self, exprs: impl IntoIterator<Item = &'e mut Expr>) -> Result<LogicalPlan> {
         for expr in exprs {
             if expr.exists(|part| Ok(is_subquery(part)))? {
-                let spelled = self.spell_out(std::mem::take(expr))?;
-                *expr = self.join_all(spelled)?;
+                let expanded = self.expand_in(std::mem::take(expr))?;
+                *expr = self.join_all(expanded)?;
             }
         }
         Ok(self.joined)
     }
 
-    /// As [`Self::spell_out`], but for where NULL and false both drop the row. `is_required` says that only `AND`
+    /// As [`Self::expand_in`], but for where NULL and false both drop the row. `is_required` says that only `AND`
     /// stands above `expr`.
-    fn spell_out_condition(&self, expr: Expr, is_required: bool) -> Result<Expr> {
+    fn expand_in_condition(&self, expr: Expr, is_required: bool) -> Result<Expr> {
         match expr {
             Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) => {
                 let is_required = is_required && op == Operator::And;
-                let left = self.spell_out_condition(*left, is_required)?;
-                let right = self.spell_out_condition(*right, is_required)?;
+                let left = self.expand_in_condition(*left, is_required)?;
+                let right = self.expand_in_condition(*right, is_required)?;
                 Ok(datafusion::logical_expr::binary_expr(left, op, right))
             }
-            Expr::InSubquery(test) if !test.expr.exists(|part| Ok(is_subquery(part)))? => match test.negated {
-                false => Ok(Expr::InSubquery(test)),
-                true if is_required => self.required_not_in(test),
-                true => self.with_unknown(test),
-            },
-            other => Ok(self.spell_out(other)?),
+            Expr::InSubquery(test) if !test.expr.exists(|part| Ok(is_subquery(part)))? => {
+                if !test.negated {
+                    Ok(Expr::InSubquery(test))
+                } else if is_required {
+                    self.required_not_in(test)
+                } else {
+                    self.three_valued_in(test)
+                }
+            }
+            other => Ok(self.expand_in(other)?),
         }
     }
 
     /// Gives each `IN (query)` in `expr` its NULL result. A join says only whether the value was found.
-    fn spell_out(&self, expr: Expr) -> datafusion::common::Result<Expr> {
+    fn expand_in(&self, expr: Expr) -> datafusion::common::Result<Expr> {
         if !expr.exists(|part| Ok(matches!(part, Expr::InSubquery(_))))? {
             return Ok(expr);
         }
         match expr {
             Expr::Case(mut case) if case.expr.is_none() => {
                 for (condition, result) in &mut case.when_then_expr {
-                    **condition = self.spell_out_condition(std::mem::take(condition.as_mut()), false)?;
-                    **result = self.spell_out(std::mem::take(result.as_mut()))?;
+                    **condition = self.expand_in_condition(std::mem::take(condition.as_mut()), false)?;
+                    **result = self.expand_in(std::mem::take(result.as_mut()))?;
                 }
-                case.else_expr = case.else_expr.map(|result| self.spell_out(*result).map(Box::new)).transpose()?;
+                case.else_expr = case.else_expr.map(|result| self.expand_in(*result).map(Box::new)).transpose()?;
                 Ok(Expr::Case(case))
             }
-            Expr::IsTrue(condition) => Ok(self.spell_out_condition(*condition, false)?.is_true()),
-            other => match other.map_children(|operand| self.spell_out(operand).map(Transformed::yes))?.data {
-                Expr::InSubquery(test) if matches!(self.step, Step::Filter | Step::On) => Ok(self.with_unknown(test)?),
+            Expr::IsTrue(condition) => Ok(self.expand_in_condition(*condition, false)?.is_true()),
+            other => match other.map_children(|operand| self.expand_in(operand).map(Transformed::yes))?.data {
+                Expr::InSubquery(test) if matches!(self.step, Step::Filter | Step::On) => {
+                    Ok(self.three_valued_in(test)?)
+                }
                 Expr::InSubquery(test) => Ok(self.as_result(test)?),
                 other => Ok(other),
             },
@@ -253,7 +260,7 @@ impl<'a> Joiner<'a> {
 
     /// `IN (query)` as a value. Where SQL says NULL, Spark gives false, so neither answer could be trusted.
     fn as_result(&self, test: InSubquery) -> Result<Expr> {
-        let value = self.with_unknown(test)?;
+        let value = self.three_valued_in(test)?;
         let cause =
             "IN (query) has met a NULL outside WHERE, where SQL gives NULL and Spark false: add IS TRUE after it";
         let refusal = self.binder.builder(self.schema()).call("raise_error", vec![lit(cause)])?;
@@ -280,16 +287,17 @@ impl<'a> Joiner<'a> {
                 value,
                 top.expr[0].clone().unalias(),
             )?;
-            let doubtful =
+            let possible_matches =
                 Filter::try_new(filter.predicate.clone().and(equality.is_not_false()), filter.input.clone())?;
-            let doubtful = project(LogicalPlan::Filter(doubtful), [lit(1).alias(self.binder.unique_name("row"))])?;
-            return Ok(Expr::Exists(Exists::new(subquery_of(doubtful)?, true)));
+            let possible_matches =
+                project(LogicalPlan::Filter(possible_matches), [lit(1).alias(self.binder.unique_name("row"))])?;
+            return Ok(Expr::Exists(Exists::new(subquery_of(possible_matches)?, true)));
         }
-        self.with_unknown(test)
+        self.three_valued_in(test)
     }
 
     /// `IN` is NULL where the value is not found, and either the rows have a NULL, or it is NULL and there are rows.
-    fn with_unknown(&self, test: InSubquery) -> Result<Expr> {
+    fn three_valued_in(&self, test: InSubquery) -> Result<Expr> {
         let (rows, item) = match test.subquery.subquery.as_ref() {
             LogicalPlan::Projection(top) if !top.expr[0].exists(|part| Ok(is_subquery(part)))? => {
                 (top.input.clone(), top.expr[0].clone().unalias())
@@ -353,7 +361,7 @@ impl<'a> Joiner<'a> {
         })
     }
 
-    /// Has an uncorrelated subquery end in a select list, with a name that DataFusion cannot take for the input's.
+    /// Ends an uncorrelated subquery in a projection, under a name that DataFusion cannot confuse with the input's.
     fn with_plain_item(&self, mut expr: Expr) -> Result<Expr> {
         if let Expr::ScalarSubquery(subquery) | Expr::InSubquery(InSubquery { subquery, .. }) = &mut expr
             && subquery.outer_ref_columns.is_empty()

@@ -11,7 +11,7 @@ use crate::types::sql_name;
 use crate::{Error, Result};
 
 impl Builder<'_> {
-    /// A cast that the query spells out. Its result is no literal, whose digits would count beside a decimal.
+    /// A cast that the query spells out. Its result is never a literal, whose own digits set a decimal's precision.
     pub fn written_cast(&self, value: Expr, to: &DataType) -> Result<Expr> {
         Ok(as_computed(self.cast(value, to)?))
     }

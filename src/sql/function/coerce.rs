@@ -1,4 +1,4 @@
-//! The type in which values of different types meet, by Spark's ANSI rules.
+//! Type coercion: the common type of values of different types, by Spark's ANSI rules.
 
 use std::sync::Arc;
 

@@ -79,7 +79,8 @@ impl Builder<'_> {
         };
         let mut operands =
             if is_span(&left) && is_span(&right) { vec![left, right] } else { self.unify(vec![left, right])? };
-        let (right, left) = (operands.remove(1), operands.remove(0));
+        let right = operands.remove(1);
+        let left = operands.remove(0);
         Ok(binary_expr(self.comparable(left)?, operator, self.comparable(right)?))
     }
 
@@ -187,7 +188,8 @@ impl Builder<'_> {
             ) => Ok((constant.to_string().trim_start_matches('-').len() as i32, 0)),
             _ => Ok::<_, Error>(digits(&self.type_of(value)?).unwrap_or((1, 0))),
         };
-        let ((p1, s1), (p2, s2)) = (operand(&left)?, operand(&right)?);
+        let (p1, s1) = operand(&left)?;
+        let (p2, s2) = operand(&right)?;
         let (precision, scale) = match op {
             Operator::Plus | Operator::Minus => ((p1 - s1).max(p2 - s2) + s1.max(s2) + 1, s1.max(s2)),
             Operator::Multiply => (p1 + p2 + 1, s1 + s2),
@@ -199,9 +201,12 @@ impl Builder<'_> {
         // Arrow cuts a quotient off four digits past its dividend's scale; one more than the result's is enough.
         let s1 = if op == Operator::Divide { s1.max(result_scale - 3) } else { s1 };
         let fits = precision <= MAX_DIGITS && matches!(op, Operator::Plus | Operator::Minus | Operator::Multiply);
-        let exact = |value, precision: i32, scale: i32| match fits {
-            true => cast(value, DataType::Decimal128(precision as u8, scale as i8)),
-            false => cast(value, DataType::Decimal256(76, scale as i8)),
+        let exact = |value, precision: i32, scale: i32| {
+            if fits {
+                cast(value, DataType::Decimal128(precision as u8, scale as i8))
+            } else {
+                cast(value, DataType::Decimal256(76, scale as i8))
+            }
         };
         Ok(self.checked(op, returns, exact(left, p1, s1), exact(right, p2, s2)))
     }

@@ -32,7 +32,10 @@ pub struct Clauses {
 
 impl Clauses {
     pub fn and_filter(&mut self, condition: Expr) {
-        self.filter = Some(self.filter.take().into_iter().fold(condition, |condition, filter| filter.and(condition)));
+        self.filter = Some(match self.filter.take() {
+            Some(filter) => filter.and(condition),
+            None => condition,
+        });
     }
 }
 
@@ -44,7 +47,7 @@ impl Builder<'_> {
             // DataFusion evaluates arguments on the rows that FILTER leaves out, too.
             args = args.into_iter().map(|argument| filtered(argument, filter)).collect();
         }
-        let window = WINDOWS.iter().find(|it| it.name() == name).filter(|_| clauses.over.is_some());
+        let window = if clauses.over.is_some() { WINDOWS.iter().find(|it| it.name() == name) } else { None };
         if prefix == "present" || prefix == "distinct" {
             clauses.distinct |= prefix == "distinct";
             match name {
@@ -52,7 +55,7 @@ impl Builder<'_> {
                 _ => clauses.null_treatment = Some(NullTreatment::IgnoreNulls),
             }
         }
-        let aggregate = AGGREGATES.iter().find(|it| it.name() == name).filter(|_| prefix != "window");
+        let aggregate = if prefix == "window" { None } else { AGGREGATES.iter().find(|it| it.name() == name) };
         let Clauses { distinct, filter, order_by, null_treatment, over } = clauses;
         let filter = filter.map(Box::new);
         let Some((partition_by, order_by, mut window_frame)) = over else {

@@ -1,4 +1,4 @@
-//! Functions as another process of the same weir finds them again.
+//! Serialises functions, so that a cluster's executors can look them up again.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::template::{DATAFUSION, SPARK, faulty};
 use crate::Result;
 use crate::sql::WindowFunction;
 
-/// What, beside its name, tells a function from all others.
+/// What identifies a function, together with its name.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Portable {
     DataFusion,
@@ -27,22 +27,27 @@ pub enum Portable {
 
 impl Portable {
     pub fn of_scalar(function: &ScalarUDF) -> Result<Self> {
-        let (name, inner) = (function.name(), function.inner());
-        Ok(match () {
-            () if let Some(kernel) = inner.downcast_ref::<Kernel>() => Self::Kernel(kernel.parts()?),
-            () if let Some(window) = inner.downcast_ref::<WindowFunction>() => Self::Window(window.clone()),
-            () if let Some(safeguard) = inner.downcast_ref::<Safeguard>() => Self::Safeguard(*safeguard),
-            () if let Some(checked) = inner.downcast_ref::<SizeChecked>() => {
-                Self::SizeChecked(Self::of_scalar(&checked.0)?.into())
-            }
-            () if SPARK.get(name).is_some_and(|it| **it == *function) => Self::Spark,
-            () if DATAFUSION.get(name).is_some_and(|it| **it == *function) => Self::DataFusion,
-            () => return Err(faulty(name)),
-        })
+        let name = function.name();
+        let inner = function.inner();
+        if let Some(kernel) = inner.downcast_ref::<Kernel>() {
+            Ok(Self::Kernel(kernel.parts()?))
+        } else if let Some(window) = inner.downcast_ref::<WindowFunction>() {
+            Ok(Self::Window(window.clone()))
+        } else if let Some(safeguard) = inner.downcast_ref::<Safeguard>() {
+            Ok(Self::Safeguard(*safeguard))
+        } else if let Some(checked) = inner.downcast_ref::<SizeChecked>() {
+            Ok(Self::SizeChecked(Self::of_scalar(&checked.0)?.into()))
+        } else if SPARK.get(name).is_some_and(|it| **it == *function) {
+            Ok(Self::Spark)
+        } else if DATAFUSION.get(name).is_some_and(|it| **it == *function) {
+            Ok(Self::DataFusion)
+        } else {
+            Err(faulty(name))
+        }
     }
 
     pub fn of_aggregate(function: &AggregateUDF) -> Self {
-        // The limit on a frame's size is one of this process.
+        // The limit on a frame's size applies only in this process.
         let function = function.inner().downcast_ref::<Limited>().map_or(function, |limited| &limited.function);
         if function.inner().is::<Afresh>() { Self::Afresh } else { Self::DataFusion }
     }

@@ -249,15 +249,16 @@ impl Builder<'_> {
 
     /// Java prints with `%s` as a cast does, and rounds `%f` half up. The library does neither.
     fn format_string(&self, format: &Expr, values: &[Expr]) -> Result<Expr> {
-        let (text, mut values) = (text_constant(format)?, values.to_vec());
+        let text = text_constant(format)?;
+        let mut values = values.to_vec();
         let specifier = regex::Regex::new(r"%(?:(\d+)\$)?[-#+ 0,(]*\d*(?:\.(\d+))?([a-zA-Z%])").map_err(faulty)?;
-        let mut places = 0..;
+        let mut indices = 0..;
         for found in specifier.captures_iter(&text).filter(|found| !matches!(&found[3], "%" | "n")) {
             let number = |group| found.get(group).and_then(|digits| digits.as_str().parse::<i32>().ok());
             let Some(value) = number(1)
-                .map(|place| place - 1)
-                .or_else(|| places.next())
-                .and_then(|place| values.get_mut(place as usize))
+                .map(|index| index - 1)
+                .or_else(|| indices.next())
+                .and_then(|index| values.get_mut(index as usize))
             else {
                 continue;
             };

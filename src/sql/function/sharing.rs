@@ -21,7 +21,7 @@ const MAX_REPEATED_SIZE: usize = 500;
 
 /// An operand that may become a parameter.
 struct Candidate {
-    place: usize,
+    index: usize,
     name: String,
     /// An array of only the operand.
     array: Expr,
@@ -35,7 +35,7 @@ impl Builder<'_> {
         let build_with_parameters = |candidates: &[Candidate]| {
             let mut operands = operands.to_vec();
             for candidate in candidates {
-                operands[candidate.place] = candidate.parameter.clone();
+                operands[candidate.index] = candidate.parameter.clone();
             }
             build(&operands)
         };
@@ -59,15 +59,15 @@ impl Builder<'_> {
         if self.clauses.is_some() {
             return Ok(Vec::new());
         }
-        let mut places = Vec::new();
-        for (place, operand) in operands.iter().enumerate() {
+        let mut indices = Vec::new();
+        for (index, operand) in operands.iter().enumerate() {
             let is_wanted = is_random(operand)? || written_size(operand)? > MAX_REPEATED_SIZE;
             // A later operand may stand in a branch that keeps it from failing.
-            if is_wanted && (place == 0 || !may_fail(operand)) {
-                places.push(place);
+            if is_wanted && (index == 0 || !may_fail(operand)) {
+                indices.push(index);
             }
         }
-        if places.is_empty() {
+        if indices.is_empty() {
             return Ok(Vec::new());
         }
         let mut taken = HashSet::new();
@@ -86,11 +86,11 @@ impl Builder<'_> {
         }
         let names = (1..).map(|number| format!("operand #{number}")).filter(|name| !taken.contains(name));
         let mut candidates = Vec::new();
-        for (place, name) in places.into_iter().zip(names) {
-            let array = make_array(vec![operands[place].clone()]);
+        for (index, name) in indices.into_iter().zip(names) {
+            let array = make_array(vec![operands[index].clone()]);
             if let DataType::List(item) = self.type_of(&array)? {
                 let parameter = Expr::LambdaVariable(LambdaVariable::new(name.clone(), Some(item)));
-                candidates.push(Candidate { place, name, array, parameter });
+                candidates.push(Candidate { index, name, array, parameter });
             }
         }
         Ok(candidates)

@@ -59,7 +59,8 @@ static FUNCTIONS: LazyLock<BTreeMap<&str, (Family, Vec<Signature>)>> = LazyLock:
         let Some((head, template)) = line.split_once(") = ") else { continue };
         let (names, parameters) = head.split_once('(').unwrap_or_default();
         for name in names.split(", ") {
-            let (variadic, listed) = (parameters.ends_with("..."), parameters.trim_end_matches("..."));
+            let variadic = parameters.ends_with("...");
+            let listed = parameters.trim_end_matches("...");
             let parameters = listed.split(", ").filter(|parameter| !parameter.is_empty()).collect();
             functions.entry(name).or_insert((family, Vec::new())).1.push(Signature { parameters, variadic, template });
         }

@@ -1,4 +1,4 @@
-//! The right-hand sides of the function list, to expressions.
+//! Expands the SQL templates of the function list into expressions.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -80,7 +80,8 @@ impl Builder<'_> {
                 self.case(conditions.iter().map(branch).collect::<Result<_>>()?, build(otherwise)?)?
             }
             ast::Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. }) => {
-                let (name, nodes) = (name.to_string(), window::arguments(&list.args));
+                let name = name.to_string();
+                let nodes = window::arguments(&list.args);
                 if name == "try" {
                     return self.lenient().build(nodes[0], named, rest);
                 }

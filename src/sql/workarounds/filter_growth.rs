@@ -72,8 +72,8 @@ impl OptimizerRule for BoundedPushDown {
 /// `definitions` compute the first columns of `schema`.
 fn would_outgrow(condition: &Expr, schema: &DFSchema, definitions: &[Expr]) -> bool {
     let definition_size = |column: &Expr| {
-        let place = column.try_as_col().and_then(|column| schema.maybe_index_of_column(column));
-        place.and_then(|place| definitions.get(place)).map_or(1, |definition| size(definition, &|_| 1))
+        let index = column.try_as_col().and_then(|column| schema.maybe_index_of_column(column));
+        index.and_then(|index| definitions.get(index)).map_or(1, |definition| size(definition, &|_| 1))
     };
     size(condition, &definition_size) > size(condition, &|_| 1).max(MAX_GROWN_SIZE)
 }

@@ -55,11 +55,11 @@ pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     for rule in rules.iter_mut().filter(|rule| rule.name() == "propagate_empty_relation") {
         *rule = Arc::new(barrier::PropagateEmpty(rule.clone()));
     }
-    for place in (0..rules.len()).rev() {
-        if uniqueness::RELYING_RULES.contains(&rules[place].name()) {
-            rules.insert(place, Arc::new(uniqueness::ForgetUniqueness));
-        } else if rules[place].name() == "common_sub_expression_eliminate" {
-            rules.insert(place, Arc::new(chains::BalanceConditions));
+    for index in (0..rules.len()).rev() {
+        if uniqueness::RELYING_RULES.contains(&rules[index].name()) {
+            rules.insert(index, Arc::new(uniqueness::ForgetUniqueness));
+        } else if rules[index].name() == "common_sub_expression_eliminate" {
+            rules.insert(index, Arc::new(chains::BalanceConditions));
         }
     }
     rules.into_iter().flat_map(null_safe_keys::around).collect()
@@ -75,8 +75,8 @@ pub fn optimize_moving_fields(
 ) -> Result<LogicalPlan> {
     let mut all = rules.clone();
     // The last two rules drop the columns that are no longer needed.
-    let place = all.len().saturating_sub(2);
-    all.splice(place..place, Optimizer::new().rules.into_iter().filter(|rule| FIELD_RULES.contains(&rule.name())));
+    let index = all.len().saturating_sub(2);
+    all.splice(index..index, Optimizer::new().rules.into_iter().filter(|rule| FIELD_RULES.contains(&rule.name())));
     let optimize = |rules| Optimizer::with_rules(rules).optimize(plan.clone(), config, |_, _| {});
     optimize(all).or_else(|_| optimize(rules))
 }

@@ -22,7 +22,7 @@ use crate::Error;
 const MAX_LEVELS: usize = 10_000;
 const MAX_ROWS: usize = 10_000_000;
 
-/// Has both parts of each recursive query counted.
+/// Wraps both parts of each recursive query in a step that counts levels and rows.
 #[derive(Debug)]
 pub struct LimitRecursion;
 

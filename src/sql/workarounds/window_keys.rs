@@ -28,7 +28,7 @@ pub fn compute_partition_keys(plan: LogicalPlan) -> Result<LogicalPlan> {
         if keys.is_empty() {
             return Ok(Transformed::no(node));
         }
-        let computed = keys.into_iter().enumerate().map(|(place, key)| key.unalias().alias(key_name(place)));
+        let computed = keys.into_iter().enumerate().map(|(index, key)| key.unalias().alias(key_name(index)));
         let inputs = window.input.schema().columns().into_iter().map(Expr::Column).chain(computed).collect();
         let input = LogicalPlan::Projection(Projection::try_new(inputs, window.input.clone())?);
         let computed = LogicalPlan::Window(Window::try_new(calls, Arc::new(input))?);
@@ -40,13 +40,13 @@ pub fn compute_partition_keys(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// The column that will hold `key`, which is added to `keys` if it is new.
 fn column_for(key: Expr, keys: &mut Vec<Expr>) -> Expr {
-    let place = keys.iter().position(|known| *known == key).unwrap_or(keys.len());
-    if place == keys.len() {
+    let index = keys.iter().position(|known| *known == key).unwrap_or(keys.len());
+    if index == keys.len() {
         keys.push(key);
     }
-    Expr::Column(Column::from_name(key_name(place)))
+    Expr::Column(Column::from_name(key_name(index)))
 }
 
-fn key_name(place: usize) -> String {
-    format!("partition key #{place}")
+fn key_name(index: usize) -> String {
+    format!("partition key #{index}")
 }

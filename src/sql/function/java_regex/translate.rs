@@ -234,11 +234,13 @@ impl<'a> Translation<'a> {
 /// The other case of the ASCII letters from `first` to `last`, as ranges of a class.
 fn other_case(first: char, last: char) -> String {
     let mut ranges = String::new();
-    let (low, high) = (first.max('a'), last.min('z'));
+    let low = first.max('a');
+    let high = last.min('z');
     if low <= high {
         ranges += &format!("{}-{}", low.to_ascii_uppercase(), high.to_ascii_uppercase());
     }
-    let (low, high) = (first.max('A'), last.min('Z'));
+    let low = first.max('A');
+    let high = last.min('Z');
     if low <= high {
         ranges += &format!("{}-{}", low.to_ascii_lowercase(), high.to_ascii_lowercase());
     }

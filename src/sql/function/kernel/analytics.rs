@@ -15,9 +15,9 @@ use super::Args;
 use crate::analytics;
 use crate::{Error, Result};
 
-/// The type of an array of rows with these columns, which are named by their places.
+/// The type of an array of rows with these columns, which are named by their indices.
 pub fn rows_of(columns: impl IntoIterator<Item = DataType>) -> DataType {
-    let fields = columns.into_iter().enumerate().map(|(place, column)| Field::new(place.to_string(), column, true));
+    let fields = columns.into_iter().enumerate().map(|(index, column)| Field::new(index.to_string(), column, true));
     DataType::new_list(DataType::Struct(fields.collect()), true)
 }
 
@@ -72,7 +72,8 @@ pub fn pagerank(args: &Args) -> Result<ArrayRef> {
             vertices.intern(std::slice::from_ref(ends), &mut numbers)?;
             Ok::<Vec<u32>, Error>(numbers.into_iter().map(|number| number as u32).collect())
         };
-        let (sources, targets) = (number(&ends[0])?, number(&ends[1])?);
+        let sources = number(&ends[0])?;
+        let targets = number(&ends[1])?;
         let ranks = analytics::pagerank(vertices.len(), &sources, &targets);
         Ok(vec![vertices.emit(EmitTo::All)?.remove(0), Arc::new(Float64Array::from(ranks))])
     })

@@ -20,7 +20,7 @@ pub struct Args<'a> {
     pub zone: Tz,
     pub lenient: bool,
     pub now: i64,
-    /// For a result that can be far larger than the arguments.
+    /// The memory budget, for a result that can be far larger than the arguments.
     pub allowance: Allowance,
 }
 
@@ -70,41 +70,46 @@ impl<'a> Args<'a> {
     }
 
     pub fn text<'s>(&'s self, at: usize) -> impl Fn(usize) -> &'s str {
-        let (array, mask) = (self.values[at].0.as_string_view(), self.values[at].1);
+        let array = self.values[at].0.as_string_view();
+        let mask = self.values[at].1;
         move |row| array.value(row & mask)
     }
 
     pub fn bytes<'s>(&'s self, at: usize) -> impl Fn(usize) -> &'s [u8] {
-        let (array, mask) = (self.values[at].0.as_binary::<i32>(), self.values[at].1);
+        let array = self.values[at].0.as_binary::<i32>();
+        let mask = self.values[at].1;
         move |row| array.value(row & mask)
     }
 
     pub fn list(&self, at: usize) -> impl Fn(usize) -> ArrayRef {
-        let (array, mask) = (self.values[at].0.as_list::<i32>(), self.values[at].1);
+        let array = self.values[at].0.as_list::<i32>();
+        let mask = self.values[at].1;
         move |row| array.value(row & mask)
     }
 
     /// A number, date or time, as the native type that holds it.
     pub fn native<T: ArrowNativeType>(&self, at: usize) -> impl Fn(usize) -> T + use<T> {
-        let (data, mask) = (self.values[at].0.to_data(), self.values[at].1);
+        let data = self.values[at].0.to_data();
+        let mask = self.values[at].1;
         let values = ScalarBuffer::<T>::new(data.buffers()[0].clone(), data.offset(), data.len());
         move |row| values[row & mask]
     }
 
-    /// A text argument, made into something costly only when it differs from the row before.
+    /// A text argument that is costly to parse, such as a zone. It is parsed again only when it changes.
     pub fn prepared<T>(
         &self,
         at: usize,
         prepare: impl Fn(&str) -> Result<T>,
     ) -> impl FnMut(usize) -> Result<std::rc::Rc<T>> {
-        let (text, mut last) = (self.text(at), None::<(&str, std::rc::Rc<T>)>);
+        let text = self.text(at);
+        let mut last = None::<(&str, std::rc::Rc<T>)>;
         move |row| match &last {
             Some((known, prepared)) if *known == text(row) => Ok(prepared.clone()),
             _ => Ok(last.insert((text(row), prepare(text(row))?.into())).1.clone()),
         }
     }
 
-    /// The result of `each` row. A row with a NULL argument gives NULL.
+    /// Builds the result by calling `each` for every row. A row with a NULL argument gives NULL.
     pub fn map<T: Output>(&self, mut each: impl FnMut(usize) -> Result<Option<T>>) -> Result<ArrayRef> {
         let mut nulls = None;
         for (array, mask) in &self.values {
@@ -114,12 +119,15 @@ impl<'a> Args<'a> {
             }
         }
         let mut failure = None;
-        let value = |row| match nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) || failure.is_some() {
-            true => None,
-            false => each(row).unwrap_or_else(|error| {
-                failure = (!self.lenient).then_some(error);
+        let value = |row| {
+            if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) || failure.is_some() {
                 None
-            }),
+            } else {
+                each(row).unwrap_or_else(|error| {
+                    failure = (!self.lenient).then_some(error);
+                    None
+                })
+            }
         };
         let array = T::collect((0..self.rows).map(value));
         failure.map_or_else(|| relabel(&array, self.returns), Err)

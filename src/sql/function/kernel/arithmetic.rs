@@ -23,7 +23,7 @@ pub const KERNELS: &[Entry] = &[
     ("canonical", Returns::Double, |args| {
         Ok(Arc::new(args.array(0).0.as_primitive::<Float64Type>().unary::<_, Float64Type>(canonical)))
     }),
-    // DataFusion's makes an array of each row.
+    // DataFusion's `array_length` allocates an array for each row.
     ("array_length", Returns::Unsigned, |args| {
         let (lists, is_constant) = args.array(0);
         let length = |row| Some(i64::from(lists.as_list_opt::<i32>()?.value_length(if is_constant { 0 } else { row })));
@@ -31,7 +31,8 @@ pub const KERNELS: &[Entry] = &[
     }),
     ("conv", Returns::Text, conv),
     ("element_index", Returns::BigInt, |args| {
-        let (index, size) = (args.native::<i32>(0), args.native::<i32>(1));
+        let index = args.native::<i32>(0);
+        let size = args.native::<i32>(1);
         args.map(|row| match index(row) {
             0 => Err(Error::new("element_at counts from 1")),
             index if index.unsigned_abs() <= size(row).unsigned_abs() => Ok(Some(i64::from(index))),
@@ -71,7 +72,8 @@ pub const KERNELS: &[Entry] = &[
         Ok(Arc::new(args.array(0).0.as_primitive::<Float64Type>().unary::<_, Int64Type>(bits)))
     }),
     ("pow", Returns::Double, |args| {
-        let (base, power) = (args.native::<f64>(0), args.native::<f64>(1));
+        let base = args.native::<f64>(0);
+        let power = args.native::<f64>(1);
         args.map(|row| {
             // C takes these powers of 1 and -1 for 1, and Java does not.
             let is_undefined = base(row).abs() == 1.0 && !power(row).is_finite();
@@ -105,17 +107,19 @@ pub const KERNELS: &[Entry] = &[
         Ok(Arc::new(wide.with_data_type(args.returns.clone())))
     }),
     ("width_bucket", Returns::BigInt, |args| {
-        let ([value, first, last], count) = ([0, 1, 2].map(|at| args.native::<f64>(at)), args.native::<i64>(3));
+        let [value, first, last] = [0, 1, 2].map(|at| args.native::<f64>(at));
+        let count = args.native::<i64>(3);
         args.map(|row| {
-            let (span, count) = (last(row) - first(row), count(row));
-            let place = count as f64 * (value(row) - first(row)) / span;
-            let valid = (1..i64::MAX).contains(&count) && span != 0.0 && span.is_finite() && !place.is_nan();
-            Ok(valid.then(|| (place.floor() as i64).clamp(-1, count) + 1))
+            let span = last(row) - first(row);
+            let count = count(row);
+            let position = count as f64 * (value(row) - first(row)) / span;
+            let valid = (1..i64::MAX).contains(&count) && span != 0.0 && span.is_finite() && !position.is_nan();
+            Ok(valid.then(|| (position.floor() as i64).clamp(-1, count) + 1))
         })
     }),
 ];
 
-/// One NaN, and one zero.
+/// Maps every NaN to one NaN, and `-0.0` to `0.0`.
 fn canonical(value: f64) -> f64 {
     if value.is_nan() { f64::NAN } else { value + 0.0 }
 }
@@ -191,7 +195,8 @@ pub fn remainder(args: &Args) -> Result<ArrayRef> {
 }
 
 fn by_nonzero(args: &Args, each: impl Fn(f64, f64) -> f64) -> Result<ArrayRef> {
-    let (dividend, divisor) = (args.native::<f64>(0), args.native::<f64>(1));
+    let dividend = args.native::<f64>(0);
+    let divisor = args.native::<f64>(1);
     args.map(|row| if divisor(row) == 0.0 { Err(by_zero()) } else { Ok(Some(each(dividend(row), divisor(row)))) })
 }
 
@@ -199,7 +204,7 @@ pub fn negate(args: &Args) -> Result<ArrayRef> {
     numeric::neg(args.array(0).0).map_err(|_| overflow(args))
 }
 
-/// Of signed integers.
+/// The absolute value of a signed integer.
 pub fn absolute(args: &Args) -> Result<ArrayRef> {
     fn each<T: ArrowNativeTypeOp + Output>(args: &Args) -> Result<ArrayRef> {
         let value = args.native::<T>(0);
@@ -220,7 +225,8 @@ fn within_range(interval: IntervalMonthDayNano) -> Option<IntervalMonthDayNano> 
 }
 
 pub fn scale_interval(args: &Args) -> Result<ArrayRef> {
-    let (interval, count) = (args.native::<IntervalMonthDayNano>(0), args.native::<i32>(1));
+    let interval = args.native::<IntervalMonthDayNano>(0);
+    let count = args.native::<i32>(1);
     let times = |count: i32| IntervalMonthDayNano::new(count, count, count.into());
     args.map(|row| {
         interval(row).checked_mul(times(count(row))).and_then(within_range).map(Some).ok_or_else(|| overflow(args))
@@ -229,7 +235,8 @@ pub fn scale_interval(args: &Args) -> Result<ArrayRef> {
 
 /// Rounds the decimal digits that a number prints with, as Java's `BigDecimal` does.
 pub fn round(args: &Args) -> Result<ArrayRef> {
-    let (values, scale) = (args.array(0).0, args.native::<i32>(1)(0));
+    let values = args.array(0).0;
+    let scale = args.native::<i32>(1)(0);
     if values.data_type().is_integer() && scale >= 0 {
         return Ok(values.clone());
     }
@@ -260,9 +267,13 @@ pub fn round(args: &Args) -> Result<ArrayRef> {
 }
 
 fn conv(args: &Args) -> Result<ArrayRef> {
-    let (text, from, to) = (args.text(0), args.native::<i32>(1), args.native::<i32>(2));
+    let text = args.text(0);
+    let from = args.native::<i32>(1);
+    let to = args.native::<i32>(2);
     args.map(|row| {
-        let (text, from, base) = (text(row).trim(), from(row), to(row).unsigned_abs());
+        let text = text(row).trim();
+        let from = from(row);
+        let base = to(row).unsigned_abs();
         if !(2..=36).contains(&from) || !(2..=36).contains(&base) || text.is_empty() {
             return Ok(None);
         }
@@ -272,8 +283,8 @@ fn conv(args: &Args) -> Result<ArrayRef> {
         let value = if text.starts_with('-') { size.wrapping_neg() } else { size };
         let is_negative = to(row) < 0 && (value as i64) < 0;
         let size = if is_negative { value.wrapping_neg() } else { value };
-        let places = std::iter::successors(Some(size), |rest| Some(rest / u64::from(base)).filter(|&rest| rest > 0));
-        let digits = places
+        let quotients = std::iter::successors(Some(size), |rest| Some(rest / u64::from(base)).filter(|&rest| rest > 0));
+        let digits = quotients
             .filter_map(|rest| char::from_digit((rest % u64::from(base)) as u32, base))
             .chain(is_negative.then_some('-'));
         Ok(Some(digits.collect::<String>().to_uppercase().chars().rev().collect::<String>()))

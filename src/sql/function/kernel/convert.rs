@@ -21,7 +21,7 @@ pub fn relabel(args: &Args) -> Result<ArrayRef> {
     super::args::relabel(args.array(0).0, args.returns)
 }
 
-/// An array of structs to the array of one of their fields.
+/// Extracts one field from each struct in an array.
 pub fn field_of_each(args: &Args) -> Result<ArrayRef> {
     let (_, offsets, rows, nulls) = args.array(0).0.as_list::<i32>().clone().into_parts();
     let (fields, columns) = rows.as_struct().flatten();
@@ -81,10 +81,13 @@ pub fn cast(args: &Args) -> Result<ArrayRef> {
                 values.as_struct().columns().iter().zip(fields).map(|(values, field)| inner(values, field.data_type()));
             Arc::new(StructArray::try_new(fields.clone(), columns.collect::<Result<_>>()?, values.nulls().cloned())?)
         }
-        (_, to) => arrow(to).map_err(|error| match to.is_numeric() {
-            true => Error::new(format!("overflow in a cast to {}: {}", sql_name(to), Error::from(error).message()))
-                .with_help(TRY_CAST_HELP),
-            false => error.into(),
+        (_, to) => arrow(to).map_err(|error| {
+            if to.is_numeric() {
+                Error::new(format!("overflow in a cast to {}: {}", sql_name(to), Error::from(error).message()))
+                    .with_help(TRY_CAST_HELP)
+            } else {
+                error.into()
+            }
         })?,
     })
 }
@@ -96,7 +99,7 @@ fn local_dates(args: &Args, zone: &Tz) -> Result<ArrayRef> {
     args.map(|row| Ok(Some(local(micros(row), zone)?.date().to_epoch_days())))
 }
 
-/// When the clocks of `zone` show some dates or times. Arrow fails on those that they skip or repeat.
+/// Converts local dates or times in `zone` to instants. Arrow's cast fails on times that are skipped or repeated.
 fn instants(args: &Args, zone: &Tz) -> Result<ArrayRef> {
     let instant = |wall_clock: Option<_>| Ok(Some(local_to_utc(wall_clock.ok_or_else(out_of_range)?, zone)));
     if *args.array(0).0.data_type() == DataType::Date32 {

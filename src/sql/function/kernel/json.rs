@@ -9,7 +9,8 @@ use super::{Entry, Returns};
 
 pub const KERNELS: &[Entry] = &[
     ("get_json_object", Returns::Text, |args| {
-        let (text, mut path) = (args.text(0), args.prepared(1, |path| Ok(parse_path(path))));
+        let text = args.text(0);
+        let mut path = args.prepared(1, |path| Ok(parse_path(path)));
         args.map(|row| {
             let path = path(row)?;
             let Some((path, document)) = path.as_deref().zip(Json::parse(text(row))) else { return Ok(None) };

@@ -196,7 +196,7 @@ impl<'a> Parser<'a> {
                     self.rest = rest;
                     units.push(self.code_unit()?);
                 }
-                // Java prints half of a surrogate pair so.
+                // This is how Java prints a lone surrogate.
                 char::decode_utf16(units).next()?.unwrap_or('?')
             }
             _ => return None,

@@ -38,7 +38,7 @@ use super::template::faulty;
 use crate::Result;
 use crate::types::{sql_name, timestamp};
 
-/// Ends the name of a cast to UTC as a stand-in for no zone, which must differ from that of a cast to the session's.
+/// The suffix in the name of a cast to UTC where UTC stands for no zone. It keeps that cast apart from a plain one.
 const ZONELESS: &str = "_zoneless";
 
 pub type Body = fn(&Args) -> Result<ArrayRef>;
@@ -62,7 +62,7 @@ pub enum Returns {
     WallClock,
     Duration,
     Nothing,
-    /// That of the items of its first argument.
+    /// The type of the first argument's items.
     Item,
 }
 
@@ -84,7 +84,7 @@ fn listed(name: &str) -> Option<&'static Entry> {
 
 #[derive(Clone, Debug)]
 pub struct Kernel {
-    /// With the type and the leniency where those vary, since DataFusion tells calls apart by name.
+    /// Includes the return type and the leniency where those vary, since DataFusion tells calls apart by name.
     name: String,
     returns: DataType,
     zone: Arc<str>,
@@ -117,7 +117,7 @@ impl Kernel {
         call.func.inner().downcast_ref()
     }
 
-    /// For a zoneless cast, the same under the name of a plain one.
+    /// If this is a zoneless cast, the same kernel under the name of a plain cast.
     pub fn under_plain_name(&self) -> Option<Self> {
         Some(Self { name: self.name.strip_suffix(ZONELESS)?.to_owned(), ..self.clone() })
     }
@@ -132,7 +132,8 @@ impl Kernel {
 
     /// The start of a bounded query, or the present in a streaming one.
     pub fn now(zone: &Arc<str>) -> Expr {
-        let (name, signature) = ("now".to_owned(), Signature::nullary(Volatility::Volatile));
+        let name = "now".to_owned();
+        let signature = Signature::nullary(Volatility::Volatile);
         let body: Body = |args| args.map(|_| Ok(Some(args.now)));
         ScalarUDF::from(Self { name, returns: timestamp(zone), zone: zone.clone(), lenient: true, body, signature })
             .call(vec![])
@@ -213,12 +214,12 @@ impl ScalarUDFImpl for Kernel {
     }
 
     fn simplify(&self, args: Vec<Expr>, context: &SimplifyContext) -> datafusion::common::Result<ExprSimplifyResult> {
-        Ok(match context.query_execution_start_time().filter(|_| self.name == "now") {
-            Some(start) => {
+        Ok(match context.query_execution_start_time() {
+            Some(start) if self.name == "now" => {
                 let start = ScalarValue::TimestampMicrosecond(Some(start.timestamp_micros()), Some(self.zone.clone()));
                 ExprSimplifyResult::Simplified(lit(start))
             }
-            None => ExprSimplifyResult::Original(args),
+            _ => ExprSimplifyResult::Original(args),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! A kernel taken apart, to be sent to an executor.
+//! The serialisable form of a kernel, which is sent to executors.
 
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ pub struct Parts {
     returns: String,
     zone: String,
     lenient: bool,
-    /// Its place among the unlisted bodies, if the function list does not name it.
+    /// The index of the kernel's body in `UNLISTED`, if the function list does not name it.
     body: Option<usize>,
 }
 
@@ -49,15 +49,16 @@ impl Kernel {
         let body = UNLISTED.iter().position(|&body| std::ptr::fn_addr_eq(body, self.body));
         let returns = self.returns.to_string();
         let is_known = body.is_some() || listed_body(&self.name, self.lenient).is_some();
-        match is_known && returns.parse().is_ok_and(|it: super::DataType| it == self.returns) {
-            true => Ok(Parts { returns, zone: self.zone.to_string(), lenient: self.lenient, body }),
-            false => Err(faulty(&self.name)),
+        if is_known && returns.parse().is_ok_and(|it: super::DataType| it == self.returns) {
+            Ok(Parts { returns, zone: self.zone.to_string(), lenient: self.lenient, body })
+        } else {
+            Err(faulty(&self.name))
         }
     }
 
     pub fn of_parts(name: &str, Parts { returns, zone, lenient, body }: Parts) -> Result<Self> {
         let body = body
-            .map_or_else(|| listed_body(name, lenient), |place| UNLISTED.get(place).copied())
+            .map_or_else(|| listed_body(name, lenient), |index| UNLISTED.get(index).copied())
             .ok_or_else(|| faulty(name))?;
         let signature = Signature::variadic_any(Volatility::Immutable);
         Ok(Self { name: name.to_owned(), returns: returns.parse()?, zone: Arc::from(zone), lenient, body, signature })

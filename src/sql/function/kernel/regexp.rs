@@ -18,7 +18,9 @@ const ITEM_BYTES: usize = 32;
 pub const KERNELS: &[Entry] = &[
     ("entry_part", Returns::Texts, entry_part),
     ("regexp_extract", Returns::Text, |args| {
-        let (text, mut regex, index) = (args.text(0), args.prepared(1, cached), args.native::<i32>(2));
+        let text = args.text(0);
+        let mut regex = args.prepared(1, cached);
+        let index = args.native::<i32>(2);
         args.map(|row| {
             let regex = regex(row)?;
             let Some(found) = regex.matches(text(row))?.next() else { return Ok(Some("")) };
@@ -26,7 +28,9 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("regexp_extract_all", Returns::Texts, |args| {
-        let (text, mut regex, index) = (args.text(0), args.prepared(1, cached), args.native::<i32>(2));
+        let text = args.text(0);
+        let mut regex = args.prepared(1, cached);
+        let index = args.native::<i32>(2);
         args.map(|row| {
             let regex = regex(row)?;
             let mut groups = Vec::new();
@@ -38,14 +42,16 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("regexp_instr", Returns::Int, |args| {
-        let (text, mut regex) = (args.text(0), args.prepared(1, cached));
+        let text = args.text(0);
+        let mut regex = args.prepared(1, cached);
         args.map(|row| {
             let found = regex(row)?.ranges(text(row))?.next();
             Ok(Some(found.map_or(0, |found| text(row)[..found.start].chars().count() as i32 + 1)))
         })
     }),
     ("regexp_like", Returns::Boolean, |args| {
-        let (text, mut regex) = (args.text(0), args.prepared(1, cached));
+        let text = args.text(0);
+        let mut regex = args.prepared(1, cached);
         args.map(|row| regex(row)?.is_match(text(row)).map(Some))
     }),
     ("regexp_replace", Returns::Text, regexp_replace),
@@ -68,7 +74,9 @@ fn cached(pattern: &str) -> Result<Rc<JavaRegex>> {
 
 /// What comes before the first match in each text of an array, or what comes after it.
 fn entry_part(args: &Args) -> Result<ArrayRef> {
-    let (entries, mut regex, part) = (args.list(0), args.prepared(1, cached), args.native::<i32>(2));
+    let entries = args.list(0);
+    let mut regex = args.prepared(1, cached);
+    let part = args.native::<i32>(2);
     args.map(|row| {
         let regex = regex(row)?;
         let entries = entries(row);
@@ -86,8 +94,10 @@ fn entry_part(args: &Args) -> Result<ArrayRef> {
 }
 
 fn regexp_replace(args: &Args) -> Result<ArrayRef> {
-    let (text, mut regex) = (args.text(0), args.prepared(1, cached));
-    let (pattern, replacement) = (args.text(1), args.text(2));
+    let text = args.text(0);
+    let mut regex = args.prepared(1, cached);
+    let pattern = args.text(1);
+    let replacement = args.text(2);
     // The pattern and the replacement of the last match, and the parts of that replacement.
     let mut last: Option<([&str; 2], Vec<Replacement>)> = None;
     args.map(|row| {
@@ -117,7 +127,9 @@ fn regexp_replace(args: &Args) -> Result<ArrayRef> {
 }
 
 fn split(args: &Args) -> Result<ArrayRef> {
-    let (text, mut regex, limit) = (args.text(0), args.prepared(1, cached), args.native::<i32>(2));
+    let text = args.text(0);
+    let mut regex = args.prepared(1, cached);
+    let limit = args.native::<i32>(2);
     args.map(|row| {
         let text = text(row);
         let regex = regex(row)?;

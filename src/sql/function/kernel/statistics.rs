@@ -44,7 +44,8 @@ fn each_sorted(args: &Args, count: usize, pick: impl Fn(usize, &ArrayRef) -> Res
         DataType::List(item) if args.len() > 1 => item.data_type(),
         other => other,
     };
-    let (mut picked, mut present) = (vec![new_null_array(item, 0)], Vec::new());
+    let mut picked = vec![new_null_array(item, 0)];
+    let mut present = Vec::new();
     for (row, list) in lists.iter().enumerate() {
         let list = list.filter(|list| !list.is_empty());
         present.push(list.is_some());
@@ -90,9 +91,10 @@ pub fn percentiles(args: &Args) -> Result<ArrayRef> {
     each_sorted(args, shares.len(), |_, sorted| {
         let values = sorted.as_primitive::<Float64Type>().values();
         let between = |share: &f64| {
-            let place = (values.len() - 1) as f64 * share;
-            let (low, high) = (values[place.floor() as usize], values[place.ceil() as usize]);
-            if low == high { low } else { (place.ceil() - place) * low + (place - place.floor()) * high }
+            let position = (values.len() - 1) as f64 * share;
+            let low = values[position.floor() as usize];
+            let high = values[position.ceil() as usize];
+            if low == high { low } else { (position.ceil() - position) * low + (position - position.floor()) * high }
         };
         Ok(Arc::new(Float64Array::from_iter_values(shares.iter().map(between))))
     })
@@ -101,7 +103,7 @@ pub fn percentiles(args: &Args) -> Result<ArrayRef> {
 pub fn discrete_percentiles(args: &Args) -> Result<ArrayRef> {
     let shares = shares(args)?;
     each_sorted(args, shares.len(), |_, sorted| {
-        let place = |share: &f64| ((sorted.len() as f64 * share).ceil() as u32).max(1) - 1;
-        Ok(take(sorted, &UInt32Array::from_iter_values(shares.iter().map(place)), None)?)
+        let position = |share: &f64| ((sorted.len() as f64 * share).ceil() as u32).max(1) - 1;
+        Ok(take(sorted, &UInt32Array::from_iter_values(shares.iter().map(position)), None)?)
     })
 }

@@ -8,9 +8,12 @@ use crate::{Error, Result};
 
 pub const KERNELS: &[Entry] = &[
     ("array_join", Returns::Text, |args| {
-        let (list, separator, for_null) = (args.list(0), args.text(1), (args.len() > 2).then(|| args.text(2)));
+        let list = args.list(0);
+        let separator = args.text(1);
+        let for_null = (args.len() > 2).then(|| args.text(2));
         args.map(|row| {
-            let (list, for_null) = (list(row), for_null.as_ref().map(|text| text(row)));
+            let list = list(row);
+            let for_null = for_null.as_ref().map(|text| text(row));
             let items: Vec<_> = list.as_string_view().iter().filter_map(|item| item.or(for_null)).collect();
             let bytes = items.iter().map(|item| item.len() + separator(row).len()).sum();
             args.allowance.spend(bytes, "joining texts")?;
@@ -52,11 +55,15 @@ pub const KERNELS: &[Entry] = &[
         _ => Ok(new_null_array(args.returns, 0)),
     }),
     ("substr", Returns::Text, |args| {
-        let (text, position, length) = (args.text(0), args.native::<i32>(1), args.native::<i32>(2));
+        let text = args.text(0);
+        let position = args.native::<i32>(1);
+        let length = args.native::<i32>(2);
         args.map(|row| Ok(Some(substring(text(row), position(row).into(), length(row).into()))))
     }),
     ("substr_index", Returns::Text, |args| {
-        let (text, delimiter, count) = (args.text(0), args.text(1), args.native::<i32>(2));
+        let text = args.text(0);
+        let delimiter = args.text(1);
+        let count = args.native::<i32>(2);
         args.map(|row| Ok(Some(substring_index(text(row), delimiter(row), count(row)))))
     }),
     ("within_length", Returns::Text, within_length),
@@ -73,16 +80,21 @@ fn substring(text: &str, position: i64, length: i64) -> &str {
     let is_ascii = text.is_ascii();
     let count = || if is_ascii { text.len() } else { text.chars().count() } as i64;
     let start = if position < 0 { count() + position } else { (position - 1).max(0) };
-    let offset = |at: i64| match is_ascii {
-        true => text.len().min(at.max(0) as usize),
-        false => text.char_indices().nth(at.max(0) as usize).map_or(text.len(), |(offset, _)| offset),
+    let offset = |at: i64| {
+        if is_ascii {
+            text.len().min(at.max(0) as usize)
+        } else {
+            text.char_indices().nth(at.max(0) as usize).map_or(text.len(), |(offset, _)| offset)
+        }
     };
     &text[offset(start)..offset(start + length.max(0))]
 }
 
 /// A text for a column of limited length. As in Spark, spaces past the limit are dropped.
 fn within_length(args: &Args) -> Result<ArrayRef> {
-    let (text, limit, column) = (args.text(0), args.native::<i64>(1), args.text(2));
+    let text = args.text(0);
+    let limit = args.native::<i64>(1);
+    let column = args.text(2);
     args.map(|row| {
         let kept = substring(text(row), 1, limit(row));
         if text(row)[kept.len()..].bytes().all(|byte| byte == b' ') {
@@ -108,15 +120,16 @@ fn substring_index<'a>(text: &'a str, delimiter: &str, count: i32) -> &'a str {
 }
 
 fn format_number(args: &Args) -> Result<ArrayRef> {
-    let (is_double, places) = (args.array(0).0.data_type().is_floating(), args.native::<i32>(1));
+    let is_double = args.array(0).0.data_type().is_floating();
+    let decimals = args.native::<i32>(1);
     args.map(|row| {
         let value =
             if is_double { BigDecimal::try_from(args.native::<f64>(0)(row)) } else { args.text(0)(row).parse() };
         let Ok(value) = value else { return Ok(Some(args.native::<f64>(0)(row).to_string().replace("inf", "∞"))) };
-        if !(0..=340).contains(&places(row)) {
+        if !(0..=340).contains(&decimals(row)) {
             return Ok(None);
         }
-        let mut text = value.abs().with_scale_round(places(row).into(), RoundingMode::HalfEven).to_plain_string();
+        let mut text = value.abs().with_scale_round(decimals(row).into(), RoundingMode::HalfEven).to_plain_string();
         let whole = text.find('.').unwrap_or(text.len());
         (1..whole).rev().filter(|at| (whole - at) % 3 == 0).for_each(|at| text.insert(at, ','));
         Ok(Some(if value.is_negative() { format!("-{text}") } else { text }))

@@ -14,18 +14,23 @@ use crate::{Error, Result};
 
 pub const KERNELS: &[Entry] = &[
     ("add_months", Returns::Date, |args| {
-        let (days, count) = (args.native::<i32>(0), args.native::<i32>(1));
+        let days = args.native::<i32>(0);
+        let count = args.native::<i32>(1);
         args.map(|row| Ok(Some(add_months(date(days(row))?.into(), count(row).into())?.date().to_epoch_days())))
     }),
     ("date_add", Returns::Date, |args| {
-        let (days, count) = (args.native::<i32>(0), args.native::<i32>(1));
+        let days = args.native::<i32>(0);
+        let count = args.native::<i32>(1);
         args.map(|row| days(row).checked_add(count(row)).map(Some).ok_or_else(out_of_range))
     }),
     ("date_format", Returns::Text, date_format),
     ("date_sequence", Returns::Dates, |args| {
-        let ([first, last], step) = ([0, 1].map(|at| args.native::<i32>(at)), args.native::<IntervalMonthDayNano>(2));
+        let [first, last] = [0, 1].map(|at| args.native::<i32>(at));
+        let step = args.native::<IntervalMonthDayNano>(2);
         args.map(|row| {
-            let (first, last, step) = (first(row), last(row), step(row));
+            let first = first(row);
+            let last = last(row);
+            let step = step(row);
             let way = (i64::from(step.months) * 28 + i64::from(step.days)).signum();
             if step.nanoseconds != 0 || way == 0 || way * (i64::from(last) - i64::from(first)) < 0 {
                 return Err(Error::new(
@@ -49,7 +54,8 @@ pub const KERNELS: &[Entry] = &[
         args.map(|row| Some(micros(row)).filter(|it| INSTANTS.contains(it)).map(Some).ok_or_else(out_of_range))
     }),
     ("from_utc_timestamp", Returns::Timestamp, |args| {
-        let (micros, mut zone) = (args.native::<i64>(0), args.prepared(1, zone));
+        let micros = args.native::<i64>(0);
+        let mut zone = args.prepared(1, zone);
         args.map(|row| Ok(Some(local(micros(row), &*zone(row)?)?.and_utc().timestamp_micros())))
     }),
     ("make_date", Returns::Date, |args| {
@@ -60,12 +66,12 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("make_timestamp", Returns::Timestamp, |args| {
-        let ([days, hour, minute], second) = ([0, 1, 2].map(|at| args.native::<i32>(at)), args.native::<f64>(3));
+        let [days, hour, minute] = [0, 1, 2].map(|at| args.native::<i32>(at));
+        let second = args.native::<f64>(3);
         let mut zone = args.prepared(4, zone);
         args.map(|row| {
-            let start = date(days(row))?
-                .and_hms_opt(hour(row) as u32, minute(row) as u32, 0)
-                .filter(|_| (0.0..=60.0).contains(&second(row)));
+            let start = date(days(row))?.and_hms_opt(hour(row) as u32, minute(row) as u32, 0);
+            let start = if (0.0..=60.0).contains(&second(row)) { start } else { None };
             let start = start.ok_or_else(|| {
                 Error::new(format!("{}:{}:{} is no time of day", hour(row), minute(row), second(row)))
             })?;
@@ -90,7 +96,8 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("next_day", Returns::Date, |args| {
-        let (days, name) = (args.native::<i32>(0), args.text(1));
+        let days = args.native::<i32>(0);
+        let name = args.text(1);
         args.map(|row| {
             let by_two_letters = |day: &Weekday| day.to_string()[..2].eq_ignore_ascii_case(name(row));
             let wanted = name(row)
@@ -102,7 +109,8 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("parse_timestamp", Returns::Timestamp, |args| {
-        let (text, mut pattern) = (args.text(0), args.prepared(1, DatePattern::for_parsing));
+        let text = args.text(0);
+        let mut pattern = args.prepared(1, DatePattern::for_parsing);
         // A pattern that cannot be used is an error even for the `try_` functions.
         if args.rows > 0 && args.array(1).0.is_valid(0) {
             pattern(0)?;
@@ -121,9 +129,12 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("timestampadd", Returns::Timestamp, |args| {
-        let (mut unit, count, micros) = (args.prepared(0, Unit::named), args.native::<i64>(1), args.native::<i64>(2));
+        let mut unit = args.prepared(0, Unit::named);
+        let count = args.native::<i64>(1);
+        let micros = args.native::<i64>(2);
         args.map(|row| {
-            let (count, start) = (count(row), micros(row));
+            let count = count(row);
+            let start = micros(row);
             let end = match *unit(row)? {
                 Unit::Months(months) => Some(move_on_calendar(start, count.saturating_mul(months), 0, &args.zone)?),
                 Unit::Micros(size) if size >= DAY => {
@@ -136,7 +147,8 @@ pub const KERNELS: &[Entry] = &[
     }),
     ("timestampdiff", Returns::BigInt, timestampdiff),
     ("truncate", Returns::Timestamp, |args| {
-        let (unit, micros) = (Unit::named(args.text(0)(0))?, args.native::<i64>(1));
+        let unit = Unit::named(args.text(0)(0))?;
+        let micros = args.native::<i64>(1);
         args.map(|row| {
             let time = local(micros(row), &args.zone)?;
             let start = match unit {
@@ -153,7 +165,8 @@ pub const KERNELS: &[Entry] = &[
         })
     }),
     ("to_utc_timestamp", Returns::Timestamp, |args| {
-        let (micros, mut zone) = (args.native::<i64>(0), args.prepared(1, zone));
+        let micros = args.native::<i64>(0);
+        let mut zone = args.prepared(1, zone);
         let wall = |row| DateTime::from_timestamp_micros(micros(row)).ok_or_else(out_of_range);
         args.map(|row| Ok(Some(local_to_utc(wall(row)?.naive_utc(), &*zone(row)?))))
     }),
@@ -195,9 +208,11 @@ impl Unit {
 }
 
 fn timestampdiff(args: &Args) -> Result<ArrayRef> {
-    let (mut unit, [start, end]) = (args.prepared(0, Unit::named), [1, 2].map(|at| args.native::<i64>(at)));
+    let mut unit = args.prepared(0, Unit::named);
+    let [start, end] = [1, 2].map(|at| args.native::<i64>(at));
     args.map(|row| {
-        let (start, end) = (local(start(row), &args.zone)?, local(end(row), &args.zone)?);
+        let start = local(start(row), &args.zone)?;
+        let end = local(end(row), &args.zone)?;
         Ok(Some(match *unit(row)? {
             Unit::Micros(size) => (end - start).num_microseconds().ok_or_else(out_of_range)? / size,
             Unit::Months(size) => {
@@ -211,9 +226,11 @@ fn timestampdiff(args: &Args) -> Result<ArrayRef> {
 
 /// Neighbouring rows mostly print the same, so each run of them is printed once.
 fn date_format(args: &Args) -> Result<ArrayRef> {
-    let (times, (patterns, is_constant)) = (args.array(0).0, args.array(1));
+    let times = args.array(0).0;
+    let (patterns, is_constant) = args.array(1);
     let print = |times: &Args| {
-        let (micros, mut pattern) = (times.native::<i64>(0), args.prepared(1, DatePattern::for_printing));
+        let micros = times.native::<i64>(0);
+        let mut pattern = args.prepared(1, DatePattern::for_printing);
         times.map(|row| {
             let text = pattern(row)?.print(in_zone(micros(row), &args.zone)?);
             args.allowance.spend(text.len(), "`date_format`")?;
@@ -223,7 +240,9 @@ fn date_format(args: &Args) -> Result<ArrayRef> {
     if !is_constant || patterns.is_null(0) || times.null_count() > 0 || args.text(1)(0).contains('S') {
         return print(args);
     }
-    let (micros, mut firsts, mut last) = (args.native::<i64>(0), Vec::new(), None);
+    let micros = args.native::<i64>(0);
+    let mut firsts = Vec::new();
+    let mut last = None;
     let run = |row: usize| {
         let second = Some(micros(row).div_euclid(SECOND));
         firsts.extend((std::mem::replace(&mut last, second) != second).then_some(row as u32));

@@ -7,7 +7,8 @@ use crate::Error;
 
 pub const KERNELS: &[Entry] = &[
     ("parse_url", Returns::Text, |args| {
-        let (text, part) = (args.text(0), args.text(1));
+        let text = args.text(0);
+        let part = args.text(1);
         let key = (args.len() > 2).then(|| args.text(2));
         args.map(|row| {
             if key.is_some() && part(row) != "QUERY" {

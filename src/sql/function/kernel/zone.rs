@@ -52,7 +52,7 @@ const SHORT_NAMES: [(&str, &str); 27] = [
     ("Z", "UTC"),
 ];
 
-/// The zone that a function is told of.
+/// The zone that a function's argument names.
 pub fn named(name: &str) -> Result<Tz> {
     match find(name) {
         Some(zone) => Ok(zone),

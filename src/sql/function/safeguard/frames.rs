@@ -17,7 +17,7 @@ use datafusion::logical_expr::{
 
 use super::sizes::{Allowance, ResultBudget, copied_bytes};
 
-/// Has each window function of a bounded plan that collects lists check their size.
+/// Adds a size check to each window function that collects lists, in a batch plan.
 pub fn limit_frames(plan: LogicalPlan, settings: &ConfigOptions) -> crate::Result<LogicalPlan> {
     let limit_call = |mut expr: Expr| {
         if let Expr::WindowFunction(call) = &mut expr
@@ -41,7 +41,7 @@ pub fn limit_frames(plan: LogicalPlan, settings: &ConfigOptions) -> crate::Resul
 /// Which results of a partition are in memory at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum HeldResults {
-    /// Those of this many rows.
+    /// The results of this many rows.
     Batch(usize),
     All,
     /// The frame is the whole partition, so there is one result, and it is copied to each row.

@@ -48,7 +48,7 @@ impl ConfigExtension for ResultBudget {
     const PREFIX: &'static str = "result_budget";
 }
 
-/// No statement can show or change it.
+/// No statement can show or change the budget.
 impl ExtensionOptions for ResultBudget {
     fn as_any(&self) -> &dyn Any {
         self
@@ -178,7 +178,7 @@ impl Column {
         Ok(Self { values: cast(&self.values, to)?, is_constant: self.is_constant })
     }
 
-    /// Of a column of text.
+    /// The text of `row`, in a column of text.
     fn at(&self, row: usize) -> &str {
         self.values.as_string_view().value(self.index(row))
     }
@@ -294,7 +294,7 @@ impl ScalarUDFImpl for SizeChecked {
     }
 }
 
-/// Has a call of a library function check the size of its result, if that can be large.
+/// Wraps a call of a library function in a size check, if its result can be large.
 pub fn check_call(expr: Expr) -> Transformed<Expr> {
     match expr {
         Expr::ScalarFunction(call) if estimate_for(call.name()).is_some() && !call.func.inner().is::<SizeChecked>() => {
@@ -304,7 +304,7 @@ pub fn check_call(expr: Expr) -> Transformed<Expr> {
     }
 }
 
-/// Has a large constant check that there is room for a copy in each row.
+/// Wraps a large constant in a check that there is room for a copy in each row.
 pub fn check_constant(expr: Expr) -> Transformed<Expr> {
     let is_large = |value: &datafusion::common::ScalarValue| {
         value.size() > ORDINARY_ROW_BYTES
