@@ -24,7 +24,7 @@ impl Connector for Numbers {
     }
 
     fn options(&self) -> &[&str] {
-        &["numbers.pin"]
+        &["numbers."]
     }
 
     fn secret_options(&self) -> &[&str] {
@@ -182,10 +182,12 @@ async fn schemes_and_options_are_those_of_the_registered_connectors() {
     assert_eq!(unknown.message(), "weir cannot reach `mqtt://` locations");
     assert!(unknown.help().unwrap().ends_with("postgres:// or numbers://"), "{unknown}");
 
-    let of_another = "CREATE TABLE t (n INT) WITH (location = 'a.csv', 'numbers.pin' = '8264')";
+    let of_another = "CREATE TABLE t (n INT) WITH (location = 'a.csv', 'numbers.pin' = '8264', 'numbers.jwt' = '5173')";
     let misplaced = session.execute(of_another).await.unwrap_err();
     assert_eq!(misplaced.message(), "`numbers.pin` is no option of a.csv");
-    assert!(!misplaced.to_string().contains("8264"), "{misplaced}");
+    for text in [misplaced.to_string(), weir::hide_secrets(of_another).into_owned()] {
+        assert!(!text.contains("8264") && !text.contains("5173"), "{text}");
+    }
 
     let mut connectors = Connectors::default();
     connectors.register(Numbers::default()).unwrap();

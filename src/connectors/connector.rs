@@ -21,7 +21,8 @@ pub trait Connector: Send + Sync + 'static {
         &[]
     }
 
-    /// Options whose values weir must never show or store, beside those with names like `password` or `token`.
+    /// Those of its options, by their whole names, whose values weir must never show or store. It knows names like
+    /// `password` or `token` by itself.
     fn secret_options(&self) -> &[&str] {
         &[]
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::connector::TABLE_OPTION;
 use super::stdin::StdinConnector;
 use super::{Connector, Location, SinkId, TableSpec, TwoPhaseSink, built_in};
-use crate::secret::{declare_secret_option, is_secret, remember};
+use crate::secret::{declare_secret_option, is_secret, remember, watch_option};
 use crate::{Error, Result};
 
 /// The scheme of a location that has none.
@@ -34,9 +34,11 @@ impl Connectors {
         if let Some(scheme) = connector.schemes().iter().find(|scheme| self.find(scheme).is_some()) {
             return Err(Error::new(format!("`{scheme}://` has a connector already")).with_help("choose another scheme"));
         }
-        let named_like_secrets = connector.options().iter().filter(|name| is_secret(name));
-        for name in connector.secret_options().iter().chain(named_like_secrets) {
+        for name in connector.secret_options() {
             declare_secret_option(name);
+        }
+        for name in connector.options() {
+            watch_option(name);
         }
         self.0.push(Arc::new(connector));
         Ok(())

@@ -66,27 +66,39 @@ static SETTINGS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
 /// The secrets that were passed to [`remember`].
 static KNOWN_SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
-/// The options that registered connectors call secret, each with the pattern that finds its value in SQL.
-static DECLARED: RwLock<Vec<(String, Regex)>> = RwLock::new(Vec::new());
+/// The options that registered connectors call secret.
+static DECLARED_SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
-/// Has the value of the option `name` hidden from now on, whatever the name looks like.
+/// For each option of a registered connector, the pattern that finds its name and its value in SQL.
+static WATCHED_OPTIONS: RwLock<Vec<Regex>> = RwLock::new(Vec::new());
+
+/// Has [`is_secret`] hold for the option `name` from now on, whatever the name looks like.
 pub fn declare_secret_option(name: &str) {
     let name = name.to_ascii_lowercase();
-    let mut declared = DECLARED.write();
-    if declared.iter().any(|(known, _)| *known == name) {
-        return;
+    let mut declared = DECLARED_SECRETS.write();
+    if !declared.contains(&name) {
+        declared.push(name);
     }
-    let value = r#"(?:'((?:[^'\\]|\\.|'')+)|"([^"]+)|([^\s'",)]+))"#;
-    let pattern = format!(r#"(?i)\b{}['"`]?\s*=\s*{value}"#, regex::escape(&name));
-    if let Ok(pattern) = Regex::new(&pattern) {
-        declared.push((name, pattern));
+}
+
+/// Has the value of the option `name` hidden in SQL if [`is_secret`] holds for it. A name that ends in `.` stands for
+/// all that start with it.
+pub fn watch_option(name: &str) {
+    let rest = if name.ends_with('.') { r"[\w.-]+" } else { "" };
+    let value = r#"(?:['"`]?\s*=\s*|['"`]\s*|\s+)(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))|['"`]?\s*=\s*([^\s'",)]+)"#;
+    let pattern = format!(r"(?i)\b({}{rest})(?:{value})", regex::escape(name));
+    let mut watched = WATCHED_OPTIONS.write();
+    if watched.iter().all(|known| known.as_str() != pattern)
+        && let Ok(pattern) = Regex::new(&pattern)
+    {
+        watched.push(pattern);
     }
 }
 
 /// Whether an option with this name holds a secret.
 pub fn is_secret(option: &str) -> bool {
     let name = option.to_ascii_lowercase();
-    if DECLARED.read().iter().any(|(declared, _)| *declared == name) {
+    if DECLARED_SECRETS.read().contains(&name) {
         return true;
     }
     let words: Vec<&str> = name.split(['.', '_', '-']).collect();
@@ -127,8 +139,10 @@ fn find_secrets(text: &str) -> Vec<std::ops::Range<usize>> {
             }
         }
     }
-    for (_, pattern) in DECLARED.read().iter() {
-        secrets.extend(pattern.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()));
+    for pattern in WATCHED_OPTIONS.read().iter() {
+        for found in pattern.captures_iter(text).filter(|found| is_secret(&found[1])) {
+            secrets.extend(found.iter().skip(2).flatten().next());
+        }
     }
     // A reference to a variable shows nothing.
     secrets.retain(|secret| !secret.as_str().starts_with("${"));

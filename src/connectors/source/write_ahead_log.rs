@@ -165,7 +165,8 @@ impl WriteAheadLog {
                 None => {
                     let Some(event) = std::future::poll_fn(|cx| source.poll_next(cx)).await else { return Ok(()) };
                     let mut event = event?;
-                    event.input_mut().0 += end.next_input;
+                    let input = event.input_mut();
+                    input.0 = input.0.saturating_add(end.next_input);
                     event
                 }
             };
