@@ -50,6 +50,7 @@ impl Brokers {
     pub fn received(&self) -> Vec<[String; 3]> {
         let mut config = ClientConfig::new();
         let config = config.set("bootstrap.servers", self.cluster.bootstrap_servers()).set("group.id", "test");
+        let config = config.set("fetch.wait.max.ms", "10");
         let consumer: BaseConsumer = config.set("enable.partition.eof", "true").create().unwrap();
         let mut start = TopicPartitionList::new();
         start.add_partition_offset("out", 0, Offset::Beginning).unwrap();

@@ -8,11 +8,11 @@ use crate::support::assert_hidden;
 fn assert_job_hides_secret(fixture: &impl HasSecret, sql: &str, object: &str) {
     let secret = fixture.secret();
     assert!(sql.contains(&secret));
-    let declaration = sql.split(';').next().unwrap();
+    let declaration = sql.split(");").next().unwrap();
     let jobs = [
         start(fixture, sql, &["--drain"]),
         fixture.folder().start(&["check", "-e", sql]),
-        fixture.folder().job(&format!("{declaration}; SHOW CREATE TABLE {object}"), &[]),
+        fixture.folder().job(&format!("{declaration}); SHOW CREATE TABLE {object}"), &[]),
     ];
     let outputs: Vec<_> = jobs.into_iter().map(|job| job.exits(0)).map(|job| job.stdout() + &job.stderr()).collect();
     assert!(fixture.folder().path("state/checkpoint").exists());
