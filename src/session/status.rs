@@ -29,7 +29,7 @@ struct ReportedQuery {
 pub struct StatusReporter {
     board: Board,
     context: Arc<RuntimeContext>,
-    /// The job's number on the board.
+    /// The job's number on the board, from when it starts. No job has the number 0.
     id: u64,
     name: String,
     /// The queries, until the job starts and they go on the board.
@@ -47,7 +47,7 @@ impl StatusReporter {
     pub fn new(board: Board, queries: Vec<ShownQuery>, context: Arc<RuntimeContext>) -> Self {
         let now = Instant::now();
         Self {
-            id: board.new_id(),
+            id: 0,
             board,
             context,
             name: queries.first().map(|query| query.title.clone()).unwrap_or_default(),
@@ -110,6 +110,7 @@ impl JobListener for StatusReporter {
             let recent = if is_updating && job.holds_result(index) { None } else { Some(Recent::default()) };
             self.queries.push(ReportedQuery { id: self.board.add_query(status), recent, is_updating });
         }
+        self.id = self.board.new_id();
         Ok(())
     }
 
