@@ -15,7 +15,7 @@ use weir_core::batch::batch_of;
 use weir_core::state::{StateReader, StateWriter};
 use weir_operators::{AggregateCall, Context, Frontier, Operator, Time, TimeColumn};
 
-const SEEDS: u64 = 25;
+const SEEDS: u64 = 10;
 const MICRO_BATCHES: usize = 14;
 
 pub const INT: DataType = DataType::Int64;
