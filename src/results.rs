@@ -11,10 +11,11 @@ use datafusion::common::ScalarValue;
 use futures::Stream;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
+use weir_core::Changes;
 pub use weir_core::ResultKind;
+use weir_core::batch::batch_of;
 
 use crate::Result;
-use crate::operators::{Changes, batch_of};
 
 /// A running script: a stream of its queries, each as it starts. Dropping it stops the script.
 ///

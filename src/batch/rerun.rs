@@ -15,9 +15,10 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use datafusion::physical_plan::{ExecutionPlan, collect};
 use parking_lot::Mutex;
+use weir_core::batch::batch_of;
 
 use super::explain_failure;
-use crate::operators::{BatchQuery, batch_of};
+use crate::operators::BatchQuery;
 use crate::planner::nullable;
 use crate::{Error, Result};
 

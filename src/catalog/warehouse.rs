@@ -17,7 +17,7 @@ use super::DEFAULT_SCHEMA;
 use super::roles::Role;
 use crate::connectors::object_store::address_of;
 use crate::connectors::remote::Store;
-use crate::disk::{lock_directory, replace_private_file, unless_absent};
+use crate::disk::{lock_directory, none_if_missing, replace_private_file};
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
@@ -95,7 +95,7 @@ impl Warehouse {
             Some(store) => {
                 store.get(FILE).map(|it| it.map(|(bytes, version)| (bytes.into(), PutMode::Update(version))))
             }
-            None => unless_absent(fs::read(&path).map(|bytes| (bytes, PutMode::Create))),
+            None => none_if_missing(fs::read(&path).map(|bytes| (bytes, PutMode::Create))),
         };
         let Some((bytes, mode)) = found.map_err(|error| Error::io(format_args!("read {}", path.display()), error))?
         else {

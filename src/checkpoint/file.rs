@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use super::START_OVER;
 use super::record::{Manifest, Record};
-use crate::disk::{append_at, replace_file, unless_absent};
+use crate::disk::{append_at, none_if_missing, replace_file};
 use crate::{Error, Result};
 
 const TITLE: &str = "weir checkpoint, format ";
@@ -42,7 +42,7 @@ impl CheckpointFile {
     /// Reads the records that are whole. Whether it is safe to do without the rest is for the sinks to say.
     pub fn open(path: PathBuf) -> Result<(Self, Vec<Record>)> {
         let name = path.display();
-        let bytes = unless_absent(fs::read(&path)).map_err(|error| Error::io(format_args!("read {name}"), error))?;
+        let bytes = none_if_missing(fs::read(&path)).map_err(|error| Error::io(format_args!("read {name}"), error))?;
         let Some(bytes) = bytes else { return Ok((Self::new(path), Vec::new())) };
         let damaged = || {
             Error::in_data(format!("the checkpoint {name} is damaged"))

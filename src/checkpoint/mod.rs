@@ -27,7 +27,7 @@ use crate::connectors::sink::{SinkWrite, unique_name};
 use crate::connectors::source::commit::CommitListener;
 use crate::connectors::source::{Backlog, WriteAheadLog};
 use crate::context::RuntimeContext;
-use crate::disk::{make_directory, unless_absent};
+use crate::disk::{make_directory, none_if_missing};
 use crate::{Error, Result};
 
 const FILE: &str = "checkpoint";
@@ -86,9 +86,9 @@ fn lock(directory: &Path) -> Result<File> {
 
 /// Removes what a job has stored in `directory`. The checkpoint file goes last, so that this can be repeated.
 fn clear(directory: &Path) -> io::Result<()> {
-    unless_absent(fs::remove_dir_all(directory.join(LOGS)))?;
-    unless_absent(fs::remove_file(directory.join(REJECTS)))?;
-    unless_absent(fs::remove_file(directory.join(FILE)))?;
+    none_if_missing(fs::remove_dir_all(directory.join(LOGS)))?;
+    none_if_missing(fs::remove_file(directory.join(REJECTS)))?;
+    none_if_missing(fs::remove_file(directory.join(FILE)))?;
     Ok(())
 }
 

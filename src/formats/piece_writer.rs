@@ -8,7 +8,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
-use weir_core::batch::{own_bytes, without_slack};
+use weir_core::batch::{compact_sparse_text, own_bytes};
 
 use super::FileWriter;
 
@@ -82,7 +82,7 @@ impl<E: PieceEncoder> PieceWriter<E> {
 
 impl<E: PieceEncoder> FileWriter for PieceWriter<E> {
     fn write(&mut self, batch: &RecordBatch) -> io::Result<()> {
-        let batch = without_slack(batch).map_err(io::Error::other)?;
+        let batch = compact_sparse_text(batch).map_err(io::Error::other)?;
         let row_bytes = own_bytes(&batch) / batch.num_rows().max(1);
         let mut start = 0;
         while start < batch.num_rows() {

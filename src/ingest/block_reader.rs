@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::common::ScalarValue;
+use weir_core::batch::batch_of;
 use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
 use super::table_source::TableTexts;
@@ -12,7 +13,6 @@ use crate::connectors::file::partition::partition_value;
 use crate::connectors::source::{Content, FileEntry};
 use crate::formats::{Block, Decoder, Part, from_text, is_own_part, row_text};
 use crate::observe::{Reject, RejectKind, RejectMaker};
-use crate::operators::batch_of;
 use crate::planner::ScanPlan;
 use crate::{Error, Result};
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 use weir_core::Changes;
-use weir_core::batch::without_slack;
+use weir_core::batch::compact_sparse_text;
 use weir_core::multiset::SortedMultiset;
 use weir_core::row_codec::{RowBytes, RowCodec};
 
@@ -70,7 +70,7 @@ impl Recent {
 
     fn compact(&mut self) -> Result<()> {
         let Some(schema) = self.batches.front().map(RecordBatch::schema) else { return Ok(()) };
-        self.batches = [without_slack(&concat_batches(&schema, &self.batches)?)?].into();
+        self.batches = [compact_sparse_text(&concat_batches(&schema, &self.batches)?)?].into();
         Ok(())
     }
 

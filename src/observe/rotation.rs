@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::disk::{parent, unless_absent};
+use crate::disk::{none_if_missing, parent};
 
 /// At this size the file is renamed, with the time added to its name.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -20,7 +20,7 @@ pub fn rotated_name(path: &Path) -> Option<PathBuf> {
 
 /// Renames the rejects file at `path` to `rotated`, and removes the oldest of those that were renamed before.
 pub fn rotate(path: &Path, rotated: &Path) -> io::Result<()> {
-    unless_absent(fs::rename(path, rotated))?;
+    none_if_missing(fs::rename(path, rotated))?;
     let is_rotation = |other: &PathBuf| {
         let time = other.extension().and_then(|it| it.to_str()).unwrap_or_default();
         other.file_stem() == path.file_name() && chrono::NaiveDateTime::parse_from_str(time, TIME_FORMAT).is_ok()
@@ -28,7 +28,7 @@ pub fn rotate(path: &Path, rotated: &Path) -> io::Result<()> {
     let mut rotations: Vec<_> = parent(path).read_dir()?.flatten().map(|it| it.path()).filter(is_rotation).collect();
     rotations.sort();
     for oldest in &rotations[..rotations.len().saturating_sub(MAX_ROTATED_FILES)] {
-        unless_absent(fs::remove_file(oldest))?;
+        none_if_missing(fs::remove_file(oldest))?;
         tracing::warn!("removed {}, since only {MAX_ROTATED_FILES} full files of rejects are kept", oldest.display());
     }
     Ok(())

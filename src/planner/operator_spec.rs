@@ -5,10 +5,9 @@ use std::sync::Arc;
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::LogicalPlan;
+use weir_core::window::{Edge, Window};
 
-use crate::operators::{
-    Aggregation, DistinctColumn, Edge, Frontier, HistoryLimit, JoinSpec, OverCall, TimeColumn, TopNSpec, Window,
-};
+use crate::operators::{Aggregation, DistinctColumn, Frontier, HistoryLimit, JoinSpec, OverCall, TimeColumn, TopNSpec};
 
 /// The settings of one operator. Each variant is named after the operator that it builds.
 ///

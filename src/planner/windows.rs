@@ -15,10 +15,10 @@ use datafusion::functions_window::expr_fn::lag;
 use datafusion::logical_expr::{
     self, Aggregate, Expr, ExprFunctionExt, JoinType, LogicalPlan, LogicalPlanBuilder, WindowFrame, ident, lit, when,
 };
+use weir_core::window::{Edge, Window};
 
 use super::expression::all_columns;
 use super::prepare::reads_a_stream;
-use crate::operators::{Edge, Window};
 use crate::sql::workarounds::Barrier;
 use crate::sql::{EDGE_COLUMNS, Grouped, WindowFunction, WindowKind, Windowing};
 use crate::{Error, Result};

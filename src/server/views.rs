@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 
 use crate::catalog::Catalog;
 use crate::connectors::file::partition::escape;
-use crate::disk::unless_absent;
+use crate::disk::none_if_missing;
 use crate::session::Access;
 use crate::sql::{Create, Statement, TableName, Target};
 use crate::{Error, Options, Result, Script, Session};
@@ -204,7 +204,7 @@ impl Views {
         if let Some(board) = &self.owner.options().board {
             board.forget_table(name);
         }
-        let removed = unless_absent(std::fs::remove_dir_all(self.checkpoint_directory(name)));
+        let removed = none_if_missing(std::fs::remove_dir_all(self.checkpoint_directory(name)));
         removed.map(drop).map_err(|error| Error::io("remove the view's checkpoint", error))
     }
 

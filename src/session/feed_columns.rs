@@ -19,7 +19,7 @@ use super::Access;
 use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions};
 use crate::connectors::Location;
-use crate::disk::{replace_file, unless_absent};
+use crate::disk::{none_if_missing, replace_file};
 use crate::formats::{Inference, Inferred, Remark, first_row_shape, registry};
 use crate::ingest::Sample;
 use crate::sql::parse_schema;
@@ -78,7 +78,7 @@ impl FeedColumns {
     pub fn restore(&self, directory: &Path, streams: impl Iterator<Item = String>) -> Result<()> {
         let path = directory.join(FILE);
         let read = || -> io::Result<BTreeMap<String, Columns>> {
-            let bytes = unless_absent(std::fs::read(&path))?;
+            let bytes = none_if_missing(std::fs::read(&path))?;
             Ok(bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose()?.unwrap_or_default())
         };
         let mut saved = read().map_err(|error| Error::io(format_args!("read {}", path.display()), error))?;

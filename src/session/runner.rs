@@ -7,6 +7,7 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast::Ident;
 use futures::TryStreamExt;
 use tokio::sync::mpsc;
+use weir_core::Changes;
 
 use super::resume::Resume;
 use super::show::text_table;
@@ -20,7 +21,6 @@ use crate::catalog::Relation;
 use crate::formats::html::Sheet;
 use crate::observe::Recent;
 use crate::observe::ShownQuery;
-use crate::operators::Changes;
 use crate::planner::{self, Execution, ExplainNode, lower_windows};
 use crate::results::Outlet;
 use crate::secret::hide_secrets;

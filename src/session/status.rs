@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use weir_core::Changes;
 
 use crate::context::RuntimeContext;
 use crate::observe::Recent;
 use crate::observe::{Board, JobFigures, ShownQuery};
-use crate::operators::Changes;
 use crate::stream::{JobListener, JobView};
 use crate::{Result, types};
 

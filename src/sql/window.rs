@@ -16,9 +16,9 @@ use datafusion::logical_expr::{
     Signature, UserDefinedLogicalNodeCore, Volatility,
 };
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor};
+use weir_core::window::{Edge, Window};
 
 use super::function::Builder;
-use crate::operators::{Edge, Window};
 use crate::types::{DAY, sql_name, timestamp};
 use crate::{Error, Result};
 

@@ -2,13 +2,13 @@
 
 use datafusion::arrow::array::RecordBatch;
 use tokio::time::Instant;
+use weir_core::Changes;
 
 use super::feed::Feed;
 use super::job::RunningQuery;
 use super::tree::{is_materialized, materialized_result, open_rows, sizes};
 use crate::Result;
 use crate::observe::StreamFigures;
-use crate::operators::Changes;
 use crate::planner::StepFigures;
 
 /// Hears what a job does. Queries are numbered in the order in which the job was given them.

@@ -3,11 +3,12 @@
 //! Between snapshots, a checkpoint holds a write-ahead log of what went into the operators, so it costs what changed.
 
 use datafusion::execution::SessionState;
+use weir_core::state::{StateReader, StateWriter};
 
 use super::Query;
 use super::tree::{BatchLogEntry, Node, operators, tables};
 use crate::checkpoint::{START_OVER, StatementRecord};
-use crate::operators::{Context, StateReader, StateWriter, Time};
+use crate::operators::{Context, Time};
 use crate::planner::{Change, Fingerprint, StreamingPlan, format_1};
 use crate::types::UTC;
 use crate::{Error, Result};

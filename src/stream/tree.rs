@@ -1,9 +1,10 @@
 //! The part of a pipeline that runs once a micro-batch, and the walks over it.
 
 use datafusion::arrow::array::RecordBatch;
+use weir_core::Changes;
 
 use crate::Result;
-use crate::operators::{Changes, Context, LoadedTable, Meter, Operator, Steps, Time};
+use crate::operators::{Context, LoadedTable, Meter, Operator, Steps, Time};
 
 pub enum Node {
     /// What the branch with this index gave since the last micro-batch.

@@ -83,7 +83,7 @@ fn own_bytes_of_column(column: &ArrayRef) -> usize {
 }
 
 /// [`compact`], for only the text columns that use less than a quarter of the buffers that they keep alive.
-pub fn without_slack(batch: &RecordBatch) -> Result<RecordBatch> {
+pub fn compact_sparse_text(batch: &RecordBatch) -> Result<RecordBatch> {
     copy_text_if(batch, |text| {
         let buffer_bytes: usize = text.data_buffers().iter().map(|buffer| buffer.len()).sum();
         4 * text.total_buffer_bytes_used() < buffer_bytes

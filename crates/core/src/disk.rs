@@ -68,7 +68,7 @@ pub fn make_directory(directory: &Path) -> io::Result<()> {
 }
 
 /// `result`, with `None` in place of the error that a file does not exist.
-pub fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn none_if_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
@@ -171,7 +171,7 @@ pub fn real_path(path: &Path) -> PathBuf {
 }
 
 /// Renames `staged` to `path`, with the permissions of any file that it replaces there.
-pub fn take_place(staged: &Path, path: &Path) -> io::Result<()> {
+pub fn rename_keeping_permissions(staged: &Path, path: &Path) -> io::Result<()> {
     if let Ok(old) = path.metadata() {
         std::fs::set_permissions(staged, old.permissions())?;
     }
@@ -179,7 +179,7 @@ pub fn take_place(staged: &Path, path: &Path) -> io::Result<()> {
 }
 
 /// The target of `path` if that is a symbolic link, or else `path`. To replace the target leaves the link in place.
-pub fn through_link(path: &Path) -> PathBuf {
+pub fn resolve_link(path: &Path) -> PathBuf {
     if path.is_symlink()
         && let Ok(target) = path.canonicalize()
     {

@@ -59,7 +59,3 @@ pub use recompute::{BatchQuery, Recompute};
 pub use steps::{Applied, Failure, Meter, Selection, Step, Steps};
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{InputKind, InputProgress, Lateness, Obstacle, WatermarkState, WatermarkTracker};
-pub use weir_core::Changes;
-pub use weir_core::batch::{batch_of, own_bytes, size_of_batches, take_rows, times, without_rows, without_slack};
-pub use weir_core::state::{StateReader, StateWriter};
-pub use weir_core::window::{Edge, Window};

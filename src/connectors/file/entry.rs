@@ -14,7 +14,7 @@ use crate::Error;
 use crate::connectors::object_store::source::Seen;
 use crate::connectors::remote::{Download, Object};
 use crate::connectors::source::{InputId, ReadOptions};
-use crate::disk::unless_absent;
+use crate::disk::none_if_missing;
 use crate::formats::binary::StoredFile;
 use crate::formats::{Coding, Compression, START_BYTES, is_own_part};
 
@@ -151,7 +151,7 @@ impl FileEntry {
 
     /// `None` if its name has gone, or gone to another file.
     pub fn open(&self) -> io::Result<Option<File>> {
-        let Some(file) = unless_absent(self.open_by_name())? else { return Ok(None) };
+        let Some(file) = none_if_missing(self.open_by_name())? else { return Ok(None) };
         Ok((Identity::of(&file.metadata()?) == self.identity).then_some(file))
     }
 

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use super::sink::lake;
 use super::sink::lake::{SPARK_LOG, TableFormat};
 use crate::connectors::source::FileEntry;
-use crate::disk::unless_absent;
+use crate::disk::none_if_missing;
 use crate::formats::is_own_part;
 use crate::{Error, Result};
 
@@ -56,7 +56,7 @@ pub fn list_visible(pattern: &str) -> Result<Vec<FileEntry>> {
             }
         }
     } else {
-        match unless_absent(fs::metadata(pattern)).map_err(unreadable)? {
+        match none_if_missing(fs::metadata(pattern)).map_err(unreadable)? {
             Some(metadata) if metadata.is_dir() => walk.add(pattern.into(), &metadata).map_err(unreadable)?,
             // Named by itself, a pipe or a device is read too.
             metadata => return Ok(metadata.iter().map(|it| FileEntry::new(pattern.into(), it)).collect()),
@@ -113,7 +113,7 @@ impl Walk {
         }
         match path.metadata() {
             Err(error) if error.raw_os_error() == Some(nix::libc::ELOOP) => Ok(()),
-            found => unless_absent(found)?.map_or(Ok(()), |metadata| self.add(path, &metadata)),
+            found => none_if_missing(found)?.map_or(Ok(()), |metadata| self.add(path, &metadata)),
         }
     }
 
@@ -121,7 +121,7 @@ impl Walk {
         if metadata.is_file() {
             self.files.push(FileEntry::new(path, metadata));
         } else if metadata.is_dir() && self.entered.insert((metadata.dev(), metadata.ino())) {
-            for entry in unless_absent(path.read_dir())?.into_iter().flatten() {
+            for entry in none_if_missing(path.read_dir())?.into_iter().flatten() {
                 let entry = entry?;
                 let name = entry.file_name().to_string_lossy().into_owned();
                 if !has_hidden_name(&name) || (is_partition(&name) && entry.path().is_dir()) {

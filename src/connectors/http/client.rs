@@ -127,7 +127,7 @@ impl Address {
     /// The file on a web server. If it `is_polled`, its version changes whenever its content does.
     pub fn web_file(&self, is_polled: bool) -> io::Result<Option<Object>> {
         let address = self.clone();
-        crate::disk::unless_absent(wait(async move { with_retries(|| find(&address, is_polled)).await }))
+        crate::disk::none_if_missing(wait(async move { with_retries(|| find(&address, is_polled)).await }))
     }
 }
 

@@ -19,7 +19,7 @@ use crate::connectors::sink::{
     BatchSink, CommitMarker, Prepared, RefusedRow, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
     unique_name, write_failure,
 };
-use crate::disk::{replace_file, unless_absent};
+use crate::disk::{none_if_missing, replace_file};
 use crate::formats::{FormatOptions, TextFormat, TextWriter};
 use crate::{Error, Result};
 
@@ -229,7 +229,7 @@ impl KafkaStreamSink {
     }
 
     fn last_write(&self, checkpoint: &Path) -> Result<Option<LastWrite>> {
-        let Some(json) = unless_absent(fs::read(self.marker_file(checkpoint))).map_err(self.failed())? else {
+        let Some(json) = none_if_missing(fs::read(self.marker_file(checkpoint))).map_err(self.failed())? else {
             return Ok(None);
         };
         serde_json::from_slice(&json).map_err(|error| Error::io(format_args!("read the mark of {}", self.id()), error))

@@ -15,7 +15,7 @@ use super::Cloud;
 use super::transport::PLACEHOLDER;
 use crate::Result;
 use crate::connectors::remote::{Address, Download, Object, wait, with_causes};
-use crate::disk::unless_absent;
+use crate::disk::none_if_missing;
 
 /// The metadata that marks an object as weir's. Whoever replaces the object removes it.
 pub const OWN_MARK: &str = "weir";
@@ -116,7 +116,7 @@ impl Store {
 
     /// How to write an object only if it is still as it is now.
     pub fn unless_changed(&self, key: &str) -> io::Result<PutMode> {
-        let found = unless_absent(self.run(key, |client, path| async move { client.head(&path).await }))?;
+        let found = none_if_missing(self.run(key, |client, path| async move { client.head(&path).await }))?;
         Ok(found.map_or(PutMode::Create, |it| PutMode::Update(UpdateVersion { e_tag: it.e_tag, version: it.version })))
     }
 
@@ -125,7 +125,7 @@ impl Store {
             return Ok(None);
         }
         // Some stores show a directory as an object with nothing in it.
-        let found = unless_absent(self.run(key, |client, path| async move { client.head(&path).await }))?;
+        let found = none_if_missing(self.run(key, |client, path| async move { client.head(&path).await }))?;
         let is_directory = |meta: &ObjectMeta| meta.size == 0 && self.list(key).is_ok_and(|below| !below.is_empty());
         Ok(found.filter(|meta| !is_directory(meta)).map(|meta| self.object(meta)))
     }
@@ -157,7 +157,7 @@ impl Store {
 
     /// The bytes of a small object, and its version.
     pub fn get(&self, key: &str) -> io::Result<Option<(Bytes, UpdateVersion)>> {
-        unless_absent(self.run(key, |client, path| async move {
+        none_if_missing(self.run(key, |client, path| async move {
             let found = client.get(&path).await?;
             let version = UpdateVersion { e_tag: found.meta.e_tag.clone(), version: found.meta.version.clone() };
             Ok((found.bytes().await?, version))
@@ -178,7 +178,7 @@ impl Store {
         let options = GetOptions { head: true, ..GetOptions::default() };
         let found =
             self.run(key, |client, path| async move { client.get_opts(&path, options).await.map(|it| it.attributes) });
-        Ok(unless_absent(found)?.is_none_or(|all| {
+        Ok(none_if_missing(found)?.is_none_or(|all| {
             all.iter().any(|(it, _)| matches!(it, Attribute::Metadata(name) if name.eq_ignore_ascii_case(OWN_MARK)))
         }))
     }
@@ -189,7 +189,7 @@ impl Store {
         for key in keys {
             let client = self.client.clone();
             let path = self.path(key.as_ref())?;
-            removals.push(async move { unless_absent(client.delete(&path).await.map_err(failure)).map(drop) });
+            removals.push(async move { none_if_missing(client.delete(&path).await.map_err(failure)).map(drop) });
         }
         wait(futures::stream::iter(removals).buffer_unordered(REQUESTS_AT_ONCE).try_collect())
     }

@@ -17,7 +17,7 @@ use object_store::{
 use super::store::{OWN_MARK, REQUESTS_AT_ONCE, failure};
 use super::transport::{CONDITIONAL_WRITE, COPY_STATUS, ConditionalWrite};
 use crate::connectors::remote::{Download, Store, wait};
-use crate::disk::unless_absent;
+use crate::disk::none_if_missing;
 
 /// An upload larger than this goes in parts of this size, or of what keeps them to [`MAX_PARTS`].
 const PART_BYTES: u64 = 16 << 20;
@@ -193,7 +193,7 @@ enum Copied {
 async fn copy(client: Arc<dyn ObjectStore>, from: Path, to: Path) -> io::Result<Copied> {
     if let Err(error) = client.copy(&from, &to).await.map_err(failure) {
         // Stores differ in how they refuse to copy what is not there.
-        return match unless_absent(client.head(&from).await.map_err(failure))? {
+        return match none_if_missing(client.head(&from).await.map_err(failure))? {
             None => Ok(Copied::SourceIsGone),
             Some(_) if error.kind() == io::ErrorKind::PermissionDenied => Err(error),
             Some(_) => Ok(Copied::Refused),
@@ -202,7 +202,7 @@ async fn copy(client: Arc<dyn ObjectStore>, from: Path, to: Path) -> io::Result<
     let started = Instant::now();
     loop {
         let options = GetOptions { head: true, ..GetOptions::default() };
-        let Some(found) = unless_absent(client.get_opts(&to, options).await.map_err(failure))? else {
+        let Some(found) = none_if_missing(client.get_opts(&to, options).await.map_err(failure))? else {
             return Err(io::Error::other(format!("the store accepted a copy to {to}, and has no such object")));
         };
         let status = found.attributes.get(&Attribute::Metadata(COPY_STATUS.into())).map(|it| it.as_ref().to_owned());

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 
 use super::commit::{Commit, CommitListener};
 use super::{Chunk, Ending, Event, InputId, Source, SourceOutput};
-use crate::disk::{make_directory, sync_directory, unless_absent};
+use crate::disk::{make_directory, none_if_missing, sync_directory};
 use crate::{Error, Result, types};
 
 /// The checksum of all that follows, the kind, the input, the time of arrival, and the length of the bytes.
@@ -148,7 +148,7 @@ impl WriteAheadLog {
         let unsynced = std::mem::take(&mut *self.unsynced.lock());
         for first in unsynced {
             // A segment that has been trimmed meanwhile is covered by a checkpoint.
-            if let Some(segment) = unless_absent(File::open(self.directory.join(first.to_string())))? {
+            if let Some(segment) = none_if_missing(File::open(self.directory.join(first.to_string())))? {
                 segment.sync_data()?;
             }
         }

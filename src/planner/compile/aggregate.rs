@@ -14,10 +14,11 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
+use weir_core::window::{Edge, Window};
 
 use super::time_attribute::{TimeAttribute, window_column};
 use super::{Compiler, Fragment};
-use crate::operators::{AggregateCall, Aggregation, DistinctColumn, Edge, Frontier, TimeColumn, Window};
+use crate::operators::{AggregateCall, Aggregation, DistinctColumn, Frontier, TimeColumn};
 use crate::planner::explain::{duration_text, expression_list};
 use crate::planner::expression::{all_columns, nullable, physical, schema_of};
 use crate::planner::operator_spec::{OperatorSpec, PassedColumn, WindowGrouping};

@@ -5,11 +5,12 @@
 use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
 use datafusion::common::{DFSchema, JoinType, NullEquality};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Join, LogicalPlan, LogicalPlanBuilder, Operator};
+use weir_core::window::Edge;
 
 use super::time_attribute::{Shift, TimeAttribute};
 use super::{Compiler, Fragment, loading_node, table_node};
 use crate::Result;
-use crate::operators::{Edge, Frontier, JoinSide, JoinSpec, Step, Steps, TimeColumn, UnmatchedRows};
+use crate::operators::{Frontier, JoinSide, JoinSpec, Step, Steps, TimeColumn, UnmatchedRows};
 use crate::planner::explain::expression_list;
 use crate::planner::expression::{all_columns, column_index, nullable, physical};
 use crate::planner::operator_spec::OperatorSpec;

@@ -4,8 +4,9 @@ use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
+use weir_core::window::Edge;
 
-use crate::operators::{Edge, Frontier, TimeColumn};
+use crate::operators::{Frontier, TimeColumn};
 use crate::planner::format_1::Rules;
 use crate::sql::{Grouped, WindowFunction, interval_micros, time_operands};
 use crate::types::{DAY, HOUR, UTC};

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
+use weir_core::batch::times;
 
 use self::query_input::{Behind, Chunk, ColumnSubset, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
 use crate::catalog::{OnBadRow, Table};
@@ -21,7 +22,7 @@ use crate::ingest::intake::{Intake, Work};
 use crate::ingest::output::{IntakeItem, failure};
 use crate::ingest::table_source::read_options;
 use crate::observe::{RejectKind, StreamFigures};
-use crate::operators::{InputKind, WatermarkTracker, times};
+use crate::operators::{InputKind, WatermarkTracker};
 use crate::planner::ScanPlan;
 use crate::stream::Branch;
 use crate::types;

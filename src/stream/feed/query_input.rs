@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::execution::context::ExecutionProps;
+use weir_core::batch::{take_rows, times, without_rows};
 use weir_decode::{Layout, Span};
 
 use crate::catalog::{ColumnKind, Table};
@@ -16,7 +17,7 @@ use crate::connectors::source::InputId;
 use crate::ingest::block_reader::{BlockContext, BlockReader};
 use crate::ingest::intake::Work;
 use crate::ingest::output::ChunkRows;
-use crate::operators::{Applied, WatermarkTracker, take_rows, times, without_rows};
+use crate::operators::{Applied, WatermarkTracker};
 use crate::planner::{ScanPlan, missing_time_cause};
 use crate::stream::Branch;
 use crate::types::SECOND;

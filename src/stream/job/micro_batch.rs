@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use datafusion::arrow::array::RecordBatch;
 use tokio::time::Instant;
+use weir_core::Changes;
 
 use super::{Job, RunningQuery};
 use crate::catalog::OnBadRow;
 use crate::formats::row_text;
 use crate::observe::{Reject, RejectKind, RejectMaker};
-use crate::operators::{Changes, Context, FailedRow, Time};
+use crate::operators::{Context, FailedRow, Time};
 use crate::stream::Query;
 use crate::stream::feed::GUARD_IT;
 use crate::stream::tree::{BatchLogEntry, Node, open_rows, step};

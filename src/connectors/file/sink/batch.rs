@@ -13,7 +13,7 @@ use super::journal::{Journal, Staging};
 use super::layout::FileLayout;
 use super::{changed_meanwhile, ownership};
 use crate::connectors::sink::{BatchSink, Replace, SinkTable, unique_name, write_failure};
-use crate::disk::{BackgroundSyncFile, lock_directory, parent, through_link, unless_absent};
+use crate::disk::{BackgroundSyncFile, lock_directory, none_if_missing, parent, resolve_link};
 use crate::formats::FileWriter;
 use crate::{Error, Result};
 
@@ -61,7 +61,7 @@ impl FileSink {
     pub fn open(location: &str, table: &SinkTable, replace: Replace, durability: Durability) -> Result<Self> {
         let layout = FileLayout::on_disk(location, table)?;
         let mut sink = Self {
-            path: through_link(location.as_ref()),
+            path: resolve_link(location.as_ref()),
             has_made_directory: layout.is_directory && !Path::new(location).exists(),
             layout,
             replace,
@@ -258,7 +258,7 @@ impl BatchSink for FileSink {
             return self.commit();
         }
         let failed = |error| Error::io(format_args!("replace {}", self.path.display()), error);
-        unless_absent(fs::remove_file(&self.path)).map_err(failed)?;
+        none_if_missing(fs::remove_file(&self.path)).map_err(failed)?;
         Ok(())
     }
 }

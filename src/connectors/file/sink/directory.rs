@@ -11,7 +11,7 @@ use crate::connectors::file::listing::is_left_out;
 use crate::connectors::file::listing::list_visible;
 use crate::connectors::remote::Store;
 use crate::connectors::source::FileEntry;
-use crate::disk::{sync_directory, unless_absent};
+use crate::disk::{none_if_missing, sync_directory};
 use crate::formats::is_own_part;
 
 /// The longest name of a file or a directory. Stores that keep their objects on a disk have this limit too.
@@ -110,7 +110,7 @@ impl TableDirectory<'_> {
     pub fn names_in(self, directory: &Path) -> io::Result<Vec<String>> {
         match self {
             Self::Disk(root) => {
-                let entries = unless_absent(root.join(directory).read_dir())?.into_iter().flatten();
+                let entries = none_if_missing(root.join(directory).read_dir())?.into_iter().flatten();
                 entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
             }
             Self::Store(store) => {
@@ -128,14 +128,14 @@ impl TableDirectory<'_> {
     /// The size of a file. `None` if there is no such file.
     pub fn size(self, name: &Path) -> io::Result<Option<u64>> {
         match self {
-            Self::Disk(root) => Ok(unless_absent(root.join(name).metadata())?.map(|metadata| metadata.len())),
+            Self::Disk(root) => Ok(none_if_missing(root.join(name).metadata())?.map(|metadata| metadata.len())),
             Self::Store(store) => Ok(store.find(&key(name))?.map(|object| object.size)),
         }
     }
 
     pub fn open(self, name: &Path) -> io::Result<Option<File>> {
         match self {
-            Self::Disk(root) => unless_absent(File::open(root.join(name))),
+            Self::Disk(root) => none_if_missing(File::open(root.join(name))),
             Self::Store(store) => store.download(&key(name)),
         }
     }
@@ -160,7 +160,7 @@ impl TableDirectory<'_> {
     pub fn remove(self, directory: &Path, names: impl IntoIterator<Item = String>) -> io::Result<()> {
         let mut paths = names.into_iter().map(|name| directory.join(name));
         match self {
-            Self::Disk(root) => paths.try_for_each(|path| unless_absent(fs::remove_file(root.join(path))).map(drop)),
+            Self::Disk(root) => paths.try_for_each(|path| none_if_missing(fs::remove_file(root.join(path))).map(drop)),
             Self::Store(store) => store.remove(paths.map(|path| key(&path))),
         }
     }

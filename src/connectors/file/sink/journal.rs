@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::directory::TableDirectory;
-use crate::disk::{lock_directory, parent, replace_file, sync_directory, unless_absent};
+use crate::disk::{lock_directory, none_if_missing, parent, replace_file, sync_directory};
 use crate::formats::is_own_part;
 use crate::{Error, Result};
 
@@ -83,7 +83,7 @@ impl Journal {
 
     /// Applies the journal of `root`, if it has one. The caller holds the lock.
     pub fn recover(root: &Path) -> io::Result<()> {
-        let Some(bytes) = unless_absent(fs::read(root.join(JOURNAL)))? else { return Ok(()) };
+        let Some(bytes) = none_if_missing(fs::read(root.join(JOURNAL)))? else { return Ok(()) };
         let damaged = |_| io::Error::other(format!("{JOURNAL} is damaged; remove it, and write those rows again"));
         serde_json::from_slice::<Self>(&bytes).map_err(damaged)?.apply(root)?;
         fs::remove_file(root.join(JOURNAL))
@@ -132,10 +132,10 @@ impl Journal {
     fn rename_and_remove(&self, root: &Path) -> io::Result<()> {
         for (from, to) in &self.renames {
             fs::create_dir_all(parent(&root.join(to)))?;
-            unless_absent(fs::rename(root.join(from), root.join(to)))?;
+            none_if_missing(fs::rename(root.join(from), root.join(to)))?;
         }
         for path in &self.removals {
-            unless_absent(fs::remove_file(root.join(path)))?;
+            none_if_missing(fs::remove_file(root.join(path)))?;
             for directory in path.ancestors().skip(1).filter(|directory| directory.parent().is_some()) {
                 // Only an empty directory can be removed.
                 if fs::remove_dir(root.join(directory)).is_err() {
@@ -145,7 +145,7 @@ impl Journal {
         }
         let directories: BTreeSet<_> = self.paths().flat_map(|path| path.ancestors().skip(1)).collect();
         for directory in directories {
-            unless_absent(sync_directory(&root.join(directory)))?;
+            none_if_missing(sync_directory(&root.join(directory)))?;
         }
         Ok(())
     }

@@ -30,7 +30,7 @@ use self::layout::FileLayout;
 use self::single_file::SingleFileSink;
 use self::stream::DirectorySink;
 use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink, not_writable};
-use crate::disk::through_link;
+use crate::disk::resolve_link;
 use crate::{Error, Result};
 
 pub fn batch_sink(location: &str, table: &SinkTable, replace: Replace) -> Result<Box<dyn BatchSink>> {
@@ -43,7 +43,7 @@ pub fn stream_sink(location: &str, table: &SinkTable) -> Result<Box<dyn TwoPhase
     if FileLayout::on_disk(location, table)?.is_directory {
         return Ok(Box::new(DirectorySink::new(location.as_ref())));
     }
-    Ok(Box::new(SingleFileSink::new(location, &through_link(location.as_ref()))))
+    Ok(Box::new(SingleFileSink::new(location, &resolve_link(location.as_ref()))))
 }
 
 pub fn reopen(id: &SinkId) -> Option<Box<dyn TwoPhaseSink>> {

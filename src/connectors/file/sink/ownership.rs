@@ -11,7 +11,7 @@ use std::path::Path;
 
 use super::directory::TableDirectory;
 use crate::Error;
-use crate::disk::{make_directory, parent, sync_directory, take_place, unless_absent};
+use crate::disk::{make_directory, none_if_missing, parent, rename_keeping_permissions, sync_directory};
 
 /// The directory of the notes. Each is the name of an empty file, since other readers pass over those.
 const NOTES: &str = ".weir-own";
@@ -70,7 +70,7 @@ pub fn commit_file(staged: &Path, path: &Path, is_own: bool) -> io::Result<()> {
     if is_own {
         note_as_own(staged, path)?;
     }
-    take_place(staged, path)?;
+    rename_keeping_permissions(staged, path)?;
     sync_directory(parent(path))
 }
 
@@ -82,7 +82,7 @@ fn note_as_own(staged: &Path, path: &Path) -> io::Result<()> {
     let own: Vec<_> = [staged, path].into_iter().filter_map(fingerprint).map(|it| note(name, it)).collect();
     make_directory(&directory.join(NOTES))?;
     table.create_empty(NOTES.as_ref(), &[notes_in_json(directory), own.clone()].concat())?;
-    unless_absent(fs::remove_file(directory.join(NOTES_IN_JSON)))?;
+    none_if_missing(fs::remove_file(directory.join(NOTES_IN_JSON)))?;
 
     let others = directory.read_dir()?.flatten().map(|entry| entry.file_name()).filter(|other| other != name);
     let others: HashSet<String> = others.map(|other| note_prefix(&other)).collect();

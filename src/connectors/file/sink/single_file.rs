@@ -20,7 +20,9 @@ use crate::connectors::sink::{
     CommitMarker, Prepared, RefusedRow, RowCheck, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
     write_failure,
 };
-use crate::disk::{append_at, lock_directory, make_directory, parent, sync_directory, take_place, unless_absent};
+use crate::disk::{
+    append_at, lock_directory, make_directory, none_if_missing, parent, rename_keeping_permissions, sync_directory,
+};
 use crate::{Error, Result};
 
 /// The name of the staged file.
@@ -138,18 +140,18 @@ impl SingleFileSink {
         make_directory(&self.staging())?;
         let _lock = lock_directory(self.root())?;
         let staged_path = self.staging().join(STAGED);
-        match (staged.append_at, unless_absent(File::open(&staged_path))?) {
+        match (staged.append_at, none_if_missing(File::open(&staged_path))?) {
             (Some(start), Some(mut bytes)) if self.path.metadata().is_ok_and(|metadata| metadata.len() >= start) => {
                 append_at(&self.path, start, &mut bytes)?;
             }
             (Some(_), _) => return Err(lost(self.path.display())),
             (None, _) => {
                 // It is absent if a crash came after the rename.
-                unless_absent(take_place(&staged_path, &self.path))?;
+                none_if_missing(rename_keeping_permissions(&staged_path, &self.path))?;
                 sync_directory(self.root())?;
             }
         }
-        let size = unless_absent(self.path.metadata())?.map(|metadata| metadata.len());
+        let size = none_if_missing(self.path.metadata())?.map(|metadata| metadata.len());
         if size.is_none() || staged.file_size.is_some_and(|wanted| size != Some(wanted)) {
             return Err(lost(self.path.display()));
         }
@@ -163,7 +165,7 @@ impl SingleFileSink {
         if is_as_written(&self.path) == Some(false) && !self.staging().join(APPLYING).exists() {
             return Err(io::Error::other(not_own(&self.path)));
         }
-        unless_absent(fs::remove_file(&self.path))?;
+        none_if_missing(fs::remove_file(&self.path))?;
         fs::remove_dir_all(self.staging())?;
         sync_directory(self.root())
     }
