@@ -119,14 +119,17 @@ impl Sinks {
         }
         let Some(prepared) = &write.prepared else { return Ok(()) };
         let committed = found.map_or(0, |found| found.writes);
-        let is_uncommitted = committed + 1 == write.writes;
-        let may_have_refusals = committed == write.writes && !prepared.data.is_empty();
-        if is_uncommitted || may_have_refusals {
-            let mut rows = sink.commit(prepared, &marker(&write.job, &self.directory, write.writes))?;
-            // This run writes the open rows again.
-            rows.retain(|row| !row.is_open);
-            self.unreported.extend(Refused::new(&write.id, rows, false));
-        }
+        let marker = marker(&write.job, &self.directory, write.writes);
+        let mut refused = if committed + 1 == write.writes {
+            sink.commit(prepared, &marker)?
+        } else if committed == write.writes {
+            sink.last_refused(prepared, &marker)?
+        } else {
+            Vec::new()
+        };
+        // This run writes the open rows again.
+        refused.retain(|row| !row.is_open);
+        self.unreported.extend(Refused::new(&write.id, refused, false));
         Ok(())
     }
 

@@ -192,6 +192,11 @@ impl<D: DatabaseTable> TwoPhaseSink for DatabaseSink<D> {
         rows.refused_rows(&self.database.with_connection(Task::Write, commit)?)
     }
 
+    /// A commit that finds its own marker returns just those.
+    fn last_refused(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
+        self.commit(prepared, marker)
+    }
+
     fn roll_back(&self, _job: &str, _checkpoint: &Path) -> Result<()> {
         self.database.with_connection(Task::Check, |connection| {
             connection.begin()?;

@@ -271,16 +271,16 @@ impl TwoPhaseSink for KafkaStreamSink {
 
     fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
         let rows = LoggedRows::decode(&prepared.data)?;
-        if let Some(last) = self.last_write(&marker.checkpoint)?
-            && last.marker.is_same_write(marker)
-        {
-            return rows.refused_rows(&last.refusals);
-        }
         let encoder = RecordEncoder::new(&self.table, &format!("{}/{}", marker.job, marker.writes));
         let last = LastWrite { marker: marker.clone(), refusals: produce(&self.address, &encoder, &rows)? };
         let json = serde_json::to_vec(&last).map_err(|error| Error::io("mark the table", error))?;
         replace_file(&self.marker_file(&marker.checkpoint), &json).map_err(self.failed())?;
         rows.refused_rows(&last.refusals)
+    }
+
+    fn last_refused(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
+        let refusals = self.last_write(&marker.checkpoint)?.map(|last| last.refusals).unwrap_or_default();
+        LoggedRows::decode(&prepared.data)?.refused_rows(&refusals)
     }
 
     fn roll_back(&self, _job: &str, checkpoint: &Path) -> Result<()> {

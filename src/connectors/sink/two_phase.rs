@@ -92,10 +92,15 @@ pub trait TwoPhaseSink: Send + Sync {
     }
 
     /// Phase two: makes the write visible and durable, stores `marker`, and returns the rows that were refused.
-    ///
-    /// If the write has [`data`](Prepared::data), the next run calls this again even if `marker` is stored already.
-    /// The sink then changes nothing and returns the same rows, so that a crash cannot keep them from the rejects.
     fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>>;
+
+    /// The rows that `commit` returned for the last write, which has this `marker`. It changes nothing.
+    ///
+    /// Recovery asks, so that a crash just after the commit cannot keep them from the rejects. A sink that refuses rows
+    /// therefore stores which they are with its marker.
+    fn last_refused(&self, _prepared: &Prepared, _marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
+        Ok(Vec::new())
+    }
 
     /// Deletes the rows that `job` has written, and then its marker. It must not delete the rows of anyone else.
     ///
