@@ -1,7 +1,7 @@
 //! The files that a stream has when it starts, read and pre-aggregated on the cluster.
 //!
-//! Each file is one input with a watermark of its own, and unread files hold the stream's watermark back. So an executor
-//! that has one whole file finds the same rows late as the job would have.
+//! Each file is one input with a watermark of its own, and unread files hold the stream's watermark back. So an
+//! executor that has one whole file finds the same rows late as the job would have.
 
 use std::collections::HashSet;
 use std::future::poll_fn;

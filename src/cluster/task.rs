@@ -133,7 +133,9 @@ impl Task {
 }
 
 impl ShardReader {
-    /// Sends the rows of the piece of `account`, or as many as are wanted. Earlier pieces had `reject_bytes` of rejects.
+    /// Sends the rows of the piece of `account`, or as many as are wanted.
+    ///
+    /// `reject_bytes` is the size of the rejects of earlier pieces.
     async fn send_rows(&self, scan: &Scan, rows: &RowSender, reject_bytes: usize, account: &mut Account) -> Result<()> {
         let observer = &self.context.observer;
         let entry = &self.files[account.piece.file];

@@ -5,7 +5,7 @@
 //! |---|---|---|
 //! | `TUMBLE` | A projection that computes the edges | The same |
 //! | `HOP` | The row's pane stands for the edges, and the aggregate's operator gives them | A row for each window |
-//! | `SESSION` | The row's time stands for the edges, and the operator gives them | Window functions number the sessions |
+//! | `SESSION` | The row's time stands for the edges, and the operator gives them | Window functions number them |
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, ScalarValue, UnnestOptions};

@@ -7,6 +7,7 @@ mod define;
 mod describe;
 mod discover;
 mod feed_columns;
+mod pending_query;
 mod resolve;
 mod resume;
 mod runner;
@@ -16,7 +17,6 @@ mod sink;
 mod state;
 mod status;
 mod text_ordering;
-mod waiting;
 
 mod write;
 

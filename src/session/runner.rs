@@ -9,10 +9,10 @@ use futures::TryStreamExt;
 use tokio::sync::mpsc;
 use weir_core::Changes;
 
+use super::pending_query::{PendingQuery, PreparedQuery};
 use super::resume::Resume;
 use super::show::text_table;
 use super::status::StatusReporter;
-use super::waiting::{PendingQuery, PreparedQuery};
 use super::write::Write;
 use super::{Access, Session, state};
 use crate::batch::Bounded;

@@ -133,8 +133,8 @@ impl<'a> Shift<'a> {
     }
 }
 
-/// By how much an interval of `micros` may be longer or shorter, since a day on which the clocks change is not 24 hours.
-/// `None` unless it is added to a timestamp.
+/// By how much an interval of `micros` may be longer or shorter, since a day on which the clocks change is not 24
+/// hours. `None` unless it is added to a timestamp.
 pub fn clock_change_slack(micros: i64, time: &DataType) -> Option<i64> {
     let DataType::Timestamp(_, zone) = time else { return None };
     let may_change = micros >= DAY && zone.as_deref().is_some_and(|zone| zone != UTC);

@@ -59,6 +59,9 @@ impl Compiler<'_> {
         let order = input.order_after(|column| passed.iter().find(|it| it.input == column).map(|it| it.output));
         let volatile: Vec<Expr> = plan.expressions().into_iter().filter(Expr::is_volatile).map(Expr::unalias).collect();
         let description = format!("evaluate {}", expression_list(&volatile));
-        Ok(Fragment { order, ..self.rerun(plan, vec![input], passed, description)? })
+        let mut fragment = self.rerun(plan, vec![input], passed, description)?;
+        // A placeholder has no lineage. The updating result, or the next operator, has these expressions in its own.
+        fragment.node.defined_by.clear();
+        Ok(Fragment { order, ..fragment })
     }
 }

@@ -127,6 +127,27 @@ async fn digests(session: &Session, sql: &str) -> Vec<u64> {
     Fingerprint::of(&*plan(session, sql).await).unwrap().digests()
 }
 
+/// Checkpoints hold these digests. If one changes, a job with such a query can no longer resume.
+#[tokio::test]
+async fn fingerprints_stay_as_they_are_stored() {
+    let stored: [u32; QUERIES.len()] = [
+        0x512f_9837,
+        0x213c_453f,
+        0x1414_f6c7,
+        0x5a40_aeb5,
+        0x63bd_1bc4,
+        0xbc68_bfac,
+        0x46d5_d0e4,
+        0x6e76_e608,
+        0x33d4_eb09,
+    ];
+    let session = session().await;
+    for (sql, checksum) in QUERIES.into_iter().zip(stored) {
+        let bytes: Vec<u8> = digests(&session, sql).await.into_iter().flat_map(u64::to_le_bytes).collect();
+        assert_eq!(crc32fast::hash(&bytes), checksum, "{sql}");
+    }
+}
+
 #[tokio::test]
 async fn a_fingerprint_changes_with_what_the_state_depends_on() {
     let session = session().await;
