@@ -29,8 +29,8 @@ impl InputTexts for Text {
 pub fn decode(format: &str, bytes: &[u8]) {
     let Some((&cut, bytes)) = bytes.split_first() else { return };
     let written = [("location".to_owned(), "-".to_owned()), ("format".to_owned(), format.to_owned())];
-    let (options, zone) =
-        (TableOptions::parse(&written, false, &Default::default()).expect("the options are valid"), UTC.into());
+    let options = TableOptions::parse(&written, false, &Default::default()).expect("the options are valid");
+    let zone = UTC.into();
     let mut text = Vec::new();
     let _ = options.format.coding().open(Cursor::new(bytes.to_vec()), "").and_then(|mut it| it.read_to_end(&mut text));
     text.push(b'\n');
@@ -54,7 +54,8 @@ pub fn decode(format: &str, bytes: &[u8]) {
     for (format, fields) in tables {
         let (columns, fields): (Vec<_>, Fields) = ((0..fields.len()).collect(), fields.into());
         let decoder = Decoder::new(&format, &fields, &columns, cut > 127, Some(Arc::new(Text(text.clone()))));
-        let (mut start, mut layout) = (0, None);
+        let mut start = 0;
+        let mut layout = None;
         for (end, is_last) in [(usize::from(cut).min(text.len()), false), (text.len(), true)] {
             let Ok(block) = decoder.decode(&text[start..end], layout.as_ref(), Part { is_last, ..Part::start("") })
             else {
@@ -68,7 +69,8 @@ pub fn decode(format: &str, bytes: &[u8]) {
                 assert!(bad.span.end as usize <= block.decoded.consumed, "a bad record is among those used");
                 decoder.explain(&bad.fault, &mut String::new());
             }
-            (start, layout) = (start + block.decoded.consumed, block.layout);
+            start = start + block.decoded.consumed;
+            layout = block.layout;
             assert!(!is_last || start == text.len(), "all of the input is accounted for");
         }
     }

@@ -37,7 +37,7 @@ pub struct Options {
     /// The directory of the checkpoint. By default a script that inserts from a stream has one under `.weir/`,
     /// beside its file if its name is a file's, and one that only gives rows has none.
     pub state: Option<PathBuf>,
-    /// Whether to take back what the job wrote, and start over.
+    /// Whether to delete what the job wrote, and start over.
     pub fresh: bool,
     /// The least time between checkpoints. Tables get their rows at each.
     pub checkpoint_interval: Duration,

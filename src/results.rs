@@ -67,7 +67,7 @@ impl Rows {
         &self.schema
     }
 
-    /// Whether the query is bounded, and whether it may take rows back.
+    /// Whether the query is bounded, and whether it may retract rows.
     pub fn kind(&self) -> ResultKind {
         self.kind
     }

@@ -105,9 +105,7 @@ impl Replay {
                 .open(target)
                 .and_then(|mut out| player::play(program, &mut out)),
             Some(("tcp", address)) => server::dial(address).and_then(|stream| server::serve(program, stream)),
-            Some(_) => {
-                Err(io::Error::other("the target must be tcp://host:port, kafka://host:port/topic, a file or -"))
-            }
+            Some(_) => Err(io::Error::other("the target must be tcp://host:port, a file or -")),
         };
         played.map_err(|error| context(format_args!("cannot play to {target}"), error))
     }

@@ -35,7 +35,8 @@ impl Bounded {
         let executor = state.config().get_extension::<Box<dyn RemoteExecutor>>();
         let settings = state.config_mut().options_mut();
         let pinned = keep_sorts_under_aggregates(plan)?;
-        let (is_sorted_for_aggregate, plan) = (pinned.transformed, pinned.data);
+        let is_sorted_for_aggregate = pinned.transformed;
+        let plan = pinned.data;
         let sizes = table_sizes(&plan, shared).await?;
         if let Some(executor) = &executor {
             executor.configure(settings, &plan, sizes.iter().sum());
@@ -82,7 +83,8 @@ impl Bounded {
 
 /// About how large each table of `plan` is as text, where a join or a cluster needs to know.
 async fn table_sizes(plan: &LogicalPlan, shared: &RuntimeContext) -> Result<Vec<u64>> {
-    let (relations, mut sizes) = (relations(plan)?, Vec::new());
+    let relations = relations(plan)?;
+    let mut sizes = Vec::new();
     for Relation { table, .. } in
         if relations.len() > 1 || shared.options.cluster.is_some() { &relations[..] } else { &[] }
     {

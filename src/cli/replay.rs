@@ -1,6 +1,6 @@
 //! `weir replay`.
 
-use weir::Result;
+use weir::{Error, Result};
 use weir_replay::Replay;
 
 use super::io_error;
@@ -21,6 +21,10 @@ pub fn command(Arguments { mut replay, listen, to }: Arguments) -> Result<()> {
     replay.open = Some(weir::open_for_replay);
     match to {
         Some(topic) if topic.starts_with("kafka://") => send_to_kafka(&replay, &topic),
+        Some(target) if target.contains("://") && !target.starts_with("tcp://") => {
+            let choices = "tcp://host:port, kafka://host:port/topic, a file or -";
+            Err(Error::new(format!("cannot play to {target}: the target must be {choices}")))
+        }
         Some(target) => replay.send_to(&target).map_err(io_error),
         None => {
             let server = replay.listen(&listen).map_err(io_error)?;
