@@ -99,13 +99,13 @@ impl Stream for Rows {
 
 /// The sending half of [`Rows`].
 #[derive(Debug)]
-pub(crate) struct Outlet {
+pub(crate) struct ResultSender {
     schema: SchemaRef,
     kind: ResultKind,
     updates: mpsc::Sender<Result<Update>>,
 }
 
-impl Outlet {
+impl ResultSender {
     /// A result with the columns of `schema` under these `names`.
     pub fn new(schema: &Schema, names: &[String], kind: ResultKind) -> (Self, Rows) {
         let operation = (kind == ResultKind::Changing).then(|| Field::new("_op", DataType::Utf8View, false));

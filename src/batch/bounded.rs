@@ -23,13 +23,13 @@ use crate::{Error, Result};
 /// A bounded query that is ready to run. It reads every table and stream in it to its end.
 pub struct Bounded {
     physical: Arc<dyn ExecutionPlan>,
-    context: Arc<TaskContext>,
+    task_context: Arc<TaskContext>,
     /// The same plan for a cluster, if it is to run there.
     remote: Option<Arc<dyn RemoteQuery>>,
 }
 
 impl Bounded {
-    pub async fn plan(plan: LogicalPlan, state: &SessionState, shared: &Arc<RuntimeContext>) -> Result<Self> {
+    pub async fn plan(plan: LogicalPlan, state: &SessionState, context: &Arc<RuntimeContext>) -> Result<Self> {
         let mut state = state.clone();
         state.mark_start_execution();
         let executor = state.config().get_extension::<Box<dyn RemoteExecutor>>();
@@ -37,7 +37,7 @@ impl Bounded {
         let pinned = keep_sorts_under_aggregates(plan)?;
         let is_sorted_for_aggregate = pinned.transformed;
         let plan = pinned.data;
-        let sizes = table_sizes(&plan, shared).await?;
+        let sizes = table_sizes(&plan, context).await?;
         if let Some(executor) = &executor {
             executor.configure(settings, &plan, sizes.iter().sum());
         }
@@ -47,8 +47,8 @@ impl Bounded {
         }
         // A hash join cannot spill, and a sort-merge join can.
         let build_sides = sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0);
-        settings.optimizer.prefer_hash_join = build_sides < shared.memory_limit / 8;
-        let plan = with_chains_folded(bind(plan, shared)?, |plan| state.optimize(&plan))?;
+        settings.optimizer.prefer_hash_join = build_sides < context.memory_limit / 8;
+        let plan = with_chains_folded(bind(plan, context)?, |plan| state.optimize(&plan))?;
         let plan = compute_partition_keys(safeguard_plan(lower_barriers(plan)?)?)?;
         let plan = limit_frames(plan, state.config_options())?;
         if has_lambda(&plan)? {
@@ -60,35 +60,35 @@ impl Bounded {
         }
         let physical = state.query_planner().create_physical_plan(&plan, &state).await?;
         let remote = match executor {
-            Some(executor) if !sizes.is_empty() => executor.prepare(&physical, state.config(), shared).await?,
+            Some(executor) if !sizes.is_empty() => executor.prepare(&physical, state.config(), context).await?,
             _ => None,
         };
-        Ok(Self { physical: sort_in_memory(physical, shared.memory_limit)?, context: state.task_ctx(), remote })
+        Ok(Self { physical: sort_in_memory(physical, context.memory_limit)?, task_context: state.task_ctx(), remote })
     }
 
     pub fn start(&self) -> Result<SendableRecordBatchStream> {
         if let Some(remote) = self.remote.clone() {
             return Ok(remote.start());
         }
-        Ok(execute_stream(interruptible(self.physical.clone())?, self.context.clone())?)
+        Ok(execute_stream(interruptible(self.physical.clone())?, self.task_context.clone())?)
     }
 
-    /// The plan as a tree, with what each step has done so far if `with_figures`.
-    pub fn describe(&self, with_figures: bool) -> String {
-        let show = if with_figures { DisplayableExecutionPlan::with_metrics } else { DisplayableExecutionPlan::new };
+    /// The plan as a tree, with what each step has done so far if `with_metrics`.
+    pub fn describe(&self, with_metrics: bool) -> String {
+        let show = if with_metrics { DisplayableExecutionPlan::with_metrics } else { DisplayableExecutionPlan::new };
         let plan = self.remote.as_ref().map_or(&self.physical, |remote| remote.plan());
         show(plan.as_ref()).indent(false).to_string()
     }
 }
 
 /// About how large each table of `plan` is as text, where a join or a cluster needs to know.
-async fn table_sizes(plan: &LogicalPlan, shared: &RuntimeContext) -> Result<Vec<u64>> {
+async fn table_sizes(plan: &LogicalPlan, context: &RuntimeContext) -> Result<Vec<u64>> {
     let relations = relations(plan)?;
     let mut sizes = Vec::new();
     for Relation { table, .. } in
-        if relations.len() > 1 || shared.options.cluster.is_some() { &relations[..] } else { &[] }
+        if relations.len() > 1 || context.options.cluster.is_some() { &relations[..] } else { &[] }
     {
-        sizes.push(text_size(table, &shared.inputs.files(&table.options, table.is_managed).await?));
+        sizes.push(text_size(table, &context.inputs.files(&table.options, table.is_managed).await?));
     }
     Ok(sizes)
 }
@@ -124,12 +124,12 @@ fn keeps_input_order(plan: &LogicalPlan) -> Result<bool> {
 }
 
 /// Gives each table in `plan` the means to be read.
-fn bind(plan: LogicalPlan, shared: &Arc<RuntimeContext>) -> Result<LogicalPlan> {
+fn bind(plan: LogicalPlan, context: &Arc<RuntimeContext>) -> Result<LogicalPlan> {
     let bind = |mut node: LogicalPlan| {
         if let LogicalPlan::TableScan(scan) = &mut node
             && let Some(relation) = Relation::of(scan).cloned()
         {
-            scan.source = provider_as_source(Arc::new(Provider { relation, shared: shared.clone() }));
+            scan.source = provider_as_source(Arc::new(Provider { relation, context: context.clone() }));
         }
         Ok(Transformed::yes(node))
     };

@@ -43,7 +43,7 @@ const MAX_UNSPLIT_BYTES: u64 = 1 << 20;
 #[derive(Debug)]
 pub struct Provider {
     pub relation: Relation,
-    pub shared: Arc<RuntimeContext>,
+    pub context: Arc<RuntimeContext>,
 }
 
 #[async_trait]
@@ -86,12 +86,12 @@ impl TableProvider for Provider {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let Relation { table, event_times, .. } = &self.relation;
         let plan = ScanPlan::new(table, &self.relation.project(projection), event_times, session.execution_props())?;
-        let mut files = self.shared.inputs.files(&table.options, table.is_managed).await?;
+        let mut files = self.context.inputs.files(&table.options, table.is_managed).await?;
         for filter in filters {
             files = self.prune(files, filter, session)?;
         }
-        self.shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
-        let mut scan = Scan::new(plan, files, &self.shared);
+        self.context.observer.expect_bytes(files.iter().map(|file| file.size).sum());
+        let mut scan = Scan::new(plan, files, &self.context);
         if table.options.location.capabilities().payload.is_rows() {
             let request = ScanRequest {
                 fields: table.stored.clone(),
@@ -141,7 +141,7 @@ pub struct Scan {
     pub files: Vec<FileEntry>,
     /// What gives the rows of a table that has no files.
     of_connector: Option<Arc<dyn TableScan>>,
-    shared: Arc<RuntimeContext>,
+    context: Arc<RuntimeContext>,
 }
 
 impl fmt::Debug for Scan {
@@ -151,12 +151,12 @@ impl fmt::Debug for Scan {
 }
 
 impl Scan {
-    pub fn new(plan: ScanPlan, files: Vec<FileEntry>, shared: &Arc<RuntimeContext>) -> Self {
+    pub fn new(plan: ScanPlan, files: Vec<FileEntry>, context: &Arc<RuntimeContext>) -> Self {
         Self {
             reader: Arc::new(BlockReader::new(plan, false, Some(files.clone()))),
             files,
             of_connector: None,
-            shared: shared.clone(),
+            context: context.clone(),
         }
     }
 
@@ -185,14 +185,14 @@ impl Scan {
             source,
             self.reader.clone(),
             Arc::new(()),
-            self.shared.options.threads.get(),
-            Some(self.shared.started),
+            self.context.options.threads.get(),
+            Some(self.context.started),
         )
     }
 
     async fn next_batch(&self, intake: &Mutex<Intake<()>>) -> crate::Result<Option<RecordBatch>> {
         let table = &self.reader.plan.table;
-        let observer = &self.shared.observer;
+        let observer = &self.context.observer;
         let mut intake = intake.lock().await;
         while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {
             let IntakeItem::Rows(mut rows) = item? else { continue };
@@ -200,7 +200,7 @@ impl Scan {
             let skipped = std::mem::take(&mut rows.skipped);
             let rejects = rows.take_bad(table.options.on_bad_row, observer);
             let mut rejects = rejects.inspect_err(|_| intake.close())?;
-            let new_rows = self.shared.inputs.count_once(&table.name, &rows.name, rows.count, &mut rejects);
+            let new_rows = self.context.inputs.count_once(&table.name, &rows.name, rows.count, &mut rejects);
             observer.read(new_rows, rows.bytes);
             let was_read_before = new_rows == 0 && rows.batch.num_rows() > 0;
             if !was_read_before {
@@ -211,7 +211,7 @@ impl Scan {
                 return Ok(Some(rows.batch));
             }
         }
-        self.shared.inputs.set_confirmed(table, true);
+        self.context.inputs.set_confirmed(table, true);
         Ok(None)
     }
 
@@ -227,7 +227,7 @@ impl Scan {
             return Ok(());
         }
         let Some(cause) = misfit().or_else(schema_drift) else { return Ok(()) };
-        self.shared.inputs.outgrew_sample(&options.location);
+        self.context.inputs.outgrew_sample(&options.location);
         Err(Error::in_data(format!("{cause}, unlike the rows that its columns were inferred from"))
             .with_help("declare the table's columns, as DESCRIBE gives them"))
     }
@@ -238,11 +238,11 @@ pub async fn check_sample(
     table: &Arc<Table>,
     columns: &[usize],
     state: &SessionState,
-    shared: &Arc<RuntimeContext>,
+    context: &Arc<RuntimeContext>,
 ) -> crate::Result<()> {
     let plan = ScanPlan::new(table, columns, &[], state.execution_props())?;
-    let files = shared.inputs.files(&table.options, true).await?;
-    let scan = Scan::new(plan, files, shared);
+    let files = context.inputs.files(&table.options, true).await?;
+    let scan = Scan::new(plan, files, context);
     let mut intake = scan.start()?;
     intake.is_quiet = true;
     while let Some(item) = poll_fn(|cx| intake.poll_next(cx)).await {

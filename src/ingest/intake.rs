@@ -21,7 +21,7 @@ use super::input_state::{Input, InputState};
 use super::output::IntakeItem;
 use crate::catalog::OnBadRow;
 use crate::connectors::source::{
-    Backlog, Chunk, Ending, Event, FileFingerprint, FilePosition, InputFailure, InputId, Position, Source,
+    Chunk, Ending, Event, FileFingerprint, FilePosition, InputFailure, InputId, LoggedEvents, Position, Source,
 };
 use crate::{Error, Result, types};
 
@@ -56,7 +56,7 @@ impl Work for () {
     }
 }
 
-enum Pending<T> {
+enum QueuedItem<T> {
     /// An event that has no data, and its time of arrival.
     Event(Event, i64),
     Chunk(Received, AbortOnDropHandle<Option<Decoded<T>>>),
@@ -86,7 +86,7 @@ pub struct Intake<W: Work> {
     /// Whether last lines with no line end now count as rows. A later run reads those again.
     is_finishing: bool,
     inputs: HashMap<InputId, Input>,
-    pending: VecDeque<Pending<W::Output>>,
+    pending: VecDeque<QueuedItem<W::Output>>,
     /// How many events may be pending.
     depth: usize,
     last_layout: Arc<Layout>,
@@ -138,7 +138,7 @@ impl<W: Work> Intake<W> {
         inputs: Vec<(InputId, InputState)>,
         events: u64,
         arrived: i64,
-        backlog: Backlog,
+        backlog: LoggedEvents,
     ) -> Result<()> {
         for (id, state) in inputs {
             let input = Input::restored(state, &self.reader.decoder)?;
@@ -146,7 +146,7 @@ impl<W: Work> Intake<W> {
                 unfinished.note(id, &input.carry, true);
             }
             if whole_lines(&input.carry) > 0 {
-                self.pending.push_back(Pending::Release(id, Release::Remainder, arrived));
+                self.pending.push_back(QueuedItem::Release(id, Release::Remainder, arrived));
             }
             self.inputs.insert(id, input);
         }
@@ -170,7 +170,7 @@ impl<W: Work> Intake<W> {
         self.is_finishing = true;
         let arrived = self.stamp();
         let unfinished = self.inputs.iter().filter(|(_, input)| !input.carry.is_empty());
-        self.pending.extend(unfinished.map(|(&id, _)| Pending::Event(Event::Ended(id, Ending::Complete), arrived)));
+        self.pending.extend(unfinished.map(|(&id, _)| QueuedItem::Event(Event::Ended(id, Ending::Complete), arrived)));
     }
 
     /// Takes nothing more from the source. What was taken is still delivered.
@@ -187,8 +187,8 @@ impl<W: Work> Intake<W> {
     /// No row that is yet to be delivered has an earlier `_arrived` than this.
     pub fn arrival_watermark(&mut self) -> i64 {
         match self.pending.front() {
-            Some(Pending::Chunk(received, _)) => received.context.arrived,
-            Some(Pending::Event(_, arrived) | Pending::Release(_, _, arrived)) => *arrived,
+            Some(QueuedItem::Chunk(received, _)) => received.context.arrived,
+            Some(QueuedItem::Event(_, arrived) | QueuedItem::Release(_, _, arrived)) => *arrived,
             None => self.stamp(),
         }
     }
@@ -206,21 +206,21 @@ impl<W: Work> Intake<W> {
         loop {
             self.fill(cx)?;
             let guess = match self.pending.front_mut() {
-                Some(Pending::Chunk(_, guess)) => ready!(Pin::new(guess).poll(cx))?,
+                Some(QueuedItem::Chunk(_, guess)) => ready!(Pin::new(guess).poll(cx))?,
                 _ => None,
             };
             let item = match self.pending.pop_front() {
-                Some(Pending::Chunk(received, _)) => {
+                Some(QueuedItem::Chunk(received, _)) => {
                     self.events += 1;
                     self.confirm(received, guess)?
                 }
-                Some(Pending::Event(event, arrived)) => {
+                Some(QueuedItem::Event(event, arrived)) => {
                     let item = self.pass(event, arrived)?;
                     // Rows come of a logged event only if it is to be passed again.
                     self.events += u64::from(!matches!(item, IntakeItem::Rows(_)));
                     item
                 }
-                Some(Pending::Release(id, release, arrived)) => match self.release(id, release, arrived)? {
+                Some(QueuedItem::Release(id, release, arrived)) => match self.release(id, release, arrived)? {
                     Some(item) => item,
                     None => continue,
                 },
@@ -273,7 +273,7 @@ impl<W: Work> Intake<W> {
             self.inputs.insert(*id, Input::new(name.clone()));
         }
         let Event::Data(id, chunk, position, received) = event else {
-            return self.pending.push_back(Pending::Event(event, arrived));
+            return self.pending.push_back(QueuedItem::Event(event, arrived));
         };
         let Some(input) = self.inputs.get_mut(&id) else { return };
         let layout = input.started.then(|| input.layout.as_ref().unwrap_or(&self.last_layout).clone());
@@ -287,7 +287,7 @@ impl<W: Work> Intake<W> {
             async move { decoder.guess(&chunk, &context) }
         });
         let received = Received { input: id, bytes: chunk.len() as u64, chunk, position, context, at: received };
-        self.pending.push_back(Pending::Chunk(received, AbortOnDropHandle::new(guess)));
+        self.pending.push_back(QueuedItem::Chunk(received, AbortOnDropHandle::new(guess)));
     }
 
     /// Handles an event that has no data, now that it is its turn.
@@ -329,7 +329,7 @@ impl<W: Work> Intake<W> {
                 Ok(IntakeItem::CaughtUp(id))
             }
             Event::Ended(id, ending) if self.inputs.get(&id).is_some_and(|input| !input.carry.is_empty()) => {
-                self.pending.push_front(Pending::Event(Event::Ended(id, ending), arrived));
+                self.pending.push_front(QueuedItem::Event(Event::Ended(id, ending), arrived));
                 self.read_last_record(id, ending, arrived)
             }
             Event::Ended(id, Ending::ForNow) => self.pass(Event::CaughtUp(id), arrived),

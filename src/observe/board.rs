@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::Summary;
 use crate::catalog::{Entry, Table};
 use crate::formats::html::Sheet;
-use crate::planner::StepFigures;
+use crate::planner::NodeMetrics;
 use crate::secret::hide_secrets;
 use crate::sql::Origin;
 
@@ -27,8 +27,8 @@ pub struct Board(Arc<Mutex<Contents>>);
 
 #[derive(Debug, Default)]
 struct Contents {
-    queries: BTreeMap<u64, ShownQuery>,
-    jobs: BTreeMap<u64, JobFigures>,
+    queries: BTreeMap<u64, QueryStatus>,
+    jobs: BTreeMap<u64, JobMetrics>,
     /// The definition that each table had when a statement began to fill it, by its schema and its name.
     definitions: BTreeMap<(String, String), Entry>,
     last_id: u64,
@@ -36,7 +36,7 @@ struct Contents {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct ShownQuery {
+pub struct QueryStatus {
     pub title: String,
     pub sql: String,
     /// The schema and the name of the table that it fills.
@@ -52,23 +52,23 @@ pub struct ShownQuery {
     pub is_running: bool,
     /// Why it has stopped, if it is a view that failed.
     pub failure: Option<String>,
-    pub pipeline: Option<StepFigures>,
+    pub pipeline: Option<NodeMetrics>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct JobFigures {
+pub struct JobMetrics {
     pub name: String,
     /// When these were taken, in microseconds since 1970, as are the other times.
     pub at: i64,
     pub summary: Summary,
-    pub streams: Vec<StreamFigures>,
+    pub streams: Vec<StreamMetrics>,
     pub state_bytes: usize,
     pub checkpoint_at: Option<i64>,
     pub rejects: Vec<serde_json::Value>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct StreamFigures {
+pub struct StreamMetrics {
     pub name: String,
     pub watermark: Option<i64>,
     /// The input that holds the watermark back.
@@ -83,7 +83,7 @@ impl Board {
         contents.last_id
     }
 
-    pub(crate) fn add_query(&self, mut query: ShownQuery) -> u64 {
+    pub(crate) fn add_query(&self, mut query: QueryStatus) -> u64 {
         let id = self.new_id();
         let Contents { queries, definitions, .. } = &mut *self.0.lock();
         query.definition = query.table.as_ref().and_then(|table| definitions.get(table)).cloned();
@@ -97,7 +97,7 @@ impl Board {
         id
     }
 
-    pub(crate) fn update_query(&self, id: u64, change: impl FnOnce(&mut ShownQuery)) {
+    pub(crate) fn update_query(&self, id: u64, change: impl FnOnce(&mut QueryStatus)) {
         if let Some(query) = self.0.lock().queries.get_mut(&id) {
             change(query);
         }
@@ -124,7 +124,7 @@ impl Board {
         }
     }
 
-    pub(crate) fn set_job(&self, id: u64, metrics: JobFigures) {
+    pub(crate) fn set_job(&self, id: u64, metrics: JobMetrics) {
         self.0.lock().jobs.insert(id, metrics);
     }
 
@@ -142,14 +142,14 @@ impl Board {
     }
 
     /// A copy of all that is on it, by id.
-    pub(crate) fn look(&self) -> (BTreeMap<u64, ShownQuery>, BTreeMap<u64, JobFigures>) {
+    pub(crate) fn look(&self) -> (BTreeMap<u64, QueryStatus>, BTreeMap<u64, JobMetrics>) {
         let mut contents = self.0.lock();
         contents.looked_at = Some(Instant::now());
         (contents.queries.clone(), contents.jobs.clone())
     }
 }
 
-impl ShownQuery {
+impl QueryStatus {
     /// The query at `origin`, which fills `table` or else prints.
     pub fn new(origin: &Origin, table: Option<&Table>, sheet: Sheet) -> Self {
         Self {

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-pub use board::{Board, JobFigures, ShownQuery, StreamFigures};
+pub use board::{Board, JobMetrics, QueryStatus, StreamMetrics};
 use parking_lot::Mutex;
 pub use recent::Recent;
 pub use reject::{Reject, RejectKind, RejectMaker, excerpt_of};

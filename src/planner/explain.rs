@@ -34,12 +34,12 @@ pub struct NodeUsage {
 
 /// A node of a running pipeline, as the dashboard shows it.
 #[derive(Clone, Debug, serde::Serialize)]
-pub struct StepFigures {
+pub struct NodeMetrics {
     #[serde(rename = "what")]
     description: String,
     rows: usize,
     state_bytes: Option<usize>,
-    inputs: Vec<StepFigures>,
+    inputs: Vec<NodeMetrics>,
 }
 
 impl PlanNode {
@@ -50,14 +50,14 @@ impl PlanNode {
     }
 
     /// The same tree as [`Self::explain`], with the `usage` of each node in a pipeline that was built from it.
-    pub fn figures(&self, usage: &dyn Fn(NodeId) -> NodeUsage) -> StepFigures {
-        let Some(description) = &self.description else { return self.inputs[0].figures(usage) };
+    pub fn metrics(&self, usage: &dyn Fn(NodeId) -> NodeUsage) -> NodeMetrics {
+        let Some(description) = &self.description else { return self.inputs[0].metrics(usage) };
         let NodeUsage { rows, bytes } = usage(self.id);
-        StepFigures {
+        NodeMetrics {
             description: hide_secrets(description).into(),
             rows,
             state_bytes: self.retention.is_some().then_some(bytes),
-            inputs: self.inputs.iter().map(|input| input.figures(usage)).collect(),
+            inputs: self.inputs.iter().map(|input| input.metrics(usage)).collect(),
         }
     }
 }

@@ -16,7 +16,7 @@ mod windows;
 
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
-pub use explain::{ExplainNode, NodeUsage, StepFigures};
+pub use explain::{ExplainNode, NodeMetrics, NodeUsage};
 pub use expression::nullable;
 pub use fingerprint::{Change, Fingerprint};
 pub use operator_spec::{OperatorSpec, Rerun};
@@ -38,7 +38,7 @@ pub struct PlanOptions {
     /// Whether the input will end, which makes every row final.
     pub input_ends: bool,
     /// Whether a later run may go on from its state.
-    pub is_durable: bool,
+    pub has_checkpoint: bool,
     pub rules: format_1::Rules,
 }
 

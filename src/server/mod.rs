@@ -1,7 +1,7 @@
 //! The dashboard and the PostgreSQL port. Each has threads of its own, so that no client holds a stream back.
 
+mod connection_limiter;
 mod dashboard;
-mod lobby;
 mod postgres;
 mod views;
 

@@ -17,7 +17,7 @@ use crate::{Error, Options, Result, Script, Session};
 /// A schema, and a name in it.
 type Name = (String, String);
 
-struct Job {
+struct ViewJob {
     session: Session,
     task: JoinHandle<Result<()>>,
 }
@@ -26,10 +26,10 @@ pub struct Views {
     owner: Session,
     /// The threads of the streams.
     runtime: Handle,
-    jobs: Mutex<HashMap<Name, Job>>,
+    jobs: Mutex<HashMap<Name, ViewJob>>,
 }
 
-impl Job {
+impl ViewJob {
     async fn stop(self) {
         self.session.stop();
         let _ = self.task.await;
@@ -68,7 +68,7 @@ impl Views {
         Ok(session)
     }
 
-    fn start(&self, name: &Name, script: Script, schema: &str, fresh: bool) -> Result<Job> {
+    fn start(&self, name: &Name, script: Script, schema: &str, fresh: bool) -> Result<ViewJob> {
         let session = self.session(name, schema, fresh, false)?;
         let own = session.clone();
         let name = name.clone();
@@ -83,7 +83,7 @@ impl Views {
             }
             ended
         });
-        Ok(Job { session, task })
+        Ok(ViewJob { session, task })
     }
 
     /// Starts those that have a checkpoint here. Any other belongs to a job file.

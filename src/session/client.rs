@@ -20,18 +20,18 @@ impl Session {
     /// A session on the same warehouse and in the same memory limit, with a schema and a time zone of its own.
     pub(crate) fn sibling(&self, options: Options, access: Access) -> Result<Self> {
         let catalog = Arc::new(Mutex::new(Catalog::open(options.warehouse.clone(), options.check_only)?));
-        let shared = RuntimeContext::new(options);
+        let context = RuntimeContext::new(options);
         let state = Arc::new(Mutex::new(self.state()));
         let (seen_columns, running, started) = Default::default();
-        Ok(Self { shared, catalog, state, access, seen_columns, running, started, ..self.clone() })
+        Ok(Self { context, catalog, state, access, seen_columns, running, started, ..self.clone() })
     }
 
     /// This session, remembering nothing of the inputs that it has read.
     pub(crate) fn without_caches(&self) -> Self {
-        let options = Options { memory_limit: Some(self.shared.memory_limit), ..self.options().clone() };
+        let options = Options { memory_limit: Some(self.context.memory_limit), ..self.options().clone() };
         // The process's metrics are of its jobs.
-        let shared = metrics::with_local_recorder(&metrics::NoopRecorder, || RuntimeContext::new(options));
-        Self { shared, rows_written: Arc::default(), ..self.clone() }
+        let context = metrics::with_local_recorder(&metrics::NoopRecorder, || RuntimeContext::new(options));
+        Self { context, rows_written: Arc::default(), ..self.clone() }
     }
 
     /// A session that only plans its statements, on a copy of this one's catalog.
@@ -60,7 +60,7 @@ impl Session {
     }
 
     pub(crate) fn memory_limit(&self) -> u64 {
-        self.shared.memory_limit
+        self.context.memory_limit
     }
 
     pub(crate) fn time_zone(&self) -> String {
@@ -106,7 +106,7 @@ impl Session {
     }
 
     pub(crate) fn options(&self) -> &Options {
-        &self.shared.options
+        &self.context.options
     }
 
     pub(crate) fn catalog(&self) -> MutexGuard<'_, Catalog> {

@@ -18,7 +18,7 @@ use crate::types::sql_name;
 use crate::{Error, ErrorKind, Mode, Result};
 
 /// A definition that has been checked, and is yet to be stored.
-pub struct Pending {
+pub struct PendingDefinition {
     definition: Definition,
     replaces: Option<Definition>,
     /// The rows of `CREATE TABLE AS`.
@@ -32,7 +32,7 @@ fn holds_own_rows(definition: &Definition) -> bool {
 
 impl Resolver<'_> {
     /// Checks `create`. `None` if there is nothing to do.
-    pub fn prepare(&self, create: Create, origin: &Origin) -> Result<Option<Pending>> {
+    pub fn prepare(&self, create: Create, origin: &Origin) -> Result<Option<PendingDefinition>> {
         let (schema, name) = self.qualify(&create.name)?;
         let directory = std::env::current_dir().map_err(|error| Error::io("find the working directory", error))?;
         let entry =
@@ -111,12 +111,12 @@ impl Resolver<'_> {
                 write = Some(Write { emit: definition.create.emit, ..whole });
             }
         }
-        Ok(Some(Pending { definition, replaces, write }))
+        Ok(Some(PendingDefinition { definition, replaces, write }))
     }
 
     /// Whether `create` is also a streaming statement, which has to run again.
     fn is_filled_by_a_stream(&self, create: &Create) -> bool {
-        if create.kind != ObjectKind::Table || self.session.shared.options.mode == Mode::Batch {
+        if create.kind != ObjectKind::Table || self.session.context.options.mode == Mode::Batch {
             return false;
         }
         let Some(query) = create.query.clone() else { return false };
@@ -124,7 +124,7 @@ impl Resolver<'_> {
     }
 
     /// Stores a definition, after any rows of it have been written.
-    pub fn store(&self, Pending { definition, replaces, .. }: Pending) -> Result<()> {
+    pub fn store(&self, PendingDefinition { definition, replaces, .. }: PendingDefinition) -> Result<()> {
         // A new managed table is empty, whatever an old one of its name left there.
         let has_rows = definition.is_managed() && definition.create.query.is_some();
         let mut emptied = Vec::new();
@@ -144,8 +144,8 @@ impl Resolver<'_> {
 
     /// The directory whose rows go when `definition` does.
     fn own_directory(&self, definition: &Definition) -> Result<Option<PathBuf>> {
-        self.session.shared.inputs.forget(&definition.name);
-        let is_removed = definition.is_managed() && !self.session.shared.options.check_only;
+        self.session.context.inputs.forget(&definition.name);
+        let is_removed = definition.is_managed() && !self.session.context.options.check_only;
         let directory = is_removed.then(|| self.session.catalog.lock().managed_directory(definition)).transpose()?;
         Ok(directory.filter(|it| {
             !self.session.script.resumed_sinks.lock().iter().any(|sink| Path::new(&sink.to_string()) == it)

@@ -34,7 +34,7 @@ impl Resolver<'_> {
     fn describe_location(&self, text: &str) -> Result<RecordBatch> {
         let location = self.locate(text)?;
         // The declaration must fit all of the input, and not only a sample.
-        self.session.shared.inputs.outgrew_sample(&location);
+        self.session.context.inputs.outgrew_sample(&location);
         let options = vec![("location".into(), text.to_owned())];
         let table = self.with_all_columns().anonymous(&options, location.capabilities().is_unbounded, None)?;
         text_table(["statement"], [[declaration(&table, &hide_secrets(text))]])

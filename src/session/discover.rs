@@ -57,7 +57,7 @@ impl Resolver<'_> {
 
     /// The stored columns of a table's files, and those that their partition directories add.
     fn file_columns(&self, options: &mut TableOptions) -> Result<(Vec<Field>, Vec<Field>)> {
-        let files = Handle::current().block_on(self.session.shared.inputs.files(options, false))?;
+        let files = Handle::current().block_on(self.session.context.inputs.files(options, false))?;
         recognise(options, &files);
         let stored = match options.format.binary() {
             Some(binary) => self.binary_columns(binary, &files, options.is_stream)?,
@@ -94,14 +94,14 @@ impl Resolver<'_> {
     /// Lets the content of the first file name the format, where nothing else has.
     pub fn recognise(&self, options: &mut TableOptions) {
         if options.is_format_open && options.location.has_files() {
-            let files = Handle::current().block_on(self.session.shared.inputs.files(options, true));
+            let files = Handle::current().block_on(self.session.context.inputs.files(options, true));
             recognise(options, &files.unwrap_or_default());
         }
     }
 
     fn infer(&self, options: &mut TableOptions, files: &[FileEntry]) -> Result<Vec<Field>> {
         let mut inference = Inference::new(options.format.clone());
-        let in_full = self.session.shared.inputs.needs_full_inference(&options.location);
+        let in_full = self.session.context.inputs.needs_full_inference(&options.location);
         let sampled = files.iter().step_by(if in_full { 1 } else { files.len().div_ceil(SAMPLE_FILES).max(1) });
         let share = if in_full { usize::MAX } else { SAMPLE_BYTES / sampled.len().max(1) };
         let mut is_whole = sampled.len() == files.len();

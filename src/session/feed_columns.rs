@@ -158,7 +158,7 @@ impl Resolver<'_> {
         let is_positional = known.script_has(r"(?i)\b_c\d+\b") || self.mentions.iter().any(|it| is_position(it));
         // To look at a feed is to take its rows, which neither a client nor a check does without need.
         let is_client = self.session.access != Access::Owner;
-        let is_unseen = is_client || (self.session.shared.options.check_only && is_positional);
+        let is_unseen = is_client || (self.session.context.options.check_only && is_positional);
         if !options.format.kind.names_columns() && (is_unseen || known.was_read_as_text(stream)) {
             return self.text_columns(options, self.mentions.contains("*") && !is_client);
         }
@@ -188,9 +188,9 @@ impl Resolver<'_> {
     }
 
     fn sample(&self, options: &TableOptions, needs_more: bool) -> Result<Sample> {
-        let shared = &self.session.shared;
-        let follow = shared.options.mode == Mode::Follow && !shared.options.check_only;
-        Handle::current().block_on(self.session.until_stopped(shared.inputs.sample(options, follow, needs_more)))
+        let context = &self.session.context;
+        let follow = context.options.mode == Mode::Follow && !context.options.check_only;
+        Handle::current().block_on(self.session.until_stopped(context.inputs.sample(options, follow, needs_more)))
     }
 
     /// With `is_positional`, the columns are named by their places even if there is a header.

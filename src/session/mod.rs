@@ -44,7 +44,7 @@ use crate::{Error, Options, Result, Rows, Run, Script, Summary};
 /// Its work runs on the tokio runtime that it is used from.
 #[derive(Clone, Debug)]
 pub struct Session {
-    shared: Arc<RuntimeContext>,
+    context: Arc<RuntimeContext>,
     catalog: Arc<Mutex<Catalog>>,
     state: Arc<Mutex<Arc<SessionState>>>,
     /// The columns of the tables that statements have read.
@@ -85,11 +85,11 @@ impl Session {
             return Err(Error::new("a checkpoint is kept on a disk").with_help("give --state a directory"));
         }
         let catalog = Catalog::open(options.warehouse.clone(), options.check_only)?;
-        let shared = RuntimeContext::new(options);
+        let context = RuntimeContext::new(options);
         Ok(Self {
-            state: Arc::new(Mutex::new(Arc::new(state::build(&shared)?))),
-            owner_board: shared.options.board.clone(),
-            shared,
+            state: Arc::new(Mutex::new(Arc::new(state::build(&context)?))),
+            owner_board: context.options.board.clone(),
+            context,
             catalog: Arc::new(Mutex::new(catalog)),
             seen_columns: Arc::default(),
             script: Arc::default(),
@@ -148,7 +148,7 @@ impl Session {
 
     /// What the session has done so far.
     pub fn summary(&self) -> Summary {
-        self.shared.observer.summary()
+        self.context.observer.summary()
     }
 
     /// Does `work` where it may block, as finding a table's columns can.

@@ -75,7 +75,7 @@ impl Resolver<'_> {
         };
         let columns = (0..table.columns.len()).filter(seen).collect();
         let table = Arc::new(table);
-        self.session.shared.inputs.set_confirmed(&table, false);
+        self.session.context.inputs.set_confirmed(&table, false);
         if table.options.inferred.is_sampled {
             self.session.script.sampled.lock().push(table.clone());
         }
@@ -172,7 +172,8 @@ impl Resolver<'_> {
         table.is_managed = definition.is_managed();
         table.schema_name = (!create.temporary).then(|| definition.schema.clone());
         let is_computing = create.columns.iter().any(|column| matches!(column, ColumnDefinition::Computed(..)));
-        table.sql = self.session.shared.options.cluster.as_ref().map(|_| definition.origin.for_executors(is_computing));
+        table.sql =
+            self.session.context.options.cluster.as_ref().map(|_| definition.origin.for_executors(is_computing));
         table.complete(create, &planner)
     }
 
@@ -200,7 +201,7 @@ impl Resolver<'_> {
             context.directory = Some(written_in.clone());
         }
         let mut options = TableOptions::parse(&written, is_stream, &context)?;
-        if is_stream && let Some(location) = &self.session.shared.options.stream_location {
+        if is_stream && let Some(location) = &self.session.context.options.stream_location {
             options.location = self.locate(location)?;
         }
         Ok(options)
@@ -208,11 +209,11 @@ impl Resolver<'_> {
 
     /// The table at a location that a statement only names.
     pub fn locate(&self, location: &str) -> Result<Location> {
-        self.session.shared.options.connectors.locate(location)
+        self.session.context.options.connectors.locate(location)
     }
 
     fn parse_context(&self) -> ParseContext {
-        let connectors = self.session.shared.options.connectors.clone();
+        let connectors = self.session.context.options.connectors.clone();
         ParseContext { connectors, directory: None, may_list_files: true }
     }
 

@@ -19,10 +19,10 @@ use crate::batch::Bounded;
 use crate::batch::explain_failure;
 use crate::catalog::Relation;
 use crate::formats::html::Sheet;
+use crate::observe::QueryStatus;
 use crate::observe::Recent;
-use crate::observe::ShownQuery;
 use crate::planner::{self, Execution, ExplainNode, lower_windows};
-use crate::results::Outlet;
+use crate::results::ResultSender;
 use crate::secret::hide_secrets;
 use crate::sql::{Emit, Origin, Statement};
 use crate::stream::{Job, JobListener};
@@ -36,7 +36,7 @@ pub async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<R
     let task =
         tokio_util::task::AbortOnDropHandle::new(tokio::spawn(Runner::run(session.clone(), scripts, queries.clone())));
     let result = task.await.map_err(Error::from).flatten();
-    session.shared.observer.warn_of_the_rest();
+    session.context.observer.warn_of_the_rest();
     match result {
         Ok(()) => session.started.cancel(),
         Err(error) => {
@@ -61,18 +61,18 @@ struct Runner {
 
 impl Runner {
     async fn run(session: Session, scripts: Vec<Script>, queries: mpsc::Sender<Result<Rows>>) -> Result<()> {
-        let parsed = scripts.iter().map(|script| script.parse(&session.shared.options.variables));
+        let parsed = scripts.iter().map(|script| script.parse(&session.context.options.variables));
         let statements = parsed.collect::<Result<Vec<_>>>()?.concat();
         session.script.feed_columns.set_script(statements.iter().map(|(_, origin)| origin.text() + ";").collect());
-        let resume = Resume::new(&scripts, &statements, session.script.feed_columns.clone(), session.shared.clone());
+        let resume = Resume::new(&scripts, &statements, session.script.feed_columns.clone(), session.context.clone());
         Self { session, queries, pending_queries: Vec::new(), resume, announced: 0 }.run_all(statements).await
     }
 
     async fn run_all(mut self, statements: Vec<(Statement, Origin)>) -> Result<()> {
         let before = self.session.summary();
-        let provisional_before = self.session.shared.observer.provisional_rows();
+        let provisional_before = self.session.context.observer.provisional_rows();
         self.open_checkpoint()?;
-        self.session.shared.inputs.forget_downloads();
+        self.session.context.inputs.forget_downloads();
         for (statement, origin) in statements {
             self.run_with_retries(&statement, &origin).await?;
             self.session.note_changed_tables(&statement);
@@ -82,7 +82,7 @@ impl Runner {
         self.resume.finish()?;
 
         let after = self.session.summary();
-        let provisional = self.session.shared.observer.provisional_rows() - provisional_before;
+        let provisional = self.session.context.observer.provisional_rows() - provisional_before;
         let read = after.rows_read - before.rows_read;
         let min_rows = if self.resume.has_resumed { MIN_BAD_ROWS_AFTER_RESUME } else { 1 };
         if after.rows_accepted == before.rows_accepted && read >= provisional + min_rows {
@@ -95,7 +95,7 @@ impl Runner {
     /// Runs a statement, and runs it again after the two kinds of failure that a second try can mend.
     async fn run_with_retries(&mut self, statement: &Statement, origin: &Origin) -> Result<()> {
         loop {
-            let outgrown_before = self.session.shared.inputs.outgrown_count();
+            let outgrown_before = self.session.context.inputs.outgrown_count();
             let announced_before = self.announced;
             self.session.script.sampled.lock().clear();
             let Err(error) = self.statement(statement.clone(), origin).await else { return Ok(()) };
@@ -104,7 +104,7 @@ impl Runner {
             }
 
             // Inferred columns were too narrow, and nobody has seen a row yet.
-            let has_outgrown_sample = self.session.shared.inputs.outgrown_count() > outgrown_before;
+            let has_outgrown_sample = self.session.context.inputs.outgrown_count() > outgrown_before;
             if has_outgrown_sample && self.announced == announced_before {
                 continue;
             }
@@ -149,7 +149,7 @@ impl Runner {
             Statement::Create(create) => {
                 let own = origin.clone();
                 if create.or_replace {
-                    session.shared.inputs.forget_downloads();
+                    session.context.inputs.forget_downloads();
                 }
                 let Some(mut pending) =
                     session.planning(origin, move |resolver| resolver.prepare(*create, &own)).await?
@@ -199,7 +199,7 @@ impl Runner {
             return Err(Error::new("a query of a stream never ends")
                 .with_help("write CREATE MATERIALIZED VIEW v AS that query, and select from v"));
         }
-        if !reads_a_stream || self.session.shared.options.mode == Mode::Batch {
+        if !reads_a_stream || self.session.context.options.mode == Mode::Batch {
             return Ok(Compiled::Bounded(Box::new(lower_windows(plan, Execution::Batch)?)));
         }
         Ok(Compiled::Streaming(Box::new(PendingQuery::new(plan, emit, origin, &self.session)?)))
@@ -213,7 +213,7 @@ impl Runner {
         origin: &Origin,
     ) -> Result<()> {
         match self.compile(plan, emit, origin)? {
-            compiled if self.session.shared.options.check_only => self.report(compiled, "print", origin).await,
+            compiled if self.session.context.options.check_only => self.report(compiled, "print", origin).await,
             Compiled::Streaming(mut query) => {
                 if !self.resume.is_asked_for() {
                     self.session.check_samples(&query.plan).await?;
@@ -228,7 +228,7 @@ impl Runner {
 
     async fn write(&mut self, mut write: Write, origin: &Origin) -> Result<()> {
         // Rows from a stand-in for the stream must not reach the real table.
-        if self.session.shared.options.stream_location.is_some() && planner::reads_a_stream(&write.plan)? {
+        if self.session.context.options.stream_location.is_some() && planner::reads_a_stream(&write.plan)? {
             let names = write.plan.schema().fields().iter().map(|field| field.name().clone()).collect();
             return self.query(write.plan, names, write.emit, origin).await;
         }
@@ -238,13 +238,13 @@ impl Runner {
                 let spelling = |column: usize| write.table.columns[column].spelling.clone();
                 query.names = write.table.written_columns().into_iter().map(spelling).collect();
                 query.write = Some(write);
-                if self.session.shared.options.check_only {
+                if self.session.context.options.check_only {
                     return self.report(Compiled::Streaming(query), &sink, origin).await;
                 }
                 self.pending_queries.push(*query);
                 Ok(())
             }
-            compiled if self.session.shared.options.check_only => self.report(compiled, &sink, origin).await,
+            compiled if self.session.context.options.check_only => self.report(compiled, &sink, origin).await,
             Compiled::Bounded(plan) => {
                 self.wait_for_streams(&plan).await?;
                 write.plan = *plan;
@@ -291,42 +291,44 @@ impl Runner {
 
     async fn answer(&mut self, batch: RecordBatch) -> Result<()> {
         let names: Vec<_> = batch.schema().fields().iter().map(|field| field.name().clone()).collect();
-        let (outlet, rows) = Outlet::new(&batch.schema(), &names, ResultKind::Bounded);
+        let (result_sender, rows) = ResultSender::new(&batch.schema(), &names, ResultKind::Bounded);
         self.announce(rows).await;
-        outlet.send(Changes::inserts(vec![batch]), None, 0).await.map(drop)
+        result_sender.send(Changes::inserts(vec![batch]), None, 0).await.map(drop)
     }
 
     async fn print(&mut self, plan: LogicalPlan, names: &[String], origin: &Origin) -> Result<()> {
         self.wait_for_streams(&plan).await?;
         let session = self.session.clone();
-        let (outlet, rows) = Outlet::new(plan.schema().as_arrow(), names, ResultKind::Bounded);
+        let (result_sender, rows) = ResultSender::new(plan.schema().as_arrow(), names, ResultKind::Bounded);
         let copy = async {
-            let mut batches =
-                Bounded::plan(plan.clone(), &session.state(), &session.shared).await?.start()?.map_err(explain_failure);
+            let mut batches = Bounded::plan(plan.clone(), &session.state(), &session.context)
+                .await?
+                .start()?
+                .map_err(explain_failure);
             // The result is announced with its first rows, so that until then the query can start again.
             let mut next = batches.try_next().await?;
             session.check_samples(&plan).await?;
             self.announce(rows).await;
-            session.shared.observer.batch(None);
-            let board = session.shared.options.board.as_ref();
+            session.context.observer.batch(None);
+            let board = session.context.options.board.as_ref();
             let mut recent = Recent::default();
             while let Some(batch) = next {
                 if board.is_some() {
                     recent.append(std::slice::from_ref(&batch))?;
                 }
-                outlet.send(Changes::inserts(vec![batch]), None, session.shared.observer.rows_read()).await?;
-                next = tokio::select! { next = batches.try_next() => next?, () = outlet.closed() => None };
+                result_sender.send(Changes::inserts(vec![batch]), None, session.context.observer.rows_read()).await?;
+                next = tokio::select! { next = batches.try_next() => next?, () = result_sender.closed() => None };
             }
             if let Some(board) = board {
-                let mut shown =
-                    ShownQuery::new(origin, None, Sheet::new(plan.schema().as_arrow(), names, ResultKind::Bounded));
-                shown.set_rows(recent.rows()?, Vec::new(), recent.is_partial);
-                board.add_query(ShownQuery { is_running: false, ..shown });
+                let mut status =
+                    QueryStatus::new(origin, None, Sheet::new(plan.schema().as_arrow(), names, ResultKind::Bounded));
+                status.set_rows(recent.rows()?, Vec::new(), recent.is_partial);
+                board.add_query(QueryStatus { is_running: false, ..status });
             }
             Ok(())
         };
         let result = session.until_stopped(copy).await.map_err(|error| origin.locate(error));
-        outlet.finish(result.clone()).await;
+        result_sender.finish(result.clone()).await;
         result
     }
 
@@ -359,7 +361,7 @@ impl Runner {
         let Some(first) = pending_queries.first().map(|first| first.origin.clone()) else { return Ok(()) };
         let has_end = pending_queries.iter().all(|query| query.has_end);
         let has_checkpoint = self.resume.is_asked_for() || pending_queries.iter().any(|query| query.write.is_some());
-        if self.session.shared.options.check_only {
+        if self.session.context.options.check_only {
             return check_together(&pending_queries, has_checkpoint).map_err(|error| first.locate(error));
         }
         let mut queries = Vec::new();
@@ -381,11 +383,11 @@ impl Runner {
         let coordinator =
             self.resume.start(&mut queries, writes, scratch.as_deref()).map_err(|error| first.locate(error))?;
         let mut listener: Option<Box<dyn JobListener>> = None;
-        if let Some(board) = session.shared.options.board.clone() {
-            listener = Some(Box::new(StatusReporter::new(board, statuses, session.shared.clone())));
+        if let Some(board) = session.context.options.board.clone() {
+            listener = Some(Box::new(StatusReporter::new(board, statuses, session.context.clone())));
         }
         let job =
-            session.until_stopped(Job::start(queries, coordinator, listener, &session.state(), &session.shared)).await;
+            session.until_stopped(Job::start(queries, coordinator, listener, &session.state(), &session.context)).await;
         let job = job.map_err(|error| first.locate(error))?;
         for rows in results {
             self.announce(rows).await;
@@ -393,7 +395,7 @@ impl Runner {
         session.started.cancel();
         job.run(has_end, &session.script.stop).await?;
         for table in &written {
-            session.shared.inputs.forget(table);
+            session.context.inputs.forget(table);
         }
         self.open_checkpoint()
     }
@@ -412,7 +414,7 @@ fn check_together(pending_queries: &[PendingQuery], has_checkpoint: bool) -> Res
 }
 
 async fn explain(plan: LogicalPlan, analyze: bool, session: &Session) -> Result<String> {
-    let query = Bounded::plan(plan, &session.state(), &session.shared).await?;
+    let query = Bounded::plan(plan, &session.state(), &session.context).await?;
     if analyze {
         query.start()?.try_for_each(|_| async { Ok(()) }).await.map_err(explain_failure)?;
     }

@@ -15,7 +15,7 @@ use crate::planner::{self, Execution, lower_windows};
 impl Session {
     /// Reads what `plan` needs of each sampled table. A value that does not fit fails the statement, which starts again.
     pub(super) async fn check_samples(&self, plan: &LogicalPlan) -> Result<()> {
-        if !planner::relations(plan)?.iter().any(|it| self.shared.inputs.is_in_doubt(&it.table)) {
+        if !planner::relations(plan)?.iter().any(|it| self.context.inputs.is_in_doubt(&it.table)) {
             return Ok(());
         }
         let bounded = lower_windows(plan.clone(), Execution::Batch)?;
@@ -33,8 +33,8 @@ impl Session {
             }
             Ok(TreeNodeRecursion::Continue)
         })?;
-        for (table, columns) in scans.into_iter().filter(|(table, _)| self.shared.inputs.is_in_doubt(table)) {
-            self.until_stopped(check_sample(&table, &columns, &self.state(), &self.shared)).await?;
+        for (table, columns) in scans.into_iter().filter(|(table, _)| self.context.inputs.is_in_doubt(table)) {
+            self.until_stopped(check_sample(&table, &columns, &self.state(), &self.context)).await?;
         }
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Session {
             if table.options.format.kind.names_columns() || table.options.location.is_several() {
                 // If this finds more columns it fails, and the input cache notes that the sample was outgrown.
                 let columns = table.written_columns();
-                let _ = self.until_stopped(check_sample(table, &columns, &self.state(), &self.shared)).await;
+                let _ = self.until_stopped(check_sample(table, &columns, &self.state(), &self.context)).await;
             }
         }
     }

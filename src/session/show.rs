@@ -90,7 +90,7 @@ impl Resolver<'_> {
             }
             Some([directories.join("/")])
         };
-        let files = Handle::current().block_on(self.session.shared.inputs.files(&table.options, true))?;
+        let files = Handle::current().block_on(self.session.context.inputs.files(&table.options, true))?;
         let partitions: BTreeSet<_> = files.iter().filter_map(|file| partition_of(&file.name)).collect();
         text_table(["partition"], partitions)
     }

@@ -8,7 +8,7 @@ use weir_core::Changes;
 
 use crate::context::RuntimeContext;
 use crate::observe::Recent;
-use crate::observe::{Board, JobFigures, ShownQuery};
+use crate::observe::{Board, JobMetrics, QueryStatus};
 use crate::stream::{JobListener, JobView};
 use crate::{Result, types};
 
@@ -33,7 +33,7 @@ pub struct StatusReporter {
     id: u64,
     name: String,
     /// The queries, until the job starts and they go on the board.
-    unstarted: Vec<ShownQuery>,
+    unstarted: Vec<QueryStatus>,
     queries: Vec<ReportedQuery>,
     /// Whether the rows on the board may be out of date.
     are_rows_stale: bool,
@@ -44,7 +44,7 @@ pub struct StatusReporter {
 }
 
 impl StatusReporter {
-    pub fn new(board: Board, queries: Vec<ShownQuery>, context: Arc<RuntimeContext>) -> Self {
+    pub fn new(board: Board, queries: Vec<QueryStatus>, context: Arc<RuntimeContext>) -> Self {
         let now = Instant::now();
         Self {
             id: 0,
@@ -72,7 +72,7 @@ impl StatusReporter {
             let pipeline = job.pipeline_metrics(index);
             self.board.update_query(query.id, |status| status.pipeline = Some(pipeline));
         }
-        let metrics = JobFigures {
+        let metrics = JobMetrics {
             name: self.name.clone(),
             at,
             summary: self.context.observer.summary(),
@@ -151,7 +151,7 @@ impl Drop for StatusReporter {
     }
 }
 
-fn set_gauges(job: &JobFigures) {
+fn set_gauges(job: &JobMetrics) {
     let seconds = |micros: i64| micros as f64 / 1e6;
     metrics::gauge!("weir_state_bytes", "query" => job.name.clone()).set(job.state_bytes as f64);
     if let Some(at) = job.checkpoint_at {

@@ -261,7 +261,7 @@ impl Session {
         });
         // A message cannot be sent only if the writer has failed, and then the error is the writer's.
         let produce = async move {
-            let mut rows = Bounded::plan(plan, &self.state(), &self.shared).await?.start()?;
+            let mut rows = Bounded::plan(plan, &self.state(), &self.context).await?.start()?;
             while let Some(batch) = rows.next().await {
                 let batch = batch.map_err(explain_failure)?;
                 self.rows_written.fetch_add(batch.num_rows(), std::sync::atomic::Ordering::Relaxed);
@@ -276,8 +276,8 @@ impl Session {
         let produced = self.until_stopped(produce).await;
         writer.await??;
         produced?;
-        self.shared.observer.batch(None);
-        self.shared.inputs.forget(&name);
+        self.context.observer.batch(None);
+        self.context.inputs.forget(&name);
         Ok(())
     }
 }

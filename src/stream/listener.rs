@@ -8,8 +8,8 @@ use super::feed::Feed;
 use super::job::RunningQuery;
 use super::tree::{is_materialized, materialized_result, open_rows, sizes};
 use crate::Result;
-use crate::observe::StreamFigures;
-use crate::planner::StepFigures;
+use crate::observe::StreamMetrics;
+use crate::planner::NodeMetrics;
 
 /// Hears what a job does. Queries are numbered in the order in which the job was given them.
 ///
@@ -47,12 +47,12 @@ impl JobView<'_> {
         operators.map(|(size, _)| size).sum()
     }
 
-    pub fn stream_metrics(&self) -> Vec<StreamFigures> {
-        self.feeds.iter().map(Feed::figures).collect()
+    pub fn stream_metrics(&self) -> Vec<StreamMetrics> {
+        self.feeds.iter().map(Feed::metrics).collect()
     }
 
-    pub fn pipeline_metrics(&self, query: usize) -> StepFigures {
-        self.queries[query].query.pipeline.figures()
+    pub fn pipeline_metrics(&self, query: usize) -> NodeMetrics {
+        self.queries[query].query.pipeline.metrics()
     }
 
     /// Whether the query may retract rows.

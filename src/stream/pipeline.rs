@@ -19,7 +19,7 @@ use crate::operators::{
     UpdatingAggregate,
 };
 use crate::planner::{
-    NodeId, NodeKind, NodeUsage, OperatorSpec, PlanNode, Rerun, StepFigures, StreamingPlan, Transform, nullable,
+    NodeId, NodeKind, NodeMetrics, NodeUsage, OperatorSpec, PlanNode, Rerun, StreamingPlan, Transform, nullable,
 };
 
 /// A streaming query, ready to run. Two that are built from one plan share nothing that changes.
@@ -86,8 +86,8 @@ impl Pipeline {
     }
 
     /// What each node of the plan has given, and what it held when it was last measured.
-    pub fn figures(&self) -> StepFigures {
-        self.plan.root.figures(&|id| self.usage(id))
+    pub fn metrics(&self) -> NodeMetrics {
+        self.plan.root.metrics(&|id| self.usage(id))
     }
 
     fn usage(&self, id: NodeId) -> NodeUsage {

@@ -6,13 +6,13 @@ use super::Pipeline;
 use super::statement::StatementIdentity;
 use super::tree::is_done;
 use crate::checkpoint::SinkHandle;
-use crate::results::Outlet;
+use crate::results::ResultSender;
 
 /// A streaming query, and where its rows go.
 pub struct Query {
     pub pipeline: Pipeline,
     /// `None` if it writes a table, or nobody reads any more.
-    pub outlet: Option<Outlet>,
+    pub result_sender: Option<ResultSender>,
     /// The sink of the table that it writes.
     pub sink: Option<SinkHandle>,
     pub identity: StatementIdentity,
@@ -28,6 +28,6 @@ impl Query {
 
     /// Whether a reader or a table still waits for its rows.
     pub fn is_wanted(&self) -> bool {
-        self.outlet.is_some() || (self.sink.is_some() && !self.is_finished())
+        self.result_sender.is_some() || (self.sink.is_some() && !self.is_finished())
     }
 }

@@ -56,6 +56,6 @@ pub use operator::{Context, FailedRow, Operator};
 pub use over::{HistoryLimit, OverAggregate, OverCall, RunningCall};
 pub use ranking::Ranking;
 pub use recompute::{BatchQuery, Recompute};
-pub use steps::{Applied, Failure, Meter, Selection, Step, Steps};
+pub use steps::{Applied, Meter, RowFailure, Selection, Step, Steps};
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{InputKind, InputProgress, Lateness, Obstacle, WatermarkState, WatermarkTracker};

@@ -10,7 +10,7 @@ use object_store::{ClientOptions, ObjectStore, RetryConfig};
 
 use super::Cloud;
 use super::settings::Settings;
-use super::transport::Connector;
+use super::transport::TransportConnector;
 use crate::connectors::remote::Address;
 use crate::{Error, Result};
 
@@ -33,7 +33,10 @@ impl Address {
                 if is_anonymous {
                     builder = builder.with_skip_signature(true);
                 }
-                builder.with_http_connector(Connector).build().map(|store| Arc::new(store) as Arc<dyn ObjectStore>)
+                builder
+                    .with_http_connector(TransportConnector)
+                    .build()
+                    .map(|store| Arc::new(store) as Arc<dyn ObjectStore>)
             }};
         }
         let built = match cloud {

@@ -37,9 +37,9 @@ tokio::task_local! {
 }
 
 #[derive(Debug)]
-pub struct Connector;
+pub struct TransportConnector;
 
-impl HttpConnector for Connector {
+impl HttpConnector for TransportConnector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(Transport(ReqwestConnector::default().connect(options)?)))
     }

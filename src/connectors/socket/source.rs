@@ -225,7 +225,7 @@ async fn forward(
         }
         // Room in the channel comes first, so that a sender who must wait keeps its bytes in the system's buffer.
         let permit = output.sender.reserve().await.map_err(|_| Error::interrupted())?;
-        let chunk = match stream.try_read_buf(buffer.room(last_read)) {
+        let chunk = match stream.try_read_buf(buffer.buffer_to_fill(last_read)) {
             Ok(0) => break None,
             Ok(count) => {
                 if last_read == 0 {

@@ -98,7 +98,7 @@ impl LineBuffer {
     }
 
     /// The buffer, with room to read into.
-    pub fn room(&mut self, last_read: usize) -> &mut BytesMut {
+    pub fn buffer_to_fill(&mut self, last_read: usize) -> &mut BytesMut {
         self.buffer.reserve((2 * last_read).clamp(MIN_READ_BYTES, CHUNK_BYTES));
         &mut self.buffer
     }
@@ -167,7 +167,7 @@ pub fn send_lines(
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             count => count?,
         };
-        buffer.room(count).extend_from_slice(&block[..count]);
+        buffer.buffer_to_fill(count).extend_from_slice(&block[..count]);
         if let Some(chunk) = buffer.take_records(count) {
             send(chunk)?;
         }

@@ -28,7 +28,7 @@ pub use read_options::ReadOptions;
 pub use spool::Spool;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-pub use write_ahead_log::{Backlog, LogEnd, WriteAheadLog};
+pub use write_ahead_log::{LogEnd, LoggedEvents, WriteAheadLog};
 
 use crate::connectors::{SourceContext, TableScan};
 use crate::{Error, Result};

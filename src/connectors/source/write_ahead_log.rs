@@ -57,7 +57,7 @@ pub struct WriteAheadLog {
 }
 
 /// The events that a checkpoint does not cover, each with its time of arrival.
-pub type Backlog = Vec<(Event, i64)>;
+pub type LoggedEvents = Vec<(Event, i64)>;
 
 /// Where a log goes on after its backlog.
 pub struct LogEnd {
@@ -78,7 +78,7 @@ struct Segment {
 
 impl WriteAheadLog {
     /// Opens the log in `directory`, of which a checkpoint covers `covered` events.
-    pub fn open(directory: PathBuf, covered: u64) -> io::Result<(Arc<Self>, Backlog)> {
+    pub fn open(directory: PathBuf, covered: u64) -> io::Result<(Arc<Self>, LoggedEvents)> {
         make_directory(&directory)?;
         let firsts = directory.read_dir()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let segments: BTreeSet<u64> = firsts.collect();
@@ -232,7 +232,7 @@ fn checksum(numbers: &[u8], bytes: &[u8]) -> u32 {
 }
 
 /// The events of a segment, as far as it was written whole. Their bytes stay on the disk.
-fn read_segment(path: &Path) -> io::Result<Backlog> {
+fn read_segment(path: &Path) -> io::Result<LoggedEvents> {
     let file = Arc::new(File::open(path)?);
     let mut reader = BufReader::new(&*file);
     let mut events = Vec::new();

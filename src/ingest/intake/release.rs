@@ -5,7 +5,7 @@ use std::task::Context;
 use weir_decode::count_lines;
 
 use super::unfinished::MAX_UNFINISHED_BYTES;
-use super::{Intake, Pending, Received, Work, input_of, whole_lines};
+use super::{Intake, QueuedItem, Received, Work, input_of, whole_lines};
 use crate::Result;
 use crate::connectors::source::{Chunk, InputId};
 use crate::ingest::block_reader::BlockRows;
@@ -35,11 +35,11 @@ impl<W: Work> Intake<W> {
         let (Some(unfinished), Some(input)) = (&mut self.unfinished, self.inputs.get(&id)) else { return };
         unfinished.note(id, &input.carry, has_advanced || input.carry.is_empty());
         if has_new_bytes && input.carry.ends_with(b"\r") {
-            self.pending.push_front(Pending::Release(id, Release::AtReturn, arrived));
+            self.pending.push_front(QueuedItem::Release(id, Release::AtReturn, arrived));
         }
         // The half line of a file is no sender's doing, and is whole as soon as its writer goes on.
         if !self.has_files && unfinished.excess().is_some() {
-            self.pending.push_front(Pending::Release(id, Release::Excess, arrived));
+            self.pending.push_front(QueuedItem::Release(id, Release::Excess, arrived));
         }
     }
 
@@ -47,9 +47,9 @@ impl<W: Work> Intake<W> {
         let Some(unfinished) = &mut self.unfinished else { return };
         for id in unfinished.poll_overdue(cx) {
             // A chunk that is on its way may finish the record. If it does not, the record is watched again.
-            if !self.pending.iter().any(|it| matches!(it, Pending::Chunk(received, _) if received.input == id)) {
+            if !self.pending.iter().any(|it| matches!(it, QueuedItem::Chunk(received, _) if received.input == id)) {
                 let arrived = self.stamp();
-                self.pending.push_back(Pending::Release(id, Release::Overdue, arrived));
+                self.pending.push_back(QueuedItem::Release(id, Release::Overdue, arrived));
             }
         }
     }
@@ -84,7 +84,7 @@ impl<W: Work> Intake<W> {
             let mut decoded = self.decode_in_turn(&received)?;
             if decoded.read.lines > 0 {
                 decoded.read.rest.extend_from_slice(remainder);
-                let next = Pending::Release(received.input, Release::Remainder, received.context.arrived);
+                let next = QueuedItem::Release(received.input, Release::Remainder, received.context.arrived);
                 let item = self.deliver(received, decoded)?;
                 self.pending.push_front(next);
                 return Ok(item);

@@ -52,7 +52,7 @@ impl Compiler<'_> {
 
     /// Whether a table whose own rows a join gives is kept in the state, so that the next run can see its edits.
     fn keeps_preserved_tables(&self) -> bool {
-        self.options.is_durable && self.options.rules.keeps_preserved_tables()
+        self.options.has_checkpoint && self.options.rules.keeps_preserved_tables()
     }
 
     fn has_volatile_condition(&self, join: &Join) -> bool {
@@ -67,7 +67,8 @@ impl Compiler<'_> {
         if preserves_side(join, table_side) {
             return true;
         }
-        let may_be_edited = self.options.is_durable && (!join.null_aware || self.options.rules.keeps_not_in_tables());
+        let may_be_edited =
+            self.options.has_checkpoint && (!join.null_aware || self.options.rules.keeps_not_in_tables());
         stream.is_updating && (may_be_edited || self.has_volatile_condition(join))
     }
 

@@ -14,7 +14,7 @@ use tokio::time::{Instant, Sleep};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::open_files::max_clients;
-use crate::server::lobby::{Lobby, Ticket};
+use crate::server::connection_limiter::{ConnectionLimiter, Ticket};
 
 const MAX_CONNECTIONS: usize = 128;
 
@@ -23,12 +23,12 @@ const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 
 pub struct LimitedListener {
     socket: TcpListener,
-    lobby: Lobby,
+    limiter: ConnectionLimiter,
 }
 
 impl LimitedListener {
     pub fn new(socket: TcpListener) -> Self {
-        Self { socket, lobby: Lobby::new((max_clients() / 4).clamp(1, MAX_CONNECTIONS)) }
+        Self { socket, limiter: ConnectionLimiter::new((max_clients() / 4).clamp(1, MAX_CONNECTIONS)) }
     }
 }
 
@@ -40,7 +40,7 @@ impl Listener for LimitedListener {
         // So that a connection which was evicted is closed before the next is taken.
         tokio::task::yield_now().await;
         let (stream, peer) = Listener::accept(&mut self.socket).await;
-        let ticket = self.lobby.enter();
+        let ticket = self.limiter.enter();
         let evicted = Box::pin(ticket.evicted.clone().cancelled_owned());
         (LimitedStream { stream, evicted, idle: Box::pin(tokio::time::sleep(MAX_IDLE_TIME)), _ticket: ticket }, peer)
     }

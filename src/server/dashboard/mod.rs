@@ -22,7 +22,7 @@ use tokio::task::spawn_blocking;
 
 use super::{Logins, Threads};
 use crate::formats::html::{CHART_SCRIPT, RESULT_SCRIPT, STYLE};
-use crate::observe::ShownQuery;
+use crate::observe::QueryStatus;
 use crate::random::random_bytes;
 use crate::{Board, Error, Result, TextFormat, TextWriter, types};
 
@@ -152,13 +152,13 @@ async fn admit(
 
 /// `query` as it may be seen. Its SQL, its pipeline and its errors name other tables, so a role gets only its rows, and
 /// only while the table that it is granted is the one that the query filled.
-fn permitted(query: ShownQuery, grants: &Grants) -> Option<ShownQuery> {
+fn permitted(query: QueryStatus, grants: &Grants) -> Option<QueryStatus> {
     let Some(grants) = grants else { return Some(query) };
     if grants.get(query.table.as_ref()?)? != query.definition.as_ref()? {
         return None;
     }
     let failure = query.failure.as_ref().map(|_| "the server's log has the cause".to_owned());
-    Some(ShownQuery { sql: String::new(), pipeline: None, failure, ..query })
+    Some(QueryStatus { sql: String::new(), pipeline: None, failure, ..query })
 }
 
 async fn status(State(board): State<Board>, Extension(grants): Extension<Grants>) -> Json<serde_json::Value> {
@@ -176,7 +176,7 @@ async fn with_query(
     board: Board,
     id: u64,
     grants: Grants,
-    work: impl FnOnce(ShownQuery) -> Result<Response> + Send + 'static,
+    work: impl FnOnce(QueryStatus) -> Result<Response> + Send + 'static,
 ) -> Response {
     let Some(query) = board.look().0.remove(&id).and_then(|query| permitted(query, &grants)) else {
         return StatusCode::NOT_FOUND.into_response();
@@ -201,7 +201,7 @@ async fn download(
     Path(id): Path<u64>,
     Query(filter): Query<Filter>,
 ) -> Response {
-    let work = move |query: ShownQuery| {
+    let work = move |query: QueryStatus| {
         if let Some(cause) = query.failure {
             return Ok((StatusCode::CONFLICT, format!("the view has stopped: {cause}\n")).into_response());
         }

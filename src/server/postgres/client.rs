@@ -17,7 +17,7 @@ use super::catalog::PgCatalog;
 use super::command::Command;
 use super::parameters::Parameter;
 use super::request::{Kind, PUBLIC, Request};
-use super::rows::{Table, plain};
+use super::rows::{ResultSet, plain};
 use super::settings::{self, Values, parse_time};
 use super::transaction::Transaction;
 use super::{Port, failure, zone};
@@ -39,7 +39,7 @@ pub struct Client {
 }
 
 pub enum Outcome {
-    Rows(Table),
+    Rows(ResultSet),
     Done(Tag),
     /// The statement has changed what other clients see.
     Changed(Tag),
@@ -54,7 +54,7 @@ impl Client {
         let is_admin = access == Access::Admin;
         let mut initial = Values::from([
             (settings::TIME_ZONE, zone::from_weir(&session.time_zone())),
-            (settings::SEARCH_PATH, shown_schema(&session, DEFAULT_SCHEMA)?),
+            (settings::SEARCH_PATH, schema_for_client(&session, DEFAULT_SCHEMA)?),
             (settings::IS_SUPERUSER, if is_admin { "on" } else { "off" }.to_owned()),
             (settings::USER, name.to_owned()),
         ]);
@@ -191,7 +191,7 @@ impl Client {
                     {}
                     Ok(())
                 });
-                Ok(Outcome::Rows(Table { schema, batches: relay.build().err_into().boxed() }))
+                Ok(Outcome::Rows(ResultSet { schema, batches: relay.build().err_into().boxed() }))
             }
         }
     }
@@ -202,7 +202,10 @@ impl Client {
         match command {
             Command::Show(name) => {
                 let batch = text_table([*name], [[self.setting(name)]])?;
-                return Ok(Outcome::Rows(Table { schema: batch.schema(), batches: stream::iter([Ok(batch)]).boxed() }));
+                return Ok(Outcome::Rows(ResultSet {
+                    schema: batch.schema(),
+                    batches: stream::iter([Ok(batch)]).boxed(),
+                }));
             }
             Command::End { commits, .. } => {
                 return Ok(Outcome::Done(Tag::new(if *commits && !had_failed { "COMMIT" } else { "ROLLBACK" })));
@@ -268,7 +271,10 @@ impl Client {
         };
         rows.run = Some(Box::new(run));
         let schema = plain(rows.schema());
-        Ok(Outcome::Rows(Table { schema, batches: rows.map_err(move |error| session.redact_for_role(error)).boxed() }))
+        Ok(Outcome::Rows(ResultSet {
+            schema,
+            batches: rows.map_err(move |error| session.redact_for_role(error)).boxed(),
+        }))
     }
 
     async fn plan_of_catalog(&self, request: &Request, parameters: &[Parameter]) -> PgWireResult<DataFrame> {
@@ -277,7 +283,7 @@ impl Client {
         let catalog = PgCatalog::current(old, &self.session.without_caches(), &self.name).await?;
         *self.catalog.lock() = Some(catalog.clone());
         let schemas = self.schemas(&self.session, &self.setting(settings::SEARCH_PATH)).unwrap_or_default();
-        catalog.use_schema(schemas.first().map(|schema| shown_schema(&self.session, schema)).transpose()?);
+        catalog.use_schema(schemas.first().map(|schema| schema_for_client(&self.session, schema)).transpose()?);
         Ok(catalog.plan(&request.text(parameters, false)?).await?)
     }
 }
@@ -289,7 +295,7 @@ pub fn apply_setting(statement: &Statement, session: &Session, transaction: &mut
         Statement::Use(schema) => {
             let schema = schema.value.to_lowercase();
             session.catalog().use_schema(&schema)?;
-            (settings::SEARCH_PATH, Some(shown_schema(session, &schema)?))
+            (settings::SEARCH_PATH, Some(schema_for_client(session, &schema)?))
         }
         Statement::SetTimeZone(name) => (settings::TIME_ZONE, Some(zone::from_weir(&parse_zone(name)?))),
         _ => return Ok(false),
@@ -303,6 +309,6 @@ fn has_public(session: &Session) -> Result<bool> {
     Ok(session.catalog().schemas()?.iter().any(|schema| schema == PUBLIC))
 }
 
-fn shown_schema(session: &Session, schema: &str) -> Result<String> {
+fn schema_for_client(session: &Session, schema: &str) -> Result<String> {
     Ok(if schema == DEFAULT_SCHEMA && !has_public(session)? { PUBLIC } else { schema }.to_owned())
 }

@@ -33,7 +33,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 
-use super::lobby::Lobby;
+use super::connection_limiter::ConnectionLimiter;
 use super::views::Views;
 use super::{Logins, Threads};
 use crate::{Error, Result};
@@ -117,11 +117,11 @@ impl Server {
         let port = self.port.clone();
         port.views.resume().await?;
         self.threads.handle.spawn(async move {
-            let mut lobby = Lobby::new(limits::max_logins());
+            let mut limiter = ConnectionLimiter::new(limits::max_logins());
             loop {
                 match socket.accept().await {
                     Ok((client, _)) => {
-                        tokio::spawn(socket::serve(client, port.clone(), lobby.enter()));
+                        tokio::spawn(socket::serve(client, port.clone(), limiter.enter()));
                         // So that a connection which was evicted is closed before the next is taken.
                         tokio::task::yield_now().await;
                     }

@@ -16,19 +16,19 @@ use super::values::Encoding;
 use crate::formats::cell_text;
 use crate::{Error, Result};
 
-pub struct Table {
+pub struct ResultSet {
     pub schema: SchemaRef,
     pub batches: BoxStream<'static, Result<RecordBatch>>,
 }
 
 /// An error that has a code of PostgreSQL's.
-pub struct Failure(Box<ErrorInfo>);
+pub struct CodedError(Box<ErrorInfo>);
 
-pub fn failure(code: &str, message: impl Into<String>) -> Failure {
-    Failure(ErrorInfo::new("ERROR".into(), code.into(), message.into()).into())
+pub fn failure(code: &str, message: impl Into<String>) -> CodedError {
+    CodedError(ErrorInfo::new("ERROR".into(), code.into(), message.into()).into())
 }
 
-impl Failure {
+impl CodedError {
     /// Adds the hint, which tells the client what to do.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = Some(hint.into());
@@ -36,8 +36,8 @@ impl Failure {
     }
 }
 
-impl From<Failure> for PgWireError {
-    fn from(failure: Failure) -> Self {
+impl From<CodedError> for PgWireError {
+    fn from(failure: CodedError) -> Self {
         Self::UserError(failure.0)
     }
 }
@@ -75,7 +75,7 @@ fn as_told(column: &ArrayRef, told: &DataType) -> Result<ArrayRef> {
     })
 }
 
-impl Table {
+impl ResultSet {
     pub fn respond(
         self,
         format: &Format,

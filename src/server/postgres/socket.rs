@@ -20,7 +20,7 @@ use super::connection::Connection;
 use super::limits::{MAX_LOGIN_MESSAGE_BYTES, MAX_LOGIN_TIME, MAX_MESSAGE_BYTES};
 use super::protocol::{Handlers, announce_changes};
 use super::{Port, failure};
-use crate::server::lobby::Ticket;
+use crate::server::connection_limiter::Ticket;
 
 /// How long a client gets to take the error that ends its connection.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);

@@ -14,7 +14,7 @@ use super::limits::MAX_SAVEPOINTS;
 use super::settings::{self, Setting, Values, parse_time, time_text};
 
 #[derive(Clone, Default)]
-struct Changes {
+struct ChangedSettings {
     /// The values of `SET`, which stay once they are committed.
     session: Values,
     /// The values of `SET LOCAL`, which end with the transaction.
@@ -27,8 +27,8 @@ pub struct Transaction {
     /// The values at the login, to which `RESET` returns.
     initial: Values,
     committed: Values,
-    current: Changes,
-    savepoints: Vec<(String, Changes)>,
+    current: ChangedSettings,
+    savepoints: Vec<(String, ChangedSettings)>,
     /// The role's time limit, which `statement_timeout` can lower and not raise.
     max_statement_time: Option<Duration>,
 }
@@ -39,7 +39,7 @@ impl Transaction {
             status: TransactionStatus::Idle,
             initial,
             committed: Values::new(),
-            current: Changes::default(),
+            current: ChangedSettings::default(),
             savepoints: Vec::new(),
             max_statement_time,
         }
@@ -165,7 +165,7 @@ impl Transaction {
         if commits {
             self.committed = self.current.session.clone();
         }
-        self.current = Changes { session: self.committed.clone(), local: Values::new() };
+        self.current = ChangedSettings { session: self.committed.clone(), local: Values::new() };
         self.savepoints.clear();
         self.status = TransactionStatus::Idle;
     }

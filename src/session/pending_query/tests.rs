@@ -35,7 +35,7 @@ async fn plan(session: &Session, sql: &str) -> Arc<StreamingPlan> {
 async fn build(session: &Session, plan: &Arc<StreamingPlan>) -> Pipeline {
     let pipeline = Pipeline::build(plan.clone(), &session.state()).unwrap();
     for (query, loaded) in &pipeline.tables {
-        let rows = Bounded::plan(query.clone(), &session.state(), &session.shared).await.unwrap().start().unwrap();
+        let rows = Bounded::plan(query.clone(), &session.state(), &session.context).await.unwrap().start().unwrap();
         let batches: Vec<_> = rows.try_collect().await.unwrap();
         let rows = concat_batches(&nullable(query.schema().as_arrow()), &batches).unwrap();
         loaded.set(rows).expect("no other pipeline has loaded it");
@@ -102,9 +102,9 @@ async fn pipelines_of_one_plan_are_independent() {
             count += changes.len();
         }
         assert!(count > 0, "{sql}");
-        let figures = |pipeline: &Pipeline| serde_json::to_string(&pipeline.figures()).unwrap();
-        assert_eq!(figures(&watched), figures(&alone), "{sql}");
-        assert_ne!(figures(&watched), figures(&other), "{sql}");
+        let metrics = |pipeline: &Pipeline| serde_json::to_string(&pipeline.metrics()).unwrap();
+        assert_eq!(metrics(&watched), metrics(&alone), "{sql}");
+        assert_ne!(metrics(&watched), metrics(&other), "{sql}");
     }
 }
 

@@ -226,9 +226,9 @@ fn call(function: &Function) -> Result<()> {
         FunctionArguments::List(FunctionArgumentList { duplicate_treatment, args, clauses }) => {
             has_aggregate_clause |= duplicate_treatment.is_some();
             let is_aggregate = family(&name) == Some(Family::Aggregate);
-            let most = if is_aggregate { MAX_DEPTH } else { MAX_ARGUMENTS };
-            if args.len() > most && !["array", "map"].contains(&name.as_str()) {
-                return Err(Error::bad_call(&name, format!("takes at most {most} arguments")));
+            let max_arguments = if is_aggregate { MAX_DEPTH } else { MAX_ARGUMENTS };
+            if args.len() > max_arguments && !["array", "map"].contains(&name.as_str()) {
+                return Err(Error::bad_call(&name, format!("takes at most {max_arguments} arguments")));
             }
             if is_generator(written) {
                 plain_arguments(args)?;

@@ -14,7 +14,7 @@ use datafusion::sql::sqlparser::ast::{
 use super::correlated::is_correlated;
 use super::names::Names;
 use super::provider::Provider;
-use super::scope::{Named, Reach, Rows, Scope, lower};
+use super::scope::{Named, NamedPlan, Reach, Scope, lower};
 use super::{Binder, size};
 use crate::sql::generator::{GENERATORS, Generator, is_generator};
 use crate::sql::planner::TableName;
@@ -26,8 +26,8 @@ const MAX_NESTED_KEY_SIZE: usize = 20;
 
 impl Binder<'_> {
     /// As in Spark, a comma is a cross join like any other: `a, b RIGHT JOIN c` joins both `a` and `b` to `c`.
-    pub(super) fn tables(self, from: Vec<TableWithJoins>) -> Result<Rows> {
-        let mut joined: Option<Rows> = None;
+    pub(super) fn tables(self, from: Vec<TableWithJoins>) -> Result<NamedPlan> {
+        let mut joined: Option<NamedPlan> = None;
         for TableWithJoins { relation, joins } in from {
             let mut rows = match joined {
                 Some(left) => self.join(left, relation, JoinOperator::CrossJoin(JoinConstraint::None))?,
@@ -38,10 +38,10 @@ impl Binder<'_> {
             }
             joined = Some(rows);
         }
-        Ok(joined.unwrap_or_else(Rows::single))
+        Ok(joined.unwrap_or_else(NamedPlan::single))
     }
 
-    fn relation(self, relation: TableFactor) -> Result<Rows> {
+    fn relation(self, relation: TableFactor) -> Result<NamedPlan> {
         let (rows, alias) = match relation {
             TableFactor::Table { name, alias, args: None, .. } => (self.table(&name)?, alias),
             TableFactor::Table { name, alias, args: Some(call), .. } => {
@@ -57,14 +57,14 @@ impl Binder<'_> {
         }
     }
 
-    fn derived(self, rows: Rows, alias: Option<TableAlias>) -> Result<Rows> {
+    fn derived(self, rows: NamedPlan, alias: Option<TableAlias>) -> Result<NamedPlan> {
         match alias {
             Some(alias) => rows.aliased(&alias),
             None => Ok(rows.qualified(&self.unique_name("subquery"))?.in_table(&[])),
         }
     }
 
-    fn table(self, written: &ObjectName) -> Result<Rows> {
+    fn table(self, written: &ObjectName) -> Result<NamedPlan> {
         let name = TableName::of(written)?;
         let (reference, path) = match &name {
             TableName::Named(None, table)
@@ -86,7 +86,8 @@ impl Binder<'_> {
             TableName::Location(location) => (TableReference::bare(location.as_str()), vec![location.to_lowercase()]),
         };
         let resolved = self.planner.resolve(&name).map_err(|error| error.at_word(reference.table()))?;
-        let mut rows = Rows::of(LogicalPlanBuilder::scan(reference, resolved.source, None)?.build()?).in_table(&path);
+        let mut rows =
+            NamedPlan::of(LogicalPlanBuilder::scan(reference, resolved.source, None)?.build()?).in_table(&path);
         for (column, spelling) in rows.scope.0.iter_mut().zip(resolved.spellings) {
             if resolved.hidden.contains(&spelling) {
                 column.reach = Reach::ByName;
@@ -96,16 +97,16 @@ impl Binder<'_> {
         Ok(rows)
     }
 
-    fn table_function(self, written: &ObjectName, arguments: &[FunctionArg]) -> Result<Rows> {
+    fn table_function(self, written: &ObjectName, arguments: &[FunctionArg]) -> Result<NamedPlan> {
         if is_generator(written) {
-            let input = Rows::single();
+            let input = NamedPlan::single();
             let generator = self.generator(written, arguments, &[], Names::of(&input))?;
             return self.generate(input, generator, &[]);
         }
         let name = written.to_string().to_lowercase();
         let arguments = window::arguments(arguments);
         let provider = Provider { planner: self.planner, expressions: Vec::new() };
-        let mut context = TableArguments { binder: self, provider, table: Rows::single() };
+        let mut context = TableArguments { binder: self, provider, table: NamedPlan::single() };
         let plan = match name.as_str() {
             name if window::NAMES.contains(&name) => window::plan(name, &arguments, self.zone(), &mut context),
             name if analytics::NAMES.contains(&name) => analytics::plan(name, &arguments, self.zone(), &mut context),
@@ -115,7 +116,7 @@ impl Binder<'_> {
                 [&window::NAMES[..], &analytics::NAMES, &GENERATORS].concat(),
             )),
         };
-        let mut rows = Rows::of(plan.map_err(|error| error.at_word(&name))?);
+        let mut rows = NamedPlan::of(plan.map_err(|error| error.at_word(&name))?);
         // The columns that pass through the function keep their names.
         for column in &mut rows.scope.0 {
             if let Some(passed) = context.table.scope.0.iter().find(|it| it.expr == column.expr) {
@@ -125,7 +126,7 @@ impl Binder<'_> {
         Ok(rows)
     }
 
-    pub(super) fn lateral_view(self, input: Rows, view: ast::LateralView) -> Result<Rows> {
+    pub(super) fn lateral_view(self, input: NamedPlan, view: ast::LateralView) -> Result<NamedPlan> {
         let ast::Expr::Function(ast::Function { name, args: ast::FunctionArguments::List(list), .. }) =
             view.lateral_view
         else {
@@ -160,7 +161,7 @@ impl Binder<'_> {
     }
 
     /// Adds the generator's columns to `input`, as those of `table`.
-    fn generate(self, mut input: Rows, generator: Generator, table: &[String]) -> Result<Rows> {
+    fn generate(self, mut input: NamedPlan, generator: Generator, table: &[String]) -> Result<NamedPlan> {
         for column in &generator.columns {
             super::expression::refuse_aggregates(&column.list, "FROM")?;
             let named = Named::new(&column.spelling, Column::from_name(&column.name).into());
@@ -168,7 +169,7 @@ impl Binder<'_> {
         }
         let plan = self.apply_generator(input.plan, generator)?;
         size::check_plan(&plan)?;
-        Ok(Rows { plan, scope: input.scope })
+        Ok(NamedPlan { plan, scope: input.scope })
     }
 
     pub(super) fn apply_generator(self, input: LogicalPlan, mut generator: Generator) -> Result<LogicalPlan> {
@@ -179,7 +180,7 @@ impl Binder<'_> {
         generator.apply(input)
     }
 
-    fn join(self, left: Rows, right: TableFactor, operator: JoinOperator) -> Result<Rows> {
+    fn join(self, left: NamedPlan, right: TableFactor, operator: JoinOperator) -> Result<NamedPlan> {
         let (kind, constraint) = match operator {
             JoinOperator::Join(on) | JoinOperator::Inner(on) | JoinOperator::CrossJoin(on) => (JoinType::Inner, on),
             JoinOperator::Left(on) | JoinOperator::LeftOuter(on) => (JoinType::Left, on),
@@ -213,7 +214,7 @@ impl Binder<'_> {
         let both = Scope([&left.scope.0[..], &right.scope.0[..]].concat());
         let (condition, mut scope) = match constraint {
             JoinConstraint::On(on) => {
-                let pair = Rows { scope: both, ..Rows::without_plan(&schema) };
+                let pair = NamedPlan { scope: both, ..NamedPlan::without_plan(&schema) };
                 let on = self.row_expression(on, Names::of(&pair), "ON")?;
                 (Some(self.condition(on, &schema)?), pair.scope)
             }
@@ -229,7 +230,7 @@ impl Binder<'_> {
             self.join_on(left.plan, right.plan, kind, condition)?
         };
         size::check_plan(&plan)?;
-        Ok(Rows { plan, scope })
+        Ok(NamedPlan { plan, scope })
     }
 
     /// The condition of a join with `USING`, and its columns: each key once, and then the others of both sides.
@@ -281,7 +282,7 @@ impl Binder<'_> {
 }
 
 /// Whether a plan could not tell some column of `left` from one of `right`.
-fn have_clash(left: &Rows, right: &Rows) -> bool {
+fn have_clash(left: &NamedPlan, right: &NamedPlan) -> bool {
     right.plan.schema().iter().any(|(qualifier, field)| {
         left.plan.schema().iter().any(|(other_qualifier, other)| {
             field.name() == other.name() && qualifier.zip(other_qualifier).is_none_or(|(a, b)| a.table() == b.table())
@@ -293,7 +294,7 @@ fn have_clash(left: &Rows, right: &Rows) -> bool {
 struct TableArguments<'a> {
     binder: Binder<'a>,
     provider: Provider<'a>,
-    table: Rows,
+    table: NamedPlan,
 }
 
 impl RelationPlannerContext for TableArguments<'_> {

@@ -1,6 +1,6 @@
 //! The binder: it turns a query's syntax tree into a logical plan, and resolves its names by Spark's rules.
 //!
-//! Each part of a query becomes [`Rows`]: a plan, and the [`Scope`] of names by which later parts can use its columns.
+//! Each part of a query becomes [`NamedPlan`]: a plan, and the [`Scope`] of names by which later parts can use its columns.
 //! DataFusion's own SQL planner is asked only for single expressions, whose names and subqueries are already bound.
 
 mod correlated;
@@ -24,7 +24,7 @@ use datafusion::sql::sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, T
 
 use self::names::Names;
 pub use self::names::is_random;
-pub use self::scope::Rows;
+pub use self::scope::NamedPlan;
 use self::scope::{Scope, lower};
 pub use self::size::written_size;
 pub use self::subquery::is_subquery;
@@ -41,7 +41,7 @@ const STACK_GROWTH: usize = 16 << 20;
 #[derive(Clone)]
 struct CommonTable {
     name: String,
-    rows: Rows,
+    rows: NamedPlan,
     /// The subquery depth at which the table was defined.
     level: usize,
 }
@@ -53,7 +53,7 @@ pub struct Binder<'a> {
     /// A later table hides an earlier one of the same name.
     common_tables: &'a [CommonTable],
     /// In a subquery, the rows of the query around it. As in Spark, those further out cannot be used.
-    outer: Option<&'a Rows>,
+    outer: Option<&'a NamedPlan>,
     /// The subquery depth of this point.
     level: usize,
 }
@@ -63,23 +63,23 @@ impl<'a> Binder<'a> {
         Self { planner, common_tables: &[], outer: None, level: 0 }
     }
 
-    pub fn query(self, query: ast::Query) -> Result<Rows> {
+    pub fn query(self, query: ast::Query) -> Result<NamedPlan> {
         self.query_named(query, None)
     }
 
     /// An expression that stands outside any query, over the columns of `schema`.
     pub fn lone_expression(self, expr: ast::Expr, schema: &DFSchema) -> Result<Expr> {
-        let input = Rows::without_plan(schema);
+        let input = NamedPlan::without_plan(schema);
         stacker::maybe_grow(STACK_PER_QUERY, STACK_GROWTH, || self.row_expression(expr, Names::of(&input), "a column"))
     }
 
     /// Binds a query that may use the columns of `outer`.
-    fn subquery(self, query: ast::Query, outer: &Rows) -> Result<Rows> {
+    fn subquery(self, query: ast::Query, outer: &NamedPlan) -> Result<NamedPlan> {
         Binder { outer: Some(outer), level: self.level + 1, ..self }.query(query)
     }
 
     /// Binds a query. After `WITH RECURSIVE` it can read its own rows, as `own_name`.
-    fn query_named(self, query: ast::Query, own_name: Option<&TableAlias>) -> Result<Rows> {
+    fn query_named(self, query: ast::Query, own_name: Option<&TableAlias>) -> Result<NamedPlan> {
         stacker::maybe_grow(STACK_PER_QUERY, STACK_GROWTH, || {
             let with = query.with.map(|with| self.with(with)).transpose()?;
             let binder = Binder { common_tables: with.as_deref().unwrap_or(self.common_tables), ..self };
@@ -116,7 +116,7 @@ impl<'a> Binder<'a> {
 
     fn limit(self, plan: LogicalPlan, clause: Option<LimitClause>) -> Result<LogicalPlan> {
         let Some(LimitClause::LimitOffset { limit, offset, .. }) = clause else { return Ok(plan) };
-        let nothing = Rows::single();
+        let nothing = NamedPlan::single();
         let count = |expr: ast::Expr| {
             let count = Binder { outer: None, ..self }.row_expression(expr, Names::of(&nothing), "LIMIT")?;
             let builder = self.builder(nothing.plan.schema());
@@ -151,7 +151,7 @@ impl<'a> Binder<'a> {
     }
 }
 
-impl Rows {
+impl NamedPlan {
     /// The plan, and the names that its columns are shown under.
     pub fn into_result(self) -> (LogicalPlan, Vec<String>) {
         let Scope(columns) = self.scope;

@@ -6,7 +6,7 @@ use datafusion::logical_expr::{Expr, lit};
 use datafusion::sql::sqlparser::ast::{Ident, NamedWindowDefinition};
 
 use super::Binder;
-use super::scope::{Named, Rows, Scope, lower};
+use super::scope::{Named, NamedPlan, Scope, lower};
 use crate::error::Pointer;
 use crate::sql::typed::subscript;
 use crate::{Error, Result};
@@ -27,7 +27,7 @@ pub enum Precedence {
 /// Everything that a name in an expression can refer to.
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
-    pub input: &'a Rows,
+    pub input: &'a NamedPlan,
     /// The input's columns, and those that generators in the select list add.
     pub schema: &'a DFSchema,
     /// The results of the select list that are visible.
@@ -40,7 +40,7 @@ pub struct Names<'a> {
 
 impl<'a> Names<'a> {
     /// Only the columns of `input`.
-    pub fn of(input: &'a Rows) -> Self {
+    pub fn of(input: &'a NamedPlan) -> Self {
         let schema = input.plan.schema();
         Self { input, schema, results: None, precedence: Precedence::Input, keys: &[], windows: &[] }
     }

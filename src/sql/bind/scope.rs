@@ -88,12 +88,12 @@ impl Scope {
 
 /// A plan, and the names of its columns. The result of a whole query has one name for each column, in order.
 #[derive(Clone)]
-pub struct Rows {
+pub struct NamedPlan {
     pub(super) plan: LogicalPlan,
     pub(super) scope: Scope,
 }
 
-impl Rows {
+impl NamedPlan {
     /// Names each column as `plan` does.
     pub(super) fn of(plan: LogicalPlan) -> Self {
         let columns = plan.schema().columns().into_iter();

@@ -17,7 +17,7 @@ use datafusion::sql::sqlparser::ast::{
 use super::Binder;
 use super::expression::{has_aggregate, refuse_windows};
 use super::names::{Names, Precedence};
-use super::scope::{Named, Reach, Rows, Scope, columns_of, lower, project};
+use super::scope::{Named, NamedPlan, Reach, Scope, columns_of, lower, project};
 use super::subquery::is_subquery;
 use crate::sql::generator::{Generator, is_generator};
 use crate::sql::workarounds::name_apart;
@@ -47,7 +47,7 @@ impl Binder<'_> {
         select: ast::Select,
         mut order: Vec<OrderByExpr>,
         limit: Option<LimitClause>,
-    ) -> Result<Rows> {
+    ) -> Result<NamedPlan> {
         let mut input = self.tables(select.from)?;
         for view in select.lateral_views {
             input = self.lateral_view(input, view)?;
@@ -110,9 +110,14 @@ impl Binder<'_> {
     }
 
     /// `ORDER BY` and `LIMIT` after a set operation, `VALUES` or a query in parentheses.
-    pub(super) fn sort_whole(self, rows: Rows, order: Vec<OrderByExpr>, limit: Option<LimitClause>) -> Result<Rows> {
+    pub(super) fn sort_whole(
+        self,
+        rows: NamedPlan,
+        order: Vec<OrderByExpr>,
+        limit: Option<LimitClause>,
+    ) -> Result<NamedPlan> {
         if order.is_empty() {
-            return Ok(Rows { plan: self.limit(rows.plan, limit)?, scope: rows.scope });
+            return Ok(NamedPlan { plan: self.limit(rows.plan, limit)?, scope: rows.scope });
         }
         let order = self.sort_keys(order, Names { results: Some(&rows.scope), ..Names::of(&rows) })?;
         for key in &order {
@@ -253,7 +258,7 @@ impl Binder<'_> {
         is_distinct: bool,
         order: Vec<SortKey>,
         limit: Option<LimitClause>,
-    ) -> Result<Rows> {
+    ) -> Result<NamedPlan> {
         let Scope(mut columns) = results;
         let width = columns.len();
         for key in order.iter().filter(|key| key.result.is_none()) {
@@ -276,7 +281,7 @@ impl Binder<'_> {
         let sources: Vec<_> =
             if order.is_empty() { Vec::new() } else { columns.iter().map(|it| it.expr.clone()).collect() };
         let input = self.join_subqueries_of_projection(input, columns.iter_mut().map(|it| &mut it.expr))?;
-        let Rows { mut plan, mut scope } = Rows::project(input, columns)?;
+        let NamedPlan { mut plan, mut scope } = NamedPlan::project(input, columns)?;
         let projected = columns_of(&plan);
         if is_distinct {
             plan = LogicalPlanBuilder::from(plan).distinct()?.build()?;
@@ -290,7 +295,7 @@ impl Binder<'_> {
             plan = project(plan, projected.into_iter().take(width))?;
             scope.0.truncate(width);
         }
-        Ok(Rows { plan, scope })
+        Ok(NamedPlan { plan, scope })
     }
 }
 

@@ -10,7 +10,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Union};
 use datafusion::sql::sqlparser::ast::{self, SetExpr, SetOperator, SetQuantifier, TableAlias};
 
 use super::names::Names;
-use super::scope::{Named, Rows, columns_of, lower, project};
+use super::scope::{Named, NamedPlan, columns_of, lower, project};
 use super::{Binder, CommonTable};
 use crate::sql::function::common_type;
 use crate::types::sql_name;
@@ -18,7 +18,7 @@ use crate::{Error, Result};
 
 impl Binder<'_> {
     /// After `WITH RECURSIVE`, `body` can read its own rows as `own_name`.
-    pub(super) fn body(self, body: SetExpr, own_name: Option<&TableAlias>) -> Result<Rows> {
+    pub(super) fn body(self, body: SetExpr, own_name: Option<&TableAlias>) -> Result<NamedPlan> {
         match body {
             SetExpr::Select(select) => self.select(*select, Vec::new(), None),
             SetExpr::Query(query) => self.query_named(*query, own_name),
@@ -49,7 +49,12 @@ impl Binder<'_> {
     }
 
     /// One step for any number of operands. As in Spark, their types are widened from left to right.
-    fn union(self, first: Rows, others: impl Iterator<Item = Result<Rows>>, is_distinct: bool) -> Result<Rows> {
+    fn union(
+        self,
+        first: NamedPlan,
+        others: impl Iterator<Item = Result<NamedPlan>>,
+        is_distinct: bool,
+    ) -> Result<NamedPlan> {
         let combine = |mut inputs: Vec<LogicalPlan>| {
             if inputs.len() == 1 {
                 return Ok(inputs.remove(0));
@@ -71,7 +76,13 @@ impl Binder<'_> {
         first.moved_exactly(combine(inputs)?)
     }
 
-    fn recursive_union(self, anchor: SetExpr, step: SetExpr, is_distinct: bool, own_name: &TableAlias) -> Result<Rows> {
+    fn recursive_union(
+        self,
+        anchor: SetExpr,
+        step: SetExpr,
+        is_distinct: bool,
+        own_name: &TableAlias,
+    ) -> Result<NamedPlan> {
         let anchor = self.body(anchor, None)?.renamed(own_name)?;
         let name = lower(&own_name.name);
         let work_name = self.unique_name(&name);
@@ -143,8 +154,8 @@ impl Binder<'_> {
         project(plan, columns)
     }
 
-    fn values(self, values: ast::Values) -> Result<Rows> {
-        let nothing = Rows::single();
+    fn values(self, values: ast::Values) -> Result<NamedPlan> {
+        let nothing = NamedPlan::single();
         let width = values.rows.first().map_or(0, |row| row.len());
         if width == 0 || values.rows.iter().any(|row| row.len() != width) {
             return Err(Error::new("the rows of VALUES have different numbers of columns").at_word("values"));
@@ -165,11 +176,11 @@ impl Binder<'_> {
         let plan = LogicalPlanBuilder::values(rows)?.build()?;
         let named = |(index, column)| Named::new(&format!("col{}", index + 1), column);
         let columns = columns_of(&plan).into_iter().enumerate().map(named).collect();
-        Rows::project(plan, columns)
+        NamedPlan::project(plan, columns)
     }
 }
 
-impl Rows {
+impl NamedPlan {
     /// The same names, by position, for `plan`. Two columns that were the same may differ there.
     fn moved_exactly(mut self, plan: LogicalPlan) -> Result<Self> {
         for (column, expr) in self.scope.0.iter_mut().zip(columns_of(&plan)) {

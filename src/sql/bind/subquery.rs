@@ -407,7 +407,7 @@ impl<'a> Joiner<'a> {
 
         let has_rows = ident(&count_name).gt(lit(0_i64));
         Ok(match expr {
-            Expr::ScalarSubquery(_) if rows.max_rows().is_some_and(|most| most <= 1) => ident(item_name),
+            Expr::ScalarSubquery(_) if rows.max_rows().is_some_and(|max_rows| max_rows <= 1) => ident(item_name),
             Expr::ScalarSubquery(_) => {
                 let cause = builder
                     .cast(lit("a subquery that stands for one value gave more than one row"), &DataType::Utf8View)?;

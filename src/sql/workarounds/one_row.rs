@@ -14,7 +14,7 @@ use crate::sql::Builder;
 pub fn require_one_row(plan: LogicalPlan, zone: &Arc<str>) -> Result<LogicalPlan> {
     let guard = |expr| match expr {
         Expr::ScalarSubquery(mut value)
-            if value.outer_ref_columns.is_empty() && value.subquery.max_rows().is_none_or(|most| most > 1) =>
+            if value.outer_ref_columns.is_empty() && value.subquery.max_rows().is_none_or(|max_rows| max_rows > 1) =>
         {
             value.subquery = Arc::new(guarded(Arc::unwrap_or_clone(value.subquery), zone)?);
             Ok(Transformed::yes(Expr::ScalarSubquery(value)))

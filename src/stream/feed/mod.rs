@@ -10,7 +10,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
 use weir_core::batch::times;
 
-use self::query_input::{Behind, Chunk, ColumnSubset, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
+use self::query_input::{Behind, ColumnSubset, DecodedChunk, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
 use crate::catalog::{OnBadRow, Table};
 use crate::checkpoint::{Checkpoint, InputRecord, StreamRecord};
 use crate::connectors::Location;
@@ -21,7 +21,7 @@ use crate::ingest::block_reader::BlockReader;
 use crate::ingest::intake::{Intake, Work};
 use crate::ingest::output::{IntakeItem, failure};
 use crate::ingest::table_source::read_options;
-use crate::observe::{RejectKind, StreamFigures};
+use crate::observe::{RejectKind, StreamMetrics};
 use crate::operators::{InputKind, WatermarkTracker};
 use crate::planner::ScanPlan;
 use crate::stream::Branch;
@@ -84,18 +84,18 @@ impl Feed {
         branches: Vec<Branch>,
         props: &ExecutionProps,
         start: Start,
-        shared: &RuntimeContext,
+        context: &RuntimeContext,
     ) -> Result<Self> {
         let columns: Vec<usize> = branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>().into_iter().collect();
         let options = &table.options;
-        let follow = shared.options.mode == Mode::Follow;
+        let follow = context.options.mode == Mode::Follow;
         let mut live = true;
         if options.location.is_local() && !follow && matches!(start, Start::Afresh) {
             if options.from_end {
                 return Err(Error::new("with `start = 'latest'` there is nothing to drain")
                     .with_help("leave out that option, or --drain"));
             }
-            shared.observer.expect_bytes(options.location.files()?.iter().map(|file| file.size).sum());
+            context.observer.expect_bytes(options.location.files()?.iter().map(|file| file.size).sum());
             live = !options.location.has_files();
         }
         let files = match &start {
@@ -112,8 +112,9 @@ impl Feed {
         let queries = by_query.clone().map(|branches| QueryInput::new(branches, &decoding)).collect::<Result<_>>()?;
         let queries = Arc::new(QueryInputs(queries));
         let mut event_time = None;
-        let waiting = by_query.filter(|branches| branches.iter().any(|branch| branch.watermark_column().is_some()));
-        let read_by_each = waiting.map(|branches| branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>());
+        let with_watermark =
+            by_query.filter(|branches| branches.iter().any(|branch| branch.watermark_column().is_some()));
+        let read_by_each = with_watermark.map(|branches| branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>());
         if let Some(watermark) = table.watermark
             && let Some(read_by_all) = read_by_each.reduce(|one, other| &one & &other)
         {
@@ -130,9 +131,9 @@ impl Feed {
         }
         let read_options = read_options(options, reader.stored_names(), follow);
         let (source, backlog, was) = match start {
-            Start::Afresh => (shared.inputs.open(options, read_options)?, Vec::new(), None),
+            Start::Afresh => (context.inputs.open(options, read_options)?, Vec::new(), None),
             Start::After(mut stream, checkpoint) => {
-                let (source, backlog) = resume(&table, &mut stream, checkpoint, read_options, shared)?;
+                let (source, backlog) = resume(&table, &mut stream, checkpoint, read_options, context)?;
                 (source, backlog, Some(stream))
             }
             Start::AtEnd => (Source::files(Vec::new(), read_options), Vec::new(), None),
@@ -141,7 +142,7 @@ impl Feed {
             }
         };
         let mut feed = Self {
-            intake: Intake::new(source, Arc::new(reader), queries.clone(), shared.options.threads.get(), None),
+            intake: Intake::new(source, Arc::new(reader), queries.clone(), context.options.threads.get(), None),
             ended: false,
             is_exhausted: false,
             outputs: vec![Vec::new(); branches.len()],
@@ -161,7 +162,7 @@ impl Feed {
         Ok(feed)
     }
 
-    fn restore(&mut self, stream: StreamRecord, backlog: source::Backlog) -> Result<()> {
+    fn restore(&mut self, stream: StreamRecord, backlog: source::LoggedEvents) -> Result<()> {
         let known: Vec<_> = stream.inputs.into_iter().filter_map(|(id, input)| Some((id, input?))).collect();
         self.inputs.extend(known.iter().map(|(id, _)| *id));
         self.next_input = stream.next_input;
@@ -227,9 +228,9 @@ impl Feed {
         self.clock().map(WatermarkTracker::watermark)
     }
 
-    pub fn figures(&self) -> StreamFigures {
+    pub fn metrics(&self) -> StreamMetrics {
         let slowest = self.clock().and_then(WatermarkTracker::slowest);
-        StreamFigures {
+        StreamMetrics {
             name: self.table.name.clone(),
             watermark: self.progress().filter(|&watermark| watermark > i64::MIN),
             slowest_input: slowest.and_then(|(&input, _)| self.intake.name_of(input)),
@@ -257,7 +258,7 @@ impl Feed {
     }
 
     /// Takes the next item of the intake. For rows, gives when they were received and their size in memory.
-    pub fn absorb(&mut self, item: FeedItem, shared: &RuntimeContext) -> Result<Option<(Instant, usize)>> {
+    pub fn absorb(&mut self, item: FeedItem, context: &RuntimeContext) -> Result<Option<(Instant, usize)>> {
         if self.has_checkpoint {
             self.note(&item);
         }
@@ -265,7 +266,7 @@ impl Feed {
             clock.note_event(types::now());
         }
         match (item, self.clock_mut()) {
-            (IntakeItem::Rows(chunk), _) => return self.absorb_rows(*chunk, shared).map(Some),
+            (IntakeItem::Rows(chunk), _) => return self.absorb_rows(*chunk, context).map(Some),
             (IntakeItem::Opened(input), Some(clock)) => clock.open(input),
             (IntakeItem::Behind(input), Some(clock)) => clock.fell_behind(&input),
             (IntakeItem::CaughtUp(input), Some(clock)) => clock.caught_up(&input),
@@ -298,7 +299,7 @@ impl Feed {
     }
 
     /// Moves the watermark on with the times in `chunk`, and gives the rows that were behind it.
-    fn observe_times(&mut self, chunk: &Chunk) -> Result<Vec<Behind>> {
+    fn observe_times(&mut self, chunk: &DecodedChunk) -> Result<Vec<Behind>> {
         let Some(EventTime { clock, columns, index }) = &mut self.event_time else { return Ok(Vec::new()) };
         let own = columns.decode_again(chunk)?;
         let (batch, spans) = match &own {
@@ -309,9 +310,9 @@ impl Feed {
         Ok(behind.into_iter().map(|(row, watermark)| Behind { start: spans[row].start, watermark }).collect())
     }
 
-    fn absorb_rows(&mut self, mut chunk: Chunk, shared: &RuntimeContext) -> Result<(Instant, usize)> {
+    fn absorb_rows(&mut self, mut chunk: DecodedChunk, context: &RuntimeContext) -> Result<(Instant, usize)> {
         let policy = self.table.options.on_bad_row;
-        let observer = &shared.observer;
+        let observer = &context.observer;
         let mut rejects = chunk.take_bad(policy, observer)?;
         if let Some(schema_drift) = &chunk.schema_drift
             && !std::mem::replace(&mut self.has_warned_of_drift, true)
@@ -362,7 +363,7 @@ impl Feed {
 }
 
 /// How many connections a resumed job is to see: those that its `backlog` replays, and one for each that was left open.
-fn connections_to_come(open_at_checkpoint: usize, backlog: &source::Backlog) -> usize {
+fn connections_to_come(open_at_checkpoint: usize, backlog: &source::LoggedEvents) -> usize {
     let opened = backlog.iter().filter(|(event, _)| matches!(event, source::Event::Opened(..))).count();
     let ended = backlog.iter().filter(|(event, _)| matches!(event, source::Event::Ended(..))).count();
     opened + (open_at_checkpoint + opened).saturating_sub(ended)
@@ -384,12 +385,12 @@ fn resume(
     stream: &mut StreamRecord,
     checkpoint: Option<&mut Checkpoint>,
     read_options: ReadOptions,
-    shared: &RuntimeContext,
-) -> Result<(Source, source::Backlog)> {
+    context: &RuntimeContext,
+) -> Result<(Source, source::LoggedEvents)> {
     let location = &table.options.location;
     if !location.capabilities().can_replay {
         let checkpoint = checkpoint.ok_or_else(|| Error::internal("a feed goes on only from a checkpoint"))?;
-        return resume_from_log(table, stream, checkpoint, read_options, shared);
+        return resume_from_log(table, stream, checkpoint, read_options, context);
     }
     let has_files = location.has_files();
     // A file that has no position yet is found again as a new one.
@@ -398,7 +399,7 @@ fn resume(
     let start = StreamStart { inputs: inputs.collect(), next_input: stream.next_input };
     if has_files && !read_options.follow && !stream.has_caught_up {
         let files = if read_options.from_end { location.present_files() } else { location.files() }?;
-        shared.observer.expect_bytes(files.iter().map(|file| file.size).sum());
+        context.observer.expect_bytes(files.iter().map(|file| file.size).sum());
     }
     if let Some(checkpoint) = checkpoint {
         checkpoint.listen(&stream.name, Arc::new(location.clone()));
@@ -413,8 +414,8 @@ fn resume_from_log(
     stream: &StreamRecord,
     checkpoint: &mut Checkpoint,
     read_options: ReadOptions,
-    shared: &RuntimeContext,
-) -> Result<(Source, source::Backlog)> {
+    context: &RuntimeContext,
+) -> Result<(Source, source::LoggedEvents)> {
     let (log, backlog) = checkpoint.log(&stream.name, stream.events)?;
     let mut open: BTreeSet<_> = stream.inputs.iter().filter(|(_, input)| input.is_some()).map(|(&id, _)| id).collect();
     let mut first_input = stream.next_input;
@@ -426,7 +427,7 @@ fn resume_from_log(
             open.remove(input);
         }
     }
-    let source = shared.inputs.open(&table.options, read_options.clone())?;
+    let source = context.inputs.open(&table.options, read_options.clone())?;
     let next_event = stream.events + backlog.len() as u64;
     let end = source::LogEnd { next_event, open_inputs: open, next_input: first_input };
     Ok((source.logged(log, end, read_options), backlog))

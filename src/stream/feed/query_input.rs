@@ -27,7 +27,7 @@ use crate::{Error, Result};
 pub struct QueryInputs(pub Vec<QueryInput>);
 
 /// The rows of a chunk, with what each query's branches made of them on the core that decoded it.
-pub type Chunk = ChunkRows<<QueryInputs as Work>::Output>;
+pub type DecodedChunk = ChunkRows<<QueryInputs as Work>::Output>;
 
 impl Work for QueryInputs {
     /// `None` for a query that decodes the chunk itself.
@@ -102,12 +102,12 @@ impl ColumnSubset {
     }
 
     /// These columns of the rows that the shared decoder gave.
-    pub fn of_shared(&self, chunk: &Chunk) -> Result<RecordBatch> {
+    pub fn of_shared(&self, chunk: &DecodedChunk) -> Result<RecordBatch> {
         Ok(chunk.batch.project(&self.indexes)?)
     }
 
     /// Decodes `chunk` again with just these columns, if that may give other rows than the shared decoder did.
-    pub fn decode_again(&self, chunk: &Chunk) -> Result<Option<Selection>> {
+    pub fn decode_again(&self, chunk: &DecodedChunk) -> Result<Option<Selection>> {
         let is_of_others = |column: Option<usize>| column.is_none_or(|column| !self.stored_indexes.contains(&column));
         let may_differ = self.has_own_types || chunk.bad_values.iter().any(|bad| is_of_others(bad.column));
         let Some(reader) = &self.reader else { return Ok(None) };
@@ -184,7 +184,7 @@ impl QueryInput {
     /// `applied` is what the branches made of all the rows of the shared decoder.
     pub fn take(
         &self,
-        chunk: &Chunk,
+        chunk: &DecodedChunk,
         applied: Option<Vec<Applied>>,
         clock: Option<(&WatermarkTracker<InputId>, &[Behind])>,
         rejections: &mut BTreeMap<usize, Rejection>,

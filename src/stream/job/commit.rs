@@ -13,7 +13,7 @@ impl Job {
     /// Whether every row has gone somewhere. A job that only prints must not commit rows that nobody read.
     pub(super) fn has_delivered_all(&self) -> bool {
         let mut queries = self.queries.iter().map(|running| &running.query);
-        queries.any(|query| query.sink.is_some() || query.outlet.is_some() || query.is_finished())
+        queries.any(|query| query.sink.is_some() || query.result_sender.is_some() || query.is_finished())
     }
 
     /// Starts a checkpoint, once the one before it is complete. It is written beside the loop.

@@ -42,7 +42,7 @@ impl Job {
 
             let query = &mut self.queries[index].query;
             let mut open = None;
-            if query.outlet.is_some() && (is_preview_due || (wants_open_rows && has_rows(&changes.inserted))) {
+            if query.result_sender.is_some() && (is_preview_due || (wants_open_rows && has_rows(&changes.inserted))) {
                 open = Some(open_rows(&mut query.pipeline.root)?);
             }
             operator_time += began.elapsed();
@@ -108,12 +108,12 @@ impl Job {
     /// Sends a query's changes to its reader, if it has one. A slow reader makes the job wait here.
     async fn deliver(&mut self, index: usize, changes: Changes, open: Option<Vec<RecordBatch>>) -> Result<()> {
         let query = &mut self.queries[index].query;
-        let Some(outlet) = &query.outlet else { return Ok(()) };
-        let is_still_read = outlet.send(changes, open, self.context.observer.rows_read()).await?;
+        let Some(result_sender) = &query.result_sender else { return Ok(()) };
+        let is_still_read = result_sender.send(changes, open, self.context.observer.rows_read()).await?;
         if is_still_read && !query.is_finished() {
             return Ok(());
         }
-        query.outlet = None;
+        query.result_sender = None;
         // Its state can be freed, unless a checkpoint or a listener still reads it.
         if self.coordinator.is_none() && self.listener.is_none() {
             query.pipeline.root = Node::Table(None);

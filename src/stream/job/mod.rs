@@ -28,7 +28,7 @@ use self::streams::BranchId;
 use super::feed::{Feed, FeedItem};
 use super::{CheckpointCoordinator, JobListener, JobView, Query};
 use crate::context::RuntimeContext;
-use crate::results::Outlet;
+use crate::results::ResultSender;
 use crate::{Error, Result};
 
 /// How often [`Job::tick`] runs.
@@ -82,8 +82,8 @@ impl Job {
         let has_succeeded = result.is_ok();
         result = result.and(self.tell_listener(|listener, view| listener.on_end(view, has_succeeded)));
         self.listener = None;
-        for outlet in self.queries.into_iter().filter_map(|running| running.query.outlet) {
-            outlet.finish(result.clone()).await;
+        for result_sender in self.queries.into_iter().filter_map(|running| running.query.result_sender) {
+            result_sender.finish(result.clone()).await;
         }
         result
     }
@@ -156,8 +156,8 @@ impl Job {
     ) -> Result<Wakeup> {
         let wake_at = [deadline, self.next_inspection(), self.tick_deadline()].into_iter().flatten().min();
         let only_prints = self.queries.iter().all(|running| running.query.sink.is_none());
-        let outlets = self.queries.iter().filter_map(|running| running.query.outlet.as_ref());
-        let readers_gone = join_all(outlets.map(Outlet::closed));
+        let result_senders = self.queries.iter().filter_map(|running| running.query.result_sender.as_ref());
+        let readers_gone = join_all(result_senders.map(ResultSender::closed));
         let stopped = OptionFuture::from(stop.map(CancellationToken::cancelled));
         let committing = self.coordinator.as_mut().filter(|coordinator| coordinator.is_committing());
         let committed = OptionFuture::from(committing.map(CheckpointCoordinator::wait_for_commit));

@@ -63,7 +63,7 @@ impl Stall {
     }
 }
 
-fn shown(time: i64) -> String {
+fn format_time(time: i64) -> String {
     let time = chrono::DateTime::from_timestamp_micros(time);
     time.map_or("a time out of range".to_owned(), |time| time.format("%Y-%m-%dT%H:%M:%SZ").to_string())
 }
@@ -88,7 +88,7 @@ fn awaited(query: &Query, ids: &[BranchId], feeds: &[Feed]) -> Option<(Cause, St
             Cause::StrayTimes,
             format!(
                 "a believable time in `{stream}`: {} is ahead of the wall clock; check the sender's clock and time zone",
-                shown(time)
+                format_time(time)
             ),
         ),
         Obstacle::AbsentSenders(count) => (
@@ -106,7 +106,7 @@ fn awaited(query: &Query, ids: &[BranchId], feeds: &[Feed]) -> Option<(Cause, St
             (Cause::Usual, format!("more rows of `{stream}`, which has no watermark yet"))
         }
         Obstacle::NoLaterRow => {
-            (Cause::Usual, format!("the watermark of `{stream}` to pass its rows; it is at {}", shown(watermark)))
+            (Cause::Usual, format!("the watermark of `{stream}` to pass its rows; it is at {}", format_time(watermark)))
         }
     })
 }

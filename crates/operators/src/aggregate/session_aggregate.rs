@@ -19,7 +19,7 @@ use crate::frontier::SessionFrontiers;
 use crate::state::{ENTRY_OVERHEAD_BYTES, KeyedState};
 use crate::{Context, Frontier, Operator};
 
-struct Session {
+struct SessionWindow {
     start: i64,
     /// The time of its last row, plus the gap.
     end: i64,
@@ -39,7 +39,7 @@ struct NewSessions {
     /// For each new row, the index of its session.
     session_of_row: Vec<usize>,
     /// The open sessions that were taken in.
-    replaced: Vec<Session>,
+    replaced: Vec<SessionWindow>,
     /// For each of `replaced`, the index of the session that took it in.
     session_of_replaced: Vec<usize>,
 }
@@ -57,7 +57,7 @@ pub struct SessionAggregate {
     partial_codec: RowCodec,
     result_codec: RowCodec,
     /// The open sessions of each key, in order.
-    sessions: KeyedState<Vec<Session>>,
+    sessions: KeyedState<Vec<SessionWindow>>,
     /// The starts of all open sessions.
     starts: SortedMultiset<i64>,
 }
@@ -168,7 +168,7 @@ impl SessionAggregate {
         }
         let partial_rows = self.partial_codec.encode(&merged)?;
         for (index, (window, &row)) in new.windows.iter().zip(&new.first_rows).enumerate() {
-            let session = Session {
+            let session = SessionWindow {
                 start: window.start,
                 end: window.end,
                 partial: partial_rows.row(index).into(),
@@ -183,7 +183,7 @@ impl SessionAggregate {
     }
 
     /// Takes out the sessions that end at or before `frontier`.
-    fn close_sessions(&mut self, frontier: i64) -> Vec<Session> {
+    fn close_sessions(&mut self, frontier: i64) -> Vec<SessionWindow> {
         let mut closed = Vec::new();
         self.sessions.fire_timers(frontier, |open| {
             let closed_count = open.partition_point(|session| session.end <= frontier);
@@ -196,12 +196,12 @@ impl SessionAggregate {
         closed
     }
 
-    fn evaluate<'a>(&self, sessions: impl Iterator<Item = &'a Session>) -> Result<RecordBatch> {
+    fn evaluate<'a>(&self, sessions: impl Iterator<Item = &'a SessionWindow>) -> Result<RecordBatch> {
         let partial = self.partial_codec.decode(sessions.map(|session| session.partial.as_ref()))?;
         self.aggregation.evaluate(&partial)
     }
 
-    fn open_sessions(&self) -> impl Iterator<Item = &Session> {
+    fn open_sessions(&self) -> impl Iterator<Item = &SessionWindow> {
         self.sessions.values().flatten()
     }
 }
@@ -255,7 +255,7 @@ impl Operator for SessionAggregate {
             let end = saved.number()?;
             self.starts.insert(start);
             let result = if self.is_updating { results.next_row()?.into() } else { RowBytes::default() };
-            Ok(Session { start, end, partial: partials.next_row()?.into(), result })
+            Ok(SessionWindow { start, end, partial: partials.next_row()?.into(), result })
         };
         self.sessions.restore(keys, saved, |saved| saved.list(&mut read_session))
     }

@@ -97,7 +97,7 @@ impl Step {
 
 /// A row on which a step failed.
 #[derive(Clone, Debug)]
-pub struct Failure {
+pub struct RowFailure {
     /// The index of the row in the batch that the steps were given.
     pub row: usize,
     /// The error's message.
@@ -109,7 +109,7 @@ pub struct Applied {
     /// The result for the rows on which nothing failed.
     pub rows: RecordBatch,
     /// The other rows, in order.
-    pub failures: Vec<Failure>,
+    pub failures: Vec<RowFailure>,
     /// How many rows passed each [`Step::Count`].
     counts: Vec<(Meter, usize)>,
 }
@@ -131,7 +131,7 @@ pub struct Selection {
     /// For each row of the result, the row of the batch that it came from.
     pub origins: Vec<u32>,
     /// The rows of the batch on which a step failed, in order.
-    pub failures: Vec<Failure>,
+    pub failures: Vec<RowFailure>,
 }
 
 /// A chain of steps. A row on which one fails is left out, and the other rows of its batch go on.
@@ -191,10 +191,10 @@ impl Steps {
 
     /// Bisects a `batch` that failed with `error`, down to the rows that are to blame. It starts at the row
     /// `first_row`.
-    fn find_failures(&self, batch: &RecordBatch, first_row: usize, error: Error, found: &mut Vec<Failure>) {
+    fn find_failures(&self, batch: &RecordBatch, first_row: usize, error: Error, found: &mut Vec<RowFailure>) {
         match batch.num_rows() {
             0 => {}
-            1 => found.push(Failure { row: first_row, cause: error.message().to_owned() }),
+            1 => found.push(RowFailure { row: first_row, cause: error.message().to_owned() }),
             row_count => {
                 let middle = row_count / 2;
                 for rows in [0..middle, middle..row_count] {

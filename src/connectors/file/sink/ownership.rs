@@ -26,15 +26,15 @@ pub fn not_own(path: &Path) -> Error {
 
 /// The size of a file, and when it was last changed. The notes in JSON have each as an array.
 #[derive(Clone, Copy, serde::Deserialize)]
-struct Fingerprint {
+struct FileStamp {
     size: u64,
     seconds: i64,
     nanoseconds: i64,
 }
 
-fn fingerprint(path: &Path) -> Option<Fingerprint> {
+fn fingerprint(path: &Path) -> Option<FileStamp> {
     let metadata = path.metadata().ok()?;
-    Some(Fingerprint { size: metadata.len(), seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() })
+    Some(FileStamp { size: metadata.len(), seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() })
 }
 
 /// What the notes for the file called `name` start with.
@@ -43,15 +43,15 @@ fn note_prefix(name: &OsStr) -> String {
 }
 
 /// The name of the note that weir wrote the file called `name` with this `fingerprint`.
-fn note(name: &OsStr, fingerprint: Fingerprint) -> String {
-    let Fingerprint { size, seconds, nanoseconds } = fingerprint;
+fn note(name: &OsStr, fingerprint: FileStamp) -> String {
+    let FileStamp { size, seconds, nanoseconds } = fingerprint;
     format!("{}{size}_{seconds}_{nanoseconds}", note_prefix(name))
 }
 
 /// The notes that an earlier release kept in `directory`, as JSON.
 fn notes_in_json(directory: &Path) -> Vec<String> {
     let bytes = fs::read(directory.join(NOTES_IN_JSON)).unwrap_or_default();
-    let written: BTreeMap<String, Vec<Fingerprint>> = serde_json::from_slice(&bytes).unwrap_or_default();
+    let written: BTreeMap<String, Vec<FileStamp>> = serde_json::from_slice(&bytes).unwrap_or_default();
     written.iter().flat_map(|(name, all)| all.iter().map(move |&it| note(name.as_ref(), it))).collect()
 }
 

@@ -31,8 +31,8 @@ pub const KERNELS: &[Entry] = &[
             let first = first(row);
             let last = last(row);
             let step = step(row);
-            let way = (i64::from(step.months) * 28 + i64::from(step.days)).signum();
-            if step.nanoseconds != 0 || way == 0 || way * (i64::from(last) - i64::from(first)) < 0 {
+            let direction = (i64::from(step.months) * 28 + i64::from(step.days)).signum();
+            if step.nanoseconds != 0 || direction == 0 || direction * (i64::from(last) - i64::from(first)) < 0 {
                 return Err(Error::new(
                     "the step of a sequence of dates must be whole days or months, and lead to its end",
                 ));
@@ -45,7 +45,7 @@ pub const KERNELS: &[Entry] = &[
             args.allowance.spend(last.abs_diff(first) as usize * size_of::<i32>(), "`sequence`")?;
             let days = (0..)
                 .map(nth)
-                .take_while(|day: &Result<i64>| !day.as_ref().is_ok_and(|day| way * (day - i64::from(last)) > 0));
+                .take_while(|day: &Result<i64>| !day.as_ref().is_ok_and(|day| direction * (day - i64::from(last)) > 0));
             days.map(|day| Ok(day? as i32)).collect::<Result<Vec<i32>>>().map(Some)
         })
     }),

@@ -8,42 +8,42 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-pub struct Lobby {
+pub struct ConnectionLimiter {
     capacity: usize,
     /// What closes each connection, in their order of arrival.
-    waiting: Arc<Mutex<BTreeMap<u64, CancellationToken>>>,
+    connections: Arc<Mutex<BTreeMap<u64, CancellationToken>>>,
     arrivals: u64,
 }
 
-/// A connection's place in a [`Lobby`]. Dropping it leaves.
+/// A connection's place in a [`ConnectionLimiter`]. Dropping it leaves.
 pub struct Ticket {
-    waiting: Arc<Mutex<BTreeMap<u64, CancellationToken>>>,
+    connections: Arc<Mutex<BTreeMap<u64, CancellationToken>>>,
     number: u64,
     /// Cancelled when the connection must make room for a newer one.
     pub evicted: CancellationToken,
 }
 
-impl Lobby {
+impl ConnectionLimiter {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, waiting: Arc::default(), arrivals: 0 }
+        Self { capacity, connections: Arc::default(), arrivals: 0 }
     }
 
     pub fn enter(&mut self) -> Ticket {
-        let mut waiting = self.waiting.lock();
-        if waiting.len() >= self.capacity
-            && let Some((_, oldest)) = waiting.pop_first()
+        let mut connections = self.connections.lock();
+        if connections.len() >= self.capacity
+            && let Some((_, oldest)) = connections.pop_first()
         {
             oldest.cancel();
         }
         self.arrivals += 1;
         let evicted = CancellationToken::new();
-        waiting.insert(self.arrivals, evicted.clone());
-        Ticket { waiting: self.waiting.clone(), number: self.arrivals, evicted }
+        connections.insert(self.arrivals, evicted.clone());
+        Ticket { connections: self.connections.clone(), number: self.arrivals, evicted }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.waiting.lock().remove(&self.number);
+        self.connections.lock().remove(&self.number);
     }
 }
