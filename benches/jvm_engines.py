@@ -53,7 +53,7 @@ def flink() -> Engine:
             configuration.set_string(key, value)
         settings = EnvironmentSettings.new_instance().in_streaming_mode().with_configuration(configuration).build()
         tables = TableEnvironment.create(settings)
-        # A result that changes needs a format that can take a row back.
+        # A result that changes needs a format that can retract a row.
         name, columns, query, layout = (
             ("taxi", TAXI, PER_VENDOR, "debezium-json") if job is VENDORS else ("sensors", sensors, per_minute, "csv")
         )

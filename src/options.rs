@@ -56,7 +56,7 @@ pub struct Options {
     pub stream_location: Option<String>,
     /// The connectors that locations can name. A program may register its own.
     pub connectors: Connectors,
-    /// Where queries show their latest results and figures.
+    /// Where queries show their latest results and metrics.
     pub board: Option<crate::Board>,
 }
 

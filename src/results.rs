@@ -97,6 +97,9 @@ impl Stream for Rows {
     }
 }
 
+/// The column that says whether a row of an updating result is an `insert` or a `delete`.
+pub(crate) const OPERATION_COLUMN: &str = "_op";
+
 /// The sending half of [`Rows`].
 #[derive(Debug)]
 pub(crate) struct ResultSender {
@@ -108,7 +111,7 @@ pub(crate) struct ResultSender {
 impl ResultSender {
     /// A result with the columns of `schema` under these `names`.
     pub fn new(schema: &Schema, names: &[String], kind: ResultKind) -> (Self, Rows) {
-        let operation = (kind == ResultKind::Changing).then(|| Field::new("_op", DataType::Utf8View, false));
+        let operation = (kind == ResultKind::Changing).then(|| Field::new(OPERATION_COLUMN, DataType::Utf8View, false));
         let columns =
             schema.fields().iter().zip(names).map(|(field, name)| Field::new(name, field.data_type().clone(), true));
         let schema = Arc::new(Schema::new(operation.into_iter().chain(columns).collect::<Vec<_>>()));

@@ -21,7 +21,7 @@ pub trait Connector: Send + Sync + 'static {
         &[]
     }
 
-    /// Those of its options, by their whole names, whose values weir must never show or store. It knows names like
+    /// The whole names of the options whose values weir must never show or store. weir recognises names like
     /// `password` or `token` by itself.
     fn secret_options(&self) -> &[&str] {
         &[]

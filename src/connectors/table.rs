@@ -133,7 +133,7 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// Those of a topic: messages with no end, in partitions that can be read again.
+    /// The capabilities of a topic: messages with no end, in partitions that can be read again.
     pub const TOPIC: Self = Self {
         payload: Payload::Messages,
         is_unbounded: true,

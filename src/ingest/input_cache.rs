@@ -54,7 +54,7 @@ pub struct InputCache {
 
 impl std::fmt::Debug for InputCache {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Inputs").finish_non_exhaustive()
+        f.debug_struct("InputCache").finish_non_exhaustive()
     }
 }
 

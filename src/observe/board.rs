@@ -21,7 +21,7 @@ const READER_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many queries that have ended stay on the board.
 const MAX_ENDED_QUERIES: usize = 12;
 
-/// Where sessions put their latest results and figures, for a [`Dashboard`](crate::Dashboard). Clones share it.
+/// Where sessions put their latest results and metrics, for a [`Dashboard`](crate::Dashboard). Clones share it.
 #[derive(Clone, Debug, Default)]
 pub struct Board(Arc<Mutex<Contents>>);
 

@@ -34,7 +34,7 @@ pub struct Summary {
     pub bytes_expected: u64,
     /// The time from receiving a micro-batch's first row to handing over its result.
     pub latency_ms: Percentiles,
-    /// That time for the newest micro-batch.
+    /// The latency of the newest micro-batch.
     #[serde(skip)]
     pub lag: Duration,
     /// The file that holds the late and bad rows, once there are any.

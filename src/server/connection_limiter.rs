@@ -8,6 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+/// Counts the connections that have not logged in, and evicts the oldest when there are too many.
 pub struct ConnectionLimiter {
     capacity: usize,
     /// What closes each connection, in their order of arrival.

@@ -16,6 +16,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
+/// A cluster hands back a failure only as its `Debug` text, in which the client looks for `message`, `help` and
+/// `pointer`, in this order. So those fields keep their names, and stay together.
 #[derive(Clone, Debug)]
 struct Details {
     kind: ErrorKind,

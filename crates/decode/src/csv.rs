@@ -38,7 +38,7 @@ impl Width {
 pub enum Blanks {
     /// None: they are the empty rows of a spreadsheet.
     Skipped,
-    /// Those that have a cell for each column. An empty line has none.
+    /// The blank records that have a cell for each column. An empty line has none.
     WithCells,
     /// All of them.
     All,

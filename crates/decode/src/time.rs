@@ -38,9 +38,9 @@ pub struct TimeParser<'a> {
     format: Option<&'a str>,
     /// The text of the last minute that was parsed, which neighbouring rows mostly share.
     minute: [u8; 16],
-    /// That minute as a wall-clock time, if it is valid.
+    /// `minute` as a wall-clock time, if it is valid.
     minute_start: Option<NaiveDateTime>,
-    /// That minute as an instant, once it was needed: first in `zone`, then in UTC.
+    /// `minute` as an instant, once it was needed: first in `zone`, then in UTC.
     micros: [Option<i64>; 2],
 }
 

@@ -74,7 +74,7 @@ pub fn fixed_part(pattern: &str) -> PathBuf {
     Path::new(pattern).iter().take_while(|part| !part.to_string_lossy().contains(['*', '?', '['])).collect()
 }
 
-/// The same as its matches spell it, which is without a leading `./`.
+/// The [`fixed_part`] of `pattern` as the matching paths spell it, which is without a leading `./`.
 fn root_of_matches(pattern: &str) -> PathBuf {
     fixed_part(pattern).components().filter(|part| *part != Component::CurDir).collect()
 }

@@ -29,7 +29,7 @@ pub trait FileSet: fmt::Display {
     /// The files that hold its rows now, sorted by name.
     fn list(&self) -> Result<Vec<FileEntry>>;
 
-    /// The same for one query, which must see each of weir's commits whole or not at all.
+    /// The files for one query, which must see each of weir's commits whole or not at all.
     fn snapshot(&self) -> Result<Vec<FileEntry>> {
         self.list()
     }

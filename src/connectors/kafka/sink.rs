@@ -21,6 +21,7 @@ use crate::connectors::sink::{
 };
 use crate::disk::{none_if_missing, replace_file};
 use crate::formats::{FormatOptions, TextFormat, TextWriter};
+use crate::results::OPERATION_COLUMN;
 use crate::{Error, Result};
 
 /// librdkafka's `message.max.bytes`, unless it is set.
@@ -88,7 +89,7 @@ impl RecordEncoder {
         let has_operation = self.is_updating || operation == Operation::Delete;
         if has_operation {
             let word = if operation == Operation::Delete { "delete" } else { "insert" };
-            fields.insert(0, Field::new("_op", DataType::Utf8View, true).into());
+            fields.insert(0, Field::new(OPERATION_COLUMN, DataType::Utf8View, true).into());
             columns.insert(0, ScalarValue::Utf8View(Some(word.into())).to_array_of_size(batch.num_rows())?);
         }
         let rows = batch_of(&Arc::new(Schema::new(fields)), columns, batch.num_rows())?;

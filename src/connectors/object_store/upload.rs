@@ -37,7 +37,7 @@ impl Store {
         self.write(key, io::Cursor::new(bytes), size, Attributes::new(), mode)
     }
 
-    /// The same for `file`, which appears whole or not at all; as weir's own if `is_own`.
+    /// Writes `file` as an object, which appears whole or not at all. If `is_own`, it is marked as weir's.
     pub fn upload(&self, key: &str, file: File, is_own: bool, mode: PutMode) -> io::Result<()> {
         let mut attributes = Attributes::new();
         if is_own {

@@ -26,7 +26,7 @@ use crate::{Error, ErrorKind, Result};
 /// A bound select list.
 struct SelectList {
     results: Scope,
-    /// Those results that have an alias, which later items may use.
+    /// The results that have an alias, which later items may use.
     aliases: Scope,
     generators: Vec<Generator>,
     /// The columns of the input and of the generators.

@@ -100,7 +100,7 @@ pub struct WatermarkTracker<K> {
     listened_at: i64,
     /// When the last believable row came. This and the next three move on with each gap in listening.
     last_row_at: i64,
-    /// The same, or when this run began if it has had none.
+    /// When the last believable row came, or when this run began if it has had no such row.
     idle_since: i64,
     last_event_at: i64,
     started_at: i64,

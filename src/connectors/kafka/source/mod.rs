@@ -196,8 +196,8 @@ impl Topic {
 
     /// Decides where each partition of the `survey` is read from, and tells the job.
     fn take_positions(&mut self, survey: &Survey, from_end: bool) -> Result<()> {
-        let strangers = survey.strangers(&self.name, &self.partitions);
-        if let Some((_, cause)) = strangers.iter().find(|&(number, _)| self.partitions[number].next > 0) {
+        let foreign_partitions = survey.foreign_partitions(&self.name, &self.partitions);
+        if let Some((_, cause)) = foreign_partitions.iter().find(|&(number, _)| self.partitions[number].next > 0) {
             self.permit_reset(format!("the job's offsets are not those of {}: {cause}", self.address))?;
         }
         let count = survey.ends.len() as i32;
@@ -212,7 +212,7 @@ impl Topic {
             let mut last_record = survey.last_records.get(&number).copied();
             if is_new {
                 partition.next = if from_end { end } else { first };
-            } else if strangers.contains_key(&number) {
+            } else if foreign_partitions.contains_key(&number) {
                 partition.next = reset_offset;
                 partition.restarted_as = Some(name.clone());
                 last_record = None;

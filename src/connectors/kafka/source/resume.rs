@@ -65,8 +65,8 @@ impl Survey {
         }
     }
 
-    /// Those of the `known` partitions whose offsets are not of `topic`, each with what shows that.
-    pub fn strangers(&self, topic: &str, known: &BTreeMap<i32, Partition>) -> BTreeMap<i32, String> {
+    /// The `known` partitions whose stored offsets belong to another log than that of `topic`, each with the evidence.
+    pub fn foreign_partitions(&self, topic: &str, known: &BTreeMap<i32, Partition>) -> BTreeMap<i32, String> {
         let any_has = |evidence| known.iter().any(|(&number, it)| self.evidence(number, it) == evidence);
         let is_same_topic = any_has(Evidence::SameLog);
         let is_other_topic = !is_same_topic && any_has(Evidence::OtherLog);

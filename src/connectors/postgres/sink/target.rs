@@ -56,7 +56,7 @@ pub struct Target<'a> {
     pub columns: Vec<String>,
     /// The columns of the key, in the same spelling.
     pub key: Vec<String>,
-    /// Those of the columns that the table lacks, each with its type.
+    /// The written columns that the table lacks, each with its type.
     missing: Vec<(String, String)>,
 }
 
