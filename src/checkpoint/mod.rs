@@ -25,7 +25,7 @@ use crate::connectors::file::partition::escape;
 pub use crate::connectors::sink::START_OVER;
 use crate::connectors::sink::{SinkWrite, unique_name};
 use crate::connectors::source::commit::CommitListener;
-use crate::connectors::source::{Backlog, WriteAheadLog};
+use crate::connectors::source::{LoggedEvents, WriteAheadLog};
 use crate::context::RuntimeContext;
 use crate::disk::{make_directory, none_if_missing};
 use crate::{Error, Result};
@@ -139,7 +139,7 @@ impl Checkpoint {
     }
 
     /// The log of the stream `name`, and its events after the first `covered`.
-    pub fn log(&mut self, name: &str, covered: u64) -> Result<(Arc<WriteAheadLog>, Backlog)> {
+    pub fn log(&mut self, name: &str, covered: u64) -> Result<(Arc<WriteAheadLog>, LoggedEvents)> {
         let directory = self.directory.join(LOGS).join(escape(name));
         let failed = |error| Error::io(format_args!("open the log in {}", directory.display()), error);
         let (log, backlog) = WriteAheadLog::open(directory.clone(), covered).map_err(failed)?;
