@@ -190,3 +190,15 @@ fn a_join_on_days_in_a_zone_with_clock_changes_goes_on_from_format_1() {
         assert_eq!(Process::start(command).exits(0).rows(), pairs);
     }
 }
+
+/// `tests/stored/format-1-functions` was left by the first release, which bound these functions in another way.
+#[test]
+fn keys_made_by_replace_and_substring_index_resume_from_format_1() {
+    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1-functions"));
+    let mut command = folder.write("more", "a-b.org\n").command(&["run", "job.sql", "--state", "state"]);
+    command.stdin(fs::File::open(folder.path("more")).unwrap());
+    assert_eq!(
+        Process::start(command).exits(0).stdout(),
+        "_op,name,domain,n\ndelete,a_b.org,org,1\ninsert,a_b.org,org,2\n"
+    );
+}

@@ -6,10 +6,11 @@
 //!
 //! That release also planned a few queries with other state. [`Rules`] lists the differences.
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema};
+use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, ident};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, cast, ident, lit};
 use regex::Regex;
 
 use super::fingerprint::{Change, Fingerprint};
@@ -236,7 +237,7 @@ fn scanned_columns(scan: &TableScan, relation: &Relation) -> Result<Vec<String>>
 /// `expr` as text, with the `source` of each column in place of its name.
 fn describe(expr: Expr, source: &dyn Fn(&Column) -> Option<String>) -> Result<String> {
     let spell = |part: Expr| {
-        let part = as_written(part);
+        let part = with_bigint_count(as_written(part));
         Ok(Transformed::yes(match (&part, WindowFunction::of(&part)) {
             (Expr::Alias(_), _) => part.unalias(),
             (Expr::Column(column), _) => ident(source(column).unwrap_or_else(|| column.name.clone())),
@@ -245,6 +246,20 @@ fn describe(expr: Expr, source: &dyn Fn(&Column) -> Option<String>) -> Result<St
         }))
     };
     Ok(expr.transform_up(spell)?.data.to_string())
+}
+
+/// In 0.1.0, `substring_index` took its count as a `BIGINT`. Any other expression is returned as it is.
+fn with_bigint_count(expr: Expr) -> Expr {
+    match expr {
+        Expr::ScalarFunction(mut call) if call.name() == "substr_index" => {
+            call.args[2] = match call.args[2].clone() {
+                Expr::Literal(ScalarValue::Int32(count), _) => lit(ScalarValue::Int64(count.map(i64::from))),
+                count => cast(count, DataType::Int64),
+            };
+            Expr::ScalarFunction(call)
+        }
+        other => other,
+    }
 }
 
 fn shape(function: &WindowFunction) -> String {

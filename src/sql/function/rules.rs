@@ -150,7 +150,8 @@ impl Builder<'_> {
             ("quotient", [dividend, divisor]) => dividend.clone() / divisor.clone(),
             ("rank", [rank]) => cast(rank.clone(), DataType::Int32),
             ("replace", [_, old, _]) if text_constant(old).is_ok_and(|it| !it.is_empty()) => {
-                expand("df.replace(a, b, c)")?
+                // The same type as the general form below has, and as checkpoints have stored.
+                cast(expand("df.replace(a, b, c)")?, DataType::Utf8View)
             }
             ("replace", _) => expand("if(b = '', nvl2(c, a, NULL), df.replace(a, b, c))")?,
             ("round", [value, scale, mode]) => self.round(value, int_constant(scale)?, mode)?,
