@@ -153,6 +153,17 @@ def compare(got: Rows | Outcome, want: Rows | Outcome, is_ordered: bool) -> Outc
     return Outcome("equal, with rows" if got else "equal, with no rows")
 
 
+def judge(got: Rows | Outcome, case: Case) -> Outcome:
+    """DuckDB's optimizer has faults of its own, so where the answers differ, DuckDB is asked again without it."""
+    outcome = compare(got, ask_duckdb(case), case["is_ordered"])
+    if not outcome.kind.startswith(("DIFFERENT", "DuckDB fails")):
+        return outcome
+    connect().execute("PRAGMA disable_optimizer")
+    second = compare(got, ask_duckdb(case), case["is_ordered"])
+    connect().execute("PRAGMA enable_optimizer")
+    return outcome if second.is_failure() else Outcome("equal once DuckDB's optimizer is off")
+
+
 @dataclass
 class Checker:
     weir: Path
@@ -165,7 +176,7 @@ class Checker:
                 Path(name).write_text(text)
             connect().execute(cases[0]["tables"]["duckdb"])
             answers = ask_weir(self.weir, cases)
-            return [compare(got, ask_duckdb(case), case["is_ordered"]) for case, got in zip(cases, answers)]
+            return [judge(got, case) for case, got in zip(cases, answers)]
 
     def cases_of(self, seeds: list[int]) -> list[Case]:
         return generate(self.tests, [{"seed": seed, "omitted": []} for seed in seeds])
@@ -237,7 +248,7 @@ def main() -> int:
         for seed, outcome in outcomes.items():
             by_kind[outcome.kind].append(seed)
         for kind, seeds in sorted(by_kind.items()):
-            named = "" if kind.startswith("equal") else f": seeds {','.join(map(str, seeds[:40]))}"
+            named = "" if kind.startswith("equal, with") else f": seeds {','.join(map(str, seeds[:40]))}"
             print(f"{len(seeds):6} ({len(seeds) / len(outcomes):.1%}) {kind}{named}", flush=True)
         failed = [seed for seed, outcome in outcomes.items() if outcome.is_failure()]
         for reproduction in pool.imap(checker.shrink, failed[: arguments.shrink]):

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, JoinType, NullEquality};
 use datafusion::functions_window::row_number::row_number;
+use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
     Aggregate, Distinct, Expr, ExprFunctionExt, FetchType, Filter, Join, Limit, LogicalPlan, LogicalPlanBuilder,
     Operator, SkipType, Sort, SubqueryAlias, Union, Window, WindowFrame, binary_expr, ident, lit, when,
@@ -237,6 +238,11 @@ impl<'a> Domain<'a> {
         else {
             return Err(refusal("a LIMIT that is no plain number"));
         };
+        // Spark leaves the sort out of such a subquery, so its answer is not SQL's.
+        if matches!(limit.input.as_ref(), LogicalPlan::Sort(_)) && only_tests_outer_row(&limit.input)? {
+            let cause = "a subquery with ORDER BY and LIMIT cannot use the outer query's columns only among themselves";
+            return Err(Error::new(cause).with_help("move that condition out of the subquery").at_word("limit"));
+        }
         let mut input = self.evaluate(&limit.input)?;
         let mut order = Vec::new();
         if let LogicalPlan::Sort(sort) = input.plan {
@@ -325,4 +331,13 @@ fn without_limits(plan: LogicalPlan) -> Result<LogicalPlan> {
         })
     };
     Ok(plan.transform_down(remove)?.data)
+}
+
+/// Whether `plan` uses outer columns only in conditions that read none of its own columns.
+fn only_tests_outer_row(plan: &LogicalPlan) -> Result<bool> {
+    let has_other_use = |node: &LogicalPlan| {
+        let LogicalPlan::Filter(filter) = node else { return Ok(node.contains_outer_reference()) };
+        Ok(split_conjunction(&filter.predicate).iter().any(|part| part.contains_outer() && part.any_column_refs()))
+    };
+    Ok(!plan.exists(has_other_use)?)
 }

@@ -14,6 +14,7 @@
 //! | A window cannot find the order of a computed key | [`compute_partition_keys`] |
 //! | A column is still taken for unique after `explode` | [`uniqueness`] |
 //! | Join keys on `=` and on `<=>` are mixed up | [`null_safe_keys`] |
+//! | An aggregate with `FILTER` gets the answer of the aggregate below it | [`statistics`] |
 //! | A recursive query may never end | [`recursion`] |
 
 mod barrier;
@@ -23,6 +24,7 @@ mod null_safe_keys;
 mod one_row;
 mod recursion;
 mod sorting;
+mod statistics;
 mod subqueries;
 mod uniqueness;
 mod window_keys;
@@ -86,6 +88,9 @@ pub fn optimize_moving_fields(
 pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
     rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
+    for rule in rules.iter_mut().filter(|rule| rule.name() == "aggregate_statistics") {
+        *rule = Arc::new(statistics::UnlessFiltered(rule.clone()));
+    }
     rules.insert(0, Arc::new(sorting::ForgetBelowGroupingSets));
     // The last rule only checks the plan.
     rules.insert(rules.len() - 1, Arc::new(sorting::RestoreSorts));

@@ -21,7 +21,9 @@ const MAX_ITEMS: i64 = 100_000_000;
 
 pub const KERNELS: &[Entry] = &[
     ("canonical", Returns::Double, |args| {
-        Ok(Arc::new(args.array(0).0.as_primitive::<Float64Type>().unary::<_, Float64Type>(canonical)))
+        // The optimiser tries conditions on untyped NULLs, and takes their sum for an integer.
+        let values = cast(args.array(0).0, &DataType::Float64)?;
+        Ok(Arc::new(values.as_primitive::<Float64Type>().unary::<_, Float64Type>(canonical)))
     }),
     // DataFusion's `array_length` allocates an array for each row.
     ("array_length", Returns::Unsigned, |args| {
