@@ -21,7 +21,7 @@ use super::Binder;
 use super::correlated::{Domain, outer_references};
 use super::names::from_outside;
 use super::scope::{columns_of, project};
-use crate::sql::workarounds::{Use, is_simple_subquery};
+use crate::sql::workarounds::{Use, allow_no_row, allow_no_row_in_condition, is_simple_subquery};
 use crate::{Error, Result};
 
 pub fn subquery_of(plan: LogicalPlan) -> Result<Subquery> {
@@ -79,7 +79,7 @@ impl Binder<'_> {
     pub(super) fn filter(self, input: LogicalPlan, condition: Expr) -> Result<LogicalPlan> {
         let mut joiner = Joiner::new(self, input, Step::Filter);
         let condition = joiner.expand_in_condition(condition, true)?;
-        let condition = joiner.join_all(condition)?;
+        let condition = joiner.join_all(allow_no_row_in_condition(condition)?)?;
         Ok(LogicalPlan::Filter(Filter::try_new(condition, Arc::new(joiner.joined))?))
     }
 
@@ -112,7 +112,7 @@ impl Binder<'_> {
         let mut after = Vec::new();
         for part in on.into_iter().flat_map(split_conjunction_owned) {
             if !part.exists(|it| Ok(needs_join(it)))? {
-                conditions.push(part);
+                conditions.push(allow_no_row_in_condition(part)?);
             } else if kind == JoinType::Inner {
                 after.push(part);
             } else if kind == JoinType::Right && reads_only(&part, &left)? {
@@ -204,7 +204,7 @@ impl<'a> Joiner<'a> {
         for expr in exprs {
             if expr.exists(|part| Ok(is_subquery(part)))? {
                 let expanded = self.expand_in(std::mem::take(expr))?;
-                *expr = self.join_all(expanded)?;
+                *expr = self.join_all(allow_no_row(expanded)?)?;
             }
         }
         Ok(self.joined)

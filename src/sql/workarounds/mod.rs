@@ -9,6 +9,7 @@
 //! | A long chain of calls costs the cube of its length, and one of `AND` is as deep as it is long | [`chains`] |
 //! | Many correlated subqueries become the wrong join | [`is_simple_subquery`] |
 //! | As a join, a subquery for one value may have any number of rows | [`require_one_row`] |
+//! | A subquery for one value is never taken to be NULL for want of a row | [`allow_no_row`] |
 //! | Expressions that differ only in casts or brackets get the same column name | [`name_apart`] |
 //! | Sorts are moved or dropped on wrong grounds | [`sorting`] |
 //! | A window cannot find the order of a computed key | [`compute_partition_keys`] |
@@ -20,6 +21,7 @@
 mod barrier;
 mod chains;
 mod filter_growth;
+mod no_row;
 mod null_safe_keys;
 mod one_row;
 mod recursion;
@@ -40,6 +42,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{Optimizer, OptimizerConfig, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+pub use no_row::{allow_no_row, allow_no_row_in_condition};
 pub use one_row::require_one_row;
 pub use subqueries::{Use, is_simple_subquery};
 pub use uniqueness::forget_uniqueness;

@@ -46,6 +46,8 @@ pub enum Safeguard {
     Filtered,
     /// Fails if a large constant would take too much memory once it is copied to each row.
     Broadcast,
+    /// Marks a value that can be NULL, although DataFusion takes it for one that cannot.
+    Nullable,
 }
 
 impl Safeguard {
@@ -68,6 +70,7 @@ impl ScalarUDFImpl for Safeguard {
             Self::ShortCircuit => "short_circuit",
             Self::Filtered => "filtered",
             Self::Broadcast => "broadcast",
+            Self::Nullable => "nullable",
         }
     }
 
@@ -81,7 +84,8 @@ impl ScalarUDFImpl for Safeguard {
     }
 
     fn return_field_from_args(&self, args: ReturnFieldArgs) -> Result<FieldRef> {
-        Ok(args.arg_fields[0].clone())
+        let field = &args.arg_fields[0];
+        Ok(if *self == Self::Nullable { field.as_ref().clone().with_nullable(true).into() } else { field.clone() })
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
@@ -89,7 +93,7 @@ impl ScalarUDFImpl for Safeguard {
             Self::Normalize => normalize_floats,
             Self::NormalizeNan => floats::normalize_nans,
             Self::Broadcast => return sizes::broadcast(&call),
-            Self::ShortCircuit | Self::Filtered => return Ok(call.args[0].clone()),
+            Self::ShortCircuit | Self::Filtered | Self::Nullable => return Ok(call.args[0].clone()),
         };
         Ok(match &call.args[0] {
             ColumnarValue::Array(values) => normalize(values)?.into(),
