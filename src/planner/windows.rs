@@ -7,7 +7,7 @@
 //! | `HOP` | The row's pane stands for the edges, and the aggregate's operator gives them | A row for each window |
 //! | `SESSION` | The row's time stands for the edges, and the operator gives them | Window functions number them |
 
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue, UnnestOptions};
 use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::functions_aggregate::sum::sum_udaf;
@@ -55,7 +55,9 @@ fn lower_grouped(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan>
     if let LogicalPlan::Aggregate(aggregate) = &plan
         && let Some(GroupedBy { windows, edges }) = grouped_by(aggregate)
     {
-        let is_streamed = execution != Execution::Batch && reads_a_stream(&aggregate.input)?;
+        // A subquery on a stream becomes a join of streams, which does not keep the times that the operators need.
+        let is_streamed =
+            execution != Execution::Batch && reads_a_stream(&aggregate.input)? && !has_subquery_on_stream(&plan)?;
         let has_operator = match &windows {
             Grouped::Hop(window) => {
                 is_streamed && execution == (Execution::Streaming { shares_panes: true }) && window.panes().is_some()
@@ -82,6 +84,22 @@ fn lower_grouped(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan>
                 )
                 .at_word("session"))
         }
+    }
+}
+
+/// Whether a subquery reads a stream, in the nodes from the top of `plan` down to its first windowing.
+fn has_subquery_on_stream(plan: &LogicalPlan) -> Result<bool> {
+    if Windowing::of(plan).is_some() {
+        return Ok(false);
+    }
+    let mut is_found = false;
+    plan.apply_subqueries(|subquery| {
+        is_found |= reads_a_stream(subquery)?;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    match plan.inputs().first() {
+        Some(input) if !is_found => has_subquery_on_stream(input),
+        _ => Ok(is_found),
     }
 }
 
