@@ -64,7 +64,7 @@ impl Branch {
 }
 
 /// Where the rows and the bytes of one node are read from.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Probe {
     meter: Meter,
     /// For a node that holds a table.
@@ -74,7 +74,7 @@ struct Probe {
 impl Pipeline {
     /// Makes the operators of `plan`, with no state. Reruns are planned with the settings of `state`.
     pub fn build(plan: Arc<StreamingPlan>, state: &SessionState) -> Result<Self> {
-        let probes = vec![Probe::default(); plan.nodes().len()];
+        let probes = plan.nodes().iter().map(|_| Probe::default()).collect();
         let mut builder = Builder { state, branches: bare_branches(&plan), tables: Vec::new(), probes };
         let root = builder.build(&plan.root)?;
         Ok(Self { plan, branches: builder.branches, tables: builder.tables, root, probes: builder.probes })
