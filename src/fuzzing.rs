@@ -69,7 +69,7 @@ pub fn decode(format: &str, bytes: &[u8]) {
                 assert!(bad.span.end as usize <= block.decoded.consumed, "a bad record is among those used");
                 decoder.explain(&bad.fault, &mut String::new());
             }
-            start = start + block.decoded.consumed;
+            start += block.decoded.consumed;
             layout = block.layout;
             assert!(!is_last || start == text.len(), "all of the input is accounted for");
         }

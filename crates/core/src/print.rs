@@ -296,7 +296,7 @@ fn utc_timestamps<'a>(micros: &'a [i64], general: Printer<'a>) -> Printer<'a> {
         let [[a, b], [c, d], [e, f]] = [fraction / 10_000, fraction / 100 % 100, fraction % 100].map(two_digits);
         match fraction {
             0 => out.push(b'Z'),
-            _ if fraction % 1000 == 0 => out.extend_from_slice(&[b'.', a, b, c, b'Z']),
+            _ if fraction.is_multiple_of(1000) => out.extend_from_slice(&[b'.', a, b, c, b'Z']),
             _ => out.extend_from_slice(&[b'.', a, b, c, d, e, f, b'Z']),
         }
     })
