@@ -16,7 +16,9 @@ use super::{RemoteExecutor, RemoteQuery};
 use crate::catalog::Relation;
 use crate::context::RuntimeContext;
 use crate::planner::{keep_sorts_under_aggregates, relations};
-use crate::sql::workarounds::{Barrier, compute_partition_keys, lower_barriers, with_chains_folded};
+use crate::sql::workarounds::{
+    Barrier, compute_partition_keys, hide_circular_equalities, lower_barriers, with_chains_folded,
+};
 use crate::sql::{limit_frames, safeguard_plan};
 use crate::{Error, Result};
 
@@ -50,6 +52,7 @@ impl Bounded {
         settings.optimizer.prefer_hash_join = build_sides < context.memory_limit / 8;
         let plan = with_chains_folded(bind(plan, context)?, |plan| state.optimize(&plan))?;
         let plan = compute_partition_keys(safeguard_plan(lower_barriers(plan)?)?)?;
+        let plan = hide_circular_equalities(plan)?;
         let plan = limit_frames(plan, state.config_options())?;
         if has_lambda(&plan)? {
             // When DataFusion merges two projections, it loses track of a lambda's parameter.

@@ -12,6 +12,7 @@
 //! | A subquery for one value is never taken to be NULL for want of a row | [`allow_no_row`] |
 //! | Expressions that differ only in casts or brackets get the same column name | [`name_apart`] |
 //! | Sorts are moved or dropped on wrong grounds | [`sorting`] |
+//! | A filter such as `greatest(a, b) = a` confuses the order of rows | [`hide_circular_equalities`] |
 //! | A window cannot find the order of a computed key | [`compute_partition_keys`] |
 //! | A column is still taken for unique after `explode` | [`uniqueness`] |
 //! | Join keys on `=` and on `<=>` are mixed up | [`null_safe_keys`] |
@@ -20,6 +21,7 @@
 
 mod barrier;
 mod chains;
+mod circular;
 mod filter_growth;
 mod no_row;
 mod null_safe_keys;
@@ -36,6 +38,7 @@ use std::sync::Arc;
 
 pub use barrier::{Barrier, lower_barriers};
 pub use chains::with_chains_folded;
+pub use circular::hide_circular_equalities;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, LogicalPlan};
@@ -95,6 +98,7 @@ pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
         *rule = Arc::new(statistics::UnlessFiltered(rule.clone()));
     }
     rules.insert(0, Arc::new(sorting::ForgetBelowGroupingSets));
+    rules.insert(0, Arc::new(sorting::ForgetUniqueKeys));
     // The last rule only checks the plan.
     rules.insert(rules.len() - 1, Arc::new(sorting::RestoreSorts));
     rules.push(Arc::new(recursion::LimitRecursion));

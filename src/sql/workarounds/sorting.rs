@@ -48,6 +48,47 @@ impl PhysicalOptimizerRule for ForgetBelowGroupingSets {
     }
 }
 
+/// Comes before sorts are placed, and hides what is known of rows that were grouped and then sorted from a later sort.
+///
+/// DataFusion remembers a unique key by its index, even after a projection has put another column there. Once rows are
+/// in the order of that column, it takes them to be in the order of any further keys too.
+#[derive(Debug)]
+pub struct ForgetUniqueKeys;
+
+impl PhysicalOptimizerRule for ForgetUniqueKeys {
+    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
+        let forget = |input: Plan| {
+            if input.exists(sorts_groups)? {
+                return Ok(Transformed::yes(UnorderedExec::over(input)));
+            }
+            Ok(Transformed::no(input))
+        };
+        let visit = |node: Plan| if needs_order(&node) { node.map_children(forget) } else { Ok(Transformed::no(node)) };
+        Ok(plan.transform_up(visit)?.data)
+    }
+
+    fn name(&self) -> &str {
+        "forget_unique_keys"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+/// Whether `node` is a sort, or a step such as a window that will get a sort below it.
+fn needs_order(node: &Plan) -> bool {
+    node.is::<SortExec>() || (!node.is::<AggregateExec>() && node.required_input_ordering().iter().any(Option::is_some))
+}
+
+/// Whether `node` puts in order the rows that come from a `GROUP BY`.
+fn sorts_groups(node: &Plan) -> Result<bool> {
+    if !needs_order(node) {
+        return Ok(false);
+    }
+    node.exists(|below: &Plan| Ok(below.downcast_ref::<AggregateExec>().is_some_and(|it| !it.group_expr().is_empty())))
+}
+
 /// Comes after all the rules that change the plan, and sorts each input that is not known to be in the order needed.
 #[derive(Debug)]
 pub struct RestoreSorts;
