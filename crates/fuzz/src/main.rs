@@ -1,4 +1,4 @@
-//! One libFuzzer program for all targets. `fuzz/run` builds it, and names the target in `WEIR_FUZZ`.
+//! One libFuzzer program for all targets. `run` builds it, and names the target in `WEIR_FUZZ`.
 
 #![no_main]
 
