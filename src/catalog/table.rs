@@ -25,6 +25,8 @@ pub struct Table {
     pub not_null: Vec<usize>,
     /// Each column of type `VARCHAR(n)` or `CHAR(n)`, with its `n`.
     pub max_lengths: Vec<(usize, i64)>,
+    /// The columns of type `CHAR(n)`. Spaces at the end of their values are padding, which is dropped as they are read.
+    pub padded_columns: Vec<usize>,
     /// Whether weir chose its location, so that no files there means no rows.
     pub is_managed: bool,
     /// The schema of the catalog that has it, if one does.
@@ -93,6 +95,7 @@ impl Table {
             primary_key: vec![],
             not_null: vec![],
             max_lengths: vec![],
+            padded_columns: vec![],
             is_managed: false,
             schema_name: None,
             sql: None,
@@ -146,7 +149,11 @@ impl Table {
             if let ColumnDefinition::Stored(name, sql) = column
                 && let Some(length) = max_length(sql)
             {
-                self.max_lengths.push((self.find(name)?, length));
+                let index = self.find(name)?;
+                self.max_lengths.push((index, length));
+                if matches!(sql, ast::DataType::Char(_) | ast::DataType::Character(_)) {
+                    self.padded_columns.push(index);
+                }
             }
         }
         let find_all = |names: &[ast::Ident]| names.iter().map(|name| self.find(name)).collect::<Result<Vec<_>>>();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch, StringViewArray};
 use datafusion::common::ScalarValue;
 use weir_core::batch::batch_of;
 use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
@@ -170,11 +170,21 @@ impl BlockReader {
         for &source in &self.plan.sources {
             match constant(&self.plan.table, source, &context.input, context.arrived)? {
                 Some(value) => columns.push(value.to_array_of_size(rows)?),
+                None if self.plan.table.padded_columns.contains(&source) => {
+                    columns.extend(decoded.next().map(unpadded))
+                }
                 None => columns.extend(decoded.next()),
             }
         }
         batch_of(&self.plan.source_schema, columns, rows)
     }
+}
+
+/// A column of text without the spaces at the ends of its values.
+fn unpadded(column: ArrayRef) -> ArrayRef {
+    let Some(texts) = column.as_string_view_opt() else { return column };
+    let trimmed: StringViewArray = texts.iter().map(|text| Some(text?.trim_end_matches(' '))).collect();
+    Arc::new(trimmed)
 }
 
 /// The value of a column that is the same for a whole block of `input`.
