@@ -68,14 +68,14 @@ impl Node {
 /// Runs one micro-batch, given what each branch gave for it. It is recorded in `log`, if there is one.
 pub fn step(
     node: &mut Node,
-    branches: &mut [Vec<RecordBatch>],
+    branches: &mut [Changes],
     context: &mut Context,
     log: &mut Option<BatchLogEntry>,
 ) -> Result<Changes> {
     let inputs = node.inputs_mut().iter_mut().map(|input| step(input, branches, context, log));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
     match node {
-        Node::Branch(index) => Ok(Changes::inserts(std::mem::take(&mut branches[*index]))),
+        Node::Branch(index) => Ok(std::mem::take(&mut branches[*index])),
         Node::Table(table) => {
             let Some(table) = table.take() else { return Ok(Changes::default()) };
             if let Some(log) = log {

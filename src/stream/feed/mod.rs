@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
+use weir_core::Changes;
 use weir_core::batch::times;
 
 use self::query_input::{Behind, ColumnSubset, DecodedChunk, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
@@ -53,8 +54,10 @@ pub struct Feed {
     pub ended: bool,
     /// Whether it ended because its input did, so that no row can ever follow.
     pub is_exhausted: bool,
-    /// What each branch has given since the last micro-batch.
+    /// What each branch has inserted since the last micro-batch.
     pub outputs: Vec<Vec<RecordBatch>>,
+    /// What each branch has deleted since then. Only an updating table deletes rows.
+    deletes: Vec<Vec<RecordBatch>>,
     queries: Arc<QueryInputs>,
     /// `None` unless a branch relies on the watermark.
     event_time: Option<EventTime>,
@@ -146,6 +149,7 @@ impl Feed {
             ended: false,
             is_exhausted: false,
             outputs: vec![Vec::new(); branches.len()],
+            deletes: vec![Vec::new(); branches.len()],
             queries,
             event_time,
             inputs: BTreeSet::new(),
@@ -191,6 +195,15 @@ impl Feed {
         if let Some(clock) = self.clock_mut() {
             clock.advance();
         }
+    }
+
+    /// Takes what the branch with this index has given since the last micro-batch.
+    ///
+    /// Operators apply deletes first. So a row that was inserted and then deleted in that time is left out of both.
+    pub fn take_changes(&mut self, branch: usize) -> Result<Changes> {
+        let deleted = std::mem::take(&mut self.deletes[branch]);
+        let inserted = std::mem::take(&mut self.outputs[branch]);
+        Changes { deleted, inserted }.consolidated()
     }
 
     /// What a checkpoint stores of the stream: every input if it is to be `whole`, and else those that changed.

@@ -69,9 +69,9 @@ impl Job {
     /// Runs one query's operators on the rows that have gathered for it.
     fn step_query(&mut self, index: usize, time: &mut Time) -> Result<Changes> {
         let RunningQuery { query, branches, stall } = &mut self.queries[index];
-        let mut inputs: Vec<Vec<RecordBatch>> =
-            branches.iter().map(|id| std::mem::take(&mut self.feeds[id.feed].outputs[id.branch])).collect();
-        let had_rows = inputs.iter().any(|batches| has_rows(batches));
+        let inputs = branches.iter().map(|id| self.feeds[id.feed].take_changes(id.branch));
+        let mut inputs = inputs.collect::<Result<Vec<Changes>>>()?;
+        let had_rows = inputs.iter().any(|changes| !changes.is_empty());
 
         let mut log_entry = None;
         if self.coordinator.is_some() {
