@@ -29,7 +29,7 @@ const STACK_BYTES: usize = 8 << 20;
 pub fn rerun_function(plan: &LogicalPlan, state: &SessionState) -> Result<BatchQuery> {
     let mut slots = Vec::new();
     let read_from_slot = |input: LogicalPlan| {
-        let slot = Slot::new(input.schema());
+        let slot = RerunInput::new(input.schema());
         let scan = slot.scan(&format!("input{}", slots.len()), input.schema())?;
         slots.push(slot);
         Ok(Transformed::yes(scan))
@@ -68,13 +68,13 @@ fn rerun_state(state: &SessionState) -> SessionState {
 
 /// Where the plan finds the rows of one input. A run takes them out.
 #[derive(Clone, Debug)]
-struct Slot {
+struct RerunInput {
     /// Its columns are named by their indexes, since an input may have two of one name.
     schema: SchemaRef,
     batches: Arc<Mutex<Vec<RecordBatch>>>,
 }
 
-impl Slot {
+impl RerunInput {
     fn new(input: &DFSchema) -> Self {
         let fields = input.fields().iter().enumerate();
         let fields = fields.map(|(index, field)| Field::new(index.to_string(), field.data_type().clone(), true));
@@ -92,7 +92,7 @@ impl Slot {
     }
 }
 
-impl PartitionStream for Slot {
+impl PartitionStream for RerunInput {
     fn schema(&self) -> &SchemaRef {
         &self.schema
     }

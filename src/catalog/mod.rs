@@ -18,7 +18,7 @@ pub use relation::Relation;
 pub use roles::{ADMIN, Role};
 pub use table::{ColumnKind, Table};
 pub use warehouse::Entry;
-use warehouse::{Contents, Schema, Warehouse};
+use warehouse::{Schema, Warehouse, WarehouseContents};
 
 use crate::connectors::file::partition;
 use crate::secret::hide_secrets;
@@ -278,6 +278,6 @@ impl Catalog {
     }
 }
 
-fn schema_in<'a>(contents: &'a Contents, name: &str) -> Result<&'a Schema> {
+fn schema_in<'a>(contents: &'a WarehouseContents, name: &str) -> Result<&'a Schema> {
     contents.schemas.get(name).ok_or_else(|| Error::unknown("schema", name, contents.schemas.keys()))
 }

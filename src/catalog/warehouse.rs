@@ -24,7 +24,7 @@ const VERSION: u32 = 1;
 const FILE: &str = "catalog.json";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Contents {
+pub struct WarehouseContents {
     version: u32,
     pub schemas: BTreeMap<String, Schema>,
     #[serde(default)]
@@ -57,14 +57,14 @@ pub struct Entry {
 pub struct Warehouse {
     directory: Option<PathBuf>,
     /// The contents, until there is a file of them.
-    memory: Contents,
+    memory: WarehouseContents,
     scratch: Option<TempDir>,
 }
 
 impl Warehouse {
     pub fn open(directory: Option<PathBuf>, trial: bool) -> Result<Self> {
         let schemas = [(DEFAULT_SCHEMA.to_owned(), Schema::default())].into();
-        let memory = Contents { version: VERSION, schemas, roles: BTreeMap::new() };
+        let memory = WarehouseContents { version: VERSION, schemas, roles: BTreeMap::new() };
         let mut warehouse = Self { directory, memory, scratch: None };
         warehouse.memory = warehouse.read()?;
         if trial {
@@ -82,12 +82,12 @@ impl Warehouse {
         address_of(directory)?.map(|address| address.store()).transpose()
     }
 
-    pub fn read(&self) -> Result<Contents> {
+    pub fn read(&self) -> Result<WarehouseContents> {
         self.read_version().map(|(contents, _)| contents)
     }
 
     /// Also gives how to write the object, if it is one, so that no change in between is lost.
-    fn read_version(&self) -> Result<(Contents, PutMode)> {
+    fn read_version(&self) -> Result<(WarehouseContents, PutMode)> {
         let Some(path) = self.directory.as_ref().map(|directory| directory.join(FILE)) else {
             return Ok((self.memory.clone(), PutMode::Create));
         };
@@ -115,7 +115,7 @@ impl Warehouse {
         }
     }
 
-    pub fn update(&mut self, change: impl FnOnce(&mut Contents) -> Result<()>) -> Result<()> {
+    pub fn update(&mut self, change: impl FnOnce(&mut WarehouseContents) -> Result<()>) -> Result<()> {
         let Some(directory) = &self.directory else { return change(&mut self.memory) };
         let failed = |error| Error::io(format_args!("write the warehouse {}", directory.display()), error);
         let store = self.store()?;

@@ -22,7 +22,7 @@ const PASSENGERS: &str = "SELECT vendor, sum(passengers) FROM trips GROUP BY ven
 const LATENCY_SECONDS: f64 = 3.0;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct BenchArgs {
     /// A job with one streaming query [default: the taxi and sensor jobs]
     #[arg(value_name = "JOB.sql", requires = "input")]
     job: Option<PathBuf>,
@@ -43,7 +43,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct BenchReport {
     job: String,
     rows: u64,
     bytes: u64,
@@ -85,7 +85,7 @@ impl Pass {
     }
 }
 
-pub fn command(arguments: Arguments) -> Result<()> {
+pub fn command(arguments: BenchArgs) -> Result<()> {
     let rejects = tempfile::tempdir().map_err(failed_to("make a temporary directory"))?;
     let options = Options { rejects: Some(rejects.path().join("rejects")), ..arguments.engine.options() };
     let runtime = runtime(&options)?;
@@ -123,7 +123,7 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    async fn measure(&self, name: &str, rate: Rate) -> Result<Report> {
+    async fn measure(&self, name: &str, rate: Rate) -> Result<BenchReport> {
         let path = self.input.to_string_lossy().into_owned();
         let file = self.pass(Mode::Drain, path.clone(), None).await?;
         let socket = self.pass(Mode::Drain, self.serve(Rate::Max, None, Arc::default())?, None).await?;
@@ -151,7 +151,7 @@ impl Bench<'_> {
                 return Err(Error::new(cause).with_help(help));
             }
         }
-        Ok(Report {
+        Ok(BenchReport {
             job: name.to_owned(),
             rows: file.summary.rows_read,
             bytes: file.summary.bytes_read,
@@ -222,7 +222,7 @@ impl Bench<'_> {
     }
 }
 
-impl Report {
+impl BenchReport {
     fn print(&self) {
         println!("{}: {} rows, {:.0} MB", self.job, HumanCount(self.rows), self.bytes as f64 / 1e6);
         for (name, it) in [("file", &self.file), ("socket", &self.socket)] {

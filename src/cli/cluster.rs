@@ -5,7 +5,7 @@ use weir::Result;
 use super::run::Resources;
 
 #[derive(clap::Subcommand)]
-pub enum Role {
+pub enum ClusterCommand {
     /// Hand out the work of `weir run --cluster`; its port has no authentication
     Scheduler {
         /// Port 0 picks a free one
@@ -26,12 +26,12 @@ pub enum Role {
 }
 
 #[cfg(feature = "cluster")]
-pub fn command(role: Role) -> Result<()> {
+pub fn command(role: ClusterCommand) -> Result<()> {
     super::report::show_notices(super::screen::Screen::new().into());
     super::run::runtime(&weir::Options::default())?.block_on(async {
         match role {
-            Role::Scheduler { listen } => weir::run_scheduler(&listen).await,
-            Role::Executor { scheduler, listen, resources } => {
+            ClusterCommand::Scheduler { listen } => weir::run_scheduler(&listen).await,
+            ClusterCommand::Executor { scheduler, listen, resources } => {
                 weir::run_executor(&scheduler, &listen, &resources.options()).await
             }
         }
@@ -39,6 +39,6 @@ pub fn command(role: Role) -> Result<()> {
 }
 
 #[cfg(not(feature = "cluster"))]
-pub fn command(_: Role) -> Result<()> {
+pub fn command(_: ClusterCommand) -> Result<()> {
     Err(weir::missing_feature("cluster"))
 }

@@ -58,7 +58,7 @@ pub struct Console {
 }
 
 /// How a run of scripts ended.
-pub struct Outcome {
+pub struct RunOutcome {
     pub result: Result<()>,
     /// The number of the signal that stopped it.
     signal: Option<u8>,
@@ -93,14 +93,14 @@ impl Console {
         Ok(Self { runtime, session, server: None, _dashboard: dashboard, screen, format })
     }
 
-    pub fn run(&self, scripts: Vec<Script>) -> Outcome {
+    pub fn run(&self, scripts: Vec<Script>) -> RunOutcome {
         let outcome = self.runtime.block_on(self.supervise(scripts));
         self.screen.clear();
         outcome
     }
 
     pub fn run_to_exit(self, scripts: Vec<Script>, summary: Option<&Path>) -> Result<ExitCode> {
-        let Outcome { result, signal } = self.run(scripts);
+        let RunOutcome { result, signal } = self.run(scripts);
         self.runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
         if let Some(path) = summary {
             let json = serde_json::to_string_pretty(&self.session.summary()).map_err(failed_to("write the summary"))?;
@@ -121,10 +121,10 @@ impl Console {
 
     /// Runs `scripts` while it draws the status and watches for signals. The first signal stops them, and
     /// the second gives up waiting for that.
-    async fn supervise(&self, scripts: Vec<Script>) -> Outcome {
+    async fn supervise(&self, scripts: Vec<Script>) -> RunOutcome {
         let (Ok(mut interrupt), Ok(mut terminate)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate()))
         else {
-            return Outcome { result: Err(Error::new("cannot watch for signals")), signal: None };
+            return RunOutcome { result: Err(Error::new("cannot watch for signals")), signal: None };
         };
         let started = Instant::now();
         let mut received = None;
@@ -135,7 +135,7 @@ impl Console {
         tokio::pin!(work, give_up);
         loop {
             let kind = tokio::select! {
-                result = &mut work => return Outcome { result, signal: received },
+                result = &mut work => return RunOutcome { result, signal: received },
                 _ = frames.tick(), if self.screen.is_drawn() => {
                     self.screen.show_status(&self.session.summary(), started);
                     continue;
@@ -146,7 +146,7 @@ impl Console {
             };
             if received.is_some() {
                 let result = Err(Error::new("stopped before the output was written"));
-                return Outcome { result, signal: received };
+                return RunOutcome { result, signal: received };
             }
             received = Some(kind.as_raw_value() as u8);
             give_up.as_mut().reset((Instant::now() + STOP_TIMEOUT).into());

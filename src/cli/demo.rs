@@ -18,7 +18,7 @@ const MAX_GENERATED_ROWS: u64 = 20_000;
 const MAX_ROWS: u64 = if cfg!(debug_assertions) { 1_000_000 } else { 10_000_000 };
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct DemoArgs {
     /// Passengers per taxi vendor each second, or average sensor readings per minute
     #[arg(default_value = "taxi")]
     kind: Kind,
@@ -29,7 +29,7 @@ pub struct Arguments {
     output: Output,
 }
 
-pub fn command(Arguments { kind, rate, output }: Arguments) -> Result<ExitCode> {
+pub fn command(DemoArgs { kind, rate, output }: DemoArgs) -> Result<ExitCode> {
     let rows = match rate {
         Rate::PerSecond(rate) => ((rate * SECONDS) as u64).clamp(1, MAX_ROWS),
         Rate::Max => MAX_ROWS,

@@ -39,19 +39,19 @@ enum Command {
     /// Run SQL statements in order; with none, open a SQL shell
     Run(run::Run),
     /// Keep a warehouse and its streaming jobs up, behind a PostgreSQL port and the dashboard
-    Serve(serve::Arguments),
+    Serve(serve::ServeArgs),
     /// Plan a job without running it: its sources, its sinks, what it keeps and what frees that
     #[command(group = clap::ArgGroup::new("sql").args(["jobs", "execute"]).required(true).multiple(true))]
     Check(run::Scripts),
     /// Play files as a feed
-    Replay(replay::Arguments),
+    Replay(replay::ReplayArgs),
     /// Watch a job run on a generated feed, over a loopback socket
-    Demo(demo::Arguments),
+    Demo(demo::DemoArgs),
     /// Measure throughput, memory and latency
-    Bench(bench::Arguments),
+    Bench(bench::BenchArgs),
     /// Be a part of a cluster, on Apache Ballista
     #[command(subcommand)]
-    Cluster(cluster::Role),
+    Cluster(cluster::ClusterCommand),
     /// Print generated rows in the layout of a sample job
     Sample {
         /// Which layout

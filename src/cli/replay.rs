@@ -6,7 +6,7 @@ use weir_replay::Replay;
 use super::io_error;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct ReplayArgs {
     #[command(flatten)]
     replay: Replay,
     /// Serve clients here; port 0 picks a free one
@@ -17,7 +17,7 @@ pub struct Arguments {
     to: Option<String>,
 }
 
-pub fn command(Arguments { mut replay, listen, to }: Arguments) -> Result<()> {
+pub fn command(ReplayArgs { mut replay, listen, to }: ReplayArgs) -> Result<()> {
     replay.open = Some(weir::open_for_replay);
     match to {
         Some(topic) if topic.starts_with("kafka://") => send_to_kafka(&replay, &topic),

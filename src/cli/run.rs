@@ -55,14 +55,14 @@ impl Scripts {
 #[derive(clap::Args)]
 pub struct Run {
     #[command(flatten)]
-    arguments: Arguments,
+    arguments: RunArgs,
     /// Let every user of the machine open the dashboard, without the token in its address
     #[arg(long, requires = "ui")]
     no_ui_token: bool,
 }
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct RunArgs {
     #[command(flatten)]
     scripts: Scripts,
     #[command(flatten)]
@@ -87,7 +87,7 @@ pub struct Arguments {
     pub summary: Option<PathBuf>,
 }
 
-impl Arguments {
+impl RunArgs {
     pub fn read(&self) -> Result<(Vec<Script>, Options)> {
         let (scripts, mut options) = self.scripts.read()?;
         options.trigger = self.trigger;

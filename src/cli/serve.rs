@@ -15,9 +15,9 @@ pub const DASHBOARD: &str = "127.0.0.1:4040";
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct Arguments {
+pub struct ServeArgs {
     #[command(flatten)]
-    run: run::Arguments,
+    run: run::RunArgs,
     /// Where PostgreSQL clients connect; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433", value_parser = full_address)]
     postgres: String,
@@ -52,7 +52,7 @@ pub fn logins(session: &Session) -> Result<Logins> {
     Logins::new(session, std::env::var("WEIR_ADMIN_PASSWORD").ok().as_deref())
 }
 
-pub fn command(Arguments { run, postgres, tls_cert, tls_key, role_timeout }: Arguments) -> Result<ExitCode> {
+pub fn command(ServeArgs { run, postgres, tls_cert, tls_key, role_timeout }: ServeArgs) -> Result<ExitCode> {
     let (scripts, mut options) = run.read()?;
     options.warehouse.get_or_insert(".weir/warehouse".into());
     let mut output = run.output.clone();

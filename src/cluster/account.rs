@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::backlog::FileOutcome;
-use super::sharding::Piece;
+use super::sharding::FileSplit;
 use crate::Result;
 use crate::catalog::Table;
 use crate::connectors::source::FileEntry;
@@ -15,7 +15,7 @@ use crate::observe::Reject;
 
 /// What an executor tells the client of one shard.
 #[derive(Serialize, Deserialize)]
-pub struct Report {
+pub struct ShardReport {
     /// Shows it to be of the run that the client waits for.
     pub token: u128,
     /// The index of its scan in the query.
@@ -35,7 +35,7 @@ pub struct ReportedFailure {
 /// What came of one piece, beside its rows.
 #[derive(Serialize, Deserialize)]
 pub struct Account {
-    pub piece: Piece,
+    pub piece: FileSplit,
     pub rows: u64,
     pub lines: u64,
     /// How many records were left out as no rows.
@@ -51,7 +51,7 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(piece: Piece) -> Self {
+    pub fn new(piece: FileSplit) -> Self {
         Self {
             piece,
             rows: 0,
@@ -87,7 +87,7 @@ pub fn record_accounts(
     let mut rows = 0;
     let mut lines = 0;
     for account in accounts {
-        let Piece { file, range } = &account.piece;
+        let FileSplit { file, range } = &account.piece;
         if range.start == 0 {
             rows = 0;
             lines = 0;

@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::MAX_MESSAGE_BYTES;
-use super::account::{Account, Report, ReportedFailure};
+use super::account::{Account, ReportedFailure, ShardReport};
 use super::codec::Codec;
 use super::task::ReportAddress;
 use super::wire::from_json;
@@ -72,7 +72,7 @@ impl Finished {
     }
 }
 
-pub enum Failure {
+pub enum RoundError {
     /// What an executor met in the input of the scan with this index.
     Input {
         scan: usize,
@@ -81,11 +81,11 @@ pub enum Failure {
     Other(Error),
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<RoundError> for Error {
+    fn from(failure: RoundError) -> Self {
         match failure {
-            Failure::Input { reported, .. } => with_any_help(Self::in_data(reported.message), reported.help),
-            Failure::Other(error) => error,
+            RoundError::Input { reported, .. } => with_any_help(Self::in_data(reported.message), reported.help),
+            RoundError::Other(error) => error,
         }
     }
 }
@@ -119,7 +119,7 @@ impl Link {
     }
 
     /// Runs `plan` to its end. The first failure that an executor reports ends it.
-    pub async fn run(&self, round: Round, plan: &Arc<dyn ExecutionPlan>) -> Result<Finished, Failure> {
+    pub async fn run(&self, round: Round, plan: &Arc<dyn ExecutionPlan>) -> Result<Finished, RoundError> {
         let mut accounts = BTreeMap::new();
         let mut reports = JoinSet::new();
         let mut attempts = 1;
@@ -141,7 +141,7 @@ impl Link {
                     // The executor ends its task only once it has this byte, so no job ends before its reports are in.
                     let _ = executor.write_u8(0).await;
                     if let Some(reported) = report.failure {
-                        return Err(Failure::Input { scan: report.scan, reported });
+                        return Err(RoundError::Input { scan: report.scan, reported });
                     }
                     for account in report.accounts {
                         accounts.insert((report.scan, account.piece.file, account.piece.range.start), account);
@@ -154,7 +154,7 @@ impl Link {
                         attempts += 1;
                     }
                     Err(SubmitError::Job(error) | SubmitError::Fetch(error)) => {
-                        return Err(Failure::Other(explain(error)));
+                        return Err(RoundError::Other(explain(error)));
                     }
                 },
             }
@@ -180,7 +180,7 @@ impl Link {
 }
 
 /// `None` if what came is no report.
-async fn read_report(mut executor: TcpStream) -> Option<(Report, TcpStream)> {
+async fn read_report(mut executor: TcpStream) -> Option<(ShardReport, TcpStream)> {
     let mut json = Vec::new();
     (&mut executor).take(MAX_REPORT_BYTES).read_to_end(&mut json).await.ok()?;
     Some((from_json(&json).ok()?, executor))

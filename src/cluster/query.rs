@@ -18,7 +18,7 @@ use futures::TryStreamExt;
 use super::Cluster;
 use super::account::record_accounts;
 use super::codec::Codec;
-use super::link::{Failure, Link, Round};
+use super::link::{Link, Round, RoundError};
 use super::obstacle::{cuts_input_short, obstacle};
 use super::shard_exec::ShardExec;
 use super::sharding::{Division, shard_count, shards};
@@ -132,12 +132,12 @@ impl ClusterQuery {
     /// Runs it to its end, and gives a file of its rows.
     async fn run(&self) -> Result<File> {
         let mut done = self.link.run(self.first_try.round, &self.first_try.plan).await;
-        if matches!(done, Err(Failure::Input { .. })) {
+        if matches!(done, Err(RoundError::Input { .. })) {
             done = self.link.run(self.second_try.round, &self.second_try.plan).await;
         }
         // Both tries have the same scans.
         let scans = &self.first_try.scans;
-        if let Err(Failure::Input { scan, reported }) = &done
+        if let Err(RoundError::Input { scan, reported }) = &done
             && reported.outgrew_sample
         {
             self.context.inputs.outgrew_sample(&scans[*scan].table.options.location);

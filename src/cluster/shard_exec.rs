@@ -19,7 +19,7 @@ use datafusion::physical_plan::{
 };
 use futures::TryStreamExt;
 
-use super::sharding::Piece;
+use super::sharding::FileSplit;
 use super::task::Task;
 use super::wire::{from_json, to_json};
 use crate::Result;
@@ -37,7 +37,7 @@ pub struct ShardExec {
 
 impl ShardExec {
     /// A node with a partition for each of the `shards`.
-    pub fn of(task: Task, shards: &[Vec<Piece>]) -> Result<Arc<dyn ExecutionPlan>> {
+    pub fn of(task: Task, shards: &[Vec<FileSplit>]) -> Result<Arc<dyn ExecutionPlan>> {
         let mut partitions = Vec::new();
         for shard in shards {
             let json: ArrayRef = Arc::new(BinaryArray::from_vec(vec![&to_json(shard)?]));

@@ -21,7 +21,7 @@ const ROOM_DIVISOR: u64 = 16;
 
 /// Some bytes of one file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Piece {
+pub struct FileSplit {
     /// The file's index among those of its scan.
     pub file: usize,
     pub range: Range<u64>,
@@ -40,7 +40,7 @@ pub fn shard_count(text_bytes: u64) -> usize {
 }
 
 /// Cuts `files` into `count` shards of about one size, keeping their order.
-pub fn shards(table: &Table, files: &[FileEntry], count: usize, division: Division) -> Vec<Vec<Piece>> {
+pub fn shards(table: &Table, files: &[FileEntry], count: usize, division: Division) -> Vec<Vec<FileSplit>> {
     let reading = read_options(&table.options, Vec::new(), false);
     let shard_bytes = files.iter().map(|file| file.size).sum::<u64>() / count as u64 + 1;
     let mut shards = vec![Vec::new(); count];
@@ -64,7 +64,7 @@ pub fn shards(table: &Table, files: &[FileEntry], count: usize, division: Divisi
             {
                 end = record_end;
             }
-            shards[shard as usize].push(Piece { file: index, range: start..end });
+            shards[shard as usize].push(FileSplit { file: index, range: start..end });
             if end == entry.size {
                 break;
             }

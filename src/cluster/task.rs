@@ -12,9 +12,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc::Sender;
 
-use super::account::{Account, Report, ReportedFailure};
+use super::account::{Account, ReportedFailure, ShardReport};
 use super::backlog::BacklogWork;
-use super::sharding::Piece;
+use super::sharding::FileSplit;
 use super::wire::{Batches, SentTable, to_json};
 use crate::batch::scan::Scan;
 use crate::catalog::Table;
@@ -46,7 +46,7 @@ pub enum Work {
     Backlog(BacklogWork),
 }
 
-/// Where a [`Report`] goes, and the fields by which the client knows it.
+/// Where a [`ShardReport`] goes, and the fields by which the client knows it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReportAddress {
     pub client: SocketAddr,
@@ -66,7 +66,7 @@ pub struct ShardReader {
 
 impl Task {
     /// Reads a shard, and tells the client how that went before its rows end.
-    pub async fn run(self: Arc<Self>, pieces: Vec<Piece>, ballista: &TaskContext, rows: &RowSender) -> Result<()> {
+    pub async fn run(self: Arc<Self>, pieces: Vec<FileSplit>, ballista: &TaskContext, rows: &RowSender) -> Result<()> {
         let mut state =
             SessionStateBuilder::new().with_config(ballista.session_config().clone()).with_default_features().build();
         state.mark_start_execution();
@@ -75,7 +75,7 @@ impl Task {
         context.observer.hold_rejects(None);
 
         let ReportAddress { client, token, scan } = self.report_to;
-        let mut report = Report { token, scan, accounts: Vec::new(), failure: None };
+        let mut report = ShardReport { token, scan, accounts: Vec::new(), failure: None };
         let done = self.read(pieces, state, context.clone(), rows, &mut report.accounts).await;
         if let Err(error) = &done {
             report.failure = Some(ReportedFailure {
@@ -92,7 +92,7 @@ impl Task {
     /// Adds to `accounts` one for each piece that it reads to its end.
     async fn read(
         self: Arc<Self>,
-        pieces: Vec<Piece>,
+        pieces: Vec<FileSplit>,
         state: SessionState,
         context: Arc<RuntimeContext>,
         rows: &RowSender,

@@ -48,8 +48,8 @@ pub use self::table::{Capabilities, ExternalTable, Payload, ScanRequest, TableSc
 fn built_in() -> Vec<Arc<dyn Connector>> {
     vec![
         Arc::new(file::FileConnector),
-        Arc::new(socket::Role::Client),
-        Arc::new(socket::Role::Listener),
+        Arc::new(socket::SocketConnector::Client),
+        Arc::new(socket::SocketConnector::Listener),
         Arc::new(kafka::KafkaConnector),
         Arc::new(object_store::Cloud::S3),
         Arc::new(object_store::Cloud::Gcs),

@@ -35,7 +35,7 @@ pub use decoder::{Block, Decoder, InputTexts, Part, warn_of_missing_column};
 pub use file_name::{extension_of, is_own_part};
 pub use format::{Family, FileWriter, Format, FormatRef, WriteSpec};
 pub use lines::coding::{Coding, START_BYTES};
-pub use lines::inference::{Inference, Inferred, Remark};
+pub use lines::inference::{Inference, InferredSchema, Remark};
 pub use lines::writer::{TextFormat, TextWriter, row_text};
 pub use options::FormatOptions;
 pub use parse::{DELIMITED_OPTIONS, INFERS_TYPES, JSON_KEY};

@@ -23,10 +23,10 @@ const MAX_ENDED_QUERIES: usize = 12;
 
 /// Where sessions put their latest results and metrics, for a [`Dashboard`](crate::Dashboard). Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Board(Arc<Mutex<Contents>>);
+pub struct Board(Arc<Mutex<BoardState>>);
 
 #[derive(Debug, Default)]
-struct Contents {
+struct BoardState {
     queries: BTreeMap<u64, QueryStatus>,
     jobs: BTreeMap<u64, JobMetrics>,
     /// The definition that each table had when a statement began to fill it, by its schema and its name.
@@ -85,7 +85,7 @@ impl Board {
 
     pub(crate) fn add_query(&self, mut query: QueryStatus) -> u64 {
         let id = self.new_id();
-        let Contents { queries, definitions, .. } = &mut *self.0.lock();
+        let BoardState { queries, definitions, .. } = &mut *self.0.lock();
         query.definition = query.table.as_ref().and_then(|table| definitions.get(table)).cloned();
         let ended: Vec<u64> = queries.iter().filter(|(_, it)| !it.is_running).map(|(id, _)| *id).collect();
         for old in ended.iter().rev().skip(MAX_ENDED_QUERIES) {

@@ -12,7 +12,7 @@ use crate::connectors::file::partition::{partition_value, partitions_in};
 use crate::connectors::source::FileEntry;
 use crate::connectors::{Location, OWN_ORDER_KEY};
 use crate::formats::binary::{BinaryFormat, column_type, merge_fields};
-use crate::formats::{Inference, Inferred, Remark, START_BYTES, registry};
+use crate::formats::{Inference, InferredSchema, Remark, START_BYTES, registry};
 use crate::types::timestamp;
 use crate::{Error, Mode, Result};
 
@@ -109,7 +109,7 @@ impl Resolver<'_> {
             let text = entry.text(options.format.coding()).map_err(|error| entry.unreadable(error))?;
             is_whole &= inference.read(&entry.name, text, share)?;
         }
-        let Inferred { fields, format, remarks } =
+        let InferredSchema { fields, format, remarks } =
             inference.finish(&self.zone(), options.on_bad_row == OnBadRow::Reject);
         options.format = format;
         options.inferred.remarks = remarks;

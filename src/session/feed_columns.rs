@@ -20,7 +20,7 @@ use super::resolve::Resolver;
 use crate::catalog::{OnBadRow, TableOptions};
 use crate::connectors::Location;
 use crate::disk::{none_if_missing, replace_file};
-use crate::formats::{Inference, Inferred, Remark, first_row_shape, registry};
+use crate::formats::{Inference, InferredSchema, Remark, first_row_shape, registry};
 use crate::ingest::Sample;
 use crate::sql::parse_schema;
 use crate::types::sql_name;
@@ -196,7 +196,7 @@ impl Resolver<'_> {
     /// With `is_positional`, the columns are named by their places even if there is a header.
     fn infer_columns(&self, options: &TableOptions, is_positional: bool) -> Result<Columns> {
         let mut sample = self.sample(options, false)?;
-        let Inferred { mut fields, format, mut remarks } = loop {
+        let InferredSchema { mut fields, format, mut remarks } = loop {
             let inferred = self.infer_from(&sample.text, options)?;
             let is_only_header = inferred.format.header != Some(false)
                 && inferred.format.blank_columns.len() == inferred.fields.len()
@@ -238,7 +238,7 @@ impl Resolver<'_> {
     }
 
     /// A feed may be joined in the middle of a line, so the first line is left out if the others show more without it.
-    fn infer_from(&self, text: &[u8], options: &TableOptions) -> Result<Inferred> {
+    fn infer_from(&self, text: &[u8], options: &TableOptions) -> Result<InferredSchema> {
         let rest = &text[line_at(text, 0).map_or(text.len(), |(_, next)| next)..];
         let mut options = options.clone();
         if options.is_format_open && [text, rest].into_iter().any(|it| registry::by_content(it) == Some(registry::JSON))

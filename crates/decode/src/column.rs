@@ -172,7 +172,7 @@ impl<'a> Cells<'a> {
     pub fn convert(&self, data_type: &DataType, notation: &Notation) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
         let mut invalid = InvalidRows { is_lenient: notation.is_lenient, ..InvalidRows::default() };
         let null = notation.null.as_deref().map(str::as_bytes);
-        let column = Column { cells: self, null, invalid: &mut invalid };
+        let column = CellConverter { cells: self, null, invalid: &mut invalid };
         let column_locale = self.column_locale;
         let array: ArrayRef = match data_type {
             DataType::Utf8View => Arc::new(crate::text::convert(self, null, &mut invalid)),
@@ -243,13 +243,13 @@ impl<'a> Cells<'a> {
 }
 
 /// One conversion of cells that are not text.
-struct Column<'a> {
+struct CellConverter<'a> {
     cells: &'a Cells<'a>,
     null: Option<&'a [u8]>,
     invalid: &'a mut InvalidRows,
 }
 
-impl Column<'_> {
+impl CellConverter<'_> {
     fn integers<T: ArrowPrimitiveType<Native: TryFrom<i64> + TryFrom<i128>>>(self) -> ArrayRef {
         let column_locale = self.cells.column_locale;
         let parse: fn(&[u8]) -> Option<i128> = match self.cells.dialect {

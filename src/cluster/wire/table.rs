@@ -27,7 +27,7 @@ pub struct SentTable {
     partitions: Vec<String>,
     /// The statement that declared it, which has its computed columns and its watermark.
     sql: Option<String>,
-    inferred: Inferred,
+    inferred: SentLayout,
     files: Vec<SentFile>,
 }
 
@@ -40,7 +40,7 @@ struct SentFile {
 
 /// What the client has learnt from the files themselves.
 #[derive(Debug, Serialize, Deserialize)]
-struct Inferred {
+struct SentLayout {
     format: String,
     delimiter: u8,
     escape: Option<u8>,
@@ -86,7 +86,7 @@ impl SentTable {
             columns: Batches::empty(Schema::new(fields).into()),
             partitions: columns[table.stored.len()..].iter().map(|column| column.field.name().clone()).collect(),
             sql: table.sql.clone(),
-            inferred: Inferred::of(&table.options),
+            inferred: SentLayout::of(&table.options),
             files: files.iter().map(SentFile::of).collect(),
         })
     }
@@ -144,7 +144,7 @@ impl SentFile {
     }
 }
 
-impl Inferred {
+impl SentLayout {
     fn of(options: &TableOptions) -> Self {
         let format = &options.format;
         Self {

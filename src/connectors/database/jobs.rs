@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Contents, DatabaseConnection, Which};
+use super::{DatabaseConnection, TableChecksum, Which};
 use crate::connectors::sink::logged_rows::Refusals;
 use crate::connectors::sink::{CommitMarker, START_OVER, lost_writes};
 use crate::{Error, Result};
@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// A table's row of `_weir_jobs`.
 pub struct JobRecord {
     /// Stored as JSON in the column `mark`.
-    pub progress: Progress,
+    pub progress: CommitRecord,
     /// How many rows the job has added to the table.
     pub own_rows: i64,
     /// Whether the table had rows before the job's first write.
@@ -22,7 +22,7 @@ pub struct JobRecord {
 
 /// The table's marker, and what else is stored with each write. The first release stored the marker alone.
 #[derive(Serialize, Deserialize)]
-pub struct Progress {
+pub struct CommitRecord {
     #[serde(flatten)]
     pub marker: CommitMarker,
     /// The rows of the last write that were refused, so that a crash cannot keep them from the rejects file.
@@ -109,7 +109,7 @@ impl JobRecord {
         connection.create_jobs_table()?;
         connection.execute(&format!("DROP TABLE IF EXISTS {}", names.undo), &[])?;
         let had_rows = connection.query_flag(&format!("SELECT EXISTS (SELECT 1 FROM {})", names.target))?;
-        let progress = Progress {
+        let progress = CommitRecord {
             marker: marker.clone(),
             refusals: Refusals::new(),
             checksum: Some(Checksum { columns: summed_columns, closed: 0, open: 0 }),
@@ -149,7 +149,7 @@ impl JobRecord {
     }
 
     /// Fails unless the `contents` of `table` are all the job's.
-    pub(super) fn check_owns(&self, contents: Contents, table: impl Display) -> Result<()> {
+    pub(super) fn check_owns(&self, contents: TableChecksum, table: impl Display) -> Result<()> {
         let expected_sum = self.progress.checksum.as_ref().map(|checksum| checksum.closed.wrapping_add(checksum.open));
         let has_same_sum = contents.sum.zip(expected_sum).is_none_or(|(sum, expected)| sum == expected);
         if contents.rows == 0 || (contents.rows == self.own_rows && has_same_sum && !self.had_rows) {

@@ -18,7 +18,7 @@ use std::fmt::Display;
 
 use datafusion::arrow::datatypes::DataType;
 
-pub use self::jobs::{JobRecord, Progress, RowDigest, Tally};
+pub use self::jobs::{CommitRecord, JobRecord, RowDigest, Tally};
 pub use self::shape::Shape;
 pub use self::sink::DatabaseSink;
 use super::sink::SinkId;
@@ -96,7 +96,7 @@ pub trait DatabaseConnection {
     fn has_rows_of(&self, job: &JobRecord) -> Result<bool, Self::Failure>;
 
     /// Deletes every row of the table, and fails unless `check` approves of exactly those rows.
-    fn delete_all(&self, job: &JobRecord, check: impl Fn(Contents) -> Result<()>) -> Result<(), Self::Failure>;
+    fn delete_all(&self, job: &JobRecord, check: impl Fn(TableChecksum) -> Result<()>) -> Result<(), Self::Failure>;
 
     /// Creates the table if it is absent, or adds the columns of `shape` that it lacks.
     fn writer<'a>(&'a self, shape: &'a Shape) -> Result<Self::Writer<'a>, Self::Failure>;
@@ -141,7 +141,8 @@ pub trait TableWriter {
 
     /// Brings up to date what only this database keeps in `progress`, after `rows` were written and `undone` rows
     /// were added by [`Self::undo`]. It ends the checksum if that can no longer be compared.
-    fn update_progress(&self, progress: &mut Progress, rows: &LoggedRows, undone: i64) -> Result<(), Self::Failure>;
+    fn update_progress(&self, progress: &mut CommitRecord, rows: &LoggedRows, undone: i64)
+    -> Result<(), Self::Failure>;
 }
 
 /// A table that the protocol asks about.
@@ -162,7 +163,7 @@ pub struct TableNames {
 }
 
 /// The rows that a table has.
-pub struct Contents {
+pub struct TableChecksum {
     pub rows: i64,
     /// Their checksum, if the job has one that they can be held against.
     pub sum: Option<i64>,

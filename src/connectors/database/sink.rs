@@ -13,7 +13,7 @@ use crate::connectors::sink::{
 /// How often a write may fail though none of its rows is found at fault, as when another writer adds the same key.
 const MAX_UNEXPLAINED_FAILURES: usize = 2;
 
-type Failure<D> = <<D as DatabaseTable>::Connection as DatabaseConnection>::Failure;
+type ConnectionFailure<D> = <<D as DatabaseTable>::Connection as DatabaseConnection>::Failure;
 
 pub struct DatabaseSink<D> {
     database: D,
@@ -25,7 +25,11 @@ impl<D: DatabaseTable> DatabaseSink<D> {
     }
 
     /// Runs `work` in a transaction that is then rolled back.
-    fn without_effect<T>(&self, task: Task, work: impl Fn(&D::Connection) -> Result<T, Failure<D>>) -> Result<T> {
+    fn without_effect<T>(
+        &self,
+        task: Task,
+        work: impl Fn(&D::Connection) -> Result<T, ConnectionFailure<D>>,
+    ) -> Result<T> {
         self.database.with_connection(task, |connection| {
             connection.begin()?;
             let answer = work(connection)?;
@@ -35,7 +39,7 @@ impl<D: DatabaseTable> DatabaseSink<D> {
     }
 
     /// Fails if the table has been emptied, or filled anew without the rows of `job`.
-    fn check_rows(&self, connection: &D::Connection, job: &JobRecord) -> Result<(), Failure<D>> {
+    fn check_rows(&self, connection: &D::Connection, job: &JobRecord) -> Result<(), ConnectionFailure<D>> {
         if job.own_rows > 0 && !connection.has_rows_of(job)? {
             return Err(lost_rows(&self.database).into());
         }
@@ -51,7 +55,7 @@ impl<D: DatabaseTable> DatabaseSink<D> {
         shape: &Shape,
         rows: &LoggedRows,
         marker: &CommitMarker,
-    ) -> Result<Refusals, Failure<D>> {
+    ) -> Result<Refusals, ConnectionFailure<D>> {
         let mut refusals = Refusals::new();
         let mut unexplained_failures = 0;
         loop {

@@ -16,7 +16,7 @@ use reqwest::header::{
 };
 use reqwest::{Client, Response, StatusCode};
 
-use crate::connectors::object_store::download::Origin;
+use crate::connectors::object_store::download::ObjectBackend;
 use crate::connectors::remote::{Address, Object, wait, with_causes};
 
 const MAX_ATTEMPTS: u32 = 4;
@@ -34,31 +34,31 @@ static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| {
 static UNSTABLE: LazyLock<Mutex<HashSet<Address>>> = LazyLock::new(Mutex::default);
 
 /// Why one attempt failed.
-enum Failure {
+enum AttemptError {
     Final(io::Error),
     /// Another attempt may succeed, no sooner than after this delay.
     Transient(io::Error, Duration),
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for AttemptError {
     fn from(error: io::Error) -> Self {
         Self::Final(error)
     }
 }
 
-impl From<reqwest::Error> for Failure {
+impl From<reqwest::Error> for AttemptError {
     fn from(error: reqwest::Error) -> Self {
         Self::Transient(io::Error::other(with_causes(&error.without_url())), Duration::ZERO)
     }
 }
 
-async fn with_retries<T, F: Future<Output = Result<T, Failure>>>(attempt: impl Fn() -> F) -> io::Result<T> {
+async fn with_retries<T, F: Future<Output = Result<T, AttemptError>>>(attempt: impl Fn() -> F) -> io::Result<T> {
     let mut attempts = 1;
     loop {
         let delay = match attempt().await {
             Ok(done) => return Ok(done),
-            Err(Failure::Transient(_, delay)) if attempts < MAX_ATTEMPTS => delay,
-            Err(Failure::Transient(error, _) | Failure::Final(error)) => return Err(error),
+            Err(AttemptError::Transient(_, delay)) if attempts < MAX_ATTEMPTS => delay,
+            Err(AttemptError::Transient(error, _) | AttemptError::Final(error)) => return Err(error),
         };
         tokio::time::sleep(delay.clamp(Duration::from_millis(100 << attempts), MAX_RETRY_DELAY)).await;
         attempts += 1;
@@ -70,7 +70,7 @@ fn header(response: &Response, name: HeaderName) -> Option<&str> {
 }
 
 /// An answer that has the file, or says that the range is beyond it.
-async fn get(address: &Address, range: Option<Range<u64>>) -> Result<Response, Failure> {
+async fn get(address: &Address, range: Option<Range<u64>>) -> Result<Response, AttemptError> {
     let client = CLIENT.as_ref().map_err(|error| io::Error::other(with_causes(error)))?;
     let mut request = client.get(&address.url).header(ACCEPT_ENCODING, "identity");
     if let Some(range) = &range {
@@ -85,7 +85,7 @@ async fn get(address: &Address, range: Option<Range<u64>>) -> Result<Response, F
         404 => Err(io::Error::new(io::ErrorKind::NotFound, refusal).into()),
         202 | 408 | 429 | 500.. => {
             let seconds = header(&response, RETRY_AFTER).and_then(|it| it.parse().ok()).unwrap_or(0);
-            Err(Failure::Transient(io::Error::other(refusal), Duration::from_secs(seconds)))
+            Err(AttemptError::Transient(io::Error::other(refusal), Duration::from_secs(seconds)))
         }
         _ => Err(io::Error::other(refusal).into()),
     }
@@ -93,7 +93,7 @@ async fn get(address: &Address, range: Option<Range<u64>>) -> Result<Response, F
 
 /// What an answer with a part of the file says of it.
 #[derive(PartialEq)]
-struct Part {
+struct ContentRange {
     range: Range<u64>,
     /// The size of the whole file, if the server knows it.
     size: Option<u64>,
@@ -101,7 +101,7 @@ struct Part {
     version: String,
 }
 
-impl Part {
+impl ContentRange {
     /// `None` unless `response` has plain bytes from a known place in the file.
     fn of(response: &Response) -> Option<Self> {
         if response.status() != StatusCode::PARTIAL_CONTENT || encoding(response).is_some() {
@@ -131,7 +131,7 @@ impl Address {
     }
 }
 
-async fn find(address: &Address, is_polled: bool) -> Result<Object, Failure> {
+async fn find(address: &Address, is_polled: bool) -> Result<Object, AttemptError> {
     let is_unstable = UNSTABLE.lock().contains(address);
     if !is_unstable {
         let response = get(address, Some(0..1)).await?;
@@ -139,13 +139,13 @@ async fn find(address: &Address, is_polled: bool) -> Result<Object, Failure> {
             return download(address, response).await;
         }
         // A second answer shows whether the version stays, which behind a load balancer it may not.
-        if let Some(part) = Part::of(&response)
+        if let Some(part) = ContentRange::of(&response)
             && !is_labelled_html(&response)
             && !(is_polled && part.version.is_empty())
-            && Part::of(&get(address, Some(0..1)).await?).as_ref() == Some(&part)
+            && ContentRange::of(&get(address, Some(0..1)).await?).as_ref() == Some(&part)
         {
             if let Some(size) = part.size {
-                return Ok(Object::new(address.to_string(), size, part.version, Origin::Http(address.clone())));
+                return Ok(Object::new(address.to_string(), size, part.version, ObjectBackend::Http(address.clone())));
             }
             if let Some(copy) = download_in_ranges(address, &part.version).await? {
                 return Ok(local_copy(address, copy)?);
@@ -156,9 +156,9 @@ async fn find(address: &Address, is_polled: bool) -> Result<Object, Failure> {
 }
 
 /// Keeps all of `response` in a temporary file.
-async fn download(address: &Address, mut response: Response) -> Result<Object, Failure> {
-    let is_whole = |part: Part| part.range.start == 0 && part.size == Some(part.range.end);
-    if response.status() == StatusCode::PARTIAL_CONTENT && !Part::of(&response).is_some_and(is_whole) {
+async fn download(address: &Address, mut response: Response) -> Result<Object, AttemptError> {
+    let is_whole = |part: ContentRange| part.range.start == 0 && part.size == Some(part.range.end);
+    if response.status() == StatusCode::PARTIAL_CONTENT && !ContentRange::of(&response).is_some_and(is_whole) {
         return Err(io::Error::other("the server gave a part of the file when it was asked for all").into());
     }
     let mut copy = tempfile::tempfile()?;
@@ -182,7 +182,7 @@ async fn download(address: &Address, mut response: Response) -> Result<Object, F
 }
 
 /// Fetches a file of unknown size, range after range until none is left. `None` unless all are of this `version`.
-async fn download_in_ranges(address: &Address, version: &str) -> Result<Option<File>, Failure> {
+async fn download_in_ranges(address: &Address, version: &str) -> Result<Option<File>, AttemptError> {
     let mut copy = tempfile::tempfile()?;
     loop {
         let at = copy.stream_position()?;
@@ -190,8 +190,8 @@ async fn download_in_ranges(address: &Address, version: &str) -> Result<Option<F
         if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(Some(copy));
         }
-        let goes_on = |part: Part| part.range.start == at && part.version == version;
-        if version.is_empty() || !Part::of(&response).is_some_and(goes_on) {
+        let goes_on = |part: ContentRange| part.range.start == at && part.version == version;
+        if version.is_empty() || !ContentRange::of(&response).is_some_and(goes_on) {
             return Ok(None);
         }
         while let Some(bytes) = response.chunk().await? {
@@ -213,7 +213,7 @@ fn local_copy(address: &Address, mut copy: File) -> io::Result<Object> {
         block.clear();
     }
     let size = copy.stream_position()?;
-    Ok(Object::new(address.to_string(), size, checksum.finalize().to_string(), Origin::Copy(copy.into())))
+    Ok(Object::new(address.to_string(), size, checksum.finalize().to_string(), ObjectBackend::Copy(copy.into())))
 }
 
 fn starts_with_tag(text: &[u8]) -> bool {
@@ -263,9 +263,10 @@ pub async fn range(address: &Address, object: &Object, mut range: Range<u64>) ->
 }
 
 /// At least one byte from the start of `wanted`.
-async fn start_of_range(address: &Address, object: &Object, wanted: Range<u64>) -> Result<Vec<Bytes>, Failure> {
+async fn start_of_range(address: &Address, object: &Object, wanted: Range<u64>) -> Result<Vec<Bytes>, AttemptError> {
     let mut response = get(address, Some(wanted.clone())).await?;
-    let Some(part) = Part::of(&response).filter(|it| it.size == Some(object.size) && it.version == object.version)
+    let Some(part) =
+        ContentRange::of(&response).filter(|it| it.size == Some(object.size) && it.version == object.version)
     else {
         UNSTABLE.lock().insert(address.clone());
         return Err(io::Error::new(io::ErrorKind::StaleNetworkFileHandle, "it changed while it was being read").into());
@@ -285,7 +286,7 @@ async fn start_of_range(address: &Address, object: &Object, wanted: Range<u64>) 
     }
     if at != part.range.end {
         let error = io::Error::other("the server gave another number of bytes than it announced");
-        return Err(Failure::Transient(error, Duration::ZERO));
+        return Err(AttemptError::Transient(error, Duration::ZERO));
     }
     Ok(pieces)
 }

@@ -63,7 +63,7 @@ fn is_fault_of_record(error: &KafkaError) -> bool {
 }
 
 /// One row for a topic.
-pub(crate) struct Record<'a> {
+pub(crate) struct ProducerRecord<'a> {
     /// What a report of its refusal calls it.
     pub number: usize,
     pub key: &'a [u8],
@@ -159,7 +159,7 @@ impl Producer {
     }
 
     /// As [`Self::send`]. A record that is too large is among those that [`Self::flush_refused`] gives.
-    pub(crate) fn send_record(&self, record: &Record) -> Result<()> {
+    pub(crate) fn send_record(&self, record: &ProducerRecord) -> Result<()> {
         let headers = OwnedHeaders::new_with_capacity(1).insert(Header { key: SEQUENCE, value: Some(record.sequence) });
         let unsent = BaseRecord::with_opaque_to(&self.topic, record.number).payload(record.value).key(record.key);
         match self.queue(unsent.headers(headers).timestamp(record.millis)) {

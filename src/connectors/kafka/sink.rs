@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use weir_core::batch::batch_of;
 
-use super::client::{Producer, Record};
+use super::client::{Producer, ProducerRecord};
 use crate::connectors::remote::Address;
 use crate::connectors::sink::logged_rows::{LoggedRows, NumberedRows, Operation, PREPARED_ROWS, Refusals};
 use crate::connectors::sink::{
@@ -82,7 +82,7 @@ impl RecordEncoder {
         batch: &RecordBatch,
         operation: Operation,
         numbers: impl Iterator<Item = usize>,
-        mut visit: impl FnMut(&Record) -> Result<()>,
+        mut visit: impl FnMut(&ProducerRecord) -> Result<()>,
     ) -> Result<()> {
         let mut fields = self.fields.clone();
         let mut columns = batch.columns().to_vec();
@@ -107,13 +107,13 @@ impl RecordEncoder {
             sequence.truncate(self.prefix.len());
             sequence.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
             let key = keys.as_ref().map_or(&sequence[..], |keys| keys.get(row));
-            visit(&Record { number, key, value: values.get(row), sequence: &sequence, millis })?;
+            visit(&ProducerRecord { number, key, value: values.get(row), sequence: &sequence, millis })?;
         }
         Ok(())
     }
 
     /// Gives `visit` a record for each row of `write` that has a text, and refuses the others.
-    fn encode_all(&self, write: &LoggedRows, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<Refusals> {
+    fn encode_all(&self, write: &LoggedRows, mut visit: impl FnMut(&ProducerRecord) -> Result<()>) -> Result<Refusals> {
         let mut refusals = Refusals::new();
         for rows in &write.closed {
             let mut has_text = false;

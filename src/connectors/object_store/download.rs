@@ -32,7 +32,7 @@ pub struct Object {
     pub version: String,
     /// When it was written, in microseconds since 1970. 0 if that is not known.
     pub modified: i64,
-    origin: Origin,
+    origin: ObjectBackend,
     transfers: Option<Arc<Transfers>>,
 }
 
@@ -56,15 +56,15 @@ impl Transfers {
 }
 
 #[derive(Clone)]
-pub enum Origin {
+pub enum ObjectBackend {
     Store(Arc<dyn ObjectStore>, Path),
     Http(Address),
     Copy(Arc<File>),
 }
 
-impl std::fmt::Debug for Origin {
+impl std::fmt::Debug for ObjectBackend {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Origin").finish_non_exhaustive()
+        f.debug_struct("ObjectBackend").finish_non_exhaustive()
     }
 }
 
@@ -83,10 +83,10 @@ impl Object {
     pub fn in_store(name: String, client: Arc<dyn ObjectStore>, meta: ObjectMeta) -> Self {
         let version = meta.e_tag.unwrap_or_default().trim_matches('"').to_owned();
         let modified = meta.last_modified.timestamp_micros();
-        Self { modified, ..Self::new(name, meta.size, version, Origin::Store(client, meta.location)) }
+        Self { modified, ..Self::new(name, meta.size, version, ObjectBackend::Store(client, meta.location)) }
     }
 
-    pub fn new(name: String, size: u64, version: String, origin: Origin) -> Self {
+    pub fn new(name: String, size: u64, version: String, origin: ObjectBackend) -> Self {
         Self { name, size, version, modified: 0, origin, transfers: None }
     }
 
@@ -114,10 +114,10 @@ impl Object {
     async fn request(&self, range: Range<u64>) -> io::Result<Vec<Bytes>> {
         match &self.origin {
             _ if range.is_empty() => Ok(Vec::new()),
-            Origin::Store(_, path) if path.as_ref().contains(PLACEHOLDER) => Err(io::Error::other(
+            ObjectBackend::Store(_, path) if path.as_ref().contains(PLACEHOLDER) => Err(io::Error::other(
                 "its key has `//`, a part that is `.` or `..`, or a control character; rename it, or leave it out with a glob",
             )),
-            Origin::Store(client, path) => {
+            ObjectBackend::Store(client, path) => {
                 let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
                 let found = client.get_opts(path, options).await.map_err(store::failure)?;
                 if found.meta.size != self.size
@@ -130,8 +130,8 @@ impl Object {
                 }
                 found.into_stream().try_collect().await.map_err(store::failure)
             }
-            Origin::Http(address) => http::range(address, self, range).await,
-            Origin::Copy(file) => {
+            ObjectBackend::Http(address) => http::range(address, self, range).await,
+            ObjectBackend::Copy(file) => {
                 let mut bytes = vec![0; (range.end - range.start) as usize];
                 file.read_exact_at(&mut bytes, range.start).map(|()| vec![bytes.into()])
             }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::BytesMut;
 use futures::TryStreamExt;
 
-use super::client::{Database, Failure};
+use super::client::{Database, PostgresError};
 use crate::Result;
 use crate::connectors::remote::spawn;
 use crate::connectors::source::chunk::CHUNK_BYTES;
@@ -35,7 +35,7 @@ impl CopyScan {
     async fn copy(self, output: SourceOutput) -> Result<()> {
         let client = self.database.connect("read").await?;
         let input = output.open(&self.database.table).await?;
-        let failed = |error| Failure::Server(error).into_error("read", &self.database);
+        let failed = |error| PostgresError::Server(error).into_error("read", &self.database);
         let mut rows = pin!(client.copy_out(&self.statement).await.map_err(failed)?);
         let mut block = BytesMut::new();
         while let Some(row) = rows.try_next().await.map_err(failed)? {

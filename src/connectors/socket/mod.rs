@@ -12,14 +12,14 @@ use crate::{Error, Result};
 
 /// Which end of a connection weir is, and the connector for that.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum SocketConnector {
     /// It connects to one feed.
     Client,
     /// It accepts any number of senders.
     Listener,
 }
 
-impl Connector for Role {
+impl Connector for SocketConnector {
     fn schemes(&self) -> &[&str] {
         match self {
             Self::Client => &["tcp"],
@@ -41,7 +41,7 @@ impl Connector for Role {
 }
 
 struct Socket {
-    role: Role,
+    role: SocketConnector,
     /// `host:port`
     address: String,
 }
@@ -55,13 +55,17 @@ impl fmt::Display for Socket {
 #[async_trait]
 impl ExternalTable for Socket {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { is_unbounded: true, is_exclusive: self.role == Role::Listener, ..Capabilities::default() }
+        Capabilities {
+            is_unbounded: true,
+            is_exclusive: self.role == SocketConnector::Listener,
+            ..Capabilities::default()
+        }
     }
 
     async fn stream(&self, context: SourceContext) -> Result<()> {
         match self.role {
-            Role::Client => source::connect(self.address.clone(), context.output).await,
-            Role::Listener => source::listen(self.address.clone(), context.output).await,
+            SocketConnector::Client => source::connect(self.address.clone(), context.output).await,
+            SocketConnector::Listener => source::listen(self.address.clone(), context.output).await,
         }
     }
 }

@@ -6,7 +6,7 @@
 use datafusion::arrow::datatypes::{FieldRef, Fields};
 use weir_decode::{Blanks, MAX_LIVE_RECORD_LINES, Syntax, Width, count_lines};
 
-use super::record::{MAX_PREAMBLE_RECORDS, MAX_ROW_LIKE_NOTES, PROBE_BYTES, Record, records, stated_delimiter};
+use super::record::{CsvRecord, MAX_PREAMBLE_RECORDS, MAX_ROW_LIKE_NOTES, PROBE_BYTES, records, stated_delimiter};
 use crate::formats::lines::blocks::after_skipped_lines;
 use crate::formats::lines::cell_kinds::{are_units, is_null, is_value, is_word, needs_value, usable_names};
 use crate::formats::{FormatOptions, Part};
@@ -116,7 +116,7 @@ impl HeaderDetector<'_> {
 
     /// Whether `row` has only words, and above some column of numbers or dates that column's own name, alone or as in
     /// `stock_price_open`. Hive could make nothing but NULLs of it, and never writes such a line.
-    fn is_unannounced_header(&self, row: &Record) -> bool {
+    fn is_unannounced_header(&self, row: &CsvRecord) -> bool {
         let names_values = |(field, cell): (&FieldRef, &String)| {
             let cell = cell.to_lowercase();
             let is_name = |word: &str| word == field.name() || word.strip_suffix('s') == Some(field.name().as_str());
@@ -195,7 +195,7 @@ impl HeaderDetector<'_> {
     }
 
     /// The delimiter under which the first records make most sense, and those records.
-    fn choose_syntax(&self, bytes: &[u8], start: usize, stated: Option<u8>) -> (Syntax, Vec<Record>) {
+    fn choose_syntax(&self, bytes: &[u8], start: usize, stated: Option<u8>) -> (Syntax, Vec<CsvRecord>) {
         let usual = self.format.syntax;
         let own = match stated {
             Some(delimiter) if self.format.detects_delimiter => Syntax { delimiter, ..usual },
@@ -206,7 +206,7 @@ impl HeaderDetector<'_> {
         let end = first.last().map_or(start, |last| last.end);
         let has = |delimiter: &u8, end: usize| *delimiter != own.delimiter && bytes[start..end].contains(delimiter);
         let is_alone = !is_free || !Syntax::DELIMITERS.iter().any(|it| has(it, end));
-        let starts_plainly = |row: &Record| {
+        let starts_plainly = |row: &CsvRecord| {
             self.is_names(row) || (is_alone && self.is_typed() && !self.format.notation.is_guessed && self.is_data(row))
         };
         if first.first().is_some_and(starts_plainly) && !first.iter().any(|row| row.follows_blank) {
@@ -218,7 +218,7 @@ impl HeaderDetector<'_> {
             let syntax = Syntax { delimiter, ..usual };
             (syntax, records(bytes, start, syntax, MAX_PREAMBLE_RECORDS))
         };
-        let score = |(syntax, found): &(Syntax, Vec<Record>)| {
+        let score = |(syntax, found): &(Syntax, Vec<CsvRecord>)| {
             let header = found.iter().find(|row| self.is_names(row));
             let rows = found.iter().filter(|row| self.is_data(row) && row.cells.len() >= self.width.min(2)).count();
             let is_rectangular = found.iter().all(|row| row.cells.len() == self.width);
@@ -235,7 +235,7 @@ impl HeaderDetector<'_> {
     }
 
     /// Which of the `found` records is the header, if any is.
-    fn find(&self, found: &[Record]) -> HeaderMatch {
+    fn find(&self, found: &[CsvRecord]) -> HeaderMatch {
         let Some(first) = found.first() else { return HeaderMatch::Nothing };
         let is_message_row = self.format.header.is_none() && self.format.is_of_messages && !self.is_names(first);
         if self.format.header == Some(false) || is_message_row {
@@ -253,8 +253,9 @@ impl HeaderDetector<'_> {
             let has_only_notes = index <= MAX_ROW_LIKE_NOTES || !has_row_above(index);
             first_data.is_none_or(|data| index <= data) || (is_set_off && has_only_notes)
         };
-        let first_header =
-            |is_match: &dyn Fn(&Record) -> bool| found.iter().position(is_match).filter(|&index| may_be_header(index));
+        let first_header = |is_match: &dyn Fn(&CsvRecord) -> bool| {
+            found.iter().position(is_match).filter(|&index| may_be_header(index))
+        };
 
         if let Some(index) = first_header(&|row| self.is_names(row)) {
             return HeaderMatch::Names(index);
@@ -275,13 +276,13 @@ impl HeaderDetector<'_> {
     }
 
     /// For each stored column, the cell of `header` that names it.
-    fn cell_indexes(&self, header: &Record) -> Vec<Option<usize>> {
+    fn cell_indexes(&self, header: &CsvRecord) -> Vec<Option<usize>> {
         let names: Vec<_> = usable_names(&header.cells).iter().map(|name| name.to_lowercase()).collect();
         self.stored.iter().map(|field| names.iter().position(|name| name == field.name())).collect()
     }
 
     /// Whether `row` names all columns; or where they are optional, whether most of its cells name one.
-    fn is_names(&self, row: &Record) -> bool {
+    fn is_names(&self, row: &CsvRecord) -> bool {
         if self.format.header == Some(false) {
             return false;
         }
@@ -292,7 +293,7 @@ impl HeaderDetector<'_> {
     }
 
     /// Fails if a `header` that matches by name has a column's name again, in a cell that no column reads.
-    fn check_no_repeats(&self, header: &Record, cells: &[Option<usize>]) -> Result<(), Contradiction> {
+    fn check_no_repeats(&self, header: &CsvRecord, cells: &[Option<usize>]) -> Result<(), Contradiction> {
         for (field, cell) in self.stored.iter().zip(cells) {
             let Some(cell) = cell else { continue };
             let name = field.name();
@@ -308,7 +309,7 @@ impl HeaderDetector<'_> {
     }
 
     /// Fails if a `header` that matches by position has a column's name at another position.
-    fn check_order(&self, header: &Record, cells: &[Option<usize>]) -> Result<(), Contradiction> {
+    fn check_order(&self, header: &CsvRecord, cells: &[Option<usize>]) -> Result<(), Contradiction> {
         for (column, &cell) in cells.iter().enumerate() {
             let Some(cell) = cell else { continue };
             if cell == column || header.cells[cell].is_empty() {
@@ -339,19 +340,19 @@ impl HeaderDetector<'_> {
     }
 
     /// The cells of `row` where a number or date belongs, by position.
-    fn values<'r>(&self, row: &'r Record) -> impl Iterator<Item = &'r str> {
+    fn values<'r>(&self, row: &'r CsvRecord) -> impl Iterator<Item = &'r str> {
         self.stored.iter().zip(&row.cells).filter(|(field, _)| needs_value(field.data_type())).map(|(_, cell)| &**cell)
     }
 
     /// The cells of `row` that are of the table, each with whether a number or date belongs there.
-    fn typed_cells<'r>(&self, row: &'r Record, preamble: &Preamble) -> impl Iterator<Item = (&'r str, bool)> {
+    fn typed_cells<'r>(&self, row: &'r CsvRecord, preamble: &Preamble) -> impl Iterator<Item = (&'r str, bool)> {
         let cell = |(column, field): (usize, &FieldRef)| {
             Some((row.cells.get(preamble.cell_of(column)?)?.as_str(), needs_value(field.data_type())))
         };
         self.stored.iter().enumerate().filter_map(cell)
     }
 
-    fn has_width(&self, row: &Record) -> bool {
+    fn has_width(&self, row: &CsvRecord) -> bool {
         let has_no_more = || row.cells.iter().skip(self.width).all(String::is_empty);
         match self.format.width {
             Width::Exact => row.cells.len() >= self.width && has_no_more(),
@@ -362,13 +363,13 @@ impl HeaderDetector<'_> {
     }
 
     /// Whether the record could be a row. What a job does not read need not fit, so one value that does is enough.
-    fn fits(&self, row: &Record) -> bool {
+    fn fits(&self, row: &CsvRecord) -> bool {
         let notation = &self.format.notation;
         self.has_width(row) && (self.values(row).all(|cell| is_null(cell, notation)) || self.is_data(row))
     }
 
     /// Whether the record is surely a row, and no title with separators after it.
-    fn is_data(&self, row: &Record) -> bool {
+    fn is_data(&self, row: &CsvRecord) -> bool {
         let has_content = if self.is_typed() {
             self.values(row).any(|cell| is_value(cell, &self.format.notation))
         } else {
@@ -378,12 +379,12 @@ impl HeaderDetector<'_> {
     }
 
     /// Whether the record may be a row whose values are NULL. A header of other names below it must not make it a note.
-    fn is_like_row(&self, row: &Record) -> bool {
+    fn is_like_row(&self, row: &CsvRecord) -> bool {
         self.fits(row) && row.filled() > 1 && 2 * row.filled() > self.width
     }
 
     /// Whether some column needs a number or date, and each such column has a word instead.
-    fn has_words_for_values(&self, row: &Record) -> bool {
+    fn has_words_for_values(&self, row: &CsvRecord) -> bool {
         let needed = self.stored.iter().filter(|field| needs_value(field.data_type())).count();
         let words = self.values(row).filter(|cell| is_word(cell, &self.format.notation)).count();
         needed > 0 && words == needed && row.filled() >= self.width.min(2) && !row.is_labelled_note()
@@ -391,7 +392,7 @@ impl HeaderDetector<'_> {
 }
 
 /// Whether the records from the `first` on all have spaces beside their delimiters, as `a, b, c` has.
-fn is_padded(bytes: &[u8], first: &Record, syntax: Syntax) -> bool {
+fn is_padded(bytes: &[u8], first: &CsvRecord, syntax: Syntax) -> bool {
     syntax.quoted
         && first.has_padding
         && !first.lacks_padding

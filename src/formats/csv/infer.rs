@@ -3,7 +3,7 @@
 use datafusion::arrow::array::{Array, StringViewArray};
 use weir_decode::{Locale, Syntax, Width};
 
-use super::record::{Record, text_columns};
+use super::record::{CsvRecord, text_columns};
 use super::sniff::{Sniffed, sniff_start};
 use super::totals::{Footer, Sums, row_of};
 use crate::formats::json::Json;
@@ -30,7 +30,7 @@ pub struct DelimitedSampler {
     unnamed: Vec<ColumnStats>,
     files: Vec<SampledFile>,
     /// The first row of the first file, if it was taken for a header with nothing but text below it.
-    doubtful_header: Option<Record>,
+    doubtful_header: Option<CsvRecord>,
 }
 
 /// What is kept of a file that has been sampled.
@@ -43,9 +43,9 @@ struct SampledFile {
 /// A delimited file, as far as it has been read.
 struct FileInProgress {
     syntax: Syntax,
-    first: Record,
+    first: CsvRecord,
     /// The row below that, which may be one of units.
-    second: Option<Record>,
+    second: Option<CsvRecord>,
     columns: Vec<ColumnStats>,
     /// Whether a value of the first row stands below it too.
     first_row_recurs: bool,
@@ -53,7 +53,7 @@ struct FileInProgress {
     unsummed: Vec<Vec<StringViewArray>>,
     sums: Sums,
     /// Its last row, which is not counted in `columns` yet, if that is labelled as a total.
-    labelled: Option<Record>,
+    labelled: Option<CsvRecord>,
 }
 
 impl FileInProgress {
@@ -140,12 +140,12 @@ impl DelimitedSampler {
     fn end_file(&mut self, name: &str, file: FileInProgress) {
         let FileInProgress { syntax, first, second, mut columns, mut first_row_recurs, mut sums, labelled, .. } = file;
         let notation = &self.format.notation;
-        let add = |columns: &mut [ColumnStats], row: &Record| {
+        let add = |columns: &mut [ColumnStats], row: &CsvRecord| {
             for (stats, cell) in columns.iter_mut().zip(&row.cells) {
                 stats.add_cell(cell, notation);
             }
         };
-        let is_units = |row: &Record| {
+        let is_units = |row: &CsvRecord| {
             are_units(row.cells.iter().zip(&columns).map(|(cell, it)| (&**cell, it.is_typed())), notation)
         };
         let units = second.as_ref().filter(|row| self.format.may_guess() && is_units(row));
@@ -212,8 +212,8 @@ impl DelimitedSampler {
     fn is_header(
         &self,
         file: &str,
-        first: &Record,
-        second: Option<&Record>,
+        first: &CsvRecord,
+        second: Option<&CsvRecord>,
         columns: &[ColumnStats],
         recurs: bool,
     ) -> bool {
@@ -316,8 +316,8 @@ fn is_symbol_name(cell: &str) -> bool {
 }
 
 /// Whether the `first` row has years in a run, as in `country,2024,2025`, and the `second` has other numbers.
-fn are_periods(first: &Record, second: Option<&Record>) -> bool {
-    let years = |row: &Record| {
+fn are_periods(first: &CsvRecord, second: Option<&CsvRecord>) -> bool {
+    let years = |row: &CsvRecord| {
         row.cells
             .iter()
             .filter_map(|cell| cell.parse().ok())
@@ -334,7 +334,7 @@ fn are_periods(first: &Record, second: Option<&Record>) -> bool {
 }
 
 /// Whether the `first` row is what pandas writes by default: no name above its index, or the numbers of its columns.
-fn is_header_of_pandas(first: &Record, second: Option<&Record>, columns: &[ColumnStats]) -> bool {
+fn is_header_of_pandas(first: &CsvRecord, second: Option<&CsvRecord>, columns: &[ColumnStats]) -> bool {
     let has_index = first.cells.len() > 1 && first.cells[0].is_empty() && second.is_some_and(|row| row.cells[0] == "0");
     let names = &first.cells;
     if has_index {
@@ -344,7 +344,7 @@ fn is_header_of_pandas(first: &Record, second: Option<&Record>, columns: &[Colum
     are_numbered && names.len() > 1 && columns.iter().any(|stats| stats.first_word.is_some() && !stats.is_typed())
 }
 
-fn check_is_delimited(bytes: &[u8], first: &Record) -> Result<(), Refusal> {
+fn check_is_delimited(bytes: &[u8], first: &CsvRecord) -> Result<(), Refusal> {
     if Json.recognises(&bytes[first.start..]) {
         return Err(Refusal { cause: "it is JSON, and not delimited text", help: "set `format = 'json'`" });
     }

@@ -17,7 +17,7 @@ pub const MAX_ROW_LIKE_NOTES: usize = 10;
 
 /// A record that is not blank.
 #[derive(Debug)]
-pub struct Record {
+pub struct CsvRecord {
     pub cells: Vec<String>,
     pub start: usize,
     /// Where the next record starts.
@@ -30,7 +30,7 @@ pub struct Record {
     pub lacks_padding: bool,
 }
 
-impl Record {
+impl CsvRecord {
     /// How many of its cells are not empty.
     pub fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
@@ -48,7 +48,7 @@ impl Record {
 }
 
 /// Up to `max_records` whole records of `bytes`, from `start` on. Comments and blank records are passed over.
-pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, max_records: usize) -> Vec<Record> {
+pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, max_records: usize) -> Vec<CsvRecord> {
     let mut index = Index::default();
     let mut found = Vec::new();
     // Few records are wanted, so only a little is indexed at first.
@@ -68,7 +68,7 @@ pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, max_records: usiz
                     |cell: &&[u8]| String::from_utf8_lossy(&syntax.text_of(cell, Dialect::Weir)).trim().to_owned();
                 let has_space = |pair: &[&[u8]]| pair[0].ends_with(b" ") || pair[1].starts_with(b" ");
                 let needs_none = |cell: &[u8]| cell.first().is_none_or(|&first| first == syntax.quote);
-                found.push(Record {
+                found.push(CsvRecord {
                     cells: written.iter().map(text).collect(),
                     start,
                     end,
@@ -91,7 +91,7 @@ pub fn records(bytes: &[u8], mut start: usize, syntax: Syntax, max_records: usiz
 }
 
 /// The record that a `line` without its line end is, unless it is blank.
-pub fn record_of(line: &[u8], syntax: Syntax) -> Option<Record> {
+pub fn record_of(line: &[u8], syntax: Syntax) -> Option<CsvRecord> {
     records(&[line, b"\n"].concat(), 0, syntax, 1).pop()
 }
 

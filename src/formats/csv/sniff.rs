@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use weir_decode::{Fault, Notation, Syntax, Width};
 
 use super::record::{
-    MAX_PREAMBLE_RECORDS, MAX_ROW_LIKE_NOTES, PROBE_BYTES, Record, records, stated_delimiter, text_columns,
+    CsvRecord, MAX_PREAMBLE_RECORDS, MAX_ROW_LIKE_NOTES, PROBE_BYTES, records, stated_delimiter, text_columns,
 };
 use crate::formats::FormatOptions;
 use crate::formats::lines::blocks::after_skipped_lines;
@@ -21,7 +21,7 @@ const ONE_COLUMN_LINES: usize = 5;
 pub struct Sniffed {
     pub syntax: Syntax,
     /// The first records below any titles and notes. The first of them may be a header.
-    pub records: Vec<Record>,
+    pub records: Vec<CsvRecord>,
 }
 
 /// How much the records that a delimiter gives look like a table. The fields count in their order.
@@ -38,7 +38,7 @@ struct TableScore {
 
 impl TableScore {
     /// `None` if the records are no table of several columns.
-    fn of(found: &[Record], notation: &Notation) -> Option<Self> {
+    fn of(found: &[CsvRecord], notation: &Notation) -> Option<Self> {
         let width = usual_width(found);
         let table = &found[found.iter().position(|row| row.cells.len() >= width).unwrap_or(0)..];
         let rows: Vec<_> = table.iter().filter(|row| row.cells.len() == width).collect();
@@ -77,7 +77,7 @@ pub fn first_row_shape(bytes: &[u8], format: &FormatOptions) -> Option<(Syntax, 
 }
 
 /// The syntax of text that starts with `bytes`, and up to `max_records` of its records.
-fn sniff(bytes: &[u8], format: &FormatOptions, max_records: usize) -> (Syntax, Vec<Record>) {
+fn sniff(bytes: &[u8], format: &FormatOptions, max_records: usize) -> (Syntax, Vec<CsvRecord>) {
     let usual = format.syntax;
     let Some(start) = after_skipped_lines(bytes, format.skip) else { return (usual, Vec::new()) };
     let stated = if format.may_guess() { stated_delimiter(bytes, start) } else { None };
@@ -99,10 +99,11 @@ fn sniff(bytes: &[u8], format: &FormatOptions, max_records: usize) -> (Syntax, V
     let as_usual = read(usual.delimiter);
     let is_candidate = |it: &u8| *it != usual.delimiter && bytes[..bytes.len().min(PROBE_BYTES)].contains(it);
     // The usual delimiter wins a tie.
-    let score = |(syntax, found): &(Syntax, Vec<Record>)| (TableScore::of(found, &format.notation), *syntax == usual);
+    let score =
+        |(syntax, found): &(Syntax, Vec<CsvRecord>)| (TableScore::of(found, &format.notation), *syntax == usual);
     // A single column may have any other delimiter in its cells. Its name is then no title, unless a header follows.
     let is_single = as_usual.1.iter().all(|row| row.cells.len() == 1);
-    let is_possible = |(_, found): &(Syntax, Vec<Record>)| {
+    let is_possible = |(_, found): &(Syntax, Vec<CsvRecord>)| {
         let is_sure = |index: usize| found[index].follows_blank || names_values(&found[index..], &format.notation);
         !is_single
             || found.first().is_some_and(|first| first.cells.len() > 1)
@@ -119,7 +120,7 @@ fn sniff(bytes: &[u8], format: &FormatOptions, max_records: usize) -> (Syntax, V
 }
 
 /// The number of cells that most records have. Titles are narrow, so the widest wins a tie.
-fn usual_width(found: &[Record]) -> usize {
+fn usual_width(found: &[CsvRecord]) -> usize {
     let mut counts = BTreeMap::<usize, usize>::new();
     for row in found {
         *counts.entry(row.cells.len()).or_default() += 1;
@@ -159,7 +160,7 @@ fn with_backslashes(bytes: &[u8], usual: Syntax, is_last: bool) -> Option<Syntax
 }
 
 /// Whether the first record of `table` has a word above a column of numbers or dates. A row of units may be between.
-fn names_values(table: &[Record], notation: &Notation) -> bool {
+fn names_values(table: &[CsvRecord], notation: &Notation) -> bool {
     let Some((header, rows)) = table.split_first() else { return false };
     let is_values = |column: usize| {
         let cells = || rows.iter().filter_map(move |row| row.cells.get(column)).filter(|cell| !is_null(cell, notation));
@@ -173,7 +174,7 @@ fn names_values(table: &[Record], notation: &Notation) -> bool {
 ///
 /// Where all have the same number of cells, the file is well-formed as it stands. Its first record is then passed over
 /// only if no program would write it as a header, and the one below it could hardly be a row.
-fn header_below_notes(found: &[Record], notation: &Notation) -> Option<usize> {
+fn header_below_notes(found: &[CsvRecord], notation: &Notation) -> Option<usize> {
     let index = likely_header(found, notation).filter(|&index| index > 0)?;
     let (notes, table) = found.split_at(index);
     if notes.iter().any(|note| note.cells.len() != table[0].cells.len()) {
@@ -191,19 +192,19 @@ fn header_below_notes(found: &[Record], notation: &Notation) -> Option<usize> {
 }
 
 /// The record that looks most like a header, if any does.
-fn likely_header(found: &[Record], notation: &Notation) -> Option<usize> {
+fn likely_header(found: &[CsvRecord], notation: &Notation) -> Option<usize> {
     let is_used = |cell: usize| found.iter().any(|row| row.cells.get(cell).is_some_and(|it| !it.is_empty()));
     let width = (0..usual_width(found)).filter(|&cell| is_used(cell)).count();
-    let has_value = |row: &Record| row.cells.iter().any(|cell| is_value(cell, notation));
-    let distinct = |row: &Record| row.cells.iter().filter(|cell| !cell.is_empty()).collect::<HashSet<_>>().len();
-    let is_names = |row: &Record| {
+    let has_value = |row: &CsvRecord| row.cells.iter().any(|cell| is_value(cell, notation));
+    let distinct = |row: &CsvRecord| row.cells.iter().filter(|cell| !cell.is_empty()).collect::<HashSet<_>>().len();
+    let is_names = |row: &CsvRecord| {
         let units = row.cells.iter().filter(|cell| cell.len() > 1 && is_unit(cell)).count();
         !has_value(row)
             && row.cells.iter().any(|cell| is_word(cell, notation))
             && 2 * units < row.filled()
             && !row.is_labelled_note()
     };
-    let is_wide = |row: &Record| row.filled() > 1 && 2 * row.filled() > width && !row.is_labelled_note();
+    let is_wide = |row: &CsvRecord| row.filled() > 1 && 2 * row.filled() > width && !row.is_labelled_note();
     let is_above_values = |index: usize| is_names(&found[index]) && found[index + 1..].iter().take(2).any(has_value);
     let mut indexes = 0..found.len().min(MAX_PREAMBLE_RECORDS);
 

@@ -9,7 +9,7 @@ use datafusion::arrow::array::StringViewArray;
 use parking_lot::Mutex;
 use weir_decode::{BadRecord, Decoded, Fault, Layout, Locale, Span, Syntax, spelled_number};
 
-use super::record::{Record, record_of};
+use super::record::{CsvRecord, record_of};
 use crate::Result;
 use crate::formats::explain::excerpt;
 use crate::formats::lines::cell_kinds::{is_number, totals_label};
@@ -45,7 +45,7 @@ impl TotalsHint {
         (index > 0 && cells.all(|cell| cell.is_empty() || is_number(cell))).then_some(Self::Gap)
     }
 
-    fn of_record(record: &Record) -> Option<Self> {
+    fn of_record(record: &CsvRecord) -> Option<Self> {
         Self::of(record.cells.iter().map(String::as_str))
     }
 
@@ -59,7 +59,7 @@ pub fn row_of(columns: &[StringViewArray], row: usize) -> impl Iterator<Item = &
 }
 
 /// Whether `record` is a line such as `Source: the ledger`, and no row of a table with `width` columns.
-fn is_note(record: &Record, width: usize) -> bool {
+fn is_note(record: &CsvRecord, width: usize) -> bool {
     record.filled() == 1 && (record.cells.len() < width || record.cells[0].contains(": "))
 }
 
@@ -73,7 +73,7 @@ fn is_labelled_total(line: &[u8], syntax: Syntax) -> bool {
 /// The records at the end of a block that may be a total and the notes below it.
 pub struct Footer {
     pub hint: TotalsHint,
-    pub first: Record,
+    pub first: CsvRecord,
     pub spans: Vec<Span>,
 }
 
@@ -120,7 +120,7 @@ impl Sums {
     }
 
     /// Whether all the numbers of `row` are these sums, and not all of them are zero.
-    pub fn match_row(&self, row: &Record) -> bool {
+    pub fn match_row(&self, row: &CsvRecord) -> bool {
         let numbers = || row.cells.iter().zip(&self.0).filter(|(cell, _)| is_number(cell));
         let is_sum = |(cell, sums): (&String, &[f64; 2])| {
             readings(cell).into_iter().zip(sums).any(|(value, &sum)| value.is_some_and(|it| is_near(cell, it, sum)))
@@ -212,7 +212,7 @@ impl Decoder {
         self.scan_as_text(text, |preamble, bytes, columns, decoded| {
             for (row, span) in decoded.rows.iter().enumerate() {
                 if is_below {
-                    let belongs = |record: Record| {
+                    let belongs = |record: CsvRecord| {
                         is_note(&record, columns.len()) || (has_totals && TotalsHint::of_record(&record).is_some())
                     };
                     is_below = record_of(span.of(bytes), preamble.syntax).is_none_or(belongs);

@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Float64Type, Schema};
 use serde::Serialize;
 use weir_core::batch::take_rows;
 
-use super::sheet::{DESCENDING, Selection};
+use super::sheet::{DESCENDING, DisplayedRows};
 use crate::Result;
 use crate::formats::cell_text;
 
@@ -83,7 +83,7 @@ impl Roles {
         Self { time: all.clone().find(is_time), coordinates, keys, measures }
     }
 
-    pub fn charts(&self, selection: &Selection) -> Result<Vec<Chart>> {
+    pub fn charts(&self, selection: &DisplayedRows) -> Result<Vec<Chart>> {
         let count = selection.batch.num_rows();
         if let Some((longitude, latitude)) = self.coordinates {
             let latest = (count.saturating_sub(MAX_POINTS) as u32..count as u32).collect();
@@ -111,7 +111,7 @@ impl Roles {
     fn chart(
         &self,
         kind: ChartKind,
-        selection: &Selection,
+        selection: &DisplayedRows,
         rows: Vec<u32>,
         x: Option<usize>,
         y: usize,

@@ -36,7 +36,7 @@ pub struct Sheet {
 /// What the page's script draws.
 #[derive(Serialize)]
 pub struct View {
-    columns: Vec<Column>,
+    columns: Vec<ColumnHeader>,
     /// The cells of the table, by column, and which of its rows are open.
     cells: Vec<Vec<Option<String>>>,
     open: Vec<bool>,
@@ -47,18 +47,18 @@ pub struct View {
 }
 
 #[derive(Serialize)]
-struct Column {
+struct ColumnHeader {
     name: String,
     is_number: bool,
 }
 
 /// Rows in one batch, of which those from `first_open` on are open.
-pub struct Selection {
+pub struct DisplayedRows {
     pub batch: RecordBatch,
     pub first_open: usize,
 }
 
-impl Selection {
+impl DisplayedRows {
     /// Up to `max_rows` rows, the first by `order`.
     pub fn first_by(&self, order: &[(usize, SortOptions)], max_rows: usize) -> Result<Vec<u32>> {
         let column = |&(column, options): &(usize, SortOptions)| SortColumn {
@@ -95,13 +95,13 @@ impl Sheet {
     }
 
     /// The rows that have `text` in a key, in any case.
-    pub fn select(&self, text: &str) -> Result<Selection> {
+    pub fn select(&self, text: &str) -> Result<DisplayedRows> {
         let named = |batch: &RecordBatch| batch_of(&self.schema, batch.columns().to_vec(), batch.num_rows());
         let batches = self.rows.iter().chain(&self.open).map(named).collect::<Result<Vec<_>>>()?;
         let batch = concat_batches(&self.schema, &batches)?;
         let first_open = self.rows.iter().map(RecordBatch::num_rows).sum();
         if text.is_empty() {
-            return Ok(Selection { batch, first_open });
+            return Ok(DisplayedRows { batch, first_open });
         }
         let escaped = text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
         let pattern = StringViewArray::new_scalar(format!("%{escaped}%"));
@@ -113,7 +113,7 @@ impl Sheet {
             }
         }
         let first_open = keep.slice(0, first_open).true_count();
-        Ok(Selection { batch: filter_record_batch(&batch, &keep)?, first_open })
+        Ok(DisplayedRows { batch: filter_record_batch(&batch, &keep)?, first_open })
     }
 
     /// The rows that match `text`, with the first `max_rows` of them in the table.
@@ -131,7 +131,7 @@ impl Sheet {
             _ => (0..total as u32).rev().take(max_rows).collect(),
         };
         let column =
-            |field: &Arc<Field>| Column { name: field.name().clone(), is_number: field.data_type().is_numeric() };
+            |field: &Arc<Field>| ColumnHeader { name: field.name().clone(), is_number: field.data_type().is_numeric() };
         let shown = take_rows(&selection.batch, rows.clone())?;
         Ok(View {
             columns: self.schema.fields().iter().map(column).collect(),

@@ -51,7 +51,7 @@ pub enum Remark {
 }
 
 /// The result of inference.
-pub struct Inferred {
+pub struct InferredSchema {
     pub fields: Vec<Field>,
     pub format: FormatOptions,
     /// By the names of columns, in lower case.
@@ -107,11 +107,11 @@ impl Inference {
     }
 
     /// With `is_lenient`, a few words among numbers are left to be bad rows, and do not make their column text.
-    pub fn finish(self, zone: &Arc<str>, is_lenient: bool) -> Inferred {
+    pub fn finish(self, zone: &Arc<str>, is_lenient: bool) -> InferredSchema {
         let Sample { columns, mut format, may_have_decimal_commas } = self.sampler.finish();
         if !format.infers_types {
             let fields = columns.iter().map(|(name, _)| Field::new(name, DataType::Utf8View, true)).collect();
-            return Inferred { fields, format, remarks: Vec::new() };
+            return InferredSchema { fields, format, remarks: Vec::new() };
         }
         format.notation.is_guessed = true;
         // A value that does not fit must widen its column, and not be NULL.
@@ -139,7 +139,7 @@ impl Inference {
         if may_have_decimal_commas && has_decimal_commas && !has_decimal_points {
             format.notation.decimal.get_or_insert(Locale::European);
         }
-        Inferred { fields, format, remarks }
+        InferredSchema { fields, format, remarks }
     }
 }
 

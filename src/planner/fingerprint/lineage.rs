@@ -12,17 +12,17 @@ use crate::types::sql_name;
 
 /// What the top node of `plan` computes, and of which rows.
 pub fn definition(plan: &LogicalPlan) -> Result<Term> {
-    Ok(Node::trace(plan)?.definition())
+    Ok(LineageNode::trace(plan)?.definition())
 }
 
 /// What the top node of `plan` does, whichever rows it is given.
 pub fn operation(plan: &LogicalPlan) -> Result<Term> {
-    Ok(Node::trace(plan)?.operation())
+    Ok(LineageNode::trace(plan)?.operation())
 }
 
 /// The rows that `plan` gives.
 pub fn rows(plan: &LogicalPlan) -> Result<Term> {
-    Ok(Node::trace(plan)?.lineage()?.rows())
+    Ok(LineageNode::trace(plan)?.lineage()?.rows())
 }
 
 pub fn join_name(join_type: JoinType) -> &'static str {
@@ -59,13 +59,13 @@ impl Lineage {
 }
 
 /// A logical node, with the lineage of its inputs and of its expressions.
-struct Node<'a> {
+struct LineageNode<'a> {
     plan: &'a LogicalPlan,
     inputs: Vec<Lineage>,
     exprs: Vec<Term>,
 }
 
-impl<'a> Node<'a> {
+impl<'a> LineageNode<'a> {
     fn trace(plan: &'a LogicalPlan) -> Result<Self> {
         let inputs = plan.inputs().into_iter().map(|input| Self::trace(input)?.lineage()).collect::<Result<_>>()?;
         let mut node = Self { plan, inputs, exprs: Vec::new() };

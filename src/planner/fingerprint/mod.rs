@@ -28,12 +28,12 @@ const MAX_QUOTED_LENGTH: usize = 300;
 
 #[derive(Clone, Debug, Default)]
 pub struct Fingerprint {
-    parts: Vec<Part>,
+    parts: Vec<StateDependency>,
 }
 
 /// One thing that the state depends on.
 #[derive(Clone, Debug)]
-struct Part {
+struct StateDependency {
     /// Only this is stored, since the SQL that it stands for may hold secrets.
     digest: u64,
     change: Change,
@@ -106,7 +106,7 @@ impl Fingerprint {
     }
 
     pub(super) fn push(&mut self, digest: u64, change: Change) {
-        self.parts.push(Part { digest, change });
+        self.parts.push(StateDependency { digest, change });
     }
 
     fn define(&mut self, term: Term) {

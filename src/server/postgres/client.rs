@@ -38,7 +38,7 @@ pub struct Client {
     catalog: Mutex<Option<Arc<PgCatalog>>>,
 }
 
-pub enum Outcome {
+pub enum StatementOutcome {
     Rows(ResultSet),
     Done(Tag),
     /// The statement has changed what other clients see.
@@ -175,7 +175,7 @@ impl Client {
     }
 
     /// Runs `request`, up to its first rows if it gives any.
-    pub async fn run(&self, request: &Request, parameters: &[Parameter]) -> PgWireResult<Outcome> {
+    pub async fn run(&self, request: &Request, parameters: &[Parameter]) -> PgWireResult<StatementOutcome> {
         match &request.kind {
             Kind::Weir => self.run_statement(request, parameters).await,
             Kind::Command(command) => self.run_command(command, request.tag()).await,
@@ -191,24 +191,28 @@ impl Client {
                     {}
                     Ok(())
                 });
-                Ok(Outcome::Rows(ResultSet { schema, batches: relay.build().err_into().boxed() }))
+                Ok(StatementOutcome::Rows(ResultSet { schema, batches: relay.build().err_into().boxed() }))
             }
         }
     }
 
-    async fn run_command(&self, command: &Command, tag: String) -> PgWireResult<Outcome> {
+    async fn run_command(&self, command: &Command, tag: String) -> PgWireResult<StatementOutcome> {
         let had_failed = self.transaction.lock().status == TransactionStatus::Error;
         self.transaction.lock().run(command)?;
         match command {
             Command::Show(name) => {
                 let batch = text_table([*name], [[self.setting(name)]])?;
-                return Ok(Outcome::Rows(ResultSet {
+                return Ok(StatementOutcome::Rows(ResultSet {
                     schema: batch.schema(),
                     batches: stream::iter([Ok(batch)]).boxed(),
                 }));
             }
             Command::End { commits, .. } => {
-                return Ok(Outcome::Done(Tag::new(if *commits && !had_failed { "COMMIT" } else { "ROLLBACK" })));
+                return Ok(StatementOutcome::Done(Tag::new(if *commits && !had_failed {
+                    "COMMIT"
+                } else {
+                    "ROLLBACK"
+                })));
             }
             Command::Set { assignments, .. } => match &assignments[..] {
                 [(settings::SEARCH_PATH, _)] => self.check_search_path()?,
@@ -228,15 +232,15 @@ impl Client {
             }
             _ => {}
         }
-        Ok(Outcome::Done(Tag::new(&tag)))
+        Ok(StatementOutcome::Done(Tag::new(&tag)))
     }
 
-    async fn run_statement(&self, request: &Request, parameters: &[Parameter]) -> PgWireResult<Outcome> {
+    async fn run_statement(&self, request: &Request, parameters: &[Parameter]) -> PgWireResult<StatementOutcome> {
         let session = self.session.without_caches();
         let (statement, script) = self.admit(request, parameters, &session, &self.transaction.lock())?;
         let tag = Tag::new(&request.tag());
         if apply_setting(&statement, &session, &mut self.transaction.lock())? {
-            return Ok(Outcome::Done(tag));
+            return Ok(StatementOutcome::Done(tag));
         }
         let schema = session.catalog().current_schema().to_owned();
         if let Statement::Create(create) = &statement
@@ -247,7 +251,7 @@ impl Client {
             // As a task of its own, so that a cancel request cannot leave a view that nothing fills.
             let created = tokio::spawn(async move { port.views.create(&create, script, &schema).await });
             created.await.map_err(Error::from)??;
-            return Ok(Outcome::Changed(tag));
+            return Ok(StatementOutcome::Changed(tag));
         }
         let views = &self.port.views;
         let removed = views.removed_by(&statement, &session)?;
@@ -263,15 +267,15 @@ impl Client {
         let Some(mut rows) = run.try_next().await? else {
             let count = session.rows_written();
             return Ok(match &*request.tag() {
-                "INSERT" => Outcome::Changed(tag.with_oid(0).with_rows(count)),
-                "COPY" => Outcome::Changed(tag.with_rows(count)),
-                _ if statement.has_effects() => Outcome::Changed(tag),
-                _ => Outcome::Done(tag),
+                "INSERT" => StatementOutcome::Changed(tag.with_oid(0).with_rows(count)),
+                "COPY" => StatementOutcome::Changed(tag.with_rows(count)),
+                _ if statement.has_effects() => StatementOutcome::Changed(tag),
+                _ => StatementOutcome::Done(tag),
             });
         };
         rows.run = Some(Box::new(run));
         let schema = plain(rows.schema());
-        Ok(Outcome::Rows(ResultSet {
+        Ok(StatementOutcome::Rows(ResultSet {
             schema,
             batches: rows.map_err(move |error| session.redact_for_role(error)).boxed(),
         }))

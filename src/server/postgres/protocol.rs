@@ -21,7 +21,7 @@ use pgwire::messages::extendedquery::{self, Execute};
 use pgwire::messages::response::EmptyQueryResponse;
 use pgwire::messages::startup::{ParameterStatus, SecretKey};
 
-use super::client::Outcome;
+use super::client::StatementOutcome;
 use super::command::Command;
 use super::connection::Connection;
 use super::parameters::{self, Parameter};
@@ -69,9 +69,9 @@ impl Handlers {
             _ => {}
         }
         Ok(match outcome {
-            Outcome::Rows(table) => Response::Query(table.respond(format, has_iso_intervals, cancel)?),
-            Outcome::Done(tag) => Response::Execution(tag),
-            Outcome::Changed(tag) => {
+            StatementOutcome::Rows(table) => Response::Query(table.respond(format, has_iso_intervals, cancel)?),
+            StatementOutcome::Done(tag) => Response::Execution(tag),
+            StatementOutcome::Changed(tag) => {
                 connection.changes.fetch_add(1, Relaxed);
                 Response::Execution(tag)
             }

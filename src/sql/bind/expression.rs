@@ -30,7 +30,7 @@ use crate::sql::typed::Typed;
 use crate::types::sql_name;
 use crate::{Error, Result};
 
-/// Starts the operator of a stand-in. The number of its [`Part`] follows.
+/// Starts the operator of a stand-in. The number of its [`BoundPart`] follows.
 const STAND_IN: &str = "bound ";
 
 impl Binder<'_> {
@@ -86,7 +86,7 @@ pub fn refuse_windows(expr: &Expr, clause: &str) -> Result<()> {
 
 /// The bound name or subquery behind a stand-in.
 #[derive(Debug)]
-enum Part {
+enum BoundPart {
     Whole(Expr),
     /// `IN (query)`, whose value is the stand-in's left operand.
     In {
@@ -106,7 +106,7 @@ struct Frame {
 struct Walk<'a> {
     binder: Binder<'a>,
     names: Names<'a>,
-    parts: Vec<Part>,
+    parts: Vec<BoundPart>,
     /// One for each expression that the walk is inside.
     frames: Vec<Frame>,
     visited: usize,
@@ -130,7 +130,7 @@ impl Walk<'_> {
         !matches!(self.binder.local_name(&[name.to_lowercase()], self.names()), Ok(None))
     }
 
-    fn stand_in(&mut self, part: Part, operand: Option<ast::Expr>) -> ast::Expr {
+    fn stand_in(&mut self, part: BoundPart, operand: Option<ast::Expr>) -> ast::Expr {
         let null = || ast::Expr::value(Value::Null);
         let operator = BinaryOperator::Custom(format!("{STAND_IN}{}", self.parts.len()));
         self.parts.push(part);
@@ -139,7 +139,7 @@ impl Walk<'_> {
 
     fn column(&mut self, parts: &[Ident]) -> Result<ast::Expr> {
         let column = self.binder.name(parts, self.names())?;
-        Ok(self.stand_in(Part::Whole(column), None))
+        Ok(self.stand_in(BoundPart::Whole(column), None))
     }
 
     fn subquery(&self, query: ast::Query) -> Result<LogicalPlan> {
@@ -161,7 +161,7 @@ impl Walk<'_> {
 
     fn is_in(&mut self, value: ast::Expr, query: ast::Query, negated: bool) -> Result<ast::Expr> {
         let rows = self.values(query)?;
-        Ok(self.stand_in(Part::In { rows, negated }, Some(value)))
+        Ok(self.stand_in(BoundPart::In { rows, negated }, Some(value)))
     }
 
     /// What `expr` becomes before its operands are visited.
@@ -189,12 +189,12 @@ impl Walk<'_> {
             }
             ast::Expr::Subquery(query) => {
                 let value = Expr::ScalarSubquery(subquery_of(self.values(*query)?)?);
-                self.stand_in(Part::Whole(value), None)
+                self.stand_in(BoundPart::Whole(value), None)
             }
             ast::Expr::Exists { subquery, negated } => {
                 let test =
                     Expr::Exists(Exists::new(subquery_of(without_order_or_limit(self.subquery(*subquery)?))?, negated));
-                self.stand_in(Part::Whole(test), None)
+                self.stand_in(BoundPart::Whole(test), None)
             }
             ast::Expr::InSubquery { expr, subquery, negated } => self.is_in(*expr, *subquery, negated)?,
             ast::Expr::Function(function) => self.call(function)?,
@@ -340,7 +340,7 @@ impl VisitorMut for Walk<'_> {
 /// Gives DataFusion's planner the expression for each stand-in.
 #[derive(Debug)]
 struct BoundParts {
-    parts: Vec<Part>,
+    parts: Vec<BoundPart>,
     zone: Arc<str>,
 }
 
@@ -375,8 +375,8 @@ impl ExprPlanner for BoundParts {
         let BinaryOperator::Custom(operator) = &raw.op else { return Ok(PlannerResult::Original(raw)) };
         let part = operator.strip_prefix(STAND_IN).and_then(|number| self.parts.get(number.parse::<usize>().ok()?));
         Ok(match part {
-            Some(Part::Whole(expr)) => PlannerResult::Planned(expr.clone()),
-            Some(Part::In { rows, negated }) => {
+            Some(BoundPart::Whole(expr)) => PlannerResult::Planned(expr.clone()),
+            Some(BoundPart::In { rows, negated }) => {
                 PlannerResult::Planned(self.is_in(raw.left, rows.clone(), *negated, schema)?)
             }
             None => {

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use chrono::{DateTime, Datelike, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, Timelike};
 
-use super::pattern::{Piece, pieces, unsupported};
+use super::pattern::{PatternToken, pieces, unsupported};
 use crate::Result;
 
 const MONTHS: [&str; 12] = [
@@ -84,8 +84,8 @@ pub struct DatePattern(Vec<Field>);
 impl DatePattern {
     pub fn for_printing(pattern: &str) -> Result<Self> {
         let field = |piece| match piece {
-            Piece::Text(text) => Ok(Field::Text(text)),
-            Piece::Letters(run) => Field::of(run).ok_or_else(|| unsupported(run, pattern)),
+            PatternToken::Text(text) => Ok(Field::Text(text)),
+            PatternToken::Letters(run) => Field::of(run).ok_or_else(|| unsupported(run, pattern)),
         };
         pieces(pattern)?.into_iter().map(field).collect::<Result<_>>().map(Self)
     }

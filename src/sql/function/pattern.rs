@@ -2,7 +2,7 @@
 
 use crate::{Error, Result};
 
-pub enum Piece<'a> {
+pub enum PatternToken<'a> {
     Text(String),
     /// A run of one letter, or of a mark that Java reserves.
     Letters(&'a str),
@@ -13,7 +13,7 @@ pub fn unsupported(part: &str, pattern: &str) -> Error {
         .with_help("patterns are Java's, such as 'yyyy-MM-dd HH:mm:ss'; put other letters in single quotes")
 }
 
-pub fn pieces(pattern: &str) -> Result<Vec<Piece<'_>>> {
+pub fn pieces(pattern: &str) -> Result<Vec<PatternToken<'_>>> {
     let mut pieces = Vec::new();
     let mut rest = pattern;
     while let Some(first) = rest.chars().next() {
@@ -21,13 +21,13 @@ pub fn pieces(pattern: &str) -> Result<Vec<Piece<'_>>> {
             let (quoted, after) = rest[1..].split_once('\'').ok_or_else(|| unsupported("'", pattern))?;
             // Two quotes stand for one, also inside quoted text.
             let quote = if quoted.is_empty() || after.starts_with('\'') { "'" } else { "" };
-            pieces.push(Piece::Text(format!("{quoted}{quote}")));
+            pieces.push(PatternToken::Text(format!("{quoted}{quote}")));
             rest = after;
             continue;
         }
         let (run, after) = rest.split_at(rest.len() - rest.trim_start_matches(first).len());
         let is_field = first.is_ascii_alphabetic() || "[]{}#".contains(first);
-        pieces.push(if is_field { Piece::Letters(run) } else { Piece::Text(run.to_owned()) });
+        pieces.push(if is_field { PatternToken::Letters(run) } else { PatternToken::Text(run.to_owned()) });
         rest = after;
     }
     Ok(pieces)
@@ -38,8 +38,8 @@ pub fn java_to_strftime(pattern: &str, parse: bool) -> Result<String> {
     let mut out = String::new();
     for piece in pieces(pattern)? {
         let run = match piece {
-            Piece::Letters(run) => run,
-            Piece::Text(text) => {
+            PatternToken::Letters(run) => run,
+            PatternToken::Text(text) => {
                 out += &text.replace('%', "%%");
                 continue;
             }

@@ -32,7 +32,7 @@ impl PhysicalOptimizerRule for LimitRecursion {
             if !node.is::<RecursiveQueryExec>() {
                 return Ok(Transformed::no(node));
             }
-            let progress = Arc::new(Progress::default());
+            let progress = Arc::new(RecursionCounters::default());
             let mut is_first = true;
             node.map_children(|input| {
                 let is_anchor = std::mem::replace(&mut is_first, false);
@@ -52,12 +52,12 @@ impl PhysicalOptimizerRule for LimitRecursion {
 }
 
 #[derive(Debug, Default)]
-struct Progress {
+struct RecursionCounters {
     levels: AtomicUsize,
     rows: AtomicUsize,
 }
 
-impl Progress {
+impl RecursionCounters {
     fn add(&self, batch: RecordBatch) -> Result<RecordBatch> {
         let rows = self.rows.fetch_add(batch.num_rows(), Relaxed) + batch.num_rows();
         if batch.num_rows() > 0 && (rows > MAX_ROWS || self.levels.load(Relaxed) > MAX_LEVELS) {
@@ -74,7 +74,7 @@ impl Progress {
 struct CountedExec {
     input: Arc<dyn ExecutionPlan>,
     is_anchor: bool,
-    progress: Arc<Progress>,
+    progress: Arc<RecursionCounters>,
 }
 
 impl DisplayAs for CountedExec {

@@ -59,7 +59,7 @@ pub struct ColumnSubset {
 }
 
 /// Rows of a chunk, and where each lies in it.
-pub struct Selection {
+pub struct RowsWithSpans {
     pub batch: RecordBatch,
     pub spans: Vec<Span>,
 }
@@ -107,7 +107,7 @@ impl ColumnSubset {
     }
 
     /// Decodes `chunk` again with just these columns, if that may give other rows than the shared decoder did.
-    pub fn decode_again(&self, chunk: &DecodedChunk) -> Result<Option<Selection>> {
+    pub fn decode_again(&self, chunk: &DecodedChunk) -> Result<Option<RowsWithSpans>> {
         let is_of_others = |column: Option<usize>| column.is_none_or(|column| !self.stored_indexes.contains(&column));
         let may_differ = self.has_own_types || chunk.bad_values.iter().any(|bad| is_of_others(bad.column));
         let Some(reader) = &self.reader else { return Ok(None) };
@@ -128,7 +128,7 @@ impl ColumnSubset {
         let is_row = |span: &Span| row_at(&chunk.spans, span.start).is_some() || bad_values.contains(&span.start);
         let others = read.spans.iter().enumerate().filter(|(_, span)| !is_row(span));
         let batch = without_rows(&read.batch, others.map(|(row, _)| row))?;
-        Ok(Some(Selection { batch, spans: read.spans.into_iter().filter(is_row).collect() }))
+        Ok(Some(RowsWithSpans { batch, spans: read.spans.into_iter().filter(is_row).collect() }))
     }
 }
 

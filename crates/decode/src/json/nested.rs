@@ -47,7 +47,7 @@ pub fn convert_json<'a>(
 
 /// Builds a nested column, a row at a time.
 pub struct NestedBuilder<'a> {
-    root: Node<'a>,
+    root: NestedValues<'a>,
     reader: Reader<'a>,
 }
 
@@ -55,7 +55,7 @@ impl<'a> NestedBuilder<'a> {
     /// A builder for values in `block`, which must be UTF-8, that may nest `levels` deep.
     pub fn new(block: &'a [u8], data_type: &'a DataType, levels: usize) -> Self {
         let cells = Cells { utf8: true, ..Cells::new(block, &[], Some(Quoting::json(block))) };
-        Self { root: Node::of(data_type, levels), reader: Reader { cells, unknown_key: None } }
+        Self { root: NestedValues::of(data_type, levels), reader: Reader { cells, unknown_key: None } }
     }
 
     /// Takes the value at `start` for this `row`, and gives its end. `None` if it is no JSON.
@@ -92,21 +92,21 @@ impl<'a> NestedBuilder<'a> {
 }
 
 /// The values of one part of a type: the column itself, a field, or the items of a list.
-struct Node<'a> {
+struct NestedValues<'a> {
     data_type: &'a DataType,
     /// Where each value is. NULL is an empty span.
     spans: Vec<Span>,
     /// For each list or map, how many items there are up to its end.
     ends: Vec<i32>,
     /// A struct's fields, a list's items, or a map's keys and values.
-    children: Vec<Node<'a>>,
+    children: Vec<NestedValues<'a>>,
     misfits: Vec<usize>,
     key_cache: KeyCache,
     /// How deeply a value here may nest.
     levels: usize,
 }
 
-impl<'a> Node<'a> {
+impl<'a> NestedValues<'a> {
     fn of(data_type: &'a DataType, levels: usize) -> Self {
         let inner = levels.saturating_sub(1);
         let children = match data_type {
@@ -217,7 +217,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// Adds the value at `start` to `node`, and gives its end. `None` if it is no JSON.
     #[inline(always)]
-    fn read(&mut self, node: &mut Node, text: &[u8], start: usize) -> Option<usize> {
+    fn read(&mut self, node: &mut NestedValues, text: &[u8], start: usize) -> Option<usize> {
         let first = *text.get(start)?;
         if let (b'[', DataType::List(_)) | (b'{', DataType::Struct(_) | DataType::Map(..)) = (first, node.data_type) {
             let end = self.read_parts(node, text, start)?;
@@ -235,7 +235,7 @@ impl Reader<'_> {
 
     /// Adds the parts of the object or array at `start` to the children of `node`, and gives its end.
     #[inline(never)]
-    fn read_parts(&mut self, node: &mut Node, text: &[u8], start: usize) -> Option<usize> {
+    fn read_parts(&mut self, node: &mut NestedValues, text: &[u8], start: usize) -> Option<usize> {
         let row = node.spans.len();
         let children = &mut node.children;
         let inner = node.levels.checked_sub(1)?;

@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use serde::{Deserialize, Serialize};
 
-use super::input::{InputProgress, Progress};
+use super::input::{InputProgress, MaxEventTime};
 use super::strays::Strays;
 use super::{InputKind, WatermarkTracker};
 
@@ -18,7 +18,7 @@ pub struct WatermarkState {
     #[serde(default)]
     last_row_at: Option<i64>,
     #[serde(default)]
-    brief_inputs: Progress,
+    brief_inputs: MaxEventTime,
     #[serde(default)]
     strays: Option<Strays>,
     #[serde(default)]

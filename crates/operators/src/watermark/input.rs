@@ -11,7 +11,7 @@ pub const FEW_ROWS: usize = 10;
 
 /// The newest of a series of times, leaving out each that is far ahead of both its neighbours.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Progress {
+pub struct MaxEventTime {
     /// The newest time that is confirmed. `i64::MIN` until there is one.
     pub newest: i64,
     pub previous: i64,
@@ -19,13 +19,13 @@ pub struct Progress {
     pub jumped: bool,
 }
 
-impl Default for Progress {
+impl Default for MaxEventTime {
     fn default() -> Self {
         Self::at(i64::MIN)
     }
 }
 
-impl Progress {
+impl MaxEventTime {
     pub fn at(time: i64) -> Self {
         Self { newest: time, previous: time, jumped: false }
     }
@@ -52,7 +52,7 @@ impl Progress {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct InputProgress {
     #[serde(flatten)]
-    pub(super) progress: Progress,
+    pub(super) progress: MaxEventTime,
     /// Since when, on the wall clock, the input has had nothing more. `None` while it has rows on the way.
     pub(super) quiet_since: Option<i64>,
     /// The time of its last row, if that was ahead of the wall clock and was not believed.

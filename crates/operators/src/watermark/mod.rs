@@ -20,7 +20,7 @@ use weir_core::types::{DAY, SECOND};
 
 pub use self::checkpoint::WatermarkState;
 pub use self::input::InputProgress;
-use self::input::{MAX_STEP, Progress};
+use self::input::{MAX_STEP, MaxEventTime};
 pub use self::lateness::Lateness;
 use self::strays::Strays;
 
@@ -90,7 +90,7 @@ pub struct WatermarkTracker<K> {
     /// The newest time that is believed, of any input.
     newest: i64,
     /// The last times of inputs that are too brief to confirm their own, as one series.
-    brief_inputs: Progress,
+    brief_inputs: MaxEventTime,
     /// The files that had one row when they caught up, oldest first.
     readings: VecDeque<K>,
     strays: Option<Strays>,
@@ -123,7 +123,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
             unread: 0,
             watermark: i64::MIN,
             newest: i64::MIN,
-            brief_inputs: Progress::default(),
+            brief_inputs: MaxEventTime::default(),
             readings: VecDeque::new(),
             strays: None,
             floors: BTreeMap::new(),
@@ -370,7 +370,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         if self.idle_timeout.is_some_and(|timeout| idle_time >= timeout) && self.is_quiet() {
             let believable = self.inputs.values().filter(|input_state| !input_state.is_skewed());
             let last_times = believable.map(|input_state| &input_state.progress).chain([&self.brief_inputs]);
-            let newest = last_times.map(Progress::unconfirmed).fold(self.newest, i64::max);
+            let newest = last_times.map(MaxEventTime::unconfirmed).fold(self.newest, i64::max);
             if newest > i64::MIN {
                 self.watermark = self.watermark.max(newest.saturating_sub(self.delay).saturating_add(idle_time));
             }

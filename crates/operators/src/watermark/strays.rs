@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use weir_core::batch::NULL_TIME;
 use weir_core::types::{DAY, SECOND};
 
-use super::input::{FEW_ROWS, InputProgress, Progress};
+use super::input::{FEW_ROWS, InputProgress, MaxEventTime};
 use super::{QUIET_LIMIT, WatermarkTracker};
 
 /// How far ahead of the wall clock a time may be, and not be stray.
@@ -26,7 +26,7 @@ pub struct Strays {
     since: i64,
     pub first: i64,
     rows: usize,
-    progress: Progress,
+    progress: MaxEventTime,
 }
 
 impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
@@ -39,7 +39,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
     /// Notes the `times` that an input gave after its last believable one.
     pub(super) fn note_strays(&mut self, input_state: &mut InputProgress, times: &[i64], now: i64) {
         for &time in times.iter().filter(|&&time| time != NULL_TIME) {
-            let first = Strays { since: now, first: time, rows: 0, progress: Progress::default() };
+            let first = Strays { since: now, first: time, rows: 0, progress: MaxEventTime::default() };
             let strays = self.strays.get_or_insert(first);
             strays.rows += 1;
             strays.progress.push(time);
@@ -73,13 +73,13 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         let with_strays = self.inputs.iter().filter(|(_, input_state)| input_state.stray.is_some());
         for input in with_strays.map(|(input, _)| input.clone()).collect::<Vec<_>>() {
             let Some(mut input_state) = self.remove(&input) else { continue };
-            input_state.progress = Progress::at(input_state.stray.unwrap_or(time).min(time));
+            input_state.progress = MaxEventTime::at(input_state.stray.unwrap_or(time).min(time));
             input_state.expected_until = None;
             self.note_believable_rows(&mut input_state);
             self.insert(input, input_state);
         }
         self.strays = None;
         self.newest = time;
-        self.brief_inputs = Progress::at(time);
+        self.brief_inputs = MaxEventTime::at(time);
     }
 }

@@ -20,8 +20,8 @@ use rdkafka::{ClientConfig, Message};
 use weir_decode::Index;
 
 use self::brokers::{Brokers, is_transient};
-use self::partition::{Partition, fingerprint};
-use self::position::Origin;
+use self::partition::{PartitionReader, fingerprint};
+use self::position::LogIdentity;
 use self::resume::Survey;
 use self::watcher::Watcher;
 use crate::connectors::SourceContext;
@@ -61,7 +61,7 @@ enum Reset {
 }
 
 /// Why reading through one consumer has ended.
-enum Outcome {
+enum ConsumerExit {
     Finished,
     /// The topic may have changed, so it must be looked at anew.
     Reconnect,
@@ -74,7 +74,7 @@ struct Topic {
     reset: Reset,
     /// The inputs that the job has been told of, in this run or an earlier one.
     opened: BTreeSet<i32>,
-    partitions: BTreeMap<i32, Partition>,
+    partitions: BTreeMap<i32, PartitionReader>,
     /// Whether the brokers have answered in this run.
     has_started: bool,
     has_warned: bool,
@@ -100,7 +100,7 @@ pub async fn read(address: Address, context: SourceContext) -> Result<()> {
     }
     let mut partitions = BTreeMap::new();
     for (input, restored) in start.inputs.iter().filter(|(_, restored)| !restored.position.is_empty()) {
-        partitions.insert(input.0 as i32, Partition::restored(restored)?);
+        partitions.insert(input.0 as i32, PartitionReader::restored(restored)?);
     }
     let mut topic = Topic {
         address,
@@ -131,8 +131,8 @@ impl Topic {
             let outcome = self.read_from(&brokers);
             brokers.close();
             match outcome? {
-                Outcome::Finished => break,
-                Outcome::Reconnect => {
+                ConsumerExit::Finished => break,
+                ConsumerExit::Reconnect => {
                     self.announce(|_| true)?;
                     std::thread::sleep(RETRY_PAUSE);
                 }
@@ -163,7 +163,7 @@ impl Topic {
         Ok(())
     }
 
-    fn read_from(&mut self, brokers: &Brokers) -> Result<Outcome> {
+    fn read_from(&mut self, brokers: &Brokers) -> Result<ConsumerExit> {
         let follow = self.output.read_options.follow;
         let from_end = self.output.read_options.from_end && !self.has_started;
         self.reported_at = Instant::now();
@@ -171,7 +171,7 @@ impl Topic {
             Ok(survey) => survey,
             Err(error) => {
                 brokers.take_in_errors();
-                return self.tolerate(error, brokers).map(|()| Outcome::Reconnect);
+                return self.tolerate(error, brokers).map(|()| ConsumerExit::Reconnect);
             }
         };
         match &survey {
@@ -186,7 +186,7 @@ impl Topic {
             self.send(Event::CaughtUp(InputId::ALL))?;
         }
         if survey.is_none() {
-            return Ok(Outcome::Reconnect);
+            return Ok(ConsumerExit::Reconnect);
         }
         let unfinished = self.partitions.iter().filter(|(_, it)| !it.is_done).map(|(&number, it)| (number, it.next));
         brokers.assign(unfinished).map_err(|error| self.address.kafka_failure("read", error, None))?;
@@ -223,7 +223,7 @@ impl Topic {
                 ))?;
                 partition.next = reset_offset;
             }
-            partition.origin = Origin { topic: self.name.clone(), cluster: survey.cluster.clone(), last_record };
+            partition.origin = LogIdentity { topic: self.name.clone(), cluster: survey.cluster.clone(), last_record };
             partition.first_end = end;
             partition.latest_end = end;
             partition.is_at_eof = false;
@@ -254,7 +254,7 @@ impl Topic {
         Ok(())
     }
 
-    fn consume(&mut self, brokers: &Brokers, watcher: Option<&Watcher>) -> Result<Outcome> {
+    fn consume(&mut self, brokers: &Brokers, watcher: Option<&Watcher>) -> Result<ConsumerExit> {
         use RDKafkaErrorCode::{AllBrokersDown, AutoOffsetReset, UnknownPartition, UnknownTopicOrPartition};
         while !self.output.sender.is_closed() && !self.partitions.values().all(|it| it.is_done) {
             let gathered = self.gather(brokers);
@@ -273,19 +273,19 @@ impl Topic {
                 Err(error) if error.rdkafka_error_code() == Some(AutoOffsetReset) => {
                     // The next survey finds the cause. If it finds none, this must not go on for ever.
                     let timed_out = KafkaError::MessageConsumption(RDKafkaErrorCode::OffsetNotAvailable);
-                    return self.tolerate(timed_out, brokers).map(|()| Outcome::Reconnect);
+                    return self.tolerate(timed_out, brokers).map(|()| ConsumerExit::Reconnect);
                 }
                 Err(error) => {
                     let code = error.rdkafka_error_code();
                     self.tolerate(error, brokers)?;
                     if matches!(code, Some(AllBrokersDown | UnknownTopicOrPartition | UnknownPartition)) {
-                        return Ok(Outcome::Reconnect);
+                        return Ok(ConsumerExit::Reconnect);
                     }
                 }
             }
             if let Some(report) = watcher.and_then(Watcher::take_report) {
                 match report.ends {
-                    Ok(ends) if ends.len() > self.partitions.len() => return Ok(Outcome::Reconnect),
+                    Ok(ends) if ends.len() > self.partitions.len() => return Ok(ConsumerExit::Reconnect),
                     Ok(ends) => {
                         for (partition, end) in self.partitions.values_mut().zip(ends) {
                             partition.latest_end = end;
@@ -298,7 +298,7 @@ impl Topic {
             }
             self.announce_lag()?;
         }
-        Ok(Outcome::Finished)
+        Ok(ConsumerExit::Finished)
     }
 
     /// Takes the records that are at hand, or waits a moment for one.
@@ -389,12 +389,12 @@ impl Topic {
         } else if self.is_report_stale() {
             self.announce(|_| true)
         } else {
-            self.announce(Partition::has_backlog)
+            self.announce(PartitionReader::has_backlog)
         }
     }
 
     /// Tells the job of each partition that has fallen behind, and then of each that has caught up.
-    fn announce(&mut self, is_behind: impl Fn(&Partition) -> bool) -> Result<()> {
+    fn announce(&mut self, is_behind: impl Fn(&PartitionReader) -> bool) -> Result<()> {
         let mut events = Vec::new();
         for (&number, partition) in &mut self.partitions {
             if partition.is_behind != is_behind(partition) {

@@ -7,7 +7,7 @@ use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 use weir_decode::Index;
 
-use super::position::{Fingerprint, Origin, PartitionPosition};
+use super::position::{Fingerprint, LogIdentity, PartitionPosition};
 use crate::Result;
 use crate::connectors::source::messages::MessageBuffer;
 use crate::connectors::source::{Chunk, ReadOptions, RestoredInput};
@@ -24,10 +24,10 @@ pub fn fingerprint(record: &BorrowedMessage) -> Fingerprint {
 }
 
 #[derive(Default)]
-pub struct Partition {
+pub struct PartitionReader {
     /// The offset to go on from.
     pub next: i64,
-    pub origin: Origin,
+    pub origin: LogIdentity,
     /// Where it ended when reading began, and when the brokers were last asked.
     pub first_end: i64,
     pub latest_end: i64,
@@ -46,13 +46,14 @@ pub struct Partition {
     previous_next: i64,
 }
 
-impl Partition {
+impl PartitionReader {
     /// The partition at the position that a checkpoint has for it.
     pub fn restored(input: &RestoredInput) -> Result<Self> {
         let PartitionPosition { offset, origin } = input.position.to_fields()?;
         // The name is `kafka://BROKERS/TOPIC/NUMBER`.
         let topic = input.name.trim_end_matches(|it| it != '/').trim_end_matches('/').rsplit('/').next();
-        let origin = origin.unwrap_or_else(|| Origin { topic: topic.unwrap_or_default().into(), ..Origin::default() });
+        let origin =
+            origin.unwrap_or_else(|| LogIdentity { topic: topic.unwrap_or_default().into(), ..LogIdentity::default() });
         Ok(Self { next: offset, origin, ..Self::default() })
     }
 
@@ -98,7 +99,7 @@ impl Partition {
         let chunks = self.buffer.take(self.restarted_as.take());
         let end = PartitionPosition { offset: self.next, origin: Some(self.origin.clone()) };
         let Some(isolated) = chunks.isolated else { return vec![(chunks.lines, end)] };
-        let origin = Origin { last_record: None, ..self.origin.clone() };
+        let origin = LogIdentity { last_record: None, ..self.origin.clone() };
         let before_isolated = PartitionPosition { offset: self.previous_next, origin: Some(origin) };
         vec![(chunks.lines, before_isolated), (isolated, end)]
     }

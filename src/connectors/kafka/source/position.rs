@@ -8,12 +8,12 @@ pub struct PartitionPosition {
     pub offset: i64,
     /// Checkpoints of the first release have none.
     #[serde(default)]
-    pub origin: Option<Origin>,
+    pub origin: Option<LogIdentity>,
 }
 
 /// What tells the log that an offset belongs to from any other.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Origin {
+pub struct LogIdentity {
     pub topic: String,
     pub cluster: Option<String>,
     /// The last record before the offset.

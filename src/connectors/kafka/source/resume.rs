@@ -9,7 +9,7 @@ use rdkafka::Offset;
 use rdkafka::error::KafkaResult;
 
 use super::brokers::Brokers;
-use super::partition::Partition;
+use super::partition::PartitionReader;
 use super::position::Fingerprint;
 use crate::connectors::kafka::client::TIMEOUT;
 
@@ -33,7 +33,11 @@ enum Evidence {
 
 impl Survey {
     /// `None` if there is no such topic. With `from_end`, a partition that is not among the `known` counts as read.
-    pub fn take(brokers: &Brokers, known: &BTreeMap<i32, Partition>, from_end: bool) -> KafkaResult<Option<Self>> {
+    pub fn take(
+        brokers: &Brokers,
+        known: &BTreeMap<i32, PartitionReader>,
+        from_end: bool,
+    ) -> KafkaResult<Option<Self>> {
         let count = brokers.partition_count(TIMEOUT)?;
         if count == 0 {
             return Ok(None);
@@ -55,7 +59,7 @@ impl Survey {
         Ok(Some(Self { cluster: brokers.cluster_id(), firsts, ends, last_records }))
     }
 
-    fn evidence(&self, number: i32, partition: &Partition) -> Evidence {
+    fn evidence(&self, number: i32, partition: &PartitionReader) -> Evidence {
         let Some(&end) = self.ends.get(number as usize) else { return Evidence::OtherLog };
         match (partition.origin.last_record, self.last_records.get(&number)) {
             (Some(read), Some(found)) if read == *found => Evidence::SameLog,
@@ -66,11 +70,11 @@ impl Survey {
     }
 
     /// The `known` partitions whose stored offsets belong to another log than that of `topic`, each with the evidence.
-    pub fn foreign_partitions(&self, topic: &str, known: &BTreeMap<i32, Partition>) -> BTreeMap<i32, String> {
+    pub fn foreign_partitions(&self, topic: &str, known: &BTreeMap<i32, PartitionReader>) -> BTreeMap<i32, String> {
         let any_has = |evidence| known.iter().any(|(&number, it)| self.evidence(number, it) == evidence);
         let is_same_topic = any_has(Evidence::SameLog);
         let is_other_topic = !is_same_topic && any_has(Evidence::OtherLog);
-        let cause = |(&number, partition): (&i32, &Partition)| {
+        let cause = |(&number, partition): (&i32, &PartitionReader)| {
             let origin = &partition.origin;
             let is_other_cluster = origin.cluster.is_some() && self.cluster.is_some() && origin.cluster != self.cluster;
             let cause = if origin.topic != topic {

@@ -16,14 +16,14 @@ const PARTITION_INTERVAL: Duration = Duration::from_secs(5);
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Report {
+pub struct EndOffsets {
     pub asked_at: Instant,
     /// The end of each partition, new ones included.
     pub ends: KafkaResult<Vec<i64>>,
 }
 
 /// Dropping it ends its thread.
-pub struct Watcher(Arc<Mutex<Option<Report>>>);
+pub struct Watcher(Arc<Mutex<Option<EndOffsets>>>);
 
 impl Watcher {
     /// Watches a topic that has `count` partitions now.
@@ -39,7 +39,7 @@ impl Watcher {
                 }
                 let asked_at = Instant::now();
                 let ends = brokers.offsets(count, Offset::End, TIMEOUT);
-                *newest.lock() = Some(Report { asked_at, ends });
+                *newest.lock() = Some(EndOffsets { asked_at, ends });
                 brokers.take_in_errors();
                 std::thread::sleep(END_INTERVAL);
             }
@@ -48,7 +48,7 @@ impl Watcher {
     }
 
     /// The newest report, if it has not been taken yet.
-    pub fn take_report(&self) -> Option<Report> {
+    pub fn take_report(&self) -> Option<EndOffsets> {
         self.0.lock().take()
     }
 }

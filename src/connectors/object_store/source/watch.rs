@@ -252,9 +252,9 @@ impl Watcher {
     ) -> Result<(), Setback> {
         let Some(followed) = self.objects.get_mut(&entry.name) else { return Ok(()) };
         let sent = followed.position.fingerprint.length;
-        let progress = Arc::new(Mutex::new(Progress {
+        let progress = Arc::new(Mutex::new(ReadProgress {
             fingerprint: followed.position.fingerprint.clone(),
-            ..Progress::default()
+            ..ReadProgress::default()
         }));
         let work = {
             let progress = progress.clone();
@@ -342,7 +342,7 @@ impl Watcher {
 
 /// How far the thread that reads an object has come.
 #[derive(Default)]
-struct Progress {
+struct ReadProgress {
     fingerprint: FileFingerprint,
     /// The digest of all of the object's text so far.
     digest: Digest,
@@ -350,7 +350,7 @@ struct Progress {
     is_system_failure: bool,
 }
 
-impl Progress {
+impl ReadProgress {
     fn add(&mut self, chunk: &Chunk) -> io::Result<()> {
         self.fingerprint.extend(chunk.fingerprint()?);
         if let Chunk::Bytes(bytes) = chunk {
@@ -362,7 +362,7 @@ impl Progress {
 }
 
 /// Takes the text that an earlier reading has sent.
-struct Passed<'a>(&'a Mutex<Progress>);
+struct Passed<'a>(&'a Mutex<ReadProgress>);
 
 impl io::Write for Passed<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

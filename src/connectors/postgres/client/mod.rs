@@ -29,24 +29,24 @@ pub struct Database {
     pub table: String,
 }
 
-pub enum Failure {
+pub enum PostgresError {
     Server(tokio_postgres::Error),
     Own(Error),
 }
 
-impl From<tokio_postgres::Error> for Failure {
+impl From<tokio_postgres::Error> for PostgresError {
     fn from(error: tokio_postgres::Error) -> Self {
         Self::Server(error)
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for PostgresError {
     fn from(error: Error) -> Self {
         Self::Own(error)
     }
 }
 
-impl Failure {
+impl PostgresError {
     /// Whether the server is away, starting or stopping, or gave up on a deadlock.
     fn is_passing(&self) -> bool {
         let Self::Server(error) = self else { return false };
@@ -98,7 +98,7 @@ impl Database {
 
     /// The name and the type of each column, with the type under a domain in place of that. There are none if there is
     /// no such table.
-    pub async fn columns(&self, client: &Client) -> Result<Vec<(String, String)>, Failure> {
+    pub async fn columns(&self, client: &Client) -> Result<Vec<(String, String)>, PostgresError> {
         let list = "
             WITH RECURSIVE typed (place, name, kind, modifier, is_array, depth) AS (
                 SELECT attnum, attname, atttypid, atttypmod, false, 0 FROM pg_attribute
@@ -128,7 +128,7 @@ impl Database {
         &self,
         action: &str,
         timeout: Duration,
-        work: impl Fn(&Arc<Client>) -> Result<T, Failure>,
+        work: impl Fn(&Arc<Client>) -> Result<T, PostgresError>,
     ) -> Result<T> {
         let attempt = || {
             let idle = IDLE.lock().remove(&self.address).filter(|client| !client.is_closed());
@@ -141,7 +141,7 @@ impl Database {
             };
             let done = work(&client)?;
             IDLE.lock().insert(self.address.clone(), client);
-            Ok::<T, Failure>(done)
+            Ok::<T, PostgresError>(done)
         };
         let mut retries = Retries::new(self, action, timeout);
         loop {
@@ -183,7 +183,7 @@ impl<'a> Retries<'a> {
     }
 
     /// How long to wait before the next attempt; or the error, if there is to be none.
-    fn pause_after(&mut self, failure: Failure) -> Result<Duration> {
+    fn pause_after(&mut self, failure: PostgresError) -> Result<Duration> {
         let may_retry = failure.is_passing() && self.first_failure.is_none_or(|first| first.elapsed() < self.timeout);
         let error = failure.into_error(self.action, self.database);
         if !may_retry {
@@ -199,7 +199,7 @@ impl<'a> Retries<'a> {
     }
 }
 
-async fn connect(address: &Address) -> Result<Client, Failure> {
+async fn connect(address: &Address) -> Result<Client, PostgresError> {
     let (config, tls) = settings::configuration(address, |name| std::env::var(name).ok())?;
     let (client, connection) = config.connect(MakeRustlsConnect::new(tls.configuration()?)).await?;
     tokio::spawn(connection);

@@ -9,7 +9,7 @@ use tokio_postgres::Config;
 use tokio_postgres::config::SslMode;
 
 use super::tls::{Roots, Verification};
-use super::{Failure, TIMEOUT};
+use super::{PostgresError, TIMEOUT};
 use crate::connectors::remote::Address;
 use crate::{Error, Result};
 
@@ -36,7 +36,7 @@ type Settings = BTreeMap<String, String>;
 pub fn configuration(
     address: &Address,
     variable: impl Fn(&str) -> Option<String>,
-) -> Result<(Config, Verification), Failure> {
+) -> Result<(Config, Verification), PostgresError> {
     let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
     let mut settings = from_url(&address.url).ok_or_else(|| {
         Error::new(format!("`{address}` is no address"))

@@ -11,7 +11,7 @@ use futures::{SinkExt, Stream, StreamExt};
 use tokio_postgres::Client;
 
 use super::Done;
-use super::target::{BEGIN, Target};
+use super::target::{BEGIN, PostgresTarget};
 use super::text::csv;
 use crate::connectors::database::Shape;
 use crate::connectors::postgres::client::Database;
@@ -77,7 +77,7 @@ async fn write(
     rows: impl Stream<Item = Result<Bytes>>,
 ) -> Done {
     client.batch_execute(BEGIN).await?;
-    let target = Target::open(database, client, shape).await?;
+    let target = PostgresTarget::open(database, client, shape).await?;
     target.check_key().await?;
     if replaces_rows {
         target.empty().await?;

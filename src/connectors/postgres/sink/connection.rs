@@ -8,15 +8,15 @@ use futures::executor::block_on;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
 
-use super::target::{BEGIN, Target, key_hash, lock};
+use super::target::{BEGIN, PostgresTarget, key_hash, lock};
 use super::text::cells;
 use super::{Done, refusals};
 use crate::Result;
 use crate::connectors::database::{
-    Contents, DatabaseConnection, JOBS_TABLE, JobRecord, Progress, RowDigest, Shape, TableNames, TableWriter, Tally,
-    UNDO_TABLE_PREFIX, Which,
+    CommitRecord, DatabaseConnection, JOBS_TABLE, JobRecord, RowDigest, Shape, TableChecksum, TableNames, TableWriter,
+    Tally, UNDO_TABLE_PREFIX, Which,
 };
-use crate::connectors::postgres::client::{Database, Failure, quoted};
+use crate::connectors::postgres::client::{Database, PostgresError, quoted};
 use crate::connectors::sink::logged_rows::{LoggedRows, NumberedRows, Operation, Refusals};
 
 /// What PostgreSQL's catalog says of a table.
@@ -81,8 +81,8 @@ impl PostgresConnection {
 }
 
 impl DatabaseConnection for PostgresConnection {
-    type Failure = Failure;
-    type Writer<'a> = Target<'a>;
+    type Failure = PostgresError;
+    type Writer<'a> = PostgresTarget<'a>;
 
     fn names(&self) -> &TableNames {
         &self.names
@@ -156,7 +156,7 @@ impl DatabaseConnection for PostgresConnection {
         }
     }
 
-    fn delete_all(&self, job: &JobRecord, check: impl Fn(Contents) -> Result<()>) -> Done {
+    fn delete_all(&self, job: &JobRecord, check: impl Fn(TableChecksum) -> Result<()>) -> Done {
         let name = &self.names.target;
         let summand = self.summand(job)?.unwrap_or("NULL::bigint".to_owned());
         // In one statement, so that it deletes no row that it has not counted.
@@ -164,11 +164,11 @@ impl DatabaseConnection for PostgresConnection {
             "WITH gone AS (DELETE FROM {name} RETURNING 1) SELECT count(*), sum({summand})::bigint FROM {name}"
         );
         let found = self.query_one(&delete, &[])?;
-        Ok(check(Contents { rows: found.get(0), sum: found.get(1) })?)
+        Ok(check(TableChecksum { rows: found.get(0), sum: found.get(1) })?)
     }
 
-    fn writer<'a>(&'a self, shape: &'a Shape) -> Done<Target<'a>> {
-        let mut target = block_on(Target::open(&self.database, &self.client, shape))?;
+    fn writer<'a>(&'a self, shape: &'a Shape) -> Done<PostgresTarget<'a>> {
+        let mut target = block_on(PostgresTarget::open(&self.database, &self.client, shape))?;
         block_on(target.add_missing_columns())?;
         Ok(target)
     }
@@ -177,12 +177,12 @@ impl DatabaseConnection for PostgresConnection {
         self.execute("SET CONSTRAINTS ALL IMMEDIATE", &[])
     }
 
-    fn may_be_of_a_row(failure: &Failure) -> bool {
+    fn may_be_of_a_row(failure: &PostgresError) -> bool {
         refusals::may_be_of_a_row(failure)
     }
 
     /// A transaction that has failed is good for nothing, so the rows are tried one by one in another.
-    fn find_refusals(&self, _: &Failure, shape: &Shape, rows: &LoggedRows) -> Done<Refusals> {
+    fn find_refusals(&self, _: &PostgresError, shape: &Shape, rows: &LoggedRows) -> Done<Refusals> {
         self.roll_back()?;
         self.begin()?;
         let target = self.writer(shape)?;
@@ -191,11 +191,11 @@ impl DatabaseConnection for PostgresConnection {
     }
 }
 
-impl TableWriter for Target<'_> {
-    type Failure = Failure;
+impl TableWriter for PostgresTarget<'_> {
+    type Failure = PostgresError;
 
     fn check_key(&self) -> Done {
-        block_on(Target::check_key(self))
+        block_on(PostgresTarget::check_key(self))
     }
 
     fn check_privileges(&self) -> Done {
@@ -204,15 +204,15 @@ impl TableWriter for Target<'_> {
     }
 
     fn change(&mut self, rows: &[NumberedRows]) -> Done<Tally> {
-        block_on(Target::change(self, rows))
+        block_on(PostgresTarget::change(self, rows))
     }
 
     fn save_undo(&self, open: &[NumberedRows]) -> Done {
-        block_on(Target::save_undo(self, open))
+        block_on(PostgresTarget::save_undo(self, open))
     }
 
     fn undo(&self) -> Done<i64> {
-        block_on(Target::undo(self))
+        block_on(PostgresTarget::undo(self))
     }
 
     /// With no key there are none: each row then adds the id of its transaction.
@@ -220,7 +220,7 @@ impl TableWriter for Target<'_> {
         self.key.clone()
     }
 
-    fn update_progress(&self, progress: &mut Progress, rows: &LoggedRows, undone: i64) -> Done {
+    fn update_progress(&self, progress: &mut CommitRecord, rows: &LoggedRows, undone: i64) -> Done {
         let table_id = relation(self.client, &self.name)?.map(|table| table.id);
         // A table that was restored from a dump has other transactions in its rows.
         let is_restored = self.key.is_empty() && progress.table_id.is_some() && progress.table_id != table_id;
@@ -234,7 +234,7 @@ impl TableWriter for Target<'_> {
 }
 
 /// The digest of the row that `write` ends with, as the table holds it. `None` if it ends with a delete.
-fn last_row(target: &Target, write: &LoggedRows) -> Done<Option<RowDigest>> {
+fn last_row(target: &PostgresTarget, write: &LoggedRows) -> Done<Option<RowDigest>> {
     let Some(rows) = write.iter().last().filter(|rows| rows.operation == Operation::Insert) else { return Ok(None) };
     let values = cells(&rows.batch.slice(rows.len() - 1, 1))?;
     let types = block_on(target.database.columns(target.client))?;

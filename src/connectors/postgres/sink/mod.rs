@@ -12,7 +12,7 @@ use datafusion::arrow::datatypes::DataType;
 
 use self::batch::PostgresBatchSink;
 use self::connection::PostgresConnection;
-use super::client::{Database, Failure, TIMEOUT};
+use super::client::{Database, PostgresError, TIMEOUT};
 use crate::Result;
 use crate::connectors::database::{DatabaseSink, DatabaseTable, Shape, Task};
 use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink};
@@ -23,7 +23,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a run waits for its server at first, which may be starting beside it.
 const RECOVERY_TIMEOUT: Duration = TIMEOUT.saturating_mul(3);
 
-type Done<T = ()> = Result<T, Failure>;
+type Done<T = ()> = Result<T, PostgresError>;
 
 pub fn batch_sink(database: &Database, table: &SinkTable, replace: &Replace) -> Box<dyn BatchSink> {
     let shape = Shape::of(table, Database::column_type);

@@ -6,9 +6,9 @@
 use tokio_postgres::error::DbError;
 
 use super::Done;
-use super::target::Target;
+use super::target::PostgresTarget;
 use super::text::cells;
-use crate::connectors::postgres::client::Failure;
+use crate::connectors::postgres::client::PostgresError;
 use crate::connectors::sink::logged_rows::{LoggedRows, NumberedRows, Operation, Refusals};
 
 /// The classes of SQLSTATE that speak of the server, the session or the statement. A trigger may raise any other.
@@ -22,19 +22,19 @@ const OF_A_POLICY: &str = "violates row-level security";
 const CALL_ROWS: usize = 4096;
 
 /// Whether leaving out some rows may mend `failure`.
-pub fn may_be_of_a_row(failure: &Failure) -> bool {
+pub fn may_be_of_a_row(failure: &PostgresError) -> bool {
     let is_of_a_row = |error: &DbError| {
         !NOT_OF_A_ROW.iter().any(|class| error.code().code().starts_with(class))
             || error.message().contains(OF_A_POLICY)
     };
     match failure {
-        Failure::Server(error) => error.as_db_error().is_some_and(is_of_a_row),
+        PostgresError::Server(error) => error.as_db_error().is_some_and(is_of_a_row),
         // Such as a time that has no text.
-        Failure::Own(_) => true,
+        PostgresError::Own(_) => true,
     }
 }
 
-pub async fn find_refusals(target: &Target<'_>, write: &LoggedRows) -> Done<Refusals> {
+pub async fn find_refusals(target: &PostgresTarget<'_>, write: &LoggedRows) -> Done<Refusals> {
     target.client.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").await?;
     let mut refusals = Refusals::new();
     let mut defined = None;
@@ -51,7 +51,7 @@ pub async fn find_refusals(target: &Target<'_>, write: &LoggedRows) -> Done<Refu
     Ok(refusals)
 }
 
-async fn try_rows(target: &Target<'_>, rows: &NumberedRows) -> Done<Refusals> {
+async fn try_rows(target: &PostgresTarget<'_>, rows: &NumberedRows) -> Done<Refusals> {
     let mut refusals = Refusals::new();
     for start in (0..rows.len()).step_by(CALL_ROWS) {
         let piece = rows.batch.slice(start, CALL_ROWS.min(rows.len() - start));
@@ -73,7 +73,7 @@ async fn try_rows(target: &Target<'_>, rows: &NumberedRows) -> Done<Refusals> {
 
 /// Defines `_weir_try`, which takes the cells of rows, and gives for each that is refused its index, whether its
 /// values fit their types, and the reason.
-fn function(target: &Target, operation: Operation) -> String {
+fn function(target: &PostgresTarget, operation: Operation) -> String {
     let name = &target.name;
     let columns = if operation == Operation::Delete { &target.key } else { &target.columns };
     let width = columns.len();

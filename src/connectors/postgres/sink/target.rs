@@ -47,7 +47,7 @@ pub async fn lock(database: &Database, client: &Client) -> Done {
     Ok(())
 }
 
-pub struct Target<'a> {
+pub struct PostgresTarget<'a> {
     pub client: &'a Client,
     pub database: &'a Database,
     /// The table's name in quotes.
@@ -60,7 +60,7 @@ pub struct Target<'a> {
     missing: Vec<(String, String)>,
 }
 
-impl<'a> Target<'a> {
+impl<'a> PostgresTarget<'a> {
     /// Makes the table if it is absent.
     pub async fn open(database: &'a Database, client: &'a Client, shape: &Shape) -> Done<Self> {
         let mut actual = database.columns(client).await?;

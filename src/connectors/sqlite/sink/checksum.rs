@@ -2,7 +2,7 @@
 
 use rusqlite::types::{Value, ValueRef};
 
-use super::target::{Target, quoted_names};
+use super::target::{SqliteTarget, quoted_names};
 use crate::Result;
 use crate::connectors::database::Shape;
 
@@ -32,7 +32,7 @@ pub fn summed_columns(shape: &Shape) -> Vec<String> {
 }
 
 /// The checksum of the table as it is, unless it has lost some of the `columns`.
-pub fn of_table(target: &Target, columns: &[String]) -> Result<Option<i64>> {
+pub fn of_table(target: &SqliteTarget, columns: &[String]) -> Result<Option<i64>> {
     let select = format!("SELECT {} FROM {}", columns.join(", "), target.name);
     let Ok(mut statement) = target.database.prepare(&select) else { return Ok(None) };
     let mut rows = statement.query([]).map_err(target.failed())?;

@@ -15,9 +15,9 @@ use std::path::Path;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType;
 
-use self::connection::{Failure, SqliteConnection};
+use self::connection::{SqliteConnection, SqliteError};
 use self::rows::RowWriter;
-use self::target::Target;
+use self::target::SqliteTarget;
 use crate::Result;
 use crate::connectors::database::{DatabaseSink, DatabaseTable, Shape, Task, not_own_table};
 use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink};
@@ -29,7 +29,7 @@ const MAX_REAL_DIGITS: u8 = 15;
 
 pub fn batch_sink(path: &str, name: &str, table: &SinkTable, replace: &Replace) -> Result<Box<dyn BatchSink>> {
     let shape = Shape::of(table, SqliteDestination::column_type);
-    let target = Target::open(path, name)?;
+    let target = SqliteTarget::open(path, name)?;
     target.begin()?;
     target.create_if_absent(&shape)?;
     if *replace != Replace::Nothing {
@@ -87,14 +87,14 @@ impl DatabaseTable for SqliteDestination {
         Path::new(&self.path).exists()
     }
 
-    fn with_connection<T>(&self, _: Task, work: impl Fn(&SqliteConnection) -> Result<T, Failure>) -> Result<T> {
-        let connection = SqliteConnection::new(Target::open(&self.path, &self.name)?);
+    fn with_connection<T>(&self, _: Task, work: impl Fn(&SqliteConnection) -> Result<T, SqliteError>) -> Result<T> {
+        let connection = SqliteConnection::new(SqliteTarget::open(&self.path, &self.name)?);
         work(&connection).map_err(|failure| failure.into_error(self))
     }
 }
 
 struct SqliteBatchSink {
-    target: Target,
+    target: SqliteTarget,
     shape: Shape,
 }
 

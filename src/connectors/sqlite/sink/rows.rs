@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit, T
 use rusqlite::types::Value;
 use rusqlite::{CachedStatement, params_from_iter};
 
-use super::target::{Target, parameters, quoted_names};
+use super::target::{SqliteTarget, parameters, quoted_names};
 use super::time::Spelling;
 use crate::Result;
 use crate::connectors::database::Shape;
@@ -38,8 +38,8 @@ pub struct RowWriter<'a> {
 }
 
 impl<'a> RowWriter<'a> {
-    pub fn new(target: &'a Target, shape: &Shape) -> rusqlite::Result<Self> {
-        let Target { database, name, .. } = target;
+    pub fn new(target: &'a SqliteTarget, shape: &Shape) -> rusqlite::Result<Self> {
+        let SqliteTarget { database, name, .. } = target;
         let given = shape.given();
         let columns = quoted_names(shape, &given);
         let key = shape.key_among_given();

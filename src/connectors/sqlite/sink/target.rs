@@ -16,7 +16,7 @@ const OWN_MARK: &str = "/* made by weir */";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Dropping it rolls back whatever has not been committed.
-pub struct Target {
+pub struct SqliteTarget {
     pub database: Connection,
     /// As `PATH:TABLE`, for messages.
     pub label: String,
@@ -25,7 +25,7 @@ pub struct Target {
     pub name: String,
 }
 
-impl Target {
+impl SqliteTarget {
     /// Opens the database at `path`, which is created if need be, to write `table`.
     pub fn open(path: &str, table: &str) -> Result<Self> {
         let label = format!("{path}:{table}");

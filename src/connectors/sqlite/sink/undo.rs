@@ -4,19 +4,19 @@
 use rusqlite::params_from_iter;
 
 use super::rows::RowWriter;
-use super::target::{Target, parameters, quoted_names, table_elements};
+use super::target::{SqliteTarget, parameters, quoted_names, table_elements};
 use crate::Result;
 use crate::connectors::database::{Shape, UNDO_TABLE_PREFIX};
 use crate::connectors::sink::logged_rows::{NumberedRows, Operation};
 use crate::connectors::sqlite::source::sqlite_name;
 
 /// The name of the undo table, without quotes.
-pub fn table_name(target: &Target) -> String {
+pub fn table_name(target: &SqliteTarget) -> String {
     format!("{UNDO_TABLE_PREFIX}{}", target.table)
 }
 
 /// Creates the undo table, with how the rows that `open` is about to touch stand.
-pub fn save(target: &Target, shape: &Shape, writer: &RowWriter, open: &[NumberedRows]) -> Result<()> {
+pub fn save(target: &SqliteTarget, shape: &Shape, writer: &RowWriter, open: &[NumberedRows]) -> Result<()> {
     let undo = sqlite_name(&table_name(target));
     let given = shape.given();
     target.run(&format!("CREATE TABLE {undo} (_weir_stood INTEGER, {})", table_elements(shape, &given)))?;
@@ -47,7 +47,7 @@ pub fn save(target: &Target, shape: &Shape, writer: &RowWriter, open: &[Numbered
 }
 
 /// Undoes the open rows of the last write, if it had any. Returns how many rows that adds to the table.
-pub fn apply(target: &Target) -> Result<i64> {
+pub fn apply(target: &SqliteTarget) -> Result<i64> {
     // The undo table says which columns it has, since the job may have been edited.
     let columns = columns_where(target, "cid > 0")?;
     if columns.is_empty() {
@@ -64,7 +64,7 @@ pub fn apply(target: &Target) -> Result<i64> {
     Ok(added)
 }
 
-fn columns_where(target: &Target, condition: &str) -> Result<Vec<String>> {
+fn columns_where(target: &SqliteTarget, condition: &str) -> Result<Vec<String>> {
     let names =
         target.texts(&format!("SELECT name FROM pragma_table_info(?1) WHERE {condition}"), &table_name(target))?;
     Ok(names.iter().map(|name| sqlite_name(name)).collect())
@@ -76,7 +76,7 @@ fn same_values(columns: &[String]) -> String {
 }
 
 /// For each row of `undo`, deletes the newest row of the table that equals it. Returns how many were deleted.
-fn delete_newest_copies(target: &Target, undo: &str, columns: &[String]) -> Result<i64> {
+fn delete_newest_copies(target: &SqliteTarget, undo: &str, columns: &[String]) -> Result<i64> {
     let name = &target.name;
     let delete = format!(
         "DELETE FROM {name} WHERE rowid =
@@ -92,7 +92,7 @@ fn delete_newest_copies(target: &Target, undo: &str, columns: &[String]) -> Resu
 }
 
 /// Puts each key of `undo` back as it stood. Returns how many rows that adds to the table.
-fn restore_by_key(target: &Target, undo: &str, columns: &[String], key: &[String]) -> Result<i64> {
+fn restore_by_key(target: &SqliteTarget, undo: &str, columns: &[String], key: &[String]) -> Result<i64> {
     let name = &target.name;
     let key_list = key.join(", ");
     let list = columns.join(", ");

@@ -1,16 +1,16 @@
 //! A streaming job's changes to a SQLite table, row by row.
 
-use super::connection::{Failure, is_of_a_row};
+use super::connection::{SqliteError, is_of_a_row};
 use super::rows::RowWriter;
-use super::target::Target;
+use super::target::SqliteTarget;
 use super::{checksum, foreign_keys, undo};
-use crate::connectors::database::{Progress, Shape, TableWriter, Tally};
+use crate::connectors::database::{CommitRecord, Shape, TableWriter, Tally};
 use crate::connectors::sink::logged_rows::{LoggedRows, NumberedRows, Operation, Refusals};
 use crate::{Error, Result};
 
 /// It goes on past a refused row, so that one attempt finds as many of them as it can.
 pub struct SqliteWriter<'a> {
-    target: &'a Target,
+    target: &'a SqliteTarget,
     shape: &'a Shape,
     rows: RowWriter<'a>,
     refusals: Refusals,
@@ -19,7 +19,7 @@ pub struct SqliteWriter<'a> {
 }
 
 impl<'a> SqliteWriter<'a> {
-    pub fn new(target: &'a Target, shape: &'a Shape, checks_foreign_keys: bool) -> Result<Self> {
+    pub fn new(target: &'a SqliteTarget, shape: &'a Shape, checks_foreign_keys: bool) -> Result<Self> {
         target.create_if_absent(shape)?;
         target.add_missing_columns(shape)?;
         let rows = RowWriter::new(target, shape).map_err(target.failed())?;
@@ -101,18 +101,18 @@ impl<'a> SqliteWriter<'a> {
 }
 
 impl TableWriter for SqliteWriter<'_> {
-    type Failure = Failure;
+    type Failure = SqliteError;
 
-    fn check_key(&self) -> Result<(), Failure> {
+    fn check_key(&self) -> Result<(), SqliteError> {
         Ok(self.target.check_key(self.shape)?)
     }
 
     /// SQLite has no privileges but those of its file, and the transaction has begun.
-    fn check_privileges(&self) -> Result<(), Failure> {
+    fn check_privileges(&self) -> Result<(), SqliteError> {
         Ok(())
     }
 
-    fn change(&mut self, part: &[NumberedRows]) -> Result<Tally, Failure> {
+    fn change(&mut self, part: &[NumberedRows]) -> Result<Tally, SqliteError> {
         if std::mem::take(&mut self.needs_foreign_key_triggers) {
             foreign_keys::check_at_once(&self.target.database, &self.target.table).map_err(self.target.failed())?;
         }
@@ -128,16 +128,16 @@ impl TableWriter for SqliteWriter<'_> {
             }
         }
         if !self.refusals.is_empty() {
-            return Err(Failure::Refused(std::mem::take(&mut self.refusals)));
+            return Err(SqliteError::Refused(std::mem::take(&mut self.refusals)));
         }
         Ok(tally)
     }
 
-    fn save_undo(&self, open: &[NumberedRows]) -> Result<(), Failure> {
+    fn save_undo(&self, open: &[NumberedRows]) -> Result<(), SqliteError> {
         Ok(undo::save(self.target, self.shape, &self.rows, open)?)
     }
 
-    fn undo(&self) -> Result<i64, Failure> {
+    fn undo(&self) -> Result<i64, SqliteError> {
         Ok(undo::apply(self.target)?)
     }
 
@@ -146,7 +146,7 @@ impl TableWriter for SqliteWriter<'_> {
     }
 
     /// The checksum lasts through an edit that adds columns, since NULL adds nothing to it. Other edits end it.
-    fn update_progress(&self, progress: &mut Progress, _: &LoggedRows, _: i64) -> Result<(), Failure> {
+    fn update_progress(&self, progress: &mut CommitRecord, _: &LoggedRows, _: i64) -> Result<(), SqliteError> {
         let Some(checksum) = &mut progress.checksum else { return Ok(()) };
         let columns = self.summed_columns();
         let has_only_gained = self.shape.key.is_empty() && checksum.columns.iter().all(|old| columns.contains(old));

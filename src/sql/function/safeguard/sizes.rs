@@ -107,7 +107,7 @@ impl Allowance {
 }
 
 /// The bytes of a function's result, or a little more.
-type Estimate = fn(&Arguments) -> Result<usize>;
+type Estimate = fn(&CallArguments) -> Result<usize>;
 
 fn estimate_for(function: &str) -> Option<Estimate> {
     let estimate: Estimate = match function {
@@ -139,7 +139,7 @@ fn estimate_for(function: &str) -> Option<Estimate> {
     Some(estimate)
 }
 
-fn replaced_bytes(arguments: &Arguments) -> Result<usize> {
+fn replaced_bytes(arguments: &CallArguments) -> Result<usize> {
     let grows = |row| arguments.bytes_at(2, row) > arguments.bytes_at(1, row);
     if !(0..arguments.rows).any(grows) {
         return Ok(0);
@@ -150,7 +150,7 @@ fn replaced_bytes(arguments: &Arguments) -> Result<usize> {
 }
 
 /// Each specifier may print any argument, and pads it to its width or precision.
-fn formatted_bytes(arguments: &Arguments) -> Result<usize> {
+fn formatted_bytes(arguments: &CallArguments) -> Result<usize> {
     let format = arguments.texts(0)?;
     let largest = (1..arguments.columns.len()).map(|at| arguments.bytes_of(at)).max().unwrap_or(0);
     let mut bytes = arguments.bytes_of(0);
@@ -164,12 +164,12 @@ fn formatted_bytes(arguments: &Arguments) -> Result<usize> {
 }
 
 /// An argument: a value for each row, or one for all.
-struct Column {
+struct Argument {
     values: ArrayRef,
     is_constant: bool,
 }
 
-impl Column {
+impl Argument {
     fn index(&self, row: usize) -> usize {
         if self.is_constant { 0 } else { row }
     }
@@ -184,17 +184,17 @@ impl Column {
     }
 }
 
-struct Arguments {
-    columns: Vec<Column>,
+struct CallArguments {
+    columns: Vec<Argument>,
     rows: usize,
 }
 
-impl Arguments {
+impl CallArguments {
     fn of(call: &ScalarFunctionArgs) -> Result<Self> {
         let column = |value: &ColumnarValue| {
             Ok(match value {
-                ColumnarValue::Array(values) => Column { values: values.clone(), is_constant: false },
-                ColumnarValue::Scalar(value) => Column { values: value.to_array()?, is_constant: true },
+                ColumnarValue::Array(values) => Argument { values: values.clone(), is_constant: false },
+                ColumnarValue::Scalar(value) => Argument { values: value.to_array()?, is_constant: true },
             })
         };
         Ok(Self { columns: call.args.iter().map(column).collect::<Result<_>>()?, rows: call.number_rows })
@@ -219,7 +219,7 @@ impl Arguments {
         (first..self.columns.len()).map(|at| self.bytes_of(at)).fold(0, usize::saturating_add)
     }
 
-    fn texts(&self, at: usize) -> Result<Column> {
+    fn texts(&self, at: usize) -> Result<Argument> {
         self.columns[at].cast(&DataType::Utf8View)
     }
 
@@ -288,7 +288,7 @@ impl ScalarUDFImpl for SizeChecked {
                 "make_array" => "`array`".to_owned(),
                 name => format!("`{name}`"),
             };
-            Allowance::of(&call).spend(estimate(&Arguments::of(&call)?)?, &what)?;
+            Allowance::of(&call).spend(estimate(&CallArguments::of(&call)?)?, &what)?;
         }
         self.0.invoke_with_args(call)
     }
@@ -332,6 +332,6 @@ pub fn check_constant_operands(mut expr: Expr) -> Result<Transformed<Expr>> {
 }
 
 pub fn broadcast(call: &ScalarFunctionArgs) -> Result<ColumnarValue> {
-    Allowance::of(call).spend(Arguments::of(call)?.bytes_of(0), "a large constant value")?;
+    Allowance::of(call).spend(CallArguments::of(call)?.bytes_of(0), "a large constant value")?;
     Ok(call.args[0].clone())
 }
