@@ -50,7 +50,8 @@ fn feed(pipeline: &mut Pipeline, second: i64, key: i64) -> Vec<String> {
     let row = RecordBatch::try_from_iter([("ts", ts), ("k", k)]).unwrap();
     let mut inputs = Vec::new();
     for branch in &pipeline.branches {
-        inputs.push(vec![branch.steps.apply(&row.project(&branch.columns).unwrap()).unwrap().counted()]);
+        let rows = branch.steps.apply(&row.project(&branch.columns).unwrap()).unwrap().counted();
+        inputs.push(weir_core::Changes::inserts(vec![rows]));
     }
     let mut time = Time::new(vec![second * SECOND; inputs.len()], 0, false);
     let mut context = Context { time: &mut time, failed: Vec::new() };
