@@ -58,4 +58,6 @@ pub use ranking::Ranking;
 pub use recompute::{BatchQuery, Recompute};
 pub use steps::{Applied, Meter, RowFailure, Selection, Step, Steps};
 pub use top_n::{TopN, TopNSpec};
-pub use watermark::{InputKind, InputProgress, Lateness, Obstacle, WatermarkState, WatermarkTracker};
+pub use watermark::{
+    InputKind, InputProgress, Lateness, MAX_WATERMARK, NO_WATERMARK, Obstacle, WatermarkState, WatermarkTracker,
+};

@@ -23,7 +23,7 @@ use crate::ingest::intake::{Intake, Work};
 use crate::ingest::output::{IntakeItem, failure};
 use crate::ingest::table_source::read_options;
 use crate::observe::{RejectKind, StreamMetrics};
-use crate::operators::{InputKind, WatermarkTracker};
+use crate::operators::{InputKind, MAX_WATERMARK, NO_WATERMARK, WatermarkTracker};
 use crate::planner::ScanPlan;
 use crate::stream::Branch;
 use crate::types;
@@ -245,7 +245,7 @@ impl Feed {
         let slowest = self.clock().and_then(WatermarkTracker::slowest);
         StreamMetrics {
             name: self.table.name.clone(),
-            watermark: self.progress().filter(|&watermark| watermark > i64::MIN),
+            watermark: self.progress().filter(|&watermark| watermark > NO_WATERMARK),
             slowest_input: slowest.and_then(|(&input, _)| self.intake.name_of(input)),
         }
     }
@@ -253,8 +253,8 @@ impl Feed {
     /// The watermark for `branch`.
     pub fn watermark(&self, branch: &Branch) -> i64 {
         match self.clock() {
-            None => i64::MIN,
-            Some(_) if self.is_exhausted => i64::MAX,
+            None => NO_WATERMARK,
+            Some(_) if self.is_exhausted => MAX_WATERMARK,
             Some(clock) => clock.watermark().max(clock.floor(&branch.awaited_streams)),
         }
     }

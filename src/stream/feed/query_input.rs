@@ -17,7 +17,7 @@ use crate::connectors::source::InputId;
 use crate::ingest::block_reader::{BlockContext, BlockReader};
 use crate::ingest::intake::Work;
 use crate::ingest::output::ChunkRows;
-use crate::operators::{Applied, WatermarkTracker};
+use crate::operators::{Applied, NO_WATERMARK, WatermarkTracker};
 use crate::planner::{ScanPlan, missing_time_cause};
 use crate::stream::Branch;
 use crate::types::SECOND;
@@ -250,7 +250,7 @@ impl QueryInput {
     ) -> Result<()> {
         let Some(event_time) = self.event_time else { return Ok(()) };
         let floor = clock.floor(&self.branches[0].0.awaited_streams);
-        if behind.is_empty() && floor == i64::MIN {
+        if behind.is_empty() && floor == NO_WATERMARK {
             return Ok(());
         }
         let times = times(batch, event_time);

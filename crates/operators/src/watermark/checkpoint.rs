@@ -5,9 +5,9 @@ use std::hash::Hash;
 
 use serde::{Deserialize, Serialize};
 
-use super::input::{InputProgress, MaxEventTime};
+use super::input::{InputProgress, LONG_AGO, MaxEventTime, NO_TIME};
 use super::strays::Strays;
-use super::{InputKind, WatermarkTracker};
+use super::{InputKind, NO_WATERMARK, WatermarkTracker};
 
 /// What a checkpoint keeps of a [`WatermarkTracker`], beside the [`InputProgress`] of each input.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct WatermarkState {
 impl WatermarkState {
     /// The state after one file of a backlog, of which others are unread and hold the watermark where it was `before`.
     pub fn after_backlog(self, before: Option<Self>) -> Self {
-        let watermark = before.as_ref().map_or(i64::MIN, |before| before.watermark);
+        let watermark = before.as_ref().map_or(NO_WATERMARK, |before| before.watermark);
         let newest = self.newest.max(before.and_then(|before| before.newest));
         Self { watermark, newest, ..self }
     }
@@ -39,7 +39,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
     pub fn state(&self) -> WatermarkState {
         WatermarkState {
             watermark: self.watermark,
-            newest: (self.newest > i64::MIN).then(|| self.newest.saturating_sub(self.delay)),
+            newest: (self.newest > NO_TIME).then(|| self.newest.saturating_sub(self.delay)),
             last_row_at: Some(self.last_row_at),
             brief_inputs: self.brief_inputs,
             strays: self.strays,
@@ -61,7 +61,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         if let Some(state) = state {
             self.watermark = state.watermark;
             self.newest = match state.newest {
-                None | Some(i64::MIN) => i64::MIN,
+                None | Some(NO_WATERMARK) => NO_TIME,
                 Some(watermark) => watermark.saturating_add(self.delay),
             };
             self.brief_inputs = state.brief_inputs;
@@ -73,7 +73,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         }
         for (input, input_state) in inputs {
             let mut input_state =
-                input_state.unwrap_or(InputProgress { quiet_since: Some(0), ..InputProgress::default() });
+                input_state.unwrap_or(InputProgress { quiet_since: Some(LONG_AGO), ..InputProgress::default() });
             if !keeps_rows {
                 input_state.quiet_since = Some(self.listened_at);
             }

@@ -3,8 +3,15 @@
 use serde::{Deserialize, Serialize};
 use weir_core::types::HOUR;
 
+/// Stands for an event time that is not known yet. It is before every real time, so a maximum ignores it and a minimum
+/// waits for it. Checkpoints hold this value.
+pub const NO_TIME: i64 = i64::MIN;
+
 /// A time that is further ahead of the one before it than this must be confirmed by the next.
 pub const MAX_STEP: i64 = HOUR;
+
+/// The `quiet_since` of an input that counts as quiet at once: the start of 1970, on the wall clock.
+pub const LONG_AGO: i64 = 0;
 
 /// Fewer rows than this may all come from one wrong clock.
 pub const FEW_ROWS: usize = 10;
@@ -12,8 +19,9 @@ pub const FEW_ROWS: usize = 10;
 /// The newest of a series of times, leaving out each that is far ahead of both its neighbours.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct MaxEventTime {
-    /// The newest time that is confirmed. `i64::MIN` until there is one.
+    /// The newest time that is confirmed. [`NO_TIME`] until there is one.
     pub newest: i64,
+    /// The last time of the series. [`NO_TIME`] until there is one.
     pub previous: i64,
     /// Whether `previous` jumped ahead, and waits to be judged by the next time.
     pub jumped: bool,
@@ -21,7 +29,7 @@ pub struct MaxEventTime {
 
 impl Default for MaxEventTime {
     fn default() -> Self {
-        Self::at(i64::MIN)
+        Self::at(NO_TIME)
     }
 }
 
@@ -79,12 +87,12 @@ impl InputProgress {
 
     /// Whether it has rows on the way, and nothing is known of their times.
     pub(super) fn is_unread(&self) -> bool {
-        self.is_behind() && self.progress.newest == i64::MIN
+        self.is_behind() && self.progress.newest == NO_TIME
     }
 
     /// Whether it has given one time, which no second has confirmed.
     pub(super) fn has_one_row(&self) -> bool {
-        self.progress.newest == i64::MIN && self.progress.jumped
+        self.progress.newest == NO_TIME && self.progress.jumped
     }
 
     /// Whether it is a new sender with a few rows, which are far ahead of the senders before it.
@@ -94,6 +102,6 @@ impl InputProgress {
 
     /// Whether none of the times that it has given can be believed.
     pub(super) fn has_only_strays(&self) -> bool {
-        self.is_skewed() || (self.stray.is_some() && self.progress.previous == i64::MIN)
+        self.is_skewed() || (self.stray.is_some() && self.progress.previous == NO_TIME)
     }
 }

@@ -20,9 +20,15 @@ use weir_core::types::{DAY, SECOND};
 
 pub use self::checkpoint::WatermarkState;
 pub use self::input::InputProgress;
-use self::input::{MAX_STEP, MaxEventTime};
+use self::input::{LONG_AGO, MAX_STEP, MaxEventTime, NO_TIME};
 pub use self::lateness::Lateness;
 use self::strays::Strays;
+
+/// The watermark of a stream that has none yet. No row is behind it. Checkpoints hold this value.
+pub const NO_WATERMARK: i64 = i64::MIN;
+
+/// The watermark of a stream whose input has ended. It closes every window.
+pub const MAX_WATERMARK: i64 = i64::MAX;
 
 /// How long an input that has caught up may have nothing, before it stops holding the others back.
 const QUIET_LIMIT: i64 = 30 * SECOND;
@@ -42,9 +48,9 @@ const HOLDING_READINGS: usize = 2;
 /// What the inputs of a stream are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputKind {
-    /// They keep their rows while the job is down. While one is being read, the others are not looked at.
+    /// Files, which keep their rows while the job is down. While one is being read, the others are not looked at.
     Files,
-    /// They keep their rows while the job is down, and are read side by side.
+    /// Partitions of a log, which keep their rows while the job is down, and are read side by side.
     Partitions,
     /// Connections and pipes, which do not outlast a run.
     Senders,
@@ -64,15 +70,15 @@ struct Recheck {
 /// Why a stream's watermark is no further on.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Obstacle<K> {
-    /// It has had no row yet.
+    /// The stream has had no row yet.
     NoRows,
-    /// Its latest times are ahead of the wall clock, as this one is.
+    /// The stream's latest times are ahead of the wall clock, as this one is.
     StrayTimes(i64),
     /// This many of the senders that were connected when the last run ended have not come back.
     AbsentSenders(usize),
     /// This input is behind the others.
     Input(K),
-    /// It has had no later row.
+    /// The stream has had no later row.
     NoLaterRow,
 }
 
@@ -121,8 +127,8 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
             inputs: HashMap::new(),
             behind: 0,
             unread: 0,
-            watermark: i64::MIN,
-            newest: i64::MIN,
+            watermark: NO_WATERMARK,
+            newest: NO_TIME,
             brief_inputs: MaxEventTime::default(),
             readings: VecDeque::new(),
             strays: None,
@@ -138,7 +144,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         }
     }
 
-    /// The watermark, which never goes back. It is `i64::MIN` until the stream has one.
+    /// The watermark, which never goes back. It is [`NO_WATERMARK`] until the stream has one.
     pub fn watermark(&self) -> i64 {
         self.watermark
     }
@@ -150,7 +156,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
 
     /// How far the other `streams` of a query have moved this one's watermark, for that query.
     pub fn floor(&self, streams: &str) -> i64 {
-        self.floors.get(streams).copied().unwrap_or(i64::MIN)
+        self.floors.get(streams).copied().unwrap_or(NO_WATERMARK)
     }
 
     /// Raises the [floor](Self::floor) for these `streams`, and says whether that moved their watermark.
@@ -226,7 +232,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
     /// Adds an `input`. It holds the watermark until it has caught up.
     pub fn open(&mut self, input: K) {
         let mut input_state = InputProgress::default();
-        if self.kind == InputKind::Senders && self.newest > i64::MIN {
+        if self.kind == InputKind::Senders && self.newest > NO_TIME {
             input_state.expected_until = Some(self.newest.saturating_add(MAX_STEP));
         }
         self.absent_senders = self.absent_senders.saturating_sub(1);
@@ -243,7 +249,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
                 input_state.has_one_row() && !input_state.is_behind() && self.holds(input_state)
             };
             if self.inputs.get(&oldest).is_some_and(is_waited_for) {
-                self.inputs.entry(oldest).and_modify(|input_state| input_state.quiet_since = Some(0));
+                self.inputs.entry(oldest).and_modify(|input_state| input_state.quiet_since = Some(LONG_AGO));
                 return;
             }
         }
@@ -343,7 +349,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         self.strays = None;
         self.last_row_at = self.listened_at;
         self.idle_since = self.listened_at;
-        if !input_state.is_skewed() && input_state.progress.newest > i64::MIN {
+        if !input_state.is_skewed() && input_state.progress.newest > NO_TIME {
             self.newest = self.newest.max(input_state.progress.newest);
             self.brief_inputs.previous = input_state.progress.newest;
             self.brief_inputs.jumped = false;
@@ -371,7 +377,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
             let believable = self.inputs.values().filter(|input_state| !input_state.is_skewed());
             let last_times = believable.map(|input_state| &input_state.progress).chain([&self.brief_inputs]);
             let newest = last_times.map(MaxEventTime::unconfirmed).fold(self.newest, i64::max);
-            if newest > i64::MIN {
+            if newest > NO_TIME {
                 self.watermark = self.watermark.max(newest.saturating_sub(self.delay).saturating_add(idle_time));
             }
         }
@@ -434,7 +440,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
             (Some(strays), _) if self.listened_at - self.last_row_at > SECOND => Obstacle::StrayTimes(strays.first),
             _ if self.has_absent_senders() => Obstacle::AbsentSenders(self.absent_senders),
             (_, Some((input, time))) if time.saturating_add(SECOND) < self.newest => Obstacle::Input(input),
-            _ if self.brief_inputs.previous == i64::MIN
+            _ if self.brief_inputs.previous == NO_TIME
                 && self.inputs.values().all(|input_state| input_state.rows == 0) =>
             {
                 Obstacle::NoRows

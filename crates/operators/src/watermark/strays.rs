@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use weir_core::batch::NULL_TIME;
 use weir_core::types::{DAY, SECOND};
 
-use super::input::{FEW_ROWS, InputProgress, MaxEventTime};
+use super::input::{FEW_ROWS, InputProgress, MaxEventTime, NO_TIME};
 use super::{QUIET_LIMIT, WatermarkTracker};
 
 /// How far ahead of the wall clock a time may be, and not be stray.
@@ -49,7 +49,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
 
     /// Whether the strays, which began at `first`, are a burst from another input beside ones that are punctual.
     fn are_strays_an_intrusion(&self, first: i64) -> bool {
-        let has_punctual_inputs = self.newest > i64::MIN && self.listened_at - self.last_row_at < QUIET_LIMIT;
+        let has_punctual_inputs = self.newest > NO_TIME && self.listened_at - self.last_row_at < QUIET_LIMIT;
         let carries_on = first.saturating_sub(self.newest) <= MAX_SKEW;
         has_punctual_inputs && !carries_on && self.inputs.values().all(|it| it.stray.is_none() || it.has_only_strays())
     }
@@ -61,13 +61,13 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         let is_near = time <= self.newest.max(now).saturating_add(DAY);
         let is_whole_feed = if is_near && rows >= MANY_ROWS && !self.are_strays_an_intrusion(first) {
             true
-        } else if self.newest == i64::MIN {
+        } else if self.newest == NO_TIME {
             let has_moved_on = time.saturating_sub(first) >= 60 * SECOND || self.idle_timeout.is_some();
             now - since >= NEW_STREAM_DOUBT && (rows >= FEW_ROWS || (is_near && has_moved_on))
         } else {
             now - since >= QUIET_LIMIT && rows >= FEW_ROWS && is_near
         };
-        if !is_whole_feed || time == i64::MIN {
+        if !is_whole_feed || time == NO_TIME {
             return;
         }
         let with_strays = self.inputs.iter().filter(|(_, input_state)| input_state.stray.is_some());
