@@ -18,6 +18,7 @@ pub(crate) mod sqlite;
 pub(crate) mod stdin;
 
 // What they share.
+mod backoff;
 mod connector;
 pub(crate) mod database;
 mod location;

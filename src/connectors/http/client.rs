@@ -1,6 +1,6 @@
 //! One file at an `http://` or `https://` address.
 //!
-//! It is read in ranges if the server vouches that they are of one version. Otherwise it is downloaded in one answer.
+//! The file is read in ranges if the server vouches that they are of one version. Otherwise it is downloaded in one answer.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -16,10 +16,13 @@ use reqwest::header::{
 };
 use reqwest::{Client, Response, StatusCode};
 
+use crate::connectors::backoff::Backoff;
 use crate::connectors::object_store::download::ObjectBackend;
 use crate::connectors::remote::{Address, Object, wait, with_causes};
 
 const MAX_ATTEMPTS: u32 = 4;
+
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(200);
 
 /// The longest `Retry-After` that is honoured in full.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
@@ -53,14 +56,15 @@ impl From<reqwest::Error> for AttemptError {
 }
 
 async fn with_retries<T, F: Future<Output = Result<T, AttemptError>>>(attempt: impl Fn() -> F) -> io::Result<T> {
+    let mut backoff = Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
     let mut attempts = 1;
     loop {
-        let delay = match attempt().await {
+        let retry_after = match attempt().await {
             Ok(done) => return Ok(done),
             Err(AttemptError::Transient(_, delay)) if attempts < MAX_ATTEMPTS => delay,
             Err(AttemptError::Transient(error, _) | AttemptError::Final(error)) => return Err(error),
         };
-        tokio::time::sleep(delay.clamp(Duration::from_millis(100 << attempts), MAX_RETRY_DELAY)).await;
+        tokio::time::sleep(retry_after.clamp(backoff.next_delay(), MAX_RETRY_DELAY)).await;
         attempts += 1;
     }
 }

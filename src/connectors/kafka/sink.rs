@@ -1,9 +1,9 @@
 //! Rows as records of a Kafka topic, at least once. A repeat has the same key and `weir-sequence` as its original.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
@@ -27,23 +27,15 @@ use crate::{Error, Result};
 /// librdkafka's `message.max.bytes`, unless it is set.
 const DEFAULT_MAX_RECORD_BYTES: usize = 1_000_000;
 
-/// Producers that have nothing on the way, since a job writes every second.
-static IDLE: LazyLock<Mutex<HashMap<Address, Producer>>> = LazyLock::new(Mutex::default);
-
-fn producer(address: &Address) -> Result<Producer> {
-    let idle = IDLE.lock().remove(address);
-    idle.map_or_else(|| Producer::to(address), Ok)
-}
-
 pub fn batch_sink(address: &Address, table: &SinkTable) -> Result<Box<dyn BatchSink>> {
     check_writable(table)?;
     let encoder = RecordEncoder::new(table, &format!("{}/0", unique_name()));
-    Ok(Box::new(KafkaBatchSink { producer: producer(address)?, address: address.clone(), encoder, sent: 0 }))
+    Ok(Box::new(KafkaBatchSink { producer: Producer::to(address)?, encoder, sent: 0 }))
 }
 
 pub fn stream_sink(address: &Address, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
     check_writable(table)?;
-    Ok(Box::new(KafkaStreamSink { address: address.clone(), table: table.clone() }))
+    Ok(Box::new(KafkaStreamSink { address: address.clone(), table: table.clone(), idle_producer: Mutex::default() }))
 }
 
 fn check_writable(table: &SinkTable) -> Result<()> {
@@ -162,11 +154,9 @@ fn certain_refusals(address: &Address, encoder: &RecordEncoder, write: &LoggedRo
 }
 
 /// Sends the rows of `write`, and returns those that the topic does not take.
-fn produce(address: &Address, encoder: &RecordEncoder, write: &LoggedRows) -> Result<Refusals> {
-    let producer = producer(address)?;
+fn produce(producer: &Producer, address: &Address, encoder: &RecordEncoder, write: &LoggedRows) -> Result<Refusals> {
     let mut refusals = encoder.encode_all(write, |record| producer.send_record(record))?;
     let failed: HashSet<usize> = producer.flush_refused()?.into_iter().map(|(number, _)| number).collect();
-    IDLE.lock().insert(address.clone(), producer);
     if failed.is_empty() {
         return Ok(refusals);
     }
@@ -183,7 +173,7 @@ fn produce(address: &Address, encoder: &RecordEncoder, write: &LoggedRows) -> Re
         .map(|(number, error)| (number, error.rdkafka_error_code().map_or(error.to_string(), |code| code.to_string())))
         .collect();
 
-    // Those that got through now have overtaken later records with their keys, which must be the last word.
+    // A record that was sent again now stands after later records with its key. Repeat those, so that the newest is last.
     let mut overtaken_keys = HashSet::new();
     let mut has_repeated = HashSet::new();
     encoder.encode_all(write, |record| {
@@ -209,6 +199,8 @@ fn produce(address: &Address, encoder: &RecordEncoder, write: &LoggedRows) -> Re
 struct KafkaStreamSink {
     address: Address,
     table: SinkTable,
+    /// The producer of the last commit, kept for the next. One that has failed is not kept.
+    idle_producer: Mutex<Option<Producer>>,
 }
 
 /// What that file holds.
@@ -221,6 +213,14 @@ struct LastWrite {
 }
 
 impl KafkaStreamSink {
+    fn take_producer(&self) -> Result<Producer> {
+        let idle = self.idle_producer.lock().take();
+        match idle {
+            Some(producer) => Ok(producer),
+            None => Producer::to(&self.address),
+        }
+    }
+
     fn marker_file(&self, checkpoint: &Path) -> PathBuf {
         checkpoint.join(format!("topic-{:08x}", crc32fast::hash(self.id().to_string().as_bytes())))
     }
@@ -273,7 +273,10 @@ impl TwoPhaseSink for KafkaStreamSink {
     fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
         let rows = LoggedRows::decode(&prepared.data)?;
         let encoder = RecordEncoder::new(&self.table, &format!("{}/{}", marker.job, marker.writes));
-        let last = LastWrite { marker: marker.clone(), refusals: produce(&self.address, &encoder, &rows)? };
+        let producer = self.take_producer()?;
+        let refusals = produce(&producer, &self.address, &encoder, &rows)?;
+        *self.idle_producer.lock() = Some(producer);
+        let last = LastWrite { marker: marker.clone(), refusals };
         let json = serde_json::to_vec(&last).map_err(|error| Error::io("mark the table", error))?;
         replace_file(&self.marker_file(&marker.checkpoint), &json).map_err(self.failed())?;
         rows.refused_rows(&last.refusals)
@@ -293,7 +296,6 @@ impl TwoPhaseSink for KafkaStreamSink {
 /// A bounded write, which fails on a row that the topic does not take.
 struct KafkaBatchSink {
     producer: Producer,
-    address: Address,
     encoder: RecordEncoder,
     sent: usize,
 }
@@ -306,8 +308,6 @@ impl BatchSink for KafkaBatchSink {
     }
 
     fn commit(self: Box<Self>) -> Result<()> {
-        self.producer.flush()?;
-        IDLE.lock().insert(self.address, self.producer);
-        Ok(())
+        self.producer.flush()
     }
 }

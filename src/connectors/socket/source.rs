@@ -12,6 +12,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
+use crate::connectors::backoff::Backoff;
 use crate::connectors::source::chunk::LineBuffer;
 use crate::connectors::source::{Ending, Event, InputId, SourceOutput};
 use crate::open_files::max_senders;
@@ -19,8 +20,8 @@ use crate::{Error, Result};
 
 /// How long a job with an end waits for a peer.
 const TIMEOUT: Duration = Duration::from_secs(10);
-const FIRST_RETRY: Duration = Duration::from_millis(25);
-const LAST_RETRY: Duration = Duration::from_secs(1);
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(25);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// A peer that vanishes without closing is noticed after about 25 s.
 const KEEPALIVE: TcpKeepalive =
@@ -55,7 +56,7 @@ impl Closed {
 pub async fn connect(address: String, output: SourceOutput) -> Result<()> {
     let name = format!("tcp://{address}");
     let started = Instant::now();
-    let mut retry = FIRST_RETRY;
+    let mut backoff = Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
     let mut announced = false;
     loop {
         match dial(&address).await {
@@ -72,7 +73,7 @@ pub async fn connect(address: String, output: SourceOutput) -> Result<()> {
                 closed.warn_if_lost(&name);
                 if closed.has_sent {
                     tracing::info!("{name} closed; reconnecting");
-                    retry = FIRST_RETRY;
+                    backoff.reset();
                 }
                 announced = closed.has_sent;
             }
@@ -86,8 +87,7 @@ pub async fn connect(address: String, output: SourceOutput) -> Result<()> {
             }
             Err(_) => {}
         }
-        sleep(retry).await;
-        retry = LAST_RETRY.min(2 * retry);
+        sleep(backoff.next_delay()).await;
     }
 }
 
@@ -132,7 +132,7 @@ pub async fn listen(address: String, output: SourceOutput) -> Result<()> {
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a sender on {address}: {error}");
-                    sleep(LAST_RETRY).await;
+                    sleep(MAX_RETRY_DELAY).await;
                 }
             },
             () = async {}, if may_end && received => return Ok(()),

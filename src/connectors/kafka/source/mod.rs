@@ -25,6 +25,7 @@ use self::position::LogIdentity;
 use self::resume::Survey;
 use self::watcher::Watcher;
 use crate::connectors::SourceContext;
+use crate::connectors::backoff::Backoff;
 use crate::connectors::remote::Address;
 use crate::connectors::sink::START_OVER;
 use crate::connectors::source::{Ending, Event, InputId, Position, SourceOutput};
@@ -47,7 +48,8 @@ const MAX_REPORT_AGE: Duration = Duration::from_secs(2);
 /// How long a read that does not follow the topic goes on trying without a record.
 const MAX_OUTAGE: Duration = Duration::from_secs(60);
 
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// The wait before a new consumer is made. It does not grow, since librdkafka backs off from brokers by itself.
+const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
 /// How long records are gathered while more keep coming.
 const GATHERING: Duration = Duration::from_millis(2);
@@ -125,6 +127,7 @@ fn input(number: i32) -> InputId {
 
 impl Topic {
     fn run(&mut self) -> Result<()> {
+        let mut backoff = Backoff::new(RECONNECT_DELAY, RECONNECT_DELAY);
         while !self.output.sender.is_closed() {
             self.announce(|_| true)?;
             let brokers = self.connect()?;
@@ -134,7 +137,7 @@ impl Topic {
                 ConsumerExit::Finished => break,
                 ConsumerExit::Reconnect => {
                     self.announce(|_| true)?;
-                    std::thread::sleep(RETRY_PAUSE);
+                    std::thread::sleep(backoff.next_delay());
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Connections to PostgreSQL, with TLS as libpq's `sslmode` means it, and patience for a server that restarts.
+//! Connections to PostgreSQL, with TLS as libpq's `sslmode` means it, and retries for a server that restarts.
 
 pub mod settings;
 pub mod tls;
@@ -12,13 +12,20 @@ use parking_lot::Mutex;
 use tokio_postgres::Client;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use crate::connectors::backoff::Backoff;
 use crate::connectors::remote::{Address, wait, with_causes};
 use crate::{Error, Result};
 
 /// How long a statement waits for a server that is down.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(25);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
+
 /// For each server, a connection that is in no transaction.
+///
+/// The process shares it, because a server allows few connections: sinks commit in turn, so a job needs only one however
+/// many tables it writes. Planning uses it too, before there is a sink.
 static IDLE: LazyLock<Mutex<HashMap<Address, Arc<Client>>>> = LazyLock::new(Mutex::default);
 
 /// One table of a database.
@@ -48,7 +55,7 @@ impl From<Error> for PostgresError {
 
 impl PostgresError {
     /// Whether the server is away, starting or stopping, or gave up on a deadlock.
-    fn is_passing(&self) -> bool {
+    fn is_transient(&self) -> bool {
         let Self::Server(error) = self else { return false };
         let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
         match error.code() {
@@ -61,10 +68,10 @@ impl PostgresError {
         match self {
             Self::Own(error) => error,
             Self::Server(error) => {
-                let place =
+                let context =
                     error.as_db_error().and_then(|it| it.where_()).map(|it| format!(" ({it})")).unwrap_or_default();
                 let cause = error.as_db_error().map_or_else(|| with_causes(&error), |it| it.message().to_owned());
-                Error::io(format_args!("{action} {database}"), format_args!("{cause}{place}"))
+                Error::io(format_args!("{action} {database}"), format_args!("{cause}{context}"))
             }
         }
     }
@@ -100,17 +107,17 @@ impl Database {
     /// no such table.
     pub async fn columns(&self, client: &Client) -> Result<Vec<(String, String)>, PostgresError> {
         let list = "
-            WITH RECURSIVE typed (place, name, kind, modifier, is_array, depth) AS (
+            WITH RECURSIVE typed (ordinal, name, kind, modifier, is_array, depth) AS (
                 SELECT attnum, attname, atttypid, atttypmod, false, 0 FROM pg_attribute
                 WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
                 UNION ALL
-                SELECT place, name, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
+                SELECT ordinal, name, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
                     greatest(modifier, typtypmod), is_array OR typtype <> 'd', depth + 1
                 FROM typed JOIN pg_type ON pg_type.oid = kind
                 WHERE typtype = 'd' OR format_type(kind, NULL) LIKE '%[]'
             )
-            SELECT DISTINCT ON (place) name::text, format_type(kind, modifier) || CASE WHEN is_array THEN '[]' ELSE '' END
-            FROM typed ORDER BY place, depth DESC";
+            SELECT DISTINCT ON (ordinal) name::text, format_type(kind, modifier) || CASE WHEN is_array THEN '[]' ELSE '' END
+            FROM typed ORDER BY ordinal, depth DESC";
         Ok(client.query(list, &[&self.name("")]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
@@ -147,7 +154,7 @@ impl Database {
         loop {
             match attempt() {
                 Ok(done) => return Ok(done),
-                Err(failure) => std::thread::sleep(retries.pause_after(failure)?),
+                Err(failure) => std::thread::sleep(retries.delay_after(failure)?),
             }
         }
     }
@@ -156,35 +163,32 @@ impl Database {
     pub async fn connect(&self, action: &str) -> Result<Client> {
         let mut retries = Retries::new(self, action, TIMEOUT);
         loop {
-            let pause = match connect(&self.address).await {
+            let delay = match connect(&self.address).await {
                 Ok(client) => return Ok(client),
-                Err(failure) => retries.pause_after(failure)?,
+                Err(failure) => retries.delay_after(failure)?,
             };
-            tokio::time::sleep(pause).await;
+            tokio::time::sleep(delay).await;
         }
     }
 }
 
-/// Exponential back-off for a server that is away.
+/// Retries for a server that is away, until `timeout` has passed since the first failure.
 struct Retries<'a> {
     database: &'a Database,
     action: &'a str,
     timeout: Duration,
     first_failure: Option<Instant>,
-    pause: Duration,
+    backoff: Backoff,
 }
 
 impl<'a> Retries<'a> {
-    const MIN_PAUSE: Duration = Duration::from_millis(25);
-    const MAX_PAUSE: Duration = Duration::from_secs(1);
-
     fn new(database: &'a Database, action: &'a str, timeout: Duration) -> Self {
-        Self { database, action, timeout, first_failure: None, pause: Self::MIN_PAUSE }
+        Self { database, action, timeout, first_failure: None, backoff: Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY) }
     }
 
     /// How long to wait before the next attempt; or the error, if there is to be none.
-    fn pause_after(&mut self, failure: PostgresError) -> Result<Duration> {
-        let may_retry = failure.is_passing() && self.first_failure.is_none_or(|first| first.elapsed() < self.timeout);
+    fn delay_after(&mut self, failure: PostgresError) -> Result<Duration> {
+        let may_retry = failure.is_transient() && self.first_failure.is_none_or(|first| first.elapsed() < self.timeout);
         let error = failure.into_error(self.action, self.database);
         if !may_retry {
             return Err(error);
@@ -193,9 +197,7 @@ impl<'a> Retries<'a> {
             self.first_failure = Some(Instant::now());
             tracing::warn!("{}; trying again", error.message());
         }
-        let pause = self.pause;
-        self.pause = (2 * pause).min(Self::MAX_PAUSE);
-        Ok(pause)
+        Ok(self.backoff.next_delay())
     }
 }
 
