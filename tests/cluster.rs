@@ -8,7 +8,8 @@ struct Cluster {
     folder: Folder,
     address: String,
     executors: Vec<Process>,
-    _scheduler: (Process, Folder),
+    scheduler: Process,
+    _elsewhere: Folder,
 }
 
 impl Cluster {
@@ -19,7 +20,7 @@ impl Cluster {
         let address = scheduler.await_notice("listening on ");
         let executor = |_| elsewhere.start(&["cluster", "executor", "--threads", "1", "--scheduler", &address]);
         let executors = (0..2).map(executor).collect();
-        Self { folder: Folder::new(), executors, address, _scheduler: (scheduler, elsewhere) }
+        Self { folder: Folder::new(), executors, address, scheduler, _elsewhere: elsewhere }
     }
 
     fn job(&self, sql: &str, arguments: &[&str]) -> Process {
@@ -172,6 +173,31 @@ fn a_backlog_is_added_up_there_and_the_job_goes_on_here() {
     assert_eq!(cluster.job(&insert, &["--drain"]).exits(0).rows(), ["45000"]);
     cluster.folder.append("in/a.csv", "1,oak,1\n");
     assert_eq!(cluster.job(&insert, &["--drain"]).exits(0).rows(), ["45001"]);
+}
+
+#[test]
+fn an_executors_error_reads_as_the_local_one() {
+    let cluster = Cluster::new();
+    cluster.folder.write("in.csv", "id,k\n1,transport error\n2,transport error\n");
+    let first_line = |job: Process| {
+        let stderr = job.exits(1).stderr();
+        stderr.lines().find(|line| line.contains("error: ")).map(str::to_owned).expect(&stderr)
+    };
+    for sql in ["SELECT sum(CAST(k AS INT)) FROM 'in.csv'", "SELECT sum(9223372036854775807 + id) FROM 'in.csv'"] {
+        assert_eq!(first_line(cluster.job(sql, &[])), first_line(cluster.folder.job(sql, &[])));
+    }
+}
+
+#[test]
+fn a_scheduler_that_is_killed_fails_the_statement() {
+    let mut cluster = Cluster::new();
+    // With no executor, the job waits at the scheduler.
+    cluster.executors.clear();
+    cluster.folder.write("in.csv", "id\n1\n");
+    let job = cluster.job("SELECT sum(id) FROM 'in.csv'", &[]);
+    job.await_notice("no executor has finished a task yet");
+    drop(cluster.scheduler);
+    job.fails_with(&["the connection to the cluster was lost"]);
 }
 
 #[test]

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::backlog::FileOutcome;
 use super::sharding::FileSplit;
+use super::wire::{Base64Bytes, SentError};
 use crate::Result;
 use crate::catalog::Table;
 use crate::connectors::source::FileEntry;
 use crate::context::RuntimeContext;
-use crate::disk::Blob;
 use crate::formats::warn_of_missing_column;
 use crate::ingest::intake::{Intake, Work};
 use crate::observe::Reject;
@@ -26,8 +26,7 @@ pub struct ShardReport {
 
 #[derive(Serialize, Deserialize)]
 pub struct ReportedFailure {
-    pub message: String,
-    pub help: Option<String>,
+    pub error: SentError,
     /// Whether the columns that were inferred from a sample proved too narrow.
     pub outgrew_sample: bool,
 }
@@ -41,7 +40,7 @@ pub struct Account {
     /// How many records were left out as no rows.
     pub skipped: u64,
     /// Lines of the rejects file, with their line numbers counted from the piece's start.
-    pub rejects: Blob,
+    pub rejects: Base64Bytes,
     /// `None` unless the piece is a file of a stream's backlog.
     pub backlog: Option<FileOutcome>,
     notices: Vec<String>,
@@ -57,7 +56,7 @@ impl Account {
             rows: 0,
             lines: 0,
             skipped: 0,
-            rejects: Blob::default(),
+            rejects: Base64Bytes::default(),
             backlog: None,
             notices: Vec::new(),
             warning: None,

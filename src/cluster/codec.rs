@@ -10,7 +10,8 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 
 use super::shard_exec::ShardExec;
-use super::wire::{from_json, to_json};
+use super::wire::{encode_error, from_json, to_json};
+use crate::Error;
 use crate::sql::Portable;
 
 /// Starts each node that weir encodes. No message of Ballista's starts with a zero.
@@ -33,8 +34,11 @@ impl PhysicalExtensionCodec for Codec {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         match (bytes.strip_prefix(PREFIX), inputs) {
-            (Some(task), [shards]) => Ok(ShardExec::over(Arc::new(from_json(task)?), shards.clone())),
-            _ if bytes.starts_with(&[0]) => Err(crate::Error::new("the cluster runs another version of weir").into()),
+            (Some(task), [shards]) => {
+                let task = from_json(task).map_err(encode_error)?;
+                Ok(ShardExec::over(Arc::new(task), shards.clone()))
+            }
+            _ if bytes.starts_with(&[0]) => Err(encode_error(Error::new("the cluster runs another version of weir"))),
             _ => self.0.try_decode(bytes, inputs, context, converter),
         }
     }

@@ -11,6 +11,7 @@ use ballista_core::execution_plans::execute_physical_plan;
 use ballista_core::extension::SessionConfigExt;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::arrow::ipc::writer::StreamWriter;
+use datafusion::common::DataFusionError;
 use datafusion::physical_plan::{ExecutionPlan, SendableRecordBatchStream};
 use datafusion::prelude::SessionConfig;
 use datafusion_proto::protobuf::PhysicalPlanNode;
@@ -23,14 +24,18 @@ use super::MAX_MESSAGE_BYTES;
 use super::account::{Account, ReportedFailure, ShardReport};
 use super::codec::Codec;
 use super::task::ReportAddress;
-use super::wire::from_json;
-use crate::{Error, Result};
+use super::wire::{decode_error, from_json};
+use crate::error::Pointer;
+use crate::{Error, ErrorKind, Result};
 
 /// How often a job is submitted, if executors keep going away between its end and the fetching of its result.
 const MAX_ATTEMPTS: usize = 3;
 
 /// After this long with no report from any executor, the user is told.
 const MAX_SILENCE: Duration = Duration::from_secs(10);
+
+/// How long the scheduler has to accept a connection after a failure, before it is taken to be gone.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const MAX_REPORT_BYTES: u64 = 1 << 30;
 
@@ -84,14 +89,14 @@ pub enum RoundError {
 impl From<RoundError> for Error {
     fn from(failure: RoundError) -> Self {
         match failure {
-            RoundError::Input { reported, .. } => with_any_help(Self::in_data(reported.message), reported.help),
+            RoundError::Input { reported, .. } => reported.error.receive().pointing(Pointer::Data),
             RoundError::Other(error) => error,
         }
     }
 }
 
 enum SubmitError {
-    Job(Error),
+    Job(DataFusionError),
     /// The job ended, but its rows could not be fetched.
     Fetch(Error),
 }
@@ -153,12 +158,32 @@ impl Link {
                         job = Box::pin(self.submit(plan));
                         attempts += 1;
                     }
-                    Err(SubmitError::Job(error) | SubmitError::Fetch(error)) => {
-                        return Err(RoundError::Other(explain(error)));
-                    }
+                    Err(failure) => return Err(RoundError::Other(self.diagnose(failure).await)),
                 },
             }
         }
+    }
+
+    /// The error to show for a failed job: weir's own if the cluster has sent one, and else what can be found out.
+    async fn diagnose(&self, failure: SubmitError) -> Error {
+        let cause = match failure {
+            SubmitError::Job(error) => match decode_error(&error.to_string()) {
+                Some(sent) => return sent,
+                None => Error::from(error),
+            },
+            SubmitError::Fetch(error) => error,
+        };
+        if self.is_scheduler_reachable().await {
+            return Error::io("run the query on the cluster", cause.message());
+        }
+        Error::in_data("the connection to the cluster was lost")
+            .with_kind(ErrorKind::Io)
+            .with_help("see that its scheduler runs, and try again")
+    }
+
+    async fn is_scheduler_reachable(&self) -> bool {
+        let connected = tokio::time::timeout(PROBE_TIMEOUT, TcpStream::connect(self.scheduler)).await;
+        matches!(connected, Ok(Ok(_)))
     }
 
     async fn submit(&self, plan: &Arc<dyn ExecutionPlan>) -> Result<File, SubmitError> {
@@ -174,7 +199,7 @@ impl Link {
             session,
             self.config.clone(),
         );
-        let batches = job.await.map_err(|error| SubmitError::Job(error.into()))?;
+        let batches = job.await.map_err(SubmitError::Job)?;
         spool(batches, &plan.schema()).await.map_err(SubmitError::Fetch)
     }
 }
@@ -196,26 +221,4 @@ async fn spool(mut batches: SendableRecordBatchStream, schema: &Schema) -> Resul
     let mut file = writer.into_inner()?.into_inner().map_err(|error| failed(error.into_error()))?;
     file.rewind().map_err(failed)?;
     Ok(file)
-}
-
-/// Finds an executor's error in what Ballista gives, which is only text: the `Debug` form of each layer around it.
-fn explain(error: Error) -> Error {
-    let dump = error.message();
-    if ["h2 protocol error", "transport error"].iter().any(|sign| dump.contains(sign)) {
-        return Error::in_data("the connection to the cluster was lost")
-            .with_help("see that its scheduler runs, and try again");
-    }
-    let weir_error = dump.rsplit_once("message: \"").and_then(|(_, rest)| rest.split_once("\", help: "));
-    let innermost = weir_error.or_else(|| dump.rsplit_once("(\"")?.1.rsplit_once("\")"));
-    let Some((message, rest)) = innermost else { return Error::io("run the query on the cluster", dump) };
-    let help = rest.strip_prefix("Some(\"").and_then(|rest| rest.split_once("\"), pointer:")).map(|(help, _)| help);
-    let unescape = |text: &str| serde_json::from_str(&format!("\"{text}\"")).unwrap_or_else(|_| text.to_owned());
-    with_any_help(Error::new(unescape(message)), help.map(unescape))
-}
-
-fn with_any_help(error: Error, help: Option<String>) -> Error {
-    match help {
-        Some(help) => error.with_help(help),
-        None => error,
-    }
 }

@@ -8,12 +8,14 @@
 mod account;
 mod backlog;
 mod codec;
+mod engine;
 mod link;
 mod obstacle;
 mod process;
 mod query;
 mod shard_exec;
 mod sharding;
+mod shuffle_pool;
 mod task;
 mod wire;
 

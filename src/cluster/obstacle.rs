@@ -29,7 +29,7 @@ pub fn obstacle(node: &Arc<dyn ExecutionPlan>) -> Option<&'static str> {
         if node.children().iter().any(|input| !input.equivalence_properties().constants().is_empty()) {
             return Some("one of its window functions is over a constant");
         }
-        // It also forgets that two columns are equal, so that a sort by one no longer serves for the other.
+        // An exchange also forgets that two columns are equal, so that a sort by one no longer serves for the other.
         if let Some(sort) = node.children().first().and_then(|input| input.downcast_ref::<SortExec>()) {
             let mut keys = calls.iter().flat_map(|call| call.partition_by());
             if keys.any(|key| sort.expr().iter().all(|by| !by.expr.eq(key))) {

@@ -11,6 +11,7 @@ use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 
 use super::MAX_MESSAGE_BYTES;
 use super::codec::Codec;
+use super::engine::ErrorEncodingEngine;
 use super::link::route_to;
 use crate::{Error, Result};
 
@@ -66,6 +67,7 @@ pub async fn run_executor(scheduler: &str, host: &str, options: &crate::Options)
         grpc_max_decoding_message_size: MAX_MESSAGE_BYTES,
         grpc_max_encoding_message_size: MAX_MESSAGE_BYTES,
         override_physical_codec: Some(Arc::new(Codec::default())),
+        override_execution_engine: Some(Arc::new(ErrorEncodingEngine::default())),
         ..ExecutorProcessConfig::default()
     };
     tracing::info!("listening on {data} and {control}, for the scheduler at {scheduler}");

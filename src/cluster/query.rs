@@ -73,9 +73,9 @@ fn has_subquery_of_several_rows(query: &LogicalPlan) -> bool {
 
 struct ClusterQuery {
     link: Link,
-    /// It divides large files where it can.
+    /// The plan that divides large files where it can.
     first_try: ShardedPlan,
-    /// It keeps each file whole. What seems bad in a piece may only have been divided inside quotes.
+    /// The plan that keeps each file whole, for when the first meets bad input: a file may have been cut inside quotes.
     second_try: ShardedPlan,
     context: Arc<RuntimeContext>,
 }

@@ -15,12 +15,11 @@ use tokio::sync::mpsc::Sender;
 use super::account::{Account, ReportedFailure, ShardReport};
 use super::backlog::BacklogWork;
 use super::sharding::FileSplit;
-use super::wire::{Batches, SentTable, to_json};
+use super::wire::{Base64Bytes, Batches, SentError, SentTable, to_json};
 use crate::batch::scan::Scan;
 use crate::catalog::Table;
 use crate::connectors::source::{Ending, FileEntry, InputId};
 use crate::context::RuntimeContext;
-use crate::disk::Blob;
 use crate::ingest::output::IntakeItem;
 use crate::planner::ScanPlan;
 use crate::{Error, Mode, Options, Result};
@@ -79,8 +78,7 @@ impl Task {
         let done = self.read(pieces, state, context.clone(), rows, &mut report.accounts).await;
         if let Err(error) = &done {
             report.failure = Some(ReportedFailure {
-                message: error.message().into(),
-                help: error.help().map(Into::into),
+                error: SentError::of(error),
                 outgrew_sample: context.inputs.outgrown_count() > 0,
             });
         }
@@ -123,7 +121,7 @@ impl Task {
             }
             account.rows = observer.rows_read() - rows_before;
             account.skipped = observer.summary().rows_skipped - skipped_before;
-            account.rejects = Blob(observer.take_held_rejects().1);
+            account.rejects = Base64Bytes(observer.take_held_rejects().1);
             reject_bytes += account.rejects.0.len();
             check_reject_bytes(reject_bytes)?;
             accounts.push(account);

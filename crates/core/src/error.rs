@@ -16,8 +16,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
-/// A cluster hands back a failure only as its `Debug` text, in which the client looks for `message`, `help` and
-/// `pointer`, in this order. So those fields keep their names, and stay together.
 #[derive(Clone, Debug)]
 struct Details {
     kind: ErrorKind,
@@ -29,7 +27,7 @@ struct Details {
 }
 
 /// What sort of thing went wrong. Programs decide by this, since the words of a message may change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The SQL parser did not accept the statement.

@@ -16,10 +16,9 @@ use datafusion_proto::bytes::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Batches;
+use super::{Base64Bytes, Batches};
 use crate::catalog::Table;
 use crate::cluster::codec::Codec;
-use crate::disk::Blob;
 use crate::operators::{AggregateCall, Aggregation, Lateness, Steps};
 use crate::planner::Transform;
 use crate::sql::Portable;
@@ -41,8 +40,8 @@ pub struct SentBranch {
 
 #[derive(Debug, Serialize, Deserialize)]
 enum SentTransform {
-    Filter { predicate: Blob },
-    Project { exprs: Blob, output: Batches },
+    Filter { predicate: Base64Bytes },
+    Project { exprs: Base64Bytes, output: Batches },
     PreAggregate { key_count: usize, calls: Vec<SentCall>, output: Batches },
 }
 
@@ -181,13 +180,13 @@ impl SentCall {
 }
 
 /// Expressions travel as the projection of a table with no rows.
-fn send_expressions(exprs: &[PhysicalExprRef], input: &SchemaRef) -> Result<Blob> {
+fn send_expressions(exprs: &[PhysicalExprRef], input: &SchemaRef) -> Result<Base64Bytes> {
     let named = exprs.iter().enumerate().map(|(index, expr)| (expr.clone(), index.to_string()));
     let plan = ProjectionExec::try_new(named, Arc::new(EmptyExec::new(input.clone())))?;
-    Ok(Blob(physical_plan_to_bytes_with_extension_codec(Arc::new(plan), &Codec::default())?.into()))
+    Ok(Base64Bytes(physical_plan_to_bytes_with_extension_codec(Arc::new(plan), &Codec::default())?.into()))
 }
 
-fn receive_expressions(Blob(bytes): &Blob, context: &TaskContext) -> Result<Vec<PhysicalExprRef>> {
+fn receive_expressions(Base64Bytes(bytes): &Base64Bytes, context: &TaskContext) -> Result<Vec<PhysicalExprRef>> {
     let plan = physical_plan_from_bytes_with_extension_codec(bytes, context, &Codec::default())?;
     Ok(plan.downcast_ref::<ProjectionExec>().iter().flat_map(|it| it.expr()).map(|it| it.expr.clone()).collect())
 }
