@@ -55,7 +55,7 @@ pub use error::{Error, ErrorKind, Place, Result};
 pub use formats::{TextFormat, TextWriter, cell_text};
 pub use observe::{Board, Latencies, Percentiles, Summary};
 pub use open_files::raise_open_file_limit;
-pub use options::{Mode, Options};
+pub use options::{Mode, Options, THREAD_STACK_BYTES};
 pub use results::{ResultKind, Rows, Run, Update};
 pub use secret::hide_secrets;
 #[cfg(feature = "server")]

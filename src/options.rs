@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use crate::connectors::Connectors;
 
+/// The stack that a runtime's threads need for the deepest statements, since planning recurses as they are nested.
+pub const THREAD_STACK_BYTES: usize = 16 << 20;
+
 /// How streams are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {

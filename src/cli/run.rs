@@ -7,16 +7,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
-use weir::{Mode, Options, Result, Script};
+use weir::{Mode, Options, Result, Script, THREAD_STACK_BYTES};
 
 use super::console::{Console, Credentials, Output};
 use super::failed_to;
 
 /// How many tasks a worker runs before it looks at sockets and timers. It is low because a task is a whole chunk.
 const TASKS_BETWEEN_POLLS: u32 = 7;
-
-/// Planning recurses as deeply as a statement is nested.
-const THREAD_STACK_BYTES: usize = 16 << 20;
 
 /// What to run, and how its streams are read.
 #[derive(clap::Args)]

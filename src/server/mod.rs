@@ -12,6 +12,7 @@ pub use postgres::Server;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::catalog::{ADMIN, Verifier};
+use crate::options::THREAD_STACK_BYTES;
 use crate::random::random_bytes;
 use crate::session::Access;
 use crate::{Error, Result, Session};
@@ -49,9 +50,6 @@ impl Logins {
 fn log_failed_login(service: &str, name: &str, peer: SocketAddr) {
     tracing::warn!("a login to {service} as {:?} from {peer} failed", format!("{name:.64}"));
 }
-
-/// Planning recurses as deeply as a statement is nested.
-const THREAD_STACK_BYTES: usize = 16 << 20;
 
 /// A runtime that works until this is dropped. Unlike a bare one, it can be dropped from async code.
 #[derive(Debug)]

@@ -29,6 +29,7 @@ mod signature;
 mod sliding;
 mod template;
 mod time_operator;
+mod wrapper;
 
 use std::sync::{Arc, LazyLock};
 

@@ -12,25 +12,13 @@ use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature};
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
 
+use super::wrapper::delegate_name_and_types;
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Afresh(pub Arc<AggregateUDF>);
 
 impl AggregateUDFImpl for Afresh {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.0.signature()
-    }
-
-    fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
-        self.0.coerce_types(types)
-    }
-
-    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
-        self.0.return_type(types)
-    }
+    delegate_name_and_types!();
 
     fn state_fields(&self, args: StateFieldsArgs) -> Result<Vec<FieldRef>> {
         self.0.state_fields(args)
@@ -64,10 +52,9 @@ impl Accumulator for Frame {
     }
 
     fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.columns
-            .iter_mut()
-            .zip(values)
-            .for_each(|(all, gone)| *all = all.slice(gone.len(), all.len() - gone.len()));
+        for (column, retracted) in self.columns.iter_mut().zip(values) {
+            *column = column.slice(retracted.len(), column.len() - retracted.len());
+        }
         Ok(())
     }
 

@@ -21,6 +21,7 @@ use datafusion::logical_expr::{
 use super::Safeguard;
 use crate::Error;
 use crate::sql::function::kernel::Kernel;
+use crate::sql::function::wrapper::delegate_name_and_types;
 
 const MIN_BUDGET: usize = 32 << 20;
 
@@ -260,21 +261,7 @@ pub fn copied_bytes(values: &dyn Array, rows: Range<usize>) -> usize {
 pub struct SizeChecked(pub Arc<ScalarUDF>);
 
 impl ScalarUDFImpl for SizeChecked {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.0.signature()
-    }
-
-    fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
-        self.0.coerce_types(types)
-    }
-
-    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
-        self.0.return_type(types)
-    }
+    delegate_name_and_types!();
 
     fn return_field_from_args(&self, args: ReturnFieldArgs) -> Result<FieldRef> {
         self.0.return_field_from_args(args)
