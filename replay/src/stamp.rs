@@ -13,18 +13,18 @@ use crate::pattern::{DAY, DayOrder, Pattern};
 
 /// Where the time is in the records of one file.
 pub struct TimeColumn {
-    place: Place,
+    field: TimeField,
     syntax: Syntax,
     index: Index,
     parser: TimeParser<'static>,
     day_order: Option<DayOrder>,
-    /// That of the last time which needed one.
+    /// The pattern of the last time that could not be parsed without one.
     pattern: Option<Rc<Pattern>>,
     /// For numbers of each length, the pattern by which they spell a date, if the first of that length did.
     compact: Vec<(usize, Option<Rc<Pattern>>)>,
 }
 
-enum Place {
+enum TimeField {
     Cell(usize),
     Key(String),
 }
@@ -50,7 +50,7 @@ impl TimeColumn {
     /// The column called `name` in a feed that has this `header`.
     pub fn new(name: &str, syntax: Syntax, header: &[u8], day_order: Option<DayOrder>) -> io::Result<Self> {
         let mut column = Self {
-            place: Place::Key(name.to_owned()),
+            field: TimeField::Key(name.to_owned()),
             syntax,
             index: Index::default(),
             parser: TimeParser::new("+00:00".parse().map_err(io::Error::other)?, None),
@@ -60,10 +60,10 @@ impl TimeColumn {
         };
         if syntax != Syntax::LINES {
             let named = |cell: &Range<usize>| header[cell.clone()].eq_ignore_ascii_case(name.as_bytes());
-            let place = name.parse().ok().or_else(|| column.cells(header).position(|cell| named(&cell)));
+            let cell_index = name.parse().ok().or_else(|| column.cells(header).position(|cell| named(&cell)));
             let header = String::from_utf8_lossy(header.trim_ascii());
             let missing = || io::Error::other(format!("no column is named `{name}` in the header {header:?}"));
-            column.place = Place::Cell(place.ok_or_else(missing)?);
+            column.field = TimeField::Cell(cell_index.ok_or_else(missing)?);
         }
         Ok(column)
     }
@@ -86,9 +86,9 @@ impl TimeColumn {
 
     /// Where the time is in `record`.
     pub fn locate(&mut self, record: &[u8]) -> Option<Range<usize>> {
-        Some(match &self.place {
-            &Place::Cell(cell) => self.cells(record).nth(cell)?,
-            Place::Key(key) => {
+        Some(match &self.field {
+            &TimeField::Cell(cell) => self.cells(record).nth(cell)?,
+            TimeField::Key(key) => {
                 let object: HashMap<String, &RawValue> = serde_json::from_slice(record).ok()?;
                 let value = object.iter().find(|(name, _)| name.eq_ignore_ascii_case(key))?.1.get();
                 let start = value.as_ptr() as usize - record.as_ptr() as usize;

@@ -11,13 +11,13 @@ use crate::{Error, Result};
 /// What weir does with a property.
 #[derive(Clone, Copy)]
 enum Rule {
-    /// It is this option, in any format.
+    /// The property is another name for this option of weir's, in any format.
     Is(&'static str),
-    /// It is this option in this format. Hive's other SerDes ignore it.
+    /// The same, but only in one format, since Hive's other SerDes ignore the property.
     IsIn(&'static str, &'static str),
-    /// It changes no answer.
+    /// The property changes no answer.
     Ignored,
-    /// It may have this value, which is how weir reads anyway.
+    /// The property is accepted only with this value, which is how weir reads anyway.
     Only(&'static str),
     Refused,
 }
@@ -119,7 +119,7 @@ pub fn translate(given: &[(String, String)]) -> Result<Written> {
             continue;
         };
         match (name, value.to_lowercase().as_str(), rule) {
-            // It separates fields, unless `field.delim` does.
+            // In Hive's text format this property is the delimiter. It is put first, so that `field.delim` overrides it.
             ("serialization.format", ..) if format == "hive" => options.insert(0, pair("delimiter", value)),
             ("serialization.format", ..)
             | ("ignore.malformed.json", "false", _)

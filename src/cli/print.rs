@@ -144,15 +144,15 @@ impl Printer<'_> {
             let Some(update) = update else { return Ok(()) };
             let Some(open) = update.open else { continue };
             let max_rows = self.screen.table_size().rows;
-            let mut shown = Vec::new();
+            let mut visible = Vec::new();
             for batch in &open {
-                let count = batch.num_rows().min(max_rows - shown.len());
-                shown.extend(rows_of(batch.slice(0, count).columns())?);
+                let count = batch.num_rows().min(max_rows - visible.len());
+                visible.extend(rows_of(batch.slice(0, count).columns())?);
             }
-            columns.fit(&shown);
+            columns.fit(&visible);
             let header = if has_header { String::new() } else { columns.header() };
             let total = open.iter().map(RecordBatch::num_rows).sum();
-            self.show_live_table(header + &columns.lines(&shown, "  open"), total, &shown);
+            self.show_live_table(header + &columns.lines(&visible, "  open"), total, &visible);
         }
     }
 
@@ -172,17 +172,17 @@ impl Printer<'_> {
                 next_redraw.get_or_insert_with(|| Instant::now() + FRAME / 2);
             }
             if next_redraw.take_if(|at| *at <= Instant::now()).is_some() {
-                let shown = result.first_rows(self.screen.table_size().rows)?;
-                self.show_live_table(draw(&shown), result.row_count(), &shown);
+                let visible = result.first_rows(self.screen.table_size().rows)?;
+                self.show_live_table(draw(&visible), result.row_count(), &visible);
             }
         }
         self.hide_live_table();
         Ok(self.screen.print(draw(&result.first_rows(usize::MAX)?).as_bytes())?)
     }
 
-    fn show_live_table(&self, mut text: String, total: usize, shown: &[Row]) {
-        if total > shown.len() {
-            text += &format!("… and {} more\n", HumanCount((total - shown.len()) as u64));
+    fn show_live_table(&self, mut text: String, total: usize, visible: &[Row]) {
+        if total > visible.len() {
+            text += &format!("… and {} more\n", HumanCount((total - visible.len()) as u64));
         }
         self.screen.show_table(self.number, Some(clip(&text, self.screen.table_size().width)));
     }

@@ -33,15 +33,15 @@ fn as_json(level: Level, target: &str, message: &str) -> Option<String> {
 /// `text` with control characters spelled out, so that data cannot steer a terminal.
 pub fn printable(text: &str) -> String {
     let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut shown = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
         if steers(c) {
-            shown.extend(c.escape_default());
+            escaped.extend(c.escape_default());
         } else {
-            shown.push(c);
+            escaped.push(c);
         }
     }
-    shown
+    escaped
 }
 
 pub fn error(error: &weir::Error) {

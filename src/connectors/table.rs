@@ -14,7 +14,7 @@ use super::{BatchSink, Position, Replace, SinkTable, SourceContext, TwoPhaseSink
 use crate::{Error, Result};
 
 /// A key in the metadata of a column that is read as text, though its values have another order, as an enum's have.
-/// It holds the name of the column's own type.
+/// The value is the name of the column's type at the source.
 pub const OWN_ORDER_KEY: &str = "weir.own_order";
 
 /// One table, topic or feed outside weir. Whatever it does not implement is refused with a clear error.
@@ -28,7 +28,7 @@ pub trait ExternalTable: Any + Display + Send + Sync {
 
     /// The columns that it has now, with timestamps in the time `zone`. It may block.
     ///
-    /// It is asked only if the declaration has no columns and the [`Payload`] is rows. Other columns are inferred.
+    /// Called only if the declaration has no columns and the [`Payload`] is rows. Other columns are inferred.
     fn columns(&self, zone: &Arc<str>) -> Result<Vec<Field>> {
         let _ = zone;
         Err(Error::new(format!("the columns of {self} must be declared")).with_help("write them after its name"))
@@ -36,7 +36,7 @@ pub trait ExternalTable: Any + Display + Send + Sync {
 
     /// Prepares to read all the rows that it has, for a query that has an end. It may block.
     ///
-    /// It is asked only if the [`Payload`] is rows. Bytes and messages are read by a [stream](Self::stream) that does
+    /// Called only if the [`Payload`] is rows. Bytes and messages are read by a [stream](Self::stream) that does
     /// not [follow](SourceContext::follows), and are kept in temporary files.
     fn scan(&self, request: &ScanRequest) -> Result<Box<dyn TableScan>> {
         let _ = request;

@@ -66,7 +66,7 @@ impl Decoder {
             reason.extend(["`", &excerpt(value), "` in column `", name, "` is not UTF-8"]);
             return "name its encoding, such as with `encoding = 'windows-1252'`";
         };
-        let shown = if text.len() <= MAX_SHOWN_CHARS { Cow::Borrowed(text) } else { excerpt(value).into() };
+        let cell_text = if text.len() <= MAX_SHOWN_CHARS { Cow::Borrowed(text) } else { excerpt(value).into() };
         if text.eq_ignore_ascii_case(name) {
             reason.push_str("it repeats the header");
             return "remove the line, or keep the files apart and name their directory";
@@ -80,9 +80,9 @@ impl Decoder {
         };
         match ambiguity {
             Some(ambiguity) => {
-                reason.extend(["`", &shown, "` in column `", name, "` ", ambiguity, ", and no other value tells"])
+                reason.extend(["`", &cell_text, "` in column `", name, "` ", ambiguity, ", and no other value tells"])
             }
-            None => reason.extend(["`", &shown, "` does not fit column `", name, "` (", &sql_name(data_type), ")"]),
+            None => reason.extend(["`", &cell_text, "` does not fit column `", name, "` (", &sql_name(data_type), ")"]),
         }
         match data_type {
             DataType::Date32 => "set `date_format` to the pattern of the dates, such as 'dd/MM/yyyy'",

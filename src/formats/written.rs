@@ -14,7 +14,7 @@ impl WrittenOptions<'_> {
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
         let Some(value) = self.text(name) else { return Ok(None) };
         match choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(value)) {
-            Some(&(_, meaning)) => Ok(Some(meaning)),
+            Some(&(_, chosen)) => Ok(Some(chosen)),
             None => Err(Error::unknown(&format!("`{name}`"), value, choices.iter().map(|(choice, _)| choice))),
         }
     }

@@ -91,7 +91,7 @@ impl Board {
         for old in ended.iter().rev().skip(MAX_ENDED_QUERIES) {
             queries.remove(old);
         }
-        // It replaces the ended queries that filled the same table.
+        // The new query replaces the ended queries that filled the same table.
         queries.retain(|_, it| it.is_running || it.table.is_none() || it.table != query.table);
         queries.insert(id, query);
         id

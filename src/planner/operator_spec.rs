@@ -103,7 +103,7 @@ pub struct PassedColumn {
 /// What checkpoints call an operator.
 #[derive(Clone, Copy, Debug)]
 pub struct OperatorKind {
-    /// It is stored, so it must never change.
+    /// Checkpoints hold this name, so it must never change.
     pub name: &'static str,
     /// The version of the layout in which the operator saves its state. State of another version is refused.
     pub version: u32,

@@ -26,7 +26,7 @@ pub struct ScanPlan {
     /// The columns of the table that are read or filled in, in the table's order.
     pub sources: Vec<usize>,
     pub source_schema: SchemaRef,
-    /// They compute the `columns` of the `sources`.
+    /// The steps that compute the `columns` from the `sources`.
     pub steps: Steps,
     pub schema: SchemaRef,
 }

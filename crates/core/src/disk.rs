@@ -89,7 +89,7 @@ impl From<String> for Blob {
 impl Serialize for Blob {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match str::from_utf8(&self.0) {
-            // It may be megabytes long, and mostly needs no copy.
+            // A blob may be megabytes long. Most are ASCII, which is written without a copy.
             Ok(text) if text.is_ascii() => serializer.serialize_str(text),
             _ => serializer.serialize_str(&self.0.iter().copied().map(char::from).collect::<String>()),
         }

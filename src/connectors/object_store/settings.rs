@@ -196,8 +196,8 @@ impl Address {
     fn keep_to_one_account(&self, environment: &mut Settings, options: &mut Settings, has_own: bool) -> Result<()> {
         let url = url::Url::parse(&self.url).ok().filter(|url| !url.username().is_empty());
         let in_url = url.as_ref().and_then(|url| url.host_str()?.split('.').next()).map(str::to_lowercase);
-        let conflict = |wanted: &str, place: &str, other: &str| {
-            Error::new(format!("{self} is in the account `{wanted}`, and {place} are for the account `{other}`"))
+        let conflict = |wanted: &str, source: &str, other: &str| {
+            Error::new(format!("{self} is in the account `{wanted}`, and {source} are for the account `{other}`"))
         };
         if let (Some(wanted), Some(other)) = (&in_url, options.azure_account())
             && *wanted != other
@@ -229,10 +229,11 @@ impl Address {
     /// The options by which another process finds the same store, whatever its own variables say.
     pub fn whereabouts(&self) -> Vec<(String, String)> {
         let Ok(cloud) = Cloud::of(self) else { return Vec::new() };
-        let is_place = |name: &str| ENDPOINTS.contains(&name) || name.ends_with("_region") || name == AZURE_ACCOUNT;
+        let locates_store =
+            |name: &str| ENDPOINTS.contains(&name) || name.ends_with("_region") || name == AZURE_ACCOUNT;
         let settings = self.store_settings().unwrap_or_default();
-        let places = settings.values.into_iter().filter(|(name, _)| is_place(name));
-        places.map(|(name, value)| (format!("{}{name}", cloud.option_prefix()), value)).collect()
+        let locating = settings.values.into_iter().filter(|(name, _)| locates_store(name));
+        locating.map(|(name, value)| (format!("{}{name}", cloud.option_prefix()), value)).collect()
     }
 }
 

@@ -53,7 +53,7 @@ pub fn has_own_order(name: &str) -> bool {
 
 /// A `COPY` of the table, whose `actual` columns are these, with NULL for all that the `request` does not read.
 ///
-/// It leaves out rows that fail those of the filters that mean the same there. The query applies them all again.
+/// Filters that mean the same in PostgreSQL are pushed down to it. The query still applies all of its filters.
 pub fn copy_statement(request: &ScanRequest, database: &Database, actual: &[(String, String)]) -> Result<String> {
     let find = |name: &str| {
         actual.iter().find(|(own, _)| own == name).or_else(|| actual.iter().find(|(own, _)| own.to_lowercase() == name))

@@ -112,12 +112,12 @@ pub trait TwoPhaseSink: Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum UpdateMode {
-    /// It gets the whole result as the [open rows](SinkWrite::open) whenever that has changed.
+    /// The sink gets the whole result as the [open rows](SinkWrite::open) whenever that has changed.
     WholeResult,
-    /// It gets changes, and applies them by the table's primary key. The columns that a statement omits keep their
-    /// values.
+    /// The sink gets changes, and applies them by the table's primary key. The columns that a statement omits keep
+    /// their values.
     Upsert,
-    /// It gets changes, and passes each on as a record.
+    /// The sink gets changes, and passes each on as a record.
     Changelog,
 }
 

@@ -13,9 +13,9 @@ use crate::{Error, Result};
 /// Which end of a connection weir is, and the connector for that.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SocketConnector {
-    /// It connects to one feed.
+    /// `tcp://`: weir connects to one feed.
     Client,
-    /// It accepts any number of senders.
+    /// `tcp-listen://`: weir accepts any number of senders.
     Listener,
 }
 

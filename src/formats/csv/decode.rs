@@ -100,7 +100,7 @@ impl Decoder {
         if let Some(locale) = self.format.notation.decimal {
             return for_numbers(&|_| ColumnLocale::Known(locale));
         }
-        // Those who separate cells by semicolons mostly do so because their numbers have commas.
+        // A file with semicolons between its cells mostly has them because its numbers have decimal commas.
         let suggests_commas = delimiter == b';' && preamble.syntax.quoted && !part.is_own;
         // Where commas separate cells, only a quoted cell can have one.
         let sign_of_comma = if delimiter == b',' { b'"' } else { b',' };
@@ -110,18 +110,18 @@ impl Decoder {
         }
 
         let (cells, _) = text_columns(sample, preamble.syntax, self.width(preamble), self.format.width, false);
-        let mut shown = vec![None; self.stored.len()];
+        let mut locales = vec![None; self.stored.len()];
         for column in (0..self.stored.len()).filter(|&column| is_numeric(column)) {
             let Some(values) = preamble.cell_of(column).and_then(|cell| cells.get(cell)) else { continue };
             let mut votes = LocaleVotes::default();
             for value in values.iter().flatten() {
                 votes.add(number_evidence(value, delimiter));
             }
-            shown[column] = votes.winner();
+            locales[column] = votes.winner();
         }
-        let has_points = shown.contains(&Some(Locale::American));
-        let has_commas = shown.contains(&Some(Locale::European)) && delimiter != b',';
-        for_numbers(&|column| match shown[column] {
+        let has_points = locales.contains(&Some(Locale::American));
+        let has_commas = locales.contains(&Some(Locale::European)) && delimiter != b',';
+        for_numbers(&|column| match locales[column] {
             Some(Locale::European) => ColumnLocale::Known(Locale::European),
             None if has_commas && !has_points => ColumnLocale::Known(Locale::European),
             None if has_commas || (suggests_commas && !has_points) => ColumnLocale::Undecided,

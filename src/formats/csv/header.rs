@@ -1,7 +1,7 @@
 //! The *preamble* of a delimited input whose columns are known: all that stands above its rows.
 //!
-//! That may be a `sep=` line, titles and notes, a header, and a row of units. A *value* here is a number or a date, and
-//! a *word* is text that is neither.
+//! A preamble may have a `sep=` line, titles and notes, a header, and a row of units. A *value* here is a number or a
+//! date, and a *word* is text that is neither.
 
 use datafusion::arrow::datatypes::{FieldRef, Fields};
 use weir_decode::{Blanks, MAX_LIVE_RECORD_LINES, Syntax, Width, count_lines};
@@ -107,7 +107,7 @@ impl HeaderDetector<'_> {
         if self.format.header == Some(true) {
             preamble.body = first.end;
         } else if first.start == preamble.body && self.is_unannounced_header(&first) {
-            preamble.notices.push(format!("{}: left out a line of column names: {}", part.input, first.shown(bytes)));
+            preamble.notices.push(format!("{}: left out a line of column names: {}", part.input, first.excerpt(bytes)));
             preamble.body = first.end;
             preamble.skipped += 1;
         }
@@ -148,23 +148,23 @@ impl HeaderDetector<'_> {
         let name = part.input;
         if header > 0 {
             let lines = if header == 1 { "a line".to_owned() } else { format!("{header} lines") };
-            preamble.notices.push(format!("{name}: left out {lines} above the header: {}", found[0].shown(bytes)));
+            preamble.notices.push(format!("{name}: left out {lines} above the header: {}", found[0].excerpt(bytes)));
             preamble.skipped += header;
         }
         let cell_indexes = self.cell_indexes(row);
         let checked =
             if by_name { self.check_no_repeats(row, &cell_indexes) } else { self.check_order(row, &cell_indexes) };
         if let Err(Contradiction { cause, help }) = checked {
-            return Err(Error::in_data(format!("{name}: {cause}: {}", row.shown(bytes))).with_help(help));
+            return Err(Error::in_data(format!("{name}: {cause}: {}", row.excerpt(bytes))).with_help(help));
         }
         if by_name {
             preamble.by_name = Some(ColumnMapping { cells: cell_indexes, width: row.cells.len() });
         } else if self.format.header.is_none() {
             preamble.skipped += 1;
-            let shown = row.shown(bytes);
+            let row_text = row.excerpt(bytes);
             preamble
                 .notices
-                .push(format!("{name}: this line was taken for a header, and columns match by position: {shown}"));
+                .push(format!("{name}: this line was taken for a header, and columns match by position: {row_text}"));
         }
         preamble.body = row.end;
         preamble.is_padded = is_padded(bytes, row, syntax);
@@ -185,7 +185,7 @@ impl HeaderDetector<'_> {
                     && !part.is_own
                     && are_units(self.typed_cells(next, &preamble), &self.format.notation) =>
             {
-                preamble.notices.push(format!("{name}: left out a row of units: {}", next.shown(bytes)));
+                preamble.notices.push(format!("{name}: left out a row of units: {}", next.excerpt(bytes)));
                 preamble.body = next.end;
                 preamble.skipped += 1;
             }

@@ -42,7 +42,7 @@ impl CsvRecord {
     }
 
     /// Its text for a message, where `bytes` are those that it was found in.
-    pub fn shown(&self, bytes: &[u8]) -> String {
+    pub fn excerpt(&self, bytes: &[u8]) -> String {
         excerpt(bytes[self.start..self.end].trim_ascii())
     }
 }

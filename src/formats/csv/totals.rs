@@ -27,11 +27,11 @@ pub type OrdinaryLabels = Mutex<HashSet<(String, TotalsHint)>>;
 /// How a row starts, if it might be the total of those above it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TotalsHint {
-    /// It starts with this plain label, such as `Total`.
+    /// With this plain label, such as `Total`.
     Label(String),
-    /// It starts with such a label and more words, as `Total sales` does, and `Total Wine`.
+    /// With such a label and more words. `Total sales` is a total, but `Total Wine` is a name.
     Phrase,
-    /// It starts with an empty cell, and has nothing but numbers.
+    /// With an empty cell, in a row that has nothing else but numbers.
     Gap,
 }
 
@@ -162,8 +162,8 @@ impl Decoder {
             if has_totals || !self.format.is_stream {
                 decoded.bad.retain(|bad| bad.fault != Fault::Totals);
                 decoded.skipped += footer.spans.len();
-                let shown = excerpt(footer.spans[0].of(bytes));
-                block.notices.push(format!("{}: left out the totals at its end: {shown}", part.input));
+                let row_text = excerpt(footer.spans[0].of(bytes));
+                block.notices.push(format!("{}: left out the totals at its end: {row_text}", part.input));
             }
         }
         if is_start || self.format.notation.is_guessed {

@@ -132,10 +132,10 @@ impl Sheet {
         };
         let column =
             |field: &Arc<Field>| ColumnHeader { name: field.name().clone(), is_number: field.data_type().is_numeric() };
-        let shown = take_rows(&selection.batch, rows.clone())?;
+        let visible = take_rows(&selection.batch, rows.clone())?;
         Ok(View {
             columns: self.schema.fields().iter().map(column).collect(),
-            cells: shown.columns().iter().map(|column| cell_text(column)).collect::<Result<_>>()?,
+            cells: visible.columns().iter().map(|column| cell_text(column)).collect::<Result<_>>()?,
             open: selection.are_open(&rows),
             total,
             is_partial: self.is_partial,

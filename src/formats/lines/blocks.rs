@@ -19,7 +19,9 @@ pub fn after_skipped_lines(bytes: &[u8], skip: usize) -> Option<usize> {
 }
 
 /// Hands `take` blocks of `text` of about `size` bytes, and whether each is the last, which ends in a line end.
-/// It answers how many bytes it used, or `None` to stop. Returns whether the end of the text was reached.
+/// `take` returns how many bytes it used, or `None` to stop.
+///
+/// Returns whether the end of the text was reached.
 pub fn in_blocks(
     mut text: impl Read,
     size: usize,

@@ -124,9 +124,9 @@ impl TextWriter {
             is_set_apart && !ends_record && !is_lost
         };
         joined.filter(reads_back).ok_or_else(|| {
-            let shown = excerpt(text.as_bytes());
+            let cell_excerpt = excerpt(text.as_bytes());
             Error::in_data(format!(
-                "`{shown}` in column `{name}` holds a separator or reads as NULL, and this format has no quotes for it"
+                "`{cell_excerpt}` in column `{name}` holds a separator or reads as NULL, and this format has no quotes for it"
             ))
             .with_help("choose another delimiter, or use CSV or Parquet")
         })

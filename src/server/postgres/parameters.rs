@@ -236,7 +236,7 @@ fn numeric_text(bytes: &[u8]) -> Option<String> {
         format!("{:04}", digit.unwrap_or(&0))
     };
     let whole: String = (0..=weight.max(0)).rev().map(digit).collect();
-    let fraction: String = (1..=i32::from(scale.div_ceil(4))).map(|place| digit(-place)).collect();
+    let fraction: String = (1..=i32::from(scale.div_ceil(4))).map(|position| digit(-position)).collect();
     let point = if *scale > 0 { "." } else { "" };
     Some(format!("{sign}{whole}{point}{}", &fraction[..usize::from(*scale)]))
 }

@@ -32,7 +32,7 @@ pub struct Undo {
 enum Change {
     /// Nothing, or only the rows of a table that the message itself has created.
     Harmless,
-    /// It creates an object, which this statement drops.
+    /// A new object. The text is the SQL that drops it again.
     Creation(String),
     /// Anything else, which cannot be rolled back.
     Lasting,

@@ -80,7 +80,7 @@ fn extent(expr: &Expr) -> datafusion::common::Result<Extent> {
     match expr {
         Expr::Literal(..) | Expr::Alias(_) => return Ok(whole),
         Expr::Column(_) => return Ok(Extent { size: 1, depth: 0 }),
-        // It will become a `CASE` that tests each argument but the last, and then gives it.
+        // `coalesce` will become a `CASE` that has each argument but the last twice: as a test, and as a value.
         Expr::ScalarFunction(call) if call.name() == "coalesce" => {
             whole.size = whole.size.saturating_mul(2) - last_size
         }

@@ -30,8 +30,8 @@ impl Builder<'_> {
                     _ => cast(value, to.clone()),
                 });
             }
-            (Utf8 | Utf8View, Date32 | Timestamp(..)) if let Some(meaning) = named_time(&value, to) => {
-                return self.cast(self.expand(meaning, &[], &[])?, to);
+            (Utf8 | Utf8View, Date32 | Timestamp(..)) if let Some(template) = named_time(&value, to) => {
+                return self.cast(self.expand(template, &[], &[])?, to);
             }
             (Timestamp(..), _) if to.is_numeric() => {
                 let seconds =

@@ -46,10 +46,10 @@ impl Builder<'_> {
                 word.keyword = Keyword::NoKeyword;
             }
         }
-        let meaning = dialect::parser(tokens).parse_expr()?;
+        let parsed = dialect::parser(tokens).parse_expr()?;
         self.sharing(&[named, rest].concat(), |arguments| {
             let (named, rest) = arguments.split_at(named.len());
-            self.build(&meaning, named, rest)
+            self.build(&parsed, named, rest)
         })
     }
 

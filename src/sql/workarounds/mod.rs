@@ -75,7 +75,7 @@ pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
 
 /// Optimises with `rules`, and with those that move the fields of structs too, unless they fail on `plan`.
 ///
-/// That is for streaming plans. Their joins and rankings then keep only the fields that are used, as checkpoints have them.
+/// Streaming plans need this, so that joins and rankings store only the fields that are used, as checkpoints have them.
 pub fn optimize_moving_fields(
     plan: LogicalPlan,
     rules: Vec<Arc<dyn OptimizerRule + Send + Sync>>,

@@ -77,7 +77,7 @@ pub struct FileFingerprint {
     pub length: u64,
     first: Blob,
     last: Blob,
-    /// It covers nothing of a file whose start was skipped.
+    /// The checksum of the bytes that were read. If the file's start was skipped, it covers nothing.
     #[serde(default)]
     pub checksum: Checksum,
 }

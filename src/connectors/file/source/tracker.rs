@@ -100,7 +100,7 @@ impl FileTracker {
                     self.locate(identity, neighbours, before);
                 }
             } else if file.is_too_short_to_identify() && file.unlisted_since.is_none() {
-                // It fits its fingerprint even if it has been copied and truncated.
+                // So short a file still fits its fingerprint after a rotation by copy and truncate, so look for a copy.
                 neighbours.find_archive(file, &self.read_options);
             }
         }
@@ -197,13 +197,13 @@ impl FileTracker {
     fn is_new_input(&mut self, new: &mut Newcomer, known: &Known) -> bool {
         let entry = new.entry.clone();
         let mut names: Vec<String> = earlier_names(&entry.name).collect();
-        // It may lie in an archive that is part of the location, one directory below its original.
+        // The new file may be a rotated copy in a subdirectory, so its original is also sought one directory up.
         if let Some((directory, name)) = entry.path.parent().and_then(Path::parent).zip(entry.path.file_name()) {
             names.extend(earlier_names(&directory.join(name).to_string_lossy()));
         }
         let is_compressed = Compression::of(&entry.name) != Compression::None;
         let new_originals = || names.iter().filter_map(|name| known.fresh.get(name.as_str()));
-        // It is being compressed, or its original has just gone.
+        // The new file is a copy if it is another new file being compressed, or if that one has just gone.
         if new_originals().any(|original| (is_compressed && entry.is_start_of(original)) || !original.path.exists()) {
             return false;
         }

@@ -95,7 +95,7 @@ impl Brokers {
                     vec![record.partition()]
                 }
                 Some(Err(KafkaError::PartitionEOF(number))) => vec![number],
-                // It does not say which partition is too short.
+                // This error means that an offset is out of range, but does not name the partition.
                 Some(Err(error)) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) => {
                     wanted.keys().copied().filter(|number| wanted[number] > ends[*number as usize]).collect()
                 }

@@ -21,7 +21,7 @@ pub enum Seen {
     Text(SeenText),
     /// For a binary format, the checksum of the parts that were read.
     Rows(u32),
-    /// It was passed over for `start = 'latest'`. This is the checksum of its [end](end_of).
+    /// For an object that `start = 'latest'` skipped, the checksum of its [end](end_of).
     Skipped(Option<u32>),
 }
 
@@ -35,14 +35,15 @@ pub struct SeenText {
     pub has_grown: bool,
 }
 
+/// Where to go on in an object that has been written again since it was read.
 pub enum Resume {
-    /// It holds the same as before.
+    /// The object holds the same as before.
     Unchanged,
-    /// It starts with all that was read, and what follows is new.
+    /// The object starts with all that was read, and what follows is new.
     AfterWhatWasRead,
     /// What follows these lines is to be read.
     AfterLines(Box<Lines>),
-    /// It is another file.
+    /// The object has other contents, and is read as a new file.
     FromStart,
 }
 
@@ -117,7 +118,7 @@ pub fn compare(position: &FilePosition, entry: &FileEntry, read_options: &ReadOp
     compared.or_else(|error| match transfers.failure() {
         Some(kind) => Err(io::Error::new(kind, error)),
         None if error.raw_os_error().is_some() => Err(error),
-        // It cannot be decoded as far as the old one could.
+        // The new version cannot be decoded as far as the old one was read, so it is another file.
         None => Ok(Resume::FromStart),
     })
 }

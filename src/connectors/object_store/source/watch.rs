@@ -52,7 +52,7 @@ struct Watcher {
 
 /// Why a poll left an object unread.
 enum Setback {
-    /// It was replaced or removed after it was listed.
+    /// The object was replaced or removed after it was listed.
     Changed(crate::Error),
     Failed(crate::Error),
 }

@@ -103,7 +103,7 @@ impl DatabaseConnection for PostgresConnection {
 
     fn execute(&self, sql: &str, texts: &[&str]) -> Done {
         if texts.is_empty() {
-            // That takes one round trip, and a prepared statement two.
+            // A simple query takes one round trip, and a prepared statement two.
             block_on(self.client.batch_execute(sql))?;
         } else {
             block_on(self.client.execute(sql, &parameters(texts)))?;
