@@ -50,6 +50,7 @@ pub use connectors::file::replayed::open_for_replay;
 #[cfg(feature = "kafka")]
 pub use connectors::kafka::client::Producer;
 pub use connectors::remote::missing_feature;
+pub use connectors::secrets::hide_secrets;
 pub use datafusion::arrow;
 pub use error::{Error, ErrorKind, Place, Result};
 pub use formats::{TextFormat, TextWriter, cell_text};
@@ -57,7 +58,6 @@ pub use observe::{Board, Latencies, Percentiles, Summary};
 pub use open_files::raise_open_file_limit;
 pub use options::{Mode, Options, THREAD_STACK_BYTES};
 pub use results::{ResultKind, Rows, Run, Update};
-pub use secret::hide_secrets;
 #[cfg(feature = "server")]
 pub use server::{Dashboard, Logins, Server};
 pub use session::Session;

@@ -24,6 +24,7 @@ mod port;
 mod postgres;
 mod replay;
 mod resuming;
+mod secrets;
 mod serve;
 mod slt;
 mod sources;

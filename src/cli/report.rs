@@ -45,12 +45,13 @@ pub fn printable(text: &str) -> String {
 }
 
 pub fn error(error: &weir::Error) {
-    if let Some(line) = as_json(Level::ERROR, "weir", &error.to_string()) {
+    // An error from before the first session was made without the connectors' rules for secrets.
+    if let Some(line) = as_json(Level::ERROR, "weir", &weir::hide_secrets(&error.to_string())) {
         let _ = writeln!(io::stderr(), "{line}");
         return;
     }
-    let mut diagnostic = MietteDiagnostic::new(printable(error.message()));
-    diagnostic.help = error.help().map(printable);
+    let mut diagnostic = MietteDiagnostic::new(printable(&weir::hide_secrets(error.message())));
+    diagnostic.help = error.help().map(|help| printable(&weir::hide_secrets(help)));
     let report = match error.place() {
         Some(place) => Report::new(diagnostic.with_label(LabeledSpan::underline(place.range.clone())))
             .with_source_code(NamedSource::new(&place.script, place.text.to_string())),

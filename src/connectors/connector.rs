@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{ExternalTable, SinkId, TwoPhaseSink};
+use super::{ExternalTable, SecretRule, SinkId, TwoPhaseSink};
 use crate::{Error, Result};
 
 /// The option in which every database connector takes the name of its table.
@@ -24,6 +24,11 @@ pub trait Connector: Send + Sync + 'static {
     /// The whole names of the options whose values weir must never show or store. weir recognises names like
     /// `password` or `token` by itself.
     fn secret_options(&self) -> &[&str] {
+        &[]
+    }
+
+    /// Where else its secrets stand, such as in a URL of its own shape. The rules hold for the whole process.
+    fn secret_rules(&self) -> &[SecretRule] {
         &[]
     }
 

@@ -65,6 +65,11 @@ impl Location {
         self.is_directory() || (self.has_files() && is_glob(&self.identity.name))
     }
 
+    /// Whether it stands for one file, which can be read again.
+    pub fn is_one_file(&self) -> bool {
+        self.has_files() && !self.is_several()
+    }
+
     /// Its files as they are now, by name. This may block.
     pub fn present_files(&self) -> Result<Vec<FileEntry>> {
         self.file_set().map_or(Ok(Vec::new()), FileSet::list)
@@ -83,7 +88,7 @@ impl Location {
 
     /// Starts its source from the beginning, for a job that has no checkpoint or keeps a write-ahead log.
     pub fn open(&self, read_options: ReadOptions) -> Result<Source> {
-        let is_followed = read_options.follow && self.has_files();
+        let is_followed = read_options.follow && self.capabilities().can_replay;
         if self.file_set().is_some() && !is_followed {
             return Ok(Source::files(self.files()?, read_options));
         }

@@ -24,6 +24,7 @@ pub(crate) mod database;
 mod location;
 mod registry;
 pub(crate) mod remote;
+pub(crate) mod secrets;
 pub(crate) mod sink;
 pub(crate) mod source;
 mod table;
@@ -32,6 +33,7 @@ use std::sync::Arc;
 
 pub use async_trait::async_trait;
 pub use weir_core::Changes;
+pub use weir_core::secret::SecretRule;
 
 pub use self::connector::{Connector, Declared, TableSpec};
 pub(crate) use self::location::Location;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::connector::TABLE_OPTION;
 use super::stdin::StdinConnector;
-use super::{Connector, Location, SinkId, TableSpec, TwoPhaseSink, built_in};
-use crate::secret::{declare_secret_option, is_secret, remember, watch_option};
+use super::{Connector, Location, SinkId, TableSpec, TwoPhaseSink, built_in, secrets};
+use crate::secret::{is_secret, remember};
 use crate::{Error, Result};
 
 /// The scheme of a location that has none.
@@ -18,6 +18,7 @@ pub struct Connectors(Vec<Arc<dyn Connector>>);
 
 impl Default for Connectors {
     fn default() -> Self {
+        secrets::declare_built_in();
         Self(built_in())
     }
 }
@@ -34,12 +35,7 @@ impl Connectors {
         if let Some(scheme) = connector.schemes().iter().find(|scheme| self.find(scheme).is_some()) {
             return Err(Error::new(format!("`{scheme}://` has a connector already")).with_help("choose another scheme"));
         }
-        for name in connector.secret_options() {
-            declare_secret_option(name);
-        }
-        for name in connector.options() {
-            watch_option(name);
-        }
+        secrets::declare_registered(&connector)?;
         self.0.push(Arc::new(connector));
         Ok(())
     }

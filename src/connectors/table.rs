@@ -126,6 +126,8 @@ pub struct Capabilities {
     pub can_replay: bool,
     /// Whether two sources that read it at once would each get only some of its rows.
     pub is_exclusive: bool,
+    /// Whether a process can start its source only once, as it can that of a piped standard input.
+    pub is_single_use: bool,
     /// Whether it takes the option `start`. See [`SourceContext::starts_at_end`].
     pub takes_start: bool,
     /// Whether its scan makes use of [`ScanRequest::filters`].
@@ -139,9 +141,15 @@ impl Capabilities {
         is_unbounded: true,
         can_replay: true,
         is_exclusive: false,
+        is_single_use: false,
         takes_start: false,
         takes_filters: false,
     };
+
+    /// Whether its rows come at their senders' pace, and not as fast as they are read.
+    pub(crate) fn is_live(self) -> bool {
+        self.is_unbounded || !self.can_replay
+    }
 }
 
 /// What a query needs of a table.

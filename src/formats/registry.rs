@@ -1,19 +1,16 @@
 //! The formats that weir has, and how a name, an extension or a file's content leads to one.
 
 use super::binary::BinaryFormat;
-use super::{FormatRef, csv, extension_of, html, json, parquet, text, xlsx};
+use super::{Family, FormatRef, csv, extension_of, html, json, parquet, text, xlsx};
 
 /// The format of an input about which nothing is known.
 pub const CSV: FormatRef = &csv::Csv::COMMAS;
-
-/// The one other format that a feed may turn out to have.
-pub const JSON: FormatRef = &json::Json;
 
 /// Every format, in the order in which messages list them.
 pub const FORMATS: &[FormatRef] = &[
     CSV,
     &csv::Csv::TABS,
-    JSON,
+    &json::Json,
     &parquet::Parquet,
     &text::Text,
     &csv::HiveText,
@@ -42,6 +39,11 @@ fn by_extension(extension: &str) -> Option<FormatRef> {
 /// The format that the `start` of an input shows. Delimited text shows none.
 pub fn by_content(start: &[u8]) -> Option<FormatRef> {
     FORMATS.iter().copied().find(|format| format.recognises(start))
+}
+
+/// The format of lines that the `start` of a feed shows. A feed can have no other kind.
+pub fn of_lines(start: &[u8]) -> Option<FormatRef> {
+    by_content(start).filter(|format| matches!(format.family(), Family::Lines(_)))
 }
 
 /// Whether `extension` is that of a well-known format which weir lacks.

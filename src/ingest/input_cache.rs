@@ -1,9 +1,7 @@
 //! What a session remembers of its inputs from one statement to the next.
 
 use std::collections::{HashMap, HashSet};
-use std::io::IsTerminal;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -13,7 +11,6 @@ use super::table_source::read_options;
 use crate::catalog::{Table, TableOptions};
 use crate::connectors::Location;
 use crate::connectors::source::{FileEntry, ReadOptions, Source, Spool};
-use crate::connectors::stdin::Stdin;
 use crate::formats::Coding;
 use crate::observe::Reject;
 use crate::{Error, Result};
@@ -41,7 +38,8 @@ impl Counted {
 pub struct InputCache {
     /// Sources that were opened early, to see their first rows.
     peeked: Mutex<HashMap<Location, Sampler>>,
-    has_opened_stdin: AtomicBool,
+    /// The locations whose sources can be started only once, and have been.
+    used_up: Mutex<HashSet<Location>>,
     spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
     /// Files on web servers, which may have had to be downloaded whole.
     downloads: Mutex<HashMap<Location, Vec<FileEntry>>>,
@@ -60,16 +58,15 @@ impl std::fmt::Debug for InputCache {
 
 impl InputCache {
     pub fn open(&self, options: &TableOptions, read_options: ReadOptions) -> Result<Source> {
-        let is_piped = options.location.downcast::<Stdin>().is_some() && !std::io::stdin().is_terminal();
-        if is_piped && self.has_opened_stdin.swap(true, Ordering::Relaxed) {
-            return Err(Error::new(
-                "another statement has taken the rows of standard input, which can be read only once",
-            )
-            .with_help("read it as one stream, in statements that follow each other; or run with --batch"));
+        let location = &options.location;
+        if location.capabilities().is_single_use && !self.used_up.lock().insert(location.clone()) {
+            let cause = format!("another statement has taken the rows of {location}, which can be read only once");
+            return Err(Error::new(cause)
+                .with_help("read it as one stream, in statements that follow each other; or run with --batch"));
         }
-        match self.peeked.lock().remove(&options.location) {
+        match self.peeked.lock().remove(location) {
             Some(sampler) => Ok(sampler.source),
-            None => options.location.open(read_options),
+            None => location.open(read_options),
         }
     }
 
@@ -118,9 +115,6 @@ impl InputCache {
             }
             Ok(files)
         };
-        if location.is_local() {
-            return list();
-        }
         let files = tokio::task::spawn_blocking(list).await??;
         if !files.is_empty() && location.file_set().is_some_and(|set| set.lists_by_downloading()) {
             self.downloads.lock().insert(location.clone(), files.clone());

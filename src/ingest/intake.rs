@@ -79,8 +79,8 @@ pub struct Intake<W: Work> {
     source: Option<Source>,
     pub reader: Arc<BlockReader>,
     decoder: Arc<ChunkDecoder<W>>,
-    /// Whether the inputs are files, which can be read again.
-    has_files: bool,
+    /// Whether the inputs can be read again.
+    can_replay: bool,
     /// Watches the unfinished records of a stream. `None` in batch mode.
     unfinished: Option<Unfinished>,
     /// Whether last lines with no line end now count as rows. A later run reads those again.
@@ -114,7 +114,7 @@ impl<W: Work> Intake<W> {
             source: Some(source),
             last_layout: reader.decoder.usual_layout(),
             decoder: Arc::new(ChunkDecoder { reader: reader.clone(), work }),
-            has_files: reader.plan.table.options.location.has_files(),
+            can_replay: reader.plan.table.options.location.capabilities().can_replay,
             unfinished: arrived.is_none().then(Unfinished::default),
             is_finishing: false,
             reader,
@@ -346,7 +346,7 @@ impl<W: Work> Intake<W> {
     /// rows are still there once that is mended.
     fn goes_on_without(&self, id: InputId) -> bool {
         let options = &self.reader.plan.table.options;
-        let is_only_file = self.has_files && id == InputId(0) && !options.location.is_several();
+        let is_only_file = id == InputId(0) && options.location.is_one_file();
         options.is_stream && options.on_bad_row == OnBadRow::Reject && !is_only_file
     }
 

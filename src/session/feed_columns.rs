@@ -11,7 +11,8 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field};
 use parking_lot::Mutex;
 use regex::Regex;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use tokio::runtime::Handle;
 use weir_decode::{Locale, Width, count_lines, line_at};
 
@@ -43,7 +44,9 @@ const COMPARED_LINES: usize = 20;
 struct Columns {
     /// As the SQL type of a struct.
     fields: String,
-    is_json: bool,
+    /// The name of the format, if its records name their columns.
+    #[serde(default, alias = "is_json", deserialize_with = "stored_format")]
+    format: Option<String>,
     delimiter: u8,
     escape: Option<u8>,
     header: Option<bool>,
@@ -51,6 +54,15 @@ struct Columns {
     blank_columns: Vec<usize>,
     #[serde(skip)]
     remarks: Vec<(String, Remark)>,
+}
+
+/// Reads the name of a format, or the flag that 0.1.0 stored in its place.
+fn stored_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Ok(match Value::deserialize(deserializer)? {
+        Value::String(name) => Some(name),
+        Value::Bool(true) => Some("json".to_owned()),
+        _ => None,
+    })
 }
 
 /// What one script knows of its undeclared feeds.
@@ -210,10 +222,10 @@ impl Resolver<'_> {
             return Err(Error::new(format!("{} has no rows to tell its columns by", options.location))
                 .with_help("declare its columns, or check its format"));
         }
-        let is_json = format.kind == registry::JSON;
+        let names_columns = format.kind.names_columns();
         let is_convincing = sample.is_whole || count_lines(&sample.text) >= MIN_CONVINCING_ROWS;
         for (index, field) in fields.iter_mut().enumerate() {
-            if is_positional && !is_json {
+            if is_positional && !names_columns {
                 let name = format!("_c{index}");
                 for (remarked, _) in remarks.iter_mut().filter(|(it, _)| *it == field.name().to_lowercase()) {
                     remarked.clone_from(&name);
@@ -227,7 +239,7 @@ impl Resolver<'_> {
         }
         Ok(Columns {
             fields: sql_name(&DataType::Struct(fields.into())),
-            is_json,
+            format: names_columns.then(|| format.kind.name().to_owned()),
             delimiter: format.syntax.delimiter,
             header: format.header,
             escape: format.syntax.escape,
@@ -241,9 +253,10 @@ impl Resolver<'_> {
     fn infer_from(&self, text: &[u8], options: &TableOptions) -> Result<InferredSchema> {
         let rest = &text[line_at(text, 0).map_or(text.len(), |(_, next)| next)..];
         let mut options = options.clone();
-        if options.is_format_open && [text, rest].into_iter().any(|it| registry::by_content(it) == Some(registry::JSON))
+        if options.is_format_open
+            && let Some(kind) = registry::of_lines(text).or_else(|| registry::of_lines(rest))
         {
-            options.format.set_kind(registry::JSON);
+            options.format.set_kind(kind);
         }
         if options.format.is_of_messages {
             options.format.header.get_or_insert(false);
@@ -275,8 +288,9 @@ impl Resolver<'_> {
 impl Columns {
     /// Has `options` read the feed as its first rows were read, and gives its columns.
     fn apply(self, options: &mut TableOptions, zone: &Arc<str>) -> Result<Vec<Field>> {
-        if self.is_json {
-            options.format.set_kind(registry::JSON);
+        let damaged = || Error::in_data(format!("the {FILE} of the checkpoint is damaged"));
+        if let Some(name) = &self.format {
+            options.format.set_kind(registry::by_name(name).ok_or_else(damaged)?);
         }
         let format = &mut options.format;
         if format.detects_delimiter {
@@ -292,7 +306,7 @@ impl Columns {
         options.inferred.remarks = self.remarks;
         match parse_schema(&self.fields, zone)? {
             DataType::Struct(fields) => Ok(fields.iter().map(|field| field.as_ref().clone()).collect()),
-            _ => Err(Error::in_data(format!("the {FILE} of the checkpoint is damaged"))),
+            _ => Err(damaged()),
         }
     }
 }

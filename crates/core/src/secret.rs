@@ -1,10 +1,13 @@
 //! Keeps passwords and keys out of what weir shows and stores.
+//!
+//! This module knows the words that name credentials everywhere, and where a URL has its password. Each connector
+//! declares what is its own, as [`SecretRule`]s. Those hold for the whole process, since any error may quote SQL.
 
 use std::borrow::Cow;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::RwLock;
-use regex::Regex;
+use regex::{Match, Regex};
 
 /// A name that has one of these anywhere in it is that of a secret.
 const SECRET_STEMS: [&str; 12] = [
@@ -33,35 +36,103 @@ const HARMLESS_ENDINGS: &str = "location path file url uri endpoint enabled meth
 const HARMLESS_BEGINNINGS: [&str; 5] = ["skip", "use", "enable", "disable", "allow"];
 
 /// The ends of dotted names that are secret wherever they stand, and not only among a server's options.
-const SECRET_SUFFIXES: &str = r"(?:password|secret|token|_key|key_id|key\.pem|_sas|credential|connection_string|\bsig)";
+const SECRET_SUFFIXES: &str = r"(?:password|secret|token|_key|key_id|_sas|credential|connection_string|\bsig)";
 
 /// A secret shorter than this could be an ordinary word, so it is hidden only where its place gives it away.
 const DISTINCTIVE_BYTES: usize = 12;
 
+/// What follows the name of an option whose value is in quotes. The value is one of two capture groups.
+const QUOTED_VALUE: &str = r#"(?:['"`]?\s*=\s*|['"`]\s*|\s+)(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#;
+
 /// Finds the secrets that their surroundings give away, such as the password in a URL. Each is a capture group.
 static IN_CONTEXT: LazyLock<Regex> = LazyLock::new(|| {
     let patterns = [
-        r#"\bpostgres(?:ql)?://[^\s:/'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?]|\s|'|$)|((?:[^'\n]|'')+)@)"#.to_owned(),
         // A password may hold anything, so it is all up to the last `@` of its string. A port and a path are none.
         r#"://[^\s:/@'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?,]|\s|'|$)|((?:[^'"\n]|'')+)@)"#.to_owned(),
-        r#"\bhttps?://([^\s:/@'"]+)@"#.to_owned(),
-        format!(
-            r#"(?:\bpassword|\bsecret_access_key|\.[\w.]*?{SECRET_SUFFIXES}|\bsig)['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#
-        ),
+        format!(r#"(?:\bpassword|\.[\w.]*?{SECRET_SUFFIXES}|\bsig)['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#),
         r#"(?:[.\s]password=|\.password['"`]?\s*=\s*)([^\s'",)]+)"#.to_owned(),
     ];
     Regex::new(&format!("(?i){}", patterns.join("|"))).expect("the pattern is valid")
 });
 
-/// A name and its value: in the query of a URL, or as an option for a server. [`is_secret`] judges the name.
-static SETTINGS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-    let in_query = r#"[?&]([\w.-]+)=([^\s&'"`]+)"#;
-    let option = concat!(
-        r"(?i)\b(?:s3|gcs|azure|kafka|postgres|fs)\.([\w.-]+)",
-        r#"(?:['"`]?\s*=\s*|['"`]\s*|\s+)(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#
-    );
-    [in_query, option].map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
-});
+/// A name and its value in the query of a URL. [`is_secret`] judges the name.
+static IN_QUERY: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"[?&]([\w.-]+)=([^\s&'"`]+)"#).expect("the pattern is valid"));
+
+/// What a connector knows of where its secrets stand in SQL and in messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SecretRule {
+    /// Options start with this prefix, in lower case. A quoted value is hidden if the rest of the name is a secret's.
+    OptionPrefix(&'static str),
+    /// An option whose name ends in this holds the path of a file, though the name looks like a secret's.
+    PathOption(&'static str),
+    /// What a regular expression captures is hidden. It ignores case.
+    Pattern {
+        /// Text in lower case that every match has. The expression is compiled only once that turns up.
+        sign: &'static str,
+        /// The expression. In each match, the first group that takes part is the secret.
+        regex: &'static str,
+    },
+}
+
+/// Finds the secrets of one [`SecretRule`] in text.
+struct Finder {
+    sign: &'static str,
+    pattern: String,
+    /// Whether the first group is a name, which decides whether the next is a secret.
+    captures_name: bool,
+    compiled: OnceLock<Regex>,
+}
+
+static FINDERS: RwLock<Vec<Finder>> = RwLock::new(Vec::new());
+
+/// The endings of each [`SecretRule::PathOption`].
+static PATH_OPTIONS: RwLock<Vec<&str>> = RwLock::new(Vec::new());
+
+impl SecretRule {
+    /// Fails if its regular expression is not valid.
+    pub fn check(self) -> Result<(), regex::Error> {
+        match self {
+            Self::Pattern { regex, .. } => Regex::new(regex).map(drop),
+            Self::OptionPrefix(_) | Self::PathOption(_) => Ok(()),
+        }
+    }
+}
+
+/// Has `rule` hold from now on. It must pass its [check](SecretRule::check).
+pub fn declare_rule(rule: SecretRule) {
+    let (sign, pattern, captures_name) = match rule {
+        SecretRule::PathOption(ending) => {
+            let mut endings = PATH_OPTIONS.write();
+            if !endings.contains(&ending) {
+                endings.push(ending);
+            }
+            return;
+        }
+        SecretRule::OptionPrefix(prefix) => {
+            (prefix, format!(r"(?i)\b{}([\w.-]+){QUOTED_VALUE}", regex::escape(prefix)), true)
+        }
+        SecretRule::Pattern { sign, regex } => (sign, format!("(?i){regex}"), false),
+    };
+    let mut finders = FINDERS.write();
+    if finders.iter().all(|known| known.pattern != pattern) {
+        finders.push(Finder { sign, pattern, captures_name, compiled: OnceLock::new() });
+    }
+}
+
+impl Finder {
+    fn find<'a>(&self, text: &'a str, secrets: &mut Vec<Match<'a>>) {
+        let regex = self.compiled.get_or_init(|| Regex::new(&self.pattern).expect("the rule has been checked"));
+        for found in regex.captures_iter(text) {
+            if !self.captures_name {
+                secrets.extend(found.iter().skip(1).flatten().next());
+            } else if is_secret(&found[1]) {
+                secrets.extend(found.iter().skip(2).flatten().next());
+            }
+        }
+    }
+}
 
 /// The secrets that were passed to [`remember`].
 static KNOWN_SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
@@ -81,12 +152,12 @@ pub fn declare_secret_option(name: &str) {
     }
 }
 
-/// Has the value of the option `name` hidden in SQL if [`is_secret`] holds for it. A name that ends in `.` stands for
-/// all that start with it.
+/// Has the value of the option `name` hidden in SQL if [`is_secret`] holds for it, with quotes or without. A name that
+/// ends in `.` stands for all that start with it.
 pub fn watch_option(name: &str) {
     let rest = if name.ends_with('.') { r"[\w.-]+" } else { "" };
-    let value = r#"(?:['"`]?\s*=\s*|['"`]\s*|\s+)(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))|['"`]?\s*=\s*([^\s'",)]+)"#;
-    let pattern = format!(r"(?i)\b({}{rest})(?:{value})", regex::escape(name));
+    let bare_value = r#"['"`]?\s*=\s*([^\s'",)]+)"#;
+    let pattern = format!(r"(?i)\b({}{rest})(?:{QUOTED_VALUE}|{bare_value})", regex::escape(name));
     let mut watched = WATCHED_OPTIONS.write();
     if watched.iter().all(|known| known.as_str() != pattern)
         && let Ok(pattern) = Regex::new(&pattern)
@@ -104,8 +175,7 @@ pub fn is_secret(option: &str) -> bool {
     let words: Vec<&str> = name.split(['.', '_', '-']).collect();
     let is_switch = words.iter().take(2).any(|word| HARMLESS_BEGINNINGS.contains(word));
     let is_about_one = HARMLESS_ENDINGS.split_whitespace().any(|ending| words.last() == Some(&ending));
-    // Google's and libpq's names for the path of a file.
-    let is_path = name.ends_with("application_credentials") || name.ends_with("sslkey");
+    let is_path = PATH_OPTIONS.read().iter().any(|ending| name.ends_with(ending));
     if is_switch || is_about_one || is_path {
         return false;
     }
@@ -129,15 +199,12 @@ fn find_secrets(text: &str) -> Vec<std::ops::Range<usize>> {
     if has(&["://", "password", "secret", "token", "key", "sas", "sig", "credential", "connection_"]) {
         secrets.extend(IN_CONTEXT.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()));
     }
-    if has(&["?", "&", "s3.", "gcs.", "azure.", "kafka.", "postgres.", "fs."]) {
-        for found in SETTINGS.iter().flat_map(|pattern| pattern.captures_iter(text)) {
-            let Some(value) = found.iter().skip(2).flatten().next() else { continue };
-            // `code` is Azure's name for the key of a function, and also an everyday parameter.
-            let is_long_code = found[1].eq_ignore_ascii_case("code") && value.len() >= 2 * DISTINCTIVE_BYTES;
-            if is_secret(&found[1]) || is_long_code {
-                secrets.push(value);
-            }
-        }
+    if has(&["?", "&"]) {
+        let of_secrets = IN_QUERY.captures_iter(text).filter(|found| is_secret(&found[1]));
+        secrets.extend(of_secrets.filter_map(|found| found.get(2)));
+    }
+    for finder in FINDERS.read().iter().filter(|finder| lower.contains(finder.sign)) {
+        finder.find(text, &mut secrets);
     }
     for pattern in WATCHED_OPTIONS.read().iter() {
         for found in pattern.captures_iter(text).filter(|found| is_secret(&found[1])) {
@@ -163,29 +230,34 @@ pub fn hide_secrets(text: &str) -> Cow<'_, str> {
 }
 
 #[test]
-fn secrets_are_hidden_wherever_they_stand() {
+fn common_secrets_are_hidden_with_no_rule() {
     for text in [
-        "'postgres://u:ZZ/ZZ@host/db'",
-        "'postgres://u:ZZ Z''Z@host:5432/db'",
-        "'postgres://me@corp:ZZ@host/db' 'postgres://u:Z\"Z@host' 'postgres://u:123,ZZ@host'",
-        "'https://ZZZ@host/a.csv'",
-        "'https://host/a.csv?apikey=ZZ&key=ZZ&sig=ZZ'",
-        "secret_access_key = 'ZZ', 's3.session_token' 'ZZ'",
+        "'db://u:ZZ/ZZ@host/db'",
+        "'db://u:ZZ Z''Z@host:5432/db'",
+        "'web://host/a.csv?apikey=ZZ&key=ZZ&sig=ZZ&X-Signature=ZZ&jwt=ZZ&access_token_v2=ZZ'",
+        "'store.session_token' 'ZZ'",
         "location = 'host=h password=ZZ'",
-        "kafka.sasl.password = ZZ, x = 1",
+        "queue.login.password = ZZ, x = 1",
         "CREATE ROLE r PASSWORD 'ZZ",
-        "'s3.sse_customer_key_base64' = 'ZZ', 'kafka.sasl.oauthbearer.config' = 'a=ZZ', 'fs.s3a.secret.key' 'ZZ'",
-        "'https://host/a.csv?X-Amz-Signature=ZZ&jwt=ZZ&access_token_v2=ZZ'",
     ] {
         assert!(!hide_secrets(text).contains('Z'), "{}", hide_secrets(text));
     }
     for text in [
-        "'http://host:8080/a@b.csv'",
+        "'web://host:8080/a@b.csv'",
         "tcp://h:1 and a@b",
-        "'postgres://u:${env:P}@h/d'",
+        "'db://u:${env:P}@h/d'",
         "SELECT password, key FROM t WHERE t.key = 'a'",
-        "'s3.skip_signature' = 'true', 'kafka.ssl.key.location' = 'a.pem', 'https://host/a.csv?code=NO&author=me'",
     ] {
         assert_eq!(hide_secrets(text), text);
     }
+}
+
+#[test]
+fn a_rule_holds_once_it_is_declared() {
+    let text = "vault.auth = 'ZZ', vault.keyfile_auth = 'a.pem', vault.key = other.key, PIN 1234";
+    assert_eq!(hide_secrets(text), text);
+    declare_rule(SecretRule::OptionPrefix("vault."));
+    declare_rule(SecretRule::PathOption("keyfile_auth"));
+    declare_rule(SecretRule::Pattern { sign: "pin", regex: r"\bpin (\d+)" });
+    assert_eq!(hide_secrets(text), "vault.auth = '**', vault.keyfile_auth = 'a.pem', vault.key = other.key, PIN ****");
 }

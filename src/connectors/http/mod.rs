@@ -11,14 +11,24 @@ use crate::connectors::file::FileSet;
 use crate::connectors::file::entry::FileEntry;
 use crate::connectors::object_store::source::{Listing, Remote, watch};
 use crate::connectors::remote::{Address, UrlStyle};
-use crate::connectors::{Capabilities, Connector, ExternalTable, SourceContext, TableSpec};
+use crate::connectors::{Capabilities, Connector, ExternalTable, SecretRule, SourceContext, TableSpec};
 use crate::{Error, Result};
+
+/// A user with no password, which is a token.
+const USER_TOKEN: SecretRule = SecretRule::Pattern { sign: "@", regex: r#"\bhttps?://([^\s:/@'"]+)@"# };
+
+/// `code` is Azure's name for the key of a function. It is also an everyday parameter, so only a long one counts.
+const FUNCTION_KEY: SecretRule = SecretRule::Pattern { sign: "code=", regex: r#"[?&]code=([^\s&'"`]{24,})"# };
 
 pub struct HttpConnector;
 
 impl Connector for HttpConnector {
     fn schemes(&self) -> &[&str] {
         &["https", "http"]
+    }
+
+    fn secret_rules(&self) -> &[SecretRule] {
+        &[USER_TOKEN, FUNCTION_KEY]
     }
 
     fn table(&self, spec: &TableSpec) -> Result<Arc<dyn ExternalTable>> {

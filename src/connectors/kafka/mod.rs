@@ -12,10 +12,16 @@ pub mod table;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::connectors::{Connector, ExternalTable, TableSpec};
+use crate::connectors::{Connector, ExternalTable, SecretRule, TableSpec};
 
 /// What the names of the options for librdkafka start with.
 const OPTION_PREFIX: &str = "kafka.";
+
+/// A private key, as in `ssl.key.pem`.
+const PRIVATE_KEY: SecretRule = SecretRule::Pattern {
+    sign: "key.pem",
+    regex: r#"\.[\w.]*?key\.pem['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#,
+};
 
 pub struct KafkaConnector;
 
@@ -26,6 +32,10 @@ impl Connector for KafkaConnector {
 
     fn options(&self) -> &[&str] {
         &[OPTION_PREFIX]
+    }
+
+    fn secret_rules(&self) -> &[SecretRule] {
+        &[SecretRule::OptionPrefix(OPTION_PREFIX), PRIVATE_KEY]
     }
 
     #[cfg(feature = "kafka")]

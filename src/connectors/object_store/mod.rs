@@ -20,8 +20,17 @@ use crate::connectors::file::FileSet;
 use crate::connectors::file::entry::FileEntry;
 use crate::connectors::remote::{Address, UrlStyle};
 use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink};
-use crate::connectors::{Capabilities, Connector, Connectors, ExternalTable, SourceContext, TableSpec};
+use crate::connectors::{Capabilities, Connector, Connectors, ExternalTable, SecretRule, SourceContext, TableSpec};
 use crate::{Error, Result};
+
+/// Hadoop's settings, as in `fs.s3a.secret.key`, which Hive's and Spark's DDL may have.
+const HADOOP_OPTIONS: SecretRule = SecretRule::OptionPrefix("fs.");
+
+/// S3's secret key, written without its prefix.
+const BARE_SECRET_KEY: SecretRule = SecretRule::Pattern {
+    sign: "secret_access_key",
+    regex: r#"\bsecret_access_key['"`]?\s*=?\s*(?:'((?:[^'\\]|\\.|'')+)|"([^"]+))"#,
+};
 
 /// A kind of object store, and its connector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +72,16 @@ impl Connector for Cloud {
             Self::S3 => &["s3.", "instance_credentials"],
             Self::Gcs => &["gcs.", "instance_credentials"],
             Self::Azure => &["azure.", "instance_credentials"],
+        }
+    }
+
+    fn secret_rules(&self) -> &[SecretRule] {
+        match self {
+            Self::S3 => &[SecretRule::OptionPrefix("s3."), HADOOP_OPTIONS, BARE_SECRET_KEY],
+            Self::Gcs => {
+                &[SecretRule::OptionPrefix("gcs."), HADOOP_OPTIONS, SecretRule::PathOption("application_credentials")]
+            }
+            Self::Azure => &[SecretRule::OptionPrefix("azure."), HADOOP_OPTIONS],
         }
     }
 

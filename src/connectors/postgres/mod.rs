@@ -17,10 +17,18 @@ use crate::connectors::OWN_ORDER_KEY;
 use crate::connectors::connector::TABLE_OPTION;
 use crate::connectors::remote::{Address, UrlStyle};
 use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink};
-use crate::connectors::{Capabilities, Connector, ExternalTable, Payload, ScanRequest, TableScan, TableSpec};
+use crate::connectors::{
+    Capabilities, Connector, ExternalTable, Payload, ScanRequest, SecretRule, TableScan, TableSpec,
+};
 
 /// What the names of the options for the connection start with.
 const OPTION_PREFIX: &str = "postgres.";
+
+/// The password in a URL. Unlike in other URLs, the user may have an `@`, and the password a `"`.
+const URL_PASSWORD: SecretRule = SecretRule::Pattern {
+    sign: "postgres",
+    regex: r#"\bpostgres(?:ql)?://[^\s:/'"]*:(?:\$\{env:[^}]*\}@|\d{1,5}(?:[/?]|\s|'|$)|((?:[^'\n]|'')+)@)"#,
+};
 
 pub struct PostgresConnector;
 
@@ -31,6 +39,10 @@ impl Connector for PostgresConnector {
 
     fn options(&self) -> &[&str] {
         &[TABLE_OPTION, OPTION_PREFIX]
+    }
+
+    fn secret_rules(&self) -> &[SecretRule] {
+        &[SecretRule::OptionPrefix(OPTION_PREFIX), SecretRule::PathOption("sslkey"), URL_PASSWORD]
     }
 
     fn table(&self, spec: &TableSpec) -> Result<Arc<dyn ExternalTable>> {

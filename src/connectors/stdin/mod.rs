@@ -1,5 +1,6 @@
 //! Standard input, whose location is `-`.
 
+use std::io::IsTerminal;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -24,7 +25,7 @@ impl Connector for StdinConnector {
     }
 }
 
-pub struct Stdin;
+struct Stdin;
 
 impl fmt::Display for Stdin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -35,7 +36,8 @@ impl fmt::Display for Stdin {
 #[async_trait]
 impl ExternalTable for Stdin {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { is_exclusive: true, ..Capabilities::default() }
+        // A terminal gives more after an end of input.
+        Capabilities { is_exclusive: true, is_single_use: !io::stdin().is_terminal(), ..Capabilities::default() }
     }
 
     async fn stream(&self, context: SourceContext) -> Result<()> {

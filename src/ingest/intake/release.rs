@@ -38,7 +38,7 @@ impl<W: Work> Intake<W> {
             self.pending.push_front(QueuedItem::Release(id, Release::AtReturn, arrived));
         }
         // The half line of a file is no sender's doing, and is whole as soon as its writer goes on.
-        if !self.has_files && unfinished.excess().is_some() {
+        if !self.can_replay && unfinished.excess().is_some() {
             self.pending.push_front(QueuedItem::Release(id, Release::Excess, arrived));
         }
     }
@@ -121,7 +121,7 @@ impl<W: Work> Intake<W> {
         let read = &mut decoded.read;
         // A buffered writer may pause anywhere, even in a cell of several lines. Then only rows below the quote show
         // that it is a stray one.
-        let may_be_buffered = !awaits_header && (self.has_files || !half_line.is_empty());
+        let may_be_buffered = !awaits_header && (self.can_replay || !half_line.is_empty());
         let is_convincing = !is_overdue || !read.spans.is_empty() || (!may_be_buffered && !read.bad.is_empty());
         if !read.rest.is_empty() || !is_convincing {
             return Ok(None);

@@ -99,7 +99,7 @@ impl Feed {
                     .with_help("leave out that option, or --drain"));
             }
             context.observer.expect_bytes(options.location.files()?.iter().map(|file| file.size).sum());
-            live = !options.location.has_files();
+            live = options.location.capabilities().is_live();
         }
         let files = match &start {
             Start::Piece(_, _, files, ending) => {

@@ -76,7 +76,7 @@ fn awaited(query: &Query, ids: &[BranchId], feeds: &[Feed]) -> Option<(Cause, St
         if query.pipeline.plan.follows_clock {
             return Some((Cause::Usual, "the wall clock to pass its rows' window".to_owned()));
         }
-        let is_live = ids.iter().any(|id| !feeds[id.feed].table.options.location.has_files());
+        let is_live = ids.iter().any(|id| feeds[id.feed].table.options.location.capabilities().is_live());
         return is_live.then(|| (Cause::Usual, "the end of its input; EMIT CHANGES gives rows before that".to_owned()));
     };
     let stream = &feed.table.name;
