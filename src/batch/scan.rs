@@ -165,6 +165,9 @@ impl Scan {
         let read_options = read_options(options, self.reader.stored_names(), false);
         let source = match &self.of_connector {
             Some(scan) => Source::scan(scan.clone(), read_options),
+            None if let Some(spool) = self.context.inputs.spooled_messages(&options.location) => {
+                spool.replay(read_options)
+            }
             None => Source::files(self.files.clone(), read_options),
         };
         Ok(self.intake(source))

@@ -130,6 +130,12 @@ impl TableOptions {
         format.encoding = encoding(&written, capabilities)?;
         let compressions = [("none", Compression::None), ("gzip", Compression::Gzip), ("zstd", Compression::Zstd)];
         format.compression = written.choice("compression", &compressions)?.unwrap_or(Compression::of(&path));
+        let from_end = written.choice("start", &[("earliest", false), ("latest", true)])?.unwrap_or(false);
+        if from_end && capabilities.is_updating() {
+            return Err(Error::new(format!("{location} deletes rows, so it must be read from its start"))
+                .with_help("leave out `start`")
+                .at_word("start"));
+        }
         Ok(Self {
             format,
             is_format_open,
@@ -139,7 +145,7 @@ impl TableOptions {
             is_stream,
             on_bad_row: on_bad_row.unwrap_or(if is_stream { OnBadRow::Reject } else { OnBadRow::Fail }),
             idle_timeout: idle_timeout(&written)?,
-            from_end: written.choice("start", &[("earliest", false), ("latest", true)])?.unwrap_or(false),
+            from_end,
         })
     }
 
@@ -216,7 +222,7 @@ fn fit_to_source(format: &mut FormatOptions, capabilities: Capabilities) -> Resu
         return Err(Error::new("the records of a feed end in line ends").at_word("record_delimiter"));
     }
     match capabilities.payload {
-        Payload::Bytes | Payload::Rows => {}
+        Payload::Bytes | Payload::Rows | Payload::Changes => {}
         Payload::CsvRows => {
             // Nothing about this CSV needs to be guessed.
             format.is_exact = true;

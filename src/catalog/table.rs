@@ -162,6 +162,14 @@ impl Table {
         self.primary_key = primary_key;
         self.not_null = not_null;
         if let Some((name, delay)) = &definition.watermark {
+            if self.options.location.capabilities().is_updating() {
+                return Err(Error::new(format!(
+                    "`{}` can have no watermark, since it may delete a row of any time",
+                    self.name
+                ))
+                .with_help("leave it out; windows then stay open, and their results change")
+                .at_word("watermark"));
+            }
             let column = self.find(name)?;
             let data_type = self.columns[column].field.data_type();
             if *data_type != timestamp(planner.zone()) {

@@ -1,8 +1,8 @@
 //! Connectors: how weir reads and writes tables outside itself, and how a program adds one of its own.
 //!
 //! A [`Connector`] owns some URL schemes and options. For each declaration it makes an [`ExternalTable`], which says
-//! what it can do in its [`Capabilities`]. The table's source sends bytes, messages or rows through a
-//! [`SourceContext`], and weir decodes them in the table's format. A bounded statement writes to the table's
+//! what it can do in its [`Capabilities`]. The table's source sends bytes, messages, rows or changes through
+//! a [`SourceContext`], and weir decodes them in the table's format. A bounded statement writes to the table's
 //! [`BatchSink`], and a streaming job to its [`TwoPhaseSink`].
 //!
 //! Register a connector in the [`Connectors`] of a session's [`Options`](crate::Options).

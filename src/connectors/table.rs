@@ -94,10 +94,13 @@ pub enum Payload {
     /// Bytes in the table's format, which may be cut anywhere.
     #[default]
     Bytes,
-    /// Messages in the table's format. Each is one row, or one bad row.
+    /// Messages in the table's format. Each is one row or one bad row, whatever line breaks it has.
     Messages,
     /// Arrow rows, whose columns are matched by name and cast to the declared types.
     Rows,
+    /// Arrow rows as in [`Self::Rows`], which its stream may also [delete](super::Partition::send_changes). Queries
+    /// treat such a stream as updating. Its scan gives the rows that it has now.
+    Changes,
     /// Rows as the bytes of CSV: all stored columns in their order, no header, and `\N` for NULL.
     CsvRows,
 }
@@ -106,7 +109,7 @@ impl Payload {
     /// Whether the table has columns of its own, so that no `format` applies and nothing is inferred.
     pub(crate) fn is_rows(self) -> bool {
         match self {
-            Self::Rows | Self::CsvRows => true,
+            Self::Rows | Self::Changes | Self::CsvRows => true,
             Self::Bytes | Self::Messages => false,
         }
     }
@@ -145,6 +148,11 @@ impl Capabilities {
         takes_start: false,
         takes_filters: false,
     };
+
+    /// Whether its stream may delete rows that it gave.
+    pub(crate) fn is_updating(self) -> bool {
+        self.payload == Payload::Changes
+    }
 
     /// Whether its rows come at their senders' pace, and not as fast as they are read.
     pub(crate) fn is_live(self) -> bool {

@@ -119,6 +119,14 @@ impl FormatOptions {
         Coding { encoding: self.encoding, reframer: self.lines().reframer, record_delimiter: self.record_delimiter }
     }
 
+    /// Puts a space in place of each line break in `record` that is mere whitespace.
+    pub fn flatten_record(&self, record: &mut [u8]) {
+        let coding = if self.detects_json { Coding::by_content(record) } else { Coding::default() };
+        if let Some(reframer) = self.lines().reframer.or(coding.reframer) {
+            reframer.flatten(record);
+        }
+    }
+
     /// All that follows the first dot in the name of a file that is written into a directory.
     pub fn written_extension(&self) -> String {
         // A binary format compresses inside the file.

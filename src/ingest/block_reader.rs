@@ -7,6 +7,7 @@ use datafusion::common::ScalarValue;
 use weir_core::batch::batch_of;
 use weir_decode::{BadRecord, Fault, Layout, Span, count_lines};
 
+use super::messages;
 use super::table_source::TableTexts;
 use crate::catalog::{ColumnKind, Table};
 use crate::connectors::file::partition::partition_value;
@@ -48,6 +49,8 @@ pub struct BlockRows {
     /// The unfinished record at the end.
     pub rest: Vec<u8>,
     pub layout: Option<Arc<Layout>>,
+    /// The text that has shown the `layout` for the first time, if that is not the block itself.
+    pub start: Option<Vec<u8>>,
     pub notices: Vec<String>,
     pub schema_drift: Option<String>,
 }
@@ -100,6 +103,7 @@ impl BlockReader {
 
     /// Reads a block, but gives up before it has described more than `max_bad_rows`.
     pub fn read_within(&self, content: Content, context: &BlockContext, max_bad_rows: usize) -> Result<BlockRows> {
+        let mut start = None;
         let (block, bytes) = match content {
             Content::Bytes(bytes) => {
                 let part = Part {
@@ -108,6 +112,11 @@ impl BlockReader {
                     is_last: context.last,
                 };
                 (self.decoder.decode(bytes, context.layout.as_ref(), part)?, bytes)
+            }
+            Content::Messages(bytes, framing) => {
+                let decoded = messages::decode(&self.decoder, &self.plan.table, bytes, framing, context)?;
+                start = decoded.start;
+                (decoded.block, bytes)
             }
             Content::Rows(batch) => {
                 let decoded = self
@@ -149,15 +158,21 @@ impl BlockReader {
             let is_misfit = matches!(fault, Fault::Misfit { .. });
             Ok(BadRow { reject: locator.reject(span, RejectKind::Bad, &reason)?, help, is_misfit })
         };
+        let mut bad: Vec<BadRow> = bad.into_iter().map(bad_row).collect::<Result<_>>()?;
+        if let Content::Messages(_, framing) = content {
+            bad.extend(messages::empty_rows(framing, &context.input));
+            bad.sort_by_key(|bad| bad.reject.line);
+        }
         Ok(BlockRows {
             batch,
             spans,
-            bad: bad.into_iter().map(bad_row).collect::<Result<_>>()?,
+            bad,
             bad_values,
             lines: decoded.lines as u64,
             skipped: decoded.skipped as u64,
             rest: bytes.get(decoded.consumed..).unwrap_or_default().to_vec(),
             layout: block.layout,
+            start,
             notices: block.notices,
             schema_drift: block.schema_drift,
         })
@@ -227,6 +242,9 @@ impl<'a> Locator<'a> {
             Content::Bytes(bytes) => {
                 self.line += count_lines(&bytes[std::mem::replace(&mut self.counted, start)..start]) as u64;
                 self.maker.make(kind, Some(self.line), reason, span.of(bytes))
+            }
+            Content::Messages(bytes, framing) => {
+                self.maker.make(kind, Some(self.line + framing.index_at(start) as u64), reason, span.of(bytes))
             }
             Content::Rows(batch) => {
                 self.maker.make(kind, Some(self.line + start as u64), reason, &row_text(batch, start)?)

@@ -7,6 +7,7 @@ use weir_decode::{Span, line_at};
 
 use super::block_reader::{BadRow, BlockContext, BlockReader, BlockRows, Locator};
 use super::intake::Work;
+use super::messages::empty_rows;
 use crate::connectors::source::{Chunk, Content};
 use crate::observe::{RejectKind, RejectMaker};
 use crate::{Error, Result};
@@ -42,7 +43,7 @@ impl<W: Work> ChunkDecoder<W> {
         match chunk.with_content(|content| self.reader.read(content, context)) {
             Ok(Ok(read)) => self.apply(read).map(Ok),
             Ok(Err(error)) => Ok(Err(error)),
-            Err(error) if matches!(chunk, Chunk::Rows(..)) => Ok(Err(unreadable(&context.input, error))),
+            Err(error) if !chunk.is_text() => Ok(Err(unreadable(&context.input, error))),
             Err(error) => Err(unreadable(&context.input, error)),
         }
     }
@@ -58,12 +59,13 @@ impl<W: Work> ChunkDecoder<W> {
             skipped: 0,
             rest: Vec::new(),
             layout: context.layout.clone(),
+            start: None,
             notices: Vec::new(),
             schema_drift: None,
         })
     }
 
-    /// Makes a bad row of each whole line or row of a chunk, for this `reason`.
+    /// Makes a bad row of each whole line, message or row of a chunk, for this `reason`.
     pub fn refuse(&self, chunk: &Chunk, context: &BlockContext, reason: &str) -> Result<Decoded<W::Output>> {
         let mut decoded = self.nothing(context)?;
         let read = &mut decoded.read;
@@ -81,6 +83,12 @@ impl<W: Work> ChunkDecoder<W> {
                     }
                     read.rest = bytes[start..].to_vec();
                 }
+                Content::Messages(_, framing) => {
+                    let messages = framing.ranges().filter(|range| !range.is_empty());
+                    spans.extend(messages.map(|range| Span::new(range.start, range.end - 1)));
+                    read.bad = empty_rows(framing, &context.input);
+                    read.lines = framing.count() as u64;
+                }
                 Content::Rows(batch) => {
                     spans.extend((0..batch.num_rows()).map(|row| Span::new(row, row + 1)));
                     read.lines = spans.len() as u64;
@@ -95,7 +103,7 @@ impl<W: Work> ChunkDecoder<W> {
         });
         match refused {
             Ok(done) => done?,
-            Err(_) if matches!(chunk, Chunk::Rows(..)) => read.bad.push(unreadable_part(&context.input, reason)),
+            Err(_) if !chunk.is_text() => read.bad.push(unreadable_part(&context.input, reason)),
             Err(error) => return Err(unreadable(&context.input, error)),
         }
         Ok(decoded)

@@ -40,7 +40,7 @@ pub struct InputCache {
     peeked: Mutex<HashMap<Location, Sampler>>,
     /// The locations whose sources can be started only once, and have been.
     used_up: Mutex<HashSet<Location>>,
-    spools: Mutex<HashMap<Location, Arc<OnceCell<Spool>>>>,
+    spools: Mutex<HashMap<Location, Arc<OnceCell<Arc<Spool>>>>>,
     /// Files on web servers, which may have had to be downloaded whole.
     downloads: Mutex<HashMap<Location, Vec<FileEntry>>>,
     /// The locations at which a value beyond the sample did not fit the columns inferred from it.
@@ -77,7 +77,7 @@ impl InputCache {
         let must_gather = known.is_none() || needs_more;
         let mut sampler = match known {
             Some(sampler) => sampler,
-            None => Sampler::new(location.open(read_options(options, vec![], follow))?),
+            None => Sampler::new(location.open(read_options(options, vec![], follow))?, options.format.clone()),
         };
         if must_gather {
             sampler.gather(location, follow).await?;
@@ -126,10 +126,15 @@ impl InputCache {
     async fn spool(&self, options: &TableOptions) -> Result<Vec<FileEntry>> {
         let location = &options.location;
         let spool = self.spools.lock().entry(location.clone()).or_default().clone();
-        let coding = if location.capabilities().is_unbounded { options.format.coding() } else { Coding::default() };
-        let raw = ReadOptions { pieces: None, coding, ..read_options(options, vec![], false) };
-        let fill = || async { Spool::fill(self.open(options, raw)?).await };
+        let raw = ReadOptions { pieces: None, coding: Coding::default(), ..read_options(options, vec![], false) };
+        let fill = || async { Spool::fill(self.open(options, raw)?, &options.format).await.map(Arc::new) };
         Ok(spool.get_or_try_init(fill).await?.files.clone())
+    }
+
+    /// The copy of what `location` gave, if that was messages.
+    pub fn spooled_messages(&self, location: &Location) -> Option<Arc<Spool>> {
+        let spool = self.spools.lock().get(location)?.get()?.clone();
+        spool.has_messages().then_some(spool)
     }
 
     /// Has files on web servers asked for again.

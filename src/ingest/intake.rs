@@ -26,7 +26,6 @@ use crate::connectors::source::{
 use crate::{Error, Result, types};
 
 mod confirm;
-mod messages;
 mod release;
 mod unfinished;
 
@@ -81,6 +80,8 @@ pub struct Intake<W: Work> {
     decoder: Arc<ChunkDecoder<W>>,
     /// Whether the inputs can be read again.
     can_replay: bool,
+    /// Whether the source may send deletes, as that of an updating stream may.
+    takes_deletes: bool,
     /// Watches the unfinished records of a stream. `None` in batch mode.
     unfinished: Option<Unfinished>,
     /// Whether last lines with no line end now count as rows. A later run reads those again.
@@ -110,11 +111,13 @@ pub struct Intake<W: Work> {
 impl<W: Work> Intake<W> {
     /// With `arrived`, that is every row's `_arrived`.
     pub fn new(source: Source, reader: Arc<BlockReader>, work: Arc<W>, threads: usize, arrived: Option<i64>) -> Self {
+        let capabilities = reader.plan.table.options.location.capabilities();
         Self {
             source: Some(source),
             last_layout: reader.decoder.usual_layout(),
             decoder: Arc::new(ChunkDecoder { reader: reader.clone(), work }),
-            can_replay: reader.plan.table.options.location.capabilities().can_replay,
+            can_replay: capabilities.can_replay,
+            takes_deletes: capabilities.is_updating() && arrived.is_none(),
             unfinished: arrived.is_none().then(Unfinished::default),
             is_finishing: false,
             reader,
@@ -145,7 +148,10 @@ impl<W: Work> Intake<W> {
             if let Some(unfinished) = &mut self.unfinished {
                 unfinished.note(id, &input.carry, true);
             }
-            if whole_lines(&input.carry) > 0 {
+            if !input.carry.is_empty() && !input.source_position.is_empty() {
+                // Only 0.1.0 left messages unfinished. They are whole, and no later one goes on with them.
+                self.pending.push_back(QueuedItem::Event(Event::Ended(id, Ending::ForNow), arrived));
+            } else if whole_lines(&input.carry) > 0 {
                 self.pending.push_back(QueuedItem::Release(id, Release::Remainder, arrived));
             }
             self.inputs.insert(id, input);
@@ -278,8 +284,7 @@ impl<W: Work> Intake<W> {
         let Some(input) = self.inputs.get_mut(&id) else { return };
         let layout = input.started.then(|| input.layout.as_ref().unwrap_or(&self.last_layout).clone());
         input.started = true;
-        let last = matches!(&chunk, Chunk::Messages(_, framing) if framing.is_one_message);
-        let context = BlockContext { input: input.name.clone(), layout, arrived, last };
+        let context = BlockContext { input: input.name.clone(), layout, arrived, last: false };
         let guess = tokio::spawn({
             let decoder = self.decoder.clone();
             let chunk = chunk.clone();

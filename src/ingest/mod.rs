@@ -5,6 +5,7 @@ pub mod chunk_decoder;
 pub mod input_cache;
 pub mod input_state;
 pub mod intake;
+mod messages;
 pub mod output;
 pub mod sample;
 pub mod table_source;

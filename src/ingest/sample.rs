@@ -8,6 +8,7 @@ use weir_decode::{MAX_RECORD_BYTES, count_lines};
 
 use crate::connectors::Location;
 use crate::connectors::source::{InputId, Source};
+use crate::formats::FormatOptions;
 use crate::{Error, Result};
 
 const MAX_SAMPLE_BYTES: usize = 2 << 20;
@@ -33,6 +34,7 @@ pub struct Sample {
 
 pub struct Sampler {
     pub source: Source,
+    format: FormatOptions,
     texts: BTreeMap<InputId, Vec<u8>>,
     bytes: usize,
     lines: usize,
@@ -40,8 +42,8 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(source: Source) -> Self {
-        Self { source, texts: BTreeMap::new(), bytes: 0, lines: 0, has_ended: false }
+    pub fn new(source: Source, format: FormatOptions) -> Self {
+        Self { source, format, texts: BTreeMap::new(), bytes: 0, lines: 0, has_ended: false }
     }
 
     /// Waits for one more line, and takes what comes soon after it.
@@ -102,7 +104,7 @@ impl Sampler {
             return Ok(());
         };
         self.bytes += chunk.len();
-        let taken = chunk.with_bytes(|bytes| {
+        let taken = chunk.with_lines(&self.format, |bytes| {
             self.lines += count_lines(bytes);
             self.texts.entry(input).or_default().extend_from_slice(bytes);
         });

@@ -26,7 +26,6 @@ pub fn read_options(options: &TableOptions, columns: Vec<String>, follow: bool) 
         is_once: !follow,
         from_end: options.from_end,
         find_record_end: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
-        syntax,
         coding: options.format.coding(),
         pieces: options.format.binary().map(|binary| Arc::new(pieces_of(binary)) as _),
     }

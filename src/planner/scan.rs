@@ -11,10 +11,10 @@ use datafusion::logical_expr::{Expr, ident};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
 use super::expression::projection;
-use crate::Result;
 use crate::catalog::{ColumnKind, Table};
 use crate::operators::{Step, Steps};
 use crate::sql::{safeguard_constants, safeguard_expression};
+use crate::{Error, Result};
 
 #[derive(Debug)]
 pub struct ScanPlan {
@@ -34,6 +34,28 @@ pub struct ScanPlan {
 /// Why a row is bad that has NULL in `column`, which a query needs as its event time.
 pub fn missing_time_cause(table: &Table, column: usize) -> String {
     format!("it has no event time: `{}` is NULL", table.columns[column].spelling)
+}
+
+/// Fails if one of the `columns` of an updating `table` may have another value in a delete than in its insert.
+pub(super) fn check_retractable(table: &Table, columns: &[usize]) -> Result<()> {
+    let is_arrival = |column: usize| table.columns[column].kind == ColumnKind::Arrived;
+    for &column in columns {
+        let may_differ = match &table.columns[column].kind {
+            ColumnKind::Arrived => true,
+            ColumnKind::Computed(expr) => {
+                let mut inputs = expr.column_refs().into_iter().filter_map(|input| table.position(&input.name));
+                expr.is_volatile() || inputs.any(is_arrival)
+            }
+            ColumnKind::Stored(_) | ColumnKind::Partition | ColumnKind::File => false,
+        };
+        if may_differ {
+            let stream = &table.name;
+            let name = &table.columns[column].spelling;
+            let cause = format!("`{stream}` deletes rows, and a delete would not have the `{name}` of its insert");
+            return Err(Error::new(cause).with_help("call now() or rand() in the query, which keeps their values"));
+        }
+    }
+    Ok(())
 }
 
 impl ScanPlan {

@@ -128,7 +128,7 @@ impl CsvDecoder {
             lines = part.lines;
             parts.push(part);
             if at_end && !restarted {
-                return join(parts);
+                return Decoded::join(parts);
             }
             length = if restarted { RESTART_BYTES } else { 2 * length };
         }
@@ -389,24 +389,6 @@ fn cut_at_first_broken_record(block: &[u8], part: &mut Decoded) -> bool {
         }
     }
     false
-}
-
-/// The consecutive `parts` of a block as one.
-fn join(mut parts: Vec<Decoded>) -> Result<Decoded, ArrowError> {
-    let mut whole = parts.pop().unwrap_or_default();
-    if parts.is_empty() {
-        return Ok(whole);
-    }
-    for (position, column) in whole.columns.iter_mut().enumerate() {
-        let mut pieces: Vec<_> = parts.iter().map(|part| part.columns[position].as_ref()).collect();
-        pieces.push(column.as_ref());
-        *column = arrow_select::concat::concat(&pieces)?;
-    }
-    whole.skipped += parts.iter().map(|part| part.skipped).sum::<usize>();
-    whole.tolerated = parts.iter().find_map(|part| part.tolerated.clone()).or(whole.tolerated);
-    whole.rows.splice(..0, parts.iter().flat_map(|part| part.rows.iter().copied()));
-    whole.bad.splice(..0, parts.into_iter().flat_map(|part| part.bad));
-    Ok(whole)
 }
 
 impl Quoting {

@@ -189,6 +189,24 @@ impl Decoded {
         Ok(())
     }
 
+    /// The consecutive `parts` of a block as one. Each must have been [shifted](Self::shift) to its place.
+    pub fn join(mut parts: Vec<Self>) -> Result<Self, ArrowError> {
+        let mut whole = parts.pop().unwrap_or_default();
+        if parts.is_empty() {
+            return Ok(whole);
+        }
+        for (position, column) in whole.columns.iter_mut().enumerate() {
+            let mut pieces: Vec<_> = parts.iter().map(|part| part.columns[position].as_ref()).collect();
+            pieces.push(column.as_ref());
+            *column = arrow_select::concat::concat(&pieces)?;
+        }
+        whole.skipped += parts.iter().map(|part| part.skipped).sum::<usize>();
+        whole.tolerated = parts.iter().find_map(|part| part.tolerated.clone()).or(whole.tolerated);
+        whole.rows.splice(..0, parts.iter().flat_map(|part| part.rows.iter().copied()));
+        whole.bad.splice(..0, parts.into_iter().flat_map(|part| part.bad));
+        Ok(whole)
+    }
+
     /// Moves every position on by `bytes` and `lines`, for a block that began further in.
     pub fn shift(&mut self, bytes: usize, lines: usize) {
         if bytes > 0 {

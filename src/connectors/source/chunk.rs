@@ -12,6 +12,7 @@ use datafusion::arrow::array::RecordBatch;
 use tokio::sync::mpsc;
 
 use super::{FileFingerprint, Framing, InputId, SourceOutput};
+use crate::formats::FormatOptions;
 use crate::{Error, Result};
 
 /// The size that chunks aim for.
@@ -31,15 +32,18 @@ pub type FindRecordEnd = Arc<dyn Fn(&[u8]) -> Option<usize> + Send + Sync>;
 pub enum Chunk {
     Bytes(Bytes),
     File(Arc<File>, Range<u64>),
-    /// Messages of one partition, as lines.
+    /// Messages of one partition, and where each lies.
     Messages(Bytes, Arc<Framing>),
     /// Rows with types of their own, how to get them, and their size as stored.
     Rows(Arc<dyn Fn() -> io::Result<RecordBatch> + Send + Sync>, usize),
+    /// Rows with types of their own, and how many of the first are deletes. The others are inserts.
+    Changes(RecordBatch, usize),
 }
 
 #[derive(Clone, Copy)]
 pub enum Content<'a> {
     Bytes(&'a [u8]),
+    Messages(&'a [u8], &'a Framing),
     Rows(&'a RecordBatch),
 }
 
@@ -50,7 +54,24 @@ impl Chunk {
         match self {
             Self::Bytes(bytes) | Self::Messages(bytes, _) => bytes.len(),
             Self::Rows(_, size) => *size,
+            Self::Changes(rows, _) => rows.get_array_memory_size(),
             Self::File(_, range) => (range.end - range.start) as usize,
+        }
+    }
+
+    /// Whether its rows have to be decoded from text.
+    pub fn is_text(&self) -> bool {
+        match self {
+            Self::Bytes(_) | Self::File(..) | Self::Messages(..) => true,
+            Self::Rows(..) | Self::Changes(..) => false,
+        }
+    }
+
+    /// How many of its first rows are deletes.
+    pub fn delete_count(&self) -> usize {
+        match self {
+            Self::Changes(_, count) => *count,
+            Self::Bytes(_) | Self::File(..) | Self::Messages(..) | Self::Rows(..) => 0,
         }
     }
 
@@ -58,20 +79,30 @@ impl Chunk {
         match self {
             Self::Bytes(bytes) | Self::Messages(bytes, _) => Ok(FileFingerprint::of_bytes(bytes)),
             Self::File(file, range) => FileFingerprint::of_range(file, range.clone()),
-            Self::Rows(_, size) => Ok(FileFingerprint::of_ends(&[], *size)),
+            Self::Rows(..) | Self::Changes(..) => Ok(FileFingerprint::of_ends(&[], self.len())),
         }
     }
 
     pub fn with_bytes<T>(&self, using: impl FnOnce(&[u8]) -> T) -> io::Result<T> {
         self.with_content(|content| match content {
-            Content::Bytes(bytes) => Ok(using(bytes)),
+            Content::Bytes(bytes) | Content::Messages(bytes, _) => Ok(using(bytes)),
             Content::Rows(_) => Err(io::Error::other("it is not text")),
         })?
     }
 
+    /// Shows `using` its text, in which each message is one line as far as this `format` allows.
+    pub fn with_lines<T>(&self, format: &FormatOptions, using: impl FnOnce(&[u8]) -> T) -> io::Result<T> {
+        if let Self::Messages(bytes, framing) = self {
+            return Ok(using(&framing.flattened(bytes, format)));
+        }
+        self.with_bytes(using)
+    }
+
     pub fn with_content<T>(&self, using: impl FnOnce(Content) -> T) -> io::Result<T> {
         match self {
-            Self::Bytes(bytes) | Self::Messages(bytes, _) => Ok(using(Content::Bytes(bytes))),
+            Self::Bytes(bytes) => Ok(using(Content::Bytes(bytes))),
+            Self::Messages(bytes, framing) => Ok(using(Content::Messages(bytes, framing))),
+            Self::Changes(rows, _) => Ok(using(Content::Rows(rows))),
             Self::Rows(load, _) => Ok(using(Content::Rows(&load()?))),
             Self::File(file, range) => BUFFER.with_borrow_mut(|buffer| {
                 buffer.resize(buffer.len().max(self.len()), 0);

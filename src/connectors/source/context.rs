@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::concat_batches;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use weir_decode::Index;
+use weir_core::Changes;
 
 use super::messages::MessageBuffer;
 use super::position::{Position, StreamStart};
 use super::{Chunk, Ending, Event, InputId, SourceOutput};
-use crate::Result;
+use crate::{Error, Result};
 
 /// What weir gives a running source. Each send waits while the job is behind, which is the backpressure, and fails
 /// once the job has stopped.
@@ -100,26 +101,16 @@ impl Partition {
         P: Serialize + Sync,
     {
         let mut buffer = MessageBuffer::default();
-        let mut scratch = Index::default();
         for (index, (message, position)) in messages.iter().enumerate() {
             let message = message.as_ref();
             if message.trim_ascii().is_empty() {
                 buffer.push_empty("the message is blank".to_owned());
             } else {
-                buffer.push(message, &self.output.read_options, &mut scratch);
+                buffer.push(message);
             }
-            if !buffer.is_full() && index + 1 < messages.len() {
-                continue;
+            if buffer.is_full() || index + 1 == messages.len() {
+                self.send(buffer.take(None), Position::new(position)?).await?;
             }
-            let chunks = buffer.take(None);
-            let Some(isolated) = chunks.isolated else {
-                self.send(chunks.lines, Position::new(position)?).await?;
-                continue;
-            };
-            if let Some((_, previous)) = messages[..index].last() {
-                self.send(chunks.lines, Position::new(previous)?).await?;
-            }
-            self.send(isolated, Position::new(position)?).await?;
         }
         Ok(())
     }
@@ -130,9 +121,27 @@ impl Partition {
         self.send(Chunk::Rows(Arc::new(move || Ok(rows.clone())), size), Position::new(position)?).await
     }
 
+    /// Sends deletes and inserts, with the position to go on from after them. They take effect together, so no result
+    /// shows half of an update.
+    ///
+    /// - The table's payload must be [changes](crate::connectors::Payload::Changes), and all batches have one schema.
+    /// - A delete has every column of a row that this partition has inserted, earlier or in the same `changes`, and has
+    ///   not deleted since. It removes one copy of that row.
+    pub async fn send_changes(&mut self, changes: Changes, position: &(impl Serialize + Sync)) -> Result<()> {
+        let Some(schema) = changes.batches().next().map(RecordBatch::schema) else {
+            return self.skip_to(position).await;
+        };
+        if changes.batches().any(|batch| batch.schema_ref().fields() != schema.fields()) {
+            return Err(Error::new("a source has sent changes whose batches have different columns"));
+        }
+        let delete_count = changes.deleted.iter().map(RecordBatch::num_rows).sum();
+        let rows = concat_batches(&schema, changes.batches())?;
+        self.send(Chunk::Changes(rows, delete_count), Position::new(position)?).await
+    }
+
     /// Moves on to `position` without data, such as over what is not to be read.
     pub async fn skip_to(&mut self, position: &(impl Serialize + Sync)) -> Result<()> {
-        self.send(MessageBuffer::default().take(None).lines, Position::new(position)?).await
+        self.send(MessageBuffer::default().take(None), Position::new(position)?).await
     }
 
     /// Says that all that it has now has been sent, so that it may become idle.

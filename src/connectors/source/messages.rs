@@ -1,99 +1,109 @@
-//! Messages as the lines that a decoder reads, so that each gives one row or one bad row.
+//! Messages in one buffer, with the place where each ends.
+//!
+//! A line end follows each, so that a run of them can be decoded as lines with no copy. It is the [`Framing`], and not
+//! those line ends, that says where a message is.
 
+use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
-use weir_decode::{Index, count_lines};
-
+use super::Chunk;
 use super::chunk::CHUNK_BYTES;
-use super::{Chunk, ReadOptions};
+use crate::formats::FormatOptions;
 
-/// What the lines of some messages do not show.
-#[derive(Default)]
+/// Where the messages of a chunk lie in its bytes.
+#[derive(Debug, Default)]
 pub struct Framing {
     /// The new name of the input, if it starts again as a partition of another topic.
     pub restarted_as: Option<Arc<str>>,
-    /// Whether the lines are one message that has a line break or an open quote. It must give no more than one row.
-    pub is_one_message: bool,
+    /// For each message, the offset after its line end.
+    ends: Vec<usize>,
     pub empty: Vec<EmptyMessage>,
 }
 
-/// A tombstone or a blank message, which has no line.
+/// A tombstone or a blank message. It has no bytes, not even a line end.
+#[derive(Debug)]
 pub struct EmptyMessage {
-    /// How many lines come before it.
-    pub line: u64,
+    /// Its index among the messages of its chunk.
+    pub index: usize,
     pub reason: String,
 }
 
-/// Gathers the messages of one partition into chunks.
-#[derive(Default)]
-pub struct MessageBuffer {
-    lines: Vec<u8>,
-    empty: Vec<EmptyMessage>,
-    /// How many bytes of `lines` lie before the last of the `empty` messages.
-    counted_bytes: usize,
-    /// A message that comes after `lines`, and goes in a chunk of its own since it could run into its neighbours.
-    isolated: Option<Vec<u8>>,
+impl Framing {
+    /// How many messages there are, the empty ones included.
+    pub fn count(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// The bytes of each message, with its line end.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let starts = std::iter::once(0).chain(self.ends.iter().copied());
+        starts.zip(&self.ends).map(|(start, &end)| start..end)
+    }
+
+    /// The index of the message that has the byte at `offset`.
+    pub fn index_at(&self, offset: usize) -> usize {
+        self.ends.partition_point(|&end| end <= offset)
+    }
+
+    /// Whether any message in `bytes` has a line break within it.
+    pub fn has_line_breaks(&self, bytes: &[u8]) -> bool {
+        let line_ends = memchr::memchr_iter(b'\n', bytes).count();
+        line_ends > self.count() - self.empty.len() || memchr::memchr(b'\r', bytes).is_some()
+    }
+
+    /// `bytes`, with a space for each line break that is mere whitespace in this `format`. No byte moves.
+    pub fn flattened<'a>(&self, bytes: &'a [u8], format: &FormatOptions) -> Cow<'a, [u8]> {
+        if !self.has_line_breaks(bytes) {
+            return Cow::Borrowed(bytes);
+        }
+        let mut text = bytes.to_vec();
+        for range in self.ranges().filter(|range| !range.is_empty()) {
+            let message = &mut text[range.start..range.end - 1];
+            if has_line_break(message) {
+                format.flatten_record(message);
+            }
+        }
+        Cow::Owned(text)
+    }
 }
 
-/// What a [`MessageBuffer`] held.
-pub struct MessageChunks {
-    pub lines: Chunk,
-    /// The last message, if it is not among the `lines`.
-    pub isolated: Option<Chunk>,
+pub fn has_line_break(message: &[u8]) -> bool {
+    memchr::memchr2(b'\n', b'\r', message).is_some()
+}
+
+/// Gathers the messages of one partition into a chunk.
+#[derive(Default)]
+pub struct MessageBuffer {
+    bytes: Vec<u8>,
+    framing: Framing,
 }
 
 impl MessageBuffer {
-    /// Adds a message that is not blank. The buffer must not be [full](Self::is_full). `index` is scratch space.
-    pub fn push(&mut self, mut message: &[u8], read_options: &ReadOptions, index: &mut Index) {
+    /// Adds a message that is not blank. Line ends at its end are no part of it.
+    pub fn push(&mut self, mut message: &[u8]) {
         while let [rest @ .., b'\n' | b'\r'] = message {
             message = rest;
         }
-        let start = self.lines.len();
-        self.lines.extend_from_slice(message);
-        self.lines.push(b'\n');
-        let has_line_break = memchr::memchr2(b'\n', b'\r', message).is_some();
-        if let Some(reframer) = read_options.coding.reframer {
-            if has_line_break {
-                reframer.flatten(&mut self.lines[start..start + message.len()]);
-            }
-        } else if has_line_break || may_run_on(&self.lines[start..], read_options, index) {
-            self.isolated = Some(self.lines.split_off(start));
-        }
+        self.bytes.extend_from_slice(message);
+        self.bytes.push(b'\n');
+        self.framing.ends.push(self.bytes.len());
     }
 
     /// Adds a message that holds no row. It becomes a bad row, for this `reason`.
     pub fn push_empty(&mut self, reason: String) {
-        let line = self.empty.last().map_or(0, |it| it.line) + count_lines(&self.lines[self.counted_bytes..]) as u64;
-        self.counted_bytes = self.lines.len();
-        self.empty.push(EmptyMessage { line, reason });
+        self.framing.empty.push(EmptyMessage { index: self.framing.count(), reason });
+        self.framing.ends.push(self.bytes.len());
     }
 
-    /// Whether what it holds must be taken before it gets another message.
+    /// Whether it holds enough for a chunk.
     pub fn is_full(&self) -> bool {
-        self.isolated.is_some() || self.lines.len() >= CHUNK_BYTES
+        self.bytes.len() + size_of_val(self.framing.empty.as_slice()) >= CHUNK_BYTES
     }
 
     /// Empties it. See [`Framing::restarted_as`].
-    pub fn take(&mut self, restarted_as: Option<Arc<str>>) -> MessageChunks {
-        let Self { lines, empty, isolated, .. } = std::mem::take(self);
-        let chunk = |lines: Vec<u8>, framing| Chunk::Messages(lines.into(), Arc::new(framing));
-        MessageChunks {
-            lines: chunk(lines, Framing { restarted_as, is_one_message: false, empty }),
-            isolated: isolated.map(|line| chunk(line, Framing { is_one_message: true, ..Framing::default() })),
-        }
+    pub fn take(&mut self, restarted_as: Option<Arc<str>>) -> Chunk {
+        let Self { bytes, framing } = std::mem::take(self);
+        Chunk::Messages(bytes.into(), Arc::new(Framing { restarted_as, ..framing }))
     }
-}
-
-/// Whether an open quote or an escape may join the next message to this `line`.
-fn may_run_on(line: &[u8], read_options: &ReadOptions, index: &mut Index) -> bool {
-    let syntax = read_options.syntax;
-    let has = |byte: u8| memchr::memchr(byte, line).is_some();
-    let has_quote = syntax.quoted && has(syntax.quote);
-    if !has_quote && !syntax.escape.is_some_and(has) {
-        return false;
-    }
-    index.build(line, syntax);
-    // Quotes are counted too, since the delimiter may turn out to be another.
-    index.record_ends().last() != Some(line.len())
-        || (has_quote && memchr::memchr_iter(syntax.quote, line).count() % 2 == 1)
 }

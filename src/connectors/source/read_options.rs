@@ -18,7 +18,6 @@ pub struct ReadOptions {
     /// Whether to skip what the inputs hold at the start.
     pub from_end: bool,
     pub find_record_end: FindRecordEnd,
-    pub syntax: weir_decode::Syntax,
     pub coding: Coding,
     /// `None` for a format of text.
     pub pieces: Option<SplitBinary>,

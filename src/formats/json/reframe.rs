@@ -30,10 +30,15 @@ impl Reframer for JsonReframer {
     }
 
     fn flatten(&self, record: &mut [u8]) {
+        let mut is_in_string = false;
+        let mut is_escaped = false;
         for byte in record {
-            if matches!(byte, b'\r' | b'\n') {
-                *byte = b' ';
+            match *byte {
+                b'"' if !is_escaped => is_in_string = !is_in_string,
+                b'\r' | b'\n' if !is_in_string => *byte = b' ',
+                _ => {}
             }
+            is_escaped = is_in_string && !is_escaped && *byte == b'\\';
         }
     }
 }

@@ -22,7 +22,7 @@ pub trait Reframer: Debug + Sync {
     /// `text` with a record to a line. As far as can be, a record stays on the line that it started on.
     fn reframe(&self, text: Box<dyn Read>) -> Box<dyn Read>;
 
-    /// Makes one line of `record`, in place.
+    /// Puts a space in place of each line break in `record` that is mere whitespace.
     fn flatten(&self, record: &mut [u8]);
 }
 

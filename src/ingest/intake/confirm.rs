@@ -5,12 +5,12 @@ use std::time::Instant;
 use weir_decode::MAX_RECORD_BYTES;
 
 use super::{Intake, Received, Work, input_of, whole_lines};
-use crate::Result;
 use crate::connectors::source::{Chunk, Ending, InputId};
 use crate::ingest::block_reader::{BlockContext, BlockRows};
 use crate::ingest::chunk_decoder::{Decoded, bad_row, unreadable};
 use crate::ingest::input_state::Input;
 use crate::ingest::output::{ChunkRows, IntakeItem};
+use crate::{Error, Result};
 
 impl<W: Work> Intake<W> {
     /// Reads what an input has left unfinished at its end. If it was cut off, half a line is no row.
@@ -57,26 +57,35 @@ impl<W: Work> Intake<W> {
         mut received: Received,
         guess: Option<Decoded<W::Output>>,
     ) -> Result<IntakeItem<W::Output>> {
+        if received.chunk.delete_count() > 0 && !self.takes_deletes {
+            let location = &self.reader.plan.table.options.location;
+            return Err(Error::new(format!(
+                "the connector of {location} has sent deletes where only rows can be read"
+            ))
+            .with_help("only the stream of a table whose payload is `Changes` may send them, and no scan"));
+        }
         let input = input_of(&mut self.inputs, received.input)?;
         if let Some(position) = &mut input.position {
             position.fingerprint.add(&received.chunk).map_err(|error| position.entry.unreadable(error))?;
         }
-        let mut framing = None;
-        if let Chunk::Messages(_, of_chunk) = &received.chunk {
-            if let Some(name) = &of_chunk.restarted_as {
-                *input = Input::new(name.clone());
-            }
-            framing = Some(of_chunk.clone());
+        if let Chunk::Messages(_, framing) = &received.chunk
+            && let Some(name) = &framing.restarted_as
+        {
+            *input = Input::new(name.clone());
         }
         if let Some(position) = received.position.take() {
             input.source_position = position;
         }
-        let is_text = !matches!(received.chunk, Chunk::Rows(..));
+        let is_text = received.chunk.is_text();
         let is_guessed_rightly = !is_text || input.confirms(received.context.layout.as_ref());
         let was_given_up = guess.is_none();
-        let mut decoded = match guess {
+        let decoded = match guess {
             Some(guess) if is_guessed_rightly => guess,
             _ if !is_text => self.decode_in_turn(&received)?,
+            _ if matches!(received.chunk, Chunk::Messages(..)) => {
+                received.context.layout = input.layout.clone();
+                self.decode_in_turn(&received)?
+            }
             _ => {
                 let skips_hole = self.reader.plan.table.options.format.syntax.delimiter != 0;
                 let join = |bytes: &[u8]| (input.is_only_extended_by(bytes), input.join(bytes, skips_hole));
@@ -87,7 +96,7 @@ impl<W: Work> Intake<W> {
                     let mut decoded = self.decoder.nothing(&received.context)?;
                     decoded.read.rest = joined;
                     decoded
-                } else if was_given_up && framing.is_none() {
+                } else if was_given_up {
                     return self.read_slice(received, joined);
                 } else {
                     received.chunk = Chunk::Bytes(joined.into());
@@ -95,10 +104,6 @@ impl<W: Work> Intake<W> {
                 }
             }
         };
-        if let Some(framing) = framing {
-            decoded =
-                super::messages::account_for(&self.decoder, &framing, &received.chunk, &received.context, decoded)?;
-        }
         self.deliver(received, decoded)
     }
 
@@ -114,7 +119,7 @@ impl<W: Work> Intake<W> {
             Err(error) => return Err(error),
         };
         // Without its header, no later line of the input can be read either.
-        if context.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
+        if context.layout.is_none() && chunk.is_text() {
             input_of(&mut self.inputs, *id)?.refusal = Some(error.message().to_owned());
         }
         self.decoder.refuse(chunk, context, error.message())
@@ -138,8 +143,10 @@ impl<W: Work> Intake<W> {
         let input = input_of(&mut self.inputs, id)?;
         if let Some(layout) = &read.layout {
             self.last_layout = layout.clone();
-            if self.has_checkpoint && input.layout.is_none() && !matches!(chunk, Chunk::Rows(..)) {
-                let kept = chunk.with_bytes(|bytes| input.keep_start(bytes, layout, &self.reader.decoder));
+            if self.has_checkpoint && input.layout.is_none() && chunk.is_text() {
+                let start = read.start.as_deref();
+                let kept =
+                    chunk.with_bytes(|bytes| input.keep_start(start.unwrap_or(bytes), layout, &self.reader.decoder));
                 kept.map_err(|error| unreadable(&input.name, error))?;
             }
         }

@@ -21,6 +21,7 @@ use super::explain::{duration_text, expression_list};
 use super::expression::{all_columns, column_index, nullable, physical, projection};
 use super::plan::{Cleanup, NodeKind, PlanNode, Source, StreamingPlan, Transform};
 use super::prepare::{reads_a_stream, relations};
+use super::scan::check_retractable;
 use crate::catalog::{ColumnKind, Relation};
 use crate::operators::{Frontier, Lateness};
 use crate::sql::Emit;
@@ -125,7 +126,7 @@ impl Compiler<'_> {
             return Ok(Fragment::append_only(table_node(plan)?, TimeAttribute::none_in(plan.schema())));
         }
         match plan {
-            LogicalPlan::TableScan(scan) if let Some(relation) = Relation::of(scan) => Ok(self.scan(scan, relation)),
+            LogicalPlan::TableScan(scan) if let Some(relation) = Relation::of(scan) => self.scan(scan, relation),
             LogicalPlan::SubqueryAlias(alias) => self.compile(&alias.input),
             LogicalPlan::Filter(filter) => self.logical_filter(plan, filter),
             LogicalPlan::Projection(projection) => self.logical_projection(projection),
@@ -141,9 +142,14 @@ impl Compiler<'_> {
         }
     }
 
-    fn scan(&mut self, scan: &TableScan, relation: &Relation) -> Fragment {
+    fn scan(&mut self, scan: &TableScan, relation: &Relation) -> Result<Fragment> {
         let table = relation.table.clone();
         let columns = relation.project(scan.projection.as_ref());
+        let is_updating = table.options.location.capabilities().is_updating();
+        if is_updating {
+            check_retractable(&table, &columns)?;
+            check_retractable(&table, &relation.event_times)?;
+        }
         let source = self.sources.len();
         let time_attribute = |&column: &usize| {
             if table.columns[column].kind == ColumnKind::Arrived {
@@ -162,8 +168,12 @@ impl Compiler<'_> {
             let column = &table.columns[watermark.column].spelling;
             description += &format!(", watermark {} behind {column}", duration_text(watermark.delay));
         }
+        if is_updating {
+            description += ", with deletes";
+        }
         self.sources.push(Source { table, columns, event_times: relation.event_times.clone(), lateness: Vec::new() });
-        Fragment::append_only(PlanNode::new(NodeKind::Source(source), Vec::new()).described(description), times)
+        let node = PlanNode::new(NodeKind::Source(source), Vec::new()).described(description);
+        Ok(Fragment::new(node, is_updating, times))
     }
 
     fn logical_filter(&mut self, plan: &LogicalPlan, filter: &Filter) -> Result<Fragment> {

@@ -9,7 +9,7 @@ use std::time::Instant;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::context::ExecutionProps;
 use weir_core::Changes;
-use weir_core::batch::times;
+use weir_core::batch::{size_of_batches, times};
 
 use self::query_input::{Behind, ColumnSubset, DecodedChunk, Decoding, QueryInput, QueryInputs, Rejection, columns_of};
 use crate::catalog::{OnBadRow, Table};
@@ -338,12 +338,14 @@ impl Feed {
         let behind = self.observe_times(&chunk)?;
         let clock = self.event_time.as_ref().map(|time| (&time.clock, &behind[..]));
         let mut rejections = BTreeMap::new();
-        let mut outputs = self.outputs.iter_mut();
+        let mut outputs = self.outputs.iter_mut().zip(&mut self.deletes);
         let mut size = 0;
         for (query, applied) in self.queries.0.iter().zip(std::mem::take(&mut chunk.output)) {
-            for (batch, output) in query.take(&chunk, applied, clock, &mut rejections)?.into_iter().zip(&mut outputs) {
-                size += batch.get_array_memory_size();
-                output.push(batch);
+            let taken = query.take(&chunk, applied, clock, &mut rejections)?;
+            for (changes, (inserts, deletes)) in taken.into_iter().zip(&mut outputs) {
+                size += size_of_batches(changes.batches());
+                inserts.extend(changes.inserted);
+                deletes.extend(changes.deleted);
             }
         }
         let rows_read = chunk.batch.num_rows() + rejects.len();

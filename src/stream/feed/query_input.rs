@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::execution::context::ExecutionProps;
+use weir_core::Changes;
 use weir_core::batch::{take_rows, times, without_rows};
 use weir_decode::{Layout, Span};
 
@@ -17,7 +18,7 @@ use crate::connectors::source::InputId;
 use crate::ingest::block_reader::{BlockContext, BlockReader};
 use crate::ingest::intake::Work;
 use crate::ingest::output::ChunkRows;
-use crate::operators::{Applied, NO_WATERMARK, WatermarkTracker};
+use crate::operators::{Applied, NO_WATERMARK, Step, WatermarkTracker};
 use crate::planner::{ScanPlan, missing_time_cause};
 use crate::stream::Branch;
 use crate::types::SECOND;
@@ -160,9 +161,32 @@ pub fn columns_of(branch: &Branch) -> impl Iterator<Item = usize> {
     branch.columns.iter().chain(&branch.event_times).copied().chain(branch.watermark_column())
 }
 
+/// What `branch` makes of the rows of `batch` that are not set `aside`. The first `delete_count` are deletes.
+///
+/// A row that is set aside as a delete was set aside as an insert too, since the steps are deterministic.
+fn apply_to_changes(
+    branch: &Branch,
+    batch: &RecordBatch,
+    delete_count: usize,
+    aside: &BTreeMap<usize, Rejection>,
+) -> Result<Changes> {
+    let kept = without_rows(batch, aside.keys().copied())?;
+    let kept_deletes = delete_count - aside.range(..delete_count).count();
+    let deleted = branch.steps.apply(&kept.slice(0, kept_deletes))?.rows;
+    let inserted = branch.steps.apply(&kept.slice(kept_deletes, kept.num_rows() - kept_deletes))?.counted();
+    Ok(Changes { deleted: vec![deleted], inserted: vec![inserted] })
+}
+
 impl QueryInput {
     pub fn new(branches: &[Branch], shared: &Decoding) -> Result<Self> {
         let table = &branches[0].table;
+        // Deletes cancel against equal inserts, and a partial aggregate of some rows equals none of others.
+        let mut steps = branches.iter().flat_map(|branch| &branch.steps.0);
+        if table.options.location.capabilities().is_updating()
+            && steps.any(|step| matches!(step, Step::PreAggregate(_)))
+        {
+            return Err(Error::internal("the rows of an updating stream cannot be pre-aggregated"));
+        }
         let columns: Vec<usize> = branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>().into_iter().collect();
         let index = |column: usize| columns.partition_point(|&other| other < column);
         let event_time = branches.iter().find_map(Branch::watermark_column);
@@ -188,7 +212,7 @@ impl QueryInput {
         applied: Option<Vec<Applied>>,
         clock: Option<(&WatermarkTracker<InputId>, &[Behind])>,
         rejections: &mut BTreeMap<usize, Rejection>,
-    ) -> Result<Vec<RecordBatch>> {
+    ) -> Result<Vec<Changes>> {
         let own = self.columns.decode_again(chunk)?;
         let spans = own.as_ref().map_or(&chunk.spans, |own| &own.spans);
         let batch = match &own {
@@ -215,12 +239,18 @@ impl QueryInput {
             self.find_late_rows(&batch, spans, clock, behind, &mut aside)?;
         }
 
+        // A span of a chunk of changes is the number of a row, and the deletes come first.
+        let delete_count = spans.partition_point(|span| (span.start as usize) < chunk.chunk.delete_count());
         let mut outputs = Vec::new();
         for ((branch, indexes), mut applied) in self.branches.iter().zip(applied) {
+            if delete_count > 0 {
+                outputs.push(apply_to_changes(branch, &batch.project(indexes)?, delete_count, &aside)?);
+                continue;
+            }
             if applied.failures.len() < aside.len() {
                 applied = branch.steps.apply(&without_rows(&batch.project(indexes)?, aside.keys().copied())?)?;
             }
-            outputs.push(applied.counted());
+            outputs.push(Changes::inserts(vec![applied.counted()]));
         }
 
         if own.is_some() {

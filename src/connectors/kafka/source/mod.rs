@@ -17,7 +17,6 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, Message};
-use weir_decode::Index;
 
 use self::brokers::{Brokers, is_transient};
 use self::partition::{PartitionReader, fingerprint};
@@ -83,7 +82,6 @@ struct Topic {
     /// When a record last came, and when the ends of the partitions were last asked for.
     progressed_at: Instant,
     reported_at: Instant,
-    index: Index,
     output: SourceOutput,
 }
 
@@ -115,7 +113,6 @@ pub async fn read(address: Address, context: SourceContext) -> Result<()> {
         has_warned: false,
         progressed_at: Instant::now(),
         reported_at: Instant::now(),
-        index: Index::default(),
         output,
     };
     tokio::task::spawn_blocking(move || topic.run()).await?
@@ -323,7 +320,7 @@ impl Topic {
                 && !partition.is_done
                 && record.offset() >= partition.next
             {
-                partition.push(&record, &self.output.read_options, &mut self.index);
+                partition.push(&record, &self.output.read_options);
                 is_full = partition.is_full();
                 if let Some(last) = previous.replace(record)
                     && last.partition() != number
@@ -371,13 +368,12 @@ impl Topic {
         let moved: Vec<_> = self.partitions.iter().filter(|(_, it)| it.has_moved).map(|(&number, _)| number).collect();
         for number in moved {
             let Some(partition) = self.partitions.get_mut(&number) else { continue };
-            for (chunk, position) in partition.take_chunks() {
-                // The process may have been held up since the last chunk, while every partition got records.
-                if self.is_report_stale() {
-                    self.announce(|_| true)?;
-                }
-                self.send(Event::Data(input(number), chunk, Some(Position::from_fields(&position)?), Instant::now()))?;
+            let (chunk, position) = partition.take_chunk();
+            // The process may have been held up since the last chunk, while every partition got records.
+            if self.is_report_stale() {
+                self.announce(|_| true)?;
             }
+            self.send(Event::Data(input(number), chunk, Some(Position::from_fields(&position)?), Instant::now()))?;
         }
         Ok(())
     }

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
-use weir_decode::Index;
 
 use super::position::{Fingerprint, LogIdentity, PartitionPosition};
 use crate::Result;
@@ -42,8 +41,6 @@ pub struct PartitionReader {
     pub has_moved: bool,
     passed_end: Option<Instant>,
     buffer: MessageBuffer,
-    /// What `next` was before the last record.
-    previous_next: i64,
 }
 
 impl PartitionReader {
@@ -70,14 +67,13 @@ impl PartitionReader {
         self.next = self.next.max(offset);
     }
 
-    pub fn push(&mut self, record: &BorrowedMessage, read_options: &ReadOptions, index: &mut Index) {
+    pub fn push(&mut self, record: &BorrowedMessage, read_options: &ReadOptions) {
         let offset = record.offset();
         match record.payload() {
-            Some(value) if !value.trim_ascii().is_empty() => self.buffer.push(value, read_options, index),
+            Some(value) if !value.trim_ascii().is_empty() => self.buffer.push(value),
             Some(_) => self.buffer.push_empty(format!("the record at offset {offset} is blank")),
             None => self.buffer.push_empty(format!("the record at offset {offset} is a tombstone")),
         }
-        self.previous_next = self.next;
         self.next = offset + 1;
         self.has_moved = true;
         self.is_at_eof = false;
@@ -91,16 +87,10 @@ impl PartitionReader {
         self.buffer.is_full()
     }
 
-    /// What has been gathered since the last call, and the position after each chunk.
-    pub fn take_chunks(&mut self) -> Vec<(Chunk, PartitionPosition)> {
-        if !std::mem::take(&mut self.has_moved) {
-            return Vec::new();
-        }
-        let chunks = self.buffer.take(self.restarted_as.take());
-        let end = PartitionPosition { offset: self.next, origin: Some(self.origin.clone()) };
-        let Some(isolated) = chunks.isolated else { return vec![(chunks.lines, end)] };
-        let origin = LogIdentity { last_record: None, ..self.origin.clone() };
-        let before_isolated = PartitionPosition { offset: self.previous_next, origin: Some(origin) };
-        vec![(chunks.lines, before_isolated), (isolated, end)]
+    /// What has been gathered since the last call, and the position after it.
+    pub fn take_chunk(&mut self) -> (Chunk, PartitionPosition) {
+        self.has_moved = false;
+        let chunk = self.buffer.take(self.restarted_as.take());
+        (chunk, PartitionPosition { offset: self.next, origin: Some(self.origin.clone()) })
     }
 }
