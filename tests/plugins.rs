@@ -1,5 +1,8 @@
 //! Sources that a program registers: what they can send, and what they hear.
 
+mod changes;
+mod messages;
+
 use std::fmt;
 use std::sync::{Arc, Mutex};
 

@@ -77,6 +77,9 @@ conformance! {
     mock_s3: MockBucket [] has reads_streams, resumes_reading, waits_for_source, rereads_another_source,
         hides_source_secret, writes_batches, has_atomic_tables, writes_streams, refuses_rows, waits_for_sink,
         refuses_another_sink, rolls_back, hides_sink_secret;
+    mock_gcs: MockGcsBucket [] has reads_streams, resumes_reading, waits_for_source, rereads_another_source,
+        hides_source_secret, writes_batches, has_atomic_tables, writes_streams, refuses_rows, waits_for_sink,
+        refuses_another_sink, rolls_back, hides_sink_secret;
     sqlite: SqliteTable [] has writes_batches, has_atomic_tables, writes_streams, refuses_rows, waits_for_sink,
         refuses_another_sink, rolls_back;
     postgres: PostgresTable [#[ignore = "needs PostgreSQL"]] has writes_batches, has_atomic_tables, writes_streams,

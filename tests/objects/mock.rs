@@ -1,4 +1,6 @@
 //! A web server and a small S3 on loopback, whose answers a test can bend.
+//!
+//! The XML API of Google Cloud Storage differs from S3's in a few headers, and the store knows those too.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -169,8 +171,17 @@ impl Request {
     }
 
     pub fn is_copy(&self) -> bool {
-        self.headers.contains_key("x-amz-copy-source")
+        self.copy_source().is_some()
     }
+
+    fn copy_source(&self) -> Option<&String> {
+        self.headers.get("x-amz-copy-source").or(self.headers.get("x-goog-copy-source"))
+    }
+}
+
+/// What a conditional write names an object's version by in Google's store. It is 0 where there is no object.
+fn google_generation(content: Option<&Vec<u8>>) -> String {
+    content.map_or(0, |content| u64::from(crc32fast::hash(content)) + 1).to_string()
 }
 
 fn answer_as_s3(request: &Request, objects: &mut Objects, generation: u32) -> Answer {
@@ -194,22 +205,29 @@ fn answer_as_s3(request: &Request, objects: &mut Objects, generation: u32) -> An
         objects.remove(key);
         return Answer::new(200, format!("<DeleteResult><Deleted><Key>{key}</Key></Deleted></DeleteResult>"));
     }
+    if request.method == "DELETE" {
+        return Answer::new(if objects.remove(key).is_some() { 204 } else { 404 }, "");
+    }
     if request.method != "PUT" {
         let Some(content) = objects.get(key) else { return Answer::new(404, "") };
-        return Answer::of_file(request, content, usize::MAX).replacing("etag", |_| tag(content));
+        let answer = Answer::of_file(request, content, usize::MAX).replacing("etag", |_| tag(content));
+        return answer.with("x-goog-generation", google_generation(Some(content)));
     }
-    let content = match request.headers.get("x-amz-copy-source") {
+    let content = match request.copy_source() {
         Some(source) => objects.get(&decode(source)["b/".len()..]).cloned(),
         None => Some(request.body.clone()),
     };
     let Some(content) = content else { return Answer::new(404, "") };
     let present = objects.get(key).map(|old| tag(old));
-    if request.headers.get("if-match").is_some_and(|wanted| Some(wanted) != present.as_ref())
+    let present_generation = google_generation(objects.get(key));
+    if request.headers.get("x-goog-if-generation-match").is_some_and(|wanted| *wanted != present_generation)
+        || request.headers.get("if-match").is_some_and(|wanted| Some(wanted) != present.as_ref())
         || (request.headers.contains_key("if-none-match") && present.is_some())
     {
         return Answer::new(412, "");
     }
-    let answer = Answer::new(200, "").with("etag", tag(&content));
+    let answer =
+        Answer::new(200, "").with("etag", tag(&content)).with("x-goog-generation", google_generation(Some(&content)));
     objects.insert(key.to_owned(), content);
     answer
 }
