@@ -183,7 +183,9 @@ fn an_executors_error_reads_as_the_local_one() {
         let stderr = job.exits(1).stderr();
         stderr.lines().find(|line| line.contains("error: ")).map(str::to_owned).expect(&stderr)
     };
-    for sql in ["SELECT sum(CAST(k AS INT)) FROM 'in.csv'", "SELECT sum(9223372036854775807 + id) FROM 'in.csv'"] {
+    for sql in
+        ["SELECT sum(CAST(k AS INT)) FROM 'in.csv'", "SELECT k, sum(9223372036854775807 + id) FROM 'in.csv' GROUP BY k"]
+    {
         assert_eq!(first_line(cluster.job(sql, &[])), first_line(cluster.folder.job(sql, &[])));
     }
 }

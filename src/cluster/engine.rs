@@ -8,6 +8,7 @@ use ballista_core::JobId;
 use ballista_core::error::BallistaError;
 use ballista_core::serde::protobuf::{RuntimeStatsReport, ShuffleWritePartition, TaskColumnStats, WindowStateReport};
 use ballista_executor::execution_engine::{DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor};
+use datafusion::arrow::error::ArrowError;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
@@ -16,6 +17,7 @@ use datafusion::prelude::SessionConfig;
 
 use super::shuffle_pool::ShufflePool;
 use super::wire::encode_error;
+use crate::Error;
 
 pub struct ErrorEncodingEngine(DefaultExecutionEngine);
 
@@ -57,10 +59,8 @@ impl QueryStageExecutor for ErrorEncodingStage {
         task_id: usize,
         context: Arc<TaskContext>,
     ) -> Result<Vec<ShuffleWritePartition>> {
-        match self.0.execute_query_stage(task_id, context).await {
-            Err(error) if !may_be_retried(&error) => Err(encode_error(error.into())),
-            result => result,
-        }
+        let result = self.0.execute_query_stage(task_id, context).await;
+        result.map_err(|error| query_error(&error).map_or(error, encode_error))
     }
 
     fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
@@ -80,14 +80,24 @@ impl QueryStageExecutor for ErrorEncodingStage {
     }
 }
 
-/// Whether Ballista may recover from `error`, as from a lost shuffle file. It tells by the type, which must then stay.
-fn may_be_retried(error: &DataFusionError) -> bool {
-    let mut cause: Option<&(dyn std::error::Error + 'static)> = Some(error);
-    while let Some(current) = cause {
-        if current.is::<BallistaError>() {
-            return true;
-        }
-        cause = current.source();
+/// The error of the query itself, under the layers that Ballista and DataFusion have put around it.
+///
+/// `None` for a failure of the cluster, such as a lost shuffle file. Ballista retries those by their type, so they must
+/// reach it unchanged.
+fn query_error(error: &DataFusionError) -> Option<Error> {
+    let from_ballista = match error.find_root() {
+        DataFusionError::IoError(_) => return None,
+        DataFusionError::External(cause) => cause.downcast_ref::<BallistaError>(),
+        DataFusionError::ArrowError(cause, _) => match cause.as_ref() {
+            ArrowError::ExternalError(cause) => cause.downcast_ref::<BallistaError>(),
+            _ => None,
+        },
+        _ => None,
+    };
+    match from_ballista {
+        None => Some(Error::from(error)),
+        Some(BallistaError::DataFusionError(cause)) => query_error(cause),
+        Some(BallistaError::ArrowError(cause)) => Some(Error::from(cause.as_ref())),
+        Some(_) => None,
     }
-    matches!(error.find_root(), DataFusionError::IoError(_))
 }

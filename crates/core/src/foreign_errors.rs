@@ -15,7 +15,13 @@ impl From<Error> for DataFusionError {
 
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
-        let first = error.iter().next().unwrap_or(&error);
+        Self::from(&error)
+    }
+}
+
+impl From<&DataFusionError> for Error {
+    fn from(error: &DataFusionError) -> Self {
+        let first = error.iter().next().unwrap_or(error);
         let converted = match first.find_root() {
             DataFusionError::External(inner) => match inner.downcast_ref::<Self>() {
                 Some(own) => return own.clone(),
@@ -75,6 +81,12 @@ fn unsupported(what: &str) -> Error {
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
         DataFusionError::from(error).into()
+    }
+}
+
+impl From<&ArrowError> for Error {
+    fn from(error: &ArrowError) -> Self {
+        from_arrow_error(error)
     }
 }
 
