@@ -5,6 +5,7 @@
 //! - [`types`] has the Arrow types behind SQL's. Every time is a number of microseconds since 1970.
 //! - [`window`] cuts time into tumbling and hopping windows.
 //! - [`batch`], [`row_codec`] and [`multiset`] work on Arrow batches and on their rows.
+//! - [`memory`] is the budget that state and buffers share.
 //! - [`print`](mod@print) writes values as text.
 //! - [`state`] is the stored form of an operator's state, and [`disk`] writes files so that they survive a crash.
 
@@ -13,6 +14,7 @@ mod changes;
 pub mod disk;
 pub mod error;
 mod foreign_errors;
+pub mod memory;
 pub mod multiset;
 pub mod print;
 pub mod random;

@@ -29,34 +29,47 @@
 //! | Anything else, by a batch query | [`BufferUntilWatermark`] | [`Recompute`] |
 
 mod aggregate;
+#[cfg(any())]
 mod buffer_until_watermark;
 mod frontier;
 mod join;
+#[cfg(any())]
 mod limit;
+#[cfg(any())]
 mod materialize;
 mod operator;
+#[cfg(any())]
 mod over;
+#[cfg(any())]
 mod ranking;
+#[cfg(any())]
 mod recompute;
-mod state;
+pub mod state;
 mod steps;
+mod task;
+#[cfg(any())]
 mod top_n;
 mod watermark;
 
-pub use aggregate::{
-    AggregateCall, Aggregation, DistinctColumn, DistinctFilter, FinalAggregate, HopAggregate, SessionAggregate,
-    UpdatingAggregate,
-};
+pub use aggregate::*;
+#[cfg(any())]
 pub use buffer_until_watermark::BufferUntilWatermark;
 pub use frontier::{Frontier, Time, TimeColumn};
-pub use join::{Join, JoinSide, JoinSpec, LoadedTable, LookupJoin, ReloadedTable, UnmatchedRows};
+pub use join::*;
+#[cfg(any())]
 pub use limit::Limit;
+#[cfg(any())]
 pub use materialize::Materialize;
-pub use operator::{Context, FailedRow, Operator};
+pub use operator::{Context, FailedRow, MAX_OPEN_ENTRIES, Operator};
+#[cfg(any())]
 pub use over::{HistoryLimit, OverAggregate, OverCall, RunningCall};
+#[cfg(any())]
 pub use ranking::Ranking;
+#[cfg(any())]
 pub use recompute::{BatchQuery, Recompute};
 pub use steps::{Applied, Meter, RowFailure, Selection, Step, Steps};
+pub use task::{OperatorSnapshot, Resources, Round, StoredOperator, StoredTable, Task, Workers, consolidate, relieve};
+#[cfg(any())]
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{
     InputKind, InputProgress, Lateness, MAX_WATERMARK, NO_WATERMARK, Obstacle, WatermarkState, WatermarkTracker,

@@ -1,19 +1,40 @@
-//! The containers that operators keep their state in.
+//! Keyed state: the one place where operators keep what outlasts a micro-batch.
+//!
+//! A [`StateTable`] maps keys to values, both of which are bytes. An entry may have an event-time timer. Every key is
+//! in one of [`KEY_GROUPS`] **key groups**, which are the unit of parallelism and of spilling.
+//!
+//! ```text
+//!                      flush the dirty entries                  merge, in the background
+//! Segment, in memory ──────────────────────────▶ Run, Run, Run ──────────────────────────▶ Run
+//!         ▲                                            │
+//!         └────── look a batch's misses up together ───┘
+//! ```
+//!
+//! A **segment** is the part of one table and one key group that is in memory. A **run** is an immutable file of
+//! entries, sorted by key group and hash. A checkpoint writes the dirty entries as a run, and then lists the table's
+//! runs. A spill writes the same kind of run, and then empties segments. So to resume from a checkpoint is to start
+//! with all state spilled.
+//!
+//! Of the entries with one key, the one in memory counts, and else that of the newest run. A deleted entry leaves a
+//! **tombstone**, which hides older ones. An entry whose timer has fired needs none: the table stores how far its
+//! timers have fired, and a stored entry with an earlier timer counts as deleted.
 
-mod keyed_state;
-mod row_buffer;
-mod small_sorted_map;
+mod arena;
+mod change_log;
+mod fetch;
+mod index;
+mod key;
+mod record;
+mod run;
+mod segment;
+mod snapshot;
+mod store;
+mod table;
+mod timers;
 
-pub use keyed_state::KeyedState;
-pub use row_buffer::RowBuffer;
-pub use small_sorted_map::SmallSortedMap;
-use weir_core::multiset::Multiset;
-
-/// About how many bytes the allocator and a table add to each key or row.
-pub const ENTRY_OVERHEAD_BYTES: usize = 48;
-
-/// Removes from `stored` one copy of each of the `deleted` rows, in one pass.
-pub fn remove_one_of_each<T>(stored: &mut Vec<T>, deleted: &[&[u8]], row_of: impl Fn(&T) -> &[u8]) {
-    let mut deleted: Multiset<&[u8]> = deleted.iter().copied().collect();
-    stored.retain(|item| !deleted.remove::<[u8]>(row_of(item)));
-}
+pub use change_log::{EntryChange, EntryChanges};
+pub use key::{DistinctKeys, KEY_GROUPS, Key, KeyGroup, RowsByKey};
+pub use run::{Run, RunDirectory};
+pub use snapshot::{KEY_SLICES, SliceSet, TableSnapshot};
+pub(crate) use store::{TablePart, TableStore};
+pub use table::{DueEntry, EntryId, StateTable, TableSpec};
