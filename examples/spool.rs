@@ -122,7 +122,8 @@ impl TwoPhaseSink for Spool {
     fn prepare(&self, table: &SinkTable, write: SinkWrite, _: &CommitMarker, _: &mut SinkState) -> Result<Prepared> {
         let writer = TextWriter::new(TextFormat::Delimited(b','), table.schema.clone());
         let mut rows = Vec::new();
-        for batch in &write.changes.inserted {
+        for batch in write.changes.inserted() {
+            let batch = batch?;
             for row in 0..batch.num_rows() {
                 let mut text = Vec::new();
                 writer.rows(&batch.slice(row, 1), &mut text)?;

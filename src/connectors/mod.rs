@@ -39,8 +39,8 @@ pub use self::connector::{Connector, Declared, TableSpec};
 pub(crate) use self::location::Location;
 pub use self::registry::Connectors;
 pub use self::sink::{
-    BatchSink, CommitMarker, Prepared, RefusedRow, Replace, RowCheck, SinkId, SinkState, SinkTable, SinkWrite,
-    TwoPhaseSink, UpdateMode,
+    ALL_SLICES, BatchSink, ChangeBuffer, CommitMarker, Prepared, RefusedRow, Replace, ResultView, RowCheck, SinkId,
+    SinkState, SinkTable, SinkWrite, SliceSet, TwoPhaseSink, UpdateMode,
 };
 pub use self::source::context::{Connection, Partition, SourceContext};
 pub use self::source::position::Position;

@@ -99,8 +99,8 @@ impl LoggedRows {
     /// The bytes that the checkpoint keeps of `write`.
     pub fn encode(write: SinkWrite) -> Result<Vec<u8>> {
         let mut writer = StateWriter::default();
-        writer.changes(&write.changes.consolidated()?);
-        writer.changes(&write.open.unwrap_or_default());
+        writer.changes(&write.changes.into_changes()?);
+        writer.changes(&write.open.unwrap_or_default().into_changes()?);
         writer.into_bytes()
     }
 

@@ -6,8 +6,10 @@
 //!
 //! All of their methods may block. The engine calls those that write on threads that are meant for that.
 
+mod change_buffer;
 mod id;
 pub mod logged_rows;
+mod result_view;
 mod table;
 mod two_phase;
 
@@ -15,7 +17,9 @@ use std::fmt::Display;
 
 use datafusion::arrow::array::RecordBatch;
 
+pub use self::change_buffer::ChangeBuffer;
 pub use self::id::SinkId;
+pub use self::result_view::{ALL_SLICES, ResultView, SliceSet};
 pub use self::table::SinkTable;
 pub use self::two_phase::{
     CommitMarker, Prepared, RefusedRow, RowCheck, SinkState, SinkWrite, TwoPhaseSink, UpdateMode,

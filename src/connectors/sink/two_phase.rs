@@ -1,14 +1,14 @@
 //! The protocol between a streaming job's checkpoint and its sinks.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use weir_core::Changes;
 
-use super::{SinkId, SinkTable};
+use super::{ChangeBuffer, ResultView, SinkId, SinkTable};
 use crate::{Error, Result};
 
 /// The destination of a streaming job, which is written by two-phase commit.
@@ -112,7 +112,7 @@ pub trait TwoPhaseSink: Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum UpdateMode {
-    /// The sink gets the whole result as the [open rows](SinkWrite::open) whenever that has changed.
+    /// The sink gets a [view](SinkWrite::results) of the whole result with each write, and no changes of it.
     WholeResult,
     /// The sink gets changes, and applies them by the table's primary key. The columns that a statement omits keep
     /// their values.
@@ -153,11 +153,14 @@ impl CommitMarker {
 #[non_exhaustive]
 pub struct SinkWrite {
     /// The changes that are final.
-    pub changes: Changes,
+    pub changes: ChangeBuffer,
     /// Changes that are not final, such as the windows that are open when `--drain` ends. They replace the open rows
     /// of the write before; `None` leaves those as they are. A sink that cannot replace rows may ignore them, since
     /// they come again once they are final.
-    pub open: Option<Changes>,
+    pub open: Option<ChangeBuffer>,
+    /// For a sink of [`UpdateMode::WholeResult`], the result of each updating statement that writes to it, changed or
+    /// not. They replace the results of the write before.
+    pub results: Vec<Arc<dyn ResultView>>,
 }
 
 /// A write that has been prepared. The checkpoint stores it, and does not look inside.

@@ -1,0 +1,153 @@
+//! The changes that wait for a sink's next write, in bounded memory.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Seek};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::buffer::{Buffer, MutableBuffer};
+use datafusion::arrow::ipc::reader::StreamDecoder;
+use datafusion::arrow::ipc::writer::StreamWriter;
+use weir_core::batch::{compact_sparse_text, own_bytes};
+use weir_core::{ChangeKind, Changes};
+
+use crate::{Error, Result};
+
+/// The changes of any number of micro-batches. Those that do not fit in memory are in a temporary file.
+#[derive(Default)]
+pub struct ChangeBuffer {
+    batches: Vec<BufferedBatch>,
+    memory_bytes: usize,
+    /// `None` keeps everything in memory.
+    overflow: Option<Overflow>,
+}
+
+struct BufferedBatch {
+    kind: ChangeKind,
+    /// The size of its rows in memory.
+    bytes: usize,
+    place: Place,
+}
+
+enum Place {
+    Memory(RecordBatch),
+    /// An Arrow IPC stream, at these offsets of the overflow file.
+    File(Range<u64>),
+}
+
+struct Overflow {
+    max_memory_bytes: usize,
+    directory: PathBuf,
+    /// It has no name, so a kill leaves nothing behind.
+    file: Option<File>,
+}
+
+impl Overflow {
+    fn failed(&self, error: io::Error) -> Error {
+        Error::io(format_args!("keep results in a temporary file in {}", self.directory.display()), error)
+    }
+
+    fn write(&mut self, batch: &RecordBatch) -> io::Result<Range<u64>> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => none.insert(tempfile::tempfile_in(&self.directory)?),
+        };
+        let start = file.stream_position()?;
+        let mut writer = StreamWriter::try_new(BufWriter::new(&*file), batch.schema_ref()).map_err(io::Error::other)?;
+        writer.write(batch).map_err(io::Error::other)?;
+        writer.into_inner().map_err(io::Error::other)?.into_inner()?;
+        Ok(start..file.stream_position()?)
+    }
+
+    fn read(&self, offsets: &Range<u64>) -> io::Result<RecordBatch> {
+        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let mut bytes = MutableBuffer::from_len_zeroed((offsets.end - offsets.start) as usize);
+        file.read_exact_at(&mut bytes, offsets.start)?;
+        let batch = StreamDecoder::new().decode(&mut Buffer::from(bytes)).map_err(io::Error::other)?;
+        Ok(batch.ok_or(io::ErrorKind::UnexpectedEof)?)
+    }
+}
+
+impl ChangeBuffer {
+    /// A buffer that keeps up to `max_memory_bytes` in memory, and the rest in the local `directory`.
+    pub(crate) fn new(max_memory_bytes: usize, directory: &Path) -> Self {
+        let overflow = Overflow { max_memory_bytes, directory: directory.to_owned(), file: None };
+        Self { overflow: Some(overflow), ..Self::default() }
+    }
+
+    /// Adds the changes of one micro-batch, or a piece of them.
+    pub(crate) fn push(&mut self, changes: &Changes) -> Result<()> {
+        for (kind, batches) in [(ChangeKind::Delete, &changes.deleted), (ChangeKind::Insert, &changes.inserted)] {
+            for batch in batches.iter().filter(|batch| batch.num_rows() > 0) {
+                self.push_batch(kind, compact_sparse_text(batch)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn push_batch(&mut self, kind: ChangeKind, batch: RecordBatch) -> Result<()> {
+        let bytes = own_bytes(&batch);
+        let held_bytes = batch.get_array_memory_size();
+        let place = match &mut self.overflow {
+            Some(overflow) if self.memory_bytes + held_bytes > overflow.max_memory_bytes => {
+                Place::File(overflow.write(&batch).map_err(|error| overflow.failed(error))?)
+            }
+            _ => {
+                self.memory_bytes += held_bytes;
+                Place::Memory(batch)
+            }
+        };
+        self.batches.push(BufferedBatch { kind, bytes, place });
+        Ok(())
+    }
+
+    /// Takes all changes out, and leaves an empty buffer with the same bound.
+    pub(crate) fn take(&mut self) -> Self {
+        let empty = match &self.overflow {
+            Some(overflow) => Self::new(overflow.max_memory_bytes, &overflow.directory),
+            None => Self::default(),
+        };
+        std::mem::replace(self, empty)
+    }
+
+    /// Whether no row is deleted or inserted.
+    pub fn is_empty(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    /// The memory that it holds.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.memory_bytes
+    }
+
+    /// The index and size of each batch of inserts, in order.
+    pub(crate) fn inserted_sizes(&self) -> impl Iterator<Item = (usize, usize)> {
+        let inserts = self.batches.iter().enumerate().filter(|(_, batch)| batch.kind == ChangeKind::Insert);
+        inserts.map(|(index, batch)| (index, batch.bytes))
+    }
+
+    /// The batch at `index`. Several threads may read at once.
+    pub(crate) fn read(&self, index: usize) -> Result<RecordBatch> {
+        match (&self.batches[index].place, &self.overflow) {
+            (Place::Memory(batch), _) => Ok(batch.clone()),
+            (Place::File(offsets), Some(overflow)) => overflow.read(offsets).map_err(|error| overflow.failed(error)),
+            (Place::File(_), None) => Err(Error::new("a sink's buffer has lost its temporary file")),
+        }
+    }
+
+    /// The inserted rows, in order and a batch at a time. An append-only result has no other changes.
+    pub fn inserted(&self) -> impl Iterator<Item = Result<RecordBatch>> {
+        self.inserted_sizes().map(|(index, _)| self.read(index))
+    }
+
+    /// The net changes, all in memory. A row that was inserted and then deleted is in neither part.
+    pub fn into_changes(self) -> Result<Changes> {
+        let mut changes = Changes::default();
+        for (index, batch) in self.batches.iter().enumerate() {
+            changes.push(batch.kind, self.read(index)?);
+        }
+        changes.consolidated()
+    }
+}
