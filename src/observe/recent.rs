@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::compute::{SortOptions, concat_batches};
 use weir_core::Changes;
 use weir_core::batch::compact_sparse_text;
 use weir_core::multiset::SortedMultiset;
@@ -49,7 +49,10 @@ impl Recent {
         let Some(first) = changes.batches().next() else { return Ok(()) };
         let (codec, copies) = match &mut self.folded {
             Some(folded) => folded,
-            None => self.folded.insert((RowCodec::new(first.schema_ref())?, SortedMultiset::default())),
+            None => {
+                let order: Vec<_> = (0..first.num_columns()).map(|column| (column, SortOptions::default())).collect();
+                self.folded.insert((RowCodec::for_order(first.schema_ref(), &order)?, SortedMultiset::default()))
+            }
         };
         for batch in &changes.deleted {
             for row in codec.encode(batch)?.iter() {

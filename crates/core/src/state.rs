@@ -71,7 +71,7 @@ impl StateWriter {
         self.batches(&changes.inserted);
     }
 
-    /// Writes encoded rows as one batch, since their encoding may differ from one release of Arrow to the next.
+    /// Writes encoded rows as one batch.
     pub fn rows<'a>(&mut self, codec: &RowCodec, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
         self.batch(&codec.decode(rows)?);
         Ok(())
