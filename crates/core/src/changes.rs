@@ -53,6 +53,11 @@ impl Changes {
         self.deleted.iter().chain(&self.inserted)
     }
 
+    /// How many rows are deleted or inserted.
+    pub fn row_count(&self) -> usize {
+        self.batches().map(RecordBatch::num_rows).sum()
+    }
+
     /// Whether no row is deleted or inserted.
     pub fn is_empty(&self) -> bool {
         self.batches().all(|batch| batch.num_rows() == 0)

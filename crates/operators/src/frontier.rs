@@ -31,10 +31,22 @@ pub(crate) struct SessionFrontiers {
     pub end: i64,
 }
 
+impl SessionFrontiers {
+    /// The frontiers of the sessions of both.
+    pub fn least(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), end: self.end.min(other.end) }
+    }
+}
+
 impl Time {
     /// The time at the start of a micro-batch.
     pub fn new(watermarks: Vec<i64>, arrival: i64, ended: bool) -> Self {
         Self { watermarks, arrival, ended, sessions: BTreeMap::new() }
+    }
+
+    /// The time for rows of this micro-batch that more are to follow. No frontier has passed anything at it.
+    pub fn held_back(&self) -> Self {
+        Self::new(vec![START_OF_TIME; self.watermarks.len()], START_OF_TIME, false)
     }
 
     /// The value of `frontier`. With none, nothing is final until the input ends.

@@ -68,7 +68,10 @@ pub use ranking::Ranking;
 #[cfg(any())]
 pub use recompute::{BatchQuery, Recompute};
 pub use steps::{Applied, Meter, RowFailure, Selection, Step, Steps};
-pub use task::{OperatorSnapshot, Resources, Round, StoredOperator, StoredTable, Task, Workers, consolidate, relieve};
+pub use task::{
+    FrozenState, OperatorSnapshot, Resources, Round, StoredOperator, StoredTable, Task, Workers, consolidate,
+    spill_if_over_budget,
+};
 #[cfg(any())]
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{

@@ -12,8 +12,9 @@ use datafusion_physical_expr::expressions::Column;
 use fastrand::Rng;
 use weir_core::Changes;
 use weir_core::batch::batch_of;
-use weir_core::state::{StateReader, StateWriter};
-use weir_operators::{AggregateCall, Context, Frontier, Operator, Time, TimeColumn};
+use weir_operators::{AggregateCall, Frontier, Operator, Time, TimeColumn};
+
+pub use crate::driver::Driver;
 
 const SEEDS: u64 = 10;
 const MICRO_BATCHES: usize = 14;
@@ -92,18 +93,6 @@ pub fn event_time(column: usize) -> TimeColumn {
     TimeColumn { column, frontier: Frontier::Event(0) }
 }
 
-/// Runs one micro-batch in which no time passes.
-pub fn process(operator: &mut dyn Operator, inputs: Vec<Changes>) -> Changes {
-    let mut time = Time::new(vec![i64::MIN], i64::MIN, false);
-    operator.process(inputs, &mut Context { time: &mut time, failed: Vec::new() }).unwrap()
-}
-
-pub fn save(operator: &mut dyn Operator) -> StateReader {
-    let mut out = StateWriter::default();
-    operator.save(&mut out).unwrap();
-    StateReader::new(&out.into_bytes().unwrap()).unwrap()
-}
-
 /// The whole result for the events that each input now holds, at a watermark.
 pub type Reference<'a> = &'a dyn Fn(&[Vec<Event>], i64) -> Vec<Row>;
 
@@ -128,7 +117,7 @@ impl Case<'_> {
     /// Gives how many rows the result has in the end.
     fn check_seed(&self, seed: u64) -> usize {
         let mut rng = Rng::with_seed(seed);
-        let mut operator = (self.new_operator)();
+        let mut driver = Driver::new(self.new_operator, seed);
         let mut events = vec![Vec::new(); self.input_count];
         let mut result: Vec<Row> = Vec::new();
         // Times start below zero, where rounding to a window is easy to get wrong.
@@ -138,24 +127,27 @@ impl Case<'_> {
             let inputs = events.iter_mut().map(|events| self.random_changes(&mut rng, events, watermark)).collect();
             watermark += [0, 0, 1, 3, 7, 30][rng.usize(..6)];
             let has_ended = index + 1 == MICRO_BATCHES;
-            let mut time = Time::new(vec![watermark; self.input_count], i64::MIN, has_ended);
-            let mut context = Context { time: &mut time, failed: Vec::new() };
-            let changes = operator.process(inputs, &mut context).unwrap();
-            assert!(context.failed.is_empty(), "{label}: a row failed");
-
-            for deleted in to_rows(&changes.deleted) {
-                assert!(self.has_updating_result, "{label}: an append-only result retracts {deleted:?}");
-                let found = result.iter().position(|row| *row == deleted);
-                result.swap_remove(found.unwrap_or_else(|| panic!("{label}: {deleted:?} was never emitted")));
+            let time = Time::new(vec![watermark; self.input_count], i64::MIN, has_ended);
+            driver.may_defer = !has_ended && rng.u8(..5) == 0;
+            for changes in driver.process_at(inputs, time) {
+                for deleted in to_rows(&changes.deleted) {
+                    assert!(self.has_updating_result, "{label}: an append-only result retracts {deleted:?}");
+                    let found = result.iter().position(|row| *row == deleted);
+                    result.swap_remove(found.unwrap_or_else(|| panic!("{label}: {deleted:?} was never emitted")));
+                }
+                result.extend(to_rows(&changes.inserted));
             }
-            result.extend(to_rows(&changes.inserted));
+            assert!(driver.failed.is_empty(), "{label}: a row failed");
+            if driver.may_defer {
+                continue;
+            }
             let expected = sorted((self.reference)(&events, if has_ended { ENDED } else { watermark }));
             assert_eq!(sorted(result.clone()), expected, "{label}");
-            if operator.is_materialized() {
-                assert_eq!(sorted(to_rows(&operator.materialized_result().unwrap())), expected, "{label}");
+            if driver.task.is_materialized() && rng.bool() {
+                assert_eq!(sorted(to_rows(&driver.materialized_result())), expected, "{label}");
             }
             if !has_ended {
-                operator = self.disturb(&mut rng, operator);
+                driver.disturb();
             }
         }
         result.len()
@@ -185,21 +177,5 @@ impl Case<'_> {
             events = rest;
         }
         batches
-    }
-
-    /// Does one of the things that must not change what an operator goes on to emit.
-    fn disturb(&self, rng: &mut Rng, mut operator: Box<dyn Operator>) -> Box<dyn Operator> {
-        match rng.u8(..6) {
-            0 | 1 => {
-                let mut saved = save(operator.as_mut());
-                operator = (self.new_operator)();
-                operator.restore(&mut saved).unwrap();
-                assert!(saved.number().is_err() && saved.batch().is_err(), "{}: state is left unread", self.name);
-            }
-            2 => drop(save(operator.as_mut())),
-            3 => drop(operator.open_rows(Vec::new()).unwrap()),
-            _ => {}
-        }
-        operator
     }
 }

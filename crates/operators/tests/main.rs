@@ -5,6 +5,7 @@
 
 #[cfg(any())]
 mod aggregates;
+mod driver;
 #[cfg(any())]
 mod fallbacks;
 mod harness;
@@ -12,6 +13,7 @@ mod harness;
 mod joins;
 #[cfg(any())]
 mod over;
+mod state;
 mod steps;
 #[cfg(any())]
 mod top_n;

@@ -83,12 +83,12 @@ impl Segment {
     /// Whether it can be flushed and emptied now. It cannot while its operator is yet to take its changes, or to fire
     /// a timer which a run would take for fired.
     pub fn can_spill(&self) -> bool {
-        self.changes.entries.is_empty() && self.timers.earliest() >= self.fired
+        self.changes.entries.is_empty() && self.has_fired_all()
     }
 
-    /// No timer of its key group is earlier than this.
-    pub fn earliest_timer(&self) -> i64 {
-        self.timers.earliest().min(self.spilled.as_ref().map_or(NO_TIMER, |spilled| spilled.earliest_timer))
+    /// Whether no timer has been set before the frontier since timers were last fired.
+    pub fn has_fired_all(&self) -> bool {
+        self.timers.earliest() >= self.fired
     }
 
     #[inline]

@@ -3,13 +3,13 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use weir_core::Result;
+use weir_core::{Error, Result};
 
 use super::arena::Address;
 use super::change_log::{ChangeSpan, EntryChanges};
 use super::fetch::{Fetcher, Lookup};
 use super::key::{Key, KeyGroup};
-use super::record::{HAS_TIMER, LOGGED, NO_TIMER, PAGE, Record, TOMBSTONE};
+use super::record::{HAS_TIMER, LOGGED, PAGE, Record, TOMBSTONE};
 use super::segment::Segment;
 use crate::Frontier;
 use crate::frontier::END_OF_TIME;
@@ -422,8 +422,17 @@ impl StateTable<'_> {
         Ok(())
     }
 
-    /// No timer in memory or in a run is earlier than this. It is `i64::MAX` if there is none.
-    pub(super) fn earliest_timer(&self) -> i64 {
-        self.segments.iter().map(Segment::earliest_timer).min().unwrap_or(NO_TIMER)
+    /// Ends a call of the operator. If that `was_last` for its input, it must have fired its timers.
+    pub(crate) fn finish(&mut self, was_last: bool) -> Result<()> {
+        let has_timers_to_fire = |segment: &Segment| segment.fired < self.frontier || !segment.has_fired_all();
+        let is_checked = was_last && self.spec.frontier.is_some() && self.frontier != END_OF_TIME;
+        if is_checked && self.segments.iter().any(has_timers_to_fire) && !self.due()?.is_empty() {
+            return Err(Error::internal("an operator has left a timer that is due"));
+        }
+        self.segments.iter_mut().try_for_each(Segment::compact_if_sparse)
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.segments.iter().map(Segment::memory_bytes).sum()
     }
 }

@@ -17,7 +17,7 @@ use weir_core::{Changes, Error, Result};
 pub use self::meter::Meter;
 use self::readable::readable;
 use self::unnest::unnest;
-use crate::{Aggregation, Context, FailedRow, LookupJoin, Operator};
+use crate::{Aggregation, FailedRow, LookupJoin, Workers};
 
 /// One stateless transformation. Whether it fails on a row must not depend on the other rows of the batch.
 #[derive(Clone, Debug)]
@@ -206,29 +206,27 @@ impl Steps {
             }
         }
     }
-}
 
-impl Operator for Steps {
-    fn process(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
-        let mut changes = Changes::default();
-        for input in inputs {
-            // A row that fails here failed when it was inserted too, so there is nothing to retract.
-            changes.deleted.extend(self.apply_again(&input.deleted)?);
-            for batch in input.inserted {
-                let mut applied = self.apply(&batch)?;
-                if !applied.failures.is_empty() {
-                    let rows = readable(&self.0, &batch)?;
-                    for failure in applied.failures.drain(..) {
-                        context.failed.push(FailedRow { row: rows.slice(failure.row, 1), cause: failure.cause });
-                    }
+    /// Applies the steps to `changes`, on all cores if they are many. Rows on which a step fails are added to `failed`.
+    pub fn apply_to_changes(
+        &self,
+        changes: Changes,
+        workers: &Workers,
+        failed: &mut Vec<FailedRow>,
+    ) -> Result<Changes> {
+        let workers = workers.for_rows(changes.row_count());
+        // A row that fails here failed when it was inserted too, so there is nothing to retract.
+        let deleted = workers.try_map(changes.deleted, |batch| Ok(self.apply(&batch)?.rows))?;
+        let mut inserted = Vec::new();
+        for (mut applied, batch) in workers.try_map(changes.inserted, |batch| Ok((self.apply(&batch)?, batch)))? {
+            if !applied.failures.is_empty() {
+                let rows = readable(&self.0, &batch)?;
+                for failure in applied.failures.drain(..) {
+                    failed.push(FailedRow { row: rows.slice(failure.row, 1), cause: failure.cause });
                 }
-                changes.inserted.push(applied.counted());
             }
+            inserted.push(applied.counted());
         }
-        Ok(changes)
-    }
-
-    fn open_rows(&mut self, open_input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        self.apply_again(&open_input)
+        Ok(Changes { deleted, inserted })
     }
 }

@@ -1,0 +1,261 @@
+//! The owner of one table's segments and runs: it flushes, spills and merges them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use weir_core::{Error, Result};
+
+use super::fetch::Fetcher;
+use super::run::{Merge, Run, RunWriter, runs_to_merge};
+use super::segment::{Segment, Spilled};
+use super::snapshot::{FlushedGroup, FrozenTable, PendingRun, SliceSet, TableSnapshot};
+use super::{KEY_GROUPS, KeyGroup, StateTable, TableSpec};
+use crate::frontier::{END_OF_TIME, START_OF_TIME};
+use crate::{Resources, Time};
+
+/// With more runs than this, the job waits for merges.
+const MAX_RUNS: usize = 20;
+
+/// To estimate how many timers are due, those of one key group in this many are counted.
+const DUE_SAMPLE_STEP: usize = 32;
+
+/// The indexes of runs may take one part in this many of the reservable memory.
+const INDEX_CACHE_SHARE: usize = 3;
+
+pub struct TableStore {
+    spec: TableSpec,
+    /// One for each key group.
+    segments: Vec<Segment>,
+    /// Oldest first.
+    runs: Vec<Arc<Run>>,
+    /// The runs after those, which are being written. Their entries stay in memory until they are.
+    pending: Vec<Arc<PendingRun>>,
+    /// Oldest first. No two have a run in common.
+    merges: Vec<Merge>,
+    changed: SliceSet,
+}
+
+impl TableStore {
+    pub fn new(spec: TableSpec) -> Self {
+        let segments = (0..KEY_GROUPS).map(|_| Segment::new()).collect();
+        Self { spec, segments, runs: Vec::new(), pending: Vec::new(), merges: Vec::new(), changed: SliceSet::default() }
+    }
+
+    /// Makes an empty table the one of a checkpoint. No entry is read.
+    pub fn restore(&mut self, runs: Vec<Arc<Run>>, fired: i64, resources: &Resources) -> Result<()> {
+        for (group, segment) in self.segments.iter_mut().enumerate() {
+            if runs.iter().any(|run| run.section(group as KeyGroup).is_some()) {
+                *segment = Segment::spilled(fired);
+            }
+            segment.fired = fired;
+        }
+        self.runs = runs;
+        self.merge(resources)
+    }
+
+    fn has_spilled(&self) -> bool {
+        self.segments.iter().any(|segment| segment.spilled.is_some())
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        let segments: usize = self.segments.iter().map(Segment::memory_bytes).sum();
+        let inline: usize = self.runs.iter().filter_map(|run| run.inline_bytes()).map(<[u8]>::len).sum();
+        segments + inline + if self.has_spilled() { self.cached_bytes() } else { 0 }
+    }
+
+    fn cached_bytes(&self) -> usize {
+        self.runs.iter().map(|run| run.cached_bytes()).sum()
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.runs.iter().map(|run| run.size()).sum()
+    }
+
+    /// About how much the next flush would write.
+    pub fn dirty_bytes(&self) -> usize {
+        self.segments.iter().map(Segment::dirty_bytes).sum()
+    }
+
+    /// The frontier before which all timers have fired.
+    fn fired(&self) -> i64 {
+        self.segments.iter().map(|segment| segment.fired).min().unwrap_or(START_OF_TIME)
+    }
+
+    /// About how many entries the operator will handle at `time`, even if it is given no row.
+    pub fn estimate_work(&mut self, time: &Time, takes_changes: bool) -> usize {
+        let frontier = time.frontier(self.spec.frontier.as_ref());
+        let mut count = 0;
+        for (group, segment) in self.segments.iter_mut().enumerate().step_by(DUE_SAMPLE_STEP) {
+            count += if frontier == END_OF_TIME { segment.count() } else { segment.timers.count_due(frontier) };
+            if takes_changes {
+                count += segment.changes.entries.len();
+            }
+            let has_due = |spilled: &Spilled| frontier == END_OF_TIME || spilled.earliest_timer < frontier;
+            if segment.spilled.as_ref().is_some_and(has_due) {
+                let sections = self.runs.iter().filter_map(|run| run.section(group as KeyGroup));
+                count += sections.map(|section| section.record_count as usize).sum::<usize>();
+            }
+        }
+        count * DUE_SAMPLE_STEP
+    }
+
+    /// The table as it is at `time`, for each of some `ranges` of key groups, which ascend.
+    pub fn split(&mut self, ranges: &[Range<usize>], time: &Time, resources: &Resources) -> Vec<StateTable<'_>> {
+        let frontier = time.frontier(self.spec.frontier.as_ref());
+        let may_load = 2 * self.stored_bytes() < resources.memory.reservable() as u64
+            && resources.memory.available() > resources.memory.buffer_bytes();
+        let mut rest = self.segments.as_mut_slice();
+        let mut tables = Vec::with_capacity(ranges.len());
+        for range in ranges {
+            let skipped = range.start - (KEY_GROUPS - rest.len());
+            let (segments, after) = rest[skipped..].split_at_mut(range.len());
+            rest = after;
+            let has_spilled = segments.iter().any(|segment| segment.spilled.is_some());
+            tables.push(StateTable {
+                spec: &self.spec,
+                first_group: range.start,
+                frontier: frontier.max(segments[0].fired),
+                segments,
+                fetcher: has_spilled.then_some(Fetcher { runs: &self.runs, may_load }),
+                has_pending_runs: !self.pending.is_empty(),
+                sequence: 0,
+            });
+        }
+        tables
+    }
+
+    /// Takes in the runs that have been written or merged since the last call, and starts the merges that are due.
+    pub fn maintain(&mut self, resources: &Resources) -> Result<()> {
+        let written = self.pending.iter().take_while(|pending| pending.is_written()).count();
+        if written == 0 && !self.merges.iter().any(Merge::is_finished) {
+            return Ok(());
+        }
+        self.take_pending(written, resources)?;
+        self.merge(resources)
+    }
+
+    /// Waits for the oldest `count` of the pending runs.
+    fn take_pending(&mut self, count: usize, resources: &Resources) -> Result<()> {
+        for pending in self.pending.drain(..count) {
+            self.runs.extend(pending.write(resources)?);
+        }
+        Ok(())
+    }
+
+    fn merge(&mut self, resources: &Resources) -> Result<()> {
+        loop {
+            while let Some(finished) = self.merges.iter().position(Merge::is_finished) {
+                self.finish_merge(finished)?;
+            }
+            let fired = self.fired();
+            if self.merges.is_empty() {
+                let expired = self.runs.iter().take_while(|run| run.has_expired(fired)).count();
+                self.runs.drain(..expired);
+            }
+            let first_idle = self.merges.last().map_or(0, |merge| self.end_of(merge));
+            if let Some(count) = runs_to_merge(&self.runs[first_idle..]) {
+                let first = self.runs.len() - count;
+                self.merges.push(Merge::start(&self.runs[first..], (first == 0).then_some(fired), &resources.runs)?);
+            } else if self.runs.len() > MAX_RUNS && !self.merges.is_empty() {
+                self.finish_merge(self.merges.len() - 1)?;
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The index of the first run after the inputs of `merge`.
+    fn end_of(&self, merge: &Merge) -> usize {
+        self.runs.iter().position(|run| run.id() == merge.last_input).map_or(self.runs.len(), |last| last + 1)
+    }
+
+    fn finish_merge(&mut self, index: usize) -> Result<()> {
+        let mut merge = self.merges.remove(index);
+        let end = self.end_of(&merge);
+        self.runs.splice(end - merge.input_count..end, merge.wait()?);
+        Ok(())
+    }
+
+    /// Flushes the segments for which `is_chosen` holds, and passes their dirty records to `take`, on all cores.
+    fn flush<T: Send>(
+        &mut self,
+        is_chosen: &[bool],
+        resources: &Resources,
+        take: impl Fn(FlushedGroup) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let workers = resources.workers.for_bytes(self.dirty_bytes());
+        let segments = self.segments.iter_mut().enumerate();
+        let dirty: Vec<_> =
+            segments.filter(|(group, segment)| is_chosen[*group] && segment.dirty_bytes() > 0).collect();
+        let flushed = workers.try_map(dirty, |(group, segment)| {
+            let flushed = FlushedGroup { group: group as KeyGroup, records: segment.flush() };
+            Ok((flushed.slices(), take(flushed)?))
+        })?;
+        let mut taken = Vec::new();
+        for (slices, result) in flushed {
+            for slice in slices {
+                self.changed.insert(slice);
+            }
+            taken.push(result);
+        }
+        Ok(taken)
+    }
+
+    /// Writes the dirty entries of some segments as a run, a key group at a time.
+    fn write_now(&mut self, is_chosen: &[bool], resources: &Resources) -> Result<()> {
+        self.take_pending(self.pending.len(), resources)?;
+        let chosen = self.segments.iter().zip(is_chosen).filter(|(_, is_chosen)| **is_chosen);
+        let dirty_bytes: usize = chosen.map(|(segment, _)| segment.dirty_bytes()).sum();
+        let writer = RunWriter::new(&resources.runs, dirty_bytes as u64)?;
+        self.flush(is_chosen, resources, |flushed| writer.write_unsorted(flushed.group, &flushed.records))?;
+        self.runs.extend(writer.finish()?);
+        Ok(())
+    }
+
+    /// The table as it stands between two micro-batches. The dirty entries are copied, and written later.
+    pub fn freeze(&mut self, resources: &Resources) -> Result<FrozenTable> {
+        if !self.segments.iter().all(Segment::can_spill) {
+            return Err(Error::internal("an operator's state is saved before it has given its changes"));
+        }
+        let dirty_bytes = self.dirty_bytes();
+        let all = [true; KEY_GROUPS];
+        if dirty_bytes > resources.memory.buffer_bytes() {
+            self.write_now(&all, resources)?;
+        } else if dirty_bytes > 0 {
+            let groups = self.flush(&all, resources, Ok)?;
+            self.pending.push(Arc::new(PendingRun::new(groups, resources)));
+        }
+        let written =
+            TableSnapshot { fired: self.fired(), runs: self.runs.clone(), changed: std::mem::take(&mut self.changed) };
+        Ok(FrozenTable { written, pending: self.pending.clone() })
+    }
+
+    /// Frees about `wanted_bytes` of memory, or as much as it can.
+    ///
+    /// Key groups that have been spilled before go first. The others can then stay whole, and need no lookups.
+    pub fn spill(&mut self, wanted_bytes: usize, resources: &Resources) -> Result<()> {
+        let mut is_chosen = [false; KEY_GROUPS];
+        let mut candidates: Vec<(usize, &Segment)> = self.segments.iter().enumerate().collect();
+        candidates.retain(|(_, segment)| segment.can_spill() && segment.memory_bytes() > 0);
+        candidates.sort_by_key(|(_, segment)| std::cmp::Reverse((segment.spilled.is_some(), segment.memory_bytes())));
+        let mut freed_bytes = 0;
+        for (group, segment) in candidates {
+            if freed_bytes < wanted_bytes || segment.spilled.is_some() {
+                is_chosen[group] = true;
+                freed_bytes += segment.memory_bytes();
+            }
+        }
+        self.write_now(&is_chosen, resources)?;
+        for (segment, is_chosen) in self.segments.iter_mut().zip(is_chosen) {
+            if is_chosen {
+                *segment = Segment::spilled(segment.fired);
+            }
+        }
+        if self.cached_bytes() > resources.memory.reservable() / INDEX_CACHE_SHARE {
+            for run in &self.runs {
+                run.clear_cache();
+            }
+        }
+        self.merge(resources)
+    }
+}
