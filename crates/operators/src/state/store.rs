@@ -225,6 +225,7 @@ impl TableStore {
             let groups = self.flush(&all, resources, Ok)?;
             self.pending.push(Arc::new(PendingRun::new(groups, resources)));
         }
+        self.merge(resources)?;
         let written =
             TableSnapshot { fired: self.fired(), runs: self.runs.clone(), changed: std::mem::take(&mut self.changed) };
         Ok(FrozenTable { written, pending: self.pending.clone() })
