@@ -18,7 +18,8 @@ use datafusion::logical_expr::{
 use weir_core::window::{Edge, Window};
 
 use super::expression::all_columns;
-use super::prepare::reads_a_stream;
+use super::prepare::{reads_a_stream, streams};
+use crate::catalog::Relation;
 use crate::sql::workarounds::Barrier;
 use crate::sql::{EDGE_COLUMNS, Grouped, WindowFunction, WindowKind, Windowing};
 use crate::{Error, Result};
@@ -58,7 +59,19 @@ fn lower_grouped(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan>
         // A subquery on a stream becomes a join of streams, which does not keep the times that the operators need.
         let is_streamed =
             execution != Execution::Batch && reads_a_stream(&aggregate.input)? && !has_subquery_on_stream(&plan)?;
+        let is_updating = |stream: &Relation| stream.table.options.location.capabilities().is_updating();
+        let updating_stream = streams(&aggregate.input)?.into_iter().find(is_updating);
         let has_operator = match &windows {
+            // A delete cannot be taken out of a pane, so each row goes into each of its windows.
+            Grouped::Hop(_) if updating_stream.is_some() => false,
+            Grouped::Session(_) if is_streamed && let Some(stream) = &updating_stream => {
+                return Err(Error::new(format!(
+                    "SESSION cannot be put on `{}`, which deletes rows",
+                    stream.table.name
+                ))
+                .with_help("use TUMBLE or HOP, or run with --batch")
+                .at_word("session"));
+            }
             Grouped::Hop(window) => {
                 is_streamed && execution == (Execution::Streaming { shares_panes: true }) && window.panes().is_some()
             }

@@ -16,7 +16,7 @@ use crate::support::{Folder, Process, Row, answer, eventually};
 const STREAM: &str = "CREATE STREAM s (id BIGINT, k STRING, n BIGINT) WITH (location = 'ledger://');
     CREATE TEMPORARY VIEW names AS SELECT * FROM VALUES ('a', 'ash'), ('b', 'beech') v(k, name);";
 
-const QUERIES: [&str; 12] = [
+const QUERIES: [&str; 13] = [
     "SELECT * FROM s",
     "SELECT k, n + 1 FROM s WHERE n % 2 = 0",
     "SELECT count(*) FROM s",
@@ -29,6 +29,8 @@ const QUERIES: [&str; 12] = [
     "SELECT k, n FROM (SELECT *, row_number() OVER (PARTITION BY k ORDER BY n) r FROM s) WHERE r <= 2",
     "SELECT n FROM s UNION ALL SELECT explode(array(id, n)) FROM s",
     "SELECT window_start, sum(n) FROM TUMBLE((SELECT n, timestamp(id) ts FROM s), ts, INTERVAL '5' SECOND) GROUP BY 1",
+    "SELECT window_start, sum(n) FROM HOP((SELECT n, timestamp(id) ts FROM s), ts, INTERVAL '2' SECOND,
+     INTERVAL '4' SECOND) GROUP BY 1",
 ];
 
 /// The source pauses after this many entries, so that they fall into several micro-batches.
@@ -204,7 +206,7 @@ async fn what_cannot_be_retracted_is_refused() {
     let by_arrival = "SELECT count(*) FROM TUMBLE(s, _arrived, INTERVAL '1' SECOND) GROUP BY window_start";
     for (columns, more, query, words) in [
         (", ts AS timestamp(id), WATERMARK FOR ts AS ts", "", "SELECT * FROM s", "no watermark"),
-        (", ts AS timestamp(id)", "", by_session, "SESSION"),
+        (", ts AS timestamp(id)", "", by_session, "SESSION cannot be put on `s`"),
         ("", "", by_arrival, "`_arrived` of its insert"),
         (", luck AS rand()", "", "SELECT * FROM s", "`luck` of its insert"),
         ("", ", start = 'latest'", "SELECT * FROM s", "from its start"),
