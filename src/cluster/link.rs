@@ -34,8 +34,11 @@ const MAX_ATTEMPTS: usize = 3;
 /// After this long with no report from any executor, the user is told.
 const MAX_SILENCE: Duration = Duration::from_secs(10);
 
-/// How long the scheduler has to accept a connection after a failure, before it is taken to be gone.
+/// How long the scheduler has to answer after a failure, before it is taken to be gone.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What a client of HTTP/2, and so of gRPC, sends first. A server answers it with its settings.
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 const MAX_REPORT_BYTES: u64 = 1 << 30;
 
@@ -181,9 +184,14 @@ impl Link {
             .with_help("see that its scheduler runs, and try again")
     }
 
+    /// Whether the scheduler answers. To connect is not enough: the port of a process that is dying still accepts.
     async fn is_scheduler_reachable(&self) -> bool {
-        let connected = tokio::time::timeout(PROBE_TIMEOUT, TcpStream::connect(self.scheduler)).await;
-        matches!(connected, Ok(Ok(_)))
+        let probe = async {
+            let mut connection = TcpStream::connect(self.scheduler).await?;
+            connection.write_all(HTTP2_PREFACE).await?;
+            connection.read_u8().await
+        };
+        matches!(tokio::time::timeout(PROBE_TIMEOUT, probe).await, Ok(Ok(_)))
     }
 
     async fn submit(&self, plan: &Arc<dyn ExecutionPlan>) -> Result<File, SubmitError> {
