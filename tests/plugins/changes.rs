@@ -1,11 +1,10 @@
 //! A source that deletes rows. Its scan gives the rows that are left, so batch mode is the oracle.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt, io};
+use std::{env, fmt};
 
 use weir::arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use weir::connectors::*;
@@ -131,7 +130,7 @@ impl ExternalTable for Ledger {
 
     fn committed(&self, positions: &[(String, Position)]) -> Result<()> {
         if self.prints_commits {
-            writeln!(io::stdout(), "\ncommitted {}", positions[0].1.get::<usize>()?).unwrap();
+            println!("\ncommitted {}", positions[0].1.get::<usize>()?);
         }
         Ok(())
     }
@@ -264,7 +263,7 @@ async fn deletes_survive_kills() {
     let path = folder.path("job");
     for run in 1..=KILLS {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", "plugins::changes::deletes_survive_kills"]);
+        command.args(["--nocapture", "--exact", "plugins::changes::deletes_survive_kills"]);
         command.env(FOLDER, &path).env(LENGTH, (run * ENTRIES_PER_RUN).to_string());
         let job = Process::start(command);
         // It is killed once it has committed some of this run's entries, most likely with more under way.
