@@ -1,11 +1,10 @@
 //! A source that deletes rows. Its scan gives the rows that are left, so batch mode is the oracle.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt, io};
+use std::{env, fmt};
 
 use weir::arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use weir::connectors::*;
@@ -16,7 +15,7 @@ use crate::support::{Folder, Process, Row, answer, eventually};
 const STREAM: &str = "CREATE STREAM s (id BIGINT, k STRING, n BIGINT) WITH (location = 'ledger://');
     CREATE TEMPORARY VIEW names AS SELECT * FROM VALUES ('a', 'ash'), ('b', 'beech') v(k, name);";
 
-const QUERIES: [&str; 12] = [
+const QUERIES: [&str; 13] = [
     "SELECT * FROM s",
     "SELECT k, n + 1 FROM s WHERE n % 2 = 0",
     "SELECT count(*) FROM s",
@@ -29,6 +28,8 @@ const QUERIES: [&str; 12] = [
     "SELECT k, n FROM (SELECT *, row_number() OVER (PARTITION BY k ORDER BY n) r FROM s) WHERE r <= 2",
     "SELECT n FROM s UNION ALL SELECT explode(array(id, n)) FROM s",
     "SELECT window_start, sum(n) FROM TUMBLE((SELECT n, timestamp(id) ts FROM s), ts, INTERVAL '5' SECOND) GROUP BY 1",
+    "SELECT window_start, sum(n) FROM HOP((SELECT n, timestamp(id) ts FROM s), ts, INTERVAL '2' SECOND,
+     INTERVAL '4' SECOND) GROUP BY 1",
 ];
 
 /// The source pauses after this many entries, so that they fall into several micro-batches.
@@ -129,7 +130,7 @@ impl ExternalTable for Ledger {
 
     fn committed(&self, positions: &[(String, Position)]) -> Result<()> {
         if self.prints_commits {
-            writeln!(io::stdout(), "\ncommitted {}", positions[0].1.get::<usize>()?).unwrap();
+            println!("\ncommitted {}", positions[0].1.get::<usize>()?);
         }
         Ok(())
     }
@@ -204,7 +205,7 @@ async fn what_cannot_be_retracted_is_refused() {
     let by_arrival = "SELECT count(*) FROM TUMBLE(s, _arrived, INTERVAL '1' SECOND) GROUP BY window_start";
     for (columns, more, query, words) in [
         (", ts AS timestamp(id), WATERMARK FOR ts AS ts", "", "SELECT * FROM s", "no watermark"),
-        (", ts AS timestamp(id)", "", by_session, "SESSION"),
+        (", ts AS timestamp(id)", "", by_session, "SESSION cannot be put on `s`"),
         ("", "", by_arrival, "`_arrived` of its insert"),
         (", luck AS rand()", "", "SELECT * FROM s", "`luck` of its insert"),
         ("", ", start = 'latest'", "SELECT * FROM s", "from its start"),
@@ -262,7 +263,7 @@ async fn deletes_survive_kills() {
     let path = folder.path("job");
     for run in 1..=KILLS {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", "plugins::changes::deletes_survive_kills"]);
+        command.args(["--nocapture", "--exact", "plugins::changes::deletes_survive_kills"]);
         command.env(FOLDER, &path).env(LENGTH, (run * ENTRIES_PER_RUN).to_string());
         let job = Process::start(command);
         // It is killed once it has committed some of this run's entries, most likely with more under way.
