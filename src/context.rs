@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::Options;
+use weir_core::memory::MemoryBudget;
+
 use crate::ingest::InputCache;
 use crate::observe::Observer;
+use crate::operators::state::RunDirectory;
+use crate::operators::{Resources, Workers};
+use crate::options::{Options, THREAD_STACK_BYTES};
 
 /// What all the work of a session shares.
 #[derive(Debug)]
@@ -12,6 +16,9 @@ pub struct RuntimeContext {
     pub options: Options,
     /// In bytes.
     pub memory_limit: u64,
+    pub memory: Arc<MemoryBudget>,
+    /// The threads that stateful operators run on.
+    pub workers: Arc<Workers>,
     pub observer: Observer,
     pub inputs: InputCache,
     /// When the session began, which is every row's `_arrived` in batch mode.
@@ -22,13 +29,21 @@ impl RuntimeContext {
     pub fn new(options: Options) -> Arc<Self> {
         let observer = Observer::new(options.rejects.clone());
         let started = crate::types::now();
+        let memory_limit = options.memory_limit.unwrap_or_else(usable_memory);
         Arc::new(Self {
-            memory_limit: options.memory_limit.unwrap_or_else(usable_memory),
+            memory_limit,
+            memory: MemoryBudget::new(memory_limit as usize),
+            workers: Arc::new(Workers::new(options.threads.get(), THREAD_STACK_BYTES)),
             options,
             observer,
             inputs: InputCache::default(),
             started,
         })
+    }
+
+    /// What a job's operators run with, if they write their state to `runs`.
+    pub fn resources(&self, runs: Arc<RunDirectory>) -> Resources {
+        Resources { workers: self.workers.clone(), memory: self.memory.clone(), runs }
     }
 }
 

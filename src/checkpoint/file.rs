@@ -1,6 +1,6 @@
 //! The checkpoint file: a line with its format, a snapshot, and a record for each checkpoint since.
 //!
-//! A record is its length and CRC-32, and then parts, each with its length: a manifest in JSON, and Arrow data.
+//! A record is its length and CRC-32, and then parts, each with its length: a manifest in JSON, and blobs.
 //! A new snapshot replaces the whole file in one step.
 
 use std::fs;
@@ -13,7 +13,10 @@ use crate::disk::{append_at, none_if_missing, replace_file};
 use crate::{Error, Result};
 
 const TITLE: &str = "weir checkpoint, format ";
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
+
+/// The records after a snapshot may grow to this size, however small that is.
+const MIN_LOG_BYTES: u64 = 256 << 10;
 
 const LENGTH_BYTES: usize = size_of::<u64>();
 
@@ -22,11 +25,11 @@ const HEADER_BYTES: usize = LENGTH_BYTES + size_of::<u32>();
 
 /// The sizes of the checkpoint file's two parts, in bytes.
 #[derive(Clone, Copy, Default)]
-pub struct CheckpointSizes {
-    /// Zero if there is no file yet.
-    pub snapshot: u64,
+struct CheckpointSizes {
+    /// Zero if there is no file of this format yet.
+    snapshot: u64,
     /// The whole records that follow the snapshot.
-    pub log: u64,
+    log: u64,
 }
 
 pub struct CheckpointFile {
@@ -64,12 +67,21 @@ impl CheckpointFile {
         if end < bytes.len() {
             tracing::warn!("the end of {name} is cut off or damaged; going on from the commit before");
         }
-        let sizes = CheckpointSizes { snapshot: snapshot_end as u64, log: (end - snapshot_end) as u64 };
+        let mut sizes = CheckpointSizes::default();
+        if format == FORMAT {
+            sizes = CheckpointSizes { snapshot: snapshot_end as u64, log: (end - snapshot_end) as u64 };
+        }
         Ok((Self { path, sizes }, records))
     }
 
-    pub fn sizes(&self) -> CheckpointSizes {
-        self.sizes
+    /// Whether the next record should replace the file: there is none of this format, or its log has outgrown its
+    /// snapshot.
+    pub fn needs_snapshot(&self) -> bool {
+        self.sizes.snapshot == 0 || self.sizes.log > self.sizes.snapshot.max(MIN_LOG_BYTES)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.sizes.snapshot + self.sizes.log
     }
 
     /// Replaces the file with one that has only this record, which must be a snapshot.

@@ -5,21 +5,24 @@
 
 mod file;
 mod record;
+mod recovery;
 mod refused;
 mod rejects;
+mod runs;
 mod sinks;
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use weir_core::state::StateWriter;
+use std::time::{Duration, Instant};
 
 use self::file::CheckpointFile;
-pub use self::file::CheckpointSizes;
 use self::record::Manifest;
-pub use self::record::{InputRecord, StatementRecord, StreamRecord};
+pub use self::record::{InputRecord, StatementRecord, StatementState, StreamRecord};
+pub use self::recovery::{Recovered, RecoveredState};
 pub use self::rejects::Rejects;
+use self::runs::StoredRuns;
 pub use self::sinks::{SinkHandle, Sinks};
 use crate::connectors::file::partition::escape;
 pub use crate::connectors::sink::START_OVER;
@@ -28,25 +31,35 @@ use crate::connectors::source::commit::CommitListener;
 use crate::connectors::source::{LoggedEvents, WriteAheadLog};
 use crate::context::RuntimeContext;
 use crate::disk::{make_directory, none_if_missing};
+use crate::operators::state::{Run, RunDirectory};
 use crate::{Error, Result};
 
 const FILE: &str = "checkpoint";
 const LOGS: &str = "log";
+const RUNS: &str = "state";
 const REJECTS: &str = "rejects.jsonl";
 
-/// The state of a job as of its last checkpoint.
-#[derive(Default)]
-pub struct Recovered {
-    /// Each statement, with a snapshot of its operators and then the log of their inputs since.
-    pub statements: Vec<(StatementRecord, Vec<Vec<u8>>)>,
-    pub streams: Vec<StreamRecord>,
+/// What one checkpoint came to.
+#[derive(Clone, Copy, Debug)]
+pub struct CommitSummary {
+    /// When it was complete, in microseconds since 1970.
+    pub at: i64,
+    /// From when it was gathered until its sinks had committed.
+    pub duration: Duration,
+    /// The size of its record, and of the runs that no checkpoint had before.
+    pub written_bytes: u64,
+    /// The size of the checkpoint file, and of all the runs that it needs.
+    pub total_bytes: u64,
 }
 
 /// All that one checkpoint is to make durable.
 pub struct PendingCheckpoint {
-    /// Whether it holds all state, and not only what changed.
+    pub started: Instant,
+    /// Whether its record replaces the file, and so has all inputs and not only those that changed.
     pub is_snapshot: bool,
-    pub statements: Vec<(StatementRecord, StateWriter)>,
+    pub statements: Vec<(StatementRecord, StatementState)>,
+    /// All the runs that the statements' state is in.
+    pub runs: Vec<Arc<Run>>,
     pub streams: Vec<StreamRecord>,
     /// For each sink, by its [index](SinkHandle::index), the write if there is anything new.
     pub writes: Vec<Option<SinkWrite>>,
@@ -57,6 +70,7 @@ pub struct PendingCheckpoint {
 pub struct Checkpoint {
     directory: PathBuf,
     file: CheckpointFile,
+    runs: StoredRuns,
     /// The job's unique name.
     job: String,
     pub sinks: Sinks,
@@ -84,11 +98,13 @@ fn lock(directory: &Path) -> Result<File> {
     }
 }
 
-/// Removes what a job has stored in `directory`. The checkpoint file goes last, so that this can be repeated.
+/// Removes what a job has stored in `directory`. It can be repeated, if it is interrupted.
 fn clear(directory: &Path) -> io::Result<()> {
     none_if_missing(fs::remove_dir_all(directory.join(LOGS)))?;
     none_if_missing(fs::remove_file(directory.join(REJECTS)))?;
     none_if_missing(fs::remove_file(directory.join(FILE)))?;
+    // With no checkpoint file, the next run would remove these too.
+    none_if_missing(fs::remove_dir_all(directory.join(RUNS)))?;
     Ok(())
 }
 
@@ -121,9 +137,16 @@ impl Checkpoint {
             records.clear();
             file = CheckpointFile::new(directory.join(FILE));
         }
+        let next_id = records.last().map_or(0, |last| last.manifest.next_id);
+        let run_directory = Arc::new(RunDirectory::new(directory.join(RUNS), next_id));
+        let recovered = recovery::recover(records, &run_directory).map_err(|error| {
+            Error::in_data(format!("the checkpoint in {} is damaged: {}", directory.display(), error.message()))
+                .with_help(format!("put back a copy of it and of its sinks; or {START_OVER}"))
+        })?;
+        let runs = StoredRuns::new(run_directory, &recovered.runs).map_err(|error| unusable(&directory, error))?;
         let checkpoint =
-            Self { directory, file, job, sinks, context: context.clone(), listeners: Vec::new(), _lock: lock };
-        Ok((checkpoint, record::recover(records)))
+            Self { directory, file, runs, job, sinks, context: context.clone(), listeners: Vec::new(), _lock: lock };
+        Ok((checkpoint, recovered))
     }
 
     pub fn directory(&self) -> &Path {
@@ -134,8 +157,14 @@ impl Checkpoint {
         self.directory.join(REJECTS)
     }
 
-    pub fn sizes(&self) -> CheckpointSizes {
-        self.file.sizes()
+    /// Where the job's operators write their state.
+    pub fn runs(&self) -> Arc<RunDirectory> {
+        self.runs.directory.clone()
+    }
+
+    /// Whether the next checkpoint should be a [snapshot](PendingCheckpoint::is_snapshot).
+    pub fn needs_snapshot(&self) -> bool {
+        self.file.needs_snapshot()
     }
 
     /// The log of the stream `name`, and its events after the first `covered`.
@@ -153,28 +182,33 @@ impl Checkpoint {
     }
 
     /// Makes `pending` durable. After an error the job must stop; its next run finds all of this checkpoint or none.
-    pub fn commit(&mut self, pending: PendingCheckpoint) -> Result<()> {
-        let PendingCheckpoint { is_snapshot, statements, streams, writes, mut rejects } = pending;
+    pub fn commit(&mut self, pending: PendingCheckpoint) -> Result<CommitSummary> {
+        let PendingCheckpoint { started, is_snapshot, statements, runs, streams, writes, mut rejects } = pending;
         let (statements, states): (Vec<_>, Vec<_>) = statements.into_iter().unzip();
-        let states = states.into_iter().map(StateWriter::into_bytes).collect::<Result<Vec<_>>>()?;
-
-        self.sinks.prepare(writes)?;
+        let new_file_bytes = self.runs.make_durable(&runs, || self.sinks.prepare(writes))?;
+        let inline_runs = self.runs.inline_to_write(&runs, is_snapshot);
         for refused in self.sinks.take_unreported() {
             refused.report(&self.context.observer, &mut rejects);
         }
         let manifest = Manifest {
             job: self.job.clone(),
             statements,
+            states,
+            inline_runs: inline_runs.iter().map(|(id, _)| *id).collect(),
+            next_id: self.runs.directory.next_id() + 1,
             streams,
             sinks: self.sinks.records(),
             rejects: rejects.clone().prepare()?,
         };
-        let blobs: Vec<&[u8]> = states.iter().map(Vec::as_slice).chain(self.sinks.prepared_data()).collect();
+        let blobs: Vec<&[u8]> = inline_runs.iter().map(|(_, bytes)| *bytes).chain(self.sinks.prepared_data()).collect();
+        let size_before = if is_snapshot { 0 } else { self.file.size() };
         if is_snapshot {
             self.file.replace(&manifest, &blobs)?;
         } else {
             self.file.append(&manifest, &blobs)?;
         }
+        let written_bytes = new_file_bytes + self.file.size() - size_before;
+        self.runs.replace(runs);
 
         let refusals = self.sinks.commit()?;
         for refused in &refusals {
@@ -186,10 +220,11 @@ impl Checkpoint {
             rejects.commit()?;
         }
         self.notify_sources(&manifest.streams)?;
-        match refusals.iter().rfind(|refused| refused.stops_job) {
-            Some(refused) => Err(refused.failure()),
-            None => Ok(()),
+        if let Some(refused) = refusals.iter().rfind(|refused| refused.stops_job) {
+            return Err(refused.failure());
         }
+        let total_bytes = self.file.size() + self.runs.file_bytes();
+        Ok(CommitSummary { at: crate::types::now(), duration: started.elapsed(), written_bytes, total_bytes })
     }
 
     /// Follows a checkpoint whose sinks have committed with a record that changes nothing but its `rejects`.
@@ -197,6 +232,9 @@ impl Checkpoint {
         let manifest = Manifest {
             job: self.job.clone(),
             statements: Vec::new(),
+            states: Vec::new(),
+            inline_runs: Vec::new(),
+            next_id: self.runs.directory.next_id() + 1,
             streams: Vec::new(),
             sinks: self.sinks.records(),
             rejects: rejects.prepare()?,

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Recovered;
 use super::rejects::PreparedRejects;
 use crate::connectors::sink::{SinkId, SinkState};
 use crate::connectors::source::InputId;
 use crate::connectors::source::commit::Commit;
 use crate::ingest::InputState;
-use crate::operators::{InputProgress, WatermarkState};
+use crate::operators::{InputProgress, StoredOperator, WatermarkState};
 
 pub struct Record {
     pub manifest: Manifest,
-    /// Arrow data: the state of each statement, and then the data of each sink's prepared write.
+    /// The inline runs, and then the data of each sink's prepared write. Format 1 has the state of each statement in
+    /// place of runs.
     pub blobs: Vec<Vec<u8>>,
 }
 
@@ -22,14 +22,42 @@ pub struct Record {
 pub struct Manifest {
     /// The name that the job's files start with.
     pub job: String,
+    /// None in a record that changes only the rejects.
     pub statements: Vec<StatementRecord>,
+    /// One for each statement. Format 1 has none.
+    #[serde(default)]
+    pub states: Vec<StatementState>,
+    /// The ids of the runs whose bytes are in this record. Later records may refer to them too.
+    #[serde(default)]
+    pub inline_runs: Vec<u64>,
+    /// No run and no statement has had this id, or a higher one.
+    #[serde(default)]
+    pub next_id: u64,
     pub streams: Vec<StreamRecord>,
     pub sinks: Vec<SinkRecord>,
     pub rejects: Option<PreparedRejects>,
 }
 
+/// Where the state of one statement is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StatementState {
+    /// Whether the tables that give their rows only once have done so.
+    pub tables_were_given: bool,
+    /// By their ids in the plan.
+    pub operators: BTreeMap<usize, StoredOperator>,
+}
+
+impl StatementState {
+    pub fn run_ids(&self) -> impl Iterator<Item = u64> {
+        self.operators.values().flat_map(|operator| &operator.tables).flat_map(|table| table.runs.iter().copied())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StatementRecord {
+    /// What its sink knows it by, for as long as it is in the job.
+    #[serde(default)]
+    pub id: u64,
     /// The sink that the statement writes to. `None` if it prints.
     pub destination: Option<SinkId>,
     /// The digests of the fingerprint of its state. weir 0.1.0 stored none.
@@ -111,28 +139,6 @@ pub struct SinkRecord {
 impl Record {
     /// The blob of each sink.
     pub fn sink_data(&self) -> &[Vec<u8>] {
-        &self.blobs[self.manifest.statements.len().min(self.blobs.len())..]
+        &self.blobs[self.blobs.len().saturating_sub(self.manifest.sinks.len())..]
     }
-}
-
-/// Folds a snapshot and the records after it, which have the same statements.
-pub fn recover(records: Vec<Record>) -> Recovered {
-    let mut recovered = Recovered::default();
-    for Record { manifest, blobs } in records {
-        for (index, (statement, state)) in manifest.statements.into_iter().zip(blobs).enumerate() {
-            match recovered.statements.get_mut(index) {
-                Some((_, states)) => states.push(state),
-                None => recovered.statements.push((statement, vec![state])),
-            }
-        }
-        for mut stream in manifest.streams {
-            if let Some(index) = recovered.streams.iter().position(|known| known.name == stream.name) {
-                let mut inputs = recovered.streams.remove(index).inputs;
-                inputs.extend(stream.inputs);
-                stream.inputs = inputs;
-            }
-            recovered.streams.push(stream);
-        }
-    }
-    recovered
 }

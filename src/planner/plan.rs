@@ -23,8 +23,7 @@ pub struct StreamingPlan {
     /// The optimised form of that, which it was compiled from.
     pub logical: LogicalPlan,
     pub root: PlanNode,
-    /// Each scan of a stream. [`NodeKind::Source`] and `Frontier::Event` refer to them by index, and so does the
-    /// write-ahead log, which stores a watermark for each.
+    /// Each scan of a stream. [`NodeKind::Source`] and `Frontier::Event` refer to them by index.
     pub sources: Vec<Source>,
     /// Whether it may retract rows that it gave. If not, its result is append-only.
     pub is_updating: bool,
@@ -32,8 +31,6 @@ pub struct StreamingPlan {
     pub order: Vec<(usize, SortOptions)>,
     /// Whether the wall clock closes its windows, so that it needs micro-batches even when no row comes.
     pub follows_clock: bool,
-    /// Whether the same rows always leave its operators with the same state.
-    pub is_deterministic: bool,
     /// Whether rows wait in it until a watermark has passed them, or the input ends.
     pub holds_rows_back: bool,
 }

@@ -207,7 +207,7 @@ impl Resume {
         let overwrites = claim_sinks(&mut checkpoint.sinks, queries, writes)?;
         self.feed_columns.save(checkpoint.directory())?;
         self.context.observer.hold_rejects(is_lasting.then(|| checkpoint.default_rejects()));
-        let coordinator = CheckpointCoordinator::resume(checkpoint, recovered, queries)?;
+        let coordinator = CheckpointCoordinator::resume(checkpoint, recovered, queries, &self.context)?;
         // Tables are emptied only now that the job is sure not to be refused.
         for write in overwrites {
             write.batch_sink()?.commit_empty()?;

@@ -78,7 +78,7 @@ impl StatusReporter {
             summary: self.context.observer.summary(),
             streams: job.stream_metrics(),
             state_bytes: self.state_bytes,
-            checkpoint_at: job.checkpoint_at,
+            checkpoint_at: job.last_commit.map(|commit| commit.at),
             rejects: self.context.observer.latest_rejects(),
         };
         set_gauges(&metrics);

@@ -6,9 +6,11 @@ use weir_core::Changes;
 
 use super::feed::Feed;
 use super::job::RunningQuery;
-use super::tree::{is_materialized, materialized_result, open_rows, sizes};
+use super::tree::{materialized_result, no_time, open_rows, operators, steps_after_materialized};
 use crate::Result;
+use crate::checkpoint::CommitSummary;
 use crate::observe::StreamMetrics;
+use crate::operators::Resources;
 use crate::planner::NodeMetrics;
 
 /// Hears what a job does. Queries are numbered in the order in which the job was given them.
@@ -19,7 +21,7 @@ pub trait JobListener: Send {
     /// Called once, before the first micro-batch.
     fn on_start(&mut self, job: &mut JobView) -> Result<()>;
 
-    /// Called with what each micro-batch changed in each query's result, even if that is nothing.
+    /// Called with what each round of a micro-batch changed in each query's result, even if that is nothing.
     fn on_changes(&mut self, query: usize, changes: &Changes, had_input: bool) -> Result<()>;
 
     /// When the job should next call [`Self::inspect`]. The job wakes for it if no input comes.
@@ -36,15 +38,20 @@ pub trait JobListener: Send {
 pub struct JobView<'a> {
     pub(super) queries: &'a mut [RunningQuery],
     pub(super) feeds: &'a [Feed],
-    /// When this run last completed a checkpoint, in microseconds since 1970.
-    pub checkpoint_at: Option<i64>,
+    pub(super) resources: &'a Resources,
+    /// The last checkpoint that this run has completed.
+    pub last_commit: Option<CommitSummary>,
 }
 
 impl JobView<'_> {
-    /// The size of all operators' state. This walks all of it.
-    pub fn state_bytes(&self) -> usize {
-        let operators = self.queries.iter().flat_map(|running| sizes(&running.query.pipeline.root));
-        operators.map(|(size, _)| size).sum()
+    /// The memory of all operators' state. Their meters get their sizes too.
+    pub fn state_bytes(&mut self) -> usize {
+        let mut total = 0;
+        for operator in self.queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root)) {
+            operator.meter.set_bytes(operator.task.memory_bytes());
+            total += operator.task.memory_bytes();
+        }
+        total
     }
 
     pub fn stream_metrics(&self) -> Vec<StreamMetrics> {
@@ -62,15 +69,17 @@ impl JobView<'_> {
 
     /// Whether the query's operators hold its whole result, so that [`Self::current_result`] can give it.
     pub fn holds_result(&self, query: usize) -> bool {
-        is_materialized(&self.queries[query].query.pipeline.root)
+        steps_after_materialized(&self.queries[query].query.pipeline.root).is_some()
     }
 
-    pub fn current_result(&self, query: usize) -> Result<Vec<RecordBatch>> {
-        materialized_result(&self.queries[query].query.pipeline.root)
+    pub fn current_result(&mut self, query: usize) -> Result<Vec<RecordBatch>> {
+        let pipeline = &mut self.queries[query].query.pipeline;
+        materialized_result(&mut pipeline.root, &no_time(pipeline.plan.sources.len()), self.resources)
     }
 
     /// The rows of the query's windows that have not closed, as they stand.
     pub fn open_rows(&mut self, query: usize) -> Result<Vec<RecordBatch>> {
-        open_rows(&mut self.queries[query].query.pipeline.root)
+        let pipeline = &mut self.queries[query].query.pipeline;
+        open_rows(&mut pipeline.root, &no_time(pipeline.plan.sources.len()), self.resources)
     }
 }

@@ -5,6 +5,7 @@ mod coordinator;
 pub mod feed;
 pub mod job;
 mod listener;
+mod migration;
 mod pipeline;
 mod query;
 pub mod statement;

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 
-use super::tree::Node;
+use super::tree::{Node, OperatorNode, is_materialized_for_good, relax_order};
 use crate::Result;
 use crate::batch::rerun_function;
 use crate::catalog::Table;
 use crate::operators::{
     BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, LoadedTable, LookupJoin,
-    Materialize, Meter, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, Step, Steps, TopN,
+    Materialize, Meter, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, Step, Steps, Task, TopN,
     UpdatingAggregate,
 };
 use crate::planner::{
@@ -120,6 +120,14 @@ fn bare_branches(plan: &StreamingPlan) -> Vec<Branch> {
     branches
 }
 
+/// `node`, for a result whose changes nobody needs, since it is read from the last operator's state.
+fn without_consolidation(node: Node) -> Node {
+    match node {
+        Node::Consolidate(input) => *input,
+        other => other,
+    }
+}
+
 struct Builder<'a> {
     state: &'a SessionState,
     branches: Vec<Branch>,
@@ -133,10 +141,16 @@ impl Builder<'_> {
         let built = match &node.kind {
             NodeKind::Table(query) => return Ok(Node::Table(Some(self.load(node.id, query)))),
             NodeKind::Operator(spec) => {
-                let inputs = self.build_inputs(node)?;
-                let operator = self.operator(node.id, spec)?;
-                let name = node.description.clone().unwrap_or_default();
-                return Ok(Node::Operator { operator, inputs, name, meter });
+                let mut inputs = self.build_inputs(node)?;
+                match **spec {
+                    OperatorSpec::Materialize { .. } if is_materialized_for_good(&inputs[0]) => {
+                        return Ok(self.chain(without_consolidation(inputs.remove(0)), &Step::Count(meter)));
+                    }
+                    OperatorSpec::Limit { .. } => {}
+                    _ => inputs.iter_mut().for_each(relax_order),
+                }
+                let task = Task::new(self.operator(node.id, spec)?.into());
+                return Ok(Node::Operator(Box::new(OperatorNode::new(node.id, task, meter)), inputs));
             }
             NodeKind::Source(index) => Node::Branch(*index),
             NodeKind::Union => Node::Union(self.build_inputs(node)?),
@@ -174,7 +188,7 @@ impl Builder<'_> {
                 steps.0.push(step.clone());
                 Node::Steps(steps, input)
             }
-            Node::Table(_) | Node::Consolidate(_) | Node::Operator { .. } => {
+            Node::Table(_) | Node::Consolidate(_) | Node::Operator(..) => {
                 Node::Steps(Steps(vec![step.clone()]), Box::new(node))
             }
         }

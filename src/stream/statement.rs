@@ -1,15 +1,13 @@
 //! The state of one streaming statement, to a checkpoint and back, and which stored statement it goes on from.
-//!
-//! Between snapshots, a checkpoint holds a write-ahead log of what went into the operators, so it costs what changed.
 
 use datafusion::execution::SessionState;
-use weir_core::state::{StateReader, StateWriter};
 
-use super::Query;
-use super::tree::{BatchLogEntry, Node, operators, tables};
-use crate::checkpoint::{START_OVER, StatementRecord};
-use crate::operators::{Context, Time};
-use crate::planner::{Change, Fingerprint, StreamingPlan, format_1};
+use super::migration::migrate;
+use super::tree::{Node, operators, tables};
+use super::{Pipeline, Query};
+use crate::checkpoint::{Recovered, RecoveredState, START_OVER, StatementRecord, StatementState};
+use crate::operators::{FrozenState, OperatorSnapshot, Resources};
+use crate::planner::{Change, Fingerprint, NodeId, StreamingPlan, format_1};
 use crate::types::UTC;
 use crate::{Error, Result};
 
@@ -53,6 +51,7 @@ pub fn record(query: &Query) -> StatementRecord {
     let identity = &query.identity;
     let operators: Vec<String> = query.pipeline.plan.operators().iter().map(|it| it.kind().name.to_owned()).collect();
     StatementRecord {
+        id: 0,
         destination: query.sink.as_ref().map(|sink| sink.id.clone()),
         fingerprint: Some(identity.fingerprint.digests()),
         format_1_fingerprint: identity.format_1_fingerprint.digests(),
@@ -112,61 +111,53 @@ pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, query: &Query) 
         .with_help(format!("undo the edit; or {START_OVER}"))
 }
 
-/// All the state under `root`: how many tables have given their rows, and then that of each operator.
-pub fn snapshot(root: &mut Node) -> Result<StateWriter> {
-    let mut out = StateWriter::default();
-    out.count(tables(root).iter().filter(|table| table.is_none()).count());
-    for operator in operators(root) {
-        operator.save(&mut out)?;
-    }
-    Ok(out)
+/// The state of a statement as it stood between two micro-batches.
+pub struct FrozenStatement {
+    tables_were_given: bool,
+    operators: Vec<(NodeId, FrozenState)>,
 }
 
-pub fn save_log(entries: &[BatchLogEntry]) -> StateWriter {
-    let mut out = StateWriter::default();
-    out.count(entries.len());
-    for entry in entries {
-        out.number(entry.time.arrival);
-        out.count(entry.time.watermarks.len());
-        for &watermark in &entry.time.watermarks {
-            out.number(watermark);
-        }
-        for operator_inputs in &entry.inputs {
-            out.count(operator_inputs.len());
-            for changes in operator_inputs {
-                out.changes(changes);
-            }
-        }
-    }
-    out
+/// Copies what has changed in the state under `root`.
+pub fn freeze(root: &mut Node, resources: &Resources) -> Result<FrozenStatement> {
+    let tables_were_given = tables(root).iter().any(|table| table.is_none());
+    let operators = operators(root).into_iter().map(|operator| Ok((operator.id, operator.task.freeze(resources)?)));
+    Ok(FrozenStatement { tables_were_given, operators: operators.collect::<Result<_>>()? })
 }
 
-/// Restores the snapshot that `states` starts with, and replays the logs after it.
-///
-/// What the operators give meanwhile is dropped, since it was given before the checkpoint.
-pub fn restore(root: &mut Node, states: &[Vec<u8>]) -> Result<()> {
-    let Some((snapshot, logs)) = states.split_first() else { return Ok(()) };
-    let mut saved = StateReader::new(snapshot)?;
-    let mut tables_were_given = saved.count()? > 0;
-    let mut operators = operators(root);
-    for operator in &mut operators {
-        operator.restore(&mut saved)?;
-    }
-    for log in logs {
-        let mut saved = StateReader::new(log)?;
-        for _ in 0..saved.count()? {
-            let arrival = saved.number()?;
-            let watermarks = saved.list(StateReader::number)?;
-            let mut time = Time::new(watermarks, arrival, false);
-            let mut context = Context { time: &mut time, failed: Vec::new() };
-            for operator in &mut operators {
-                operator.process(saved.list(StateReader::changes)?, &mut context)?;
-            }
-            tables_were_given = true;
+impl FrozenStatement {
+    /// Writes what had changed. Gives what a checkpoint's record is to have, and the state of each operator.
+    pub fn write(self, resources: &Resources) -> Result<(StatementState, Vec<OperatorSnapshot>)> {
+        let mut state = StatementState { tables_were_given: self.tables_were_given, ..StatementState::default() };
+        let mut snapshots = Vec::new();
+        for (id, frozen) in self.operators {
+            let snapshot = frozen.write(resources)?;
+            state.operators.insert(id.0, snapshot.stored());
+            snapshots.push(snapshot);
         }
+        Ok((state, snapshots))
     }
+}
+
+/// Gives a new `pipeline` the `state` of one of the statements that were `recovered`.
+pub fn restore(
+    pipeline: &mut Pipeline,
+    state: &RecoveredState,
+    recovered: &Recovered,
+    resources: &Resources,
+) -> Result<()> {
+    let tables_were_given = match state {
+        RecoveredState::Format1(parts) => migrate(pipeline, parts, resources)?,
+        RecoveredState::Format2(state) => {
+            for operator in operators(&mut pipeline.root) {
+                let stored = state.operators.get(&operator.id.0);
+                let stored = stored.ok_or_else(|| Error::in_data("it has no state for one of its operators"))?;
+                operator.task.restore(stored, |id| recovered.run(id), resources)?;
+            }
+            state.tables_were_given
+        }
+    };
     if tables_were_given {
-        for table in tables(root) {
+        for table in tables(&mut pipeline.root) {
             *table = None;
         }
     }

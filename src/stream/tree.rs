@@ -4,7 +4,8 @@ use datafusion::arrow::array::RecordBatch;
 use weir_core::Changes;
 
 use crate::Result;
-use crate::operators::{Context, LoadedTable, Meter, Operator, Steps, Time};
+use crate::operators::{LoadedTable, Meter, Resources, Round, Step, Steps, Task, Time, consolidate};
+use crate::planner::NodeId;
 
 pub enum Node {
     /// What the branch with this index gave since the last micro-batch.
@@ -15,36 +16,33 @@ pub enum Node {
     Steps(Steps, Box<Node>),
     /// Cancels each retraction against an insertion of the same row.
     Consolidate(Box<Node>),
-    /// An operator with state.
-    Operator {
-        operator: Box<dyn Operator>,
-        inputs: Vec<Node>,
-        /// What messages call its state.
-        name: String,
-        meter: Meter,
-    },
+    Operator(Box<OperatorNode>, Vec<Node>),
 }
 
-/// An entry of the write-ahead log: what went into each operator in one micro-batch.
-pub struct BatchLogEntry {
-    pub time: Time,
-    /// The inputs of each operator, in the order of [`operators`].
-    pub inputs: Vec<Vec<Changes>>,
-    /// Whether any rows went in or came out. If not, the entry need not be stored: a later one's time makes up for it.
-    pub is_eventful: bool,
-    /// Whether replaying it brings the operators to the same state again. If not, a snapshot must be taken.
-    pub is_repeatable: bool,
+/// An operator with state.
+pub struct OperatorNode {
+    pub id: NodeId,
+    pub task: Task,
+    pub meter: Meter,
+    /// Whether its inputs have given all that they have in the current micro-batch.
+    has_all_input: bool,
 }
 
-impl BatchLogEntry {
-    fn record(&mut self, inputs: Vec<Changes>, output: &Changes) {
-        self.is_eventful |= !output.is_empty() || inputs.iter().any(|input| !input.is_empty());
-        // An operator with no inputs reads a table, which may have changed by the time of the replay.
-        if inputs.is_empty() && !output.is_empty() {
-            self.is_repeatable = false;
-        }
-        self.inputs.push(inputs);
+impl OperatorNode {
+    pub fn new(id: NodeId, task: Task, meter: Meter) -> Self {
+        Self { id, task, meter, has_all_input: false }
     }
+
+    fn is_complete(&self) -> bool {
+        self.has_all_input && !self.task.has_work()
+    }
+}
+
+/// What a node gives in one round of a micro-batch.
+pub struct RoundOutput {
+    pub changes: Changes,
+    /// Whether it has nothing more in this micro-batch.
+    pub is_complete: bool,
 }
 
 impl Node {
@@ -52,7 +50,7 @@ impl Node {
         match self {
             Self::Branch(_) | Self::Table(_) => &[],
             Self::Steps(_, input) | Self::Consolidate(input) => std::slice::from_ref(input),
-            Self::Union(inputs) | Self::Operator { inputs, .. } => inputs,
+            Self::Union(inputs) | Self::Operator(_, inputs) => inputs,
         }
     }
 
@@ -60,50 +58,72 @@ impl Node {
         match self {
             Self::Branch(_) | Self::Table(_) => &mut [],
             Self::Steps(_, input) | Self::Consolidate(input) => std::slice::from_mut(input),
-            Self::Union(inputs) | Self::Operator { inputs, .. } => inputs,
+            Self::Union(inputs) | Self::Operator(_, inputs) => inputs,
         }
     }
 }
 
-/// Runs one micro-batch, given what each branch gave for it. It is recorded in `log`, if there is one.
-pub fn step(
-    node: &mut Node,
-    branches: &mut [Changes],
-    context: &mut Context,
-    log: &mut Option<BatchLogEntry>,
-) -> Result<Changes> {
-    let inputs = node.inputs_mut().iter_mut().map(|input| step(input, branches, context, log));
-    let inputs = inputs.collect::<Result<Vec<_>>>()?;
-    match node {
-        Node::Branch(index) => Ok(std::mem::take(&mut branches[*index])),
-        Node::Table(table) => {
-            let Some(table) = table.take() else { return Ok(Changes::default()) };
-            if let Some(log) = log {
-                log.is_eventful = true;
-            }
-            Ok(Changes::inserts(table.get().cloned().into_iter().collect()))
-        }
-        Node::Union(_) => Ok(Changes::merged(inputs)),
-        Node::Steps(steps, _) => steps.process(inputs, context),
-        Node::Consolidate(_) => Changes::merged(inputs).consolidated(),
-        Node::Operator { operator, meter, .. } => {
-            let logged_inputs = if log.is_some() { inputs.clone() } else { Vec::new() };
-            let output = operator.process(inputs, context)?;
-            meter.add_rows(output.inserted.iter().map(RecordBatch::num_rows).sum());
-            if let Some(log) = log {
-                log.record(logged_inputs, &output);
-            }
-            Ok(output)
+/// Runs one round of a micro-batch, given what each branch gave for that. It is called until its output is complete.
+pub fn run_round(root: &mut Node, branches: &mut [Changes], round: &mut Round) -> Result<RoundOutput> {
+    let output = pull(root, branches, round)?;
+    if output.is_complete {
+        for operator in operators(root) {
+            operator.has_all_input = false;
         }
     }
+    Ok(output)
 }
 
-/// The operators, in the order in which they step. That is the order of their ids in the plan.
-pub fn operators(node: &mut Node) -> Vec<&mut Box<dyn Operator>> {
-    match node {
-        Node::Operator { operator, inputs, .. } => inputs.iter_mut().flat_map(operators).chain([operator]).collect(),
-        other => other.inputs_mut().iter_mut().flat_map(operators).collect(),
+/// An operator takes more from its inputs only once it has worked off what they gave before.
+fn pull(node: &mut Node, branches: &mut [Changes], round: &mut Round) -> Result<RoundOutput> {
+    let wants_input = match node {
+        Node::Operator(operator, _) => !operator.has_all_input && !operator.task.has_work(),
+        _ => true,
+    };
+    let mut inputs = Vec::new();
+    let mut is_complete = true;
+    if wants_input {
+        for input in node.inputs_mut() {
+            let output = pull(input, branches, round)?;
+            inputs.push(output.changes);
+            is_complete &= output.is_complete;
+        }
     }
+    let workers = &round.resources.workers;
+    let changes = match node {
+        Node::Branch(index) => std::mem::take(&mut branches[*index]),
+        Node::Table(table) => Changes::inserts(Vec::from_iter(table.take().and_then(|table| table.get().cloned()))),
+        Node::Union(_) => Changes::merged(inputs),
+        Node::Steps(steps, _) => steps.apply_to_changes(Changes::merged(inputs), workers, &mut round.failed)?,
+        Node::Consolidate(_) => consolidate(Changes::merged(inputs), workers)?,
+        Node::Operator(operator, _) => {
+            if wants_input {
+                operator.has_all_input = is_complete;
+                operator.task.accept(inputs, is_complete, round)?;
+            }
+            let changes = if operator.task.has_work() { operator.task.advance(round)? } else { Changes::default() };
+            operator.meter.add_rows(changes.inserted.iter().map(RecordBatch::num_rows).sum());
+            is_complete = operator.is_complete();
+            changes
+        }
+    };
+    Ok(RoundOutput { changes, is_complete })
+}
+
+/// The operators, in the order in which they run. That is the order of their ids in the plan.
+pub fn operators(node: &mut Node) -> Vec<&mut OperatorNode> {
+    fn collect<'a>(node: &'a mut Node, all: &mut Vec<&'a mut OperatorNode>) {
+        match node {
+            Node::Operator(operator, inputs) => {
+                inputs.iter_mut().for_each(|input| collect(input, all));
+                all.push(operator);
+            }
+            other => other.inputs_mut().iter_mut().for_each(|input| collect(input, all)),
+        }
+    }
+    let mut all = Vec::new();
+    collect(node, &mut all);
+    all
 }
 
 /// The rows of the tables that the first micro-batch takes. Each is `None` once it has.
@@ -114,35 +134,56 @@ pub fn tables(node: &mut Node) -> Vec<&mut Option<LoadedTable>> {
     }
 }
 
+/// A time for reading state between micro-batches.
+pub fn no_time(source_count: usize) -> Time {
+    Time::new(vec![0; source_count], 0, false).held_back()
+}
+
 /// The rows of the result that are not final yet, as they stand.
-pub fn open_rows(node: &mut Node) -> Result<Vec<RecordBatch>> {
+pub fn open_rows(node: &mut Node, time: &Time, resources: &Resources) -> Result<Vec<RecordBatch>> {
     let mut rows = Vec::new();
     for input in node.inputs_mut() {
-        rows.extend(open_rows(input)?);
+        rows.extend(open_rows(input, time, resources)?);
     }
     match node {
-        Node::Steps(steps, _) => steps.open_rows(rows),
-        Node::Operator { operator, .. } => operator.open_rows(rows),
+        Node::Steps(steps, _) => steps.apply_again(&rows),
+        Node::Operator(operator, _) => operator.task.open_rows(rows, time, resources),
         Node::Branch(_) | Node::Table(_) | Node::Union(_) | Node::Consolidate(_) => Ok(rows),
     }
 }
 
-/// Whether the last operator holds the whole result, so that [`materialized_result`] can give it.
-pub fn is_materialized(node: &Node) -> bool {
+/// If the last operator holds the whole result, the steps that make the rows of `node` of that.
+pub fn steps_after_materialized(node: &Node) -> Option<Steps> {
     match node {
-        Node::Branch(_) | Node::Table(_) | Node::Union(_) => false,
-        Node::Consolidate(input) | Node::Steps(_, input) => is_materialized(input),
-        Node::Operator { operator, .. } => operator.is_materialized(),
+        Node::Branch(_) | Node::Table(_) | Node::Union(_) => None,
+        Node::Consolidate(input) => steps_after_materialized(input),
+        Node::Steps(steps, input) => {
+            let mut all = steps_after_materialized(input)?;
+            all.0.extend(steps.0.iter().cloned());
+            Some(all)
+        }
+        Node::Operator(operator, _) => operator.task.is_materialized().then(Steps::default),
     }
 }
 
-/// All the rows of the result. There are none unless it [`is_materialized`].
-pub fn materialized_result(node: &Node) -> Result<Vec<RecordBatch>> {
+/// Whether the last operator's state gives the same rows of `node` in every run, so that no copy of them is needed.
+pub fn is_materialized_for_good(node: &Node) -> bool {
+    steps_after_materialized(node).is_some_and(|steps| !steps.0.iter().any(|step| matches!(step, Step::Lookup(_))))
+}
+
+/// All the rows of the result. There are none unless the last operator holds them.
+pub fn materialized_result(node: &mut Node, time: &Time, resources: &Resources) -> Result<Vec<RecordBatch>> {
+    match (steps_after_materialized(node), operators(node).pop()) {
+        (Some(steps), Some(last)) => steps.apply_again(&last.task.result(time, resources)?),
+        _ => Ok(Vec::new()),
+    }
+}
+
+/// Lets the operators under `node` give their rows in any order, up to and including the nearest on each path.
+pub fn relax_order(node: &mut Node) {
     match node {
-        Node::Consolidate(input) => materialized_result(input),
-        Node::Steps(steps, input) => steps.apply_again(&materialized_result(input)?),
-        Node::Operator { operator, .. } if operator.is_materialized() => operator.materialized_result(),
-        Node::Branch(_) | Node::Table(_) | Node::Union(_) | Node::Operator { .. } => Ok(Vec::new()),
+        Node::Operator(operator, _) => operator.task.keeps_order = false,
+        other => other.inputs_mut().iter_mut().for_each(relax_order),
     }
 }
 
@@ -151,18 +192,7 @@ pub fn is_done(node: &Node) -> bool {
     match node {
         Node::Branch(_) => false,
         Node::Table(table) => table.is_none(),
-        Node::Operator { operator, .. } => operator.is_done(),
+        Node::Operator(operator, _) => operator.task.is_done(),
         Node::Union(_) | Node::Steps(..) | Node::Consolidate(_) => node.inputs().iter().all(is_done),
     }
-}
-
-/// The size of each operator's state, and what that is called. The operators' meters get the sizes too.
-pub fn sizes(node: &Node) -> Vec<(usize, &str)> {
-    let mut all: Vec<_> = node.inputs().iter().flat_map(sizes).collect();
-    if let Node::Operator { operator, name, meter, .. } = node {
-        let size = operator.state_size();
-        meter.set_bytes(size);
-        all.push((size, name));
-    }
-    all
 }

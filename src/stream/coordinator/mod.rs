@@ -1,29 +1,30 @@
-//! The checkpoint coordinator: when a job takes a checkpoint, and what it gathers for one.
+//! The checkpoint coordinator: what a job gathers for a checkpoint.
 //!
-//! Between checkpoints it holds each statement's log entries and each sink's changes. A checkpoint is gathered between
-//! two micro-batches, and written beside the loop. At most one is written at a time.
+//! Between checkpoints it holds each sink's changes. A checkpoint is gathered between two micro-batches, which copies
+//! the state that has changed. It is written beside the loop, and at most one is written at a time.
 
-mod log_budget;
+mod pace;
 mod restore;
-
-use std::time::Duration;
+mod write;
 
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use weir_core::Changes;
-use weir_core::batch::size_of_batches;
 
-use self::log_budget::LogBudget;
+use self::pace::Pace;
+pub(super) use self::write::GatheredCheckpoint;
+use self::write::{GatheredResult, GatheredStatement};
 use super::feed::Feed;
 use super::job::RunningQuery;
-use super::tree::{BatchLogEntry, materialized_result};
+use super::tree::{operators, steps_after_materialized};
 use super::{Query, statement};
 use crate::Result;
-use crate::checkpoint::{Checkpoint, PendingCheckpoint, Recovered, Rejects, SinkHandle, StatementRecord, StreamRecord};
-use crate::connectors::sink::{SinkWrite, UpdateMode};
+use crate::checkpoint::{Checkpoint, CommitSummary, Recovered, Rejects, SinkHandle, StatementRecord, StreamRecord};
+use crate::connectors::sink::{ChangeBuffer, SinkWrite, UpdateMode};
 use crate::context::RuntimeContext;
+use crate::operators::Resources;
 
-/// A checkpoint is due at once when this much memory is held for it.
+/// A checkpoint is due at once when this much memory is held for it, or one of the budget's buffers.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
 /// About how often a checkpoint copies the changes for a database or a topic, which go through its file.
@@ -32,76 +33,90 @@ const LOGGED_ROW_COPIES: usize = 4;
 /// About how often a checkpoint copies the rejects.
 const REJECT_COPIES: usize = 8;
 
-/// The pause after a checkpoint is this many times as long as gathering it took, so that it costs the loop little.
-const PAUSE_FACTOR: u32 = 20;
-const MAX_PAUSE: Duration = Duration::from_secs(10);
-
-/// A statement, and what has gone into its operators since the last checkpoint.
-struct StatementBuffer {
+struct Statement {
     record: StatementRecord,
     sink: Option<SinkHandle>,
-    /// Whether its sink gets its whole result each time, and not its changes.
-    writes_whole_result: bool,
-    log: Vec<BatchLogEntry>,
+    /// If its sink reads its whole result, and takes no changes: what the sink knows it by.
+    result_id: Option<u64>,
 }
 
 /// What a sink is to get at the next checkpoint.
-#[derive(Default)]
 struct SinkBuffer {
-    changes: Changes,
+    changes: ChangeBuffer,
+    /// How many times its changes count towards what is held.
+    copies: usize,
     needs_write: bool,
-    /// Whether the open rows at the destination are the current ones. At first they may be an earlier run's.
-    has_current_open_rows: bool,
+    /// Whether this run has written to it. Until then its open rows may be an earlier run's.
+    was_written: bool,
 }
 
 pub struct CheckpointCoordinator {
     /// `None` while the task in `commit` has it.
     checkpoint: Option<Checkpoint>,
-    commit: Option<JoinHandle<Result<Checkpoint>>>,
+    commit: Option<JoinHandle<Result<(Checkpoint, CommitSummary)>>>,
+    resources: Resources,
     /// The stored streams that no statement reads now. One may again, and must not get their old rows twice.
     idle_streams: Vec<StreamRecord>,
-    statements: Vec<StatementBuffer>,
+    statements: Vec<Statement>,
     sinks: Vec<SinkBuffer>,
-    log_budget: LogBudget,
-    held_bytes: usize,
+    max_held_bytes: usize,
     /// Whether anything has happened that the last checkpoint lacks.
     is_dirty: bool,
-    /// The earliest time for the next checkpoint, unless too much is held.
-    not_before: Instant,
-    /// When the last checkpoint was complete, on the wall clock.
-    pub(super) committed_at: Option<i64>,
+    pace: Pace,
+    /// The last checkpoint that this run has completed.
+    pub(super) last_commit: Option<CommitSummary>,
 }
 
 impl CheckpointCoordinator {
     /// Gives each of the `queries` the state that it had. Their sinks have been claimed in `checkpoint`.
-    pub fn resume(checkpoint: Checkpoint, recovered: Recovered, queries: &mut [Query]) -> Result<Self> {
-        let restored = restore::restore(queries, recovered.statements, checkpoint.directory())?;
+    pub fn resume(
+        checkpoint: Checkpoint,
+        recovered: Recovered,
+        queries: &mut [Query],
+        context: &RuntimeContext,
+    ) -> Result<Self> {
+        let resources = context.resources(checkpoint.runs());
+        let max_held_bytes = MAX_HELD_BYTES.min(resources.memory.buffer_bytes());
+        let restored = restore::restore(queries, &recovered, checkpoint.directory(), &resources)?;
         let mut statements = Vec::new();
         let mut sinks = Vec::new();
         for (index, (query, record)) in queries.iter().zip(restored.records).enumerate() {
-            let mut writes_whole_result = false;
+            let mut result_id = None;
             if let Some(sink) = &query.sink {
-                writes_whole_result = query.pipeline.plan.is_updating && sink.update_mode == UpdateMode::WholeResult;
-                sinks.resize_with(sinks.len().max(sink.index + 1), SinkBuffer::default);
+                let takes_whole_result = sink.update_mode == UpdateMode::WholeResult;
+                if takes_whole_result && query.pipeline.plan.is_updating {
+                    result_id = Some(record.id);
+                }
+                if sinks.len() == sink.index {
+                    sinks.push(SinkBuffer {
+                        changes: ChangeBuffer::new(2 * max_held_bytes, checkpoint.directory()),
+                        copies: if takes_whole_result { 1 } else { LOGGED_ROW_COPIES },
+                        needs_write: false,
+                        was_written: false,
+                    });
+                }
                 // A new statement's table is written at once, so that it exists and has the job's marker.
                 sinks[sink.index].needs_write |= restored.added.contains(&index);
             }
-            statements.push(StatementBuffer { record, sink: query.sink.clone(), writes_whole_result, log: Vec::new() });
+            statements.push(Statement { record, sink: query.sink.clone(), result_id });
         }
-        // A log record must have the same statements as the snapshot before it.
-        let log_budget = if restored.is_as_stored { LogBudget::of(checkpoint.sizes()) } else { LogBudget::EXHAUSTED };
         Ok(Self {
+            is_dirty: !restored.is_as_stored,
             checkpoint: Some(checkpoint),
             commit: None,
+            resources,
             idle_streams: recovered.streams,
             statements,
             sinks,
-            log_budget,
-            held_bytes: 0,
-            is_dirty: !restored.is_as_stored,
-            not_before: Instant::now(),
-            committed_at: None,
+            max_held_bytes,
+            pace: Pace::new(context.options.checkpoint_interval),
+            last_commit: None,
         })
+    }
+
+    /// What the job's operators run with. They write their state in the checkpoint's directory.
+    pub(super) fn resources(&self) -> Resources {
+        self.resources.clone()
     }
 
     /// Where the stream `name` was, and the checkpoint that has its log.
@@ -116,49 +131,41 @@ impl CheckpointCoordinator {
         self.is_dirty = true;
     }
 
-    /// Notes one micro-batch of the statement at `index`: what went into its operators, and the `changes` that came out.
-    pub(super) fn note_micro_batch(&mut self, index: usize, entry: BatchLogEntry, changes: &Changes) {
-        if !changes.is_empty() {
-            self.buffer_changes(index, changes);
-        }
-        if !entry.is_eventful {
-            return;
+    /// Notes some `changes` to the result of the statement at `index`.
+    pub(super) fn note_changes(&mut self, index: usize, changes: &Changes) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
         }
         self.is_dirty = true;
-        self.log_budget.charge(&entry);
-        let log = &mut self.statements[index].log;
-        if self.log_budget.is_exhausted() {
-            log.clear();
-        } else {
-            self.held_bytes +=
-                entry.inputs.iter().flatten().map(|input| size_of_batches(input.batches())).sum::<usize>();
-            log.push(entry);
-        }
-    }
-
-    fn buffer_changes(&mut self, index: usize, changes: &Changes) {
         let statement = &self.statements[index];
-        let Some(sink) = &statement.sink else { return };
+        let Some(sink) = &statement.sink else { return Ok(()) };
         let buffer = &mut self.sinks[sink.index];
         buffer.needs_write = true;
-        self.is_dirty = true;
-        if statement.writes_whole_result {
-            buffer.has_current_open_rows = false;
-            return;
+        if statement.result_id.is_none() {
+            buffer.changes.push(changes)?;
         }
-        let copies = if sink.update_mode == UpdateMode::WholeResult { 1 } else { LOGGED_ROW_COPIES };
-        self.held_bytes += copies * size_of_batches(changes.batches());
-        buffer.changes.deleted.extend_from_slice(&changes.deleted);
-        buffer.changes.inserted.extend_from_slice(&changes.inserted);
+        Ok(())
+    }
+
+    /// Notes, after a micro-batch, whether more input was waiting at its start.
+    pub(super) fn note_load(&mut self, is_backlog: bool, queries: &mut [RunningQuery]) {
+        let mut dirty_bytes = 0;
+        if is_backlog || !self.is_dirty {
+            let all = queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root));
+            dirty_bytes = all.map(|operator| operator.task.dirty_bytes()).sum();
+        }
+        self.is_dirty |= dirty_bytes > 0;
+        self.pace.note_load(is_backlog.then_some(dirty_bytes));
     }
 
     /// When a micro-batch is due for the sake of a checkpoint.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        (self.is_dirty && !self.is_committing()).then_some(self.not_before)
+        (self.is_dirty && !self.is_committing()).then(|| self.pace.next())
     }
 
     pub(super) fn is_due(&self, context: &RuntimeContext) -> bool {
-        self.held_bytes + REJECT_COPIES * context.observer.held_reject_bytes() >= MAX_HELD_BYTES
+        let for_sinks: usize = self.sinks.iter().map(|sink| sink.copies * sink.changes.memory_bytes()).sum();
+        for_sinks + REJECT_COPIES * context.observer.held_reject_bytes() >= self.max_held_bytes
             || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
     }
 
@@ -171,32 +178,34 @@ impl CheckpointCoordinator {
         let Some(commit) = &mut self.commit else { return Ok(()) };
         let outcome = commit.await;
         self.commit = None;
-        self.committed_at = Some(crate::types::now());
-        let checkpoint = self.checkpoint.insert(outcome??);
-        self.log_budget.rebase(checkpoint.sizes());
+        let (checkpoint, summary) = outcome??;
+        self.checkpoint = Some(checkpoint);
+        self.pace.note_commit(summary.duration);
+        self.last_commit = Some(summary);
         Ok(())
     }
 
-    /// Gathers a checkpoint. No micro-batch may be half done, and no other checkpoint being written.
+    /// Gathers a checkpoint. No change may be deferred, and no other checkpoint being written.
     pub(super) fn gather(
         &mut self,
         queries: &mut [RunningQuery],
         feeds: &mut [Feed],
         context: &RuntimeContext,
-    ) -> Result<PendingCheckpoint> {
+    ) -> Result<GatheredCheckpoint> {
         let started = Instant::now();
-        let is_snapshot = self.log_budget.is_exhausted();
+        let is_snapshot = self.checkpoint.as_ref().is_none_or(Checkpoint::needs_snapshot);
         let mut statements = Vec::new();
-        for (statement, running) in self.statements.iter_mut().zip(&mut *queries) {
-            let log = std::mem::take(&mut statement.log);
-            let state = if is_snapshot {
-                statement::snapshot(&mut running.query.pipeline.root)?
-            } else {
-                statement::save_log(&log)
-            };
-            statements.push((statement.record.clone(), state));
+        for (statement, running) in self.statements.iter().zip(queries) {
+            let root = &mut running.query.pipeline.root;
+            let mut result = None;
+            if let (Some(id), Some(sink)) = (statement.result_id, &statement.sink) {
+                let steps = steps_after_materialized(root).unwrap_or_default();
+                result = Some(GatheredResult { id, sink: sink.index, steps, at_end: None });
+            }
+            let state = statement::freeze(root, &self.resources)?;
+            statements.push(GatheredStatement { record: statement.record.clone(), state, result });
         }
-        let writes = (0..self.sinks.len()).map(|sink| self.take_write(sink, queries)).collect::<Result<_>>()?;
+        let writes = self.sinks.iter_mut().map(SinkBuffer::take_write).collect();
         let mut streams: Vec<_> = feeds.iter_mut().map(|feed| feed.record(is_snapshot)).collect();
         if is_snapshot {
             streams.extend_from_slice(&self.idle_streams);
@@ -204,58 +213,52 @@ impl CheckpointCoordinator {
         let (path, lines) = context.observer.take_held_rejects();
         let rejects = Rejects { path, lines, open: Vec::new() };
 
-        self.held_bytes = 0;
         self.is_dirty = false;
-        self.log_budget = LogBudget::PROVISIONAL;
-        let pause = (PAUSE_FACTOR * started.elapsed()).min(MAX_PAUSE);
-        self.not_before = started + context.options.checkpoint_interval.max(pause);
-        Ok(PendingCheckpoint { is_snapshot, statements, streams, writes, rejects })
+        self.pace.note_gathering(started);
+        Ok(GatheredCheckpoint { started, is_snapshot, statements, streams, writes, rejects })
     }
 
-    /// Empties the buffer of `sink` into a write, if it needs one.
-    fn take_write(&mut self, sink: usize, queries: &mut [RunningQuery]) -> Result<Option<SinkWrite>> {
-        if !self.sinks[sink].needs_write {
-            return Ok(None);
-        }
-        let written = SinkBuffer { has_current_open_rows: true, ..SinkBuffer::default() };
-        let buffer = std::mem::replace(&mut self.sinks[sink], written);
-        let open = if buffer.has_current_open_rows { None } else { Some(self.whole_results(sink, queries)?) };
-        Ok(Some(SinkWrite { changes: buffer.changes, open }))
-    }
-
-    /// The results that replace the open rows of `sink`.
-    fn whole_results(&self, sink: usize, queries: &mut [RunningQuery]) -> Result<Changes> {
-        let mut rows = Vec::new();
-        for (statement, running) in self.statements.iter().zip(queries) {
-            if statement.writes_whole_result && statement.sink.as_ref().is_some_and(|handle| handle.index == sink) {
-                rows.extend(materialized_result(&running.query.pipeline.root)?);
-            }
-        }
-        Ok(Changes::inserts(rows))
-    }
-
-    /// Adds to `pending` what the end of the input has given since it was gathered, as rows that the next run replaces.
+    /// Adds to `gathered` what the end of the input has given since, as rows that the next run replaces.
     pub(super) fn add_open_rows(
         &mut self,
-        pending: &mut PendingCheckpoint,
+        gathered: &mut GatheredCheckpoint,
         queries: &mut [RunningQuery],
         context: &RuntimeContext,
     ) -> Result<()> {
-        for (sink, write) in pending.writes.iter_mut().enumerate() {
-            let open = [std::mem::take(&mut self.sinks[sink].changes), self.whole_results(sink, queries)?];
-            write.get_or_insert_default().open = Some(Changes::merged(open).consolidated()?);
+        for (buffer, write) in self.sinks.iter_mut().zip(&mut gathered.writes) {
+            write.get_or_insert_default().open = Some(buffer.changes.take());
+        }
+        for (statement, running) in gathered.statements.iter_mut().zip(queries) {
+            if let Some(result) = &mut statement.result
+                && let Some(last) = operators(&mut running.query.pipeline.root).pop()
+            {
+                result.at_end = Some(last.task.freeze(&self.resources)?);
+            }
         }
         let (_, lines) = context.observer.take_held_rejects();
-        pending.rejects.open = lines;
+        gathered.rejects.open = lines;
         Ok(())
     }
 
-    /// Starts to write `pending`, beside the loop.
-    pub(super) fn start_commit(&mut self, pending: PendingCheckpoint) {
+    /// Starts to write `gathered`, beside the loop.
+    pub(super) fn start_commit(&mut self, gathered: GatheredCheckpoint) {
         let Some(mut checkpoint) = self.checkpoint.take() else { return };
+        let resources = self.resources.clone();
         self.commit = Some(tokio::task::spawn_blocking(move || {
-            checkpoint.commit(pending)?;
-            Ok(checkpoint)
+            let summary = checkpoint.commit(gathered.write_state(&resources)?)?;
+            Ok((checkpoint, summary))
         }));
+    }
+}
+
+impl SinkBuffer {
+    /// Empties it into a write, if it needs one.
+    fn take_write(&mut self) -> Option<SinkWrite> {
+        if !std::mem::take(&mut self.needs_write) {
+            return None;
+        }
+        let open = (!self.was_written).then(ChangeBuffer::default);
+        self.was_written = true;
+        Some(SinkWrite { changes: self.changes.take(), open, results: Vec::new() })
     }
 }

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::checkpoint::{START_OVER, StatementRecord};
+use crate::checkpoint::{Recovered, RecoveredState, START_OVER, StatementRecord};
+use crate::operators::Resources;
 use crate::stream::{Query, statement};
 use crate::{Error, Result};
 
@@ -11,30 +12,37 @@ pub struct Restored {
     pub records: Vec<StatementRecord>,
     /// The indices of the queries that the checkpoint has no state for.
     pub added: Vec<usize>,
-    /// Whether the checkpoint has just these records, in this order.
+    /// Whether the checkpoint has just these records, in this order and in today's format.
     pub is_as_stored: bool,
 }
 
-/// Gives each of the `queries` its state among the `stored` statements of the checkpoint in `directory`.
+/// Gives each of the `queries` its state among those that were `recovered` from the checkpoint in `directory`.
 ///
 /// It fails if a statement has been edited so that its state is of no use.
 pub fn restore(
     queries: &mut [Query],
-    stored: Vec<(StatementRecord, Vec<Vec<u8>>)>,
+    recovered: &Recovered,
     directory: &Path,
+    resources: &Resources,
 ) -> Result<Restored> {
     let here = directory.display();
-    let (stored, states): (Vec<_>, Vec<_>) = stored.into_iter().unzip();
-    let records: Vec<_> = queries.iter().map(statement::record).collect();
+    let (stored, states): (Vec<_>, Vec<_>) =
+        recovered.statements.iter().map(|(record, state)| (record.clone(), state)).unzip();
+    let mut records: Vec<_> = queries.iter().map(statement::record).collect();
     let pairs = statement::pair(&records, &stored, queries)?;
 
     let mut added = Vec::new();
     for (index, query) in queries.iter_mut().enumerate() {
         let Some(old) = pairs[index] else {
             added.push(index);
+            records[index].id = resources.runs.next_id();
             continue;
         };
-        statement::restore(&mut query.pipeline.root, &states[old]).map_err(|error| {
+        records[index].id = match states[old] {
+            RecoveredState::Format1(_) => resources.runs.next_id(),
+            RecoveredState::Format2(_) => stored[old].id,
+        };
+        statement::restore(&mut query.pipeline, states[old], recovered, resources).map_err(|error| {
             Error::in_data(format!("the statement at {} cannot go on from {here}: {error}", query.label))
                 .with_help(START_OVER)
         })?;
@@ -62,5 +70,6 @@ pub fn restore(
         let sink = old.destination.as_ref().map_or("standard output".to_owned(), ToString::to_string);
         tracing::warn!("a statement that wrote to {sink} is gone from the job, and its state with it");
     }
-    Ok(Restored { is_as_stored: records == stored, records, added })
+    let is_migrated = states.iter().any(|state| matches!(state, RecoveredState::Format1(_)));
+    Ok(Restored { is_as_stored: records == stored && !is_migrated, records, added })
 }

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 
 use super::Job;
+use super::micro_batch::BatchKind;
 use crate::Result;
 
 impl Job {
@@ -18,10 +19,13 @@ impl Job {
 
     /// Starts a checkpoint, once the one before it is complete. It is written beside the loop.
     pub(super) async fn checkpoint(&mut self) -> Result<()> {
+        if self.has_deferred {
+            self.run_micro_batch(BatchKind::Complete).await?;
+        }
         let Some(coordinator) = &mut self.coordinator else { return Ok(()) };
         coordinator.wait_for_commit().await?;
-        let pending = coordinator.gather(&mut self.queries, &mut self.feeds, &self.context)?;
-        coordinator.start_commit(pending);
+        let gathered = coordinator.gather(&mut self.queries, &mut self.feeds, &self.context)?;
+        coordinator.start_commit(gathered);
         Ok(())
     }
 
@@ -31,22 +35,22 @@ impl Job {
     /// the end itself gives, such as those of open windows, are written too, and the next run replaces them.
     pub(super) async fn last_checkpoint(&mut self, was_stopped: bool) -> Result<()> {
         self.tick(|_| false);
-        self.run_micro_batch().await?;
+        self.run_micro_batch(BatchKind::Complete).await?;
         if !self.has_delivered_all() {
             return Ok(());
         }
         let Some(coordinator) = &mut self.coordinator else { return Ok(()) };
         coordinator.wait_for_commit().await?;
-        let mut pending = coordinator.gather(&mut self.queries, &mut self.feeds, &self.context)?;
+        let mut gathered = coordinator.gather(&mut self.queries, &mut self.feeds, &self.context)?;
         if !was_stopped && self.has_input_ended() {
             self.read_unterminated_lines().await?;
-            self.run_final_micro_batch().await?;
+            self.run_micro_batch(BatchKind::Final).await?;
             if let Some(coordinator) = &mut self.coordinator {
-                coordinator.add_open_rows(&mut pending, &mut self.queries, &self.context)?;
+                coordinator.add_open_rows(&mut gathered, &mut self.queries, &self.context)?;
             }
         }
         if let Some(coordinator) = &mut self.coordinator {
-            coordinator.start_commit(pending);
+            coordinator.start_commit(gathered);
         }
         Ok(())
     }

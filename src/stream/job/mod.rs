@@ -5,7 +5,6 @@
 //! between two micro-batches, so the streams' positions and the operators' state always agree.
 
 mod commit;
-mod memory;
 mod micro_batch;
 mod schedule;
 mod stall;
@@ -21,13 +20,14 @@ use futures::future::{OptionFuture, join_all};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use self::memory::MemoryCheck;
+use self::micro_batch::BatchKind;
 use self::schedule::Schedule;
 use self::stall::Stall;
 use self::streams::BranchId;
 use super::feed::{Feed, FeedItem};
 use super::{CheckpointCoordinator, JobListener, JobView, Query};
 use crate::context::RuntimeContext;
+use crate::operators::Resources;
 use crate::results::ResultSender;
 use crate::{Error, Result};
 
@@ -50,7 +50,9 @@ pub struct Job {
     coordinator: Option<CheckpointCoordinator>,
     listener: Option<Box<dyn JobListener>>,
     schedule: Schedule,
-    memory: MemoryCheck,
+    resources: Resources,
+    /// Whether the last micro-batch may have left changes for a later one.
+    has_deferred: bool,
     /// The stream to poll first, so that the streams take turns.
     next_feed: usize,
     next_tick: Instant,
@@ -92,7 +94,7 @@ impl Job {
         // A cluster may have read a backlog before the job started.
         if self.feeds.iter().flat_map(|feed| &feed.outputs).any(|rows| !rows.is_empty()) {
             self.schedule.add_rows(std::time::Instant::now(), 0);
-            self.run_micro_batch().await?;
+            self.run_micro_batch(BatchKind::Complete).await?;
         }
         // A new job and its tables are tied to each other before any row is written.
         if self.is_checkpoint_due() {
@@ -130,7 +132,8 @@ impl Job {
             }
             let is_input_idle = || self.feeds.iter().all(|feed| feed.intake.is_idle());
             if deadline.is_some_and(|at| at <= Instant::now()) || self.schedule.should_start_early(is_input_idle) {
-                self.run_micro_batch().await?;
+                let kind = if is_input_idle() { BatchKind::Complete } else { BatchKind::Backlog };
+                self.run_micro_batch(kind).await?;
                 if self.is_checkpoint_due() && self.has_delivered_all() {
                     self.checkpoint().await?;
                 }
@@ -140,9 +143,9 @@ impl Job {
         if self.coordinator.is_some() {
             self.last_checkpoint(is_stopping).await?;
         } else if is_stopping {
-            self.run_micro_batch().await?;
+            self.run_micro_batch(BatchKind::Complete).await?;
         } else {
-            self.run_final_micro_batch().await?;
+            self.run_micro_batch(BatchKind::Final).await?;
         }
         if is_stopping && has_end { Err(Error::interrupted()) } else { Ok(()) }
     }
@@ -238,8 +241,11 @@ impl Job {
 
     fn tell_listener(&mut self, call: impl FnOnce(&mut dyn JobListener, &mut JobView) -> Result<()>) -> Result<()> {
         let Some(listener) = &mut self.listener else { return Ok(()) };
-        let checkpoint_at = self.coordinator.as_ref().and_then(|coordinator| coordinator.committed_at);
-        call(listener.as_mut(), &mut JobView { queries: &mut self.queries, feeds: &self.feeds, checkpoint_at })
+        let last_commit = self.coordinator.as_ref().and_then(|coordinator| coordinator.last_commit);
+        call(
+            listener.as_mut(),
+            &mut JobView { queries: &mut self.queries, feeds: &self.feeds, resources: &self.resources, last_commit },
+        )
     }
 }
 

@@ -32,25 +32,22 @@ pub struct Schedule {
     /// When the oldest row that waits for a micro-batch was received.
     oldest_row: Option<std::time::Instant>,
     gathered_bytes: usize,
+    max_gathered_bytes: usize,
     next_preview: Instant,
     /// Whether rows have come since the last preview.
     is_preview_stale: bool,
 }
 
-/// What had gathered for a micro-batch.
-pub struct Gathered {
-    pub oldest_row: Option<std::time::Instant>,
-    pub bytes: usize,
-}
-
 impl Schedule {
-    pub fn new(trigger: Option<Duration>) -> Self {
+    /// No more than `buffer_bytes` gather.
+    pub fn new(trigger: Option<Duration>, buffer_bytes: usize) -> Self {
         Self {
             trigger,
             next_batch: trigger.map(|trigger| Instant::now() + trigger),
             gather_time: MIN_GATHER_TIME,
             oldest_row: None,
             gathered_bytes: 0,
+            max_gathered_bytes: buffer_bytes.clamp(1, MAX_GATHERED_BYTES),
             next_preview: Instant::now(),
             is_preview_stale: false,
         }
@@ -67,7 +64,7 @@ impl Schedule {
 
     /// Whether reading must wait for the next micro-batch.
     pub fn is_full(&self) -> bool {
-        self.gathered_bytes >= MAX_GATHERED_BYTES
+        self.gathered_bytes >= self.max_gathered_bytes
     }
 
     /// Asks for a micro-batch once rows have had their time to gather, unless one is scheduled.
@@ -106,15 +103,16 @@ impl Schedule {
         self.is_preview_stale = false;
     }
 
-    /// Schedules what follows a micro-batch whose operators took `operator_time`.
-    pub fn end_batch(&mut self, operator_time: Duration) -> Gathered {
+    /// Schedules what follows a micro-batch whose operators took `operator_time`, and gives when its oldest row came.
+    pub fn end_batch(&mut self, operator_time: Duration) -> Option<std::time::Instant> {
         // A costly micro-batch is mostly costly however few its rows, so it is worth gathering more.
         self.gather_time = operator_time.clamp(MIN_GATHER_TIME, MAX_GATHER_TIME);
         self.next_batch = match (self.next_batch, self.trigger) {
             (Some(last), Some(trigger)) => Some((last + trigger).max(Instant::now())),
             _ => None,
         };
-        Gathered { oldest_row: self.oldest_row.take(), bytes: std::mem::take(&mut self.gathered_bytes) }
+        self.gathered_bytes = 0;
+        self.oldest_row.take()
     }
 }
 

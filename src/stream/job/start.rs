@@ -8,7 +8,6 @@ use datafusion::execution::SessionState;
 use futures::TryStreamExt;
 use tokio::time::Instant;
 
-use super::memory::MemoryCheck;
 use super::schedule::Schedule;
 use super::stall::Stall;
 use super::streams::{self, Stream};
@@ -60,6 +59,10 @@ impl Job {
             feeds.push(feed);
         }
 
+        let resources = match &coordinator {
+            Some(coordinator) => coordinator.resources(),
+            None => context.resources(Arc::default()),
+        };
         let running = |(query, branches)| RunningQuery { query, branches, stall: Stall::default() };
         let mut job = Self {
             feeds,
@@ -67,8 +70,9 @@ impl Job {
             context: context.clone(),
             coordinator,
             listener,
-            schedule: Schedule::new(context.options.trigger),
-            memory: MemoryCheck::new(context.memory_limit),
+            schedule: Schedule::new(context.options.trigger, context.memory.buffer_bytes()),
+            resources,
+            has_deferred: false,
             next_feed: 0,
             next_tick: Instant::now() + TICK_INTERVAL,
         };

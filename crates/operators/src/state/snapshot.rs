@@ -157,7 +157,7 @@ impl TableSnapshot {
         let bytes_in = |(group, hashes): (KeyGroup, Range<u64>)| {
             let sizes = self.runs.iter().filter_map(|run| run.section(group)).map(|section| section.record_bytes);
             let share = (hashes.end - hashes.start) >> SLICE_SHIFT;
-            sizes.max().unwrap_or(0) * share / u64::from(SLICES_PER_GROUP)
+            (sizes.max().unwrap_or(0) * share).div_ceil(SLICES_PER_GROUP.into())
         };
         hash_ranges(slices).map(bytes_in).sum()
     }
