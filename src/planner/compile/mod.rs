@@ -41,7 +41,6 @@ pub fn compile(
         sources: Vec::new(),
         session_count: 0,
         follows_clock: false,
-        is_deterministic: true,
         holds_rows_back: false,
     };
     let Fragment { node: mut root, is_updating, order, .. } = compiler.compile(&logical)?;
@@ -63,7 +62,6 @@ pub fn compile(
         is_updating,
         order,
         follows_clock: compiler.follows_clock,
-        is_deterministic: compiler.is_deterministic,
         holds_rows_back: compiler.holds_rows_back,
     };
     Ok(plan.with_ids())
@@ -114,9 +112,8 @@ struct Compiler<'a> {
     sources: Vec<Source>,
     /// How many aggregates by session have been compiled.
     session_count: usize,
-    // These three become the fields of the plan that have the same names.
+    // These two become the fields of the plan that have the same names.
     follows_clock: bool,
-    is_deterministic: bool,
     holds_rows_back: bool,
 }
 

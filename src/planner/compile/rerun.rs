@@ -81,7 +81,6 @@ impl Compiler<'_> {
     }
 
     fn rerun_spec(&mut self, plan: &LogicalPlan, keys: Vec<PassedColumn>, closing: Option<TimeColumn>) -> Rerun {
-        self.is_deterministic &= !plan.expressions().iter().any(Expr::is_volatile);
         Rerun { node: plan.clone(), keys, closing }
     }
 
