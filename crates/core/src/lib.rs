@@ -7,7 +7,7 @@
 //! - [`batch`], [`row_codec`] and [`multiset`] work on Arrow batches and on their rows.
 //! - [`memory`] is the budget that state and buffers share.
 //! - [`print`](mod@print) writes values as text.
-//! - [`state`] is the stored form of an operator's state, and [`disk`] writes files so that they survive a crash.
+//! - [`state`] stores batches and numbers in a checkpoint, and [`disk`] writes files so that they survive a crash.
 
 pub mod batch;
 mod changes;

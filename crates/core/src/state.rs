@@ -1,4 +1,5 @@
-//! The stored form of state: a sequence of numbers and a sequence of Arrow batches.
+//! A stored sequence of numbers and a sequence of Arrow batches. Checkpoints have the rows for a database or a topic
+//! in this form, and those of format 1 have operators' state in it too.
 //!
 //! Each sequence is read back in the order in which it was written. The two are independent, so a reader may take a
 //! batch before numbers that were written ahead of it.

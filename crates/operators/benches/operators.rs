@@ -12,20 +12,21 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion_functions_aggregate::sum::sum_udaf;
 use datafusion_physical_expr::aggregate::AggregateExprBuilder;
 use datafusion_physical_expr::expressions::col;
-use weir_core::state::StateWriter;
+use weir_core::memory::MemoryBudget;
 use weir_core::types::{SECOND, UTC};
 use weir_core::window::{Edge, Window};
 use weir_core::{Changes, Result};
 use weir_operators::{
-    AggregateCall, Aggregation, Context, FinalAggregate, Frontier, HistoryLimit, HopAggregate, Join, JoinSide,
-    JoinSpec, Operator, OverAggregate, OverCall, Ranking, RunningCall, SessionAggregate, Steps, Time, TimeColumn, TopN,
-    TopNSpec, UnmatchedRows, UpdatingAggregate,
+    AggregateCall, Aggregation, FinalAggregate, Frontier, HistoryLimit, HopAggregate, Join, JoinSide, JoinSpec,
+    Operator, OverAggregate, OverCall, Ranking, Resources, Round, RunningCall, SessionAggregate, Steps, Task, Time,
+    TimeColumn, TopN, TopNSpec, UnmatchedRows, UpdatingAggregate, Workers,
 };
 
 /// Each micro-batch has one batch, and one second of event time.
 const MICRO_BATCHES: i64 = if cfg!(debug_assertions) { 10 } else { 200 };
 const BATCH_ROWS: usize = 8192;
 const KEYS: i64 = 50_000;
+const MEMORY_BYTES: usize = 4 << 30;
 
 const TIME: usize = 0;
 const KEY: usize = 1;
@@ -41,7 +42,7 @@ fn random_batch(second: i64, rng: &mut fastrand::Rng) -> Result<RecordBatch> {
 
 struct Benchmark {
     name: &'static str,
-    operator: Box<dyn Operator>,
+    task: Task,
     /// For an aggregate: this makes its partials, and is timed with it.
     aggregation: Option<Arc<Aggregation>>,
     input_count: usize,
@@ -49,7 +50,7 @@ struct Benchmark {
 
 impl Benchmark {
     fn new(name: &'static str, operator: impl Operator + 'static) -> Self {
-        Self { name, operator: Box::new(operator), aggregation: None, input_count: 1 }
+        Self { name, task: Task::new(Arc::new(operator)), aggregation: None, input_count: 1 }
     }
 
     fn of_partials(self, aggregation: &Arc<Aggregation>) -> Self {
@@ -58,6 +59,8 @@ impl Benchmark {
 
     fn run(mut self) -> Result<()> {
         let mut rng = fastrand::Rng::with_seed(0);
+        let workers = Arc::new(Workers::new(1, 0));
+        let resources = Resources { workers, memory: MemoryBudget::new(MEMORY_BYTES), runs: Arc::default() };
         let mut elapsed = Duration::ZERO;
         for second in 0..MICRO_BATCHES {
             let batches = (0..self.input_count).map(|_| random_batch(second, &mut rng)).collect::<Result<Vec<_>>>()?;
@@ -70,16 +73,16 @@ impl Benchmark {
                 inputs.push(Changes::inserts(vec![batch]));
             }
             let mut time = Time::new(vec![second * SECOND], i64::MIN, false);
-            black_box(self.operator.process(inputs, &mut Context { time: &mut time, failed: Vec::new() })?);
+            let mut round = Round { resources: &resources, time: &mut time, may_defer: false, failed: Vec::new() };
+            black_box(self.task.process(inputs, &mut round)?);
             elapsed += started.elapsed();
         }
         let million_rows = MICRO_BATCHES as f64 * (BATCH_ROWS * self.input_count) as f64 / 1e6;
         let rate = million_rows / elapsed.as_secs_f64();
 
         let started = Instant::now();
-        let mut state = StateWriter::default();
-        self.operator.save(&mut state)?;
-        let kilobytes = state.into_bytes()?.len() / 1000;
+        let snapshot = self.task.freeze(&resources)?.write(&resources)?;
+        let kilobytes = snapshot.runs().map(|run| run.size()).sum::<u64>() / 1000;
         let save_millis = started.elapsed().as_secs_f64() * 1e3;
         println!("{:<20}{rate:>8.2} M rows/s{kilobytes:>10} kB saved in {save_millis:.1} ms", self.name);
         Ok(())

@@ -1,4 +1,4 @@
-//! weir's streaming operators. All of them are synchronous, and none reads a clock or does I/O.
+//! weir's streaming operators. All of them are synchronous, and none reads a clock.
 //!
 //! A job runs in **micro-batches**. In each, an [`Operator`] takes the [`Changes`](weir_core::Changes) of its inputs
 //! and gives the changes to its result. A result is **append-only** if rows are only ever inserted into it, and
@@ -12,6 +12,8 @@
 //! An operator's **closing column** is the [`TimeColumn`] that tells it when rows are **final**: they are once the
 //! column's frontier has passed them. It then emits them, if it had held them back, and frees their state. Rows that
 //! are not final yet are **open**. With no closing column, nothing is final until the input ends.
+//!
+//! An operator keeps all that changes in the tables of [`state`]. A [`Task`] owns those, and runs the operator on them.
 //!
 //! A **step** is a stateless transformation, such as a filter. [`Steps`] may run on any core, before any operator.
 //!
