@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use weir_core::window::{Edge, Window};
 
-use crate::operators::{Aggregation, DistinctColumn, Frontier, HistoryLimit, JoinSpec, OverCall, TimeColumn, TopNSpec};
+use crate::operators::{Aggregation, DistinctColumn, Frontier, JoinSpec, OverSpec, TimeColumn, TopNSpec};
 
 /// The settings of one operator. Each variant is named after the operator that it builds.
 ///
@@ -51,15 +50,7 @@ pub enum OperatorSpec {
         query: LogicalPlan,
     },
     TopN(TopNSpec),
-    Over {
-        input: SchemaRef,
-        output: SchemaRef,
-        partition: Vec<usize>,
-        order: Vec<(usize, SortOptions)>,
-        calls: Vec<OverCall>,
-        history_limit: HistoryLimit,
-        time: TimeColumn,
-    },
+    Over(OverSpec),
     BufferUntilWatermark(Rerun),
     Recompute(Rerun),
     Limit {
@@ -120,7 +111,7 @@ impl OperatorSpec {
             Self::Join { .. } => ("join", 1),
             Self::ReloadedTable { .. } => ("table", 1),
             Self::TopN(_) => ("top rows", 1),
-            Self::Over { .. } => ("window functions", 1),
+            Self::Over(_) => ("window functions", 1),
             Self::BufferUntilWatermark(_) => ("waiting rows", 1),
             Self::Recompute(_) => ("rows and result", 1),
             Self::Limit { .. } => ("limit", 1),
@@ -147,7 +138,7 @@ impl OperatorSpec {
                 (first..first + spec.key_count).collect()
             }
             Self::TopN(spec) => spec.partition.clone(),
-            Self::Over { partition, .. } => partition.clone(),
+            Self::Over(spec) => spec.partition.clone(),
             Self::BufferUntilWatermark(rerun) | Self::Recompute(rerun) => {
                 rerun.keys.iter().map(|key| key.input).collect()
             }

@@ -231,11 +231,11 @@ impl Builder<'_> {
                 Box::new(ReloadedTable::new(self.load(id, &query), &nullable(query.schema().as_arrow()))?)
             }
             OperatorSpec::TopN(spec) => Box::new(TopN::new(spec)?),
-            OperatorSpec::Over { input, output, partition, order, calls, history_limit, time } => {
-                Box::new(OverAggregate::new([input, output], &partition, &order, calls, history_limit, time)?)
-            }
-            OperatorSpec::BufferUntilWatermark(Rerun { node, closing, .. }) => {
-                Box::new(BufferUntilWatermark::new(rerun_function(&node, self.state)?, closing, node.inputs().len()))
+            OperatorSpec::Over(spec) => Box::new(OverAggregate::new(spec)?),
+            OperatorSpec::BufferUntilWatermark(Rerun { node, keys, closing }) => {
+                let inputs: Vec<_> = node.inputs().iter().map(|input| nullable(input.schema().as_arrow())).collect();
+                let keys: Vec<_> = keys.iter().map(|key| (key.input, key.output)).collect();
+                Box::new(BufferUntilWatermark::new(rerun_function(&node, self.state)?, closing, &inputs, &keys)?)
             }
             OperatorSpec::Recompute(rerun) => Box::new(self.recompute(rerun)?),
             OperatorSpec::Limit { skip, fetch } => Box::new(Limit { skip, fetch }),

@@ -40,9 +40,7 @@ mod limit;
 #[cfg(any())]
 mod materialize;
 mod operator;
-#[cfg(any())]
 mod over;
-#[cfg(any())]
 mod ranking;
 #[cfg(any())]
 mod recompute;
@@ -51,6 +49,8 @@ mod steps;
 mod task;
 #[cfg(any())]
 mod top_n;
+mod value_reader;
+mod waiting_rows;
 mod watermark;
 
 pub use aggregate::*;
@@ -63,9 +63,7 @@ pub use limit::Limit;
 #[cfg(any())]
 pub use materialize::Materialize;
 pub use operator::{Context, FailedRow, MAX_OPEN_ENTRIES, Operator};
-#[cfg(any())]
-pub use over::{HistoryLimit, OverAggregate, OverCall, RunningCall};
-#[cfg(any())]
+pub use over::{OverAggregate, OverCall, OverFunction, OverSpec};
 pub use ranking::Ranking;
 #[cfg(any())]
 pub use recompute::{BatchQuery, Recompute};

@@ -3,6 +3,7 @@
 mod aggregate;
 mod join;
 mod over;
+mod over_call;
 mod rerun;
 mod time_attribute;
 mod top_n;

@@ -2,35 +2,40 @@
 //!
 //! Functions that only look back, in the order of a time attribute, get an incremental operator. Others are rerun.
 
-use std::sync::Arc;
-
 use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::{DFSchema, ScalarValue};
-use datafusion::functions_aggregate::first_last::{first_value_udaf, last_value_udaf};
-use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
-use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::expr::{NullTreatment, WindowFunction};
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
+    Expr, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
 };
-use datafusion::physical_expr::PhysicalExprRef;
-use datafusion::physical_planner::create_window_expr;
 
-use super::aggregate::lower_call;
-use super::time_attribute::{TimeAttribute, clock_change_slack};
+use super::over_call::{lower_over_call, move_to_columns};
+use super::time_attribute::TimeAttribute;
 use super::top_n::{sort_columns, sort_options};
 use super::{Compiler, Fragment};
-use crate::Result;
-use crate::operators::{Frontier, HistoryLimit, OverCall, Ranking, RunningCall, TimeColumn};
+use crate::operators::{Frontier, OverSpec, Ranking, TimeColumn};
 use crate::planner::explain::expression_list;
 use crate::planner::expression::{all_columns, column_index, nullable, physical, schema_of};
 use crate::planner::operator_spec::{OperatorSpec, PassedColumn};
 use crate::planner::plan::{Cleanup, PlanNode, Transform};
 use crate::sql::{interval_micros, kernel_may_fail};
+use crate::{Error, Result};
 
 /// Which of the rows before the current one a call depends on.
+#[derive(Clone, Copy, PartialEq)]
 enum Lookback {
-    Within(HistoryLimit),
+    /// Those within some time, which may be none.
+    Time,
+    /// A number of rows, however old they are.
+    Rows,
     AllRows,
+}
+
+impl Lookback {
+    fn of_rows(count: &ScalarValue) -> Option<Self> {
+        let count = i64::try_from(count.cast_to(&DataType::Int64).ok()?).ok()?;
+        Some(if usize::try_from(count).ok()? == 0 { Self::Time } else { Self::Rows })
+    }
 }
 
 /// A call that depends on no later row.
@@ -39,20 +44,16 @@ struct BackwardCall<'a> {
     lookback: Lookback,
 }
 
-fn row_count(value: &ScalarValue) -> Option<usize> {
-    let count = i64::try_from(value.cast_to(&DataType::Int64).ok()?).ok()?;
-    usize::try_from(count).ok()
-}
-
 /// `None` for a call that looks ahead, or whose reach is not known.
+///
+/// This decides which operator holds a query's state, so to accept more calls would refuse checkpoints.
 fn lookback(call: &WindowFunction) -> Option<Lookback> {
     let name = call.fun.name();
     if Ranking::named(name).is_some() {
         return Some(Lookback::AllRows);
     }
     if name == "lag" && call.params.null_treatment != Some(NullTreatment::IgnoreNulls) {
-        let rows = row_count(call.params.args.get(1)?.as_literal()?)?;
-        return Some(Lookback::Within(HistoryLimit { rows, micros: None }));
+        return Lookback::of_rows(call.params.args.get(1)?.as_literal()?);
     }
     let has_frame = matches!(call.fun, WindowFunctionDefinition::AggregateUDF(_)) || name.ends_with("_value");
     if !has_frame {
@@ -65,13 +66,10 @@ fn lookback(call: &WindowFunction) -> Option<Lookback> {
         (WindowFrameBound::Preceding(start), WindowFrameBound::CurrentRow) if start.is_null() => {
             (name != "nth_value").then_some(Lookback::AllRows)
         }
-        (WindowFrameBound::CurrentRow, _) => Some(Lookback::Within(HistoryLimit::default())),
+        (WindowFrameBound::CurrentRow, _) => Some(Lookback::Time),
         (WindowFrameBound::Preceding(start), _) => match frame.units {
-            WindowFrameUnits::Rows => Some(Lookback::Within(HistoryLimit { rows: row_count(start)?, micros: None })),
-            WindowFrameUnits::Range => {
-                let micros = interval_micros(&lit(start.clone())).ok()?;
-                Some(Lookback::Within(HistoryLimit { rows: 0, micros: Some(micros) }))
-            }
+            WindowFrameUnits::Rows => Lookback::of_rows(start),
+            WindowFrameUnits::Range => interval_micros(&lit(start.clone())).is_ok().then_some(Lookback::Time),
             WindowFrameUnits::Groups => None,
         },
     }
@@ -151,30 +149,21 @@ impl Compiler<'_> {
         exprs.extend(partition_by.iter().cloned());
         exprs.extend(order_by.iter().map(|by| by.expr.clone()));
         // A framed call evaluates its arguments itself. Doing so here first sets aside the rows on which that fails.
-        for framed in calls.iter().filter(|it| matches!(it.lookback, Lookback::Within(_))) {
+        for framed in calls.iter().filter(|it| it.lookback != Lookback::AllRows) {
             exprs.extend(framed.call.params.args.iter().filter(|argument| kernel_may_fail(argument)).cloned());
         }
         let mut inputs = exprs.iter().map(|expr| physical(expr, schema, self.props)).collect::<Result<Vec<_>>>()?;
 
-        let mut history_limit = HistoryLimit::default();
         let mut lowered = Vec::new();
         for BackwardCall { call, lookback } in calls {
-            match lookback {
-                Lookback::AllRows => lowered.push(OverCall::Running(self.running_call(call, schema, &mut inputs)?)),
-                Lookback::Within(own) => {
-                    history_limit = HistoryLimit {
-                        rows: history_limit.rows.max(own.rows),
-                        micros: history_limit.micros.max(own.micros),
-                    };
-                    let context = PhysicalPlanningContext::default();
-                    let framed = create_window_expr(&(*call).clone().into(), schema, self.props, &context)?;
-                    lowered.push(OverCall::Framed(framed));
-                }
+            let Some(mut call) = lower_over_call(call, schema, self.props)? else {
+                return Err(Error::bad_call(call.fun.name(), "takes only constants after its first argument"));
+            };
+            if *lookback == Lookback::AllRows {
+                move_to_columns(&mut call, &mut inputs);
             }
+            lowered.push(call);
         }
-        let time_type = order_by[0].expr.get_type(schema)?;
-        history_limit.micros =
-            history_limit.micros.map(|micros| micros + clock_change_slack(micros, &time_type).unwrap_or(0));
         let numbered = schema_of(&inputs, schema)?;
         let fields: Vec<_> = schema.fields().iter().chain(&numbered.fields()[width..]).cloned().collect();
         let evaluated = nullable(&Schema::new(fields));
@@ -182,56 +171,28 @@ impl Compiler<'_> {
         self.rely_on(&frontier);
         self.holds_rows_back = true;
         let mut times = TimeAttribute::none_in(&window.schema);
-        if let Some(column) = column_index(&order_by[0].expr, schema) {
+        let output_time = column_index(&order_by[0].expr, schema);
+        if let Some(column) = output_time {
             times[column] = input.times[column].clone();
         }
-        let outlives_rows = history_limit.rows > 0 || calls.iter().any(|it| matches!(it.lookback, Lookback::AllRows));
+        let outlives_rows = calls.iter().any(|it| it.lookback != Lookback::Time);
         let (keeps, cleanup) = if outlives_rows && !partition_by.is_empty() {
             ("rows until time has passed them, and the last few of each key", Cleanup::Never)
         } else {
             ("the rows within reach", Cleanup::Watermark)
         };
         let node = input.node.then(Transform::Project(inputs, evaluated.clone()));
-        let spec = OperatorSpec::Over {
+        let spec = OperatorSpec::Over(OverSpec {
             input: evaluated,
             output: nullable(window.schema.as_arrow()),
             partition: (width..first_sort_key).collect(),
             order: sort_columns(order_by, first_sort_key),
             calls: lowered,
-            history_limit,
             time: TimeColumn { column: first_sort_key, frontier },
-        };
+            output_time,
+        });
         let node =
             PlanNode::operator(spec, format!("{description}, in time order"), vec![node]).keeping(keeps, cleanup);
         Ok(Fragment::append_only(node, times))
-    }
-
-    /// Compiles a call over all the rows so far. Its arguments are added to `inputs`.
-    fn running_call(
-        &self,
-        call: &WindowFunction,
-        schema: &DFSchema,
-        inputs: &mut Vec<PhysicalExprRef>,
-    ) -> Result<RunningCall> {
-        if let Some(ranking) = Ranking::named(call.fun.name()) {
-            return Ok(RunningCall::Rank(ranking));
-        }
-        let function = match &call.fun {
-            WindowFunctionDefinition::AggregateUDF(function) => Arc::clone(function),
-            function if function.name() == "first_value" => first_value_udaf(),
-            _ => last_value_udaf(),
-        };
-        let params = call.params.clone();
-        let peers_share_a_value = params.window_frame.units != WindowFrameUnits::Rows;
-        let aggregate = AggregateFunction::new_udf(
-            function,
-            params.args,
-            params.distinct,
-            params.filter,
-            Vec::new(),
-            params.null_treatment,
-        );
-        let lowered = lower_call(&Expr::AggregateFunction(aggregate), schema, inputs, self.props)?;
-        Ok(RunningCall::Aggregate { call: lowered, includes_peers: peers_share_a_value })
     }
 }

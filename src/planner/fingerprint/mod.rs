@@ -181,7 +181,7 @@ impl Fingerprint {
                 self.add_stored_rows(&spec.input);
                 self.define(Term::word(format!("the rows ranked {} to {}", spec.ranks.start(), spec.ranks.end())));
             }
-            OperatorSpec::Over { input, .. } => self.add_stored_rows(input),
+            OperatorSpec::Over(spec) => self.add_stored_rows(&spec.input),
             OperatorSpec::BufferUntilWatermark(rerun) | OperatorSpec::Recompute(rerun) => {
                 for input in rerun.node.inputs() {
                     self.add_stored_rows(input.schema().as_arrow());
