@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use weir_core::window::{Edge, Window};
 
-use crate::operators::{Aggregation, DistinctColumn, Frontier, JoinSpec, OverSpec, TimeColumn, TopNSpec};
+use crate::operators::{Aggregation, DistinctColumn, Frontier, JoinSpec, OverSpec, SessionSpec, TimeColumn, TopNSpec};
 
 /// The settings of one operator. Each variant is named after the operator that it builds.
 ///
@@ -27,17 +27,16 @@ pub enum OperatorSpec {
         key_count: usize,
         distincts: Vec<DistinctColumn>,
         closing: Option<TimeColumn>,
+        /// Whether the aggregate's result may depend on the order of a group's rows.
+        keeps_order: bool,
     },
     HopAggregate {
         grouping: WindowGrouping,
         window: Window,
     },
     SessionAggregate {
-        /// The number by which a `Frontier::Session` refers to it.
-        id: usize,
         grouping: WindowGrouping,
-        gap: i64,
-        is_updating: bool,
+        sessions: SessionSpec,
     },
     Join {
         spec: JoinSpec,

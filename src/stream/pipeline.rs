@@ -205,25 +205,20 @@ impl Builder<'_> {
     fn operator(&mut self, id: NodeId, spec: &OperatorSpec) -> Result<Box<dyn Operator>> {
         Ok(match spec.clone() {
             OperatorSpec::FinalAggregate { aggregation, closing } => {
-                Box::new(FinalAggregate::new(aggregation, closing))
+                Box::new(FinalAggregate::new(aggregation, closing)?)
             }
             OperatorSpec::UpdatingAggregate { aggregation, closing } => {
                 Box::new(UpdatingAggregate::new(aggregation, closing)?)
             }
-            OperatorSpec::DistinctFilter { key_count, distincts, closing, .. } => {
-                Box::new(DistinctFilter::new(key_count, distincts, closing))
+            OperatorSpec::DistinctFilter { input, key_count, distincts, closing, keeps_order } => {
+                Box::new(DistinctFilter::new(&input, key_count, distincts, closing, keeps_order)?)
             }
             OperatorSpec::HopAggregate { grouping, window } => {
                 Box::new(HopAggregate::new(grouping.aggregation, grouping.edges, window, grouping.frontier)?)
             }
-            OperatorSpec::SessionAggregate { id, grouping, gap, is_updating } => Box::new(SessionAggregate::new(
-                id,
-                grouping.aggregation,
-                grouping.edges,
-                gap,
-                grouping.frontier,
-                is_updating,
-            )?),
+            OperatorSpec::SessionAggregate { grouping, sessions } => {
+                Box::new(SessionAggregate::new(grouping.aggregation, grouping.edges, grouping.frontier, sessions)?)
+            }
             OperatorSpec::Join { spec, defers_unmatched, is_updating } => {
                 Box::new(Join::new(spec, defers_unmatched, is_updating)?)
             }

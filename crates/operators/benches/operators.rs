@@ -18,8 +18,8 @@ use weir_core::window::{Edge, Window};
 use weir_core::{Changes, Result};
 use weir_operators::{
     AggregateCall, Aggregation, FinalAggregate, Frontier, HistoryLimit, HopAggregate, Join, JoinSide, JoinSpec,
-    Operator, OverAggregate, OverCall, Ranking, Resources, Round, RunningCall, SessionAggregate, Steps, Task, Time,
-    TimeColumn, TopN, TopNSpec, UnmatchedRows, UpdatingAggregate, Workers,
+    Operator, OverAggregate, OverCall, Ranking, Resources, Round, RunningCall, SessionAggregate, SessionSpec, Steps,
+    Task, Time, TimeColumn, TopN, TopNSpec, UnmatchedRows, UpdatingAggregate, Workers,
 };
 
 /// Each micro-batch has one batch, and one second of event time.
@@ -103,11 +103,12 @@ fn aggregates(rows: &SchemaRef) -> Result<Vec<Benchmark>> {
     let edges = vec![(TIME, Edge::Start)];
     let hops = Window::new(SECOND, 5 * SECOND, &UTC.into());
     let watermark = Some(Frontier::Event(0));
+    let sessions = SessionSpec { id: 0, gap: 3 * SECOND, is_updating: false, tracks_starts: false };
     let benchmarks = [
-        Benchmark::new("tumbling windows", FinalAggregate::new(sums.clone(), closing.clone())),
+        Benchmark::new("tumbling windows", FinalAggregate::new(sums.clone(), closing.clone())?),
         Benchmark::new("updating aggregate", UpdatingAggregate::new(sums.clone(), closing)?),
         Benchmark::new("hopping windows", HopAggregate::new(sums.clone(), edges.clone(), hops, watermark.clone())?),
-        Benchmark::new("session windows", SessionAggregate::new(0, sums.clone(), edges, 3 * SECOND, watermark, false)?),
+        Benchmark::new("session windows", SessionAggregate::new(sums.clone(), edges, watermark, sessions)?),
     ];
     Ok(benchmarks.into_iter().map(|benchmark| benchmark.of_partials(&sums)).collect())
 }

@@ -11,7 +11,7 @@ use weir_core::types::UTC;
 use weir_core::window::{Edge, Window};
 use weir_operators::{
     Aggregation, DistinctColumn, DistinctFilter, FinalAggregate, Frontier, HopAggregate, Operator, SessionAggregate,
-    TimeColumn, UpdatingAggregate,
+    SessionSpec, TimeColumn, UpdatingAggregate,
 };
 
 use crate::harness::{Case, ENDED, Event, INT, Row, TEXT, TIME, call, schema, to_batch};
@@ -63,7 +63,7 @@ fn new_aggregate(sums: &SumAndCount, closing: Option<TimeColumn>, is_updating: b
     if is_updating {
         Box::new(UpdatingAggregate::new(sums.aggregation.clone(), closing).unwrap())
     } else {
-        Box::new(FinalAggregate::new(sums.aggregation.clone(), closing))
+        Box::new(FinalAggregate::new(sums.aggregation.clone(), closing).unwrap())
     }
 }
 
@@ -170,7 +170,15 @@ fn session_windows() {
             new_operator: &|| {
                 let aggregation = sums.aggregation.clone();
                 let frontier = Some(Frontier::Event(0));
-                Box::new(SessionAggregate::new(0, aggregation, both_edges(), GAP, frontier, is_updating).unwrap())
+                Box::new(
+                    SessionAggregate::new(
+                        aggregation,
+                        both_edges(),
+                        frontier,
+                        SessionSpec { id: 0, gap: GAP, is_updating, tracks_starts: true },
+                    )
+                    .unwrap(),
+                )
             },
             to_input: &|events| sums.partial(events, |event| vec![Some(event.time), event.key, Some(event.time)]),
             reference: &|inputs, watermark| {
@@ -204,7 +212,7 @@ fn each_distinct_value_passes_each_filter_once() {
         has_updating_result: false,
         new_operator: &|| {
             let columns = vec![DistinctColumn { value: 2, filters: vec![3, 4] }];
-            Box::new(DistinctFilter::new(2, columns, Some(window_column())))
+            Box::new(DistinctFilter::new(&input, 2, columns, Some(window_column()), false).unwrap())
         },
         to_input: &|events| to_batch(&input, events.iter().map(|it| [pair_of(it), flags(filters_of(it))].concat())),
         reference: &|inputs, _| {

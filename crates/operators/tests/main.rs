@@ -3,7 +3,6 @@
 //! Most are property tests: an operator gets random changes in random micro-batches, is saved and restored at random,
 //! and after each micro-batch its result must equal that of a plain reference.
 
-#[cfg(any())]
 mod aggregates;
 mod driver;
 #[cfg(any())]

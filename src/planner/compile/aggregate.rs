@@ -18,11 +18,11 @@ use weir_core::window::{Edge, Window};
 
 use super::time_attribute::{TimeAttribute, window_column};
 use super::{Compiler, Fragment};
-use crate::operators::{AggregateCall, Aggregation, DistinctColumn, Frontier, TimeColumn};
+use crate::operators::{AggregateCall, Aggregation, DistinctColumn, Frontier, SessionSpec, TimeColumn};
 use crate::planner::explain::{duration_text, expression_list};
 use crate::planner::expression::{all_columns, nullable, physical, schema_of};
 use crate::planner::operator_spec::{OperatorSpec, PassedColumn, WindowGrouping};
-use crate::planner::plan::{Cleanup, PlanNode, Transform};
+use crate::planner::plan::{Cleanup, NodeKind, PlanNode, Transform};
 use crate::sql::Grouped;
 use crate::{Error, Result};
 
@@ -31,6 +31,11 @@ const COLLECTING_AGGREGATE: &str = "array_agg";
 
 /// The aggregates whose `DISTINCT` a `DistinctFilter` can take over.
 const FILTERABLE_AGGREGATES: [&str; 3] = ["count", "sum", "avg"];
+
+/// The aggregates that take a group's rows in any order. This decides in which key groups a `DistinctFilter` stores its
+/// pairs, so it must not change.
+const COMMUTATIVE_AGGREGATES: [&str; 11] =
+    ["approx_distinct", "avg", "bit_and", "bit_or", "bit_xor", "bool_and", "bool_or", "count", "max", "min", "sum"];
 
 /// How many aggregates can share one [`DistinctColumn`], which has a bit for each.
 const MAX_FILTERS_PER_DISTINCT: usize = 64;
@@ -157,10 +162,12 @@ impl Compiler<'_> {
         let evaluated = schema_of(&inputs, schema)?;
         let mut node = input.then(Transform::Project(inputs, evaluated.clone()));
         if !distincts.is_empty() {
-            let spec =
-                OperatorSpec::DistinctFilter { input: evaluated, key_count, distincts, closing: closing.clone() };
-            node = PlanNode::operator(spec, "distinct values", vec![node])
-                .keeping("each value of each key", Cleanup::WindowClose.given(closing));
+            let takes_any_order = |call: &AggregateCall| COMMUTATIVE_AGGREGATES.contains(&call.function.fun().name());
+            let keeps_order = !aggregation.calls.iter().all(takes_any_order);
+            let closing = closing.clone();
+            let cleanup = Cleanup::WindowClose.given(&closing);
+            let spec = OperatorSpec::DistinctFilter { input: evaluated, key_count, distincts, closing, keeps_order };
+            node = PlanNode::operator(spec, "distinct values", vec![node]).keeping("each value of each key", cleanup);
         }
         let node = node.then(Transform::PreAggregate(aggregation.clone()));
         Ok(Partials { node, aggregation, description: describe(aggregate) })
@@ -228,7 +235,8 @@ impl Compiler<'_> {
         let times = edge_times(&grouping, |_, edge| Frontier::Session { id, edge, gap });
         let description = format!("{}, in sessions with a gap of {}", partials.description, duration_text(gap));
         let cleanup = Cleanup::SessionEnd.given(&grouping.frontier);
-        let spec = OperatorSpec::SessionAggregate { id, grouping, gap, is_updating };
+        let sessions = SessionSpec { id, gap, is_updating, tracks_starts: false };
+        let spec = OperatorSpec::SessionAggregate { grouping, sessions };
         let node = PlanNode::operator(spec, description, vec![partials.node])
             .keeping("one row for each open session", cleanup);
         Fragment::new(node, is_updating, times)
@@ -270,6 +278,18 @@ impl Compiler<'_> {
             inputs.push(Arc::new(one_grouping_set(aggregate, set, repeats)?));
         }
         self.compile(&LogicalPlan::Union(Union { inputs, schema: aggregate.schema.clone() }))
+    }
+}
+
+/// Has the session operators at and below `node` that have one of these `ids` keep track of their sessions' starts.
+pub(super) fn track_session_starts(node: &mut PlanNode, ids: &[usize]) {
+    if let NodeKind::Operator(spec) = &mut node.kind
+        && let OperatorSpec::SessionAggregate { sessions, .. } = &mut **spec
+    {
+        sessions.tracks_starts = ids.contains(&sessions.id);
+    }
+    for input in &mut node.inputs {
+        track_session_starts(input, ids);
     }
 }
 

@@ -14,6 +14,7 @@ use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::{Expr, ExprSchemable, Filter, LogicalPlan, Projection, TableScan, Union, Unnest};
+use weir_core::window::Edge;
 
 pub(super) use self::join::preserves_side;
 use self::time_attribute::TimeAttribute;
@@ -41,10 +42,12 @@ pub fn compile(
         props,
         sources: Vec::new(),
         session_count: 0,
+        tracked_sessions: Vec::new(),
         follows_clock: false,
         holds_rows_back: false,
     };
     let Fragment { node: mut root, is_updating, order, .. } = compiler.compile(&logical)?;
+    aggregate::track_session_starts(&mut root, &compiler.tracked_sessions);
     if is_updating && options.emit == Some(Emit::Final) {
         let help = "group by the window_start of a window on a WATERMARK column or on _arrived; or use EMIT CHANGES, or --drain";
         return Err(Error::new("EMIT FINAL would never print: no row of this query is ever final")
@@ -113,6 +116,8 @@ struct Compiler<'a> {
     sources: Vec<Source>,
     /// How many aggregates by session have been compiled.
     session_count: usize,
+    /// The ids of those for whose sessions' starts an operator relies on the frontier.
+    tracked_sessions: Vec<usize>,
     // These two become the fields of the plan that have the same names.
     follows_clock: bool,
     holds_rows_back: bool,
@@ -280,7 +285,8 @@ impl Compiler<'_> {
                 }
             }
             // The session operator keeps this promise itself.
-            Frontier::Session { .. } => {}
+            Frontier::Session { id, edge: Edge::Start, .. } => self.tracked_sessions.push(*id),
+            Frontier::Session { edge: Edge::End, .. } => {}
         }
     }
 }

@@ -3,19 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{SortColumn, lexsort_to_indices, take, take_arrays};
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array};
+use arrow::compute::{SortColumn, concat_batches, lexsort_to_indices, take, take_arrays};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion_expr::{EmitTo, GroupsAccumulator};
 use datafusion_physical_expr::GroupsAccumulatorAdapter;
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion_physical_plan::aggregates::group_values::new_group_values;
-use datafusion_physical_plan::aggregates::order::GroupOrdering;
 use weir_core::Result;
 use weir_core::batch::batch_of;
 
-use super::group_ids::assign_group_ids;
-use super::group_table::GroupTable;
+use super::distinct_values::{DistinctValues, with_own_text};
+use super::group_ids::{group_rows, keys_hardly_repeat};
+use super::in_place::is_in_place;
 
 /// Fewer partials than this are never worth merging early.
 const MIN_PARTIALS_TO_MERGE: usize = 16;
@@ -61,6 +60,20 @@ impl AggregateCall {
         }
         Ok(accumulator.state(EmitTo::All)?)
     }
+
+    /// Merges each row of the columns of its `state` into the group that `group_ids` says.
+    fn merge(&self, state: &[ArrayRef], group_ids: &[usize], group_count: usize, emit: Emit) -> Result<Vec<ArrayRef>> {
+        let mut accumulator = self.accumulator()?;
+        accumulator.merge_batch(state, group_ids, group_count)?;
+        Ok(match emit {
+            Emit::Partial => accumulator.state(EmitTo::All)?,
+            Emit::Results => vec![accumulator.evaluate(EmitTo::All)?],
+        })
+    }
+
+    fn filter_in<'a>(&self, batch: &'a RecordBatch) -> Option<&'a BooleanArray> {
+        self.filter.map(|column| batch.column(column).as_boolean())
+    }
 }
 
 /// What is taken out of accumulators.
@@ -73,14 +86,6 @@ pub(super) enum Emit {
 }
 
 impl Emit {
-    /// This empties the `accumulator`.
-    pub fn columns(self, accumulator: &mut dyn GroupsAccumulator) -> Result<Vec<ArrayRef>> {
-        Ok(match self {
-            Self::Partial => accumulator.state(EmitTo::All)?,
-            Self::Results => vec![accumulator.evaluate(EmitTo::All)?],
-        })
-    }
-
     pub fn schema(self, aggregation: &Aggregation) -> &SchemaRef {
         match self {
             Self::Partial => &aggregation.partial,
@@ -127,44 +132,91 @@ impl Aggregation {
         self.keys.fields().len()
     }
 
-    /// The partial for the rows of `batch`.
+    /// The aggregation of just the `calls` with these indices, with no keys.
+    pub(super) fn of_calls(&self, calls: &[usize]) -> Result<Self> {
+        let columns: Vec<usize> = calls.iter().map(|call| self.key_count() + call).collect();
+        let calls = calls.iter().map(|&call| self.calls[call].clone()).collect();
+        Self::new(0, calls, self.output.project(&columns)?.into())
+    }
+
+    /// The columns of the state of a `call`, among those that follow the keys of a partial.
+    pub(super) fn state_range(&self, call: usize) -> Range<usize> {
+        let columns = &self.state_columns[call];
+        columns.start - self.key_count()..columns.end - self.key_count()
+    }
+
+    pub(super) fn state_types(&self, call: usize) -> Vec<DataType> {
+        self.state_columns[call].clone().map(|column| self.partial.field(column).data_type().clone()).collect()
+    }
+
+    /// The columns of `batch`, a partial or a result, that follow the keys.
+    pub(super) fn after_keys<'a>(&self, batch: &'a RecordBatch) -> &'a [ArrayRef] {
+        &batch.columns()[self.key_count()..]
+    }
+
+    fn distinct_values(&self, call: usize) -> Option<DistinctValues<'_>> {
+        DistinctValues::of(&self.calls[call], &self.partial.fields()[self.state_columns[call].clone()])
+    }
+
+    /// A partial for the rows of `batch`. If their keys hardly repeat, it has a row for each of them.
     pub fn pre_aggregate(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        if batch.num_rows() == 0 {
+        let row_count = batch.num_rows();
+        if row_count == 0 {
             return Ok(RecordBatch::new_empty(self.partial.clone()));
         }
         let keys = &batch.columns()[..self.key_count()];
-        let mut group_ids = Vec::new();
-        let group_count;
-        let mut columns;
-        if let Some(groups) = assign_group_ids(keys, batch.num_rows()) {
-            group_ids = groups.ids;
-            group_count = groups.first_rows.len();
-            columns = take_arrays(keys, &UInt32Array::from(groups.first_rows), None)?;
-        } else {
-            let mut table = new_group_values(self.keys.clone(), &GroupOrdering::None)?;
-            table.intern(keys, &mut group_ids)?;
-            group_count = table.len();
-            columns = table.emit(EmitTo::All)?;
+        if keys_hardly_repeat(keys, row_count)? {
+            return self.partial_by_row(batch);
         }
-        for call in &self.calls {
-            columns.extend(call.accumulate(batch, &group_ids, group_count)?);
+        let groups = group_rows(keys, row_count)?;
+        let group_count = groups.first_rows.len();
+        let mut columns = take_arrays(keys, &UInt32Array::from(groups.first_rows), None)?;
+        for call in 0..self.calls.len() {
+            columns.extend(self.accumulate(call, batch, &groups.ids, group_count)?);
         }
         batch_of(&self.partial, columns, group_count)
     }
 
-    /// One partial, with each key once, for all of `partials`.
-    pub fn merge<'a>(self: &Arc<Self>, partials: impl IntoIterator<Item = &'a RecordBatch>) -> Result<RecordBatch> {
-        let mut table = GroupTable::new(self)?;
-        for partial in partials {
-            table.merge(partial)?;
+    fn partial_by_row(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let row_count = batch.num_rows();
+        let mut columns = batch.columns()[..self.key_count()].to_vec();
+        for (index, call) in self.calls.iter().enumerate() {
+            if is_in_place(self, index) && call.function.groups_accumulator_supported() {
+                let values = &batch.columns()[call.arguments.clone()];
+                columns.extend(call.accumulator()?.convert_to_state(values, call.filter_in(batch))?);
+            } else {
+                columns.extend(self.accumulate(index, batch, &Vec::from_iter(0..row_count), row_count)?);
+            }
         }
-        table.into_partial()
+        batch_of(&self.partial, columns, row_count)
+    }
+
+    /// The columns of the state of one call for the rows of `batch`, each of which is in the group that `ids` says.
+    fn accumulate(&self, index: usize, batch: &RecordBatch, ids: &[usize], count: usize) -> Result<Vec<ArrayRef>> {
+        let call = &self.calls[index];
+        let Some(distinct) = self.distinct_values(index) else { return call.accumulate(batch, ids, count) };
+        let values = batch.column(call.arguments.start);
+        Ok(vec![Arc::new(distinct.collect(values, call.filter_in(batch), ids, count)?)])
+    }
+
+    /// One partial, with each key once, for all of `partials`. It shares no memory with them.
+    pub fn merge<'a>(&self, partials: impl IntoIterator<Item = &'a RecordBatch>) -> Result<RecordBatch> {
+        let all = concat_batches(&self.partial, partials)?;
+        if all.num_rows() == 0 {
+            return Ok(all);
+        }
+        let keys = &all.columns()[..self.key_count()];
+        let groups = group_rows(keys, all.num_rows())?;
+        let group_count = groups.first_rows.len();
+        let keys = take_arrays(keys, &UInt32Array::from(groups.first_rows), None)?;
+        let merged = self.merge_states(keys, self.after_keys(&all), &groups.ids, group_count, Emit::Partial)?;
+        batch_of(&self.partial, merged.columns().iter().map(with_own_text).collect::<Result<_>>()?, group_count)
     }
 
     /// Replaces a growing list of `partials` by their merge, once there are many and the later ones outweigh the first.
     ///
     /// The first is the last merge. To wait until they outweigh it keeps many keys from costing quadratic time.
-    pub fn merge_if_due(self: &Arc<Self>, partials: &mut Vec<RecordBatch>) -> Result<()> {
+    pub fn merge_if_due(&self, partials: &mut Vec<RecordBatch>) -> Result<()> {
         if partials.len() < MIN_PARTIALS_TO_MERGE {
             return Ok(());
         }
@@ -175,33 +227,44 @@ impl Aggregation {
         Ok(())
     }
 
-    /// Merges each row of `partial` into the group that `group_ids` says. The groups have the keys of the rows of
-    /// `groups`.
+    /// Merges each row of `states` into the group that `group_ids` says. `keys` has the key columns of the groups.
     ///
     /// Every group must get a row: DataFusion's accumulators take a batch with no NULLs to have a value for each.
-    pub(super) fn merge_into_groups(
+    pub(super) fn merge_states(
         &self,
-        groups: &RecordBatch,
-        partial: &RecordBatch,
+        keys: Vec<ArrayRef>,
+        states: &[ArrayRef],
         group_ids: &[usize],
+        group_count: usize,
         emit: Emit,
     ) -> Result<RecordBatch> {
-        let mut columns = groups.columns()[..self.key_count()].to_vec();
-        for (call, state) in self.calls.iter().zip(&self.state_columns) {
-            let mut accumulator = call.accumulator()?;
-            accumulator.merge_batch(&partial.columns()[state.clone()], group_ids, groups.num_rows())?;
-            columns.extend(emit.columns(accumulator.as_mut())?);
+        let mut columns = keys;
+        for (index, call) in self.calls.iter().enumerate() {
+            let state = &states[self.state_range(index)];
+            let Some(distinct) = self.distinct_values(index) else {
+                columns.extend(call.merge(state, group_ids, group_count, emit)?);
+                continue;
+            };
+            let lists = distinct.merge(state[0].as_list(), group_ids, group_count)?;
+            if let Emit::Partial = emit {
+                columns.push(Arc::new(lists));
+            } else if let Some(results) = distinct.evaluate(&lists)? {
+                columns.push(results);
+            } else {
+                columns.extend(call.merge(&[Arc::new(lists)], &Vec::from_iter(0..group_count), group_count, emit)?);
+            }
         }
-        batch_of(emit.schema(self), columns, groups.num_rows())
+        batch_of(emit.schema(self), columns, group_count)
     }
 
     /// The results of a `partial` in which no key stands twice.
     pub(super) fn evaluate(&self, partial: &RecordBatch) -> Result<RecordBatch> {
-        if partial.num_rows() == 0 {
+        let row_count = partial.num_rows();
+        if row_count == 0 {
             return Ok(RecordBatch::new_empty(self.output.clone()));
         }
-        let group_ids = Vec::from_iter(0..partial.num_rows());
-        self.merge_into_groups(partial, partial, &group_ids, Emit::Results)
+        let keys = partial.columns()[..self.key_count()].to_vec();
+        self.merge_states(keys, self.after_keys(partial), &Vec::from_iter(0..row_count), row_count, Emit::Results)
     }
 
     /// The one result row of an aggregation with no keys, when it has had no input.

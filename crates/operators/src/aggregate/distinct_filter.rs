@@ -1,20 +1,22 @@
 //! Marks the first row of each group with each value, so that `count(DISTINCT x)` is a plain count of the marked rows.
 //!
-//! An accumulator of distinct values holds them all, and would be read and stored whole at each change.
+//! An updating aggregate would read and store all the distinct values of a group at each change.
+//!
+//! There is a table for each [`DistinctColumn`]. An entry's key is the group's keys and then a value. Its value has a
+//! bit for each filter that has let the pair pass, as a little-endian number. Its timer is the closing column.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::SchemaRef;
-use datafusion_expr::EmitTo;
-use datafusion_physical_plan::aggregates::group_values::{GroupValues, new_group_values};
-use datafusion_physical_plan::aggregates::order::GroupOrdering;
-use weir_core::batch::{batch_of, take_rows, times};
-use weir_core::state::{StateReader, StateWriter};
+use weir_core::batch::{batch_of, times};
+use weir_core::row_codec::RowCodec;
+use weir_core::state::StateReader;
 use weir_core::{ChangeKind, Changes, Result};
 
-use crate::frontier::END_OF_TIME;
+use super::format_1;
+use crate::state::{Key, KeyGroup, StateTable, TableSpec};
 use crate::{Context, Operator, TimeColumn};
 
 /// A column whose distinct values some aggregates take.
@@ -26,85 +28,90 @@ pub struct DistinctColumn {
     pub filters: Vec<usize>,
 }
 
-/// The pairs of group key and value that one [`DistinctColumn`] has had.
-struct SeenPairs {
-    schema: SchemaRef,
-    /// Gives each pair an id.
-    table: Box<dyn GroupValues>,
-    /// By the id of each pair, a bit for each filter that has let it pass.
-    passed_filters: Vec<u64>,
-}
-
-impl SeenPairs {
-    /// `pairs` must be distinct, so that the id of each is the index of its row.
-    fn new(pairs: &RecordBatch, passed_filters: Vec<u64>) -> Result<Self> {
-        let mut table = new_group_values(pairs.schema(), &GroupOrdering::None)?;
-        table.intern(pairs.columns(), &mut Vec::new())?;
-        Ok(Self { schema: pairs.schema(), table, passed_filters })
-    }
-
-    /// `filter`, which has this index among the filters, true only for the first row of each pair that it lets pass.
-    fn first_passes(&mut self, filter_index: usize, filter: &BooleanArray, pair_ids: &[usize]) -> BooleanArray {
-        let is_first_pass = |(row, &pair): (usize, &usize)| {
-            let passing_bit = u64::from(filter.value(row) && filter.is_valid(row)) << filter_index;
-            let new_bit = passing_bit & !self.passed_filters[pair];
-            self.passed_filters[pair] |= new_bit;
-            new_bit != 0
-        };
-        BooleanArray::new(pair_ids.iter().enumerate().map(is_first_pass).collect(), None)
-    }
-
-    fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        // Reading the table empties it, so it is built again.
-        let pairs = batch_of(&self.schema, self.table.emit(EmitTo::All)?, self.passed_filters.len())?;
-        *self = Self::new(&pairs, std::mem::take(&mut self.passed_filters))?;
-        out.batch(&pairs);
-        out.count(self.passed_filters.len());
-        for &bits in &self.passed_filters {
-            out.number(bits as i64);
-        }
-        Ok(())
-    }
-
-    fn restore(saved: &mut StateReader) -> Result<Self> {
-        let pairs = saved.batch()?;
-        let passed_filters = saved.list(|saved| Ok(saved.number()? as u64))?;
-        Self::new(&pairs, passed_filters)
-    }
-}
-
 /// Passes on the rows of an append-only input, with each filter set to false for a value that it has let pass before.
 pub struct DistinctFilter {
-    key_count: usize,
     columns: Vec<DistinctColumn>,
+    /// For each of `columns`, encodes the keys and the value.
+    pair_codecs: Vec<RowCodec>,
+    /// Encodes the keys, if rows are partitioned by those alone. If not, they are partitioned by their one pair.
+    key_codec: Option<RowCodec>,
     closing: Option<TimeColumn>,
-    /// For each window, what each of `columns` has had. With no closing column, there is one window that never closes.
-    windows: BTreeMap<i64, Vec<SeenPairs>>,
 }
 
 impl DistinctFilter {
-    /// For batches that start with `key_count` group keys, of which `closing` is one.
-    pub fn new(key_count: usize, columns: Vec<DistinctColumn>, closing: Option<TimeColumn>) -> Self {
-        Self { key_count, columns, closing, windows: BTreeMap::new() }
+    /// For batches of `input` that start with `key_count` group keys, of which `closing` is one.
+    ///
+    /// Unless it `keeps_order` among the rows of a group, it may spread even one group over all cores.
+    pub fn new(
+        input: &SchemaRef,
+        key_count: usize,
+        columns: Vec<DistinctColumn>,
+        closing: Option<TimeColumn>,
+        keeps_order: bool,
+    ) -> Result<Self> {
+        let pair_codec = |column: &DistinctColumn| RowCodec::for_keys(input, (0..key_count).chain([column.value]));
+        let pair_codecs = columns.iter().map(pair_codec).collect::<Result<_>>()?;
+        let is_by_keys = keeps_order || columns.len() != 1;
+        let key_codec = is_by_keys.then(|| RowCodec::for_keys(input, 0..key_count)).transpose()?;
+        Ok(Self { columns, pair_codecs, key_codec, closing })
     }
 
-    /// Sets the filters of `batch`, all of whose rows are in one `window`.
-    fn mark(&mut self, window: i64, batch: &RecordBatch) -> Result<RecordBatch> {
-        let seen_by_column = self.windows.entry(window).or_default();
-        let mut marked = batch.columns().to_vec();
-        let mut pair_ids = Vec::new();
-        for (index, column) in self.columns.iter().enumerate() {
-            let pair_columns: Vec<usize> = (0..self.key_count).chain([column.value]).collect();
-            let pairs = batch.project(&pair_columns)?;
-            if index == seen_by_column.len() {
-                seen_by_column.push(SeenPairs::new(&pairs.slice(0, 0), Vec::new())?);
+    /// The key group of each row of `batch`, if rows are partitioned by their keys alone.
+    fn key_groups(&self, batch: &RecordBatch) -> Result<Option<Vec<KeyGroup>>> {
+        let Some(codec) = &self.key_codec else { return Ok(None) };
+        Ok(Some(codec.encode(batch)?.iter().map(|key| Key::new(key).group()).collect()))
+    }
+
+    /// Notes that the pair of each row of `batch` has passed the filters in its `bits`, and leaves there only
+    /// those that it had not passed before. `pairs` encodes them, for the column with this `index`.
+    fn note_pairs(
+        &self,
+        index: usize,
+        pairs: &RowCodec,
+        batch: &RecordBatch,
+        key_groups: Option<&[KeyGroup]>,
+        bits: &mut [u64],
+        table: &mut StateTable,
+    ) -> Result<()> {
+        let pairs = pairs.encode(batch)?;
+        let rows: Vec<usize> = (0..bits.len()).filter(|&row| bits[row] != 0).collect();
+        let key_of = |&row: &usize| match key_groups {
+            Some(groups) => Key::in_group(groups[row], pairs.row(row)),
+            None => Key::new(pairs.row(row)),
+        };
+        let keys: Vec<Key> = rows.iter().map(key_of).collect();
+        let windows = self.closing.as_ref().map(|closing| times(batch, closing.column));
+        let width = self.columns[index].filters.len().div_ceil(8);
+        table.for_each_entry(&keys, &[0; 8][..width], |table, position, entry| {
+            let row = rows[position];
+            let passed = table.value(entry).iter().rfold(0, |passed, &byte| passed << 8 | u64::from(byte));
+            bits[row] &= !passed;
+            if bits[row] != 0 {
+                table.value_mut(entry).copy_from_slice(&(passed | bits[row]).to_le_bytes()[..width]);
+                if let Some(windows) = &windows {
+                    table.set_timer(entry, windows[row]);
+                }
             }
-            let seen = &mut seen_by_column[index];
-            seen.table.intern(pairs.columns(), &mut pair_ids)?;
-            seen.passed_filters.resize(seen.table.len(), 0);
-            for (filter_index, &filter) in column.filters.iter().enumerate() {
-                marked[filter] =
-                    Arc::new(seen.first_passes(filter_index, batch.column(filter).as_boolean(), &pair_ids));
+            Ok(())
+        })
+    }
+
+    /// Sets the filters of `batch`.
+    fn mark(&self, batch: &RecordBatch, state: &mut [StateTable]) -> Result<RecordBatch> {
+        let key_groups = self.key_groups(batch)?;
+        let mut marked = batch.columns().to_vec();
+        for (index, (column, table)) in self.columns.iter().zip(state).enumerate() {
+            let mut bits = vec![0_u64; batch.num_rows()];
+            for (bit, &filter) in column.filters.iter().enumerate() {
+                let filter = batch.column(filter).as_boolean();
+                for row in filter.values().set_indices() {
+                    bits[row] |= u64::from(filter.is_valid(row)) << bit;
+                }
+            }
+            self.note_pairs(index, &self.pair_codecs[index], batch, key_groups.as_deref(), &mut bits, table)?;
+            for (bit, &filter) in column.filters.iter().enumerate() {
+                let is_first_pass = BooleanBuffer::collect_bool(bits.len(), |row| bits[row] >> bit & 1 == 1);
+                marked[filter] = Arc::new(BooleanArray::new(is_first_pass, None));
             }
         }
         batch_of(batch.schema_ref(), marked, batch.num_rows())
@@ -112,46 +119,39 @@ impl DistinctFilter {
 }
 
 impl Operator for DistinctFilter {
-    fn process(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
+    fn tables(&self) -> Vec<TableSpec> {
+        let frontier = self.closing.as_ref().map(|closing| closing.frontier.clone());
+        vec![TableSpec { frontier, ..TableSpec::default() }; self.columns.len()]
+    }
+
+    fn partition_key(&self, _: usize) -> Option<&RowCodec> {
+        self.key_codec.as_ref().or(self.pair_codecs.first())
+    }
+
+    fn process(&self, inputs: Vec<Changes>, state: &mut [StateTable], _: &mut Context) -> Result<Changes> {
         let mut changes = Changes::default();
         for batch in Changes::all_inserted(inputs) {
-            let Some(closing) = &self.closing else {
-                changes.push(ChangeKind::Insert, self.mark(END_OF_TIME, &batch)?);
-                continue;
-            };
-            let mut rows_by_window: BTreeMap<i64, Vec<u32>> = BTreeMap::new();
-            for (row, &window) in times(&batch, closing.column).iter().enumerate() {
-                rows_by_window.entry(window).or_default().push(row as u32);
-            }
-            for (window, rows) in rows_by_window {
-                changes.push(ChangeKind::Insert, self.mark(window, &take_rows(&batch, rows)?)?);
-            }
+            changes.push(ChangeKind::Insert, self.mark(&batch, state)?);
         }
-        self.windows = self.windows.split_off(&context.time.frontier_of(self.closing.as_ref()));
+        for table in state {
+            table.expire()?;
+        }
         Ok(changes)
     }
 
-    fn state_size(&self) -> usize {
-        let all_seen = self.windows.values().flatten();
-        all_seen.map(|seen| seen.table.size() + size_of_val(seen.passed_filters.as_slice())).sum()
-    }
-
-    fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        out.count(self.windows.len());
-        for (&window, seen_by_column) in &mut self.windows {
-            out.number(window);
-            out.count(seen_by_column.len());
-            for seen in seen_by_column {
-                seen.save(out)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
+    /// Format 1 has, for each window and then for each column, a batch of pairs and the bits of each.
+    fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], _: &mut Context) -> Result<()> {
         for _ in 0..saved.count()? {
-            let window = saved.number()?;
-            self.windows.insert(window, saved.list(SeenPairs::restore)?);
+            saved.number()?;
+            format_1::expect(saved.count()? == self.columns.len())?;
+            for (index, table) in state.iter_mut().enumerate() {
+                let schema = self.pair_codecs[index].schema();
+                let pairs = format_1::checked(saved.batch()?, schema)?;
+                let mut bits = saved.list(|saved| Ok(saved.number()? as u64))?;
+                format_1::expect(bits.len() == pairs.num_rows())?;
+                let codec = RowCodec::for_keys(schema, 0..pairs.num_columns())?;
+                self.note_pairs(index, &codec, &pairs, self.key_groups(&pairs)?.as_deref(), &mut bits, table)?;
+            }
         }
         Ok(())
     }

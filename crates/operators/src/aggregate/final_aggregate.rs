@@ -1,146 +1,147 @@
 //! An aggregate with an append-only result, as over tumbling windows.
+//!
+//! | Table | Key | Value | Timer |
+//! |---|---|---|---|
+//! | Groups | All the keys | Rank: `u32`, and the [state](super::merger) | The closing column |
+//! | [Overflow](super::overflow) | | | |
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use weir_core::batch::{take_rows, times};
-use weir_core::state::{StateReader, StateWriter};
+use weir_core::batch::times;
+use weir_core::row_codec::RowCodec;
+use weir_core::state::StateReader;
 use weir_core::{Changes, Result};
 
-use super::Aggregation;
-use super::group_table::GroupTable;
+use super::byte_list::{ByteList, read_u32};
+use super::grouping::{FinalRows, Grouping, NO_RANK, rank_if_new, tables_of};
+use super::overflow::Access;
+use super::{Aggregation, format_1};
 use crate::frontier::END_OF_TIME;
-use crate::{Context, Operator, TimeColumn};
-
-/// How many consecutive windows share one hash table. Small windows then close many at a time, and to close one never
-/// disturbs more than this many that stay open.
-const WINDOWS_PER_BUCKET: i64 = 64;
-
-/// The groups of some consecutive windows.
-struct Bucket {
-    earliest_window: i64,
-    groups: GroupTable,
-}
-
-/// The rows of a partial that go to one bucket.
-struct BucketRows {
-    earliest_window: i64,
-    rows: Vec<u32>,
-}
+use crate::state::{DistinctKeys, Key, StateTable, TableSpec};
+use crate::{Context, MAX_OPEN_ENTRIES, Operator, TimeColumn};
 
 /// Emits each group once, when it is final. It takes append-only partials.
 pub struct FinalAggregate {
-    aggregation: Arc<Aggregation>,
+    grouping: Grouping,
     closing: Option<TimeColumn>,
-    /// In the order of their windows. With no closing column there is at most one.
-    buckets: BTreeMap<i64, Bucket>,
 }
 
 impl FinalAggregate {
     /// `closing` is one of the keys. With none, groups are final only when the input ends.
-    pub fn new(aggregation: Arc<Aggregation>, closing: Option<TimeColumn>) -> Self {
-        Self { aggregation, closing, buckets: BTreeMap::new() }
+    pub fn new(aggregation: Arc<Aggregation>, closing: Option<TimeColumn>) -> Result<Self> {
+        Ok(Self { grouping: Grouping::new(aggregation, Vec::new())?, closing })
     }
 
-    fn add_partial(&mut self, partial: &RecordBatch) -> Result<()> {
-        let Some(closing) = &self.closing else { return self.add_to_bucket(0, END_OF_TIME, partial) };
-        let bucket_length = closing.frontier.grain().saturating_mul(WINDOWS_PER_BUCKET);
-        let mut parts: BTreeMap<i64, BucketRows> = BTreeMap::new();
-        for (row, &window) in times(partial, closing.column).iter().enumerate() {
-            let empty_part = BucketRows { earliest_window: window, rows: Vec::new() };
-            let part = parts.entry(window.div_euclid(bucket_length)).or_insert(empty_part);
-            part.earliest_window = part.earliest_window.min(window);
-            part.rows.push(row as u32);
-        }
-        for (index, BucketRows { earliest_window, rows }) in parts {
-            if rows.len() == partial.num_rows() {
-                self.add_to_bucket(index, earliest_window, partial)?;
-            } else {
-                self.add_to_bucket(index, earliest_window, &take_rows(partial, rows)?)?;
+    /// The first row of `partial` has this `sequence` number.
+    fn add_partial(&self, partial: &RecordBatch, sequence: u64, state: &mut [StateTable]) -> Result<()> {
+        let [groups, overflow] = tables_of(state)?;
+        let keys = self.grouping.key_codec.encode(partial)?;
+        let states = self.grouping.states_of(partial)?;
+        let windows = self.closing.as_ref().map(|closing| times(partial, closing.column));
+        let merger = &self.grouping.merger;
+        merger.merge_into_entries(&Key::of_each(&keys), &states, &NO_RANK, groups, overflow, |groups, row, entry| {
+            if rank_if_new(groups, entry, sequence + row as u64)
+                && let Some(windows) = &windows
+            {
+                groups.set_timer(entry, windows[row]);
             }
-        }
-        Ok(())
-    }
-
-    fn add_to_bucket(&mut self, index: i64, earliest_window: i64, partial: &RecordBatch) -> Result<()> {
-        let bucket = match self.buckets.entry(index) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(Bucket { earliest_window, groups: GroupTable::new(&self.aggregation)? })
-            }
-        };
-        bucket.earliest_window = bucket.earliest_window.min(earliest_window);
-        bucket.groups.merge(partial)
-    }
-
-    /// A partial for each bucket.
-    fn snapshot(&mut self) -> Result<Vec<RecordBatch>> {
-        self.buckets.values_mut().map(|bucket| bucket.groups.snapshot()).collect()
-    }
-
-    /// Takes out the results of the windows in `column` that `frontier` has closed, in the order of the windows.
-    fn close_windows(&mut self, column: usize, frontier: i64, has_ended: bool) -> Result<Vec<RecordBatch>> {
-        let is_closed = |window: i64| has_ended || window < frontier;
-        let mut results = Vec::new();
-        while let Some(bucket) = self.buckets.first_entry()
-            && is_closed(bucket.get().earliest_window)
-        {
-            let partial = bucket.remove().groups.into_partial()?;
-            let windows = times(&partial, column);
-            let all_rows = 0..windows.len() as u32;
-            let (mut closed, open): (Vec<u32>, Vec<u32>) = all_rows.partition(|&row| is_closed(windows[row as usize]));
-            closed.sort_by_key(|&row| windows[row as usize]);
-            results.push(self.aggregation.evaluate(&take_rows(&partial, closed)?)?);
-            self.add_partial(&take_rows(&partial, open)?)?;
-        }
-        Ok(results)
-    }
-
-    /// Takes out all results of an aggregate that has no closing column.
-    fn finish(&mut self) -> Result<Vec<RecordBatch>> {
-        Ok(match self.buckets.pop_first() {
-            Some((_, bucket)) => vec![bucket.groups.into_results()?],
-            None if self.aggregation.key_count() == 0 => vec![self.aggregation.result_of_no_rows()?],
-            None => Vec::new(),
         })
+    }
+
+    /// Takes out the results of the groups that have become final.
+    fn close_groups(&self, state: &mut [StateTable]) -> Result<Vec<RecordBatch>> {
+        let [groups, overflow] = tables_of(state)?;
+        let has_ended = groups.frontier() == END_OF_TIME;
+        let mut due = groups.due()?;
+        if due.is_empty() && has_ended && self.grouping.aggregation.key_count() == 0 && groups.owns(Key::new(&[])) {
+            return Ok(vec![self.grouping.aggregation.result_of_no_rows()?]);
+        }
+        // Entries are cheaper to sort than rows.
+        due.sort_by_key(|due| due.time);
+        let access = if has_ended { Access::Keep } else { Access::Take };
+        let mut rows = FinalRows::new(&self.grouping);
+        for due in due {
+            let (rank, state) = groups.value(due.entry).split_at(NO_RANK.len());
+            self.grouping.merger.load(&mut rows.states, state, overflow, due.entry.group(), access)?;
+            rows.add(groups.key(due.entry), due.time..due.time, read_u32(rank))?;
+            if !has_ended {
+                groups.remove(due.entry)?;
+            }
+        }
+        rows.finish()
     }
 }
 
 impl Operator for FinalAggregate {
-    fn process(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
+    fn tables(&self) -> Vec<TableSpec> {
+        let frontier = self.closing.as_ref().map(|closing| closing.frontier.clone());
+        vec![TableSpec { frontier, ..TableSpec::default() }, TableSpec::default()]
+    }
+
+    fn partition_key(&self, _: usize) -> Option<&RowCodec> {
+        Some(&self.grouping.key_codec)
+    }
+
+    fn process(&self, inputs: Vec<Changes>, state: &mut [StateTable], context: &mut Context) -> Result<Changes> {
+        let mut sequence = context.first_sequence;
         for partial in Changes::all_inserted(inputs) {
-            self.add_partial(&partial)?;
+            self.add_partial(&partial, sequence, state)?;
+            sequence += partial.num_rows() as u64;
         }
-        let time = &*context.time;
-        let results = match &self.closing {
-            Some(closing) => self.close_windows(closing.column, closing.frontier.at(time), time.ended)?,
-            None if time.ended => self.finish()?,
-            None => Vec::new(),
-        };
-        Ok(Changes::inserts(results))
+        Ok(Changes::inserts(self.close_groups(state)?))
     }
 
-    fn state_size(&self) -> usize {
-        self.buckets.values().map(|bucket| bucket.groups.size()).sum()
+    fn order_column(&self) -> Option<usize> {
+        self.closing.as_ref().map(|closing| closing.column)
     }
 
-    fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        out.batches(&self.snapshot()?);
-        Ok(())
-    }
-
-    fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
+    fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], context: &mut Context) -> Result<()> {
         for partial in saved.batches()? {
-            self.add_partial(&partial)?;
+            let partial = format_1::checked(partial, &self.grouping.aggregation.partial)?;
+            self.add_partial(&partial, context.first_sequence, state)?;
+            context.first_sequence += partial.num_rows() as u64;
         }
         Ok(())
     }
 
-    fn open_rows(&mut self, open_input: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        let partials = self.snapshot()?;
-        let merged = self.aggregation.merge(partials.iter().chain(&open_input))?;
-        Ok(vec![self.aggregation.evaluate(&merged)?])
+    fn open_rows(&self, open_input: Vec<RecordBatch>, state: &mut [StateTable]) -> Result<Vec<RecordBatch>> {
+        let [groups, overflow] = tables_of(state)?;
+        let Grouping { aggregation, key_codec, merger, .. } = &self.grouping;
+        let early = aggregation.merge(&open_input)?;
+        let early_keys = key_codec.encode(&early)?;
+        let early_states = self.grouping.states_of(&early)?;
+
+        // The groups with early rows come first, so that the index of each is that of its row.
+        let mut keys = ByteList::default();
+        for key in early_keys.iter() {
+            keys.push(key);
+        }
+        for entry in groups.sample(MAX_OPEN_ENTRIES)? {
+            keys.push(groups.key(entry));
+        }
+        let keys = DistinctKeys::new(keys.iter().map(Key::new)).keys;
+
+        let mut rows = FinalRows::new(&self.grouping);
+        for (index, &key) in keys.iter().enumerate() {
+            if !groups.owns(key) {
+                continue;
+            }
+            let mut time = END_OF_TIME;
+            let mut rank = u32::MAX;
+            if let Some(entry) = groups.find(key)? {
+                let value = groups.value(entry);
+                time = groups.timer(entry);
+                rank = read_u32(value);
+                merger.load(&mut rows.states, &value[NO_RANK.len()..], overflow, key.group(), Access::Keep)?;
+            } else {
+                rows.states.push(merger.initial());
+            }
+            if index < early_states.len() {
+                merger.merge_into_last(&mut rows.states, early_states.get(index));
+            }
+            rows.add(key.bytes(), time..time, rank)?;
+        }
+        rows.finish()
     }
 }

@@ -4,10 +4,21 @@
 //! three tight loops where a hash table of keys has one with a branch for every column.
 
 use std::hash::BuildHasher;
+use std::iter::successors;
 
-use arrow::array::{Array, ArrayRef, AsArray, StringViewArray};
+use arrow::array::{Array, ArrayRef, AsArray, StringViewArray, UInt32Array};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
-use arrow::datatypes::{ArrowNativeType, DataType};
+use arrow::compute::take_arrays;
+use arrow::datatypes::{ArrowNativeType, DataType, Field, Schema};
+use datafusion_physical_plan::aggregates::group_values::new_group_values;
+use datafusion_physical_plan::aggregates::order::GroupOrdering;
+use weir_core::Result;
+
+/// Fewer rows than this are always grouped.
+const MIN_SAMPLED_ROWS: usize = 2048;
+
+/// About this many keys repeat in a sample when there are twice as many keys as rows. To group would save a fifth.
+const MAX_REPEATED_KEYS: usize = 4;
 
 /// The hash of a row before any column is mixed in. These are digits of pi.
 const HASH_SEED: u64 = 0x243f_6a88_85a3_08d3;
@@ -23,8 +34,53 @@ pub struct GroupIds {
     pub first_rows: Vec<u32>,
 }
 
+/// Groups the rows by their `keys`.
+pub fn group_rows(keys: &[ArrayRef], row_count: usize) -> Result<GroupIds> {
+    if let Some(groups) = assign_group_ids(keys, row_count) {
+        return Ok(groups);
+    }
+    let fields: Vec<Field> = keys.iter().map(|key| Field::new("", key.data_type().clone(), true)).collect();
+    let mut table = new_group_values(Schema::new(fields).into(), &GroupOrdering::None)?;
+    let mut ids = Vec::new();
+    table.intern(keys, &mut ids)?;
+    // DataFusion's ids need not be in the order of their first rows.
+    let mut new_ids = vec![usize::MAX; table.len()];
+    let mut first_rows = Vec::with_capacity(table.len());
+    for (row, id) in ids.iter_mut().enumerate() {
+        if new_ids[*id] == usize::MAX {
+            new_ids[*id] = first_rows.len();
+            first_rows.push(row as u32);
+        }
+        *id = new_ids[*id];
+    }
+    Ok(GroupIds { ids, first_rows })
+}
+
+/// Whether so few of the rows share their `keys` that it would not pay to group them. This is judged by a sample.
+///
+/// Of a sample of `s` rows with `k` equally common keys, about `s² / 2k` keys repeat. So the sample grows with the root
+/// of the row count. A few keys that are very common make no difference, unless they have a good part of the rows.
+pub fn keys_hardly_repeat(keys: &[ArrayRef], row_count: usize) -> Result<bool> {
+    if row_count < MIN_SAMPLED_ROWS || keys.is_empty() {
+        return Ok(false);
+    }
+    // The steps are irregular, or keys that come in turn or in runs might never meet.
+    let max_step = row_count.isqrt() as u64 / 2;
+    let next_row = |&row: &u32| Some(row + 1 + (mix(HASH_SEED, row.into()) % max_step) as u32);
+    let rows = UInt32Array::from_iter_values(successors(Some(0), next_row).take_while(|&row| row < row_count as u32));
+    let sample = group_rows(&take_arrays(keys, &rows, None)?, rows.len())?;
+    if 4 * sample.first_rows.len() < 3 * rows.len() {
+        return Ok(false);
+    }
+    let mut sizes = vec![0_u32; sample.first_rows.len()];
+    for &group in &sample.ids {
+        sizes[group] += 1;
+    }
+    Ok(sizes.iter().filter(|&&size| size > 1).count() <= MAX_REPEATED_KEYS)
+}
+
 /// Groups the rows whose keys have the same bits. `None` if a key's type is not supported, or if hashes collide.
-pub fn assign_group_ids(keys: &[ArrayRef], row_count: usize) -> Option<GroupIds> {
+fn assign_group_ids(keys: &[ArrayRef], row_count: usize) -> Option<GroupIds> {
     let columns = keys.iter().map(key_column).collect::<Option<Vec<_>>>()?;
     let mut hashes = vec![HASH_SEED; row_count];
     for (column, key) in columns.iter().zip(keys) {

@@ -1,29 +1,28 @@
-//! `GROUP BY`. The operators here take *partials*: batches of key columns, and then the state of each accumulator.
+//! `GROUP BY`. The operators here take *partials*: batches of key columns, and then the state of each accumulator. A key
+//! may stand in several rows of one.
+//!
+//! [`aggregation`] works on Arrow columns, and makes partials. [`merger`] has the stored form of a group's state, which
+//! all the operators share.
 
 mod aggregation;
-#[cfg(any())]
+mod byte_list;
 mod distinct_filter;
-#[cfg(any())]
+mod distinct_values;
 mod final_aggregate;
+mod format_1;
 mod group_ids;
-mod group_table;
-#[cfg(any())]
-mod hop_aggregate;
-#[cfg(any())]
-mod session_aggregate;
-#[cfg(any())]
+mod grouping;
+mod hop;
+mod in_place;
+mod merger;
+mod overflow;
+mod pieces;
+mod session;
 mod updating_aggregate;
-#[cfg(any())]
-mod window_keys;
 
 pub use aggregation::{AggregateCall, Aggregation};
-#[cfg(any())]
 pub use distinct_filter::{DistinctColumn, DistinctFilter};
-#[cfg(any())]
 pub use final_aggregate::FinalAggregate;
-#[cfg(any())]
-pub use hop_aggregate::HopAggregate;
-#[cfg(any())]
-pub use session_aggregate::SessionAggregate;
-#[cfg(any())]
+pub use hop::HopAggregate;
+pub use session::{SessionAggregate, SessionSpec};
 pub use updating_aggregate::UpdatingAggregate;

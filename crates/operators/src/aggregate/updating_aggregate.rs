@@ -1,165 +1,191 @@
 //! An aggregate with an updating result. A micro-batch costs only as much as the groups that it touches.
+//!
+//! | Table | Key | Value | Timer |
+//! |---|---|---|---|
+//! | Groups, with change tracking | All the keys | The [state](super::merger), settled once emitted | The closing column |
+//! | [Overflow](super::overflow), for the rows of deferred changes | | | |
+//!
+//! An aggregate with no keys has its one entry from the start, with the state of no rows.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use hashbrown::HashMap;
-use weir_core::batch::{take_rows, times};
-use weir_core::row_codec::{RowBytes, RowCodec};
-use weir_core::state::{StateReader, StateWriter};
-use weir_core::{Changes, Result};
+use weir_core::batch::{keep_rows, times};
+use weir_core::row_codec::RowCodec;
+use weir_core::state::StateReader;
+use weir_core::{ChangeKind, Changes, Result};
 
-use super::Aggregation;
-use crate::frontier::END_OF_TIME;
-use crate::state::ENTRY_OVERHEAD_BYTES;
+use super::byte_list::ByteList;
+use super::grouping::{Grouping, tables_of};
+use super::overflow::Access;
+use super::{Aggregation, format_1};
+use crate::state::{EntryId, Key, StateTable, TableSpec};
 use crate::{Context, Operator, TimeColumn};
-
-/// A group's row of a partial, and the result row that was last emitted for it, in one allocation.
-struct Group {
-    bytes: Box<[u8]>,
-    partial_length: u32,
-}
-
-impl Group {
-    fn new(partial: &[u8], result: &[u8]) -> Self {
-        Self { bytes: [partial, result].concat().into(), partial_length: partial.len() as u32 }
-    }
-
-    fn partial(&self) -> &[u8] {
-        &self.bytes[..self.partial_length as usize]
-    }
-
-    fn result(&self) -> &[u8] {
-        &self.bytes[self.partial_length as usize..]
-    }
-}
 
 /// Whenever a group's result changes, retracts the old row and emits the new one. It takes append-only partials.
 pub struct UpdatingAggregate {
-    aggregation: Arc<Aggregation>,
+    grouping: Grouping,
     closing: Option<TimeColumn>,
-    key_codec: RowCodec,
-    partial_codec: RowCodec,
-    result_codec: RowCodec,
-    /// The groups of each window, by key. With no closing column, all are in one window that never closes.
-    windows: BTreeMap<i64, HashMap<RowBytes, Group>>,
-    /// For an aggregate with no keys, the result of no rows. It is here from when it is emitted until it is retracted.
-    result_of_no_rows: Option<RecordBatch>,
-    has_started: bool,
+    /// For the columns of the result that follow the keys.
+    value_codec: RowCodec,
+    /// The state of no rows, if there are no keys.
+    state_of_no_rows: Option<Vec<u8>>,
+}
+
+/// The entry of a group whose state has changed.
+struct ChangedGroup<'a> {
+    key: &'a [u8],
+    old_state: Option<&'a [u8]>,
+    entry: EntryId,
 }
 
 impl UpdatingAggregate {
     /// `closing` is one of the keys. A group is freed once the frontier has passed it.
     pub fn new(aggregation: Arc<Aggregation>, closing: Option<TimeColumn>) -> Result<Self> {
-        Ok(Self {
-            key_codec: RowCodec::new(&aggregation.keys)?,
-            partial_codec: RowCodec::new(&aggregation.partial)?,
-            result_codec: RowCodec::new(&aggregation.output)?,
-            aggregation,
-            closing,
-            windows: BTreeMap::new(),
-            result_of_no_rows: None,
-            has_started: false,
+        let key_count = aggregation.key_count();
+        let value_codec = RowCodec::for_columns(&aggregation.output, key_count..aggregation.output.fields().len())?;
+        let grouping = Grouping::new(aggregation, Vec::new())?;
+        let state_of_no_rows = (key_count == 0).then(|| grouping.merger.settled_initial()).transpose()?;
+        Ok(Self { grouping, closing, value_codec, state_of_no_rows })
+    }
+
+    /// Makes the entry of an aggregate with no keys, unless it is there.
+    fn start(&self, groups: &mut StateTable) -> Result<()> {
+        let key = Key::new(&[]);
+        if let Some(state) = &self.state_of_no_rows
+            && groups.owns(key)
+        {
+            groups.entry(key, state)?;
+        }
+        Ok(())
+    }
+
+    fn add_partial(&self, partial: &RecordBatch, groups: &mut StateTable, overflow: &mut StateTable) -> Result<()> {
+        let keys = self.grouping.key_codec.encode(partial)?;
+        let states = self.grouping.states_of(partial)?;
+        let windows = self.closing.as_ref().map(|closing| times(partial, closing.column));
+        let merger = &self.grouping.merger;
+        merger.merge_into_entries(&Key::of_each(&keys), &states, &[], groups, overflow, |groups, row, entry| {
+            if let Some(windows) = &windows {
+                groups.set_timer(entry, windows[row]);
+            }
         })
     }
 
-    fn groups(&self) -> impl Iterator<Item = &Group> {
-        self.windows.values().flat_map(HashMap::values)
-    }
-
-    /// The window of each row of `partial`.
-    fn windows_of(&self, partial: &RecordBatch) -> Vec<i64> {
-        match &self.closing {
-            Some(closing) => times(partial, closing.column).into_owned(),
-            None => vec![END_OF_TIME; partial.num_rows()],
+    /// Has the states of the `changed` groups carry their new results.
+    fn settle(&self, changed: &mut [ChangedGroup], groups: &mut StateTable, overflow: &mut StateTable) -> Result<()> {
+        let merger = &self.grouping.merger;
+        if merger.is_fixed_width() || self.state_of_no_rows.as_deref() == Some(groups.value(changed[0].entry)) {
+            return Ok(());
         }
+        let mut states = ByteList::default();
+        for group in &*changed {
+            merger.load(&mut states, groups.value(group.entry), overflow, group.entry.group(), Access::Take)?;
+        }
+        for (group, state) in changed.iter_mut().zip(merger.settle(states)?.iter()) {
+            groups.set_value(&mut group.entry, state)?;
+        }
+        // These changes are a part of those that are being emitted.
+        groups.take_changes()?;
+        Ok(())
     }
 
-    /// The stored partial of those groups of `partial` that have had rows before.
-    fn stored_partial(&self, partial: &RecordBatch) -> Result<RecordBatch> {
-        let keys = self.key_codec.encode(partial)?;
-        let windows = self.windows_of(partial);
-        let groups = windows.iter().zip(keys.iter()).filter_map(|(window, key)| self.windows.get(window)?.get(key));
-        self.partial_codec.decode(groups.map(Group::partial))
-    }
+    /// The changes to the result since they were last taken.
+    fn take_changes(&self, groups: &mut StateTable, overflow: &mut StateTable) -> Result<Changes> {
+        let entry_changes = groups.take_changes()?;
+        let mut changed = Vec::with_capacity(entry_changes.iter().len());
+        for change in entry_changes.iter() {
+            changed.extend(change.entry.map(|entry| ChangedGroup {
+                key: change.key,
+                old_state: change.old_value,
+                entry,
+            }));
+        }
+        let mut changes = Changes::default();
+        if changed.is_empty() {
+            return Ok(changes);
+        }
+        self.settle(&mut changed, groups, overflow)?;
 
-    /// Merges in a `partial` in which no key stands twice.
-    fn update(&mut self, partial: &RecordBatch) -> Result<Changes> {
-        let merged = self.aggregation.merge([&self.stored_partial(partial)?, partial])?;
-        let results = self.aggregation.evaluate(&merged)?;
-
-        let keys = self.key_codec.encode(&merged)?;
-        let partial_rows = self.partial_codec.encode(&merged)?;
-        let result_rows = self.result_codec.encode(&results)?;
-        let mut changed_rows = Vec::new();
-        let mut replaced = Vec::new();
-        for (row, window) in self.windows_of(&merged).into_iter().enumerate() {
-            let groups = self.windows.entry(window).or_default();
-            let new = Group::new(partial_rows.row(row), result_rows.row(row));
-            match groups.get_mut(keys.row(row)) {
-                Some(old) if old.result() == new.result() => *old = new,
-                Some(old) => {
-                    replaced.push(std::mem::replace(old, new));
-                    changed_rows.push(row as u32);
-                }
-                None => {
-                    groups.insert(keys.row(row).into(), new);
-                    changed_rows.push(row as u32);
-                }
+        let mut inserted = self.rows(changed.iter().map(|group| (group.key, groups.value(group.entry))))?;
+        if changed.iter().any(|group| group.old_state.is_some()) {
+            let mut deleted = self.rows(changed.iter().filter_map(|group| Some((group.key, group.old_state?))))?;
+            if !self.grouping.merger.results_are_states() {
+                (deleted, inserted) = self.without_equal_rows(&changed, deleted, inserted)?;
             }
+            changes.push(ChangeKind::Delete, deleted);
         }
-        let mut deleted = Vec::from_iter(self.result_of_no_rows.take());
-        deleted.push(self.result_codec.decode(replaced.iter().map(Group::result))?);
-        Ok(Changes { deleted, inserted: vec![take_rows(&results, changed_rows)?] })
+        changes.push(ChangeKind::Insert, inserted);
+        Ok(changes)
+    }
+
+    /// Leaves out the groups whose result is what it was. `new` has a row for each of the `changed` groups, and `old`
+    /// for each that had a state before.
+    fn without_equal_rows(
+        &self,
+        changed: &[ChangedGroup],
+        old: RecordBatch,
+        new: RecordBatch,
+    ) -> Result<(RecordBatch, RecordBatch)> {
+        let old_values = self.value_codec.encode(&old)?;
+        let new_values = self.value_codec.encode(&new)?;
+        let mut keeps_old = Vec::with_capacity(old.num_rows());
+        let mut keeps_new = vec![true; new.num_rows()];
+        for (row, _) in changed.iter().enumerate().filter(|(_, group)| group.old_state.is_some()) {
+            keeps_new[row] = new_values.row(row) != old_values.row(keeps_old.len());
+            keeps_old.push(keeps_new[row]);
+        }
+        Ok((keep_rows(&old, keeps_old)?, keep_rows(&new, keeps_new)?))
+    }
+
+    /// The result rows of some keys with their settled states.
+    fn rows<'a>(&self, groups: impl Iterator<Item = (&'a [u8], &'a [u8])> + Clone) -> Result<RecordBatch> {
+        let values = self.grouping.merger.settled_results(groups.clone().map(|(_, state)| state))?;
+        self.grouping.rows(groups.map(|(key, _)| key), &[], values)
     }
 }
 
 impl Operator for UpdatingAggregate {
-    fn process(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
-        let partials: Vec<_> = Changes::all_inserted(inputs).collect();
-        let mut changes = Changes::default();
-        if !partials.is_empty() {
-            changes = self.update(&self.aggregation.merge(&partials)?)?;
-        } else if !self.has_started && self.aggregation.key_count() == 0 {
-            let result = self.aggregation.result_of_no_rows()?;
-            changes.inserted.push(result.clone());
-            self.result_of_no_rows = Some(result);
+    fn tables(&self) -> Vec<TableSpec> {
+        let frontier = self.closing.as_ref().map(|closing| closing.frontier.clone());
+        vec![TableSpec { frontier, tracks_changes: true }, TableSpec::default()]
+    }
+
+    fn partition_key(&self, _: usize) -> Option<&RowCodec> {
+        Some(&self.grouping.key_codec)
+    }
+
+    fn process(&self, inputs: Vec<Changes>, state: &mut [StateTable], context: &mut Context) -> Result<Changes> {
+        let [groups, overflow] = tables_of(state)?;
+        self.start(groups)?;
+        for partial in Changes::all_inserted(inputs) {
+            self.add_partial(&partial, groups, overflow)?;
         }
-        self.has_started = true;
-        if let Some(closing) = &self.closing {
-            self.windows = self.windows.split_off(&closing.frontier.at(context.time));
+        // The rows of `SELECT DISTINCT` never change, so to defer them would save nothing.
+        if context.may_defer && self.closing.is_none() && !self.grouping.aggregation.calls.is_empty() {
+            return Ok(Changes::default());
         }
+        let changes = self.take_changes(groups, overflow)?;
+        groups.expire()?;
         Ok(changes)
     }
 
-    fn state_size(&self) -> usize {
-        let groups = self.windows.values().flatten();
-        groups.map(|(key, group)| key.len() + group.bytes.len() + 2 * ENTRY_OVERHEAD_BYTES).sum()
-    }
-
-    fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        out.count(self.has_started.into());
-        out.batches(&self.result_of_no_rows);
-        out.rows(&self.partial_codec, self.groups().map(Group::partial))?;
-        out.rows(&self.result_codec, self.groups().map(Group::result))
-    }
-
-    fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
-        self.has_started = saved.count()? > 0;
-        self.result_of_no_rows = saved.batches()?.pop();
-        let partial = saved.batch()?;
-        let mut result_rows = saved.rows(&self.result_codec)?;
-        let keys = self.key_codec.encode(&partial)?;
-        let partial_rows = self.partial_codec.encode(&partial)?;
-        let mut start = 0;
-        for same_window in self.windows_of(&partial).chunk_by(i64::eq) {
-            let groups = self.windows.entry(same_window[0]).or_default();
-            groups.reserve(same_window.len());
-            for row in start..start + same_window.len() {
-                groups.insert(keys.row(row).into(), Group::new(partial_rows.row(row), result_rows.next_row()?));
+    fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], _: &mut Context) -> Result<()> {
+        let [groups, _] = tables_of(state)?;
+        let Grouping { aggregation, key_codec, merger, .. } = &self.grouping;
+        let format_1::UpdatingState { has_started, partial, results } = format_1::read_updating(saved, aggregation)?;
+        let keys = key_codec.encode(&partial)?;
+        let columns = aggregation.after_keys(&partial);
+        let states = merger.encode_settled(columns, aggregation.after_keys(&results), partial.num_rows())?;
+        let windows = self.closing.as_ref().map(|closing| times(&partial, closing.column));
+        for (row, (key, state)) in keys.iter().zip(states.iter()).enumerate() {
+            let entry = groups.entry(Key::new(key), state)?;
+            if let Some(windows) = &windows {
+                groups.set_timer(entry, windows[row]);
             }
-            start += same_window.len();
+        }
+        if has_started {
+            self.start(groups)?;
         }
         Ok(())
     }
@@ -169,9 +195,7 @@ impl Operator for UpdatingAggregate {
         self.closing.is_none()
     }
 
-    fn materialized_result(&self) -> Result<Vec<RecordBatch>> {
-        let mut batches = Vec::from_iter(self.result_of_no_rows.clone());
-        batches.push(self.result_codec.decode(self.groups().map(Group::result))?);
-        Ok(batches)
+    fn result_of(&self, entries: &[(&[u8], &[u8])]) -> Result<Vec<RecordBatch>> {
+        Ok(vec![self.rows(entries.iter().copied())?])
     }
 }
