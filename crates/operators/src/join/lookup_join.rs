@@ -4,11 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
-use hashbrown::HashMap;
-use weir_core::batch::{batch_of, take_rows};
-use weir_core::row_codec::{RowBytes, RowCodec};
+use weir_core::batch::take_rows;
+use weir_core::row_codec::RowCodec;
 use weir_core::{Error, Result};
 
+use super::spec::{PairSource, Pairs};
+use super::table_index::TableIndex;
 use super::{JoinSpec, PAIRS_PER_BLOCK};
 use crate::steps::TracedRows;
 
@@ -19,7 +20,7 @@ pub type LoadedTable = Arc<OnceLock<RecordBatch>>;
 struct HashIndex {
     /// The table's own columns.
     rows: RecordBatch,
-    rows_by_key: HashMap<RowBytes, Vec<u32>>,
+    rows_by_key: TableIndex,
     has_null_key: bool,
 }
 
@@ -48,12 +49,7 @@ impl LookupJoin {
         let table_side = 1 - self.stream_side;
         let table = self.table.get().ok_or_else(|| Error::internal("a table was not read"))?;
         let null_keys = self.spec.null_keys(table_side, table);
-        let mut rows_by_key: HashMap<RowBytes, Vec<u32>> = HashMap::new();
-        for (row, key) in self.spec.key_codec(table_side)?.encode(table)?.iter().enumerate() {
-            if null_keys.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
-                rows_by_key.entry(key.into()).or_default().push(row as u32);
-            }
-        }
+        let rows_by_key = TableIndex::new(self.spec.key_codec(table_side)?.encode(table)?, null_keys.as_ref());
         let has_null_key = null_keys.is_some_and(|nulls| nulls.null_count() > 0);
         Ok(HashIndex { rows: self.spec.own_columns(table_side, table)?, rows_by_key, has_null_key })
     }
@@ -62,29 +58,42 @@ impl LookupJoin {
     pub(crate) fn apply(&self, batch: &RecordBatch) -> Result<TracedRows> {
         let spec = &self.spec;
         let table = self.index.get_or_init(|| self.build_index()).as_ref().map_err(Error::clone)?;
+        let emits_pairs = spec.emits_pairs();
         let keys = self.key_codec.encode(batch)?;
         let own_rows = spec.own_columns(self.stream_side, batch)?;
         let mut parts = Vec::new();
         let mut origins = Vec::new();
         let mut is_matched = vec![false; batch.num_rows()];
 
-        let hits = keys.iter().enumerate().filter_map(|(row, key)| Some((row as u32, table.rows_by_key.get(key)?)));
-        let mut candidates = hits.flat_map(|(row, others)| others.iter().map(move |&other| (row, other))).peekable();
-        while candidates.peek().is_some() {
-            let (stream_rows, table_rows): (Vec<u32>, Vec<u32>) = candidates.by_ref().take(PAIRS_PER_BLOCK).unzip();
-            let from_stream = take_rows(&own_rows, stream_rows.clone())?;
-            let from_table = take_rows(&table.rows, table_rows)?;
-            let matches = spec.condition.select(&spec.pairs(self.stream_side, &from_stream, &from_table)?)?;
+        // For each row of the stream, its next candidate.
+        let mut candidates = table.rows_by_key.first_rows(&keys);
+        let mut row = 0;
+        while row < candidates.len() {
+            let mut pairs = Pairs::default();
+            while row < candidates.len() && pairs.len() < PAIRS_PER_BLOCK {
+                match candidates[row] {
+                    // With no pairs to give and no condition to fail, one match is enough.
+                    Some(_) if !emits_pairs && spec.condition.is_none() => is_matched[row] = true,
+                    Some(candidate) => {
+                        pairs.push(row as u32, candidate);
+                        candidates[row] = table.rows_by_key.next_row(candidate);
+                        continue;
+                    }
+                    None => {}
+                }
+                row += 1;
+            }
+            let source = PairSource { side: self.stream_side, own: &own_rows, other: &table.rows };
             // The steps around this one find the stream's row that is to blame.
-            if let Some(failure) = matches.failures.first() {
-                return Err(Error::in_data(&failure.cause));
+            if let Some(failed) = spec.retain_matches(source, &mut pairs)?.first() {
+                return Err(Error::in_data(&failed.cause));
             }
-            for &pair in &matches.origins {
-                is_matched[stream_rows[pair as usize] as usize] = true;
+            for &row in &pairs.own {
+                is_matched[row as usize] = true;
             }
-            if spec.emits_pairs() {
-                parts.push(batch_of(&spec.output, matches.rows.columns().to_vec(), matches.origins.len())?);
-                origins.extend(matches.origins.iter().map(|&pair| stream_rows[pair as usize]));
+            if emits_pairs && pairs.len() > 0 {
+                parts.push(spec.pair_rows(&spec.output, source, &pairs)?);
+                origins.extend(pairs.own);
             }
         }
         if self.is_null_aware && table.rows.num_rows() > 0 {
@@ -94,15 +103,15 @@ impl LookupJoin {
                 *is_matched |= table.has_null_key || null_keys.as_ref().is_some_and(|nulls| nulls.is_null(row));
             }
         }
-        if spec.emits_single_rows(self.stream_side) {
-            for has_match in [true, false] {
-                let all_rows = 0..batch.num_rows() as u32;
-                let rows: Vec<u32> = all_rows.filter(|&row| is_matched[row as usize] == has_match).collect();
-                let part = spec.single_rows(self.stream_side, &take_rows(&own_rows, rows.clone())?, has_match)?;
-                if part.num_rows() > 0 {
-                    origins.extend(rows);
-                }
-                parts.push(part);
+        for has_match in [true, false] {
+            if !spec.emits_single_row(self.stream_side, has_match) {
+                continue;
+            }
+            let all_rows = 0..batch.num_rows() as u32;
+            let rows: Vec<u32> = all_rows.filter(|&row| is_matched[row as usize] == has_match).collect();
+            if !rows.is_empty() {
+                origins.extend(&rows);
+                parts.push(spec.single_rows(self.stream_side, &take_rows(&own_rows, rows)?, has_match)?);
             }
         }
         sorted_by_origin(concat_batches(&spec.output, &parts)?, origins)

@@ -1,76 +1,55 @@
 //! A symmetric hash join. Each side keeps its rows for as long as the other side may match them.
+//!
+//! The first two tables are those of the [sides](super::side). The third has an entry only between two calls of one
+//! micro-batch, for a row whose matches did not fit into the first. Its key is the row's join key. Its value is the
+//! number of matches so far, as a little-endian `u32`, and then the key of the last item that the row has read.
+
+use std::collections::VecDeque;
 
 use arrow::array::RecordBatch;
-use arrow::buffer::NullBuffer;
-use hashbrown::HashMap;
-use weir_core::batch::{NULL_TIME, batch_of, keep_rows, take_rows, times};
-use weir_core::row_codec::{EncodedRows, RowBytes, RowCodec};
-use weir_core::state::{StateReader, StateWriter};
-use weir_core::{ChangeKind, Changes, Result};
+use arrow::compute::concat_batches;
+use weir_core::row_codec::RowCodec;
+use weir_core::state::StateReader;
+use weir_core::{ChangeKind, Changes, Error, Result};
 
+use super::band::{NO_TIME, TimeRange};
+use super::items::Items;
+use super::output::Output;
+use super::probe::{Cursor, Probe, Progress};
+use super::side::{Rows, Side, Storage, key_count};
 use super::{JoinSpec, PAIRS_PER_BLOCK};
 use crate::frontier::{END_OF_TIME, START_OF_TIME};
-use crate::state::{ENTRY_OVERHEAD_BYTES, KeyedState, remove_one_of_each};
-use crate::{Context, FailedRow, Operator};
+use crate::state::{DistinctKeys, Key, StateTable, TableSpec};
+use crate::{Context, Operator};
 
-struct StoredRow {
-    bytes: RowBytes,
-    /// The row is freed once the other side's frontier has passed this.
-    expires_at: i64,
-    /// How many rows of the other side it matches. It is kept up only if the side's rows are emitted by themselves.
-    match_count: u32,
-}
+const CURSORS: usize = 2;
 
-struct SideState {
-    key_codec: RowCodec,
-    row_codec: RowCodec,
-    rows: KeyedState<Vec<StoredRow>>,
-}
+/// With up to this many new left rows, pairs come in the order of their right rows.
+const MAX_ORDERED_ROWS: usize = 1024;
 
-impl SideState {
-    fn new(spec: &JoinSpec, side: usize) -> Result<Self> {
-        Ok(Self {
-            key_codec: spec.key_codec(side)?,
-            row_codec: RowCodec::for_columns(&spec.sides[side].input, 0..spec.sides[side].width)?,
-            rows: KeyedState::default(),
-        })
-    }
-}
-
-/// A batch of rows that one side inserts or deletes.
-struct Probe<'a> {
+/// Rows that one side inserts or deletes, and that a call has not taken yet.
+struct Pending {
     side: usize,
     kind: ChangeKind,
-    batch: &'a RecordBatch,
-    keys: EncodedRows,
-    null_keys: Option<NullBuffer>,
+    batch: RecordBatch,
+    first_sequence: u64,
 }
 
-impl Probe<'_> {
-    #[inline]
-    fn has_null_key(&self, row: usize) -> bool {
-        self.null_keys.as_ref().is_some_and(|nulls| nulls.is_null(row))
+impl Pending {
+    /// All but its first `row_count` rows, if there are more.
+    fn after(self, row_count: usize) -> Option<Self> {
+        let rest = self.batch.num_rows().checked_sub(row_count).filter(|&rest| rest > 0)?;
+        let first_sequence = self.first_sequence + row_count as u64;
+        Some(Self { batch: self.batch.slice(row_count, rest), first_sequence, ..self })
     }
-}
-
-/// A block of pairs with equal keys, each of a row of a [`Probe`] and a stored row of the other side.
-struct Candidates {
-    /// For each pair, the index of its row in the probe.
-    probe_rows: Vec<u32>,
-    /// For each pair, the index of its stored row among those with its key.
-    stored_indices: Vec<usize>,
-    /// For each pair, its stored row.
-    stored_rows: RecordBatch,
-    /// The first row of the probe that is left for the next block.
-    next_row: usize,
 }
 
 /// A join of two inputs that both change.
 pub struct Join {
-    spec: JoinSpec,
+    pub(super) spec: JoinSpec,
+    pub(super) sides: [Side; 2],
     defers_unmatched: bool,
     is_updating: bool,
-    sides: [SideState; 2],
 }
 
 impl Join {
@@ -78,8 +57,15 @@ impl Join {
     ///
     /// Unless the result `is_updating`, no deletes are emitted: a row that is deleted from a table only stops matching.
     pub fn new(spec: JoinSpec, defers_unmatched: bool, is_updating: bool) -> Result<Self> {
-        let sides = [SideState::new(&spec, 0)?, SideState::new(&spec, 1)?];
-        Ok(Self { spec, defers_unmatched, is_updating, sides })
+        for side in &spec.sides {
+            if let (Some(expiry), Some(band)) = (&side.expiry, &side.band)
+                && expiry.column != band.column
+            {
+                return Err(Error::internal("a join's band is not on the column of its expiry"));
+            }
+        }
+        let sides = [Side::new(&spec, 0)?, Side::new(&spec, 1)?];
+        Ok(Self { spec, sides, defers_unmatched, is_updating })
     }
 
     /// Whether the rows of a `side` that have no match are emitted when they expire.
@@ -87,247 +73,307 @@ impl Join {
         self.defers_unmatched && self.spec.emits_unmatched_rows(side)
     }
 
-    /// Inserts or deletes the rows of `batch` on one `side`, and adds to `out` what that does to the result.
-    fn apply(
-        &mut self,
-        side: usize,
-        kind: ChangeKind,
-        batch: &RecordBatch,
-        out: &mut Changes,
-        context: &mut Context,
-    ) -> Result<()> {
-        let keys = self.sides[side].key_codec.encode(batch)?;
-        let probe = Probe { side, kind, batch, keys, null_keys: self.spec.null_keys(side, batch) };
-        let match_counts = self.find_matches(&probe, out, context)?;
-        match kind {
-            ChangeKind::Insert => self.store(&probe, match_counts),
-            ChangeKind::Delete => self.remove(&probe),
-        }
+    /// The side of which only the number of rows with each key matters, if there is one.
+    pub(super) fn counted_side(&self) -> Option<usize> {
+        self.sides.iter().position(|side| side.storage == Storage::KeyCounts)
     }
 
-    /// Matches the rows of `probe` against the other side, and gives how many matches each has.
-    fn find_matches(&mut self, probe: &Probe, out: &mut Changes, context: &mut Context) -> Result<Vec<u32>> {
-        let own_rows = self.spec.own_columns(probe.side, probe.batch)?;
-        let mut match_counts = vec![0; own_rows.num_rows()];
-        let mut next_row = 0;
-        while next_row < own_rows.num_rows() {
-            let candidates = self.candidates(probe, next_row)?;
-            next_row = candidates.next_row;
-            let probe_rows = take_rows(&own_rows, candidates.probe_rows.clone())?;
-            let pairs = self.spec.pairs(probe.side, &probe_rows, &candidates.stored_rows)?;
-            let matches = self.spec.condition.select(&pairs)?;
-            // A pair that fails when it is deleted was reported when it was inserted.
-            if probe.kind == ChangeKind::Insert {
-                for failure in matches.failures {
-                    context.failed.push(FailedRow { row: pairs.slice(failure.row, 1), cause: failure.cause });
-                }
-            }
-            if self.spec.emits_pairs() {
-                let columns = matches.rows.columns().to_vec();
-                out.push(probe.kind, batch_of(&self.spec.output, columns, matches.origins.len())?);
-            }
-            for &pair in &matches.origins {
-                match_counts[candidates.probe_rows[pair as usize] as usize] += 1;
-            }
-            if self.spec.emits_single_rows(1 - probe.side) {
-                self.update_match_counts(probe, &candidates, &matches.origins, out)?;
-            }
+    /// The batches of `inputs`, in the order in which they are to be taken.
+    ///
+    /// A table's deletes come before any rows of a stream, so those never match what the table no longer has. What is
+    /// left of the batches after a pause gets the same order again.
+    fn schedule(&self, inputs: Vec<Changes>, first_sequence: u64) -> Result<VecDeque<Pending>> {
+        use ChangeKind::{Delete, Insert};
+        let counted_side = self.counted_side();
+        let mut changes = [Changes::default(), Changes::default()];
+        for (side, input) in inputs.into_iter().enumerate().take(2) {
+            // An update of columns that the join does not read would otherwise cost all the row's matches, twice.
+            changes[side] = if counted_side == Some(side) { input } else { input.consolidated()? };
         }
-        if self.spec.emits_single_rows(probe.side) {
-            for is_matched in [true, false] {
-                let rows = keep_rows(&own_rows, match_counts.iter().map(|&count| (count > 0) == is_matched))?;
-                self.emit_single_rows(probe.side, &rows, is_matched, probe.kind, out)?;
-            }
-        }
-        Ok(match_counts)
-    }
+        let [left_rows, right_rows] =
+            changes.each_ref().map(|changes| changes.inserted.iter().map(RecordBatch::num_rows).sum::<usize>());
+        let first = if self.spec.emits_pairs() {
+            usize::from(left_rows > right_rows.max(MAX_ORDERED_ROWS))
+        } else {
+            usize::from(self.spec.emits_single_rows(0))
+        };
+        let order = match counted_side {
+            // With its inserts first, a key's count does not touch zero on its way.
+            Some(side) => [(1 - side, Delete), (side, Insert), (side, Delete), (1 - side, Insert)],
+            None => [(0, Delete), (1, Delete), (first, Insert), (1 - first, Insert)],
+        };
 
-    /// The next block of pairs with equal keys, from the row `first_row` of `probe` on.
-    fn candidates(&self, probe: &Probe, first_row: usize) -> Result<Candidates> {
-        let other = &self.sides[1 - probe.side];
-        let mut probe_rows = Vec::new();
-        let mut stored_indices = Vec::new();
-        let mut stored_rows = Vec::new();
-        let mut row = first_row;
-        while row < probe.batch.num_rows() && probe_rows.len() < PAIRS_PER_BLOCK {
-            if !probe.has_null_key(row)
-                && let Some(with_key) = other.rows.get(probe.keys.row(row))
-            {
-                for (index, stored) in with_key.iter().enumerate() {
-                    probe_rows.push(row as u32);
-                    stored_indices.push(index);
-                    stored_rows.push(stored.bytes.as_ref());
-                }
-            }
-            row += 1;
-        }
-        Ok(Candidates { probe_rows, stored_indices, stored_rows: other.row_codec.decode(stored_rows)?, next_row: row })
-    }
-
-    /// Counts the `matched_pairs` for or against their stored rows. For a row that gains its first match or loses its
-    /// last, replaces what it adds to the result by itself.
-    fn update_match_counts(
-        &mut self,
-        probe: &Probe,
-        candidates: &Candidates,
-        matched_pairs: &[u32],
-        out: &mut Changes,
-    ) -> Result<()> {
-        let other_side = 1 - probe.side;
-        let is_insert = probe.kind == ChangeKind::Insert;
-        let mut flipped_pairs = Vec::new();
-        for &pair in matched_pairs {
-            let key = probe.keys.row(candidates.probe_rows[pair as usize] as usize);
-            let Some(with_key) = self.sides[other_side].rows.get_mut(key) else { continue };
-            let stored = &mut with_key[candidates.stored_indices[pair as usize]];
-            let has_flipped = if is_insert {
-                stored.match_count = stored.match_count.saturating_add(1);
-                stored.match_count == 1
-            } else {
-                stored.match_count = stored.match_count.saturating_sub(1);
-                stored.match_count == 0
+        let mut queue = VecDeque::new();
+        for (side, kind) in order {
+            let batches = if kind == Insert { &changes[side].inserted } else { &changes[side].deleted };
+            let batch = match &batches[..] {
+                [] => continue,
+                [batch] => batch.clone(),
+                [first, ..] => concat_batches(first.schema_ref(), batches)?,
             };
-            if has_flipped {
-                flipped_pairs.push(pair);
-            }
+            queue.extend(Pending { side, kind, batch, first_sequence }.after(0));
         }
-        let flipped = take_rows(&candidates.stored_rows, flipped_pairs)?;
-        let is_matched_now = is_insert;
-        self.emit_single_rows(other_side, &flipped, !is_matched_now, ChangeKind::Delete, out)?;
-        self.emit_single_rows(other_side, &flipped, is_matched_now, ChangeKind::Insert, out)
+        Ok(queue)
     }
 
-    /// Inserts or retracts what `rows` of a `side` add to the result by themselves, unless that waits for their expiry.
-    fn emit_single_rows(
+    /// Takes rows from the front of `queue`: from one batch, or from the inserts of both sides together.
+    fn take_next(&self, queue: &mut VecDeque<Pending>, state: &mut [StateTable], output: &mut Output) -> Result<()> {
+        let are_inserts = queue.len() == 2 && queue.iter().all(|pending| pending.kind == ChangeKind::Insert);
+        let batch_count = if are_inserts && self.counted_side().is_none() { 2 } else { 1 };
+        let batches: Vec<Pending> = queue.drain(..batch_count).collect();
+
+        let first = &batches[0];
+        let first_count = first.batch.num_rows();
+        let encode = |pending: &Pending| self.sides[pending.side].key_codec.encode(&pending.batch);
+        let encoded = batches.iter().map(encode).collect::<Result<Vec<_>>>()?;
+        let row_count: usize = batches.iter().map(|pending| pending.batch.num_rows()).sum();
+        let distinct = DistinctKeys::new((0..row_count).map(|row| {
+            Key::new(if row < first_count { encoded[0].row(row) } else { encoded[1].row(row - first_count) })
+        }));
+        let (first_keys, second_keys) = distinct.key_of_row.split_at(first_count);
+
+        let mut first_rows = self.rows(first, &distinct.keys, first_keys)?;
+        let mut finished = [self.probe(&mut first_rows, None, state, output)?, 0];
+        let mut second_rows = None;
+        if let Some(second) = batches.get(1)
+            && finished[0] == first_count
+        {
+            let rows = second_rows.insert(self.rows(second, &distinct.keys, second_keys)?);
+            finished[1] = self.probe(rows, Some(&mut first_rows), state, output)?;
+        }
+
+        let is_all_matched = queue.is_empty() && finished[0] + finished[1] == row_count;
+        self.finish(&first_rows, finished[0], is_all_matched, state, output)?;
+        if let Some(rows) = &second_rows {
+            self.finish(rows, finished[1], true, state, output)?;
+        }
+        for (pending, finished) in batches.into_iter().zip(finished).rev() {
+            if let Some(rest) = pending.after(finished) {
+                queue.push_front(rest);
+            }
+        }
+        Ok(())
+    }
+
+    fn rows<'a>(&self, pending: &'a Pending, keys: &'a [Key<'a>], key_of_row: &'a [u32]) -> Result<Rows<'a>> {
+        Ok(Rows {
+            side: pending.side,
+            kind: pending.kind,
+            batch: &pending.batch,
+            keys,
+            key_of_row,
+            times: self.sides[pending.side].times(&pending.batch)?,
+            match_counts: vec![0; key_of_row.len()],
+            first_sequence: pending.first_sequence,
+        })
+    }
+
+    /// Matches `rows` with the other side's stored and `fresh` rows, and gives how many of the first are finished.
+    fn probe(
         &self,
-        side: usize,
-        rows: &RecordBatch,
-        is_matched: bool,
-        kind: ChangeKind,
-        out: &mut Changes,
+        rows: &mut Rows,
+        fresh: Option<&mut Rows>,
+        state: &mut [StateTable],
+        output: &mut Output,
+    ) -> Result<usize> {
+        let other_side = 1 - rows.side;
+        let other = &self.sides[other_side];
+        let row_count = rows.key_of_row.len();
+        let mut bands = match &self.spec.sides[other_side].band {
+            Some(band) => band.ranges(rows.batch)?,
+            None => vec![TimeRange::ALL; row_count],
+        };
+        if let Some(null_keys) = self.spec.null_keys(rows.side, rows.batch) {
+            for (band, _) in bands.iter_mut().zip(&null_keys).filter(|(_, is_valid)| !is_valid) {
+                *band = TimeRange::EMPTY;
+            }
+        }
+        if other.storage == Storage::KeyCounts {
+            let entries = state[other_side].find_all(rows.keys)?;
+            for ((count, &key), band) in rows.match_counts.iter_mut().zip(rows.key_of_row).zip(bands) {
+                *count = u32::from(!band.is_empty() && entries[key as usize].is_some());
+            }
+            return Ok(row_count);
+        }
+        if self.sides[rows.side].storage == Storage::UnmatchedRows {
+            Probe::new(&self.spec, rows, &bands, other, &mut state[other_side], output).match_any(fresh.as_deref())?;
+            return Ok(row_count);
+        }
+        if self.sides[rows.side].storage == Storage::KeyCounts {
+            probe_only_with_deciding_rows(rows, &mut state[rows.side], &mut bands)?;
+        }
+
+        let cursor = take_cursor(&mut state[CURSORS], rows.keys[rows.key_of_row[0] as usize])?;
+        let probe = Probe::new(&self.spec, rows, &bands, other, &mut state[other_side], output);
+        let Progress { finished_rows, cursor, fresh_match_counts } = probe.match_all(fresh.as_deref(), cursor)?;
+        if let Some(cursor) = cursor {
+            let value = [&cursor.match_count.to_le_bytes()[..], &cursor.after].concat();
+            state[CURSORS].entry(rows.keys[rows.key_of_row[finished_rows] as usize], &value)?;
+        }
+        if let Some(fresh) = fresh {
+            for (count, added) in fresh.match_counts.iter_mut().zip(fresh_match_counts) {
+                *count = count.saturating_add(added);
+            }
+        }
+        Ok(finished_rows)
+    }
+
+    /// Emits what the first `row_count` of `rows` add to the result by themselves, and stores or removes them.
+    ///
+    /// If they `have_met_all` the other side's rows of this call, the frontier tells which can match no more.
+    fn finish(
+        &self,
+        rows: &Rows,
+        row_count: usize,
+        have_met_all: bool,
+        state: &mut [StateTable],
+        output: &mut Output,
     ) -> Result<()> {
-        if is_matched || !self.defers_unmatched {
-            out.push(kind, self.spec.single_rows(side, rows, is_matched)?);
+        let all_rows = 0..row_count as u32;
+        let is_matched = |row: u32| rows.match_counts[row as usize] > 0;
+        for has_match in [true, false] {
+            let chosen = all_rows.clone().filter(|&row| is_matched(row) == has_match);
+            output.push_single_rows(rows.side, rows.kind, has_match, rows.batch, chosen)?;
         }
-        Ok(())
-    }
 
-    fn store(&mut self, probe: &Probe, match_counts: Vec<u32>) -> Result<()> {
-        // A row with a NULL key can never match. It is kept only if it is yet to be emitted as unmatched.
-        let keeps_null_keys = self.emits_on_expiry(probe.side);
-        let expiry = self.spec.sides[probe.side].expiry.as_ref();
-        let expiry_times = expiry.map(|expiry| times(probe.batch, expiry.column));
-        let state = &mut self.sides[probe.side];
-        let rows = state.row_codec.encode(probe.batch)?;
-        for (row, match_count) in match_counts.into_iter().enumerate() {
-            if !keeps_null_keys && probe.has_null_key(row) {
-                continue;
-            }
-            let expires_at = match &expiry_times {
-                None => END_OF_TIME,
-                // A row whose time is NULL fails the condition on time, so it need not wait.
-                Some(times) if times[row] == NULL_TIME => START_OF_TIME,
-                Some(times) => times[row],
-            };
-            let stored = StoredRow { bytes: rows.row(row).into(), expires_at, match_count };
-            state.rows.entry(probe.keys.row(row), expires_at).push(stored);
-        }
-        Ok(())
-    }
+        let side = &self.sides[rows.side];
+        let table = &mut state[rows.side];
+        // A count that deletes may lower is of use for as long as the other side has rows with its key.
+        let outlasts_expiry = side.storage == Storage::KeyCounts && side.is_updating;
+        let may_discard = rows.kind == ChangeKind::Insert && have_met_all && !outlasts_expiry;
+        let frontier = if may_discard { table.frontier() } else { START_OF_TIME };
+        let emits_on_expiry = self.emits_on_expiry(rows.side);
+        let null_keys = self.spec.null_keys(rows.side, rows.batch);
+        let needs_time = self.spec.sides[rows.side].band.is_some();
 
-    fn remove(&mut self, probe: &Probe) -> Result<()> {
-        let state = &mut self.sides[probe.side];
-        let rows = state.row_codec.encode(probe.batch)?;
-        let mut rows_by_key: HashMap<&[u8], Vec<&[u8]>> = HashMap::new();
-        for (key, row) in probe.keys.iter().zip(rows.iter()) {
-            rows_by_key.entry(key).or_default().push(row);
-        }
-        for (key, deleted) in rows_by_key {
-            let Some(with_key) = state.rows.get_mut(key) else { continue };
-            remove_one_of_each(with_key, &deleted, |stored| &stored.bytes);
-            if with_key.is_empty() {
-                state.rows.remove(key);
+        let mut kept = Vec::new();
+        let mut expired = Vec::new();
+        for row in all_rows {
+            let time = rows.times[row as usize];
+            let has_null_key = null_keys.as_ref().is_some_and(|nulls| nulls.is_null(row as usize));
+            let can_match = !has_null_key && (!needs_time || time != NO_TIME);
+            let is_owed = emits_on_expiry && !is_matched(row);
+            let is_settled = side.storage == Storage::UnmatchedRows && is_matched(row);
+            if frontier == END_OF_TIME || (side.expires && time < frontier) {
+                expired.extend(is_owed.then_some(row));
+            } else if is_owed || (can_match && !is_settled) {
+                kept.push(row);
             }
         }
-        Ok(())
+        output.push_expired(rows.side, rows.batch, expired)?;
+        match rows.kind {
+            ChangeKind::Insert => side.insert(table, rows, &kept),
+            ChangeKind::Delete => side.remove(table, rows, &kept),
+        }
     }
 
-    /// Frees the rows of a `side` that can match no more, and gives the deferred result of those that never did.
-    fn expire(&mut self, side: usize, frontier: i64) -> Result<RecordBatch> {
+    /// Frees the rows of a `side` that can match no more, and adds to `out` the deferred result of those that never did.
+    fn expire(&self, side: usize, state: &mut [StateTable], out: &mut Vec<RecordBatch>) -> Result<()> {
+        let [left, right, ..] = state else { return Err(Error::internal("a join lacks its tables")) };
+        let (table, other_table) = if side == 0 { (left, right) } else { (right, left) };
+        let own = &self.sides[side];
         let emits_unmatched = self.emits_on_expiry(side);
-        let has_ended = frontier == END_OF_TIME;
-        let state = &mut self.sides[side];
-        let mut unmatched = Vec::new();
-        if emits_unmatched || !has_ended || self.spec.sides[side].expiry.is_some() {
-            state.rows.fire_timers(frontier, |with_key| {
-                for expired in with_key.extract_if(.., |stored| has_ended || stored.expires_at < frontier) {
-                    if emits_unmatched && expired.match_count == 0 {
-                        unmatched.push(expired.bytes);
-                    }
-                }
-                with_key.iter().map(|stored| stored.expires_at).min()
-            });
+        if table.frontier() == END_OF_TIME && !emits_unmatched {
+            return Ok(());
         }
-        let rows = state.row_codec.decode(unmatched.iter().map(AsRef::as_ref))?;
-        self.spec.single_rows(side, &rows, false)
+        // A count that deletes may lower is freed by whichever side's timer for its key fires last.
+        let shares_timers = self.counted_side().is_some_and(|side| self.sides[side].is_updating && self.sides[side].expires);
+
+        let mut unmatched = Items::default();
+        let mut emit = |unmatched: &mut Items| {
+            out.push(self.spec.single_rows(side, &own.decode(unmatched)?, false)?);
+            unmatched.truncate(0);
+            Ok::<_, Error>(())
+        };
+        for due in table.due()? {
+            let mut entry = due.entry;
+            if own.storage == Storage::KeyCounts {
+                if !shares_timers || other_table.find(Key::new(table.key(entry)))?.is_none() {
+                    table.remove(entry)?;
+                }
+            } else if !own.drain_expired(table, &mut entry, emits_unmatched.then_some(&mut unmatched))? {
+                if shares_timers
+                    && let Some(count) = other_table.find(Key::new(table.key(entry)))?
+                    && other_table.timer(count) == END_OF_TIME
+                {
+                    other_table.remove(count)?;
+                }
+                table.remove(entry)?;
+            }
+            if unmatched.len() >= PAIRS_PER_BLOCK {
+                emit(&mut unmatched)?;
+            }
+        }
+        if unmatched.len() > 0 {
+            emit(&mut unmatched)?;
+        }
+        Ok(())
     }
 }
 
+/// Empties the `bands` of all `rows` but those that take the count of their key, in `table`, from zero or to zero.
+fn probe_only_with_deciding_rows(rows: &Rows, table: &mut StateTable, bands: &mut [TimeRange]) -> Result<()> {
+    let entries = table.find_all(rows.keys)?.into_iter();
+    let mut counts: Vec<u64> = entries.map(|entry| entry.map_or(0, |entry| key_count(table, entry))).collect();
+    for (band, &key) in bands.iter_mut().zip(rows.key_of_row) {
+        let count = &mut counts[key as usize];
+        let was_zero = *count == 0;
+        *count = if rows.kind == ChangeKind::Insert { *count + 1 } else { count.saturating_sub(1) };
+        if was_zero == (*count == 0) {
+            *band = TimeRange::EMPTY;
+        }
+    }
+    Ok(())
+}
+
+/// Where the first row with this `key` paused in the call before, if it did.
+fn take_cursor(table: &mut StateTable, key: Key) -> Result<Option<Cursor>> {
+    let Some(entry) = table.find(key)? else { return Ok(None) };
+    let parts = table.value(entry).split_first_chunk();
+    let cursor = parts.map(|(count, after)| Cursor { match_count: u32::from_le_bytes(*count), after: after.to_vec() });
+    table.remove(entry)?;
+    Ok(cursor)
+}
+
 impl Operator for Join {
-    fn process(&mut self, inputs: Vec<Changes>, context: &mut Context) -> Result<Changes> {
-        let mut out = Changes::default();
-        for (side, input) in inputs.iter().enumerate() {
-            for batch in &input.deleted {
-                self.apply(side, ChangeKind::Delete, batch, &mut out, context)?;
+    fn tables(&self) -> Vec<TableSpec> {
+        let frontiers = self.spec.sides.iter().map(|side| side.expiry.as_ref().map(|expiry| expiry.frontier.clone()));
+        frontiers.chain([None]).map(|frontier| TableSpec { frontier, ..TableSpec::default() }).collect()
+    }
+
+    fn partition_key(&self, input: usize) -> Option<&RowCodec> {
+        (self.spec.key_count > 0).then(|| &self.sides[input].key_codec)
+    }
+
+    fn process(&self, inputs: Vec<Changes>, state: &mut [StateTable], context: &mut Context) -> Result<Changes> {
+        let mut queue = self.schedule(inputs, context.first_sequence)?;
+        let mut output = Output::new(&self.spec, self.defers_unmatched, context.max_output_bytes);
+        let mut step_count = 0;
+        while !queue.is_empty() && !output.is_full() {
+            self.take_next(&mut queue, state, &mut output)?;
+            step_count += 1;
+        }
+        context.failed.append(&mut output.failed);
+
+        let mut expired = Vec::new();
+        if queue.is_empty() {
+            for side in 0..2 {
+                self.expire(side, state, &mut expired)?;
+            }
+        } else {
+            let unprocessed = context.unprocessed.insert(vec![Changes::default(); 2]);
+            for pending in queue {
+                unprocessed[pending.side].push(pending.kind, pending.batch);
             }
         }
-        for (side, input) in inputs.iter().enumerate() {
-            for batch in &input.inserted {
-                self.apply(side, ChangeKind::Insert, batch, &mut out, context)?;
-            }
-        }
-        for side in 0..2 {
-            let frontier = context.time.frontier_of(self.spec.sides[side].expiry.as_ref());
-            out.push(ChangeKind::Insert, self.expire(side, frontier)?);
-        }
-        // A row may have been inserted and retracted within this micro-batch.
-        let mut out = out.consolidated()?;
+        let mut changes = output.into_changes(step_count > 1, expired)?;
         if !self.is_updating {
-            out.deleted.clear();
+            changes.deleted.clear();
         }
-        Ok(out)
+        Ok(changes)
     }
 
-    fn state_size(&self) -> usize {
-        let size_of_rows = |rows: &Vec<StoredRow>| rows.iter().map(|row| row.bytes.len() + ENTRY_OVERHEAD_BYTES).sum();
-        self.sides.iter().map(|side| side.rows.size(size_of_rows)).sum()
-    }
-
-    fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        for side in &self.sides {
-            side.rows.save(&side.key_codec, out, |with_key, out| {
-                out.count(with_key.len());
-                for stored in with_key {
-                    out.number(stored.expires_at);
-                    out.number(stored.match_count.into());
-                }
-            })?;
-            out.rows(&side.row_codec, side.rows.values().flatten().map(|stored| stored.bytes.as_ref()))?;
-        }
-        Ok(())
-    }
-
-    fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
-        for side in &mut self.sides {
-            let keys = saved.rows(&side.key_codec)?;
-            let mut rows = saved.rows(&side.row_codec)?;
-            let mut read_row = |saved: &mut StateReader| {
-                let expires_at = saved.number()?;
-                let match_count = saved.number()? as u32;
-                Ok(StoredRow { bytes: rows.next_row()?.into(), expires_at, match_count })
-            };
-            side.rows.restore(keys, saved, |saved| saved.list(&mut read_row))?;
-        }
-        Ok(())
+    fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], context: &mut Context) -> Result<()> {
+        self.migrate_format_1(saved, state, context)
     }
 }
