@@ -4,13 +4,14 @@
 
 use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
 use datafusion::common::{DFSchema, JoinType, NullEquality};
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Join, LogicalPlan, LogicalPlanBuilder, Operator};
+use datafusion::logical_expr::{Expr, ExprSchemable, Join, LogicalPlan, LogicalPlanBuilder};
 use weir_core::window::Edge;
 
+use super::join_band::{BandSide, band, comparisons};
 use super::time_attribute::{Shift, TimeAttribute};
-use super::{Compiler, Fragment, loading_node, table_node};
+use super::{Compiler, Fragment, loading_node, nodes_of, table_node};
 use crate::Result;
-use crate::operators::{Frontier, JoinSide, JoinSpec, Step, Steps, TimeColumn, UnmatchedRows};
+use crate::operators::{Frontier, JoinCondition, JoinSide, JoinSpec, NotInSide, Step, Steps, TimeColumn, UnmatchedRows};
 use crate::planner::explain::expression_list;
 use crate::planner::expression::{all_columns, column_index, nullable, physical};
 use crate::planner::operator_spec::OperatorSpec;
@@ -42,12 +43,35 @@ impl Compiler<'_> {
             _ => [self.compile(&join.left)?, self.compile(&join.right)?],
         };
         let has_updating_input = inputs.iter().any(|input| input.is_updating);
+        if let ([(left_value, right_value)], None) = (&join.on[..], &join.filter)
+            && join.null_aware
+            && (has_updating_input || !self.gives_final_rows(false))
+        {
+            return self.not_in(plan, join, inputs, [left_value, right_value]);
+        }
         if join.null_aware || (self.has_volatile_condition(join) && has_updating_input) {
             return self.rerun(plan, inputs.into(), Vec::new(), describe(join));
         }
         let mut fragment = self.symmetric_join(join, inputs, table_side)?;
         fragment.node = fragment.node.defined_by(plan);
         Ok(fragment)
+    }
+
+    /// `NOT IN` with an updating result. `values` are what it compares of each side.
+    fn not_in(&self, plan: &LogicalPlan, join: &Join, inputs: [Fragment; 2], values: [&Expr; 2]) -> Result<Fragment> {
+        let side = |side: usize| -> Result<NotInSide> {
+            let schema = input_of(join, side).schema();
+            Ok(NotInSide {
+                input: nullable(schema.as_arrow()),
+                value: physical(values[side], schema, self.props)?,
+                is_updating: inputs[side].is_updating,
+            })
+        };
+        let spec = OperatorSpec::NotIn([side(LEFT)?, side(RIGHT)?]);
+        let node = PlanNode::operator(spec, describe(join), nodes_of(inputs.into()))
+            .keeping("the rows of its left side, and the values of its right", Cleanup::Never)
+            .defined_by(plan);
+        Ok(Fragment::updating(node, TimeAttribute::none_in(plan.schema())))
     }
 
     /// Whether a table whose own rows a join gives is kept in the state, so that the next run can see its edits.
@@ -93,7 +117,15 @@ impl Compiler<'_> {
         let [left, right] = inputs;
         let (left, left_side) = self.keyed_side(join, LEFT, left, expiries[LEFT].as_ref())?;
         let (right, right_side) = self.keyed_side(join, RIGHT, right, expiries[RIGHT].as_ref())?;
-        let spec = self.join_spec(join, [left_side, right_side])?;
+        let mut sides = [left_side, right_side];
+        let band_sides = [LEFT, RIGHT].map(|side| BandSide {
+            schema: input_of(join, side).schema(),
+            expiry: expiries[side].as_ref().zip(sides[side].expiry.as_ref()).map(|(it, at)| (&it.time, at.column)),
+        });
+        for side in [LEFT, RIGHT] {
+            sides[side].band = join.filter.as_ref().and_then(|it| band(it, band_sides[side], band_sides[1 - side]));
+        }
+        let spec = self.join_spec(join, sides)?;
         let times = output_times(&spec, times);
 
         let (keeps, cleanup) = match &expiries {
@@ -127,10 +159,15 @@ impl Compiler<'_> {
             added.push(time.clone());
         }
         let (keyed, schema) = self.append_columns(input, &added, schema)?;
-        Ok((
-            keyed,
-            JoinSide { input: schema, width, unmatched: unmatched_rows(join.join_type)[side], expiry: expiry_column },
-        ))
+        let side = JoinSide {
+            input: schema,
+            width,
+            unmatched: unmatched_rows(join.join_type)[side],
+            expiry: expiry_column,
+            band: None,
+            is_updating: keyed.is_updating,
+        };
+        Ok((keyed, side))
     }
 
     fn lookup_join(&mut self, join: &Join, stream_side: usize, stream: Fragment) -> Result<Fragment> {
@@ -148,6 +185,8 @@ impl Compiler<'_> {
             width: table.schema().fields().len(),
             unmatched: UnmatchedRows::Nothing,
             expiry: None,
+            band: None,
+            is_updating: false,
         };
 
         let mut sides = [keyed_stream, keyed_table];
@@ -166,18 +205,27 @@ impl Compiler<'_> {
         let fields = join.left.schema().iter().chain(join.right.schema().iter());
         let fields = fields.map(|(table, field)| (table.cloned(), field.clone())).collect();
         let pair = DFSchema::new_with_metadata(fields, Default::default())?;
-        let mut condition = Vec::new();
-        if let Some(filter) = &join.filter {
-            condition.push(Step::Filter(physical(filter, &pair, self.props)?));
-        }
         Ok(JoinSpec {
             sides,
             key_count: join.on.len(),
             nulls_match: join.null_equality == NullEquality::NullEqualsNull,
-            condition: Steps(condition),
+            condition: join.filter.as_ref().map(|filter| self.join_condition(filter, &pair)).transpose()?,
             pair: nullable(&Schema::new(pair.fields().clone())),
             output: nullable(join.schema.as_arrow()),
         })
+    }
+
+    /// Compiles `filter` over just the columns of a `pair` that it reads.
+    fn join_condition(&self, filter: &Expr, pair: &DFSchema) -> Result<JoinCondition> {
+        let columns = filter.column_refs().into_iter().map(|column| pair.index_of_column(column));
+        let mut columns = columns.collect::<Result<Vec<_>, _>>()?;
+        columns.sort_unstable();
+        columns.dedup();
+        let fields = columns.iter().map(|&column| pair.qualified_field(column));
+        let fields = fields.map(|(table, field)| (table.cloned(), field.clone())).collect();
+        let schema = DFSchema::new_with_metadata(fields, Default::default())?;
+        let filter = Steps(vec![Step::Filter(physical(filter, &schema, self.props)?)]);
+        Ok(JoinCondition { columns, schema: nullable(schema.as_arrow()), filter })
     }
 }
 
@@ -248,13 +296,7 @@ fn reloaded_table(query: &LogicalPlan) -> Result<Fragment> {
 fn ordered_pairs(join: &Join) -> Vec<(&Expr, &Expr)> {
     let mut pairs: Vec<_> = join.on.iter().flat_map(|(left, right)| [(left, right), (right, left)]).collect();
     for condition in join.filter.iter().flat_map(conjuncts) {
-        let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
-        if matches!(op, Operator::Lt | Operator::LtEq | Operator::Eq) {
-            pairs.push((left, right));
-        }
-        if matches!(op, Operator::Gt | Operator::GtEq | Operator::Eq) {
-            pairs.push((right, left));
-        }
+        pairs.extend(comparisons(condition).into_iter().map(|comparison| (comparison.lesser, comparison.greater)));
     }
     pairs
 }

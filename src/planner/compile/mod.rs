@@ -2,6 +2,7 @@
 
 mod aggregate;
 mod join;
+mod join_band;
 mod over;
 mod over_call;
 mod rerun;

@@ -208,6 +208,10 @@ impl Operator for NotIn {
         let mut right = self.with_values(RIGHT, right, context)?;
         let mut entry = summaries.entry(Key::new(&[]), &Summary::EMPTY.to_bytes())?;
         let old = Summary::from_bytes(summaries.value(entry)).ok_or_else(|| Error::internal("NOT IN has bad state"))?;
+        // A NULL that cannot be deleted leaves the result empty for good.
+        if old.shown == Shown::Nothing && !self.join.sides[RIGHT].is_updating {
+            return Ok(Changes::default());
+        }
 
         let mut new = old;
         let added_rows = growth(&right);

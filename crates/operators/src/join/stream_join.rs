@@ -142,8 +142,8 @@ impl Join {
             finished[1] = self.probe(rows, Some(&mut first_rows), state, output)?;
         }
 
-        let is_all_matched = queue.is_empty() && finished[0] + finished[1] == row_count;
-        self.finish(&first_rows, finished[0], is_all_matched, state, output)?;
+        let have_met_all = queue.is_empty() && finished[1] == second_keys.len();
+        self.finish(&first_rows, finished[0], have_met_all, state, output)?;
         if let Some(rows) = &second_rows {
             self.finish(rows, finished[1], true, state, output)?;
         }
