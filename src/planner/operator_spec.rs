@@ -6,7 +6,9 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use weir_core::window::{Edge, Window};
 
-use crate::operators::{Aggregation, DistinctColumn, Frontier, JoinSpec, OverSpec, SessionSpec, TimeColumn, TopNSpec};
+use crate::operators::{
+    Aggregation, DistinctColumn, Frontier, JoinSpec, NotInSide, OverSpec, SessionSpec, TimeColumn, TopNSpec,
+};
 
 /// The settings of one operator. Each variant is named after the operator that it builds.
 ///
@@ -44,6 +46,7 @@ pub enum OperatorSpec {
         defers_unmatched: bool,
         is_updating: bool,
     },
+    NotIn([NotInSide; 2]),
     /// The rows of a bounded query, as their changes since the run before.
     ReloadedTable {
         query: LogicalPlan,
@@ -108,6 +111,7 @@ impl OperatorSpec {
             Self::HopAggregate { .. } => ("hop", 1),
             Self::SessionAggregate { .. } => ("sessions", 1),
             Self::Join { .. } => ("join", 1),
+            Self::NotIn(_) => ("rows and result", 1),
             Self::ReloadedTable { .. } => ("table", 1),
             Self::TopN(_) => ("top rows", 1),
             Self::Over(_) => ("window functions", 1),
@@ -142,7 +146,7 @@ impl OperatorSpec {
                 rerun.keys.iter().map(|key| key.input).collect()
             }
             Self::Materialize { schema } => (0..schema.fields().len()).collect(),
-            Self::ReloadedTable { .. } | Self::Limit { .. } => Vec::new(),
+            Self::NotIn(_) | Self::ReloadedTable { .. } | Self::Limit { .. } => Vec::new(),
         }
     }
 }

@@ -15,8 +15,8 @@ use crate::batch::rerun_function;
 use crate::catalog::Table;
 use crate::operators::{
     BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, LoadedTable, LookupJoin,
-    Materialize, Meter, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, Step, Steps, Task, TopN,
-    UpdatingAggregate,
+    Materialize, Meter, NotIn, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, Step, Steps, Task,
+    TopN, UpdatingAggregate,
 };
 use crate::planner::{
     NodeId, NodeKind, NodeMetrics, NodeUsage, OperatorSpec, PlanNode, Rerun, StreamingPlan, Transform, nullable,
@@ -222,6 +222,7 @@ impl Builder<'_> {
             OperatorSpec::Join { spec, defers_unmatched, is_updating } => {
                 Box::new(Join::new(spec, defers_unmatched, is_updating)?)
             }
+            OperatorSpec::NotIn(sides) => Box::new(NotIn::new(sides)?),
             OperatorSpec::ReloadedTable { query } => {
                 Box::new(ReloadedTable::new(self.load(id, &query), &nullable(query.schema().as_arrow()))?)
             }

@@ -18,8 +18,8 @@ use weir_core::window::{Edge, Window};
 use weir_core::{Changes, Result};
 use weir_operators::{
     AggregateCall, Aggregation, FinalAggregate, Frontier, HistoryLimit, HopAggregate, Join, JoinSide, JoinSpec,
-    Operator, OverAggregate, OverCall, Ranking, Resources, Round, RunningCall, SessionAggregate, SessionSpec, Steps,
-    Task, Time, TimeColumn, TopN, TopNSpec, UnmatchedRows, UpdatingAggregate, Workers,
+    Operator, OverAggregate, OverCall, Ranking, Resources, Round, RunningCall, SessionAggregate, SessionSpec, Task,
+    Time, TimeColumn, TopN, TopNSpec, UnmatchedRows, UpdatingAggregate, Workers,
 };
 
 /// Each micro-batch has one batch, and one second of event time.
@@ -117,7 +117,14 @@ fn aggregates(rows: &SchemaRef) -> Result<Vec<Benchmark>> {
 fn interval_join(rows: &SchemaRef) -> Result<Benchmark> {
     let frontier = Frontier::Shifted(Box::new(Frontier::Event(0)), -2 * SECOND);
     let expiry = Some(TimeColumn { column: TIME, frontier });
-    let side = JoinSide { input: rows.clone(), width: KEY, unmatched: UnmatchedRows::Nothing, expiry };
+    let side = JoinSide {
+        input: rows.clone(),
+        width: KEY,
+        unmatched: UnmatchedRows::Nothing,
+        expiry,
+        band: None,
+        is_updating: false,
+    };
     let pair = Arc::new(rows.project(&[TIME, TIME])?);
     let spec = JoinSpec {
         sides: [side.clone(), side],
@@ -125,7 +132,7 @@ fn interval_join(rows: &SchemaRef) -> Result<Benchmark> {
         nulls_match: false,
         output: pair.clone(),
         pair,
-        condition: Steps::default(),
+        condition: None,
     };
     Ok(Benchmark { input_count: 2, ..Benchmark::new("interval join", Join::new(spec, true, false)?) })
 }

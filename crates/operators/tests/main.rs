@@ -8,7 +8,6 @@ mod driver;
 #[cfg(any())]
 mod fallbacks;
 mod harness;
-#[cfg(any())]
 mod joins;
 #[cfg(any())]
 mod over;

@@ -11,7 +11,9 @@ use super::join_band::{BandSide, band, comparisons};
 use super::time_attribute::{Shift, TimeAttribute};
 use super::{Compiler, Fragment, loading_node, nodes_of, table_node};
 use crate::Result;
-use crate::operators::{Frontier, JoinCondition, JoinSide, JoinSpec, NotInSide, Step, Steps, TimeColumn, UnmatchedRows};
+use crate::operators::{
+    Frontier, JoinCondition, JoinSide, JoinSpec, NotInSide, Step, Steps, TimeColumn, UnmatchedRows,
+};
 use crate::planner::explain::expression_list;
 use crate::planner::expression::{all_columns, column_index, nullable, physical};
 use crate::planner::operator_spec::OperatorSpec;

@@ -177,6 +177,11 @@ impl Fingerprint {
                     self.add_stored_rows(&side.input);
                 }
             }
+            OperatorSpec::NotIn(sides) => {
+                for side in sides {
+                    self.add_stored_rows(&side.input);
+                }
+            }
             OperatorSpec::TopN(spec) => {
                 self.add_stored_rows(&spec.input);
                 self.define(Term::word(format!("the rows ranked {} to {}", spec.ranks.start(), spec.ranks.end())));

@@ -277,7 +277,8 @@ impl Join {
             return Ok(());
         }
         // A count that deletes may lower is freed by whichever side's timer for its key fires last.
-        let shares_timers = self.counted_side().is_some_and(|side| self.sides[side].is_updating && self.sides[side].expires);
+        let shares_timers =
+            self.counted_side().is_some_and(|side| self.sides[side].is_updating && self.sides[side].expires);
 
         let mut unmatched = Items::default();
         let mut emit = |unmatched: &mut Items| {
