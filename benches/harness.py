@@ -25,6 +25,7 @@ class Cost:
 
     seconds: float
     peak_mb: float
+    cpu_seconds: float = 0.0
 
 
 def options(description: str | None, sized: bool = True) -> argparse.ArgumentParser:
@@ -54,6 +55,11 @@ def dataset(args: argparse.Namespace, name: str) -> Path:
     if not path.exists():
         note(f"generating {path}")
         subprocess.run([sys.executable, HERE / "datasets.py", path, str(args.scale), args.weir], check=True)
+    return cached(path)
+
+
+def cached(path: Path) -> Path:
+    """Reads a dataset once, so that it is in the page cache."""
     buffer = bytearray(1 << 20)
     for member in members(path):
         with member.open("rb", buffering=0) as file:
@@ -87,12 +93,17 @@ def run(command: Sequence[str], output: Path) -> Cost:
             stderr.seek(0)
             said = stderr.read().decode(errors="replace").strip()[-1500:]
             raise Failed(f"{Path(command[0]).name} exited with {child.returncode}: {said}")
-    return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return Cost(seconds, peak_mb, usage.ru_utime + usage.ru_stime)
 
 
 def median(costs: Sequence[Cost]) -> Cost:
-    """The median time, and the highest peak."""
-    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.peak_mb for cost in costs))
+    """The median times, and the highest peak."""
+    return Cost(
+        statistics.median(cost.seconds for cost in costs),
+        max(cost.peak_mb for cost in costs),
+        statistics.median(cost.cpu_seconds for cost in costs),
+    )
 
 
 def note(text: str) -> None:

@@ -2,7 +2,9 @@
 """Runs Nexmark: checks that weir's streamed answers equal its batch answers, and times weir beside Flink.
 
 Both engines stream the same CSV files and discard their output. Start-up is left out by subtracting the time of
-the same job on empty files. Prints a Markdown table, and exits with 1 if a query fails or its answers differ.
+the same job on empty files. With --baseline or --threads, weir is timed beside another build of itself, or at
+several thread counts, in place of Flink. Prints a Markdown table, and exits with 1 if a query fails or its
+answers differ.
 """
 
 import argparse
@@ -18,7 +20,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -27,7 +29,6 @@ QUERIES = sorted((path.stem for path in HERE.glob("weir/q*.sql")), key=lambda na
 FLINK_VERSION = "2.3.0"
 SIDE_INPUT_ROWS = 10_000
 WARM_UP_EVENTS = 100_000
-WEIR_RUNS = 3
 # The clock's resolution for Flink. A difference of two short runs can come out below it, or below zero.
 SHORTEST = 0.001
 
@@ -105,12 +106,16 @@ class Weir:
     binary: Path
     scratch: Path
     """The working directory, where rejected rows would go."""
+    runs: int
+    threads: int | None = None
 
     def command(self, query: str, data: Path, mode: str) -> list[str]:
         sql = (HERE / f"weir/{query}.sql").read_text().rstrip().removesuffix(";")
         if not re.search(r"\b(TUMBLE|HOP|SESSION)\(", sql):
             sql += " EMIT CHANGES"
         options = [mode, "--format=csv", f"--set=data={data}", f"--execute={sql}"]
+        if self.threads:
+            options.append(f"--threads={self.threads}")
         return [str(self.binary), "run", str(HERE / "streams.sql"), *options]
 
     def changes(self, query: str, data: Path, mode: str) -> Iterator[tuple[bytes, int]]:
@@ -143,13 +148,22 @@ class Weir:
         """The median time of a few streamed runs."""
         command = self.command(query, data, "--drain")
         times = []
-        for _ in range(WEIR_RUNS):
+        for _ in range(self.runs):
             start = time.perf_counter()
             status = subprocess.run(command, cwd=self.scratch, stdout=subprocess.DEVNULL, check=False).returncode
             times.append(time.perf_counter() - start)
             if status:
                 raise QueryError(f"weir run --drain exited with {status}")
         return statistics.median(times)
+
+    def net_seconds(self, query: str, full: Path, empty: Path) -> float:
+        """The time of a streamed run without its start-up."""
+        return max(self.seconds(query, full) - self.seconds(query, empty), SHORTEST)
+
+    def verdict(self, query: str, data: Path, skip: bool) -> str:
+        if skip:
+            return "not checked"
+        return "yes" if self.check(query, data) else "NO"
 
 
 def install_flink() -> Path:
@@ -202,6 +216,9 @@ def arguments() -> argparse.Namespace:
     add("--events", type=int, default=2_000_000, help="how many events (default: %(default)s)")
     add("--data", type=absolute, default=CACHE / "nexmark", metavar="DIR", help="keeps events (default: %(default)s)")
     add("--only", nargs="+", choices=QUERIES, default=QUERIES, metavar="QUERY", help="run only these, such as q1 q5")
+    add("--runs", type=int, default=3, help="runs of weir to take the median of (default: %(default)s)")
+    add("--baseline", type=absolute, metavar="WEIR", help="time this binary too, in place of Flink")
+    add("--threads", type=int, nargs="+", metavar="N", help="time weir with each of these, in place of Flink")
     add("--no-flink", action="store_true", help="time weir alone")
     add("--no-check", action="store_true", help="do not compare streamed and batch answers")
     add("--flink-times", type=Path, metavar="FILE", help="save Flink's times here, and reuse those already saved")
@@ -209,9 +226,40 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> int:
-    args = arguments()
-    full, empty = (generate(args.events_binary, args.data, events) for events in (args.events, 0))
+def beside_weir(args: argparse.Namespace, full: Path, empty: Path) -> int:
+    """Times weir with the most threads beside itself with fewer, and beside the baseline with the most."""
+    *fewer, most = sorted(args.threads) if args.threads else [None]
+    failed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        weir = Weir(args.weir, Path(scratch), args.runs, most)
+        others = {f"--threads {threads}": replace(weir, threads=threads) for threads in fewer}
+        if args.baseline:
+            others["Baseline"] = replace(weir, binary=args.baseline)
+        ratios: dict[str, list[float]] = {name: [] for name in others}
+        print("| Query | Streamed equals batch | weir (s) |" + "".join(f" {name} (s) | Over weir |" for name in others))
+        print("|---|---|--:|" + "--:|--:|" * len(others), flush=True)
+        for query in args.only:
+            try:
+                verdict = weir.verdict(query, full, args.no_check)
+                seconds = weir.net_seconds(query, full, empty)
+                times = {name: other.net_seconds(query, full, empty) for name, other in others.items()}
+            except QueryError as error:
+                log(f"{query}: {error}")
+                print(f"| {query} | FAILED | |" + " | |" * len(others), flush=True)
+                failed = True
+                continue
+            failed |= verdict == "NO"
+            for name, other_seconds in times.items():
+                ratios[name].append(other_seconds / seconds)
+            beside = "".join(f" {other:.3f} | {other / seconds:.2f} |" for other in times.values())
+            print(f"| {query} | {verdict} | {seconds:.3f} |{beside}", flush=True)
+    if ratios and all(ratios.values()):
+        for title, summarize in (("Geometric mean", statistics.geometric_mean), ("Lowest", min)):
+            print(f"| {title} | | |" + "".join(f" | {summarize(column):.2f} |" for column in ratios.values()))
+    return int(failed)
+
+
+def beside_flink(args: argparse.Namespace, full: Path, empty: Path) -> int:
     flink = {} if args.no_flink else time_flink(args, full, empty)
 
     print("| Query | Streamed equals batch | weir (s) | Flink (s) | Flink / weir |")
@@ -219,11 +267,11 @@ def main() -> int:
     ratios = []
     failed = cut_short = False
     with tempfile.TemporaryDirectory() as scratch:
-        weir = Weir(args.weir, Path(scratch))
+        weir = Weir(args.weir, Path(scratch), args.runs)
         for query in args.only:
             try:
-                verdict = "not checked" if args.no_check else "yes" if weir.check(query, full) else "NO"
-                seconds = max(weir.seconds(query, full) - weir.seconds(query, empty), SHORTEST)
+                verdict = weir.verdict(query, full, args.no_check)
+                seconds = weir.net_seconds(query, full, empty)
             except QueryError as error:
                 log(f"{query}: {error}")
                 print(f"| {query} | FAILED | | | |", flush=True)
@@ -244,6 +292,13 @@ def main() -> int:
         print(f"| Geometric mean of {len(ratios)} | | | | {mean} |")
         print(f"\n{args.events:,} events, Flink {FLINK_VERSION}. The lowest ratio is {min(ratios):.1f}.")
     return int(failed)
+
+
+def main() -> int:
+    args = arguments()
+    full, empty = (generate(args.events_binary, args.data, events) for events in (args.events, 0))
+    compare = beside_weir if args.baseline or args.threads else beside_flink
+    return compare(args, full, empty)
 
 
 if __name__ == "__main__":
