@@ -5,13 +5,16 @@
 use std::cmp::Reverse;
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
-use datafusion::common::DFSchema;
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
 
 use super::time_attribute::Shift;
 use crate::operators::{Band, BandBound};
-use crate::sql::conjuncts;
+use crate::sql::all_conjuncts;
 use crate::types::DAY;
+
+/// A larger constant is not taken for an offset, so that sums of offsets do not overflow.
+const MAX_OFFSET: u64 = 1 << 52;
 
 /// A part of a condition which says that one expression is at most another.
 pub struct Comparison<'a> {
@@ -50,10 +53,27 @@ struct Distance {
     offset: i64,
     /// By how much more or less it may be, where the clocks change.
     slack: i64,
+    /// Whether the sum fails on some values. Only the condition itself can report those.
+    may_overflow: bool,
+}
+
+/// The operand and the constant, if `expr` adds one to an integer or subtracts it.
+fn integer_shift(expr: &Expr) -> Option<(&Expr, i64)> {
+    let constant = |operand: &Expr| match operand.as_literal()? {
+        ScalarValue::Int32(value) => value.map(i64::from),
+        ScalarValue::Int64(value) => value.filter(|value| value.unsigned_abs() <= MAX_OFFSET),
+        _ => None,
+    };
+    let Expr::ScalarFunction(call) = expr else { return None };
+    match (call.name(), &call.args[..]) {
+        ("add", [left, right]) => Some(left).zip(constant(right)).or(Some(right).zip(constant(left))),
+        ("subtract", [left, right]) => Some((left, -constant(right)?)),
+        _ => None,
+    }
 }
 
 impl BandSide<'_> {
-    /// `expr` without the constant intervals that it adds and the casts that only widen it, and what that takes away.
+    /// `expr` without the constants that it adds and the casts that only widen it, and what that takes away.
     fn base_of<'e>(&self, mut expr: &'e Expr) -> (&'e Expr, Distance) {
         let mut distance = Distance::default();
         loop {
@@ -62,6 +82,12 @@ impl BandSide<'_> {
                 // Zones have skipped whole days, and a band that is too wide costs only time.
                 distance.slack += if shift.slack > 0 { DAY } else { 0 };
                 expr = shift.time;
+            } else if let Some((operand, offset)) = integer_shift(expr)
+                && operand.get_type(self.schema).is_ok_and(|it| it.is_signed_integer())
+            {
+                distance.offset = distance.offset.saturating_add(offset);
+                distance.may_overflow = true;
+                expr = operand;
             } else if let Expr::Cast(cast) = expr
                 && let (Ok(from), Ok(to)) = (cast.expr.get_type(self.schema), expr.get_type(self.schema))
                 && from.is_signed_integer()
@@ -93,7 +119,7 @@ impl BandSide<'_> {
             let (expiry_base, of_expiry) = self.base_of(time);
             if base == expiry_base {
                 let offset = distance.offset.saturating_sub(of_expiry.offset);
-                return Some((column, Distance { offset, slack: distance.slack + of_expiry.slack }));
+                return Some((column, Distance { offset, slack: distance.slack + of_expiry.slack, ..distance }));
             }
         }
         let (base, distance) = self.base_of(expr);
@@ -125,7 +151,8 @@ fn limit(comparison: &Comparison, own: BandSide, other: BandSide) -> Option<Limi
     let outwards = slack - i64::from(comparison.is_strict);
     let offset = other_distance.offset.saturating_sub(own_distance.offset);
     let offset = offset.saturating_add(if is_upper { outwards } else { -outwards });
-    let is_exact = slack == 0 && data_type != DataType::Int64;
+    let may_overflow = own_distance.may_overflow || other_distance.may_overflow;
+    let is_exact = slack == 0 && !may_overflow && data_type != DataType::Int64;
     Some(Limit { column, data_type, is_upper, bound: BandBound { column: other_column, offset }, is_exact })
 }
 
@@ -135,7 +162,7 @@ fn limit(comparison: &Comparison, own: BandSide, other: BandSide) -> Option<Limi
 pub fn band(condition: &Expr, own: BandSide, other: BandSide) -> Option<Band> {
     let mut limits = Vec::new();
     let mut is_all_limits = true;
-    for conjunct in conjuncts(condition) {
+    for conjunct in all_conjuncts(condition) {
         let comparisons = comparisons(conjunct);
         let found: Vec<Limit> = comparisons.iter().filter_map(|comparison| limit(comparison, own, other)).collect();
         is_all_limits &= !found.is_empty() && found.len() == comparisons.len();

@@ -45,8 +45,8 @@ pub use pattern::java_to_strftime;
 #[cfg(feature = "cluster")]
 pub use portable::Portable;
 pub use safeguard::{
-    ResultBudget, Safeguard, SafeguardConstants, as_written, conjuncts, kernel_may_fail, limit_frames, may_fail,
-    normalize_floats, safeguard_constants, safeguard_expression, safeguard_plan,
+    ResultBudget, Safeguard, SafeguardConstants, all_conjuncts, as_written, conjuncts, kernel_may_fail, limit_frames,
+    may_fail, normalize_floats, safeguard_constants, safeguard_expression, safeguard_plan,
 };
 pub use signature::{Family, family, function_names};
 pub use time_operator::time_operands;

@@ -143,6 +143,16 @@ pub fn short_circuit_as_written(guarded: &Expr) -> Expr {
 
 /// The conditions that `condition` joins by `AND`, as far as the fingerprint of a job's state shows them so.
 pub fn conjuncts(condition: &Expr) -> Vec<&Expr> {
+    split_at_and(condition, |right| !kernel_may_fail(right))
+}
+
+/// All the conditions that `condition` joins by `AND`. One may fail on the rows that an earlier one rules out.
+pub fn all_conjuncts(condition: &Expr) -> Vec<&Expr> {
+    split_at_and(condition, |_| true)
+}
+
+/// Splits `condition` at each plain `AND`, and at each guarded one whose right side `is_split`.
+fn split_at_and(condition: &Expr, is_split: fn(&Expr) -> bool) -> Vec<&Expr> {
     let mut found = Vec::new();
     let mut pending = vec![condition];
     while let Some(part) = pending.pop() {
@@ -151,7 +161,7 @@ pub fn conjuncts(condition: &Expr) -> Vec<&Expr> {
             (Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }), _) => pending.extend([&**right, &**left]),
             (_, Some((Safeguard::ShortCircuit, guarded)))
                 if let Some((left, Operator::And, right)) = operands(guarded)
-                    && !kernel_may_fail(right) =>
+                    && is_split(right) =>
             {
                 pending.extend([right, left]);
             }

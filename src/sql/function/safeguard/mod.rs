@@ -11,7 +11,7 @@ mod sizes;
 
 use std::sync::LazyLock;
 
-pub use conditions::{conjuncts, filtered, kernel_may_fail, may_fail};
+pub use conditions::{all_conjuncts, conjuncts, filtered, kernel_may_fail, may_fail};
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result, ScalarValue};
