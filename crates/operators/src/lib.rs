@@ -31,48 +31,38 @@
 //! | Anything else, by a batch query | [`BufferUntilWatermark`] | [`Recompute`] |
 
 mod aggregate;
-#[cfg(any())]
 mod buffer_until_watermark;
 mod frontier;
 mod join;
-#[cfg(any())]
 mod limit;
-#[cfg(any())]
 mod materialize;
 mod operator;
 mod over;
 mod ranking;
-#[cfg(any())]
 mod recompute;
 pub mod state;
 mod steps;
 mod task;
-#[cfg(any())]
 mod top_n;
 mod value_reader;
 mod waiting_rows;
 mod watermark;
 
 pub use aggregate::*;
-#[cfg(any())]
 pub use buffer_until_watermark::BufferUntilWatermark;
 pub use frontier::{Frontier, Time, TimeColumn};
 pub use join::*;
-#[cfg(any())]
 pub use limit::Limit;
-#[cfg(any())]
 pub use materialize::Materialize;
 pub use operator::{Context, FailedRow, MAX_OPEN_ENTRIES, Operator};
 pub use over::{OverAggregate, OverCall, OverFunction, OverSpec};
 pub use ranking::Ranking;
-#[cfg(any())]
 pub use recompute::{BatchQuery, Recompute};
 pub use steps::{Applied, Meter, RowFailure, Selection, Step, Steps};
 pub use task::{
     FrozenState, OperatorSnapshot, Resources, Round, StoredOperator, StoredTable, Task, Workers, consolidate,
     spill_if_over_budget,
 };
-#[cfg(any())]
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{
     InputKind, InputProgress, Lateness, MAX_WATERMARK, NO_WATERMARK, Obstacle, WatermarkState, WatermarkTracker,

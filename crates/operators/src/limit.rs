@@ -1,44 +1,67 @@
 //! `LIMIT` and `OFFSET`, with no order.
+//!
+//! The state is one entry with an empty key. Its value is how many rows have been skipped or passed on, as a
+//! little-endian `u64`.
 
-use weir_core::state::{StateReader, StateWriter};
+use weir_core::row_codec::RowCodec;
+use weir_core::state::StateReader;
 use weir_core::{Changes, Result};
 
+use crate::state::{Key, StateTable, TableSpec};
 use crate::{Context, Operator};
 
 /// Skips, and then passes on, a number of rows of an append-only input.
 pub struct Limit {
-    /// How many rows are still to be skipped.
+    /// How many rows are skipped.
     pub skip: usize,
-    /// How many rows are still to be passed on.
+    /// How many rows are passed on.
     pub fetch: usize,
 }
 
+fn read_count(table: &mut StateTable) -> Result<usize> {
+    let value = table.find(Key::new(&[]))?.and_then(|entry| table.value(entry).first_chunk());
+    Ok(value.map_or(0, |count| u64::from_le_bytes(*count) as usize))
+}
+
+fn write_count(table: &mut StateTable, count: usize) -> Result<()> {
+    let value = (count as u64).to_le_bytes();
+    let mut entry = table.entry(Key::new(&[]), &value)?;
+    table.set_value(&mut entry, &value)
+}
+
 impl Operator for Limit {
-    fn process(&mut self, inputs: Vec<Changes>, _: &mut Context) -> Result<Changes> {
+    fn tables(&self) -> Vec<TableSpec> {
+        vec![TableSpec::default()]
+    }
+
+    fn partition_key(&self, _input: usize) -> Option<&RowCodec> {
+        None
+    }
+
+    fn process(&self, inputs: Vec<Changes>, state: &mut [StateTable], context: &mut Context) -> Result<Changes> {
+        let end = self.skip.saturating_add(self.fetch);
+        let count_before = read_count(&mut state[0])?;
+        let mut count = count_before;
         let mut passed = Vec::new();
         for batch in Changes::all_inserted(inputs) {
-            let skipped = self.skip.min(batch.num_rows());
-            let taken = self.fetch.min(batch.num_rows() - skipped);
-            self.skip -= skipped;
-            self.fetch -= taken;
-            passed.push(batch.slice(skipped, taken));
+            let used = end.saturating_sub(count).min(batch.num_rows());
+            let skipped = self.skip.saturating_sub(count).min(used);
+            count += used;
+            if skipped < used {
+                passed.push(batch.slice(skipped, used - skipped));
+            }
         }
+        if count != count_before {
+            write_count(&mut state[0], count)?;
+        }
+        context.is_done = self.fetch == 0 || count >= end;
         Ok(Changes::inserts(passed))
     }
 
-    fn is_done(&self) -> bool {
-        self.fetch == 0
-    }
-
-    fn save(&mut self, out: &mut StateWriter) -> Result<()> {
-        out.count(self.skip);
-        out.count(self.fetch);
-        Ok(())
-    }
-
-    fn restore(&mut self, saved: &mut StateReader) -> Result<()> {
-        self.skip = saved.count()?;
-        self.fetch = saved.count()?;
-        Ok(())
+    /// Format 1 has how many rows are still to be skipped, and how many are still to be passed on.
+    fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], _context: &mut Context) -> Result<()> {
+        let skipped = self.skip.saturating_sub(saved.count()?);
+        let passed = self.fetch.saturating_sub(saved.count()?);
+        write_count(&mut state[0], skipped.saturating_add(passed))
     }
 }

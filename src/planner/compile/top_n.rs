@@ -179,6 +179,7 @@ impl Compiler<'_> {
         };
         let spec = OperatorSpec::TopN(TopNSpec {
             input: keyed_schema,
+            copied_columns: (width..).zip(&keys).filter_map(|(copy, key)| Some((copy, column_index(key, schema)?))).collect(),
             output: nullable(wanted.node.schema().as_arrow()),
             shows_rank: wanted.ranking.is_some(),
             partition: partition.collect(),

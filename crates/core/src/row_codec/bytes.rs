@@ -102,7 +102,7 @@ impl Form {
             Self::OrderedBinary if read_validity(row)? => BINARY_END,
             Self::OrderedBinary => return Some(None),
         };
-        let length = row.iter().position(|&byte| byte == end ^ encoding.mask)?;
+        let length = memchr::memchr(end ^ encoding.mask, row)?;
         let stored = &row[..length];
         *row = &row[length + 1..];
         Some(Some(stored))

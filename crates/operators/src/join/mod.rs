@@ -7,7 +7,6 @@ mod migrate;
 mod not_in;
 mod output;
 mod probe;
-#[cfg(any())]
 mod reloaded_table;
 mod side;
 mod spec;
@@ -17,7 +16,6 @@ mod table_index;
 pub use band::{Band, BandBound};
 pub use lookup_join::{LoadedTable, LookupJoin};
 pub use not_in::{NotIn, NotInSide};
-#[cfg(any())]
 pub use reloaded_table::ReloadedTable;
 pub use spec::{JoinCondition, JoinSide, JoinSpec, UnmatchedRows};
 pub use stream_join::Join;
