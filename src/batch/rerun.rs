@@ -1,6 +1,7 @@
 //! Bounded plans that a streaming query runs again and again.
 
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::sync::{Arc, LazyLock, mpsc};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
@@ -14,7 +15,9 @@ use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use datafusion::physical_plan::{ExecutionPlan, collect};
+use futures::FutureExt;
 use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
 use weir_core::batch::batch_of;
 
 use super::explain_failure;
@@ -22,36 +25,63 @@ use crate::operators::BatchQuery;
 use crate::planner::nullable;
 use crate::{Error, Result};
 
-/// The stack of the thread on which a plan runs.
+/// The stack of the threads on which plans run.
 const STACK_BYTES: usize = 8 << 20;
 
-/// The top node of `plan` as a function of the rows of its inputs. Its physical plan is made once, at the first call.
+/// The top node of `plan` as a function of the rows of its inputs.
+///
+/// Each call takes an idle [`Instance`] of the plan, so there are as many as there have been calls at one time.
 pub fn rerun_function(plan: &LogicalPlan, state: &SessionState) -> Result<BatchQuery> {
-    let mut slots = Vec::new();
-    let read_from_slot = |input: LogicalPlan| {
-        let slot = RerunInput::new(input.schema());
-        let scan = slot.scan(&format!("input{}", slots.len()), input.schema())?;
-        slots.push(slot);
-        Ok(Transformed::yes(scan))
-    };
-    let plan = plan.clone().map_children(read_from_slot)?.data.recompute_schema()?;
-    let state = rerun_state(state);
-    let schema = nullable(plan.schema().as_arrow());
-    let mut planned: Option<Arc<dyn ExecutionPlan>> = None;
+    let plan = plan.clone();
+    let state = Arc::new(rerun_state(state));
+    let first = Instance::new(&plan)?;
+    let schema = nullable(first.logical.schema().as_arrow());
+    let idle = Mutex::new(vec![first]);
     Ok(Box::new(move |inputs| {
-        for (slot, batches) in slots.iter().zip(inputs) {
-            *slot.batches.lock() = batches;
-        }
-        let run = async {
-            let physical = match planned.take() {
-                Some(physical) => reset_plan_states(physical)?,
-                None => state.query_planner().create_physical_plan(&plan, &state).await?,
-            };
-            collect(planned.insert(physical).clone(), state.task_ctx()).await.map_err(explain_failure)
-        };
-        let batches: Vec<RecordBatch> = to_completion(run)?;
+        let instance = idle.lock().pop();
+        let mut instance = instance.map_or_else(|| Instance::new(&plan), Ok)?;
+        let state = state.clone();
+        let (instance, batches) = to_completion(async move {
+            let batches = instance.run(inputs, &state).await?;
+            Ok((instance, batches))
+        })?;
+        idle.lock().push(instance);
         batches.iter().map(|batch| batch_of(&schema, batch.columns().to_vec(), batch.num_rows())).collect()
     }))
+}
+
+/// A copy of the plan with inputs of its own, which serves one call at a time.
+struct Instance {
+    inputs: Vec<RerunInput>,
+    logical: LogicalPlan,
+    /// Made at its first run.
+    physical: Option<(Arc<dyn ExecutionPlan>, Arc<TaskContext>)>,
+}
+
+impl Instance {
+    fn new(plan: &LogicalPlan) -> Result<Self> {
+        let mut inputs = Vec::new();
+        let read_from_input = |child: LogicalPlan| {
+            let input = RerunInput::new(child.schema());
+            let scan = input.scan(&format!("input{}", inputs.len()), child.schema())?;
+            inputs.push(input);
+            Ok(Transformed::yes(scan))
+        };
+        let logical = plan.clone().map_children(read_from_input)?.data.recompute_schema()?;
+        Ok(Self { inputs, logical, physical: None })
+    }
+
+    async fn run(&mut self, rows: Vec<Vec<RecordBatch>>, state: &SessionState) -> Result<Vec<RecordBatch>> {
+        for (input, batches) in self.inputs.iter().zip(rows) {
+            *input.batches.lock() = batches;
+        }
+        let (physical, context) = match self.physical.take() {
+            Some((physical, context)) => (reset_plan_states(physical)?, context),
+            None => (state.query_planner().create_physical_plan(&self.logical, state).await?, state.task_ctx()),
+        };
+        self.physical = Some((physical.clone(), context.clone()));
+        collect(physical, context).await.map_err(explain_failure)
+    }
 }
 
 fn rerun_state(state: &SessionState) -> SessionState {
@@ -106,19 +136,15 @@ impl PartitionStream for RerunInput {
     }
 }
 
-/// Operators are synchronous, and DataFusion's may spawn tasks. So `work` gets a thread and a runtime of its own.
-fn to_completion<T: Send>(work: impl Future<Output = Result<T>> + Send) -> Result<T> {
-    std::thread::scope(|scope| {
-        let run = || {
-            tokio::runtime::Builder::new_current_thread()
-                .build()
-                .map_err(|error| Error::io("start a runtime", error))?
-                .block_on(work)
-        };
-        let thread = std::thread::Builder::new()
-            .stack_size(STACK_BYTES)
-            .spawn_scoped(scope, run)
-            .map_err(|error| Error::io("start a thread", error))?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+/// Waits for `work`, on any thread.
+///
+/// Operators are synchronous, and DataFusion's may spawn tasks. The caller may be blocking a thread of the job's own
+/// runtime, so all reruns share another, which the first one starts.
+fn to_completion<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    static RUNTIME: LazyLock<std::io::Result<Runtime>> =
+        LazyLock::new(|| Builder::new_multi_thread().thread_name("rerun").thread_stack_size(STACK_BYTES).build());
+    let runtime = RUNTIME.as_ref().map_err(|error| Error::io("start a runtime", error))?;
+    let (sender, receiver) = mpsc::sync_channel(1);
+    runtime.spawn(async move { sender.send(AssertUnwindSafe(work).catch_unwind().await).is_ok() });
+    receiver.recv().map_err(Error::internal)?.unwrap_or_else(|panic| resume_unwind(panic))
 }
