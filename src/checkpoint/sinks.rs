@@ -7,6 +7,7 @@ use super::record::{Record, SinkRecord};
 use super::refused::Refused;
 use super::{Checkpoint, START_OVER};
 use crate::connectors::Connectors;
+use crate::connectors::sink::parallel::side_by_side;
 use crate::connectors::sink::{
     CommitMarker, Prepared, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
 };
@@ -214,12 +215,13 @@ impl Sinks {
 
     /// Phase one, for each sink that has one of the `writes`.
     pub(super) fn prepare(&mut self, writes: Vec<Option<SinkWrite>>) -> Result<()> {
-        for (claimed, write) in self.claimed.iter_mut().zip(writes) {
-            let Some(write) = write else { continue };
+        let due = self.claimed.iter_mut().zip(writes).filter_map(|(claimed, write)| Some((claimed, write?)));
+        for_each_sink(due, |claimed, write| {
             let marker = marker(&self.job, &self.directory, claimed.writes + 1);
             claimed.prepared = Some(claimed.sink.prepare(&claimed.table, write, &marker, &mut claimed.state)?);
             claimed.writes = marker.writes;
-        }
+            Ok(())
+        })?;
         for claimed in self.claimed.iter().filter(|claimed| claimed.is_strict) {
             if let Some(prepared) = &claimed.prepared
                 && let Some(refused) = Refused::new(&claimed.id, claimed.sink.dry_run(prepared)?, true)
@@ -232,13 +234,12 @@ impl Sinks {
 
     /// Phase two, for each write that is prepared. Returns the rows that were refused.
     pub(super) fn commit(&mut self) -> Result<Vec<Refused>> {
-        let mut refusals = Vec::new();
-        for claimed in &mut self.claimed {
-            let Some(prepared) = claimed.prepared.take() else { continue };
+        let due = self.claimed.iter_mut().filter_map(|claimed| claimed.prepared.take().map(|it| (claimed, it)));
+        let refusals = for_each_sink(due, |claimed, prepared| {
             let rows = claimed.sink.commit(&prepared, &marker(&self.job, &self.directory, claimed.writes))?;
-            refusals.extend(Refused::new(&claimed.id, rows, claimed.is_strict));
-        }
-        Ok(refusals)
+            Ok(Refused::new(&claimed.id, rows, claimed.is_strict))
+        })?;
+        Ok(refusals.into_iter().flatten().collect())
     }
 
     pub(super) fn take_unreported(&mut self) -> Vec<Refused> {
@@ -260,6 +261,26 @@ impl Sinks {
     pub(super) fn prepared_data(&self) -> impl Iterator<Item = &[u8]> {
         self.claimed.iter().map(|claimed| claimed.prepared.as_ref().map_or(&[][..], |prepared| &prepared.data[..]))
     }
+}
+
+/// Runs `work` for several sinks side by side.
+///
+/// Those that take changes go one after another, in the order of their statements. Their tables may share a database's
+/// lock, or refer to each other.
+fn for_each_sink<'a, T: Send, R: Send>(
+    sinks: impl Iterator<Item = (&'a mut ClaimedSink, T)>,
+    work: impl Fn(&mut ClaimedSink, T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let (independent, ordered): (Vec<_>, Vec<_>) =
+        sinks.partition(|(claimed, _)| claimed.sink.update_mode() == UpdateMode::WholeResult);
+    let mut lanes: Vec<_> = independent.into_iter().map(|sink| vec![sink]).collect();
+    if !ordered.is_empty() {
+        lanes.push(ordered);
+    }
+    let outcomes = side_by_side(lanes, |lane| {
+        lane.into_iter().map(|(claimed, input)| work(claimed, input)).collect::<Result<Vec<R>>>()
+    })?;
+    Ok(outcomes.into_iter().flatten().collect())
 }
 
 /// The error for a sink and a checkpoint that do not go together.

@@ -10,7 +10,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::buffer::{Buffer, MutableBuffer};
 use datafusion::arrow::ipc::reader::StreamDecoder;
 use datafusion::arrow::ipc::writer::StreamWriter;
-use weir_core::batch::{compact_sparse_text, own_bytes};
+use weir_core::batch::compact_sparse_text;
 use weir_core::{ChangeKind, Changes};
 
 use crate::{Error, Result};
@@ -26,8 +26,6 @@ pub struct ChangeBuffer {
 
 struct BufferedBatch {
     kind: ChangeKind,
-    /// The size of its rows in memory.
-    bytes: usize,
     place: Place,
 }
 
@@ -42,6 +40,16 @@ struct Overflow {
     directory: PathBuf,
     /// It has no name, so a kill leaves nothing behind.
     file: Option<File>,
+}
+
+impl BufferedBatch {
+    fn read(&self, overflow: Option<&Overflow>) -> Result<RecordBatch> {
+        match (&self.place, overflow) {
+            (Place::Memory(batch), _) => Ok(batch.clone()),
+            (Place::File(offsets), Some(overflow)) => overflow.read(offsets).map_err(|error| overflow.failed(error)),
+            (Place::File(_), None) => Err(Error::new("a sink's buffer has lost its temporary file")),
+        }
+    }
 }
 
 impl Overflow {
@@ -81,14 +89,15 @@ impl ChangeBuffer {
     pub(crate) fn push(&mut self, changes: &Changes) -> Result<()> {
         for (kind, batches) in [(ChangeKind::Delete, &changes.deleted), (ChangeKind::Insert, &changes.inserted)] {
             for batch in batches.iter().filter(|batch| batch.num_rows() > 0) {
-                self.push_batch(kind, compact_sparse_text(batch)?)?;
+                self.push_batch(kind, batch)?;
             }
         }
         Ok(())
     }
 
-    fn push_batch(&mut self, kind: ChangeKind, batch: RecordBatch) -> Result<()> {
-        let bytes = own_bytes(&batch);
+    /// Adds a `batch` that has rows, and returns its index.
+    pub(crate) fn push_batch(&mut self, kind: ChangeKind, batch: &RecordBatch) -> Result<usize> {
+        let batch = compact_sparse_text(batch)?;
         let held_bytes = batch.get_array_memory_size();
         let place = match &mut self.overflow {
             Some(overflow) if self.memory_bytes + held_bytes > overflow.max_memory_bytes => {
@@ -99,17 +108,26 @@ impl ChangeBuffer {
                 Place::Memory(batch)
             }
         };
-        self.batches.push(BufferedBatch { kind, bytes, place });
-        Ok(())
+        self.batches.push(BufferedBatch { kind, place });
+        Ok(self.batches.len() - 1)
+    }
+
+    /// An empty buffer that keeps up to `max_memory_bytes` in memory, and overflows to the same directory.
+    pub(crate) fn another(&self, max_memory_bytes: usize) -> Self {
+        match &self.overflow {
+            Some(overflow) => Self::new(max_memory_bytes, &overflow.directory),
+            None => Self::default(),
+        }
     }
 
     /// Takes all changes out, and leaves an empty buffer with the same bound.
     pub(crate) fn take(&mut self) -> Self {
-        let empty = match &self.overflow {
-            Some(overflow) => Self::new(overflow.max_memory_bytes, &overflow.directory),
-            None => Self::default(),
-        };
+        let empty = self.another(self.max_memory_bytes());
         std::mem::replace(self, empty)
+    }
+
+    pub(crate) fn max_memory_bytes(&self) -> usize {
+        self.overflow.as_ref().map_or(usize::MAX, |overflow| overflow.max_memory_bytes)
     }
 
     /// Whether no row is deleted or inserted.
@@ -122,24 +140,26 @@ impl ChangeBuffer {
         self.memory_bytes
     }
 
-    /// The index and size of each batch of inserts, in order.
-    pub(crate) fn inserted_sizes(&self) -> impl Iterator<Item = (usize, usize)> {
-        let inserts = self.batches.iter().enumerate().filter(|(_, batch)| batch.kind == ChangeKind::Insert);
-        inserts.map(|(index, batch)| (index, batch.bytes))
+    /// The index of each batch of inserts, in order.
+    pub(crate) fn inserted_indices(&self) -> impl Iterator<Item = usize> {
+        (0..self.batches.len()).filter(move |&index| self.batches[index].kind == ChangeKind::Insert)
     }
 
     /// The batch at `index`. Several threads may read at once.
     pub(crate) fn read(&self, index: usize) -> Result<RecordBatch> {
-        match (&self.batches[index].place, &self.overflow) {
-            (Place::Memory(batch), _) => Ok(batch.clone()),
-            (Place::File(offsets), Some(overflow)) => overflow.read(offsets).map_err(|error| overflow.failed(error)),
-            (Place::File(_), None) => Err(Error::new("a sink's buffer has lost its temporary file")),
-        }
+        self.batches[index].read(self.overflow.as_ref())
     }
 
     /// The inserted rows, in order and a batch at a time. An append-only result has no other changes.
     pub fn inserted(&self) -> impl Iterator<Item = Result<RecordBatch>> {
-        self.inserted_sizes().map(|(index, _)| self.read(index))
+        self.inserted_indices().map(move |index| self.read(index))
+    }
+
+    /// [`Self::inserted`], which frees each batch as it is given.
+    pub(crate) fn into_inserted(self) -> impl Iterator<Item = Result<RecordBatch>> {
+        let Self { batches, overflow, .. } = self;
+        let inserts = batches.into_iter().filter(|batch| batch.kind == ChangeKind::Insert);
+        inserts.map(move |batch| batch.read(overflow.as_ref()))
     }
 
     /// The net changes, all in memory. A row that was inserted and then deleted is in neither part.

@@ -9,6 +9,7 @@
 mod change_buffer;
 mod id;
 pub mod logged_rows;
+pub mod parallel;
 mod result_view;
 mod table;
 mod two_phase;

@@ -36,10 +36,15 @@ pub trait ResultView: Send + Sync {
 }
 
 impl dyn ResultView {
-    /// All rows, which are read a few megabytes at a time.
+    /// All rows, which are read a few megabytes at a time. No batch is empty.
     pub fn batches(&self) -> impl Iterator<Item = Result<RecordBatch>> {
-        self.divide(ALL_SLICES, READ_BYTES).into_iter().flat_map(|slices| match self.read(slices) {
-            Ok(batches) => batches.into_iter().map(Ok).collect(),
+        self.batches_in(ALL_SLICES)
+    }
+
+    /// The same for the rows of some `slices`.
+    pub fn batches_in(&self, slices: Range<u32>) -> impl Iterator<Item = Result<RecordBatch>> {
+        self.divide(slices, READ_BYTES).into_iter().flat_map(move |slices| match self.read(slices) {
+            Ok(batches) => batches.into_iter().filter(|batch| batch.num_rows() > 0).map(Ok).collect(),
             Err(error) => vec![Err(error)],
         })
     }

@@ -161,6 +161,8 @@ pub struct SinkWrite {
     /// For a sink of [`UpdateMode::WholeResult`], the result of each updating statement that writes to it, changed or
     /// not. They replace the results of the write before.
     pub results: Vec<Arc<dyn ResultView>>,
+    /// Whether the job's input has ended, so that this run makes no more writes.
+    pub ends_run: bool,
 }
 
 /// A write that has been prepared. The checkpoint stores it, and does not look inside.

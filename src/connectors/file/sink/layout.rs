@@ -9,6 +9,8 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Fields, Schema, SchemaRef};
 use weir_core::batch::{batch_of, take_rows};
+use weir_core::row_codec::RowCodec;
+use weir_operators::state::{DistinctKeys, RowsByKey};
 
 use super::directory::{MAX_NAME_BYTES, TableDirectory, TableFile, key};
 use super::ownership::not_own;
@@ -76,19 +78,38 @@ impl FileLayout {
         self.format.writer(file, &self.schema, &self.location, is_new)
     }
 
+    /// `batch` without its partition columns, if it has them.
+    pub fn stored_columns(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        batch_of(&self.schema, batch.columns()[..self.schema.fields().len()].to_vec(), batch.num_rows())
+    }
+
     /// The rows of `batch` for each directory. With no partitions there is one, whose name is empty.
     pub fn partition(&self, batch: &RecordBatch) -> Result<Vec<(String, RecordBatch)>> {
-        let (stored, partitions) = batch.columns().split_at(self.schema.fields().len());
-        let rows = batch_of(&self.schema, stored.to_vec(), batch.num_rows())?;
-        if partitions.is_empty() {
+        let rows = self.stored_columns(batch)?;
+        if self.partitions.is_empty() {
             return Ok(vec![(String::new(), rows)]);
         }
-        let values = partitions.iter().map(partition_texts).collect::<Result<Vec<_>>>()?;
-        let mut groups: BTreeMap<Vec<Option<&str>>, Vec<u32>> = BTreeMap::new();
-        for row in 0..batch.num_rows() {
-            groups.entry(values.iter().map(|column| column[row].as_deref()).collect()).or_default().push(row as u32);
+        let keys = batch.project(&Vec::from_iter(rows.num_columns()..batch.num_columns()))?;
+        let encoded = RowCodec::new(keys.schema_ref())?.encode(&keys)?;
+        let distinct = DistinctKeys::of_rows(&encoded);
+        let distinct_keys = take_rows(&keys, distinct.first_rows.clone())?;
+        let texts = distinct_keys.columns().iter().map(partition_texts).collect::<Result<Vec<_>>>()?;
+
+        // Several keys may have one directory, as NULL and the empty text do.
+        let mut numbers = BTreeMap::new();
+        let mut number_of_key = Vec::new();
+        for key in 0..distinct_keys.num_rows() {
+            let values: Vec<_> = texts.iter().map(|column| column[key].as_deref()).collect();
+            let next = numbers.len() as u32;
+            number_of_key.push(*numbers.entry(values).or_insert(next));
         }
-        groups.into_iter().map(|(values, members)| Ok((self.directory(&values)?, take_rows(&rows, members)?))).collect()
+        let number_of_row: Vec<_> = distinct.key_of_row.iter().map(|&key| number_of_key[key as usize]).collect();
+        let members = RowsByKey::new(&number_of_row, numbers.len());
+        let mut partitions = Vec::new();
+        for (values, number) in numbers {
+            partitions.push((self.directory(&values)?, take_rows(&rows, members.of(number as usize).to_vec())?));
+        }
+        Ok(partitions)
     }
 
     fn directory(&self, values: &[Option<&str>]) -> Result<String> {

@@ -3,8 +3,10 @@
 //! | Write | Sink | It commits by |
 //! |---|---|---|
 //! | Bounded | [`batch::FileSink`] | renaming one file, or a [`journal`] of renames |
-//! | A stream into a directory | [`DirectorySink`] | renaming [`staged`] files, and then moving the [`marker`] on |
-//! | A stream into one file | [`SingleFileSink`] | replacing the file or appending to it, and then the marker |
+//! | A stream into a directory | [`LocalDirectory`] | renaming [`staged`] files, and then moving the [`marker`] on |
+//! | A stream into one file | [`SingleFile`] | replacing the file or appending to it, and then the marker |
+//!
+//! In a directory, final rows go into [`parts`] that grow, and updating [`results`] into [`shards`] that are replaced.
 
 mod append;
 pub mod batch;
@@ -14,21 +16,27 @@ pub mod lake;
 pub mod layout;
 pub mod marker;
 pub mod ownership;
+mod partitioned_rows;
 mod parts;
+mod results;
 mod row_check;
 mod schema;
+mod shards;
 mod single_file;
 pub mod staged;
+pub mod stager;
 pub mod state;
 mod stream;
+pub mod two_phase;
 
 use std::fmt::Display;
 use std::path::Path;
 
 use self::batch::{Durability, FileSink};
 use self::layout::FileLayout;
-use self::single_file::SingleFileSink;
-use self::stream::DirectorySink;
+use self::single_file::SingleFile;
+use self::stream::LocalDirectory;
+use self::two_phase::FileStreamSink;
 use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink, not_writable};
 use crate::disk::resolve_link;
 use crate::{Error, Result};
@@ -41,17 +49,17 @@ pub fn batch_sink(location: &str, table: &SinkTable, replace: Replace) -> Result
 pub fn stream_sink(location: &str, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
     check_writable(location, table)?;
     if FileLayout::on_disk(location, table)?.is_directory {
-        return Ok(Box::new(DirectorySink::new(location.as_ref())));
+        return Ok(FileStreamSink::boxed(LocalDirectory::new(location.as_ref())));
     }
-    Ok(Box::new(SingleFileSink::new(location, &resolve_link(location.as_ref()))))
+    Ok(FileStreamSink::boxed(SingleFile::new(location, &resolve_link(location.as_ref()))))
 }
 
 pub fn reopen(id: &SinkId) -> Option<Box<dyn TwoPhaseSink>> {
-    if let Some(path) = id.path(DirectorySink::ID_KIND) {
-        return Some(Box::new(DirectorySink::new(path)));
+    if let Some(path) = id.path(LocalDirectory::ID_KIND) {
+        return Some(FileStreamSink::boxed(LocalDirectory::new(path)));
     }
-    let path = id.path(SingleFileSink::ID_KIND)?;
-    Some(Box::new(SingleFileSink::new(&path.to_string_lossy(), path)))
+    let path = id.path(SingleFile::ID_KIND)?;
+    Some(FileStreamSink::boxed(SingleFile::new(&path.to_string_lossy(), path)))
 }
 
 /// Fails unless files at `location` can hold the rows of `table`.

@@ -1,21 +1,19 @@
-//! The part files of a streaming job in a directory, and when one is rolled over.
+//! The files of a streaming job's final and open rows in a directory, and when a part is rolled over.
 //!
 //! A part grows by being replaced with a longer copy, so that no reader meets half a row.
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io;
 use std::path::Path;
 
-use datafusion::arrow::array::RecordBatch;
-
 use super::directory::TableDirectory;
-use super::layout::FileLayout;
+use super::partitioned_rows::PartitionedRows;
+use super::results::RESULT_STEM;
 use super::staged::StagedFiles;
+use super::stager::Stager;
 use super::state::{FileSinkState, GrowingFile};
 use crate::connectors::file::listing::REPLACEABLE;
-use crate::connectors::sink::SinkWrite;
-use crate::disk::BackgroundSyncFile;
+use crate::connectors::sink::{ChangeBuffer, SinkWrite};
 use crate::types::{self, HOUR};
 
 /// A file is copied for a write only while it is smaller than this. A part is then finished.
@@ -24,99 +22,80 @@ pub const MAX_COPIED_BYTES: u64 = 1 << 20;
 /// A part is also finished at this age, in microseconds.
 const MAX_PART_AGE: i64 = HOUR;
 
-pub fn by_partition(layout: &FileLayout, batches: &[RecordBatch]) -> io::Result<BTreeMap<String, Vec<RecordBatch>>> {
-    let mut partitions = BTreeMap::<_, Vec<_>>::new();
-    for batch in batches.iter().filter(|batch| batch.num_rows() > 0) {
-        for (partition, rows) in layout.partition(batch).map_err(io::Error::other)? {
-            partitions.entry(partition).or_default().push(rows);
-        }
-    }
-    Ok(partitions)
-}
-
-/// Adds `batches` to `file`, after a header if it `is_new`, and returns its size.
-pub fn append_rows(file: &mut File, layout: &FileLayout, batches: &[RecordBatch], is_new: bool) -> io::Result<u64> {
-    let mut writer = layout.writer(BackgroundSyncFile::new(file.try_clone()?, true), is_new)?;
-    for batch in batches {
-        writer.write(batch)?;
-    }
-    writer.finish()?.stream_position()
-}
-
-/// Writes `path` with the rows of the `old` file and then `batches`, and returns its size.
-fn write_part(path: &Path, old: Option<File>, layout: &FileLayout, mut batches: Vec<RecordBatch>) -> io::Result<u64> {
-    let mut file = File::create(path)?;
-    let is_new = old.is_none();
-    match old {
-        Some(old) if let Some(binary) = layout.format.binary() => {
-            batches.splice(..0, binary.read_back(old, &layout.schema)?);
-        }
-        Some(mut old) => _ = io::copy(&mut old, &mut file)?,
-        None => {}
-    }
-    let size = append_rows(&mut file, layout, &batches, is_new)?;
-    file.sync_all()?;
-    Ok(size)
-}
+/// What follows the job's name in a file of open rows, where updating results have [`RESULT_STEM`].
+const OPEN_ROWS_STEM: &str = "tail";
 
 impl FileSinkState {
-    /// Stages the files of one write to `table`. They go into `staging`, under the local directory `root`.
-    pub fn stage_parts(
-        &mut self,
-        table: TableDirectory,
-        root: &Path,
-        staging: &Path,
-        layout: &FileLayout,
-        job: &str,
-        write: SinkWrite,
-    ) -> io::Result<StagedFiles> {
+    /// Stages the files of one write to a directory.
+    pub fn stage_files(&mut self, stager: &Stager, write: SinkWrite) -> io::Result<StagedFiles> {
         let mut staged = StagedFiles::default();
-        let now = types::now();
-        let extension = layout.format.written_extension();
-        let stage_file = |staged: &mut StagedFiles, name: &Path, old, batches| {
-            let path = staging.join(staged.renames.len().to_string());
-            staged.renames.push((path.clone(), name.to_owned()));
-            let size = write_part(&root.join(&path), old, layout, batches)?;
-            staged.sizes.insert(path, size);
-            io::Result::Ok(size)
-        };
-
+        self.results.find_files(stager, &self.open)?;
+        self.results.stage(stager, &write.results, write.ends_run, &mut staged)?;
         if let Some(open) = write.open {
-            staged.removals = std::mem::take(&mut self.open);
-            for (partition, batches) in by_partition(layout, &open.inserted)? {
-                let name = Path::new(&partition).join(format!("{job}-rest{REPLACEABLE}.{extension}"));
-                stage_file(&mut staged, &name, None, batches)?;
-                self.open.push(name);
-            }
-            staged.removals.retain(|name| !self.open.contains(name));
+            let stem = if write.results.is_empty() { RESULT_STEM } else { OPEN_ROWS_STEM };
+            self.stage_open_rows(stager, open, stem, &mut staged)?;
         }
+        staged.replace_in_place();
+        self.stage_final_rows(stager, write.changes, &mut staged)?;
+        Ok(staged)
+    }
 
+    fn stage_open_rows(
+        &mut self,
+        stager: &Stager,
+        open: ChangeBuffer,
+        stem: &str,
+        staged: &mut StagedFiles,
+    ) -> io::Result<()> {
+        staged.removals.append(&mut self.open);
+        let name = format!("{}-{stem}{REPLACEABLE}.{}", stager.job, stager.layout.format.written_extension());
+        let rows = PartitionedRows::of_inserts(stager, open).map_err(io::Error::other)?;
+        let files = stager.for_each(rows.partitions(), |partition| stager.write(None, rows.rows(partition)))?;
+        for (partition, file) in rows.partitions().into_iter().zip(files) {
+            let path = Path::new(partition).join(&name);
+            staged.add(file, path.clone());
+            self.open.push(path);
+        }
+        Ok(())
+    }
+
+    fn stage_final_rows(&mut self, stager: &Stager, changes: ChangeBuffer, staged: &mut StagedFiles) -> io::Result<()> {
+        let Stager { table, layout, job, .. } = *stager;
+        let now = types::now();
         let too_old = self.growing.iter().filter(|(_, file)| now - file.since >= MAX_PART_AGE);
         for partition in too_old.map(|(partition, _)| partition.clone()).collect::<Vec<_>>() {
-            self.finish_part(table, &partition, &mut staged);
+            self.finish_part(table, &partition, staged);
         }
+
+        let rows = PartitionedRows::of_inserts(stager, changes).map_err(io::Error::other)?;
+        let files = stager.for_each(rows.partitions(), |partition| {
+            let old = self.open_growing(table, partition)?;
+            let is_new = old.is_none();
+            Ok((stager.write(old, rows.rows(partition))?, is_new))
+        })?;
 
         // A longer binary file does not start with the shorter one, so a stream could not go on reading it.
         let unfinished = if layout.format.is_binary() { REPLACEABLE } else { "" };
-        for (partition, batches) in by_partition(layout, &write.changes.inserted)? {
-            let old = self.open_growing(table, &partition)?;
-            if old.is_none() {
-                self.finish_part(table, &partition, &mut staged);
+        let extension = layout.format.written_extension();
+        for (partition, (file, is_new)) in rows.partitions().into_iter().zip(files) {
+            if is_new {
+                self.finish_part(table, partition, staged);
                 self.count += 1;
             }
             let new_file = || GrowingFile {
-                name: Path::new(&partition).join(format!("{job}-{:08}{unfinished}.{extension}", self.count)),
+                name: Path::new(partition).join(format!("{job}-{:08}{unfinished}.{extension}", self.count)),
                 since: now,
             };
-            let name = self.growing.entry(partition.clone()).or_insert_with(new_file).name.clone();
-            let size = stage_file(&mut staged, &name, old, batches)?;
-            self.growing_sizes.insert(partition.clone(), size);
+            let name = self.growing.entry(partition.to_owned()).or_insert_with(new_file).name.clone();
+            let size = file.size;
+            staged.add(file, name.clone());
+            self.growing_sizes.insert(partition.to_owned(), size);
             self.newest = Some(name);
             if size >= MAX_COPIED_BYTES {
-                self.finish_part(table, &partition, &mut staged);
+                self.finish_part(table, partition, staged);
             }
         }
-        Ok(staged)
+        Ok(())
     }
 
     /// The file that still grows in `partition`, if there is one and it is as the job left it.

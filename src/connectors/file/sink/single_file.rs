@@ -1,4 +1,4 @@
-//! A streaming job's writes to one local file, which has its final rows and then its open ones.
+//! A streaming job's writes to one local file, which has its final rows, its open rows, and its updating results.
 //!
 //! A small file is replaced by a longer copy, so that no reader meets half a row. A large one is changed in place.
 
@@ -13,15 +13,15 @@ use super::directory::TableDirectory;
 use super::layout::FileLayout;
 use super::marker::{self, StoredMarker};
 use super::ownership::not_own;
-use super::parts::{MAX_COPIED_BYTES, append_rows, by_partition};
-use super::staged::{JOB_DIRECTORY, PREPARED_FILES, StagedFiles, clear_staging, lost};
+use super::parts::MAX_COPIED_BYTES;
+use super::staged::{JOB_DIRECTORY, StagedFiles, clear_staging, lost};
+use super::stager::append_rows;
 use super::state::{FileSinkState, FileSizes};
-use crate::connectors::sink::{
-    CommitMarker, Prepared, RefusedRow, RowCheck, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
-    write_failure,
-};
+use super::two_phase::FileDestination;
+use crate::connectors::sink::{CommitMarker, SinkId, SinkTable, SinkWrite};
 use crate::disk::{
-    append_at, lock_directory, make_directory, none_if_missing, parent, rename_keeping_permissions, sync_directory,
+    BackgroundSyncFile, append_at, lock_directory, make_directory, none_if_missing, parent, rename_keeping_permissions,
+    sync_directory,
 };
 use crate::{Error, Result};
 
@@ -31,7 +31,7 @@ const STAGED: &str = "0";
 /// The name of an empty file that is there while a write is prepared or half committed.
 const APPLYING: &str = "applying";
 
-pub struct SingleFileSink {
+pub struct SingleFile {
     /// The location as it was written, whose extension says how the file is compressed.
     location: String,
     /// The file itself, if the location is a link.
@@ -51,12 +51,18 @@ pub fn is_as_written(path: &Path) -> Option<bool> {
     Some(stored.size? == metadata.len())
 }
 
-/// The rows of `batches` as the file holds them.
-fn stored_rows(layout: &FileLayout, batches: &[RecordBatch]) -> io::Result<Vec<RecordBatch>> {
-    Ok(by_partition(layout, batches)?.into_values().flatten().collect())
+/// Adds `rows` to `file`, after a header if it `is_new`, and returns its size.
+fn append(
+    file: &File,
+    layout: &FileLayout,
+    rows: impl Iterator<Item = Result<RecordBatch>>,
+    is_new: bool,
+) -> io::Result<u64> {
+    let rows = rows.map(|batch| layout.stored_columns(&batch?));
+    append_rows(BackgroundSyncFile::new(file.try_clone()?, true), layout, rows, is_new)
 }
 
-impl SingleFileSink {
+impl SingleFile {
     pub const ID_KIND: &str = "file";
 
     pub fn new(location: &str, path: &Path) -> Self {
@@ -75,16 +81,8 @@ impl SingleFileSink {
         self.root().join(&self.job_directory)
     }
 
-    fn layout(&self, table: &SinkTable) -> Result<FileLayout> {
-        FileLayout::on_disk(&self.location, table)
-    }
-
     fn size(&self) -> u64 {
         self.path.metadata().map_or(0, |metadata| metadata.len())
-    }
-
-    fn failed(&self) -> impl Fn(io::Error) -> Error {
-        move |error| write_failure(self.path.display(), error)
     }
 
     fn copy_range(&self, range: Range<u64>, to: &mut File) -> io::Result<()> {
@@ -95,6 +93,32 @@ impl SingleFileSink {
         file.seek(io::SeekFrom::Start(range.start))?;
         io::copy(&mut file.take(range.end - range.start), to)?;
         Ok(())
+    }
+}
+
+impl FileDestination for SingleFile {
+    fn id(&self) -> SinkId {
+        SinkId::of_path(Self::ID_KIND, &self.path)
+    }
+
+    fn layout(&self, table: &SinkTable) -> Result<FileLayout> {
+        FileLayout::on_disk(&self.location, table)
+    }
+
+    fn check_table(&self, table: &SinkTable) -> Result<()> {
+        if let Some(binary) = table.format.binary() {
+            return Err(Error::new(format!("a {} file cannot grow with a stream", binary.title()))
+                .with_help("make the location a directory, or run with --batch"));
+        }
+        Ok(())
+    }
+
+    fn find_marker(&self) -> io::Result<Option<StoredMarker>> {
+        marker::find(self.directory(), &self.job_directory)
+    }
+
+    fn is_intact(&self, _job: &str, state: &FileSinkState) -> io::Result<bool> {
+        Ok(self.size() == state.sizes.whole)
     }
 
     fn stage(
@@ -118,18 +142,16 @@ impl SingleFileSink {
         let start = if is_replaced { 0 } else { old.closed };
         self.copy_range(start..old.closed, &mut file)?;
 
-        let closed_rows = stored_rows(layout, &write.changes.inserted)?;
-        let closed = start + append_rows(&mut file, layout, &closed_rows, old.closed == 0)?;
-        if let Some(open) = write.open {
-            let open_rows = stored_rows(layout, &open.inserted)?;
-            if !open_rows.is_empty() {
-                append_rows(&mut file, layout, &open_rows, false)?;
-            }
-        } else {
-            self.copy_range(old.closed..old.whole, &mut file)?;
+        let closed = start + append(&file, layout, write.changes.inserted(), old.closed == 0)?;
+        match &write.open {
+            Some(open) => _ = append(&file, layout, open.inserted(), false)?,
+            None => self.copy_range(old.closed..old.whole.saturating_sub(state.result_bytes), &mut file)?,
         }
-        let whole = start + file.stream_position()?;
+        let open_end = start + file.stream_position()?;
+        let results = write.results.iter().flat_map(|view| view.batches());
+        let whole = start + append(&file, layout, results, false)?;
         state.sizes = FileSizes { closed, whole };
+        state.result_bytes = whole - open_end;
         file.sync_all()?;
         sync_directory(&self.staging())?;
         Ok(StagedFiles { append_at: (!is_replaced).then_some(start), file_size: Some(whole), ..StagedFiles::default() })
@@ -159,7 +181,7 @@ impl SingleFileSink {
         self.directory().remove(&self.job_directory, [STAGED.to_owned(), APPLYING.to_owned()])
     }
 
-    fn remove_file(&self) -> io::Result<()> {
+    fn remove_files_of(&self, _job: &str) -> io::Result<()> {
         let _lock = lock_directory(self.root())?;
         // While a write is prepared or half committed, the size may be any.
         if is_as_written(&self.path) == Some(false) && !self.staging().join(APPLYING).exists() {
@@ -168,62 +190,5 @@ impl SingleFileSink {
         none_if_missing(fs::remove_file(&self.path))?;
         fs::remove_dir_all(self.staging())?;
         sync_directory(self.root())
-    }
-}
-
-impl TwoPhaseSink for SingleFileSink {
-    fn id(&self) -> SinkId {
-        SinkId::of_path(Self::ID_KIND, &self.path)
-    }
-
-    fn update_mode(&self) -> UpdateMode {
-        UpdateMode::WholeResult
-    }
-
-    fn check_table(&self, table: &SinkTable) -> Result<()> {
-        if let Some(binary) = table.format.binary() {
-            return Err(Error::new(format!("a {} file cannot grow with a stream", binary.title()))
-                .with_help("make the location a directory, or run with --batch"));
-        }
-        Ok(())
-    }
-
-    fn row_check(&self, table: &SinkTable) -> Result<Option<RowCheck>> {
-        self.layout(table)?.into_row_check()
-    }
-
-    fn last_committed(&self, _checkpoint: &Path) -> Result<Option<CommitMarker>> {
-        let stored = marker::find(self.directory(), &self.job_directory).map_err(self.failed())?;
-        Ok(stored.map(|stored| stored.marker))
-    }
-
-    fn is_intact(&self, _job: &str, state: &SinkState) -> Result<bool> {
-        Ok(self.size() == state.get::<FileSinkState>()?.sizes.whole)
-    }
-
-    fn check_destination(&self, table: &SinkTable, state: &SinkState) -> Result<()> {
-        state.get::<FileSinkState>()?.check_edit(self.path.display(), &self.layout(table)?)
-    }
-
-    fn prepare(
-        &self,
-        table: &SinkTable,
-        write: SinkWrite,
-        marker: &CommitMarker,
-        state: &mut SinkState,
-    ) -> Result<Prepared> {
-        let mut files: FileSinkState = state.get()?;
-        let staged = self.stage(&self.layout(table)?, write, &marker.job, &mut files).map_err(self.failed())?;
-        state.set(files)?;
-        Prepared::new(PREPARED_FILES, staged, Vec::new())
-    }
-
-    fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
-        self.publish(&prepared.description(PREPARED_FILES)?, marker).map_err(self.failed())?;
-        Ok(Vec::new())
-    }
-
-    fn roll_back(&self, _job: &str, _checkpoint: &Path) -> Result<()> {
-        self.remove_file().map_err(self.failed())
     }
 }

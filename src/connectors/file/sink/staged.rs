@@ -2,7 +2,7 @@
 //!
 //! Committing it is safe to repeat after a crash. It is never done to a table that is not as the write left it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,14 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::directory::{TableDirectory, key};
 use super::marker::{self, is_marker};
+use super::stager::StagedFile;
 use crate::connectors::sink::{CommitMarker, lost_writes};
 use crate::disk::make_directory;
 
 /// The job directory, which holds a job's marker and its staged files.
 pub const JOB_DIRECTORY: &str = "_weir-job";
-
-/// The kind of a [`Prepared`](crate::connectors::sink::Prepared) that is described by [`StagedFiles`].
-pub const PREPARED_FILES: &str = "files";
 
 /// Paths are from the table's directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,6 +24,9 @@ pub struct StagedFiles {
     pub removals: Vec<PathBuf>,
     /// Staged files and their names in the table; and files of the table that get their final names.
     pub renames: Vec<(PathBuf, PathBuf)>,
+    /// How many of the first renames replace a file. They may take rows out of it, which the later ones bring back.
+    #[serde(default)]
+    pub replacements: usize,
     /// The size of each staged file.
     #[serde(default)]
     pub sizes: BTreeMap<PathBuf, u64>,
@@ -50,6 +51,29 @@ pub fn clear_staging(root: &Path, job_directory: &Path) -> io::Result<()> {
 }
 
 impl StagedFiles {
+    /// Has `file` get this `name` in the table.
+    pub fn add(&mut self, file: StagedFile, name: PathBuf) {
+        self.renames.push((file.path.clone(), name));
+        self.sizes.insert(file.path, file.size);
+    }
+
+    /// Drops the removals of files that a rename replaces, and puts those renames first.
+    pub fn replace_in_place(&mut self) {
+        let mut removals: BTreeSet<_> = self.removals.drain(..).collect();
+        let (replacements, additions): (Vec<_>, Vec<_>) =
+            self.renames.drain(..).partition(|(_, name)| removals.remove(name));
+        self.replacements = replacements.len();
+        self.renames = [replacements, additions].concat();
+        self.removals.extend(removals);
+    }
+
+    /// The renames, in steps that must follow one another: replacements, other staged files, and final names.
+    pub fn rename_steps(&self) -> [Vec<(PathBuf, PathBuf)>; 3] {
+        let (replacements, rest) = self.renames.split_at(self.replacements.min(self.renames.len()));
+        let (additions, final_names) = rest.iter().cloned().partition(|(from, _)| from.starts_with(JOB_DIRECTORY));
+        [replacements.to_vec(), additions, final_names]
+    }
+
     /// Fails unless the table's marker is the one before `next`, and each file is still staged or already renamed.
     /// A backup from just before the write has that marker too, and not the files.
     ///

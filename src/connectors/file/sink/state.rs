@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::directory::TableDirectory;
 use super::layout::FileLayout;
 use super::marker;
+use super::results::{ResultFiles, is_result_file};
 use super::schema::{FileSchema, conflict_with_file, conflict_with_files, refusal};
 use super::staged::lost;
+use crate::connectors::sink::CommitMarker;
 use crate::connectors::source::FileEntry;
 
 /// The checkpoint stores this. Paths are from the table's directory.
@@ -23,8 +25,14 @@ pub struct FileSinkState {
     pub(super) growing: BTreeMap<String, GrowingFile>,
     /// The files of open rows, which a later write replaces.
     pub(super) open: Vec<PathBuf>,
+    /// Only for a table that is a directory.
+    #[serde(default)]
+    pub(super) results: ResultFiles,
     /// Only for a table that is one file.
     pub(super) sizes: FileSizes,
+    /// How many bytes at the end of that file are of updating results. Its open rows come before them.
+    #[serde(default)]
+    pub(super) result_bytes: u64,
     /// The size of each file that still grows, by partition.
     #[serde(default)]
     pub(super) growing_sizes: BTreeMap<String, u64>,
@@ -82,6 +90,16 @@ impl From<FileSizes> for (u64, u64) {
 }
 
 impl FileSinkState {
+    /// Whether this is the state that the write with this `marker` starts from.
+    pub fn is_just_before(&self, marker: &CommitMarker) -> bool {
+        self.writes.is_some_and(|writes| writes + 1 == marker.writes)
+    }
+
+    /// Whether `name` is a file of `job` whose rows are not final.
+    fn is_replaceable(&self, name: &Path, job: &str) -> bool {
+        is_result_file(name, job) || self.open.iter().any(|open| open == name)
+    }
+
     /// Counts one more write. It fails, with nothing written, if the table is not as the last write left it, or if rows
     /// of this `layout` do not go with those that it has. `single_file` is the table, if that is one file.
     pub fn begin_write(
@@ -112,13 +130,14 @@ impl FileSinkState {
         if self.schema.as_ref() == Some(&schema) {
             return Ok(());
         }
-        if let Some(cause) = self.conflict(directory, single_file, layout)? {
+        if let Some(cause) = self.conflict(directory, single_file, layout, job)? {
             return Err(refusal(table, &cause));
         }
         // No file gets rows of two schemas, so those that still grow are made too old for that.
         for file in self.growing.values_mut() {
             file.since = 0;
         }
+        self.results.are_outdated = true;
         self.schema = Some(schema);
         Ok(())
     }
@@ -129,6 +148,7 @@ impl FileSinkState {
         directory: TableDirectory,
         single_file: Option<&Path>,
         layout: &FileLayout,
+        job: &str,
     ) -> io::Result<Option<String>> {
         if let Some(old) = self.written_schema() {
             return Ok(old.conflict(layout));
@@ -140,7 +160,7 @@ impl FileSinkState {
             Some(_) => Ok(None),
             None => {
                 let files = directory.files_to_add_to()?;
-                let staying: Vec<_> = files.iter().filter(|file| !self.open.contains(&file.name)).collect();
+                let staying: Vec<_> = files.iter().filter(|file| !self.is_replaceable(&file.name, job)).collect();
                 Ok(conflict_with_files(layout, &staying))
             }
         }
@@ -165,7 +185,7 @@ impl FileSinkState {
 
     /// Whether any of the files that `job` wrote is still in `directory`. Others may have been archived.
     fn has_files_in(&self, directory: TableDirectory, job: &str) -> io::Result<bool> {
-        let open = self.open.iter().find(|name| directory.can_hold(name));
+        let open = self.open.iter().chain(&self.results.witness).find(|name| directory.can_hold(name));
         if self.files_written(directory) == 0 && open.is_none() {
             return Ok(true);
         }
@@ -183,7 +203,7 @@ impl FileSinkState {
             return Ok(false);
         }
         let written = self.files_written(directory);
-        let present = directory.files_of(job)?.iter().filter(|name| !self.open.contains(name)).count() as u64;
+        let present = directory.files_of(job)?.iter().filter(|name| !self.is_replaceable(name, job)).count() as u64;
         if present < written {
             tracing::warn!(
                 "{directory} lacks {} of the {written} files that the job wrote; unless they were archived, their rows are lost",

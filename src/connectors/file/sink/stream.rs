@@ -1,6 +1,6 @@
 //! A streaming job's writes to a local directory.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -8,20 +8,20 @@ use super::directory::TableDirectory;
 use super::journal::Journal;
 use super::layout::FileLayout;
 use super::marker::{self, StoredMarker};
-use super::staged::{JOB_DIRECTORY, PREPARED_FILES, StagedFiles, clear_staging};
+use super::staged::{JOB_DIRECTORY, StagedFiles, clear_staging};
+use super::stager::Stager;
 use super::state::FileSinkState;
-use crate::connectors::sink::{
-    CommitMarker, Prepared, RefusedRow, RowCheck, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
-    write_failure,
-};
+use super::two_phase::FileDestination;
+use crate::Result;
+use crate::connectors::sink::parallel::side_by_side;
+use crate::connectors::sink::{CommitMarker, SinkId, SinkTable, SinkWrite};
 use crate::disk::{lock_directory, make_directory, sync_directory};
-use crate::{Error, Result};
 
-pub struct DirectorySink {
+pub struct LocalDirectory {
     root: PathBuf,
 }
 
-impl DirectorySink {
+impl LocalDirectory {
     pub const ID_KIND: &str = "directory";
 
     pub fn new(root: &Path) -> Self {
@@ -31,13 +31,23 @@ impl DirectorySink {
     fn directory(&self) -> TableDirectory<'_> {
         TableDirectory::Disk(&self.root)
     }
+}
+
+impl FileDestination for LocalDirectory {
+    fn id(&self) -> SinkId {
+        SinkId::of_path(Self::ID_KIND, &self.root)
+    }
 
     fn layout(&self, table: &SinkTable) -> Result<FileLayout> {
         FileLayout::on_disk(&self.root.to_string_lossy(), table)
     }
 
-    fn failed(&self) -> impl Fn(io::Error) -> Error {
-        move |error| write_failure(self.root.display(), error)
+    fn find_marker(&self) -> io::Result<Option<StoredMarker>> {
+        marker::find(self.directory(), JOB_DIRECTORY.as_ref())
+    }
+
+    fn is_intact(&self, job: &str, state: &FileSinkState) -> io::Result<bool> {
+        state.is_intact_in(self.directory(), job)
     }
 
     fn stage(
@@ -50,7 +60,11 @@ impl DirectorySink {
         let job_directory = Path::new(JOB_DIRECTORY);
         state.begin_write(self.directory(), job_directory, None, layout, job)?;
         clear_staging(&self.root, job_directory)?;
-        let staged = state.stage_parts(self.directory(), &self.root, job_directory, layout, job, write)?;
+        let stager = Stager::new(self.directory(), &self.root, job_directory, layout, job, &write);
+        let staged = state.stage_files(&stager, write)?;
+        // Syncs that wait together share the file system's commits.
+        let paths = staged.sizes.keys().map(|path| self.root.join(path)).collect();
+        side_by_side(paths, |path: PathBuf| File::open(path)?.sync_all())?;
         sync_directory(&self.root.join(job_directory))?;
         Ok(staged)
     }
@@ -60,7 +74,7 @@ impl DirectorySink {
         let present = staged.check_turn(self.directory(), job_directory, marker)?;
         make_directory(&self.root.join(job_directory))?;
         let _lock = lock_directory(&self.root)?;
-        // The old open rows go before the rows that have become final come, so that none shows twice.
+        // Old files go before those that take their rows come, so that no row shows twice.
         Journal::of_removals(staged.removals.clone()).apply(&self.root)?;
         Journal::of_renames(staged.renames.clone()).apply(&self.root)?;
         marker::write(self.directory(), job_directory, present, &StoredMarker { marker: marker.clone(), size: None })
@@ -71,54 +85,5 @@ impl DirectorySink {
         Journal::of_removals(self.directory().files_of(job)?).apply(&self.root)?;
         fs::remove_dir_all(self.root.join(JOB_DIRECTORY))?;
         sync_directory(&self.root)
-    }
-}
-
-impl TwoPhaseSink for DirectorySink {
-    fn id(&self) -> SinkId {
-        SinkId::of_path(Self::ID_KIND, &self.root)
-    }
-
-    fn update_mode(&self) -> UpdateMode {
-        UpdateMode::WholeResult
-    }
-
-    fn row_check(&self, table: &SinkTable) -> Result<Option<RowCheck>> {
-        self.layout(table)?.into_row_check()
-    }
-
-    fn last_committed(&self, _checkpoint: &Path) -> Result<Option<CommitMarker>> {
-        let stored = marker::find(self.directory(), JOB_DIRECTORY.as_ref()).map_err(self.failed())?;
-        Ok(stored.map(|stored| stored.marker))
-    }
-
-    fn is_intact(&self, job: &str, state: &SinkState) -> Result<bool> {
-        state.get::<FileSinkState>()?.is_intact_in(self.directory(), job).map_err(self.failed())
-    }
-
-    fn check_destination(&self, table: &SinkTable, state: &SinkState) -> Result<()> {
-        state.get::<FileSinkState>()?.check_edit(self.root.display(), &self.layout(table)?)
-    }
-
-    fn prepare(
-        &self,
-        table: &SinkTable,
-        write: SinkWrite,
-        marker: &CommitMarker,
-        state: &mut SinkState,
-    ) -> Result<Prepared> {
-        let mut files: FileSinkState = state.get()?;
-        let staged = self.stage(&self.layout(table)?, write, &marker.job, &mut files).map_err(self.failed())?;
-        state.set(files)?;
-        Prepared::new(PREPARED_FILES, staged, Vec::new())
-    }
-
-    fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
-        self.publish(&prepared.description(PREPARED_FILES)?, marker).map_err(self.failed())?;
-        Ok(Vec::new())
-    }
-
-    fn roll_back(&self, job: &str, _checkpoint: &Path) -> Result<()> {
-        self.remove_files_of(job).map_err(self.failed())
     }
 }

@@ -9,12 +9,13 @@ mod stream;
 use std::io;
 
 use self::batch::ObjectBatchSink;
-use self::stream::ObjectStreamSink;
+use self::stream::StorePrefix;
 use crate::Result;
 use crate::connectors::file::sink::check_writable;
 use crate::connectors::file::sink::directory::{TableDirectory, key, max_key_bytes_below};
 use crate::connectors::file::sink::journal::Journal;
 use crate::connectors::file::sink::layout::FileLayout;
+use crate::connectors::file::sink::two_phase::FileStreamSink;
 use crate::connectors::remote::{Address, Store};
 use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink, write_failure};
 use crate::formats::is_own_part;
@@ -29,7 +30,7 @@ pub fn batch_sink(address: &Address, table: &SinkTable, replace: Replace) -> Res
 
 pub fn stream_sink(address: &Address, table: &SinkTable) -> Result<Box<dyn TwoPhaseSink>> {
     check_writable(&address.to_string(), table)?;
-    Ok(Box::new(ObjectStreamSink::new(address)))
+    Ok(FileStreamSink::boxed(StorePrefix::new(address)))
 }
 
 fn layout(address: &Address, table: &SinkTable) -> Result<FileLayout> {

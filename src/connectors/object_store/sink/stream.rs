@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use object_store::PutMode;
 use tempfile::TempDir;
@@ -12,58 +12,41 @@ use crate::connectors::file::sink::directory::{TableDirectory, key};
 use crate::connectors::file::sink::journal::Journal;
 use crate::connectors::file::sink::layout::FileLayout;
 use crate::connectors::file::sink::marker::{self, StoredMarker, is_marker};
-use crate::connectors::file::sink::staged::{JOB_DIRECTORY, PREPARED_FILES, StagedFiles};
+use crate::connectors::file::sink::staged::{JOB_DIRECTORY, StagedFiles};
+use crate::connectors::file::sink::stager::Stager;
 use crate::connectors::file::sink::state::FileSinkState;
+use crate::connectors::file::sink::two_phase::FileDestination;
 use crate::connectors::remote::{Address, Store};
-use crate::connectors::sink::{
-    CommitMarker, Prepared, RefusedRow, RowCheck, SinkId, SinkState, SinkTable, SinkWrite, TwoPhaseSink, UpdateMode,
-    unique_name, write_failure,
-};
+use crate::connectors::sink::parallel::side_by_side;
+use crate::connectors::sink::{CommitMarker, SinkId, SinkTable, SinkWrite, unique_name};
 use crate::{Error, Result};
 
-pub struct ObjectStreamSink {
+/// An upload is held in memory, so only files up to this size are sent side by side.
+const MAX_SMALL_UPLOAD_BYTES: u64 = 4 << 20;
+
+pub struct StorePrefix {
     address: Address,
 }
 
-impl ObjectStreamSink {
+impl StorePrefix {
     pub fn new(address: &Address) -> Self {
         Self { address: address.clone() }
     }
 
-    fn with_store<T>(&self, work: impl FnOnce(&Store) -> io::Result<T>) -> Result<T> {
-        work(&self.address.store()?).map_err(|error| write_failure(self.id(), error))
+    fn store(&self) -> io::Result<Store> {
+        self.address.store().map_err(io::Error::other)
     }
 }
 
-/// Staged files have names that are never used again, so that a request which a killed run left on its way is harmless.
-fn stage(
-    store: &Store,
-    layout: &FileLayout,
-    write: SinkWrite,
-    job: &str,
-    state: &mut FileSinkState,
-) -> io::Result<StagedFiles> {
-    let table = TableDirectory::Store(store);
-    state.begin_write(table, JOB_DIRECTORY.as_ref(), None, layout, job)?;
-    let local = TempDir::with_prefix("weir-")?;
-    let staging = Path::new(JOB_DIRECTORY).join(unique_name());
-    fs::create_dir_all(local.path().join(&staging))?;
-    let staged = state.stage_parts(table, local.path(), &staging, layout, job, write)?;
-    for (path, _) in staged.renames.iter().filter(|(from, _)| from.starts_with(&staging)) {
-        store.upload(&key(path), File::open(local.path().join(path))?, false, PutMode::Overwrite)?;
-    }
-    Ok(staged)
-}
-
-fn publish(store: &Store, staged: &StagedFiles, marker: &CommitMarker) -> io::Result<()> {
-    let table = TableDirectory::Store(store);
-    let present = staged.check_turn(table, JOB_DIRECTORY.as_ref(), marker)?;
-    // The renames of a journal run together, and a file must have come before it gets its final name.
-    let (arrivals, final_names) = staged.renames.iter().cloned().partition(|(from, _)| from.starts_with(JOB_DIRECTORY));
-    apply(store, &Journal::of_removals(staged.removals.clone()))?;
-    apply(store, &Journal::of_renames(arrivals))?;
-    apply(store, &Journal::of_renames(final_names))?;
-    marker::write(table, JOB_DIRECTORY.as_ref(), present, &StoredMarker { marker: marker.clone(), size: None })
+/// Uploads the `staged` files from the `local` directory.
+fn upload(store: &Store, local: &Path, staged: &StagedFiles) -> io::Result<()> {
+    let upload_file = |(path, _): (&PathBuf, &u64)| {
+        let file = File::open(local.join(path))?;
+        store.upload(&key(path), file, false, PutMode::Overwrite)
+    };
+    let (small, large): (Vec<_>, Vec<_>) = staged.sizes.iter().partition(|(_, size)| **size <= MAX_SMALL_UPLOAD_BYTES);
+    side_by_side(small, upload_file)?;
+    large.into_iter().try_for_each(upload_file)
 }
 
 /// Removes the files of the job directory whose names are `unwanted`.
@@ -73,70 +56,71 @@ fn clear(store: &Store, unwanted: fn(&str) -> bool) -> io::Result<()> {
     table.remove(JOB_DIRECTORY.as_ref(), names.into_iter().filter(|name| unwanted(name)))
 }
 
-impl TwoPhaseSink for ObjectStreamSink {
+impl FileDestination for StorePrefix {
     fn id(&self) -> SinkId {
         SinkId::of_url(&self.address)
     }
 
-    fn update_mode(&self) -> UpdateMode {
-        UpdateMode::WholeResult
+    fn layout(&self, table: &SinkTable) -> Result<FileLayout> {
+        layout(&self.address, table)
     }
 
     fn check_table(&self, table: &SinkTable) -> Result<()> {
-        if !layout(&self.address, table)?.is_directory {
+        if !self.layout(table)?.is_directory {
             return Err(Error::new("an object cannot grow with a stream")
                 .with_help("end the location with /, or run with --batch"));
         }
         Ok(())
     }
 
-    fn row_check(&self, table: &SinkTable) -> Result<Option<RowCheck>> {
-        layout(&self.address, table)?.into_row_check()
-    }
-
-    fn last_committed(&self, _checkpoint: &Path) -> Result<Option<CommitMarker>> {
-        let stored = self.with_store(|store| marker::find(TableDirectory::Store(store), JOB_DIRECTORY.as_ref()))?;
-        Ok(stored.map(|stored| stored.marker))
+    fn find_marker(&self) -> io::Result<Option<StoredMarker>> {
+        marker::find(TableDirectory::Store(&self.store()?), JOB_DIRECTORY.as_ref())
     }
 
     /// It also clears away what a killed run had staged.
-    fn is_intact(&self, job: &str, state: &SinkState) -> Result<bool> {
-        let files: FileSinkState = state.get()?;
-        self.with_store(|store| {
-            clear(store, |name| !is_marker(name))?;
-            files.is_intact_in(TableDirectory::Store(store), job)
-        })
+    fn is_intact(&self, job: &str, state: &FileSinkState) -> io::Result<bool> {
+        let store = self.store()?;
+        clear(&store, |name| !is_marker(name))?;
+        state.is_intact_in(TableDirectory::Store(&store), job)
     }
 
-    fn check_destination(&self, table: &SinkTable, state: &SinkState) -> Result<()> {
-        state.get::<FileSinkState>()?.check_edit(self.id(), &layout(&self.address, table)?)
-    }
-
-    fn prepare(
+    /// Staged files have names that are never used again, so that a request which a killed run left on its way is
+    /// harmless.
+    fn stage(
         &self,
-        table: &SinkTable,
+        layout: &FileLayout,
         write: SinkWrite,
-        marker: &CommitMarker,
-        state: &mut SinkState,
-    ) -> Result<Prepared> {
-        let layout = layout(&self.address, table)?;
-        let mut files: FileSinkState = state.get()?;
-        let staged = self.with_store(|store| stage(store, &layout, write, &marker.job, &mut files))?;
-        state.set(files)?;
-        Prepared::new(PREPARED_FILES, staged, Vec::new())
+        job: &str,
+        state: &mut FileSinkState,
+    ) -> io::Result<StagedFiles> {
+        let store = self.store()?;
+        let table = TableDirectory::Store(&store);
+        state.begin_write(table, JOB_DIRECTORY.as_ref(), None, layout, job)?;
+        let local = TempDir::with_prefix("weir-")?;
+        let staging = Path::new(JOB_DIRECTORY).join(unique_name());
+        fs::create_dir_all(local.path().join(&staging))?;
+        let stager = Stager::new(table, local.path(), &staging, layout, job, &write);
+        let staged = state.stage_files(&stager, write)?;
+        upload(&store, local.path(), &staged)?;
+        Ok(staged)
     }
 
-    fn commit(&self, prepared: &Prepared, marker: &CommitMarker) -> Result<Vec<RefusedRow>> {
-        let staged: StagedFiles = prepared.description(PREPARED_FILES)?;
-        self.with_store(|store| publish(store, &staged, marker))?;
-        Ok(Vec::new())
+    fn publish(&self, staged: &StagedFiles, marker: &CommitMarker) -> io::Result<()> {
+        let store = self.store()?;
+        let table = TableDirectory::Store(&store);
+        let present = staged.check_turn(table, JOB_DIRECTORY.as_ref(), marker)?;
+        apply(&store, &Journal::of_removals(staged.removals.clone()))?;
+        // The renames of one journal run together.
+        for renames in staged.rename_steps() {
+            apply(&store, &Journal::of_renames(renames))?;
+        }
+        marker::write(table, JOB_DIRECTORY.as_ref(), present, &StoredMarker { marker: marker.clone(), size: None })
     }
 
-    fn roll_back(&self, job: &str, _checkpoint: &Path) -> Result<()> {
-        self.with_store(|store| {
-            store.remove(TableDirectory::Store(store).files_of(job)?.iter().map(|name| key(name)))?;
-            clear(store, |name| !is_marker(name))?;
-            clear(store, is_marker)
-        })
+    fn remove_files_of(&self, job: &str) -> io::Result<()> {
+        let store = self.store()?;
+        store.remove(TableDirectory::Store(&store).files_of(job)?.iter().map(|name| key(name)))?;
+        clear(&store, |name| !is_marker(name))?;
+        clear(&store, is_marker)
     }
 }
