@@ -32,6 +32,7 @@
 
 mod aggregate;
 mod buffer_until_watermark;
+mod deferred;
 mod frontier;
 mod join;
 mod limit;
