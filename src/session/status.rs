@@ -61,7 +61,7 @@ impl StatusReporter {
         }
     }
 
-    fn publish_metrics(&mut self, job: &JobView) {
+    fn publish_metrics(&mut self, job: &mut JobView) {
         let started = Instant::now();
         let at = types::now();
         if self.next_measurement <= started {

@@ -57,11 +57,6 @@ impl Time {
             None => START_OF_TIME,
         }
     }
-
-    /// The value of the frontier of a `closing` column. With none, nothing is final until the input ends.
-    pub(crate) fn frontier_of(&self, closing: Option<&TimeColumn>) -> i64 {
-        self.frontier(closing.map(|closing| &closing.frontier))
-    }
 }
 
 /// A formula for the value below which a column of times has no more changes to come.

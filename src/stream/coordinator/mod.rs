@@ -226,7 +226,9 @@ impl CheckpointCoordinator {
         context: &RuntimeContext,
     ) -> Result<()> {
         for (buffer, write) in self.sinks.iter_mut().zip(&mut gathered.writes) {
-            write.get_or_insert_default().open = Some(buffer.changes.take());
+            let write = write.get_or_insert_default();
+            write.open = Some(buffer.changes.take());
+            write.ends_run = true;
         }
         for (statement, running) in gathered.statements.iter_mut().zip(queries) {
             if let Some(result) = &mut statement.result
@@ -259,6 +261,6 @@ impl SinkBuffer {
         }
         let open = (!self.was_written).then(ChangeBuffer::default);
         self.was_written = true;
-        Some(SinkWrite { changes: self.changes.take(), open, results: Vec::new() })
+        Some(SinkWrite { changes: self.changes.take(), open, ..SinkWrite::default() })
     }
 }
