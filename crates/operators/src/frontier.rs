@@ -11,6 +11,9 @@ pub(crate) const START_OF_TIME: i64 = i64::MIN;
 /// The frontier once the input has ended, when every row is final. A timer that is set for this fires only then.
 pub(crate) const END_OF_TIME: i64 = i64::MAX;
 
+/// The frontier of a stream that has ended while its job goes on. Every time is before it, and more micro-batches follow.
+const AFTER_ALL_TIMES: i64 = END_OF_TIME - 1;
+
 /// How far time has come, as of a micro-batch.
 #[derive(Clone, Debug)]
 pub struct Time {
@@ -94,13 +97,13 @@ impl Frontier {
             return END_OF_TIME;
         }
         match self {
-            Self::Event(source) => time.watermarks[*source],
+            Self::Event(source) => time.watermarks[*source].min(AFTER_ALL_TIMES),
             Self::Arrival => time.arrival,
             Self::Window(inner, window, Edge::Start) => map_finite(inner.at(time), |value| window.around(value).0),
             Self::Window(inner, window, Edge::End) => map_finite(inner.at(time), |value| window.around(value).1),
             Self::EndOf(inner, window) => map_finite(inner.at(time), |value| window.end_of(value)),
             Self::Shifted(inner, micros) => map_finite(inner.at(time), |value| value.saturating_add(*micros)),
-            Self::Least(all) => all.iter().map(|frontier| frontier.at(time)).min().unwrap_or(END_OF_TIME),
+            Self::Least(all) => all.iter().map(|frontier| frontier.at(time)).min().unwrap_or(AFTER_ALL_TIMES),
             Self::OrNull(inner) => inner.at(time),
             Self::Session { id, edge, .. } => match (time.sessions.get(id), edge) {
                 (Some(frontiers), Edge::Start) => frontiers.start,
@@ -137,11 +140,11 @@ impl Frontier {
     }
 }
 
-/// Applies `function` to a frontier, unless that is the start or the end of time.
+/// Applies `function` to a frontier, unless that is before or after all times.
 fn map_finite(frontier: i64, function: impl Fn(i64) -> i64) -> i64 {
     match frontier {
-        START_OF_TIME | END_OF_TIME => frontier,
-        _ => function(frontier),
+        START_OF_TIME | AFTER_ALL_TIMES => frontier,
+        _ => function(frontier).min(AFTER_ALL_TIMES),
     }
 }
 
