@@ -18,6 +18,13 @@ pub struct Limit {
     pub fetch: usize,
 }
 
+impl Limit {
+    /// How many rows it takes in all.
+    fn end(&self) -> usize {
+        if self.fetch == 0 { 0 } else { self.skip.saturating_add(self.fetch) }
+    }
+}
+
 fn read_count(table: &mut StateTable) -> Result<usize> {
     let value = table.find(Key::new(&[]))?.and_then(|entry| table.value(entry).first_chunk());
     Ok(value.map_or(0, |count| u64::from_le_bytes(*count) as usize))
@@ -39,7 +46,7 @@ impl Operator for Limit {
     }
 
     fn process(&self, inputs: Vec<Changes>, state: &mut [StateTable], context: &mut Context) -> Result<Changes> {
-        let end = self.skip.saturating_add(self.fetch);
+        let end = self.end();
         let count_before = read_count(&mut state[0])?;
         let mut count = count_before;
         let mut passed = Vec::new();
@@ -54,14 +61,16 @@ impl Operator for Limit {
         if count != count_before {
             write_count(&mut state[0], count)?;
         }
-        context.is_done = self.fetch == 0 || count >= end;
+        context.is_done = count >= end;
         Ok(Changes::inserts(passed))
     }
 
     /// Format 1 has how many rows are still to be skipped, and how many are still to be passed on.
-    fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], _context: &mut Context) -> Result<()> {
+    fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], context: &mut Context) -> Result<()> {
         let skipped = self.skip.saturating_sub(saved.count()?);
         let passed = self.fetch.saturating_sub(saved.count()?);
-        write_count(&mut state[0], skipped.saturating_add(passed))
+        let count = skipped.saturating_add(passed);
+        context.is_done = count >= self.end();
+        write_count(&mut state[0], count)
     }
 }

@@ -19,6 +19,10 @@ pub use crate::driver::Driver;
 const SEEDS: u64 = 10;
 const MICRO_BATCHES: usize = 14;
 
+/// A large case has fewer seeds, and micro-batches that are so many times as long.
+const LARGE_SEEDS: u64 = 3;
+const LARGE_SCALE: usize = 12;
+
 pub const INT: DataType = DataType::Int64;
 pub const RANK: DataType = DataType::UInt64;
 pub const TEXT: DataType = DataType::Utf8View;
@@ -73,7 +77,7 @@ pub fn to_rows(batches: &[RecordBatch]) -> Vec<Row> {
     rows
 }
 
-fn sorted(mut rows: Vec<Row>) -> Vec<Row> {
+pub fn sorted(mut rows: Vec<Row>) -> Vec<Row> {
     rows.sort();
     rows
 }
@@ -110,12 +114,21 @@ pub struct Case<'a> {
 
 impl Case<'_> {
     pub fn check(&self) {
-        let result_rows: usize = (0..SEEDS).map(|seed| self.check_seed(seed)).sum();
+        self.check_seeds(SEEDS, 1);
+    }
+
+    /// Checks it on so many rows that a key's sorted map has pages.
+    pub fn check_large(&self) {
+        self.check_seeds(LARGE_SEEDS, LARGE_SCALE);
+    }
+
+    fn check_seeds(&self, seed_count: u64, scale: usize) {
+        let result_rows: usize = (0..seed_count).map(|seed| self.check_seed(seed, scale)).sum();
         assert!(result_rows > 0, "{}: no seed has a result", self.name);
     }
 
     /// Gives how many rows the result has in the end.
-    fn check_seed(&self, seed: u64) -> usize {
+    fn check_seed(&self, seed: u64, scale: usize) -> usize {
         let mut rng = Rng::with_seed(seed);
         let mut driver = Driver::new(self.new_operator, seed);
         let mut events = vec![Vec::new(); self.input_count];
@@ -124,7 +137,8 @@ impl Case<'_> {
         let mut watermark = -25;
         for index in 0..MICRO_BATCHES {
             let label = format!("{}, seed {seed}, micro-batch {index}", self.name);
-            let inputs = events.iter_mut().map(|events| self.random_changes(&mut rng, events, watermark)).collect();
+            let random_changes = |events| self.random_changes(&mut rng, events, watermark, scale);
+            let inputs = events.iter_mut().map(random_changes).collect();
             watermark += [0, 0, 1, 3, 7, 30][rng.usize(..6)];
             let has_ended = index + 1 == MICRO_BATCHES;
             let time = Time::new(vec![watermark; self.input_count], i64::MIN, has_ended);
@@ -154,14 +168,14 @@ impl Case<'_> {
     }
 
     /// Random changes to one input, which are also made to its `events`.
-    fn random_changes(&self, rng: &mut Rng, events: &mut Vec<Event>, watermark: i64) -> Changes {
+    fn random_changes(&self, rng: &mut Rng, events: &mut Vec<Event>, watermark: i64, scale: usize) -> Changes {
         let mut deleted = Vec::new();
         if self.has_updating_inputs {
-            for _ in 0..rng.usize(0..=events.len().min(8)) {
+            for _ in 0..rng.usize(0..=events.len().min(8 * scale)) {
                 deleted.push(events.swap_remove(rng.usize(..events.len())));
             }
         }
-        let count = [0, 1, 2, 5, 12, 40][rng.usize(..6)];
+        let count = [0, 1, 2, 5, 12 * scale, 40 * scale][rng.usize(..6)];
         let inserted: Vec<Event> = (0..count).map(|_| Event::random(rng, watermark)).collect();
         events.extend(&inserted);
         Changes { deleted: self.random_batches(rng, &deleted), inserted: self.random_batches(rng, &inserted) }

@@ -9,10 +9,9 @@ mod driver;
 mod fallbacks;
 mod harness;
 mod joins;
-#[cfg(any())]
+mod limits;
 mod over;
 mod state;
 mod steps;
-#[cfg(any())]
 mod top_n;
 mod watermarks;

@@ -190,7 +190,8 @@ impl Inline {
         })?;
 
         let rests = self.codecs.rest.encode_rows(batch, &winners)?;
-        let new_row = |winner: usize| NewRow { sort_key: sort_keys.row(winners[winner] as usize), rest: rests.row(winner) };
+        let new_row =
+            |winner: usize| NewRow { sort_key: sort_keys.row(winners[winner] as usize), rest: rests.row(winner) };
         let mut merged = Vec::new();
         for (mut entry, own_winners) in changed {
             if let Some(times) = times {

@@ -22,7 +22,12 @@ use crate::state::{DueEntry, Key, StateTable};
 
 impl TopN {
     /// Inserts the saved rows again, and drops the changes that were emitted for them then.
-    pub(super) fn read_format_1(&self, saved: &mut StateReader, state: &mut [StateTable], context: &mut Context) -> Result<()> {
+    pub(super) fn read_format_1(
+        &self,
+        saved: &mut StateReader,
+        state: &mut [StateTable],
+        context: &mut Context,
+    ) -> Result<()> {
         let spec = &self.spec;
         let keys = saved.batch()?;
         let sort_keys = saved.batch()?;
@@ -51,7 +56,9 @@ impl TopN {
             }
         }
         let shapes = [&keys, &sort_keys, &rows].map(|batch| (batch.num_rows(), batch.num_columns()));
-        if shapes != [(partition_count, spec.partition.len()), (row_count, spec.order.len()), (row_count, spec.row_width())] {
+        if shapes
+            != [(partition_count, spec.partition.len()), (row_count, spec.order.len()), (row_count, spec.row_width())]
+        {
             return Err(Error::in_data("its state does not have the shape that the query needs"));
         }
         // Rows that tie must keep their order.
@@ -61,7 +68,8 @@ impl TopN {
         }
 
         let copy_count = row_of_copy.len();
-        let mut columns: Vec<_> = spec.input.fields().iter().map(|field| new_null_array(field.data_type(), 0)).collect();
+        let mut columns: Vec<_> =
+            spec.input.fields().iter().map(|field| new_null_array(field.data_type(), 0)).collect();
         let sources = [
             (take_rows(&keys, partition_of_copy)?, spec.partition.clone()),
             (take_rows(&sort_keys, row_of_copy.clone())?, spec.order.iter().map(|&(column, _)| column).collect()),

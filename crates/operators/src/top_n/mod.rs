@@ -30,7 +30,7 @@ use self::rows::{Codecs, Output, RowList};
 use self::sorted::Sorted;
 use crate::frontier::END_OF_TIME;
 use crate::state::{DueEntry, StateTable, TableSpec};
-use crate::{Context, Operator, Ranking, TimeColumn};
+use crate::{Context, MAX_OPEN_ENTRIES, Operator, Ranking, TimeColumn};
 
 /// The highest rank for which a partition's rows are kept inline. Checkpoints depend on this.
 const MAX_INLINE_ROWS: u64 = 32;
@@ -223,6 +223,23 @@ impl Operator for TopN {
 
     fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], context: &mut Context) -> Result<()> {
         self.read_format_1(saved, state, context)
+    }
+
+    fn open_rows(&self, _open_input: Vec<RecordBatch>, state: &mut [StateTable]) -> Result<Vec<RecordBatch>> {
+        if !self.spec.is_final {
+            return Ok(Vec::new());
+        }
+        let mut rows = RowList::default();
+        for entry in state[0].sample(MAX_OPEN_ENTRIES)? {
+            // To close a partition at the end of time only reads it.
+            let time = state[0].timer(entry);
+            self.close(DueEntry { entry, time }, END_OF_TIME, state, &mut rows)?;
+            if rows.len() >= MAX_OPEN_ENTRIES {
+                break;
+            }
+        }
+        rows.sort_by_time();
+        rows.decode(&self.codecs)
     }
 
     fn is_materialized(&self) -> bool {

@@ -47,7 +47,8 @@ impl Codecs {
         let partition: Vec<_> = spec.partition.iter().map(|&column| spec.original(column)).collect();
         let mut stored: Vec<_> = order.iter().map(|&(column, _)| column).collect();
         // A key does not keep the sign of a zero.
-        let is_in_key = |column: usize| partition.contains(&column) && !spec.input.field(column).data_type().is_floating();
+        let is_in_key =
+            |column: usize| partition.contains(&column) && !spec.input.field(column).data_type().is_floating();
         let rest: Vec<_> = (0..spec.row_width()).filter(|&it| !stored.contains(&it) && !is_in_key(it)).collect();
         stored.extend(rest.iter().chain(&partition));
         let sources = (0..spec.row_width()).filter_map(|column| stored.iter().position(|&it| it == column)).collect();
@@ -163,7 +164,7 @@ impl RowList {
         })
     }
 
-    fn decode(&self, codecs: &Codecs) -> Result<Vec<RecordBatch>> {
+    pub fn decode(&self, codecs: &Codecs) -> Result<Vec<RecordBatch>> {
         let mut batches = Batches::new(codecs);
         self.iter().try_for_each(|row| batches.push(row))?;
         batches.finish()
@@ -192,9 +193,10 @@ impl Output {
     }
 }
 
-/// The time that a sort key starts with, in ascending order.
+/// The time that a sort key starts with, in ascending order. The times of sorted keys ascend, also with NULLs.
 pub(super) fn leading_time(sort_key: &[u8]) -> i64 {
     match sort_key.first_chunk::<9>() {
+        Some(&[0, ..]) => i64::MIN,
         Some(&[1, ref time @ ..]) => i64::from_be_bytes(*time) ^ i64::MIN,
         _ => NULL_TIME,
     }

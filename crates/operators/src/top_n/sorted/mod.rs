@@ -201,7 +201,13 @@ impl Sorted {
     }
 
     /// Adds those of the new `rows` of an append-only input that may get a rank to `admitted`, in order.
-    fn admit(&self, mut partition: Partition, rows: &[u32], sort_keys: &EncodedRows, admitted: &mut Vec<u32>) -> Result<()> {
+    fn admit(
+        &self,
+        mut partition: Partition,
+        rows: &[u32],
+        sort_keys: &EncodedRows,
+        admitted: &mut Vec<u32>,
+    ) -> Result<()> {
         let start = admitted.len();
         let sort_key = |row: u32| sort_keys.row(row as usize);
         let room = self.room(&partition);
@@ -296,18 +302,24 @@ impl Sorted {
         };
         let key = partition.key.bytes();
         let reranker = Reranker { ranking: Ranking::RowNumber, last_rank: self.spec.last_rank() };
-        reranker.run(&mut partition.rows, partition.table, changes, |change| change.position, |moved| {
-            let parts = self.parts(moved.key, moved.payload);
-            let old = wanted_ranks(moved.old);
-            let new = wanted_ranks(moved.new);
-            for rank in without(&old, &new) {
-                output.add(key, parts, rank, -1);
-            }
-            for rank in without(&new, &old) {
-                output.add(key, parts, rank, 1);
-            }
-            Ok(())
-        })
+        reranker.run(
+            &mut partition.rows,
+            partition.table,
+            changes,
+            |change| change.position,
+            |moved| {
+                let parts = self.parts(moved.key, moved.payload);
+                let old = wanted_ranks(moved.old);
+                let new = wanted_ranks(moved.new);
+                for rank in without(&old, &new) {
+                    output.add(key, parts, rank, -1);
+                }
+                for rank in without(&new, &old) {
+                    output.add(key, parts, rank, 1);
+                }
+                Ok(())
+            },
+        )
     }
 
     /// Emits the rows that have entered or left the wanted ranks.

@@ -9,7 +9,9 @@ use weir_core::Result;
 
 use super::{Partition, RowChange, Scratch, Sorted};
 use crate::state::SortedMap;
-use crate::top_n::ranks::{COUNT_BYTES, Move, Reranker, Standing, TALLY_BYTES, UNRANKED, add_rows, count_in, ranks_taken};
+use crate::top_n::ranks::{
+    COUNT_BYTES, Move, Reranker, Standing, TALLY_BYTES, UNRANKED, add_rows, count_in, ranks_taken,
+};
 use crate::top_n::rows::Output;
 
 impl Partition<'_, '_> {
@@ -35,10 +37,16 @@ impl Sorted {
         for peers in &changed {
             let difference = peers.iter().map(|change| change.difference).sum();
             let mut old_rank = UNRANKED;
-            add_rows(&mut groups, partition.second_table, (peers[0].sort_key, &[0; TALLY_BYTES]), difference, |tally| {
-                old_rank = Standing::read(tally).rank;
-                old_rank != UNRANKED
-            })?;
+            add_rows(
+                &mut groups,
+                partition.second_table,
+                (peers[0].sort_key, &[0; TALLY_BYTES]),
+                difference,
+                |tally| {
+                    old_rank = Standing::read(tally).rank;
+                    old_rank != UNRANKED
+                },
+            )?;
             for delete in peers.iter().filter(|change| change.difference < 0) {
                 self.store(partition, delete, &mut scratch.value)?;
                 self.emit(key, self.parts(delete.position, delete.payload), old_rank, delete.difference, output);
