@@ -164,7 +164,7 @@ fn an_updating_input_gives_the_top_rows() {
 fn a_limit_with_an_offset_gives_the_rows_between() {
     for is_input_updating in [false, true] {
         for ranks in [1..=1, 3..=7, 20..=40, 150..=400, 9..=u64::MAX] {
-            let spec = without_rank(new_spec([INT, INT, TEXT], Ranking::RowNumber, ranks));
+            let spec = without_rank(new_spec([TEXT, INT, INT], Ranking::RowNumber, ranks));
             let spec = TopNSpec { partition: Vec::new(), is_input_updating, ..spec };
             check_unclosed(&spec, with_many_ties);
             check_unclosed(&TopNSpec { order: vec![(4, SortOptions::default())], ..spec }, by_value);
@@ -242,7 +242,8 @@ fn open_rows_are_those_that_the_end_would_give() {
         let spec = earliest_rows(ranking, 1..=2);
         let new_operator = || new_operator(&spec);
         let mut driver = Driver::new(&new_operator, 0);
-        let changes = insert_at(&mut driver, input_of(&spec, rows(&[&[1, 7, 0], &[1, 3, 0], &[1, 9, 0], &[2, 6, 0]])), 5);
+        let changes =
+            insert_at(&mut driver, input_of(&spec, rows(&[&[1, 7, 0], &[1, 3, 0], &[1, 9, 0], &[2, 6, 0]])), 5);
         assert_eq!(to_rows(&changes.inserted), rows(&[&[1, 3, 0, 1]]));
         let open = rows(&[&[2, 6, 0, 1], &[1, 7, 0, 2]]);
         assert_eq!(to_rows(&driver.open_rows()), open);

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::{
     BinaryExpr, Expr, FetchType, Filter, Limit, LogicalPlan, Operator, Projection, SkipType, Sort, SortExpr,
 };
@@ -67,6 +67,14 @@ pub fn sort_options(by: &SortExpr) -> SortOptions {
 /// `order` as columns, given that its keys have been evaluated into those from `first_column` on.
 pub fn sort_columns(order: &[SortExpr], first_column: usize) -> Vec<(usize, SortOptions)> {
     order.iter().enumerate().map(|(index, by)| (first_column + index, sort_options(by))).collect()
+}
+
+/// Those of `keys` that are bare columns of `schema`, given that they have been evaluated into the columns after it.
+///
+/// A normalised float is not a copy: it sorts and matches where its column does not.
+fn copied_columns(keys: &[Expr], schema: &DFSchema) -> Vec<(usize, usize)> {
+    let original = |key: &Expr| schema.maybe_index_of_column(key.clone().unalias().try_as_col()?);
+    (schema.fields().len()..).zip(keys).filter_map(|(copy, key)| Some((copy, original(key)?))).collect()
 }
 
 /// The projection that `plan` is, if it is one, and what lies under that.
@@ -179,7 +187,7 @@ impl Compiler<'_> {
         };
         let spec = OperatorSpec::TopN(TopNSpec {
             input: keyed_schema,
-            copied_columns: (width..).zip(&keys).filter_map(|(copy, key)| Some((copy, column_index(key, schema)?))).collect(),
+            copied_columns: copied_columns(&keys, schema),
             output: nullable(wanted.node.schema().as_arrow()),
             shows_rank: wanted.ranking.is_some(),
             partition: partition.collect(),
