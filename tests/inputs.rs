@@ -2,6 +2,7 @@
 
 mod engines;
 mod options;
+mod printing;
 mod round_trip;
 
 use crate::support::Folder;

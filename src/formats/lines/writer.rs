@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::timezone::Tz;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
-use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::datatypes::{DataType, SchemaRef, TimeUnit, TimestampMicrosecondType};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions as DisplayOptions};
-use weir_core::print::{Printer, cell_text, delimited, json, write_delimited, write_json_key};
+use weir_core::print::{
+    ColumnPrinter, cell_text, delimited_column, json_column, write_delimited, write_json_key, write_rows,
+};
 use weir_decode::{Dialect, Locale, Notation, Syntax};
 
 use super::dialect::{holds_binary, to_base64};
@@ -207,38 +208,31 @@ impl TextWriter {
         let mut columns = Vec::new();
         for (position, (field, array)) in self.schema.fields().iter().zip(&arrays).enumerate() {
             let mut prefix = Vec::new();
-            let print = match self.format {
+            let column = match self.format {
                 TextFormat::Delimited(delimiter) => {
                     if position > 0 {
                         prefix.push(delimiter);
                     }
                     match self.unusual_table() {
-                        Some(table) => quoting::cells(array, table, self.null())?,
-                        None => delimited(array, delimiter, self.null())?,
+                        Some(table) => {
+                            ColumnPrinter::new(array, self.null(), quoting::cells(array, table, self.null())?)
+                        }
+                        None => delimited_column(array, delimiter, self.null())?,
                     }
                 }
                 TextFormat::JsonLines => {
                     prefix.push(if position > 0 { b',' } else { b'{' });
                     let key = self.table.as_ref().map_or(field.name().as_str(), |table| table.json_key(field.name()));
                     write_json_key(key, &mut prefix);
-                    json(array)?
+                    json_column(array)?
                 }
             };
-            columns.push(ColumnPrinter { prefix, nulls: array.logical_nulls(), print });
+            columns.push(column.with_prefix(prefix));
         }
         let is_json = self.format == TextFormat::JsonLines;
-        let null = self.null().as_bytes();
         let lone_null = self.lone_null();
         let line_end = self.line_end();
-        for row in 0..batch.num_rows() {
-            let start = out.len();
-            for ColumnPrinter { prefix, nulls, print } in &columns {
-                out.extend_from_slice(prefix);
-                match nulls {
-                    Some(nulls) if nulls.is_null(row) => out.extend_from_slice(null),
-                    _ => print(row, out),
-                }
-            }
+        write_rows(&mut columns, batch.num_rows(), out, |start, out| {
             if is_json {
                 out.push(b'}');
             } else if out.len() == start {
@@ -246,17 +240,9 @@ impl TextWriter {
             }
             out.push(line_end);
             on_line_end(out.len());
-        }
+        });
         Ok(())
     }
-}
-
-/// How one column of a batch is written.
-struct ColumnPrinter<'a> {
-    /// What comes before each value: a delimiter, or a key.
-    prefix: Vec<u8>,
-    nulls: Option<NullBuffer>,
-    print: Printer<'a>,
 }
 
 /// The text of each row of a batch.

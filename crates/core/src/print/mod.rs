@@ -1,6 +1,8 @@
 //! One value as text: plainly, as a cell of CSV, or as JSON.
 
-use std::cell::Cell;
+mod rows;
+mod short;
+
 use std::io::Write;
 
 use arrow::array::timezone::Tz;
@@ -8,9 +10,11 @@ use arrow::array::{Array, AsArray};
 use arrow::compute::{max, min};
 use arrow::datatypes::*;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use chrono::{DateTime, Datelike, NaiveDate, SecondsFormat, Timelike};
+use chrono::SecondsFormat;
 
-use crate::types::{DAY, INSTANTS, SECOND, UTC, in_zone};
+pub use self::rows::{ColumnPrinter, write_rows};
+use self::short::ShortText;
+use crate::types::{DAY, INSTANTS, UTC, in_zone};
 use crate::{Error, Result};
 
 /// Appends the text of one value, which is not NULL.
@@ -45,10 +49,17 @@ fn strings<'a>(array: &'a dyn Array, write: impl Fn(&str, &mut Vec<u8>) + 'a) ->
 
 /// A printer of values with no quotes or escapes. Nested ones are JSON.
 pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
-    fn integers<T: ArrowPrimitiveType<Native: itoa::Integer>>(array: &dyn Array) -> Printer<'_> {
-        let values = array.as_primitive::<T>().values();
-        Box::new(|row, out| out.extend_from_slice(itoa::Buffer::new().format(values[row]).as_bytes()))
-    }
+    let general = general(array)?;
+    let Some(short) = short::scalars::<false>(array) else { return Ok(general) };
+    Ok(Box::new(move |row, out| {
+        let mut text = [ShortText::EMPTY];
+        short(row, &mut text);
+        if text[0].is_empty() { general(row, out) } else { text[0].append_to(out) }
+    }))
+}
+
+/// What [`plain`] does for values that are not [short].
+fn general(array: &dyn Array) -> Result<Printer<'_>> {
     fn floats<T: ArrowPrimitiveType<Native: zmij::Float>>(array: &dyn Array) -> Printer<'_> {
         let values = array.as_primitive::<T>().values();
         Box::new(|row, out| match zmij::Buffer::new().format(values[row]) {
@@ -61,8 +72,6 @@ pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
         return Ok(print);
     }
     Ok(match array.data_type() {
-        DataType::Int32 => integers::<Int32Type>(array),
-        DataType::Int64 => integers::<Int64Type>(array),
         DataType::Float32 => floats::<Float32Type>(array),
         DataType::Float64 => floats::<Float64Type>(array),
         &DataType::Decimal128(_, scale @ 0..) => {
@@ -74,11 +83,7 @@ pub fn plain(array: &dyn Array) -> Result<Printer<'_>> {
             let formatter = ArrayFormatter::try_new(array, &FormatOptions::new().with_display_error(true))?;
             let general: Printer = Box::new(move |row, out| drop(write!(out, "{}", formatter.value(row))));
             match array.data_type() {
-                DataType::Date32 => dates(array.as_primitive::<Date32Type>().values(), general),
-                DataType::Timestamp(TimeUnit::Microsecond, Some(zone)) if **zone == *UTC => {
-                    utc_timestamps(array.as_primitive::<TimestampMicrosecondType>().values(), general)
-                }
-                DataType::Timestamp(TimeUnit::Microsecond, Some(zone)) => {
+                DataType::Timestamp(TimeUnit::Microsecond, Some(zone)) if **zone != *UTC => {
                     zoned_timestamps(array.as_primitive::<TimestampMicrosecondType>().values(), zone.parse()?, general)
                 }
                 _ => general,
@@ -101,6 +106,7 @@ pub fn check_times(array: &dyn Array) -> Result<()> {
     }
     let ends = match array.data_type() {
         DataType::Date32 => ends::<Date32Type>(array, DAY),
+        DataType::Timestamp(TimeUnit::Microsecond, _) if are_all_near(array) => return Ok(()),
         DataType::Timestamp(TimeUnit::Microsecond, _) => ends::<TimestampMicrosecondType>(array, 1),
         _ => return Ok(()),
     };
@@ -110,8 +116,38 @@ pub fn check_times(array: &dyn Array) -> Result<()> {
     Err(Error::in_data("a date or time is over 260,000 years away").with_help("check the unit that it was made from"))
 }
 
-/// A printer of cells of plain CSV. Text that is spelled like `null` is quoted.
-pub fn delimited<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) -> Result<Printer<'a>> {
+/// Whether all `times` are within 146,000 years, which takes a fraction of the time that finding their ends does.
+fn are_all_near(times: &dyn Array) -> bool {
+    let micros = times.as_primitive::<TimestampMicrosecondType>().values();
+    micros.iter().fold(0, |signs, time| signs | time.wrapping_add(1 << 62)) >= 0
+}
+
+/// Whether no number, date or time has `delimiter` in it.
+fn sets_scalars_apart(delimiter: u8) -> bool {
+    b",\t;|\x01".contains(&delimiter)
+}
+
+/// A column of cells of plain CSV. Text that is spelled like `null` is quoted.
+pub fn delimited_column<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) -> Result<ColumnPrinter<'a>> {
+    let may_need_quotes = move |byte: u8| ends_cell(byte, delimiter) | u8::from(byte == b' ') | u8::from(byte == b'\\');
+    let short = match array.as_string_view_opt() {
+        Some(texts) => matches!(null, "" | "\\N").then(|| short::strings::<false>(texts, may_need_quotes)),
+        None if sets_scalars_apart(delimiter) => short::scalars::<false>(array),
+        None => None,
+    };
+    Ok(ColumnPrinter::new(array, null, delimited(array, delimiter, null)?).with_short(short))
+}
+
+/// A column of values of JSON.
+pub fn json_column(array: &dyn Array) -> Result<ColumnPrinter<'_>> {
+    let short = match array.as_string_view_opt() {
+        Some(texts) => Some(short::strings::<true>(texts, needs_json_escape)),
+        None => short::scalars::<true>(array),
+    };
+    Ok(ColumnPrinter::new(array, "null", json(array)?).with_short(short))
+}
+
+fn delimited<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) -> Result<Printer<'a>> {
     let write = move |text: &str, out: &mut Vec<u8>| {
         if text == null { write_quoted(text.as_bytes(), out) } else { write_delimited(text.as_bytes(), delimiter, out) }
     };
@@ -120,7 +156,7 @@ pub fn delimited<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) -> Resu
     }
     let print = plain(array)?;
     let is_scalar = array.data_type().is_numeric() || array.data_type().is_temporal();
-    if is_scalar && b",\t;|\x01".contains(&delimiter) {
+    if is_scalar && sets_scalars_apart(delimiter) {
         return Ok(print);
     }
     Ok(Box::new(move |row, out| {
@@ -140,12 +176,20 @@ fn has_any(text: &[u8], is_special: impl Fn(u8) -> u8) -> bool {
     }
 }
 
+#[inline(always)]
+fn ends_cell(byte: u8, delimiter: u8) -> u8 {
+    u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
+}
+
+#[inline(always)]
+fn needs_json_escape(byte: u8) -> u8 {
+    u8::from(byte < b' ') | u8::from(byte == b'"') | u8::from(byte == b'\\')
+}
+
 /// Appends `text` as a cell of plain CSV. Empty text, `\N`, PostgreSQL's `\.` and text with a space at an end are
 /// quoted too, so that they read back as they are.
 pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
-    let is_special = |byte: u8| {
-        u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
-    };
+    let is_special = |byte: u8| ends_cell(byte, delimiter);
     if !has_any(text, is_special) && !matches!(text, [] | b"\\N" | b"\\." | [b' ', ..] | [.., b' ']) {
         return out.extend_from_slice(text);
     }
@@ -165,7 +209,7 @@ fn write_quoted(text: &[u8], out: &mut Vec<u8>) {
 
 /// Appends `text` as a JSON string.
 pub fn write_json_text(text: &str, out: &mut Vec<u8>) {
-    if has_any(text.as_bytes(), |byte| u8::from(byte < b' ') | u8::from(byte == b'"') | u8::from(byte == b'\\')) {
+    if has_any(text.as_bytes(), needs_json_escape) {
         // Writing to memory cannot fail.
         return drop(serde_json::to_writer(out, text));
     }
@@ -206,7 +250,7 @@ fn write_joined(
 }
 
 /// A printer of values as JSON.
-pub fn json(array: &dyn Array) -> Result<Printer<'_>> {
+fn json(array: &dyn Array) -> Result<Printer<'_>> {
     if let Some(print) = strings(array, write_json_text) {
         return Ok(print);
     }
@@ -252,52 +296,6 @@ pub fn json(array: &dyn Array) -> Result<Printer<'_>> {
                     write_json_text(&String::from_utf8_lossy(&text), out);
                 }
             })
-        }
-    })
-}
-
-fn two_digits(value: u32) -> [u8; 2] {
-    [b'0' + (value / 10) as u8, b'0' + (value % 10) as u8]
-}
-
-/// `None` outside the years of four digits.
-fn date_text(date: NaiveDate) -> Option<[u8; 10]> {
-    let year = u32::try_from(date.year()).ok().filter(|&year| year <= 9999)?;
-    let [[a, b], [c, d], [e, f], [g, h]] = [year / 100, year % 100, date.month(), date.day()].map(two_digits);
-    Some([a, b, c, d, b'-', e, f, b'-', g, h])
-}
-
-/// Prints what Arrow's `general` printer would, many times as fast.
-fn dates<'a>(days: &'a [i32], general: Printer<'a>) -> Printer<'a> {
-    Box::new(move |row, out| match NaiveDate::from_epoch_days(days[row]).and_then(date_text) {
-        Some(text) => out.extend_from_slice(&text),
-        None => general(row, out),
-    })
-}
-
-/// Prints what Arrow's `general` printer would. Neighbouring rows mostly share their second, so its text is cached.
-fn utc_timestamps<'a>(micros: &'a [i64], general: Printer<'a>) -> Printer<'a> {
-    let last = Cell::new((i64::MIN, [0; 19]));
-    Box::new(move |row, out| {
-        let second = micros[row].div_euclid(SECOND);
-        let fraction = micros[row].rem_euclid(SECOND) as u32;
-        if last.get().0 != second {
-            let time = DateTime::from_timestamp(second, 0).map(|time| time.naive_utc());
-            let Some((time, date)) = time.and_then(|time| Some((time, date_text(time.date())?))) else {
-                return general(row, out);
-            };
-            let [[a, b], [c, d], [e, f]] = [time.hour(), time.minute(), time.second()].map(two_digits);
-            let mut text = [0; 19];
-            text[..10].copy_from_slice(&date);
-            text[10..].copy_from_slice(&[b'T', a, b, b':', c, d, b':', e, f]);
-            last.set((second, text));
-        }
-        out.extend_from_slice(&last.get().1);
-        let [[a, b], [c, d], [e, f]] = [fraction / 10_000, fraction / 100 % 100, fraction % 100].map(two_digits);
-        match fraction {
-            0 => out.push(b'Z'),
-            _ if fraction.is_multiple_of(1000) => out.extend_from_slice(&[b'.', a, b, c, b'Z']),
-            _ => out.extend_from_slice(&[b'.', a, b, c, d, e, f, b'Z']),
         }
     })
 }
