@@ -85,7 +85,8 @@ fn delete_newest_copies(target: &SqliteTarget, undo: &str, columns: &[String]) -
     );
     let mut delete = target.database.prepare(&delete).map_err(target.failed())?;
     let mut deleted = 0;
-    for row in 1..=target.number(&format!("SELECT count(*) FROM {undo}"))? {
+    // The search starts at the table's end, where the last of the open rows is.
+    for row in (1..=target.number(&format!("SELECT count(*) FROM {undo}"))?).rev() {
         deleted += delete.execute([row]).map_err(target.failed())? as i64;
     }
     Ok(deleted)
