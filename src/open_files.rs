@@ -27,6 +27,11 @@ pub fn max_senders() -> usize {
     MAX_SENDERS.min(limit() / 2)
 }
 
+/// How many files of one table a query may hold open before it reads them.
+pub fn max_pinned_files() -> usize {
+    limit() / 8
+}
+
 /// How many clients may be connected to the PostgreSQL port and the dashboard at once.
 pub fn max_clients() -> usize {
     limit() / 4

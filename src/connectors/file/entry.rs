@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::listing::is_replaceable_part;
 use crate::Error;
 use crate::connectors::object_store::source::Seen;
 use crate::connectors::remote::{Download, Object};
@@ -17,8 +18,10 @@ use crate::connectors::source::{InputId, ReadOptions};
 use crate::disk::none_if_missing;
 use crate::formats::binary::StoredFile;
 use crate::formats::{Coding, Compression, START_BYTES, is_own_part};
+use crate::open_files::max_pinned_files;
 
-const PINNED_FILES: usize = 100;
+/// How many of the newest files are taken to be parts that may still grow.
+const PINNED_PARTS: usize = 100;
 
 /// What a rename keeps of a file: its device and inode, and when it was made, since inodes are used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -64,12 +67,28 @@ impl PartialEq for Pinned {
     }
 }
 
-/// Opens those of `files` that a running job may replace at any moment: the newest.
-pub fn pin_newest(files: &mut [FileEntry]) {
+/// Reads a file whose own offset is shared with others.
+struct PinnedReader {
+    file: Arc<File>,
+    offset: u64,
+}
+
+impl Read for PinnedReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read_at(buffer, self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
+    }
+}
+
+/// Opens those of `files` that a running job may replace at any moment: the newest, and all whose rows are not final.
+pub fn pin_replaceable(files: &mut [FileEntry]) {
     let is_alone = files.len() == 1;
     let mut own: Vec<_> = files.iter_mut().filter(|it| it.is_regular && (is_alone || is_own_part(&it.path))).collect();
     own.sort_by_key(|file| std::cmp::Reverse(file.modified));
-    for file in own.into_iter().take(PINNED_FILES) {
+    let older = own.split_off(PINNED_PARTS.min(own.len()));
+    own.extend(older.into_iter().filter(|file| is_replaceable_part(&file.path)).take(max_pinned_files()));
+    for file in own {
         file.pinned = Pinned(file.open().ok().flatten().map(Arc::new));
     }
 }
@@ -159,11 +178,12 @@ impl FileEntry {
         Error::io(format_args!("read {}", self.name), cause)
     }
 
-    /// Its text from the start, if it is still there under its name.
+    /// Its text from the start, if it is pinned or still there under its name.
     pub fn text(&self, coding: Coding) -> io::Result<Box<dyn Read>> {
-        match self.object.clone() {
-            Some(object) => coding.open(Download::start(object), &self.name),
-            None => coding.open(File::open(&self.path)?, &self.name),
+        match (self.object.clone(), self.pinned.0.clone()) {
+            (Some(object), _) => coding.open(Download::start(object), &self.name),
+            (None, Some(file)) => coding.open(PinnedReader { file, offset: 0 }, &self.name),
+            (None, None) => coding.open(File::open(&self.path)?, &self.name),
         }
     }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use self::entry::{FileEntry, pin_newest};
+use self::entry::{FileEntry, pin_replaceable};
 use crate::connectors::sink::{BatchSink, Replace, SinkId, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, Connector, ExternalTable, SourceContext, TableSpec};
 use crate::{Error, ErrorKind, Result};
@@ -122,7 +122,7 @@ impl FileSet for FileTable {
     fn snapshot(&self) -> Result<Vec<FileEntry>> {
         let _lock = sink::journal::recover_and_lock(self.path.as_ref())?;
         let mut files = self.list()?;
-        pin_newest(&mut files);
+        pin_replaceable(&mut files);
         Ok(files)
     }
 
