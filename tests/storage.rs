@@ -1,6 +1,7 @@
 //! The warehouse, and what writes do to files, from outside.
 
 mod directories;
+mod results;
 
 use std::fs;
 

@@ -10,7 +10,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::buffer::{Buffer, MutableBuffer};
 use datafusion::arrow::ipc::reader::StreamDecoder;
 use datafusion::arrow::ipc::writer::StreamWriter;
-use weir_core::batch::compact_sparse_text;
+use weir_core::batch::{compact_sparse_text, own_bytes};
 use weir_core::{ChangeKind, Changes};
 
 use crate::{Error, Result};
@@ -148,6 +148,14 @@ impl ChangeBuffer {
     /// The batch at `index`. Several threads may read at once.
     pub(crate) fn read(&self, index: usize) -> Result<RecordBatch> {
         self.batches[index].read(self.overflow.as_ref())
+    }
+
+    /// About how much memory the batch at `index` takes, when it is read.
+    pub(crate) fn bytes_of(&self, index: usize) -> u64 {
+        match &self.batches[index].place {
+            Place::Memory(batch) => own_bytes(batch) as u64,
+            Place::File(offsets) => offsets.end - offsets.start,
+        }
     }
 
     /// The inserted rows, in order and a batch at a time. An append-only result has no other changes.

@@ -165,6 +165,14 @@ impl TableDirectory<'_> {
         }
     }
 
+    /// About how many bytes can be written for what one more file costs. An object takes three requests to commit.
+    pub fn file_cost_bytes(self) -> u64 {
+        match self {
+            Self::Disk(_) => 64 << 10,
+            Self::Store(_) => 1 << 20,
+        }
+    }
+
     /// How long a path from here may be.
     pub fn max_path_bytes(self) -> usize {
         match self {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::directory::TableDirectory;
-use crate::disk::{lock_directory, none_if_missing, parent, replace_file, sync_directory};
+use crate::disk::{lock_directory, none_if_missing, replace_file, sync_directory};
 use crate::formats::is_own_part;
 use crate::{Error, Result};
 
@@ -123,33 +123,62 @@ impl Journal {
         journal
     }
 
-    /// Renames and removes the files under `root`, durably. It is safe to repeat.
+    /// Renames and then removes the files under `root`, durably. It is safe to repeat.
     pub fn apply(&self, root: &Path) -> io::Result<()> {
-        self.check()?;
-        self.within_limits(TableDirectory::Disk(root)).rename_and_remove(root)
+        self.apply_in_order(root, [Self::rename, Self::remove])
     }
 
-    fn rename_and_remove(&self, root: &Path) -> io::Result<()> {
+    /// The same with the removals first, so that no row shows twice. No file may get the name of one that is removed.
+    pub fn apply_removals_first(&self, root: &Path) -> io::Result<()> {
+        self.apply_in_order(root, [Self::remove, Self::rename])
+    }
+
+    /// Nothing else is done between the `steps`, since other programs see half of the commit then.
+    fn apply_in_order(&self, root: &Path, steps: [Step; 2]) -> io::Result<()> {
+        self.check()?;
+        let journal = self.within_limits(TableDirectory::Disk(root));
+        for directory in journal.renames.iter().filter_map(|(_, to)| to.parent()).collect::<BTreeSet<_>>() {
+            fs::create_dir_all(root.join(directory))?;
+        }
+        for step in steps {
+            step(&journal, root)?;
+        }
+        journal.remove_empty_directories(root);
+        let directories: BTreeSet<_> = journal.paths().flat_map(|path| path.ancestors().skip(1)).collect();
+        for directory in directories {
+            none_if_missing(sync_directory(&root.join(directory)))?;
+        }
+        Ok(())
+    }
+
+    fn rename(&self, root: &Path) -> io::Result<()> {
         for (from, to) in &self.renames {
-            fs::create_dir_all(parent(&root.join(to)))?;
             none_if_missing(fs::rename(root.join(from), root.join(to)))?;
         }
+        Ok(())
+    }
+
+    fn remove(&self, root: &Path) -> io::Result<()> {
         for path in &self.removals {
             none_if_missing(fs::remove_file(root.join(path)))?;
-            for directory in path.ancestors().skip(1).filter(|directory| directory.parent().is_some()) {
+        }
+        Ok(())
+    }
+
+    fn remove_empty_directories(&self, root: &Path) {
+        for emptied in self.removals.iter().filter_map(|path| path.parent()).collect::<BTreeSet<_>>() {
+            for directory in emptied.ancestors().filter(|directory| directory.parent().is_some()) {
                 // Only an empty directory can be removed.
                 if fs::remove_dir(root.join(directory)).is_err() {
                     break;
                 }
             }
         }
-        let directories: BTreeSet<_> = self.paths().flat_map(|path| path.ancestors().skip(1)).collect();
-        for directory in directories {
-            none_if_missing(sync_directory(&root.join(directory)))?;
-        }
-        Ok(())
     }
 }
+
+/// The renames or the removals of a journal, under a table's directory.
+type Step = fn(&Journal, &Path) -> io::Result<()>;
 
 /// All of a file's name after its first `.`.
 fn extensions(path: &Path) -> Option<&str> {

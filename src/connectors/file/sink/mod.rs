@@ -21,6 +21,7 @@ mod parts;
 mod results;
 mod row_check;
 mod schema;
+mod shard_files;
 mod shards;
 mod single_file;
 pub mod staged;

@@ -72,6 +72,11 @@ impl<'a> PartitionedRows<'a> {
         self.batches.keys().map(String::as_str).collect()
     }
 
+    /// How much memory the rows of one `partition` take, when they are read.
+    pub fn bytes(&self, partition: &str) -> u64 {
+        self.batches.get(partition).into_iter().flatten().map(|&index| self.buffer.bytes_of(index)).sum()
+    }
+
     /// The stored columns of the rows of one `partition`.
     pub fn rows(&self, partition: &str) -> impl Iterator<Item = Result<RecordBatch>> {
         let indices = self.batches.get(partition).into_iter().flatten();

@@ -19,6 +19,9 @@ use crate::types::{self, HOUR};
 /// A file is copied for a write only while it is smaller than this. A part is then finished.
 pub const MAX_COPIED_BYTES: u64 = 1 << 20;
 
+/// The partitions of one write share this many bytes of copying. A part is finished if it has more than its share.
+const COPIED_BYTES_PER_WRITE: u64 = 4 << 20;
+
 /// A part is also finished at this age, in microseconds.
 const MAX_PART_AGE: i64 = HOUR;
 
@@ -68,8 +71,11 @@ impl FileSinkState {
         }
 
         let rows = PartitionedRows::of_inserts(stager, changes).map_err(io::Error::other)?;
+        let share = (COPIED_BYTES_PER_WRITE / rows.partitions().len().max(1) as u64).max(table.file_cost_bytes() / 2);
         let files = stager.for_each(rows.partitions(), |partition| {
-            let old = self.open_growing(table, partition)?;
+            let is_worth_copying = |&size: &u64| size <= share || size <= rows.bytes(partition);
+            let may_grow = self.growing_sizes.get(partition).is_none_or(is_worth_copying);
+            let old = if may_grow { self.open_growing(table, partition)? } else { None };
             let is_new = old.is_none();
             Ok((stager.write(old, rows.rows(partition))?, is_new))
         })?;

@@ -8,36 +8,25 @@
 //!
 //! A checkpoint stores only the shards. Which files they have is found by listing the table, once in each run.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::hash::BuildHasher;
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use foldhash::quality::RandomState;
 use serde::{Deserialize, Serialize};
-use weir_core::row_codec::RowCodec;
 
-use super::directory::{TableDirectory, key};
 use super::layout::FileLayout;
-use super::partitioned_rows::PartitionedRows;
+use super::shard_files::{FileIndex, ShardFiles, ShardTask, paths_of};
 use super::shards::{SMALL_RESULT_BYTES, ShardSizes, Shards};
 use super::staged::StagedFiles;
-use super::stager::{StagedFile, Stager};
+use super::stager::Stager;
 use crate::Result;
 use crate::connectors::file::listing::REPLACEABLE;
 use crate::connectors::sink::{ALL_SLICES, ResultView, SliceSet};
 
 /// What follows the job's name in the name of a result's file.
 pub const RESULT_STEM: &str = "rest";
-
-/// A file on a disk costs about as much as writing this many bytes, so smaller ones are not split.
-const MIN_FILE_BYTES: u64 = 64 << 10;
-
-/// The same for an object, which takes three requests to stage and rename.
-const MIN_OBJECT_BYTES: u64 = 1 << 20;
 
 /// The last write of a run has no next one to make cheap, so it puts what changed together into larger files.
 const MIN_LAST_FILE_BYTES: u64 = 2 << 20;
@@ -53,6 +42,10 @@ pub struct ResultFiles {
     file_count: usize,
     /// One of those, by which a write tells cheaply that the table has not been emptied.
     pub witness: Option<PathBuf>,
+    /// The [digests](FileIndex::digests) of a partitioned table's files. They would weigh on every checkpoint, so only
+    /// the last write of a run stores them.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    digests: String,
     /// `None` before the first write of a run.
     #[serde(skip)]
     index: Option<FileIndex>,
@@ -70,32 +63,6 @@ struct StoredResult {
     shards: Shards,
 }
 
-/// The partitions in which a shard has a file, each with a digest of the file's rows if this run has taken one.
-type ShardFiles = BTreeMap<String, Option<u64>>;
-
-#[derive(Debug, Default)]
-struct FileIndex {
-    /// The files of each shard, by their name.
-    shards: BTreeMap<String, ShardFiles>,
-    hasher: RandomState,
-}
-
-/// A shard that is to be written.
-struct ShardTask<'a> {
-    view: &'a (dyn ResultView + 'static),
-    slices: Range<u32>,
-    name: String,
-    old_files: ShardFiles,
-}
-
-/// One of the files that a shard has after a write.
-struct ShardFile {
-    partition: String,
-    digest: Option<u64>,
-    /// `None` if the old file has the same rows, and stays.
-    staged: Option<StagedFile>,
-}
-
 /// Whether `path` is a file of one of the results of `job`.
 pub fn is_result_file(path: &Path, job: &str) -> bool {
     let after_job = path.file_name().and_then(|name| name.to_str()?.strip_prefix(job)?.strip_prefix('-'));
@@ -110,34 +77,6 @@ fn file_name(stager: &Stager, number: u32, slices: &Range<u32>) -> String {
     format!("{}-{RESULT_STEM}{number}{range}{REPLACEABLE}.{extension}", stager.job)
 }
 
-impl FileIndex {
-    /// The results' files that the table has, but for those that are `left_out`.
-    fn list(stager: &Stager, left_out: &[PathBuf]) -> io::Result<Self> {
-        let left_out: BTreeSet<_> = left_out.iter().collect();
-        let mut index = Self::default();
-        for path in stager.table.files_of(stager.job)? {
-            if is_result_file(&path, stager.job) && !left_out.contains(&path) {
-                let name = key(path.file_name().unwrap_or_default().as_ref());
-                let partition = key(path.parent().unwrap_or(Path::new("")));
-                index.shards.entry(name).or_default().insert(partition, None);
-            }
-        }
-        Ok(index)
-    }
-
-    fn file_count(&self) -> usize {
-        self.shards.values().map(BTreeMap::len).sum()
-    }
-
-    fn any_file(&self) -> Option<PathBuf> {
-        self.shards.iter().find_map(|(name, files)| Some(Path::new(files.keys().next()?).join(name)))
-    }
-}
-
-fn paths_of<'a>(name: &'a str, files: &'a ShardFiles) -> impl Iterator<Item = PathBuf> + 'a {
-    files.keys().map(move |partition| Path::new(partition).join(name))
-}
-
 impl ResultFiles {
     /// Finds the results' files, unless an earlier write of this run has. `open` are the files of open rows, which
     /// may have the same name. In a checkpoint of format 1 they hold the results too.
@@ -145,7 +84,7 @@ impl ResultFiles {
         if self.index.is_some() {
             return Ok(());
         }
-        let index = if self.results.is_empty() { FileIndex::default() } else { FileIndex::list(stager, open)? };
+        let mut index = if self.results.is_empty() { FileIndex::default() } else { FileIndex::list(stager, open)? };
         if index.file_count() != self.file_count {
             tracing::warn!(
                 "{} has {} files of the job's updating results, and should have {}; they are all written again",
@@ -154,6 +93,9 @@ impl ResultFiles {
                 self.file_count
             );
             self.are_outdated = true;
+        }
+        if !self.are_outdated {
+            index.set_digests(&self.digests);
         }
         self.index = Some(index);
         Ok(())
@@ -190,7 +132,7 @@ impl ResultFiles {
         for (name, files) in index.shards.extract_if(.., |name, _| !current.contains(name)) {
             staged.removals.extend(paths_of(&name, &files));
         }
-        let written = stager.for_each(tasks.iter().collect(), |task| task.write(stager, &index.hasher))?;
+        let written = stager.for_each(tasks.iter().collect(), |task| task.write(stager))?;
         for (mut task, files) in tasks.into_iter().zip(written) {
             let mut new_files = ShardFiles::new();
             for file in files {
@@ -205,6 +147,8 @@ impl ResultFiles {
         }
         self.file_count = index.file_count();
         self.witness = index.any_file();
+        let is_partitioned = !stager.layout.partitions.is_empty();
+        self.digests = if ends_run && is_partitioned { index.digests() } else { String::new() };
         self.index = Some(index);
         Ok(())
     }
@@ -242,13 +186,9 @@ fn shard_sizes(stager: &Stager, view: &dyn ResultView, index: &FileIndex, ends_r
     let total_bytes = view.estimated_bytes(ALL_SLICES);
     let mut partitions = 1;
     if !stager.layout.partitions.is_empty() && total_bytes > SMALL_RESULT_BYTES {
-        let known = index.shards.values().map(BTreeMap::len).max().unwrap_or(1);
-        partitions = sample_partitions(stager.layout, view, total_bytes)?.max(known).max(1);
+        partitions = sample_partitions(stager.layout, view, total_bytes)?.max(index.max_partitions()).max(1);
     }
-    let min_fine = match stager.table {
-        TableDirectory::Disk(_) => MIN_FILE_BYTES,
-        TableDirectory::Store(_) => MIN_OBJECT_BYTES,
-    };
+    let min_fine = stager.table.file_cost_bytes();
     let min_coarse = if ends_run { MIN_LAST_FILE_BYTES } else { min_fine };
     Ok(ShardSizes::new(total_bytes, partitions as u64, min_fine, min_coarse))
 }
@@ -261,41 +201,4 @@ fn sample_partitions(layout: &FileLayout, view: &dyn ResultView, total_bytes: u6
         partitions.extend(layout.partition(&batch)?.into_iter().map(|(partition, _)| partition));
     }
     Ok(partitions.len())
-}
-
-impl ShardTask<'_> {
-    fn write(&self, stager: &Stager, hasher: &RandomState) -> io::Result<Vec<ShardFile>> {
-        let layout = stager.layout;
-        let rows = self.view.batches_in(self.slices.clone());
-        if layout.partitions.is_empty() {
-            let mut rows = rows.map(|batch| layout.stored_columns(&batch?)).peekable();
-            if rows.peek().is_none() {
-                return Ok(Vec::new());
-            }
-            let staged = Some(stager.write(None, rows)?);
-            return Ok(vec![ShardFile { partition: String::new(), digest: None, staged }]);
-        }
-        // A changed slice does not say which partitions have changed, so their digests do.
-        let rows = PartitionedRows::sort(layout, rows, stager.new_buffer()).map_err(io::Error::other)?;
-        let codec = RowCodec::new(&layout.schema).map_err(io::Error::other)?;
-        let mut files = Vec::new();
-        for partition in rows.partitions() {
-            let digest = Some(digest_of(rows.rows(partition), &codec, hasher).map_err(io::Error::other)?);
-            let is_unchanged = self.old_files.get(partition) == Some(&digest);
-            let staged = if is_unchanged { None } else { Some(stager.write(None, rows.rows(partition))?) };
-            files.push(ShardFile { partition: partition.to_owned(), digest, staged });
-        }
-        Ok(files)
-    }
-}
-
-/// A hash of `rows` that does not depend on their order.
-fn digest_of(rows: impl Iterator<Item = Result<RecordBatch>>, codec: &RowCodec, hasher: &RandomState) -> Result<u64> {
-    let mut digest = 0_u64;
-    for batch in rows {
-        for row in codec.encode(&batch?)?.iter() {
-            digest = digest.wrapping_add(hasher.hash_one(row));
-        }
-    }
-    Ok(digest)
 }

@@ -74,9 +74,8 @@ impl FileDestination for LocalDirectory {
         let present = staged.check_turn(self.directory(), job_directory, marker)?;
         make_directory(&self.root.join(job_directory))?;
         let _lock = lock_directory(&self.root)?;
-        // Old files go before those that take their rows come, so that no row shows twice.
-        Journal::of_removals(staged.removals.clone()).apply(&self.root)?;
-        Journal::of_renames(staged.renames.clone()).apply(&self.root)?;
+        Journal { renames: staged.renames.clone(), removals: staged.removals.clone() }
+            .apply_removals_first(&self.root)?;
         marker::write(self.directory(), job_directory, present, &StoredMarker { marker: marker.clone(), size: None })
     }
 
