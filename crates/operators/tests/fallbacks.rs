@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use weir_operators::{BatchQuery, BufferUntilWatermark, Limit, Materialize, Recompute};
+use fastrand::Rng;
+use weir_core::Changes;
+use weir_operators::{BatchQuery, BufferUntilWatermark, Limit, Materialize, Operator, Recompute, Time};
 
 use crate::aggregates::{WINDOW_SIZE, window_column, window_start};
-use crate::harness::{Case, Event, INT, Row, TIME, schema, to_batch, to_rows};
+use crate::harness::{Case, Driver, Event, INT, Row, TIME, event_time, schema, to_batch, to_rows};
 
 /// For each value of the first column, the median of the second.
 fn medians(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
@@ -51,20 +53,67 @@ fn recompute_emits_the_difference() {
 }
 
 #[test]
-fn a_buffer_runs_its_query_on_whole_windows() {
+fn recompute_with_no_partitions_has_a_result_for_no_rows() {
+    let rows = schema(&[INT]);
+    let count = || -> BatchQuery {
+        Box::new(|inputs| Ok(vec![to_batch(&schema(&[INT]), [vec![Some(to_rows(&inputs[0]).len() as i64)]])]))
+    };
     let case = Case {
-        name: "two inputs",
-        input_count: 2,
-        has_updating_inputs: false,
-        has_updating_result: false,
-        new_operator: &|| Box::new(BufferUntilWatermark::new(median_query(), Some(window_column()), 2)),
-        to_input: &|events| to_batch(&schema(&[TIME, INT]), events.iter().map(by_window)),
-        reference: &|inputs, watermark| {
-            let is_final = |event: &&Event| window_start(event.time) + WINDOW_SIZE <= watermark;
-            medians(inputs.iter().flatten().filter(is_final).map(by_window))
-        },
+        name: "a count",
+        input_count: 1,
+        has_updating_inputs: true,
+        has_updating_result: true,
+        new_operator: &|| Box::new(Recompute::new(count(), None, &vec![(rows.clone(), Vec::new()); 2]).unwrap()),
+        to_input: &|events| to_batch(&rows, events.iter().map(|event| vec![event.key])),
+        reference: &|inputs, _| vec![vec![Some(inputs[0].len() as i64)]],
     };
     case.check();
+}
+
+#[test]
+fn a_buffer_runs_its_query_on_whole_windows() {
+    let rows = schema(&[TIME, INT]);
+    for (input_count, keys) in [(2, Vec::new()), (1, vec![(0, 0)])] {
+        let inputs = vec![rows.clone(); input_count];
+        let case = Case {
+            name: &format!("{input_count} inputs"),
+            input_count,
+            has_updating_inputs: false,
+            has_updating_result: false,
+            new_operator: &|| {
+                Box::new(BufferUntilWatermark::new(median_query(), Some(window_column()), &inputs, &keys).unwrap())
+            },
+            to_input: &|events| to_batch(&rows, events.iter().map(by_window)),
+            reference: &|inputs, watermark| {
+                let is_final = |event: &&Event| window_start(event.time) + WINDOW_SIZE <= watermark;
+                medians(inputs.iter().flatten().filter(is_final).map(by_window))
+            },
+        };
+        case.check();
+    }
+}
+
+#[test]
+fn a_buffer_releases_rows_in_the_order_of_their_arrival() {
+    let rows = schema(&[TIME, INT]);
+    let new_operator = || -> Box<dyn Operator> {
+        let as_they_are: BatchQuery = Box::new(|inputs| Ok(inputs.concat()));
+        Box::new(BufferUntilWatermark::new(as_they_are, Some(event_time(0)), std::slice::from_ref(&rows), &[]).unwrap())
+    };
+    for seed in 0..6 {
+        let mut rng = Rng::with_seed(seed);
+        let mut driver = Driver::new(&new_operator, seed);
+        let mut waiting: Vec<Row> = Vec::new();
+        for now in 0..20 {
+            let new: Vec<Row> = (0..rng.i64(0..400)).map(|id| vec![Some(now + rng.i64(-1..6)), Some(id)]).collect();
+            waiting.extend(new.iter().cloned());
+            let inputs = vec![Changes::inserts(vec![to_batch(&rows, new)])];
+            let released = Changes::merged(driver.process_at(inputs, Time::new(vec![now], i64::MIN, false)));
+            let expected: Vec<Row> = waiting.extract_if(.., |row| row[0] < Some(now)).collect();
+            assert_eq!(to_rows(&released.inserted), expected, "seed {seed} at {now}");
+            driver.disturb();
+        }
+    }
 }
 
 #[test]

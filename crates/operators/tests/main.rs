@@ -5,12 +5,12 @@
 
 mod aggregates;
 mod driver;
-#[cfg(any())]
 mod fallbacks;
 mod harness;
 mod joins;
 mod limits;
 mod over;
+mod sorted_map;
 mod state;
 mod steps;
 mod top_n;

@@ -23,6 +23,9 @@ use self::node::{Place, Target};
 use self::tree::{Direction, Root};
 use super::{EntryId, StateTable};
 
+/// A leaf takes about this many keys at a time, before it is split.
+const MAX_KEYS_PER_MERGE: usize = 1024;
+
 /// A handle on the map in one entry. It costs nothing to make. Keys are ordered as byte strings.
 ///
 /// - No key of the table may be a prefix of another, lest it be taken for a page. Encoded rows are such keys.
@@ -123,17 +126,36 @@ impl SortedMap {
         initial: &[u8],
         change: impl FnOnce(&mut [u8]) -> bool,
     ) -> Result<()> {
-        self.root.edit(table, Target::Key(key), |table, leaf| {
-            let found = leaf.node(table).search(key);
-            let (Ok(index) | Err(index)) = found;
-            if found.is_err() {
-                leaf.insert(table, index, key, initial)?;
-            }
-            if !change(leaf.item_mut(table, index).1) {
-                leaf.remove(table, index..index + 1)?;
-            }
-            Ok(())
-        })
+        self.root.edit(table, Target::Key(key), |table, leaf| leaf.update(table, key, initial, change))
+    }
+
+    /// [`Self::update`] for each of `keys`, which ascend and do not repeat. Those of one leaf are merged into it together.
+    pub fn update_sorted<K: AsRef<[u8]>>(
+        &mut self,
+        table: &mut StateTable,
+        keys: &[K],
+        initial: &[u8],
+        mut change: impl FnMut(&K, &mut [u8]) -> bool,
+    ) -> Result<()> {
+        if let [key] = keys {
+            return self.update(table, key.as_ref(), initial, |value| change(key, value));
+        }
+        let within_count = self.last(table)?.map_or(0, |(last, _)| keys.partition_point(|key| key.as_ref() <= last));
+        let (mut within, past_end) = keys.split_at(within_count);
+        while let Some((first, later)) = within.split_first() {
+            let count = self.root.edit(table, Target::Key(first.as_ref()), |table, leaf| {
+                let node = leaf.node(table);
+                let last = node.count().checked_sub(1).map_or(&[][..], |index| node.key(index));
+                let count = 1 + later.iter().take(MAX_KEYS_PER_MERGE).take_while(|key| key.as_ref() <= last).count();
+                leaf.update_all(table, &within[..count], initial, &mut change)?;
+                Ok(count)
+            })?;
+            within = &within[count..];
+        }
+        for keys in past_end.chunks(MAX_KEYS_PER_MERGE) {
+            self.root.edit(table, Target::Last, |table, leaf| leaf.update_all(table, keys, initial, &mut change))?;
+        }
+        Ok(())
     }
 
     /// Removes `key`, and tells whether it was there.

@@ -25,6 +25,9 @@ const MAX_NARROW_BYTES: usize = u16::MAX as usize;
 const NARROW: usize = size_of::<u16>();
 const WIDE: usize = size_of::<u32>();
 
+/// For fewer keys than this it is quicker to move a leaf's bytes for each than to write the leaf again.
+const MIN_KEYS_TO_REWRITE: usize = 8;
+
 /// A key and its value.
 pub type Item<'a> = (&'a [u8], &'a [u8]);
 
@@ -290,6 +293,61 @@ impl Place {
             return Ok(());
         }
         self.splice(table, indices, None)
+    }
+
+    /// See [`SortedMap::update`](super::SortedMap::update).
+    #[inline]
+    pub fn update(
+        &mut self,
+        table: &mut StateTable,
+        key: &[u8],
+        initial: &[u8],
+        change: impl FnOnce(&mut [u8]) -> bool,
+    ) -> Result<()> {
+        let found = self.node(table).search(key);
+        let (Ok(index) | Err(index)) = found;
+        if found.is_err() {
+            self.insert(table, index, key, initial)?;
+        }
+        if !change(self.item_mut(table, index).1) {
+            self.remove(table, index..index + 1)?;
+        }
+        Ok(())
+    }
+
+    /// [`Self::update`] for each of `keys`, which ascend.
+    pub fn update_all<K: AsRef<[u8]>>(
+        &mut self,
+        table: &mut StateTable,
+        keys: &[K],
+        initial: &[u8],
+        change: &mut impl FnMut(&K, &mut [u8]) -> bool,
+    ) -> Result<()> {
+        if keys.len() < MIN_KEYS_TO_REWRITE {
+            return keys.iter().try_for_each(|key| self.update(table, key.as_ref(), initial, |it| change(key, it)));
+        }
+        let node = self.node(table);
+        let mut old = node.items(0..node.count()).peekable();
+        let mut values = Vec::with_capacity(node.bytes.len() + keys.len() * initial.len());
+        let mut items = Vec::with_capacity(node.count() + keys.len());
+        let mut keys = keys.iter().peekable();
+        loop {
+            let is_changed = |key: &&K| old.peek().is_none_or(|(next, _)| compare(key.as_ref(), next).is_le());
+            let changed = keys.next_if(is_changed);
+            let (key, value) = match changed {
+                Some(key) => old.next_if(|(next, _)| *next == key.as_ref()).unwrap_or((key.as_ref(), initial)),
+                None if let Some(item) = old.next() => item,
+                None => break,
+            };
+            let start = values.len();
+            values.extend_from_slice(value);
+            if changed.is_none_or(|key| change(key, &mut values[start..])) {
+                items.push((key, start..values.len()));
+            }
+        }
+        drop(old);
+        let bytes = encode(items.iter().map(|(key, value)| (*key, &values[value.clone()])));
+        self.write(table, &bytes)
     }
 
     /// Replaces the items `indices` by `item`. If that is given, they are at most one.
