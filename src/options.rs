@@ -37,8 +37,9 @@ pub struct Options {
     pub rejects: Option<PathBuf>,
     /// The directory that keeps the catalog and the managed tables. By default they last for the session.
     pub warehouse: Option<PathBuf>,
-    /// The directory of the checkpoint. By default a script that inserts from a stream has one under `.weir/`,
-    /// beside its file if its name is a file's, and one that only gives rows has none.
+    /// The directory of the checkpoint, or the URL of a prefix in an object store. By default a script that inserts
+    /// from a stream has one under `.weir/`, beside its file if its name is a file's, and one that only gives rows has
+    /// none.
     pub state: Option<PathBuf>,
     /// Whether to delete what the job wrote, and start over.
     pub fresh: bool,

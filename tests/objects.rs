@@ -1,5 +1,6 @@
 //! Object stores and web servers. The tests in this file need real stores; those of its modules have mocks.
 
+mod checkpoints;
 mod commits;
 pub mod mock;
 mod reading;
@@ -183,4 +184,36 @@ fn a_table_with_no_rows_can_be_read() {
         "CREATE TABLE t (n INT) WITH (location = '{url}/t/'); INSERT INTO t SELECT 1 WHERE false; SELECT count(*) FROM t"
     );
     assert_eq!(folder.job(&sql, &[]).exits(0).rows(), ["0"]);
+}
+
+#[test]
+#[ignore = "needs S3 and Azure"]
+fn a_job_that_is_killed_goes_on_from_a_checkpoint_in_a_store() {
+    for Bucket { folder, url } in [Bucket::on_s3("private"), Bucket::on_azure("az://private")] {
+        // The last run of state is large enough to go up in parts.
+        let sql = format!(
+            "CREATE STREAM s (n BIGINT) WITH (location = 'in.csv');
+             CREATE TABLE totals (k STRING, n BIGINT) WITH (location = '{url}/totals/');
+             INSERT INTO totals SELECT left(wide, 3), count(*) FROM (SELECT repeat(string(n), 70000) wide FROM s) GROUP BY wide"
+        );
+        let state = format!("{url}/job");
+        let mut moments = fastrand::Rng::with_seed(1);
+        folder.write("in.csv", "");
+        for round in 0..8 {
+            folder.append("in.csv", "100\n101\n");
+            let job = folder.job(&sql, &["--drain", "--state", &state]);
+            std::thread::sleep(std::time::Duration::from_millis(moments.u64(20..400)));
+            drop(job);
+            if round % 2 == 0 {
+                let _ = std::fs::remove_dir_all(folder.path(".weir"));
+            }
+        }
+        for _ in 0..2 {
+            folder.append("in.csv", &(100..200).map(|n| format!("{n}\n")).collect::<String>());
+            folder.job(&sql, &["--drain", "--state", &state]).exits(0);
+            std::fs::remove_dir_all(folder.path(".weir")).unwrap();
+        }
+        let check = format!("SELECT count(*), sum(n), max(n) FROM '{url}/totals/'");
+        assert_eq!(folder.job(&check, &[]).exits(0).rows(), ["100,216,10"]);
+    }
 }

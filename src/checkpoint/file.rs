@@ -3,13 +3,14 @@
 //! A record is its length and CRC-32, and then parts, each with its length: a manifest in JSON, and blobs.
 //! A new snapshot replaces the whole file in one step.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::START_OVER;
 use super::record::{Manifest, Record};
-use crate::disk::{append_at, none_if_missing, replace_file};
+use super::remote::CheckpointObject;
+use super::{CheckpointLocation, FILE, damaged};
+use crate::disk::{append_at, none_if_missing, parent, replace_file, sync_directory};
 use crate::{Error, Result};
 
 const TITLE: &str = "weir checkpoint, format ";
@@ -32,63 +33,94 @@ struct CheckpointSizes {
     log: u64,
 }
 
+/// What holds the file's bytes.
+enum Medium {
+    Disk(PathBuf),
+    Store(Box<CheckpointObject>),
+}
+
 pub struct CheckpointFile {
-    path: PathBuf,
+    medium: Medium,
     sizes: CheckpointSizes,
 }
 
 impl CheckpointFile {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, sizes: CheckpointSizes::default() }
+    /// Opens the file at `location`, which is locked. With `is_fresh`, one that cannot be read has no records.
+    pub fn open(location: &CheckpointLocation, is_fresh: bool) -> Result<(Self, Vec<Record>)> {
+        let (medium, parsed) = match &location.store {
+            Some(store) => {
+                let object = CheckpointObject::take_over(location, store, is_fresh)?;
+                let bytes = object.file();
+                let parsed = if bytes.is_empty() { Ok(Default::default()) } else { parse(bytes, location) };
+                (Medium::Store(Box::new(object)), parsed)
+            }
+            None => {
+                let path = location.directory.join(FILE);
+                let parsed = match none_if_missing(read_durably(&path)) {
+                    Ok(Some(bytes)) => parse(&bytes, location),
+                    Ok(None) => Ok(Default::default()),
+                    Err(error) => Err(Error::io(format_args!("read {}", path.display()), error)),
+                };
+                (Medium::Disk(path), parsed)
+            }
+        };
+        let (records, sizes) = if is_fresh { parsed.unwrap_or_default() } else { parsed? };
+        Ok((Self { medium, sizes }, records))
     }
 
-    /// Reads the records that are whole. Whether it is safe to do without the rest is for the sinks to say.
-    pub fn open(path: PathBuf) -> Result<(Self, Vec<Record>)> {
-        let name = path.display();
-        let bytes = none_if_missing(fs::read(&path)).map_err(|error| Error::io(format_args!("read {name}"), error))?;
-        let Some(bytes) = bytes else { return Ok((Self::new(path), Vec::new())) };
-        let damaged = || {
-            Error::in_data(format!("the checkpoint {name} is damaged"))
-                .with_help(format!("put back a copy of it and of its sinks; or {START_OVER}"))
-        };
-        let mut rest = &bytes[..];
-        let format = take_format(&mut rest).ok_or_else(damaged)?;
-        if format > FORMAT {
-            let message = format!("{name} has format {format}, and this weir knows {FORMAT}");
-            return Err(Error::in_data(message).with_help("upgrade weir"));
+    /// The lowest id that this run of the job may use, whatever the records say.
+    pub fn first_id(&self) -> u64 {
+        match &self.medium {
+            Medium::Disk(_) => 0,
+            Medium::Store(object) => object.first_id(),
         }
-        let mut records = vec![take_record(&mut rest).ok_or_else(damaged)?];
-        let snapshot_end = bytes.len() - rest.len();
-        let mut end = snapshot_end;
-        while let Some(record) = take_record(&mut rest) {
-            records.push(record);
-            end = bytes.len() - rest.len();
+    }
+
+    /// Whether the last record was committed on another machine, or from another directory.
+    pub fn has_moved(&self) -> bool {
+        matches!(&self.medium, Medium::Store(object) if object.has_moved)
+    }
+
+    /// Fails if another run has taken the file over. On a disk, the lock keeps that from happening.
+    pub fn check_owner(&mut self) -> Result<()> {
+        match &mut self.medium {
+            Medium::Disk(_) => Ok(()),
+            Medium::Store(object) => object.check_owner(),
         }
-        if end < bytes.len() {
-            tracing::warn!("the end of {name} is cut off or damaged; going on from the commit before");
-        }
-        let mut sizes = CheckpointSizes::default();
-        if format == FORMAT {
-            sizes = CheckpointSizes { snapshot: snapshot_end as u64, log: (end - snapshot_end) as u64 };
-        }
-        Ok((Self { path, sizes }, records))
     }
 
     /// Whether the next record should replace the file: there is none of this format, or its log has outgrown its
-    /// snapshot.
+    /// snapshot. An object is written whole in any case.
     pub fn needs_snapshot(&self) -> bool {
-        self.sizes.snapshot == 0 || self.sizes.log > self.sizes.snapshot.max(MIN_LOG_BYTES)
+        matches!(self.medium, Medium::Store(_))
+            || self.sizes.snapshot == 0
+            || self.sizes.log > self.sizes.snapshot.max(MIN_LOG_BYTES)
     }
 
     pub fn size(&self) -> u64 {
         self.sizes.snapshot + self.sizes.log
     }
 
+    /// Leaves no record.
+    pub fn clear(&mut self) -> Result<()> {
+        self.sizes = CheckpointSizes::default();
+        match &mut self.medium {
+            Medium::Disk(path) => {
+                let removed = none_if_missing(fs::remove_file(&path)).and_then(|_| sync_directory(parent(path)));
+                removed.map_err(|error| write_failure(path, error))
+            }
+            Medium::Store(object) => object.write_at(0, &[]),
+        }
+    }
+
     /// Replaces the file with one that has only this record, which must be a snapshot.
     pub fn replace(&mut self, manifest: &Manifest, blobs: &[&[u8]]) -> Result<()> {
         let mut bytes = format!("{TITLE}{FORMAT}\n").into_bytes();
-        put_record(manifest, blobs, &mut bytes).map_err(self.failed())?;
-        replace_file(&self.path, &bytes).map_err(self.failed())?;
+        put_record(manifest, blobs, &mut bytes).map_err(Error::internal)?;
+        match &mut self.medium {
+            Medium::Disk(path) => replace_file(path, &bytes).map_err(|error| write_failure(path, error))?,
+            Medium::Store(object) => object.write_at(0, &bytes)?,
+        }
         self.sizes = CheckpointSizes { snapshot: bytes.len() as u64, log: 0 };
         Ok(())
     }
@@ -96,18 +128,54 @@ impl CheckpointFile {
     /// Appends a record after the last whole one.
     pub fn append(&mut self, manifest: &Manifest, blobs: &[&[u8]]) -> Result<()> {
         let mut bytes = Vec::new();
-        put_record(manifest, blobs, &mut bytes).map_err(self.failed())?;
-        append_at(&self.path, self.sizes.snapshot + self.sizes.log, &mut &bytes[..]).map_err(self.failed())?;
+        put_record(manifest, blobs, &mut bytes).map_err(Error::internal)?;
+        let end = self.size();
+        match &mut self.medium {
+            Medium::Disk(path) => append_at(path, end, &mut &bytes[..]).map_err(|error| write_failure(path, error))?,
+            Medium::Store(object) => object.write_at(end, &bytes)?,
+        }
         self.sizes.log += bytes.len() as u64;
         Ok(())
     }
+}
 
-    fn failed(&self) -> impl Fn(io::Error) -> Error {
-        move |error| {
-            Error::io(format_args!("write {}", self.path.display()), error)
-                .with_help("the last checkpoint is good: mend that, and run the job again")
-        }
+fn write_failure(path: &Path, error: io::Error) -> Error {
+    Error::io(format_args!("write {}", path.display()), error)
+        .with_help("the last checkpoint is good: mend that, and run the job again")
+}
+
+/// A run that was killed may have written a record and not synced it. It must be durable before sinks commit by it.
+fn read_durably(path: &Path) -> io::Result<Vec<u8>> {
+    File::open(path)?.sync_all()?;
+    sync_directory(parent(path))?;
+    fs::read(path)
+}
+
+/// The records that are whole. Whether it is safe to do without the rest is for the sinks to say.
+fn parse(bytes: &[u8], location: &CheckpointLocation) -> Result<(Vec<Record>, CheckpointSizes)> {
+    let mut rest = bytes;
+    let format = take_format(&mut rest).ok_or_else(|| damaged(location))?;
+    if format > FORMAT {
+        let message = format!("the checkpoint in {location} has format {format}, and this weir knows {FORMAT}");
+        return Err(Error::in_data(message).with_help("upgrade weir"));
     }
+    let mut records = vec![take_record(&mut rest).ok_or_else(|| damaged(location))?];
+    let snapshot_end = bytes.len() - rest.len();
+    let mut end = snapshot_end;
+    while let Some(record) = take_record(&mut rest) {
+        records.push(record);
+        end = bytes.len() - rest.len();
+    }
+    if end < bytes.len() {
+        tracing::warn!(
+            "the end of the checkpoint in {location} is cut off or damaged; going on from the commit before"
+        );
+    }
+    let mut sizes = CheckpointSizes::default();
+    if format == FORMAT {
+        sizes = CheckpointSizes { snapshot: snapshot_end as u64, log: (end - snapshot_end) as u64 };
+    }
+    Ok((records, sizes))
 }
 
 /// Counts what is written to it.

@@ -1,23 +1,27 @@
-//! What a job keeps on disk, so that it can be killed at any moment. Nothing here knows SQL.
+//! What a job keeps on a disk or in an object store, so that it can be killed at any moment. Nothing here knows SQL.
 //!
 //! A checkpoint is a two-phase commit. Each sink prepares its rows, one record is appended to the checkpoint file, and
 //! then each sink commits. The record decides: before it nothing has happened, and after it recovery finishes the rest.
 
 mod file;
+mod location;
 mod record;
 mod recovery;
 mod refused;
 mod rejects;
+mod remote;
 mod runs;
 mod sinks;
 
-use std::fs::{self, File, TryLockError};
+use std::fmt::Display;
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::file::CheckpointFile;
+pub use self::location::CheckpointLocation;
 use self::record::Manifest;
 pub use self::record::{InputRecord, StatementRecord, StatementState, StreamRecord};
 pub use self::recovery::{Recovered, RecoveredState};
@@ -30,14 +34,18 @@ use crate::connectors::sink::{SinkWrite, unique_name};
 use crate::connectors::source::commit::CommitListener;
 use crate::connectors::source::{LoggedEvents, WriteAheadLog};
 use crate::context::RuntimeContext;
-use crate::disk::{make_directory, none_if_missing};
+use crate::disk::none_if_missing;
 use crate::operators::state::{Run, RunDirectory};
 use crate::{Error, Result};
+
+/// The directory that has the checkpoints of jobs with no `--state`, and the caches of those in object stores.
+pub const DEFAULT_STATE: &str = ".weir";
 
 const FILE: &str = "checkpoint";
 const LOGS: &str = "log";
 const RUNS: &str = "state";
 const REJECTS: &str = "rejects.jsonl";
+const REJECT_OBJECTS: &str = "rejects";
 
 /// What one checkpoint came to.
 #[derive(Clone, Copy, Debug)]
@@ -66,9 +74,9 @@ pub struct PendingCheckpoint {
     pub rejects: Rejects,
 }
 
-/// A job's directory, locked.
+/// A job's checkpoint, which no other run of it can commit to.
 pub struct Checkpoint {
-    directory: PathBuf,
+    location: CheckpointLocation,
     file: CheckpointFile,
     runs: StoredRuns,
     /// The job's unique name.
@@ -80,52 +88,38 @@ pub struct Checkpoint {
     _lock: File,
 }
 
-fn unusable(directory: &Path, error: io::Error) -> Error {
-    Error::io(format_args!("keep a checkpoint in {}", directory.display()), error)
-        .with_help("name a directory that can be written with --state")
+/// The error for the checkpoint at `place`, if it cannot be read.
+fn damaged(place: impl Display) -> Error {
+    Error::in_data(format!("the checkpoint in {place} is damaged"))
+        .with_help(format!("put back a copy of it and of its sinks; or {START_OVER}"))
 }
 
-fn lock(directory: &Path) -> Result<File> {
-    make_directory(directory).map_err(|error| unusable(directory, error))?;
-    let lock = File::open(directory).map_err(|error| unusable(directory, error))?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::Error(error)) => Err(unusable(directory, error)),
-        Err(TryLockError::WouldBlock) => {
-            Err(Error::in_data(format!("another run is using the checkpoint in {}", directory.display()))
-                .with_help("wait for it to end, or give this one its own --state"))
-        }
-    }
-}
-
-/// Removes what a job has stored in `directory`. It can be repeated, if it is interrupted.
-fn clear(directory: &Path) -> io::Result<()> {
-    none_if_missing(fs::remove_dir_all(directory.join(LOGS)))?;
-    none_if_missing(fs::remove_file(directory.join(REJECTS)))?;
-    none_if_missing(fs::remove_file(directory.join(FILE)))?;
-    // With no checkpoint file, the next run would remove these too.
-    none_if_missing(fs::remove_dir_all(directory.join(RUNS)))?;
-    Ok(())
+/// Removes the logs and the rejects of the job at `location`. It can be repeated, if it is interrupted.
+fn remove_logs_and_rejects(location: &CheckpointLocation) -> Result<()> {
+    let remove_files = || -> io::Result<()> {
+        none_if_missing(fs::remove_dir_all(location.directory.join(LOGS)))?;
+        none_if_missing(fs::remove_file(location.directory.join(REJECTS))).map(drop)
+    };
+    remove_files().map_err(|error| location.unusable(error))?;
+    let Some(store) = &location.store else { return Ok(()) };
+    let objects = store.list(REJECT_OBJECTS).map_err(|error| location.unreachable(error))?;
+    let keys = objects.iter().map(|object| store.key_of(object));
+    let own_prefix = format!("{REJECT_OBJECTS}/weir-");
+    store.remove(keys.filter(|key| key.starts_with(&own_prefix))).map_err(|error| location.unreachable(error))
 }
 
 impl Checkpoint {
-    pub fn exists(directory: &Path) -> bool {
-        directory.join(FILE).exists()
-    }
-
-    /// Locks `directory` and finishes its last commit; or with `--fresh`, rolls back all that its job wrote.
-    pub fn open(directory: PathBuf, context: &Arc<RuntimeContext>) -> Result<(Self, Recovered)> {
+    /// Takes the checkpoint at `location` for this run, and finishes its last commit; or with `--fresh`, rolls back all
+    /// that its job wrote.
+    pub fn open(location: CheckpointLocation, context: &Arc<RuntimeContext>) -> Result<(Self, Recovered)> {
         let is_fresh = context.options.fresh;
-        let lock = lock(&directory)?;
-        let (mut file, mut records) = match CheckpointFile::open(directory.join(FILE)) {
-            Err(_) if is_fresh => (CheckpointFile::new(directory.join(FILE)), Vec::new()),
-            opened => opened?,
-        };
+        let lock = location.lock()?;
+        let (mut file, mut records) = CheckpointFile::open(&location, is_fresh)?;
         let job = match records.last() {
             Some(last) if !is_fresh => last.manifest.job.clone(),
             _ => unique_name(),
         };
-        let mut sinks = Sinks::new(&job, &directory, is_fresh);
+        let mut sinks = Sinks::new(&job, &location, is_fresh);
         if let Some(last) = records.last() {
             sinks.recover(last, &context.options.connectors)?;
             if !is_fresh && let Some(rejects) = &last.manifest.rejects {
@@ -133,28 +127,41 @@ impl Checkpoint {
             }
         }
         if is_fresh {
-            clear(&directory).map_err(|error| unusable(&directory, error))?;
+            remove_logs_and_rejects(&location)?;
+            file.clear()?;
             records.clear();
-            file = CheckpointFile::new(directory.join(FILE));
         }
-        let next_id = records.last().map_or(0, |last| last.manifest.next_id);
-        let run_directory = Arc::new(RunDirectory::new(directory.join(RUNS), next_id));
-        let recovered = recovery::recover(records, &run_directory).map_err(|error| {
-            Error::in_data(format!("the checkpoint in {} is damaged: {}", directory.display(), error.message()))
-                .with_help(format!("put back a copy of it and of its sinks; or {START_OVER}"))
-        })?;
-        let runs = StoredRuns::new(run_directory, &recovered.runs).map_err(|error| unusable(&directory, error))?;
+        let next_id = records.last().map_or(0, |last| last.manifest.next_id).max(file.first_id());
+        let mut runs = StoredRuns::new(&location, next_id)?;
+        let recovered = recovery::recover(records, &mut runs)?;
+        if is_fresh {
+            runs.remove_leftovers()?;
+        }
         let checkpoint =
-            Self { directory, file, runs, job, sinks, context: context.clone(), listeners: Vec::new(), _lock: lock };
+            Self { location, file, runs, job, sinks, context: context.clone(), listeners: Vec::new(), _lock: lock };
         Ok((checkpoint, recovered))
     }
 
+    pub fn location(&self) -> &CheckpointLocation {
+        &self.location
+    }
+
+    /// Its directory, or that of its cache. A small file that is put there is in the checkpoint from the next commit.
     pub fn directory(&self) -> &Path {
-        &self.directory
+        &self.location.directory
     }
 
     pub fn default_rejects(&self) -> PathBuf {
-        self.directory.join(REJECTS)
+        match &self.location.store {
+            Some(store) => format!("{store}/{REJECT_OBJECTS}/").into(),
+            None => self.directory().join(REJECTS),
+        }
+    }
+
+    /// Removes the runs that no checkpoint needs. It is called once the job is sure to go on from this one: a checkpoint
+    /// file that is refused as too old may be replaced by one that does need them.
+    pub fn remove_leftovers(&mut self) -> Result<()> {
+        self.runs.remove_leftovers()
     }
 
     /// Where the job's operators write their state.
@@ -169,7 +176,12 @@ impl Checkpoint {
 
     /// The log of the stream `name`, and its events after the first `covered`.
     pub fn log(&mut self, name: &str, covered: u64) -> Result<(Arc<WriteAheadLog>, LoggedEvents)> {
-        let directory = self.directory.join(LOGS).join(escape(name));
+        if self.file.has_moved() && covered > 0 {
+            tracing::warn!(
+                "the job last ran elsewhere: any rows that `{name}` gave it there after its last checkpoint are lost"
+            );
+        }
+        let directory = self.directory().join(LOGS).join(escape(name));
         let failed = |error| Error::io(format_args!("open the log in {}", directory.display()), error);
         let (log, backlog) = WriteAheadLog::open(directory.clone(), covered).map_err(failed)?;
         self.listen(name, log.clone());
@@ -185,6 +197,8 @@ impl Checkpoint {
     pub fn commit(&mut self, pending: PendingCheckpoint) -> Result<CommitSummary> {
         let PendingCheckpoint { started, is_snapshot, statements, runs, streams, writes, mut rejects } = pending;
         let (statements, states): (Vec<_>, Vec<_>) = statements.into_iter().unzip();
+        // Sinks stage their writes in places that they would share with a new owner.
+        self.file.check_owner()?;
         let new_file_bytes = self.runs.make_durable(&runs, || self.sinks.prepare(writes))?;
         let inline_runs = self.runs.inline_to_write(&runs, is_snapshot);
         for refused in self.sinks.take_unreported() {
@@ -208,7 +222,6 @@ impl Checkpoint {
             self.file.append(&manifest, &blobs)?;
         }
         let written_bytes = new_file_bytes + self.file.size() - size_before;
-        self.runs.replace(runs);
 
         let refusals = self.sinks.commit()?;
         for refused in &refusals {
@@ -220,6 +233,7 @@ impl Checkpoint {
             rejects.commit()?;
         }
         self.notify_sources(&manifest.streams)?;
+        self.runs.replace(runs)?;
         if let Some(refused) = refusals.iter().rfind(|refused| refused.stops_job) {
             return Err(refused.failure());
         }

@@ -5,7 +5,8 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::record::{Record, StatementRecord, StatementState, StreamRecord};
-use crate::operators::state::{Run, RunDirectory};
+use super::runs::StoredRuns;
+use crate::operators::state::Run;
 use crate::{Error, Result};
 
 /// The state of a job as of its last checkpoint.
@@ -14,7 +15,7 @@ pub struct Recovered {
     pub statements: Vec<(StatementRecord, RecoveredState)>,
     pub streams: Vec<StreamRecord>,
     /// The runs that the statements' state is in, by their ids.
-    pub(super) runs: BTreeMap<u64, Arc<Run>>,
+    runs: BTreeMap<u64, Arc<Run>>,
 }
 
 pub enum RecoveredState {
@@ -49,8 +50,8 @@ impl Recovered {
     }
 }
 
-/// `records` are a snapshot and those after it. The runs that have files are in `directory`.
-pub fn recover(records: Vec<Record>, directory: &RunDirectory) -> Result<Recovered> {
+/// `records` are a snapshot and those after it. The runs that the last needs are opened in `runs`.
+pub fn recover(records: Vec<Record>, runs: &mut StoredRuns) -> Result<Recovered> {
     let mut recovered = Recovered::default();
     let mut inline_runs = BTreeMap::new();
     for Record { manifest, blobs } in records {
@@ -69,10 +70,7 @@ pub fn recover(records: Vec<Record>, directory: &RunDirectory) -> Result<Recover
         let RecoveredState::Format2(state) = state else { continue };
         for id in state.run_ids() {
             if let Entry::Vacant(entry) = recovered.runs.entry(id) {
-                entry.insert(match inline_runs.remove(&id) {
-                    Some(bytes) => RunDirectory::inline(id, bytes)?,
-                    None => directory.open(id)?,
-                });
+                entry.insert(runs.open(id, inline_runs.remove(&id))?);
             }
         }
     }

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::connectors::object_store::is_url;
 use crate::disk::{Blob, make_directory, parent, sync_directory};
-use crate::observe::{rotate, rotated_name};
+use crate::observe::{new_rejects_object, put_rejects_object, rotate, rotated_name};
 use crate::{Error, Result};
 
-/// Lines for the rejects file at `path`.
+/// Lines for the rejects file at `path`, or for an object under it if that is a URL.
 #[derive(Clone)]
 pub struct Rejects {
     pub path: PathBuf,
@@ -38,6 +39,9 @@ impl Rejects {
         if lines.is_empty() && open.is_empty() {
             return Ok(None);
         }
+        if let Some(path) = new_rejects_object(&path) {
+            return Ok(Some(PreparedRejects { path, rotate_to: None, at: 0, lines: Blob(lines), open: Blob(open) }));
+        }
         let size = path.metadata().map_or(0, |metadata| metadata.len());
         let rotate_to = rotated_name(&path);
         let at = if rotate_to.is_some() { 0 } else { size };
@@ -51,6 +55,9 @@ impl Rejects {
 
 impl PreparedRejects {
     pub fn commit(&self) -> Result<()> {
+        if is_url(&self.path) {
+            return self.put([&self.lines.0[..], &self.open.0].concat());
+        }
         self.with_file(|file| {
             file.write_all(&self.lines.0)?;
             file.write_all(&self.open.0)
@@ -59,6 +66,9 @@ impl PreparedRejects {
 
     /// Appends the lines that a crash kept out, and removes the open ones.
     pub fn recover(&self) -> Result<()> {
+        if is_url(&self.path) {
+            return self.put(self.lines.0.clone());
+        }
         if self.rotate_to.is_none() && !self.path.exists() {
             return Ok(());
         }
@@ -81,6 +91,15 @@ impl PreparedRejects {
         })
     }
 
+    fn put(&self, lines: Vec<u8>) -> Result<()> {
+        put_rejects_object(&self.path, lines).map_err(|error| self.failed(error))
+    }
+
+    fn failed(&self, error: io::Error) -> Error {
+        Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
+            .with_help("make room for that file, or name another with --rejects")
+    }
+
     /// Rotates the file if that is still to be done, opens it for `change`, and syncs it.
     fn with_file(&self, change: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
         let attempt = || {
@@ -98,9 +117,6 @@ impl PreparedRejects {
             }
             Ok(())
         };
-        attempt().map_err(|error: io::Error| {
-            Error::io(format_args!("keep late and bad rows in {}", self.path.display()), error)
-                .with_help("make room for that file, or name another with --rejects")
-        })
+        attempt().map_err(|error| self.failed(error))
     }
 }

@@ -1,11 +1,8 @@
 //! The checkpoint's side of the [two-phase commit](TwoPhaseSink): recovering sinks, claiming them, and writing them.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
 use super::record::{Record, SinkRecord};
 use super::refused::Refused;
-use super::{Checkpoint, START_OVER};
+use super::{CheckpointLocation, START_OVER};
 use crate::connectors::Connectors;
 use crate::connectors::sink::parallel::side_by_side;
 use crate::connectors::sink::{
@@ -25,8 +22,7 @@ pub struct SinkHandle {
 /// The sinks of one job.
 pub struct Sinks {
     job: String,
-    /// The directory of the job's checkpoint.
-    directory: PathBuf,
+    location: CheckpointLocation,
     is_fresh: bool,
     /// The sinks of the checkpoint that the job resumes from.
     stored: Vec<SinkRecord>,
@@ -59,15 +55,15 @@ struct ClaimedSink {
     is_strict: bool,
 }
 
-fn marker(job: &str, directory: &Path, writes: u64) -> CommitMarker {
-    CommitMarker { job: job.to_owned(), checkpoint: fs::canonicalize(directory).unwrap_or_default(), writes }
+fn marker(job: &str, location: &CheckpointLocation, writes: u64) -> CommitMarker {
+    CommitMarker { job: job.to_owned(), checkpoint: location.real_directory(), writes }
 }
 
 impl Sinks {
-    pub(super) fn new(job: &str, directory: &Path, is_fresh: bool) -> Self {
+    pub(super) fn new(job: &str, location: &CheckpointLocation, is_fresh: bool) -> Self {
         Self {
             job: job.to_owned(),
-            directory: directory.to_owned(),
+            location: location.clone(),
             is_fresh,
             stored: Vec::new(),
             rolled_back: Vec::new(),
@@ -108,19 +104,19 @@ impl Sinks {
     ///
     /// A sink with any other marker is left alone, and is refused if the job claims it.
     fn recover_write(&mut self, write: &LastWrite, sink: &dyn TwoPhaseSink) -> Result<()> {
-        let found = sink.last_committed(&self.directory)?;
+        let found = sink.last_committed(&self.location.directory)?;
         if found.as_ref().is_some_and(|found| found.job != write.job) {
             return Ok(());
         }
         if self.is_fresh {
             if found.is_some() {
-                sink.roll_back(&write.job, &self.directory)?;
+                sink.roll_back(&write.job, &self.location.directory)?;
             }
             return Ok(());
         }
         let Some(prepared) = &write.prepared else { return Ok(()) };
         let committed = found.map_or(0, |found| found.writes);
-        let marker = marker(&write.job, &self.directory, write.writes);
+        let marker = marker(&write.job, &self.location, write.writes);
         let mut refused = if committed + 1 == write.writes {
             sink.commit(prepared, &marker)?
         } else if committed == write.writes {
@@ -157,7 +153,7 @@ impl Sinks {
     pub fn claim(&mut self, sink: Box<dyn TwoPhaseSink>, table: SinkTable) -> Result<SinkHandle> {
         self.recover_declared(sink.as_ref())?;
         let id = sink.id();
-        let found = sink.last_committed(&self.directory)?;
+        let found = sink.last_committed(&self.location.directory)?;
         let mut state = SinkState::default();
         let mut writes = 0;
         if let Some(stored) = self.stored.iter().find(|stored| stored.id == id) {
@@ -176,7 +172,7 @@ impl Sinks {
     /// Fails unless `sink`, which has the marker `found`, holds just the writes that are `stored`.
     fn check_resumable(&self, sink: &dyn TwoPhaseSink, stored: &SinkRecord, found: Option<CommitMarker>) -> Result<()> {
         let id = &stored.id;
-        let here = self.directory.display();
+        let here = &self.location;
         if let Some(found) = found
             && found.job == self.job
         {
@@ -193,19 +189,18 @@ impl Sinks {
     /// Rolls back the unknown job whose marker was `found` at `sink`. That needs `--fresh`, and that job to be gone.
     fn take_over(&self, sink: &dyn TwoPhaseSink, found: &CommitMarker) -> Result<()> {
         let id = sink.id();
-        let is_elsewhere = found.checkpoint != fs::canonicalize(&self.directory).unwrap_or_default();
-        if is_elsewhere && Checkpoint::exists(&found.checkpoint) {
-            let there = found.checkpoint.display();
+        let there = CheckpointLocation::with_directory(&found.checkpoint)?;
+        if !there.is_same_as(&self.location) && there.has_checkpoint()? {
             return Err(Error::new(format!("{id} is written by the job whose checkpoint is in {there}"))
-                .with_help("write somewhere else, or name that directory with --state"));
+                .with_help("write somewhere else, or name that with --state"));
         }
         if !self.is_fresh {
-            let here = self.directory.display();
+            let here = &self.location;
             return Err(mismatch(format!(
                 "{id} has rows of a streaming job, which the checkpoint in {here} knows nothing of"
             )));
         }
-        sink.roll_back(&found.job, &self.directory)
+        sink.roll_back(&found.job, &self.location.directory)
     }
 
     /// Has a row that `sink` refuses stop the job, if possible before the row is in a checkpoint.
@@ -217,7 +212,7 @@ impl Sinks {
     pub(super) fn prepare(&mut self, writes: Vec<Option<SinkWrite>>) -> Result<()> {
         let due = self.claimed.iter_mut().zip(writes).filter_map(|(claimed, write)| Some((claimed, write?)));
         for_each_sink(due, |claimed, write| {
-            let marker = marker(&self.job, &self.directory, claimed.writes + 1);
+            let marker = marker(&self.job, &self.location, claimed.writes + 1);
             claimed.prepared = Some(claimed.sink.prepare(&claimed.table, write, &marker, &mut claimed.state)?);
             claimed.writes = marker.writes;
             Ok(())
@@ -236,7 +231,7 @@ impl Sinks {
     pub(super) fn commit(&mut self) -> Result<Vec<Refused>> {
         let due = self.claimed.iter_mut().filter_map(|claimed| claimed.prepared.take().map(|it| (claimed, it)));
         let refusals = for_each_sink(due, |claimed, prepared| {
-            let rows = claimed.sink.commit(&prepared, &marker(&self.job, &self.directory, claimed.writes))?;
+            let rows = claimed.sink.commit(&prepared, &marker(&self.job, &self.location, claimed.writes))?;
             Ok(Refused::new(&claimed.id, rows, claimed.is_strict))
         })?;
         Ok(refusals.into_iter().flatten().collect())

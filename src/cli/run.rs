@@ -67,7 +67,7 @@ pub struct RunArgs {
     /// A fixed time between micro-batches, such as 1s [default: as soon as there are rows]
     #[arg(long, value_name = "TIME", value_parser = parse_trigger)]
     trigger: Option<Duration>,
-    /// Keep the checkpoint here [default: under .weir/ beside the job, if it inserts from a stream]
+    /// Keep the checkpoint in this directory, or under an s3://, gs:// or az:// prefix [default: under .weir/ beside the job, if it inserts from a stream]
     #[arg(long, value_name = "DIR", conflicts_with = "batch")]
     state: Option<PathBuf>,
     /// Read files on the executors of this scheduler

@@ -4,6 +4,7 @@ mod board;
 mod recent;
 mod reject;
 mod rejects_file;
+mod rejects_objects;
 mod rotation;
 mod summary;
 
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 pub use recent::Recent;
 pub use reject::{Reject, RejectKind, RejectMaker, excerpt_of};
 use rejects_file::RejectsFile;
+pub use rejects_objects::{new_rejects_object, put_rejects_object};
 pub use rotation::{rotate, rotated_name};
 pub use summary::{Latencies, Percentiles, Summary};
 

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::reject::{Reject, RejectKind, lines_of};
+use super::rejects_objects::{new_rejects_object, put_rejects_object};
 use super::rotation::{rotate, rotated_name};
 use crate::types::readable_seconds;
 use crate::{Error, Result};
@@ -131,6 +132,9 @@ impl RejectsFile {
         if let Some(held) = &mut self.held {
             held.append(&mut lines);
             return Ok(());
+        }
+        if let Some(object) = new_rejects_object(&self.path) {
+            return put_rejects_object(&object, lines);
         }
         if let Some(rotated) = rotated_name(&self.path) {
             rotate(&self.path, &rotated)?;

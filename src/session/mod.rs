@@ -81,8 +81,8 @@ impl Session {
         if options.cluster.is_some() && !cfg!(feature = "cluster") {
             return Err(crate::missing_feature("cluster"));
         }
-        if options.state.as_ref().is_some_and(|state| state.to_string_lossy().contains("://")) {
-            return Err(Error::new("a checkpoint is kept on a disk").with_help("give --state a directory"));
+        if let Some(state) = &options.state {
+            crate::checkpoint::CheckpointLocation::check(state)?;
         }
         let catalog = Catalog::open(options.warehouse.clone(), options.check_only)?;
         let context = RuntimeContext::new(options);

@@ -8,7 +8,9 @@ use tempfile::TempDir;
 use super::feed_columns::FeedColumns;
 use super::write::Write;
 use crate::catalog::Table;
-use crate::checkpoint::{Checkpoint, Recovered, START_OVER, SinkHandle, Sinks, StatementRecord};
+use crate::checkpoint::{
+    Checkpoint, CheckpointLocation, DEFAULT_STATE, Recovered, START_OVER, SinkHandle, Sinks, StatementRecord,
+};
 use crate::connectors::file::partition::escape;
 use crate::connectors::sink::{Replace, SinkId, UpdateMode};
 use crate::context::RuntimeContext;
@@ -16,14 +18,11 @@ use crate::sql::{ObjectKind, Origin, Statement, Target};
 use crate::stream::{CheckpointCoordinator, Query};
 use crate::{Error, Mode, Result, Script};
 
-/// The directory that has the checkpoints of jobs with no `--state`.
-const DEFAULT_STATE: &str = ".weir";
-
 /// A checkpoint's directory that is named for a table has at most this many characters of that name.
 const MAX_NAME_CHARS: usize = 200;
 
 pub struct Resume {
-    /// `None` for a script that can have no checkpoint.
+    /// A path or a URL. `None` for a script that can have no checkpoint.
     directory: Option<PathBuf>,
     /// How many stages have run: groups of streaming statements, each with a checkpoint of its own.
     stage: usize,
@@ -130,10 +129,12 @@ impl Resume {
     }
 
     fn open_checkpoint(&mut self) -> Result<()> {
-        let Some(directory) = self.stage_directory().filter(|directory| Checkpoint::exists(directory)) else {
+        let Some(directory) = self.stage_directory() else { return Ok(()) };
+        let location = CheckpointLocation::new(&directory)?;
+        if !location.has_checkpoint()? {
             return Ok(());
-        };
-        let (checkpoint, recovered) = self.opened.insert(Checkpoint::open(directory, &self.context)?);
+        }
+        let (checkpoint, recovered) = self.opened.insert(Checkpoint::open(location, &self.context)?);
         if !recovered.streams.is_empty() {
             self.has_resumed = true;
             let streams = recovered.streams.iter().map(|stream| stream.name.clone());
@@ -193,7 +194,7 @@ impl Resume {
             self.stage += 1;
             match self.opened.take() {
                 Some(opened) => opened,
-                None => Checkpoint::open(directory, &self.context)?,
+                None => Checkpoint::open(CheckpointLocation::new(&directory)?, &self.context)?,
             }
         } else if temporary.is_empty() {
             return Ok(None);
@@ -201,7 +202,7 @@ impl Resume {
             let scratch =
                 TempDir::with_prefix("weir-").map_err(|error| Error::io("make a temporary directory", error))?;
             self.opened = None;
-            Checkpoint::open(self.scratch.insert(scratch).path().to_owned(), &self.context)?
+            Checkpoint::open(CheckpointLocation::new(self.scratch.insert(scratch).path())?, &self.context)?
         };
         self.has_skipped = false;
         let overwrites = claim_sinks(&mut checkpoint.sinks, queries, writes)?;

@@ -18,7 +18,7 @@ use async_trait::async_trait;
 use self::source::{Listing, Remote};
 use crate::connectors::file::FileSet;
 use crate::connectors::file::entry::FileEntry;
-use crate::connectors::remote::{Address, UrlStyle};
+use crate::connectors::remote::{Address, Store, UrlStyle};
 use crate::connectors::sink::{BatchSink, Replace, SinkTable, TwoPhaseSink};
 use crate::connectors::{Capabilities, Connector, Connectors, ExternalTable, SecretRule, SourceContext, TableSpec};
 use crate::{Error, Result};
@@ -102,6 +102,20 @@ pub fn address_of(directory: &Path) -> Result<Option<Address>> {
         None => Err(Error::new(format!("weir cannot keep files at {location}"))
             .with_help("name a directory, or a prefix in an object store")),
     }
+}
+
+/// Whether `name` is a URL, and no path.
+pub fn is_url(name: &Path) -> bool {
+    name.to_string_lossy().contains("://")
+}
+
+/// The place in an object store that has this `name`, unless that is a path.
+pub fn store_at(name: &Path) -> Result<Option<Store>> {
+    if !is_url(name) {
+        return Ok(None);
+    }
+    let address = address_of(name)?.ok_or_else(|| Error::new("a directory is named by its path, and by no URL"))?;
+    address.store().map(Some)
 }
 
 /// Removes weir's files from the `directory` of a managed table, which is on a disk or in an object store.

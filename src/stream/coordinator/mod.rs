@@ -70,14 +70,15 @@ pub struct CheckpointCoordinator {
 impl CheckpointCoordinator {
     /// Gives each of the `queries` the state that it had. Their sinks have been claimed in `checkpoint`.
     pub fn resume(
-        checkpoint: Checkpoint,
+        mut checkpoint: Checkpoint,
         recovered: Recovered,
         queries: &mut [Query],
         context: &RuntimeContext,
     ) -> Result<Self> {
         let resources = context.resources(checkpoint.runs());
         let max_held_bytes = MAX_HELD_BYTES.min(resources.memory.buffer_bytes());
-        let restored = restore::restore(queries, &recovered, checkpoint.directory(), &resources)?;
+        let restored = restore::restore(queries, &recovered, checkpoint.location(), &resources)?;
+        checkpoint.remove_leftovers()?;
         let mut statements = Vec::new();
         let mut sinks = Vec::new();
         for (index, (query, record)) in queries.iter().zip(restored.records).enumerate() {

@@ -1,8 +1,6 @@
 //! Matches a job's statements with those of its checkpoint, and gives them their state.
 
-use std::path::Path;
-
-use crate::checkpoint::{Recovered, RecoveredState, START_OVER, StatementRecord};
+use crate::checkpoint::{CheckpointLocation, Recovered, RecoveredState, START_OVER, StatementRecord};
 use crate::operators::Resources;
 use crate::stream::{Query, statement};
 use crate::{Error, Result};
@@ -16,16 +14,15 @@ pub struct Restored {
     pub is_as_stored: bool,
 }
 
-/// Gives each of the `queries` its state among those that were `recovered` from the checkpoint in `directory`.
+/// Gives each of the `queries` its state among those that were `recovered` from the checkpoint `here`.
 ///
 /// It fails if a statement has been edited so that its state is of no use.
 pub fn restore(
     queries: &mut [Query],
     recovered: &Recovered,
-    directory: &Path,
+    here: &CheckpointLocation,
     resources: &Resources,
 ) -> Result<Restored> {
-    let here = directory.display();
     let (stored, states): (Vec<_>, Vec<_>) =
         recovered.statements.iter().map(|(record, state)| (record.clone(), state)).unzip();
     let mut records: Vec<_> = queries.iter().map(statement::record).collect();

@@ -35,7 +35,7 @@ mod timers;
 
 pub use change_log::{EntryChange, EntryChanges};
 pub use key::{DistinctKeys, KEY_GROUPS, Key, KeyGroup, RowsByKey};
-pub use run::{Run, RunDirectory};
+pub use run::{Run, RunDirectory, RunReader};
 pub(crate) use snapshot::FrozenTable;
 pub use snapshot::{KEY_SLICES, SliceSet, TableSnapshot};
 pub use sorted_map::SortedMap;

@@ -1,15 +1,14 @@
 //! Where the files of a job's runs are.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use weir_core::disk::{make_directory, none_if_missing};
+use weir_core::disk::make_directory;
 use weir_core::{Error, Result};
 
-use super::{Run, RunData, RunFile};
+use super::{Run, RunData, RunFile, RunReader};
 
 const EXTENSION: &str = "run";
 
@@ -34,6 +33,11 @@ impl RunDirectory {
     /// The name of the file of the run `id`.
     pub fn file_name(id: u64) -> String {
         format!("{id:08}.{EXTENSION}")
+    }
+
+    /// The id of the run whose file has this `name`.
+    pub fn id_of(name: &str) -> Option<u64> {
+        name.strip_suffix(EXTENSION)?.strip_suffix('.')?.parse().ok()
     }
 
     pub(super) fn create(&self, id: u64) -> Result<RunFile> {
@@ -69,16 +73,8 @@ impl RunDirectory {
         Ok(Arc::new(Run::open(id, RunData::Inline(bytes), size)?))
     }
 
-    /// Deletes the file of each run that `is_unwanted`.
-    pub fn remove_if(&self, is_unwanted: impl Fn(u64) -> bool) -> io::Result<()> {
-        let Some(directory) = &self.path else { return Ok(()) };
-        for entry in none_if_missing(fs::read_dir(directory))?.into_iter().flatten() {
-            let path = entry?.path();
-            let id = path.file_stem().and_then(|stem| stem.to_str()?.parse().ok());
-            if path.extension().is_some_and(|extension| extension == EXTENSION) && id.is_some_and(&is_unwanted) {
-                none_if_missing(fs::remove_file(path))?;
-            }
-        }
-        Ok(())
+    /// The run `id` of a checkpoint, which has this `size` and is not on this machine. Only its directory is read.
+    pub fn remote(id: u64, size: u64, reader: Box<dyn RunReader>) -> Result<Arc<Run>> {
+        Ok(Arc::new(Run::open(id, RunData::Remote(reader), size)?))
     }
 }

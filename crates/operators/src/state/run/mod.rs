@@ -21,10 +21,12 @@ mod merge;
 mod section;
 mod writer;
 
+use std::fmt::Display;
 use std::fs::{self, File};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::{Buf, BufMut};
@@ -73,6 +75,13 @@ enum RunData {
     /// A small run has no file. A checkpoint holds its bytes in its own record.
     Inline(Vec<u8>),
     File(RunFile),
+    Remote(Box<dyn RunReader>),
+}
+
+/// Reads a run that is not on this machine. It is shown as the place that has the run.
+pub trait RunReader: Display + Send + Sync {
+    /// Fills `buffer` with the bytes from `offset`, which are all within the run.
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
 }
 
 /// A file that is deleted when it is dropped, unless a checkpoint needs it.
@@ -141,19 +150,11 @@ impl Run {
     pub fn inline_bytes(&self) -> Option<&[u8]> {
         match &self.data {
             RunData::Inline(bytes) => Some(bytes),
-            RunData::File(_) => None,
+            RunData::File(_) | RunData::Remote(_) => None,
         }
     }
 
-    /// Its file, if it has one with a name.
-    pub fn path(&self) -> Option<&Path> {
-        match &self.data {
-            RunData::Inline(_) => None,
-            RunData::File(file) => file.path.as_deref(),
-        }
-    }
-
-    /// Makes its file durable, and has that stay when the run is dropped.
+    /// Makes its file durable, and has that stay when the run is dropped. To remove it is then up to the caller.
     pub fn pin(&self) -> Result<()> {
         if let RunData::File(file) = &self.data
             && !file.is_pinned.swap(true, Ordering::Relaxed)
@@ -161,13 +162,6 @@ impl Run {
             file.file.sync_all().map_err(|error| Error::io(format_args!("write {}", file.name()), error))?;
         }
         Ok(())
-    }
-
-    /// Has its file deleted when the run is dropped.
-    pub fn unpin(&self) {
-        if let RunData::File(file) = &self.data {
-            file.is_pinned.store(false, Ordering::Relaxed);
-        }
     }
 
     pub(super) fn section(&self, group: KeyGroup) -> Option<&Section> {
@@ -195,6 +189,7 @@ impl Run {
         let name = match &self.data {
             RunData::Inline(_) => "the checkpoint".to_owned(),
             RunData::File(file) => file.name(),
+            RunData::Remote(reader) => reader.to_string(),
         };
         Error::in_data(format!("the state in {name} is damaged")).with_help(
             "put back a copy of the checkpoint and of its sinks; or use --fresh, which deletes the job's rows",
@@ -212,6 +207,10 @@ impl Run {
             RunData::File(file) => {
                 let read = file.file.read_exact_at(buffer, range.start);
                 read.map_err(|error| Error::io(format_args!("read {}", file.name()), error))?;
+            }
+            RunData::Remote(reader) => {
+                let read = reader.read_exact_at(buffer, range.start);
+                read.map_err(|error| Error::io(format_args!("read {reader}"), error))?;
             }
         }
         Ok(())
