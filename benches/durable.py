@@ -26,14 +26,26 @@ KILLED = """CREATE STREAM s (t BIGINT, k INT, n INT, ts AS timestamp(t), WATERMA
 CREATE TABLE copied (t BIGINT, n INT) WITH (location = 'copied/', format = 'json');
 CREATE TABLE minutes (began BIGINT, n BIGINT) WITH (location = 'minutes.jsonl');
 CREATE TABLE totals (k INT, n BIGINT, PRIMARY KEY (k)) WITH (location = 'sqlite://out.db', table = 'totals');
+CREATE TABLE wide (k INT, n BIGINT) WITH (location = 'wide/', format = 'json');
+INSERT INTO wide SELECT int(trim(padded)), sum(n) FROM (SELECT rpad(string(k), 30000, ' ') padded, n FROM s) GROUP BY padded;
 INSERT INTO copied SELECT t, n FROM s;
 INSERT INTO minutes SELECT bigint(window_start), sum(n) FROM TUMBLE(s, ts, INTERVAL '1' MINUTE) GROUP BY window_start;
 INSERT INTO totals SELECT k, sum(n) FROM s GROUP BY k;"""
 
 
+# The keys of `wide` come to 15 MB, so its state spills, and its runs are merged in the background.
+KILLED_MEMORY = "4MB"
+
+
+def has_unfinished_run(folder: Path) -> bool:
+    """Whether a kill has come in the middle of a spill, a merge or a checkpoint's write of state."""
+    return any(not path.read_bytes().endswith(b"weirrun2") for path in folder.glob(".weir/*/state/*.run"))
+
+
 def kill_often(weir: str, kills: int, folder: Path) -> str:
     """Each run is killed within its first commits, while rows come and the log is now and then rotated."""
-    rng, rows, bad, command = random.Random(1), list[tuple[int, int, int]](), 0, [weir, "run", "-e", KILLED]
+    rng, rows, bad, unfinished = random.Random(1), list[tuple[int, int, int]](), 0, 0
+    command = [weir, "run", "-e", KILLED, "--memory-limit", KILLED_MEMORY]
     folder.mkdir()
     log = folder / "in.log"
     for kill in range(kills):
@@ -45,10 +57,11 @@ def kill_often(weir: str, kills: int, folder: Path) -> str:
         rows, bad = rows + new, bad + 1
         flags = ["--drain"] * (kill % 3 > 0)
         with subprocess.Popen([*command, *flags], cwd=folder, stderr=subprocess.PIPE, text=True) as job:
-            time.sleep(rng.uniform(0.005, 0.05))
+            time.sleep(rng.uniform(0.005, 0.15))
             job.kill()
             if (said := job.communicate()[1]) and job.returncode == 1:
                 raise Failed(f"run {kill}: {said}")
+        unfinished += has_unfinished_run(folder)
     subprocess.run([*command, "--drain"], cwd=folder, check=True, capture_output=True)
 
     def lines(pattern: str) -> list[tuple[int, ...]]:
@@ -61,10 +74,11 @@ def kill_often(weir: str, kills: int, folder: Path) -> str:
         totals[k] += n
     with closing(sqlite3.connect(folder / "out.db")) as database:
         stored = sorted(database.execute("SELECT k, n FROM totals"))
-    got = [lines("copied/*.jsonl"), lines("minutes.jsonl"), stored, len(lines(".weir/*/rejects.jsonl"))]
-    if got != [[(t, n) for t, _, n in rows], sorted(minutes.items()), sorted(totals.items()), bad]:
+    got = [lines("copied/*.jsonl"), lines("minutes.jsonl"), lines("wide/*.jsonl"), stored]
+    want = [[(t, n) for t, _, n in rows], sorted(minutes.items()), sorted(totals.items()), sorted(totals.items())]
+    if got != want or len(lines(".weir/*/rejects.jsonl")) != bad:
         raise Failed("a row was lost or doubled")
-    return f"{len(rows):,} rows and {bad:,} rejects, none lost or doubled"
+    return f"{len(rows):,} rows and {bad:,} rejects, none lost or doubled; {unfinished:,} cut a run of state short"
 
 
 def seconds(args: argparse.Namespace, job: Job, location: Path | str, flags: list[str], scratch: Path) -> float:

@@ -58,3 +58,8 @@ int fdatasync(int file) { return fsync(file); }
 int rename(const char *from, const char *to) { return fails() ? -1 : NEXT(rename)(from, to); }
 int unlink(const char *path) { return fails() ? -1 : NEXT(unlink)(path); }
 int ftruncate64(int file, off64_t size) { return fails() ? -1 : NEXT(ftruncate64)(file, size); }
+
+// Runs of state are written at offsets. The first write to each file counts as a step.
+ssize_t pwrite64(int file, const void *bytes, size_t count, off64_t offset) {
+  return offset == 0 && fails() ? -1 : NEXT(pwrite64)(file, bytes, count, offset);
+}

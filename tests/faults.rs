@@ -35,7 +35,23 @@ const JOBS: &[(&str, &str)] = &[
         "SELECT bigint(window_start), n / sum(n) OVER (PARTITION BY window_start) FROM
          (SELECT window_start, k, sum(n + 1) n FROM TUMBLE(s, ts, INTERVAL '15' SECOND) GROUP BY 1, 2)",
     ),
+    // The keys are so wide that every run of state has a file, and that they exceed the memory limit.
+    (
+        "(k BIGINT, n BIGINT) WITH (location = 'out/')",
+        "SELECT crc32(wide), sum(n) FROM (SELECT repeat(concat(k, t % 4), 40000) wide, n FROM s) GROUP BY wide",
+    ),
 ];
+
+/// How many runs of state there are when a merge starts.
+const MERGED_RUNS: usize = 4;
+
+/// How often a job has run before the run that fails, and the ways in which that fails.
+type Trial = (usize, &'static [&'static str]);
+
+const ALL_WAYS: &[&str] = &["power cut", "kill", "full disk"];
+
+/// A job that has run before has more to get wrong, and a first run has other things.
+const TRIALS: &[Trial] = &[(1, ALL_WAYS), (0, &["power cut"])];
 
 /// Puts at `path` what the disk has of the directory with this inode.
 fn after_power_cut(disk: &Folder, inode: &str, path: &Path) {
@@ -49,7 +65,7 @@ fn after_power_cut(disk: &Folder, inode: &str, path: &Path) {
     }
 }
 
-fn fail_each_step(job: usize) {
+fn fail_each_step(job: usize, trials: &[Trial], options: &[&str]) {
     let (table, query) = JOBS[job];
     let mut rng = Rng::with_seed(job as u64);
     let tools = Folder::new();
@@ -68,17 +84,24 @@ fn fail_each_step(job: usize) {
     // The cuts fall inside lines.
     let pieces = [&text[..text.len() / 3], &text[text.len() / 3..2 * text.len() / 3], &text[2 * text.len() / 3..]];
     let sql = format!("{STREAM} CREATE TABLE out {table}; INSERT INTO out {query}; SELECT * FROM out");
-    let arguments = ["run", "-e", &sql, "--drain", "--rejects", "rejects"];
+    let arguments = [&["run", "-e", &sql, "--drain", "--rejects", "rejects"], options].concat();
     let outcome = |folder: &Folder, job: Process| (job.exits(0).rows(), folder.read("rejects"));
     let batch = Folder::new();
     let want = outcome(&batch, batch.write("in.csv", &text).job(&sql, &["--batch", "--rejects", "rejects"]));
     assert!(!want.0.is_empty() && !want.1.is_empty());
 
-    // A job that has run before has more to get wrong, and a first run has other things.
-    for (runs_before, ways) in [(1, &["power cut", "kill", "full disk"][..]), (0, &["power cut"])] {
+    for &(runs_before, ways) in trials {
         let before = Folder::new();
-        before.write("in.csv", pieces[0]);
-        (0..runs_before).for_each(|_| drop(before.start(&arguments).exits(0)));
+        for run in 1..=runs_before {
+            before.write("in.csv", &pieces[0][..pieces[0].len() * run / runs_before]);
+            before.start(&arguments).exits(0);
+        }
+        if runs_before == 0 {
+            before.write("in.csv", pieces[0]);
+        }
+        if runs_before == MERGED_RUNS {
+            assert_eq!(before.path(".weir/out/state").read_dir().unwrap().count(), MERGED_RUNS);
+        }
         before.append("in.csv", pieces[1]);
         for step in 1.. {
             let mut has_failed = false;
@@ -114,25 +137,30 @@ fn fail_each_step(job: usize) {
 
 #[test]
 fn partitioned_parquet() {
-    fail_each_step(0);
+    fail_each_step(0, TRIALS, &[]);
 }
 
 #[test]
 fn one_text_file() {
-    fail_each_step(1);
+    fail_each_step(1, TRIALS, &[]);
 }
 
 #[test]
 fn a_replaced_part() {
-    fail_each_step(2);
+    fail_each_step(2, TRIALS, &[]);
 }
 
 #[test]
 fn sqlite_by_key() {
-    fail_each_step(3);
+    fail_each_step(3, TRIALS, &[]);
 }
 
 #[test]
 fn sqlite_with_no_key() {
-    fail_each_step(4);
+    fail_each_step(4, TRIALS, &[]);
+}
+
+#[test]
+fn state_that_spills_and_merges() {
+    fail_each_step(5, &[(MERGED_RUNS, ALL_WAYS)], &["--memory-limit", "500KB"]);
 }

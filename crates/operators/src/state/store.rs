@@ -16,6 +16,9 @@ use crate::{Resources, Time};
 /// With more runs than this, the job waits for merges.
 const MAX_RUNS: usize = 20;
 
+/// A job that resumes waits for a merge of up to this size.
+const MAX_AWAITED_MERGE_BYTES: u64 = 8 << 20;
+
 /// To estimate how many timers are due, those of one key group in this many are counted.
 const DUE_SAMPLE_STEP: usize = 32;
 
@@ -50,7 +53,15 @@ impl TableStore {
             segment.fired = fired;
         }
         self.runs = runs;
-        self.merge(resources)
+        self.merge(resources)?;
+        // A job that drains a few rows at a time would end before any merge does.
+        if let [merge] = &self.merges[..] {
+            let inputs = &self.runs[self.runs.len() - merge.input_count..];
+            if inputs.iter().map(|run| run.size()).sum::<u64>() <= MAX_AWAITED_MERGE_BYTES {
+                self.finish_merge(0)?;
+            }
+        }
+        Ok(())
     }
 
     fn has_spilled(&self) -> bool {
