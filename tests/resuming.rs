@@ -202,3 +202,35 @@ fn keys_made_by_replace_and_substring_index_resume_from_format_1() {
         "_op,name,domain,n\ndelete,a_b.org,org,1\ninsert,a_b.org,org,2\n"
     );
 }
+
+/// Gives the statements of a checkpoint other fingerprints, as if another version had expanded their functions.
+fn change_fingerprints(folder: &Folder) {
+    const KEY: &[u8] = br#""fingerprint":["#;
+    let mut bytes = fs::read(folder.path("state/checkpoint")).unwrap();
+    let mut start = bytes.iter().position(|&byte| byte == b'\n').unwrap() + 1;
+    while start < bytes.len() {
+        let length = u64::from_le_bytes(bytes[start..][..8].try_into().unwrap()) as usize;
+        let (checksum, body) = bytes[start + 8..][..4 + length].split_at_mut(4);
+        let digits = body.windows(KEY.len()).position(|window| window == KEY).unwrap() + KEY.len();
+        body[digits + 10] ^= 1;
+        checksum.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        start += 12 + length;
+    }
+    folder.write("state/checkpoint", bytes);
+}
+
+#[test]
+fn an_unedited_statement_goes_on_though_its_expressions_are_expanded_otherwise() {
+    let statements = "CREATE STREAM c (k STRING, loud AS upper(k)) WITH (location = 's.csv');
+        CREATE VIEW v AS SELECT concat(loud, '!') k FROM c;
+        INSERT INTO o SELECT k, sum(bit_length(k)) FROM v GROUP BY k";
+    let folder = Folder::new();
+    drained(folder.write("s.csv", "a\n"), statements);
+    change_fingerprints(&folder);
+    for (before, after) in [("upper", "lower"), ("'!'", "'?'"), ("bit_length", "length")] {
+        let edited = format!("{TABLES} {}", statements.replace(before, after));
+        folder.job(&edited, &["--drain", "--state", "state"]).fails_with(&["has changed since its checkpoint"]);
+    }
+    folder.append("s.csv", "a\n");
+    assert_eq!(drained(&folder, statements), ["A!,32"]);
+}

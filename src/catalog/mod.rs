@@ -16,7 +16,7 @@ pub use options::{OnBadRow, ParseContext, TableOptions};
 pub use password::Verifier;
 pub use relation::Relation;
 pub use roles::{ADMIN, Role};
-pub use table::{ColumnKind, Table};
+pub use table::{Column, ColumnKind, Table};
 pub use warehouse::Entry;
 use warehouse::{Schema, Warehouse, WarehouseContents};
 

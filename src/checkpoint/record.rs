@@ -63,6 +63,9 @@ pub struct StatementRecord {
     /// The digests of the fingerprint of its state. weir 0.1.0 stored none.
     #[serde(default)]
     pub fingerprint: Option<Vec<u64>>,
+    /// A digest of its SQL and of the outline of its plan. It stays when only weir's way to compute an expression changes.
+    #[serde(default)]
+    pub as_written: Option<u64>,
     /// What weir 0.1.0 stored instead. It counts only against a record that has no `fingerprint`.
     #[serde(rename = "meaning")]
     pub format_1_fingerprint: Vec<u64>,
@@ -83,8 +86,9 @@ impl StatementRecord {
             (Some(own), Some(other)) => own == other,
             _ => self.format_1_fingerprint == other.format_1_fingerprint,
         };
+        let is_unedited = self.as_written.is_some() && self.as_written == other.as_written;
         let has_same_zone = self.zone.as_ref().zip(other.zone.as_ref()).is_none_or(|(own, other)| own == other);
-        has_same_fingerprint && has_same_zone && self.operators == other.operators
+        (has_same_fingerprint || is_unedited) && has_same_zone && self.operators == other.operators
     }
 
     /// Whether one statement can resume from the other: they keep the same state, and write to the same sink.

@@ -71,6 +71,8 @@ struct ScriptScope {
     resumed_sinks: Mutex<Vec<SinkId>>,
     /// The tables of the current statement whose columns were inferred from a sample.
     sampled: Mutex<Vec<Arc<Table>>>,
+    /// The views and the columns of the tables that the current statement reads, as text. Checkpoints store a digest.
+    definitions: Mutex<std::collections::BTreeSet<String>>,
     /// The columns of the feeds that declare none.
     feed_columns: Arc<FeedColumns>,
 }

@@ -27,6 +27,8 @@ pub struct PendingQuery {
     emit: Option<Emit>,
     /// The session's settings when the statement was reached.
     state: Arc<SessionState>,
+    /// Its text, and that of the definitions that it reads.
+    definitions: String,
     pub names: Vec<String>,
     pub write: Option<Write>,
     pub origin: Origin,
@@ -52,7 +54,19 @@ impl PendingQuery {
         let options = &session.context.options;
         let has_end = options.mode == Mode::Drain || streams(&plan)?.iter().all(ends_by_itself);
         let emit = emit.or(options.prefer_changes.then_some(Emit::Changes));
-        Ok(Self { plan, emit, state: session.state(), names: Vec::new(), write: None, origin: origin.clone(), has_end })
+        let mut definitions = vec![origin.expanded().to_owned()];
+        definitions.extend(session.script.definitions.lock().iter().cloned());
+        let definitions = definitions.join(";\n");
+        Ok(Self {
+            plan,
+            emit,
+            state: session.state(),
+            definitions,
+            names: Vec::new(),
+            write: None,
+            origin: origin.clone(),
+            has_end,
+        })
     }
 
     /// The pipeline that it would run. This fails for whatever would keep it from starting alone, and reads no input.
@@ -95,7 +109,7 @@ impl PendingQuery {
 
         let mut identity = StatementIdentity::default();
         if has_checkpoint {
-            identity = StatementIdentity::new(plan, &self.origin.text(), &self.state, stored)?;
+            identity = StatementIdentity::new(plan, &self.origin.text(), &self.definitions, &self.state, stored)?;
         }
 
         let unique_key = self.plan.schema().functional_dependencies().first();

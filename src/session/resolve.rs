@@ -10,11 +10,12 @@ use datafusion::sql::sqlparser::ast;
 use weir_decode::Width;
 
 use super::Session;
-use crate::catalog::{Catalog, Definition, ParseContext, Relation, Table, TableOptions, in_own_dialect};
+use crate::catalog::{Catalog, Column, Definition, ParseContext, Relation, Table, TableOptions, in_own_dialect};
 use crate::connectors::Location;
 use crate::error::Pointer;
 use crate::secret::hide_secrets;
 use crate::sql::{ColumnDefinition, Mentions, ObjectKind, Planner, Resolved, TableName, Tables, Written, parse_schema};
+use crate::types::sql_name;
 use crate::{Error, Result};
 
 /// How many views may stand one inside another. It is Spark's limit too.
@@ -54,6 +55,7 @@ impl Resolver<'_> {
             _ => match self.definition(name)? {
                 view if view.create.kind == ObjectKind::View => {
                     let (plan, spellings) = self.view(&view).map_err(|error| view.origin.locate(error))?;
+                    self.note_definition(view.origin.expanded());
                     // Moved under the view's own conditions, one of a role's that fails would tell of hidden rows.
                     let plan = if self.is_restricted() { crate::sql::workarounds::Barrier::over(plan) } else { plan };
                     return Ok(Resolved {
@@ -62,10 +64,18 @@ impl Resolver<'_> {
                         spellings,
                     });
                 }
-                definition => self.table(&definition).map_err(|error| definition.origin.locate(error))?,
+                definition => {
+                    if definition.create.columns.iter().any(|column| matches!(column, ColumnDefinition::Computed(..))) {
+                        self.note_definition(definition.origin.through_columns());
+                    }
+                    self.table(&definition).map_err(|error| definition.origin.locate(error))?
+                }
             },
         };
         table.options.check_readable()?;
+        for (index, Column { field, .. }) in table.columns.iter().enumerate() {
+            self.note_definition(&format!("{} {index} {} {}", table.name, field.name(), sql_name(field.data_type())));
+        }
         self.session.seen_columns.lock().extend(table.columns.iter().take(100).map(|column| column.spelling.clone()));
         let is_open_ended = table.options.format.width == Width::AtLeast;
         let seen = |&column: &usize| {
@@ -80,6 +90,10 @@ impl Resolver<'_> {
             self.session.script.sampled.lock().push(table.clone());
         }
         Ok(Relation::new(table, columns).resolved())
+    }
+
+    fn note_definition(&self, text: &str) {
+        self.session.script.definitions.lock().insert(text.to_owned());
     }
 
     pub fn planner(&self) -> Planner<'_> {

@@ -98,6 +98,7 @@ impl Runner {
             let outgrown_before = self.session.context.inputs.outgrown_count();
             let announced_before = self.announced;
             self.session.script.sampled.lock().clear();
+            self.session.script.definitions.lock().clear();
             let Err(error) = self.statement(statement.clone(), origin).await else { return Ok(()) };
             if error.kind() == ErrorKind::UnknownColumn {
                 self.session.look_for_columns().await;

@@ -266,15 +266,19 @@ impl Origin {
         &self.expanded.text[self.range()]
     }
 
-    /// A `CREATE` with stars for its secrets. If its columns `are_computed`, their expressions stay as they are.
-    pub fn for_executors(&self, are_computed: bool) -> String {
+    /// A `CREATE` that lists its columns, up to the end of that list.
+    pub fn through_columns(&self) -> &str {
         let mut depth = 0;
-        let searched = if are_computed { &self.tokens[..] } else { &[] };
-        let end_of_columns = searched.iter().find(|it| {
+        let end_of_columns = self.tokens.iter().find(|it| {
             depth += i32::from(it.token == Token::LParen) - i32::from(it.token == Token::RParen);
             depth == 0 && it.token == Token::RParen
         });
-        let kept = end_of_columns.map_or(0, |it| self.expanded.range(it).end - self.range().start);
+        &self.expanded()[..end_of_columns.map_or(0, |it| self.expanded.range(it).end - self.range().start)]
+    }
+
+    /// A `CREATE` with stars for its secrets. If its columns `are_computed`, their expressions stay as they are.
+    pub fn for_executors(&self, are_computed: bool) -> String {
+        let kept = if are_computed { self.through_columns().len() } else { 0 };
         let (columns, options) = self.expanded().split_at(kept);
         format!("{columns}{}", hide_secrets(options))
     }

@@ -8,13 +8,14 @@ use super::{Pipeline, Query};
 use crate::checkpoint::{Recovered, RecoveredState, START_OVER, StatementRecord, StatementState};
 use crate::operators::{FrozenState, OperatorSnapshot, Resources};
 use crate::planner::{Change, Fingerprint, NodeId, StreamingPlan, format_1};
-use crate::types::UTC;
+use crate::types::{UTC, sql_name};
 use crate::{Error, Result};
 
 /// What a checkpoint knows a statement by. A statement with no checkpoint has the default.
 #[derive(Default)]
 pub struct StatementIdentity {
     fingerprint: Fingerprint,
+    as_written: u64,
     /// Empty, unless the checkpoint was written by weir 0.1.0.
     format_1_fingerprint: Fingerprint,
     sql_hash: u32,
@@ -23,15 +24,27 @@ pub struct StatementIdentity {
 
 impl StatementIdentity {
     /// The identity of the statement `sql`, which was planned with `state` and is to follow the `stored` ones.
-    pub fn new(plan: &StreamingPlan, sql: &str, state: &SessionState, stored: &[StatementRecord]) -> Result<Self> {
+    ///
+    /// `definitions` is all that a user wrote and its plan depends on: its own text, and its views, streams and tables.
+    pub fn new(
+        plan: &StreamingPlan,
+        sql: &str,
+        definitions: &str,
+        state: &SessionState,
+        stored: &[StatementRecord],
+    ) -> Result<Self> {
         let mut format_1_fingerprint = Fingerprint::default();
         if stored.iter().any(|record| record.fingerprint.is_none()) {
             let checksums: Vec<u64> = stored.iter().flat_map(|record| record.format_1_fingerprint.clone()).collect();
             format_1_fingerprint = format_1::fingerprint(plan, state, &checksums)?;
         }
         let without_layout = sql.split_whitespace().collect::<Vec<_>>().join(" ");
+        let fingerprint = Fingerprint::of(plan)?;
+        // A sink's types are in no definition that the statement reads, and its rows are cast to them.
+        let types: Vec<_> = plan.logical.schema().fields().iter().map(|field| sql_name(field.data_type())).collect();
         Ok(Self {
-            fingerprint: Fingerprint::of(plan)?,
+            as_written: fingerprint.digest_as_written(&format!("{definitions}\n{}", types.join(", "))),
+            fingerprint,
             format_1_fingerprint,
             sql_hash: crc32fast::hash(without_layout.as_bytes()),
             zone: state.config_options().execution.time_zone.as_deref().unwrap_or(UTC).to_owned(),
@@ -54,6 +67,7 @@ pub fn record(query: &Query) -> StatementRecord {
         id: 0,
         destination: query.sink.as_ref().map(|sink| sink.id.clone()),
         fingerprint: Some(identity.fingerprint.digests()),
+        as_written: Some(identity.as_written),
         format_1_fingerprint: identity.format_1_fingerprint.digests(),
         sql_hash: Some(identity.sql_hash),
         zone: (!operators.is_empty()).then(|| identity.zone.clone()),

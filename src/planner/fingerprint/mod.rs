@@ -4,6 +4,11 @@
 //! expressions and stored types, and the rows of an updating result. It leaves out aliases, the rows and filters of
 //! tables, and filters that come before the first operator, so those may be edited.
 //!
+//! Its expressions are those of the optimised plan, so they change when a function is reworded or DataFusion simplifies
+//! in another way. A statement therefore also goes on if its SQL is the same, and so is the **outline** of its plan. That
+//! is the fingerprint with each scalar expression reduced to the columns that it reads. It still tells which operators
+//! there are, what types they store, and what each stored column is made from.
+//!
 //! Checkpoints store its digests. Any change to how they are made refuses the checkpoints that exist.
 
 mod lineage;
@@ -29,6 +34,8 @@ const MAX_QUOTED_LENGTH: usize = 300;
 #[derive(Clone, Debug, Default)]
 pub struct Fingerprint {
     parts: Vec<StateDependency>,
+    /// The digest of the outline of each part.
+    outline: Vec<u64>,
 }
 
 /// One thing that the state depends on.
@@ -66,7 +73,7 @@ impl Fingerprint {
         for logical in nodes.iter().flat_map(|node| &node.defined_by) {
             let definition = lineage::definition(logical)?;
             if matches!(logical, LogicalPlan::Sort(_)) {
-                fingerprint.push(definition.digest(), Change::OrderOrLimit);
+                fingerprint.add(&definition, Change::OrderOrLimit);
             } else {
                 fingerprint.define(definition);
             }
@@ -99,6 +106,12 @@ impl Fingerprint {
         self.parts.iter().map(|part| part.digest).collect()
     }
 
+    /// One digest of its outline, and of the `sql` that its plan was made from.
+    pub fn digest_as_written(&self, sql: &str) -> u64 {
+        let outline = Term::list(self.outline.iter().map(|digest| Term::word(digest.to_string())));
+        Term::phrase([Term::word(sql), outline]).digest()
+    }
+
     /// What tells it from the `stored` digests of another. `None` if it only lacks parts, or has them in another order.
     pub fn change_from(&self, stored: &[u64]) -> Option<&Change> {
         let mut changes = self.parts.iter().filter(|part| !stored.contains(&part.digest)).map(|part| &part.change);
@@ -110,7 +123,12 @@ impl Fingerprint {
     }
 
     fn define(&mut self, term: Term) {
-        self.push(term.digest(), Change::definition(term.text()));
+        self.add(&term, Change::definition(term.text()));
+    }
+
+    fn add(&mut self, term: &Term, change: Change) {
+        self.push(term.digest(), change);
+        self.outline.push(term.outline_digest());
     }
 
     /// Adds each condition on the groups of an aggregate, in the query as it was `written`.
@@ -201,7 +219,7 @@ impl Fingerprint {
         for input in 0..input_count {
             identity.push(Term::list(spec.key_columns(input).iter().map(|column| Term::word(column.to_string()))));
         }
-        self.push(Term::phrase(identity).digest(), Change::Operator);
+        self.add(&Term::phrase(identity), Change::Operator);
         Ok(())
     }
 

@@ -1,10 +1,11 @@
 //! Expressions in weir's own notation, so that a fingerprint does not depend on how DataFusion prints them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, AsArray};
 use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::{NullTreatment, SetQuantifier};
 use datafusion::logical_expr::{
@@ -31,6 +32,8 @@ const UNWRITTEN_FUNCTIONS: [&str; 2] = ["widen", "narrow_sum"];
 #[derive(Clone, Debug)]
 pub struct Term {
     digest: u64,
+    /// The same tree, with each scalar expression reduced to the set of columns and aggregates that it reads.
+    outline: Arc<BTreeSet<u64>>,
     /// For messages. It may be reworded freely, since it is not in the digest.
     text: Arc<str>,
 }
@@ -69,11 +72,16 @@ impl Term {
     /// The term for `expr`, in which `origin` gives that for each column.
     pub fn of_expr(expr: Expr, origin: &dyn Fn(&Column) -> Self) -> Result<Self> {
         let written = expr.transform_up(|part| Ok(Transformed::yes(as_written(part))))?.data;
-        Speller { origin }.spell(&written)
+        let speller = Speller { origin };
+        Ok(Self { outline: speller.outline(&written)?.into(), ..speller.spell(&written)? })
     }
 
     pub fn digest(&self) -> u64 {
         self.digest
+    }
+
+    pub fn outline_digest(&self) -> u64 {
+        outline_digest(&[], [&*self.outline])
     }
 
     pub fn text(&self) -> &str {
@@ -88,7 +96,11 @@ impl Term {
         for part in parts {
             hasher.add(&part.digest.to_le_bytes());
         }
-        Self { digest: hasher.finish(), text: text.chars().take(MAX_QUOTED_LENGTH).collect::<String>().into() }
+        Self {
+            digest: hasher.finish(),
+            outline: BTreeSet::from([outline_digest(labels, parts.iter().map(|part| &*part.outline))]).into(),
+            text: text.chars().take(MAX_QUOTED_LENGTH).collect::<String>().into(),
+        }
     }
 
     fn constant(value: &ScalarValue) -> Result<Self> {
@@ -98,6 +110,17 @@ impl Term {
         hasher.add_values(&value.to_array()?)?;
         Ok(Self { digest: hasher.finish(), ..Self::word(constant_text(value)) })
     }
+}
+
+fn outline_digest<'a>(labels: &[&str], parts: impl IntoIterator<Item = &'a BTreeSet<u64>>) -> u64 {
+    let mut hasher = Hasher::new();
+    for label in labels {
+        hasher.add(label.as_bytes());
+    }
+    for part in parts {
+        hasher.add(&Vec::from_iter(part.iter().flat_map(|digest| digest.to_le_bytes())));
+    }
+    hasher.finish()
 }
 
 fn join_texts(terms: &[Term], separator: &str) -> String {
@@ -170,6 +193,36 @@ struct Speller<'a> {
 impl Speller<'_> {
     fn spell(&self, expr: &Expr) -> Result<Term> {
         stacker::maybe_grow(STACK_PER_LEVEL, STACK_GROWTH, || self.spell_node(expr))
+    }
+
+    /// What `expr` reads, whichever scalar functions, operators and constants it is made of.
+    fn outline(&self, expr: &Expr) -> Result<BTreeSet<u64>> {
+        let mut outline = BTreeSet::new();
+        let mut calls = Vec::new();
+        expr.apply(|part| {
+            let name = match part {
+                Expr::Column(column) | Expr::OuterReferenceColumn(_, column) => {
+                    outline.extend((self.origin)(column).outline.iter());
+                    return Ok(TreeNodeRecursion::Continue);
+                }
+                Expr::AggregateFunction(call) => call.func.name(),
+                Expr::WindowFunction(call) => call.fun.name(),
+                Expr::ScalarFunction(call) if WindowFunction::of(part).is_some() => call.name(),
+                _ => return Ok(TreeNodeRecursion::Continue),
+            };
+            let mut operands = Vec::new();
+            part.apply_children(|operand| {
+                operands.push(operand);
+                Ok(TreeNodeRecursion::Continue)
+            })?;
+            calls.push((name, operands));
+            Ok(TreeNodeRecursion::Jump)
+        })?;
+        for (name, operands) in calls {
+            let operands = operands.into_iter().map(|operand| self.outline(operand)).collect::<Result<Vec<_>>>()?;
+            outline.insert(outline_digest(&[name], &operands));
+        }
+        Ok(outline)
     }
 
     fn spell_all<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<Vec<Term>> {
