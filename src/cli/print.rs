@@ -22,9 +22,6 @@ const SAMPLE_ROWS: usize = 2000;
 /// How many rows one core turns into text at a time.
 const PIECE_ROWS: usize = 4096;
 
-/// A first guess at the length of a row as text.
-const BYTES_PER_ROW: usize = 64;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     Table,
@@ -93,7 +90,7 @@ impl Printer<'_> {
         let format = |piece: RecordBatch| {
             let writer = writer.clone();
             runtime.spawn(async move {
-                let mut text = Vec::with_capacity(BYTES_PER_ROW * piece.num_rows());
+                let mut text = Vec::new();
                 writer.rows(&piece, &mut text).map(|()| text)
             })
         };

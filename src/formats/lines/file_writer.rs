@@ -9,9 +9,6 @@ use crate::disk::BackgroundSyncFile;
 use crate::formats::piece_writer::{PieceEncoder, PieceWriter};
 use crate::formats::{Compression, FileWriter, TextWriter, WriteSpec};
 
-/// What a cell is expected to take as text.
-const BYTES_PER_CELL: usize = 16;
-
 /// The writer of any format of lines. A new file starts with its header, if it is to have one.
 pub fn open(mut file: BackgroundSyncFile, spec: &WriteSpec) -> io::Result<Box<dyn FileWriter>> {
     let writer = TextWriter::for_table(spec.options, spec.schema.clone());
@@ -34,8 +31,7 @@ impl PieceEncoder for LineEncoder {
     const MAX_ROWS: usize = 8 << 10;
 
     fn encode(&self, batches: &[RecordBatch]) -> io::Result<Vec<u8>> {
-        let cells: usize = batches.iter().map(|batch| batch.num_rows() * batch.num_columns()).sum();
-        let mut text = Vec::with_capacity(BYTES_PER_CELL * cells);
+        let mut text = Vec::new();
         for batch in batches {
             self.writer.rows(batch, &mut text).map_err(io::Error::other)?;
         }

@@ -129,9 +129,9 @@ fn sets_scalars_apart(delimiter: u8) -> bool {
 
 /// A column of cells of plain CSV. Text that is spelled like `null` is quoted.
 pub fn delimited_column<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) -> Result<ColumnPrinter<'a>> {
-    let may_need_quotes = move |byte: u8| ends_cell(byte, delimiter) | u8::from(byte == b' ') | u8::from(byte == b'\\');
+    // Quotes, spaces and line ends come before `-`.
     let short = match array.as_string_view_opt() {
-        Some(texts) => matches!(null, "" | "\\N").then(|| short::strings::<false>(texts, may_need_quotes)),
+        Some(texts) => matches!(null, "" | "\\N").then(|| short::strings::<false>(texts, b'-', [delimiter, b'\\'])),
         None if sets_scalars_apart(delimiter) => short::scalars::<false>(array),
         None => None,
     };
@@ -141,7 +141,7 @@ pub fn delimited_column<'a>(array: &'a dyn Array, delimiter: u8, null: &'a str) 
 /// A column of values of JSON.
 pub fn json_column(array: &dyn Array) -> Result<ColumnPrinter<'_>> {
     let short = match array.as_string_view_opt() {
-        Some(texts) => Some(short::strings::<true>(texts, needs_json_escape)),
+        Some(texts) => Some(short::strings::<true>(texts, b' ', [b'"', b'\\'])),
         None => short::scalars::<true>(array),
     };
     Ok(ColumnPrinter::new(array, "null", json(array)?).with_short(short))
@@ -176,20 +176,12 @@ fn has_any(text: &[u8], is_special: impl Fn(u8) -> u8) -> bool {
     }
 }
 
-#[inline(always)]
-fn ends_cell(byte: u8, delimiter: u8) -> u8 {
-    u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
-}
-
-#[inline(always)]
-fn needs_json_escape(byte: u8) -> u8 {
-    u8::from(byte < b' ') | u8::from(byte == b'"') | u8::from(byte == b'\\')
-}
-
 /// Appends `text` as a cell of plain CSV. Empty text, `\N`, PostgreSQL's `\.` and text with a space at an end are
 /// quoted too, so that they read back as they are.
 pub fn write_delimited(text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
-    let is_special = |byte: u8| ends_cell(byte, delimiter);
+    let is_special = |byte: u8| {
+        u8::from(byte == delimiter) | u8::from(byte == b'"') | u8::from(byte == b'\n') | u8::from(byte == b'\r')
+    };
     if !has_any(text, is_special) && !matches!(text, [] | b"\\N" | b"\\." | [b' ', ..] | [.., b' ']) {
         return out.extend_from_slice(text);
     }
@@ -209,7 +201,7 @@ fn write_quoted(text: &[u8], out: &mut Vec<u8>) {
 
 /// Appends `text` as a JSON string.
 pub fn write_json_text(text: &str, out: &mut Vec<u8>) {
-    if has_any(text.as_bytes(), needs_json_escape) {
+    if has_any(text.as_bytes(), |byte| u8::from(byte < b' ') | u8::from(byte == b'"') | u8::from(byte == b'\\')) {
         // Writing to memory cannot fail.
         return drop(serde_json::to_writer(out, text));
     }

@@ -9,6 +9,9 @@ use super::short::{ShortPrinter, ShortText};
 /// Columns are printed for this many rows at a time, so that their texts stay in the fastest cache.
 const BLOCK_ROWS: usize = 64;
 
+/// The most that is reserved for text which is only expected.
+const MAX_RESERVED_BYTES: usize = 16 << 20;
+
 /// How one column of a batch is written.
 pub struct ColumnPrinter<'a> {
     /// What comes before each value: a delimiter, or a key.
@@ -73,7 +76,12 @@ pub fn write_rows(
     out: &mut Vec<u8>,
     mut end_row: impl FnMut(usize, &mut Vec<u8>),
 ) {
+    let length_before = out.len();
     for first_row in (0..rows).step_by(BLOCK_ROWS) {
+        if first_row == BLOCK_ROWS {
+            let expected_bytes = (out.len() - length_before) * (rows / BLOCK_ROWS);
+            out.reserve((expected_bytes + expected_bytes / 4).min(MAX_RESERVED_BYTES));
+        }
         let block = first_row..rows.min(first_row + BLOCK_ROWS);
         for column in columns.iter_mut() {
             column.start_block(first_row, block.len());

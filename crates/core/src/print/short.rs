@@ -4,7 +4,7 @@
 //! digits a value has, and nothing calls `memcpy`.
 
 use arrow::array::timezone::Tz;
-use arrow::array::{Array, AsArray, ByteView, MAX_INLINE_VIEW_LEN, StringViewArray};
+use arrow::array::{Array, AsArray, MAX_INLINE_VIEW_LEN, StringViewArray};
 use arrow::datatypes::*;
 use chrono::{Datelike, NaiveDate};
 
@@ -55,15 +55,22 @@ struct Cursor<'a> {
     length: usize,
 }
 
-/// The eight digits of `number`, with the first in the lowest byte.
+/// The four digits of each number that has no more, with the first in the lowest byte.
+static FOUR_DIGITS: [u32; 10_000] = {
+    let mut table = [0; 10_000];
+    let mut number = 0;
+    while number < table.len() {
+        table[number] = table[number / 10] >> u8::BITS | (number as u32 % 10) << (3 * u8::BITS);
+        number += 1;
+    }
+    table
+};
+
+/// The eight digits of `number`, which has no more, with the first in the lowest byte.
 #[inline(always)]
 fn digits(number: u32) -> u64 {
-    // Each step halves the lanes, and divides all of them with one multiplication.
-    let fours = u64::from(number / 10_000) | u64::from(number % 10_000) << 32;
-    let hundreds = ((fours * 10_486) >> 20) & 0x0000_007f_0000_007f;
-    let pairs = hundreds | (fours - 100 * hundreds) << 16;
-    let tens = ((pairs * 103) >> 10) & 0x000f_000f_000f_000f;
-    tens | (pairs - 10 * tens) << 8
+    let [high, low] = [number / 10_000, number % 10_000].map(|half| u64::from(FOUR_DIGITS[half as usize]));
+    high | low << u32::BITS
 }
 
 impl Cursor<'_> {
@@ -266,16 +273,17 @@ fn zoned_times<const QUOTED: bool>(micros: &[i64], zone: Tz) -> ShortPrinter<'_>
     })
 }
 
-/// A printer of the strings that lie in their views, and have no byte for which `is_special` gives 1.
-pub fn strings<'a, const QUOTED: bool>(
-    array: &'a StringViewArray,
-    is_special: impl Fn(u8) -> u8 + Copy + 'a,
-) -> ShortPrinter<'a> {
+/// A printer of the strings that lie in their views, and have no byte under `least` and none of the two `others`.
+pub fn strings<const QUOTED: bool>(array: &StringViewArray, least: u8, others: [u8; 2]) -> ShortPrinter<'_> {
+    const ONES: u128 = u128::from_le_bytes([1; 16]);
+    // The lowest bit that is set is in the first byte that is under its limit.
+    let under = |bytes: u128, limits: u128| bytes.wrapping_sub(limits) & !bytes & (0x80 * ONES);
+    let [least, one, other] = [least, others[0], others[1]].map(|byte| u128::from(byte) * ONES);
     printer::<QUOTED, u128>(array.views(), move |view, text| {
-        let length = Some(ByteView::from(view).length).filter(|&length| length <= MAX_INLINE_VIEW_LEN)?;
-        // What follows the text is made of a byte that is never special.
-        let bytes = (view >> u32::BITS | u128::MAX << (u8::BITS * length)).to_le_bytes();
-        text.push_first(length as usize, bytes);
-        (!super::has_any(&bytes, is_special)).then_some(())
+        let length = Some(view as u32).filter(|&length| length <= MAX_INLINE_VIEW_LEN)?;
+        let bytes = view >> u32::BITS;
+        text.push_first(length as usize, bytes.to_le_bytes());
+        let found = under(bytes, least) | under(bytes ^ one, ONES) | under(bytes ^ other, ONES);
+        (found.trailing_zeros() >= u8::BITS * length).then_some(())
     })
 }
