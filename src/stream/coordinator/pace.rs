@@ -39,7 +39,8 @@ impl Pace {
     pub fn note_load(&mut self, backlog: Option<usize>) {
         self.backlog_until = backlog.map(|dirty_bytes| {
             let for_state = Duration::from_secs_f64(dirty_bytes as f64 / WRITTEN_BYTES_PER_SECOND);
-            self.last_started + (BACKLOG_PAUSE_FACTOR * for_state).min(MAX_PAUSE).max(2 * self.last_duration)
+            let expected = for_state.max(self.last_duration);
+            self.last_started + (BACKLOG_PAUSE_FACTOR * expected).min(MAX_PAUSE).max(2 * self.last_duration)
         });
     }
 
