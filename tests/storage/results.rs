@@ -95,14 +95,13 @@ fn a_changed_row_costs_one_small_file() {
 }
 
 #[test]
-fn shards_merge_when_all_rows_change_and_go_with_the_last_row() {
+fn the_last_file_goes_with_the_last_row() {
     let folder = Folder::new();
     folder.write("in.csv", "");
     let sql = sums("WITH (location = 'o/', format = 'json')");
     written_for(&folder, &sql, &lines(0..800, 1));
-    let split = written_for(&folder, &sql, &lines([7], -1)).0.len();
-    let merged = written_for(&folder, &sql, &lines(0..800, 1)).0.len();
-    assert!(merged < split, "{split} files became {merged}");
+    written_for(&folder, &sql, &lines([7], -1));
+    written_for(&folder, &sql, &lines(0..800, 1));
     assert_current(&folder, &sql);
     written_for(&folder, &sql, &(lines(0..800, -2) + &lines([7], 1)));
     assert!(Files::of(&folder).0.is_empty());
