@@ -240,3 +240,72 @@ impl TryFrom<String> for Shards {
         Ok(Self(shards))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use datafusion::arrow::array::RecordBatch;
+
+    use super::*;
+
+    const MIN_FILE_BYTES: u64 = 64 << 10;
+
+    /// A result whose slices are all of one size.
+    struct EvenResult {
+        slice_bytes: u64,
+        no_slices: SliceSet,
+    }
+
+    impl ResultView for EvenResult {
+        fn id(&self) -> u64 {
+            0
+        }
+
+        fn changed(&self) -> &SliceSet {
+            &self.no_slices
+        }
+
+        fn provisional(&self) -> &SliceSet {
+            &self.no_slices
+        }
+
+        fn estimated_bytes(&self, slices: Range<u32>) -> u64 {
+            self.slice_bytes * slices.len() as u64
+        }
+
+        fn read(&self, _: Range<u32>) -> crate::Result<Vec<RecordBatch>> {
+            Ok(Vec::new())
+        }
+    }
+
+    /// Makes one write, and gives how many bytes it has.
+    fn write(shards: &mut Shards, slice_bytes: u64, changed: &SliceSet) -> u64 {
+        let view = EvenResult { slice_bytes, no_slices: SliceSet::default() };
+        let sizes = ShardSizes::new(view.estimated_bytes(ALL_SLICES), 1, MIN_FILE_BYTES, MIN_FILE_BYTES);
+        let before = shards.clone();
+        let written = shards.advance(&view, changed, sizes);
+        for shard in shards.iter().filter(|shard| !written.contains(&shard.slices)) {
+            assert!(before.0.contains(shard) && !changed.intersects(shard.slices.clone()));
+        }
+        assert_eq!(Shards::try_from(String::from(shards.clone())).as_ref(), Ok(&*shards));
+        written.into_iter().map(|slices| view.estimated_bytes(slices)).sum()
+    }
+
+    #[test]
+    fn shards_split_for_few_changes_and_merge_for_many() {
+        let slice_bytes = 16 << 10;
+        let mut shards = Shards::default();
+        let whole = write(&mut shards, slice_bytes, &SliceSet::all());
+        assert_eq!(shards.0.len() as u64, COARSE_FILES);
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..40 {
+            let mut changed = SliceSet::default();
+            changed.insert(rng.u32(ALL_SLICES));
+            write(&mut shards, slice_bytes, &changed);
+            assert_eq!(write(&mut shards, slice_bytes, &changed), whole / FINE_FILES);
+        }
+        write(&mut shards, slice_bytes, &SliceSet::all());
+        assert_eq!(shards.0.len() as u64, COARSE_FILES);
+        write(&mut shards, 1, &SliceSet::all());
+        assert_eq!(shards, Shards::default());
+    }
+}
