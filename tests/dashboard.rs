@@ -75,6 +75,34 @@ fn it_shows_results_steps_time_and_rejects() {
 }
 
 #[test]
+fn it_shows_the_sizes_of_state_and_of_the_checkpoint() {
+    let folder = Folder::new();
+    folder.write("in/a.csv", "1,oak,1\n2,yew,2\n");
+    let sql = format!("{STREAM} CREATE TABLE o WITH (location = 'o/') AS SELECT k, count(*) AS n FROM s GROUP BY k");
+    let job = folder.job(&sql, &["--ui", "0", "--no-ui-token"]);
+    let site = Site::of(&job);
+    let gauges = [
+        "weir_state_bytes",
+        "weir_state_disk_bytes",
+        "weir_checkpoint_size_bytes",
+        "weir_checkpoint_written_bytes",
+        "weir_checkpoint_duration_seconds",
+        "weir_memory_reserved_bytes",
+    ];
+    for gauge in gauges {
+        let is_set = |line: &str| line.starts_with(gauge) && !line.ends_with(" 0");
+        eventually(|| site.get("/metrics", "").1.lines().any(is_set).then_some(()), || site.get("/metrics", "").1);
+    }
+    let status: Value = serde_json::from_str(&site.get("/status", "").1).unwrap();
+    assert!(status["jobs"][0][1]["checkpoint"]["total_bytes"].as_u64() > Some(0), "{status}");
+
+    let is_shown = |text: &String| text.contains("checkpoint: ") && !text.contains("and 0 B on disk");
+    let check = || folder.start(&["check", "-e", &sql]).exits(0).stdout();
+    let text = eventually(|| Some(check()).filter(is_shown), check);
+    assert!(text.contains("B in memory and ") && text.contains(", and took "), "{text}");
+}
+
+#[test]
 fn it_answers_no_other_site() {
     let folder = Folder::new();
     let job = folder.write("in/a.csv", "").job(&format!("{STREAM} SELECT * FROM s"), &["--ui", "0", "--no-ui-token"]);

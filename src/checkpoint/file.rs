@@ -68,6 +68,20 @@ impl CheckpointFile {
         Ok((Self { medium, sizes }, records))
     }
 
+    /// The records at `location`, and their size. It changes nothing, so another run may be using the file.
+    pub fn peek(location: &CheckpointLocation) -> Result<(Vec<Record>, u64)> {
+        let bytes = match &location.store {
+            Some(store) => CheckpointObject::peek(location, store)?,
+            None => none_if_missing(fs::read(location.directory.join(FILE)))
+                .map_err(|error| Error::io(format_args!("read the checkpoint in {location}"), error))?
+                .unwrap_or_default(),
+        };
+        if bytes.is_empty() {
+            return Ok((Vec::new(), 0));
+        }
+        Ok((parse(&bytes, location)?.0, bytes.len() as u64))
+    }
+
     /// The lowest id that this run of the job may use, whatever the records say.
     pub fn first_id(&self) -> u64 {
         match &self.medium {

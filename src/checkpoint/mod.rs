@@ -5,6 +5,7 @@
 
 mod file;
 mod location;
+mod inspect;
 mod record;
 mod recovery;
 mod refused;
@@ -22,7 +23,8 @@ use std::time::{Duration, Instant};
 
 use self::file::CheckpointFile;
 pub use self::location::CheckpointLocation;
-use self::record::Manifest;
+pub use self::inspect::LastCheckpoint;
+use self::record::{CheckpointCost, Manifest};
 pub use self::record::{InputRecord, StatementRecord, StatementState, StreamRecord};
 pub use self::recovery::{Recovered, RecoveredState};
 pub use self::rejects::Rejects;
@@ -213,6 +215,11 @@ impl Checkpoint {
             streams,
             sinks: self.sinks.records(),
             rejects: rejects.clone().prepare()?,
+            cost: Some(CheckpointCost {
+                at: crate::types::now(),
+                micros: started.elapsed().as_micros() as u64,
+                file_bytes: runs.iter().filter(|run| run.inline_bytes().is_none()).map(|run| run.size()).sum(),
+            }),
         };
         let blobs: Vec<&[u8]> = inline_runs.iter().map(|(_, bytes)| *bytes).chain(self.sinks.prepared_data()).collect();
         let size_before = if is_snapshot { 0 } else { self.file.size() };
@@ -252,6 +259,7 @@ impl Checkpoint {
             streams: Vec::new(),
             sinks: self.sinks.records(),
             rejects: rejects.prepare()?,
+            cost: None,
         };
         self.file.append(&manifest, &Vec::from_iter(self.sinks.prepared_data()))?;
         match &manifest.rejects {

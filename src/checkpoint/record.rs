@@ -9,7 +9,7 @@ use crate::connectors::sink::{SinkId, SinkState};
 use crate::connectors::source::InputId;
 use crate::connectors::source::commit::Commit;
 use crate::ingest::InputState;
-use crate::operators::{InputProgress, StoredOperator, WatermarkState};
+use crate::operators::{InputProgress, StateSize, StoredOperator, WatermarkState};
 
 pub struct Record {
     pub manifest: Manifest,
@@ -36,6 +36,19 @@ pub struct Manifest {
     pub streams: Vec<StreamRecord>,
     pub sinks: Vec<SinkRecord>,
     pub rejects: Option<PreparedRejects>,
+    /// For `weir check` to show. Format 1 has none.
+    #[serde(default)]
+    pub cost: Option<CheckpointCost>,
+}
+
+/// What one checkpoint had cost by the time that its record was written.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CheckpointCost {
+    /// In microseconds since 1970.
+    pub at: i64,
+    pub micros: u64,
+    /// The size of those of its runs that have files.
+    pub file_bytes: u64,
 }
 
 /// Where the state of one statement is.
@@ -45,6 +58,9 @@ pub struct StatementState {
     pub tables_were_given: bool,
     /// By their ids in the plan.
     pub operators: BTreeMap<usize, StoredOperator>,
+    /// The sizes of those, for `weir check` to show.
+    #[serde(default)]
+    pub sizes: BTreeMap<usize, StateSize>,
 }
 
 impl StatementState {

@@ -42,7 +42,7 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Plan a job without running it: its sources, its sinks, what it keeps and what frees that
     #[command(group = clap::ArgGroup::new("sql").args(["jobs", "execute"]).required(true).multiple(true))]
-    Check(run::Scripts),
+    Check(check::Check),
     /// Play files as a feed
     Replay(replay::ReplayArgs),
     /// Watch a job run on a generated feed, over a loopback socket
@@ -83,7 +83,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Run(arguments) => return run::command(arguments),
         Command::Serve(arguments) => return serve::command(arguments),
         Command::Demo(arguments) => return demo::command(arguments),
-        Command::Check(scripts) => check::command(&scripts)?,
+        Command::Check(check) => check::command(check)?,
         Command::Cluster(role) => cluster::command(role)?,
         Command::Bench(arguments) => bench::command(arguments)?,
         Command::Replay(arguments) => replay::command(arguments)?,

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::Summary;
 use crate::catalog::{Entry, Table};
 use crate::formats::html::Sheet;
+use crate::operators::StateSize;
 use crate::planner::NodeMetrics;
 use crate::secret::hide_secrets;
 use crate::sql::Origin;
@@ -62,9 +63,20 @@ pub struct JobMetrics {
     pub at: i64,
     pub summary: Summary,
     pub streams: Vec<StreamMetrics>,
-    pub state_bytes: usize,
-    pub checkpoint_at: Option<i64>,
+    pub state: StateSize,
+    /// The last checkpoint that this run has completed.
+    pub checkpoint: Option<CheckpointMetrics>,
     pub rejects: Vec<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct CheckpointMetrics {
+    pub at: i64,
+    pub seconds: f64,
+    /// All that it needs on disk.
+    pub total_bytes: u64,
+    /// What it added to the checkpoint before it.
+    pub written_bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -12,9 +12,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-pub use board::{Board, JobMetrics, QueryStatus, StreamMetrics};
+pub use board::{Board, CheckpointMetrics, JobMetrics, QueryStatus, StreamMetrics};
 use parking_lot::Mutex;
-pub use recent::Recent;
+pub use recent::{RECENT_ROWS, Recent};
 pub use reject::{Reject, RejectKind, RejectMaker, excerpt_of};
 use rejects_file::RejectsFile;
 pub use rejects_objects::{new_rejects_object, put_rejects_object};

@@ -12,7 +12,7 @@ use weir_core::row_codec::{RowBytes, RowCodec};
 use crate::Result;
 
 /// How many rows are kept.
-const RECENT_ROWS: usize = 20_000;
+pub const RECENT_ROWS: usize = 20_000;
 
 /// Batches keep their whole chunk of input in memory, so no more than this many wait to be copied.
 const LOOSE_BATCHES: usize = 64;

@@ -1,8 +1,10 @@
 //! A plan in words, as a tree: what each node does, what it keeps, and what frees that.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::LazyLock;
 
+use bytesize::ByteSize;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -11,6 +13,7 @@ use regex::Regex;
 
 use super::plan::{Cleanup, NodeId, PlanNode, Retention};
 use crate::formats::cell_text;
+use crate::operators::StateSize;
 use crate::secret::hide_secrets;
 use crate::sql::as_written;
 
@@ -22,6 +25,8 @@ const MAX_LIST_LENGTH: usize = 90;
 pub struct ExplainNode {
     description: String,
     retention: Option<Retention>,
+    /// The size of its state at the job's last checkpoint.
+    size: Option<StateSize>,
     inputs: Vec<ExplainNode>,
 }
 
@@ -29,7 +34,7 @@ pub struct ExplainNode {
 #[derive(Clone, Copy, Debug)]
 pub struct NodeUsage {
     pub rows: usize,
-    pub bytes: usize,
+    pub state: StateSize,
 }
 
 /// A node of a running pipeline, as the dashboard shows it.
@@ -38,25 +43,30 @@ pub struct NodeMetrics {
     #[serde(rename = "what")]
     description: String,
     rows: usize,
-    state_bytes: Option<usize>,
+    state: Option<StateSize>,
     inputs: Vec<NodeMetrics>,
 }
 
 impl PlanNode {
     pub fn explain(&self) -> ExplainNode {
-        let Some(description) = self.description.clone() else { return self.inputs[0].explain() };
-        let inputs = self.inputs.iter().map(Self::explain).collect();
-        ExplainNode { description, retention: self.retention.clone(), inputs }
+        self.explain_with(&BTreeMap::new())
+    }
+
+    /// The same tree, with the `sizes` that a checkpoint has of the state of its nodes, by their ids.
+    pub fn explain_with(&self, sizes: &BTreeMap<usize, StateSize>) -> ExplainNode {
+        let Some(description) = self.description.clone() else { return self.inputs[0].explain_with(sizes) };
+        let inputs = self.inputs.iter().map(|input| input.explain_with(sizes)).collect();
+        ExplainNode { description, retention: self.retention.clone(), size: sizes.get(&self.id.0).copied(), inputs }
     }
 
     /// The same tree as [`Self::explain`], with the `usage` of each node in a pipeline that was built from it.
     pub fn metrics(&self, usage: &dyn Fn(NodeId) -> NodeUsage) -> NodeMetrics {
         let Some(description) = &self.description else { return self.inputs[0].metrics(usage) };
-        let NodeUsage { rows, bytes } = usage(self.id);
+        let NodeUsage { rows, state } = usage(self.id);
         NodeMetrics {
             description: hide_secrets(description).into(),
             rows,
-            state_bytes: self.retention.is_some().then_some(bytes),
+            state: self.retention.is_some().then_some(state),
             inputs: self.inputs.iter().map(|input| input.metrics(usage)).collect(),
         }
     }
@@ -64,7 +74,7 @@ impl PlanNode {
 
 impl ExplainNode {
     pub fn new(description: String, inputs: Vec<Self>) -> Self {
-        Self { description, retention: None, inputs }
+        Self { description, retention: None, size: None, inputs }
     }
 
     /// A phrase for each node whose state nothing frees.
@@ -89,6 +99,11 @@ impl ExplainNode {
         if let Some(Retention { keeps, cleanup }) = &self.retention {
             let rail = if self.inputs.is_empty() { " " } else { "│" };
             let _ = writeln!(text, "{indent}{rail}    keeps {keeps}; {}", cleanup_text(*cleanup));
+            if let Some(size) = self.size {
+                let memory = size_text(size.memory_bytes);
+                let disk = size_text(size.disk_bytes);
+                let _ = writeln!(text, "{indent}{rail}    had {memory} in memory and {disk} on disk");
+            }
         }
         for (index, input) in self.inputs.iter().enumerate() {
             let is_last = index + 1 == self.inputs.len();
@@ -144,6 +159,11 @@ pub fn constant_text(value: &ScalarValue) -> String {
         Some(text) => text,
         None => "NULL".to_owned(),
     }
+}
+
+/// A number of bytes for people.
+pub fn size_text(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
 }
 
 /// A length of time for people.

@@ -16,7 +16,7 @@ mod windows;
 
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
-pub use explain::{ExplainNode, NodeMetrics, NodeUsage};
+pub use explain::{ExplainNode, NodeMetrics, NodeUsage, size_text};
 pub use expression::nullable;
 pub use fingerprint::{Change, Fingerprint};
 pub use operator_spec::{OperatorSpec, Rerun};

@@ -1,6 +1,7 @@
 //! The library's front door: a catalog, and scripts that run in it.
 
 mod access;
+mod check;
 mod client;
 mod constants;
 mod define;

@@ -25,7 +25,7 @@ pub struct Resume {
     /// A path or a URL. `None` for a script that can have no checkpoint.
     directory: Option<PathBuf>,
     /// How many stages have run: groups of streaming statements, each with a checkpoint of its own.
-    stage: usize,
+    pub stage: usize,
     /// The checkpoint of the next stage, if it has one already.
     opened: Option<(Checkpoint, Recovered)>,
     /// Whether `--fresh` has yet to roll the next stage back.
@@ -77,7 +77,7 @@ impl Resume {
         let options = &context.options;
         let may_stream = options.mode != Mode::Batch || options.stream_location.is_some();
         let mut directory = None;
-        if may_stream && !options.check_only {
+        if may_stream {
             directory = options.state.clone().or_else(|| default_directory(scripts, statements));
         }
         Self {
@@ -104,7 +104,13 @@ impl Resume {
         stored.map(|(record, _)| record.clone()).collect()
     }
 
+    /// Where the next stage keeps its checkpoint. `None` in a session that only plans, and so must not touch that.
     fn stage_directory(&self) -> Option<PathBuf> {
+        self.checked_directory().filter(|_| !self.context.options.check_only)
+    }
+
+    /// Where the next stage would keep its checkpoint, for `weir check` to read.
+    pub fn checked_directory(&self) -> Option<PathBuf> {
         let directory = self.directory.clone()?;
         Some(if self.stage == 0 { directory } else { directory.join(format!("stage-{}", self.stage + 1)) })
     }

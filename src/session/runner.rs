@@ -269,13 +269,9 @@ impl Runner {
                 .render()
             }
             Compiled::Streaming(query) => {
-                let plan = query.pipeline(query.write.is_some())?.plan;
-                let rows = if plan.is_updating { "each change" } else { "each row once" };
-                let outline =
-                    ExplainNode::new(format!("{}: {sink}, {rows}", origin.label()), vec![plan.root.explain()]);
-                let warn = |state: &String| format!("warning: {state}, and nothing frees it before the input ends\n");
+                let text = super::check::describe(&query, sink, self.resume.checked_directory().as_deref())?;
                 self.pending_queries.push(*query);
-                outline.render() + &outline.unbounded().iter().map(warn).collect::<String>()
+                text
             }
         };
         self.answer_with_plan(&text).await
@@ -363,6 +359,7 @@ impl Runner {
         let has_end = pending_queries.iter().all(|query| query.has_end);
         let has_checkpoint = self.resume.is_asked_for() || pending_queries.iter().any(|query| query.write.is_some());
         if self.session.context.options.check_only {
+            self.resume.stage += usize::from(has_checkpoint);
             return check_together(&pending_queries, has_checkpoint).map_err(|error| first.locate(error));
         }
         let mut queries = Vec::new();

@@ -6,17 +6,20 @@ use std::time::Duration;
 use tokio::time::Instant;
 use weir_core::Changes;
 
+use crate::checkpoint::CommitSummary;
 use crate::context::RuntimeContext;
-use crate::observe::Recent;
-use crate::observe::{Board, JobMetrics, QueryStatus};
+use crate::observe::{Board, CheckpointMetrics, JobMetrics, QueryStatus, RECENT_ROWS, Recent};
+use crate::operators::ResultSample;
 use crate::stream::{JobListener, JobView};
 use crate::{Result, types};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Measuring the state and copying the results both walk all the state. After either, the reporter leaves it out for
-/// this many times as long as it took.
+/// After it has copied the results, the reporter rests for this many times as long as that took.
 const REST_FACTOR: u32 = 60;
+
+/// About how much memory the copy of one row takes. The copy of a result may fill one of the budget's buffers.
+const BYTES_PER_COPIED_ROW: usize = 128;
 
 struct ReportedQuery {
     /// Its number on the board.
@@ -37,9 +40,7 @@ pub struct StatusReporter {
     queries: Vec<ReportedQuery>,
     /// Whether the rows on the board may be out of date.
     are_rows_stale: bool,
-    state_bytes: usize,
     next_report: Instant,
-    next_measurement: Instant,
     next_copy: Instant,
 }
 
@@ -54,20 +55,14 @@ impl StatusReporter {
             unstarted: queries,
             queries: Vec::new(),
             are_rows_stale: true,
-            state_bytes: 0,
             next_report: now,
-            next_measurement: now,
             next_copy: now,
         }
     }
 
     fn publish_metrics(&mut self, job: &mut JobView) {
-        let started = Instant::now();
         let at = types::now();
-        if self.next_measurement <= started {
-            self.state_bytes = job.state_bytes();
-            self.next_measurement = started + REST_FACTOR * started.elapsed();
-        }
+        let state = job.state_size();
         for (index, query) in self.queries.iter().enumerate() {
             let pipeline = job.pipeline_metrics(index);
             self.board.update_query(query.id, |status| status.pipeline = Some(pipeline));
@@ -77,23 +72,25 @@ impl StatusReporter {
             at,
             summary: self.context.observer.summary(),
             streams: job.stream_metrics(),
-            state_bytes: self.state_bytes,
-            checkpoint_at: job.last_commit.map(|commit| commit.at),
+            state,
+            checkpoint: job.last_commit.map(checkpoint_metrics),
             rejects: self.context.observer.latest_rejects(),
         };
         set_gauges(&metrics);
+        metrics::gauge!("weir_memory_limit_bytes").set(self.context.memory.limit() as f64);
+        metrics::gauge!("weir_memory_reserved_bytes").set(self.context.memory.reserved() as f64);
         self.board.set_job(self.id, metrics);
         self.next_report = Instant::now() + REPORT_INTERVAL;
     }
 
     fn publish_rows(&mut self, job: &mut JobView, has_ended: bool) -> Result<()> {
         let started = Instant::now();
+        let max_rows = RECENT_ROWS.max(self.context.memory.buffer_bytes() / BYTES_PER_COPIED_ROW / self.queries.len());
         for (index, query) in self.queries.iter_mut().enumerate() {
-            let rows = match &mut query.recent {
-                Some(recent) => recent.rows()?,
-                None => job.current_result(index)?,
+            let ResultSample { rows, is_partial } = match &mut query.recent {
+                Some(recent) => ResultSample { rows: recent.rows()?, is_partial: recent.is_partial },
+                None => job.current_result(index, max_rows)?,
             };
-            let is_partial = query.recent.as_ref().is_some_and(|recent| recent.is_partial);
             let open = if query.is_updating || has_ended { Vec::new() } else { job.open_rows(index)? };
             self.board.update_query(query.id, |status| status.set_rows(rows, open, is_partial));
         }
@@ -151,11 +148,21 @@ impl Drop for StatusReporter {
     }
 }
 
+fn checkpoint_metrics(commit: CommitSummary) -> CheckpointMetrics {
+    let CommitSummary { at, duration, written_bytes, total_bytes, .. } = commit;
+    CheckpointMetrics { at, seconds: duration.as_secs_f64(), total_bytes, written_bytes }
+}
+
 fn set_gauges(job: &JobMetrics) {
     let seconds = |micros: i64| micros as f64 / 1e6;
-    metrics::gauge!("weir_state_bytes", "query" => job.name.clone()).set(job.state_bytes as f64);
-    if let Some(at) = job.checkpoint_at {
-        metrics::gauge!("weir_checkpoint_timestamp_seconds", "query" => job.name.clone()).set(seconds(at));
+    let set = |name: &'static str, value: f64| metrics::gauge!(name, "query" => job.name.clone()).set(value);
+    set("weir_state_bytes", job.state.memory_bytes as f64);
+    set("weir_state_disk_bytes", job.state.disk_bytes as f64);
+    if let Some(checkpoint) = &job.checkpoint {
+        set("weir_checkpoint_timestamp_seconds", seconds(checkpoint.at));
+        set("weir_checkpoint_duration_seconds", checkpoint.seconds);
+        set("weir_checkpoint_size_bytes", checkpoint.total_bytes as f64);
+        set("weir_checkpoint_written_bytes", checkpoint.written_bytes as f64);
     }
     for stream in &job.streams {
         let Some(watermark) = stream.watermark else { continue };

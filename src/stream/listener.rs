@@ -10,7 +10,7 @@ use super::tree::{materialized_result, no_time, open_rows, operators, steps_afte
 use crate::Result;
 use crate::checkpoint::CommitSummary;
 use crate::observe::StreamMetrics;
-use crate::operators::Resources;
+use crate::operators::{Resources, ResultSample, StateSize};
 use crate::planner::NodeMetrics;
 
 /// Hears what a job does. Queries are numbered in the order in which the job was given them.
@@ -44,12 +44,15 @@ pub struct JobView<'a> {
 }
 
 impl JobView<'_> {
-    /// The memory of all operators' state. Their meters get their sizes too.
-    pub fn state_bytes(&mut self) -> usize {
-        let mut total = 0;
+    /// The size of all operators' state. Their meters get their own sizes too.
+    pub fn state_size(&mut self) -> StateSize {
+        let mut total = StateSize::default();
         for operator in self.queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root)) {
-            operator.meter.set_bytes(operator.task.memory_bytes());
-            total += operator.task.memory_bytes();
+            let task = &operator.task;
+            let size = StateSize { memory_bytes: task.memory_bytes() as u64, disk_bytes: task.stored_bytes() };
+            operator.meter.set_state(size);
+            total.memory_bytes += size.memory_bytes;
+            total.disk_bytes += size.disk_bytes;
         }
         total
     }
@@ -72,9 +75,10 @@ impl JobView<'_> {
         steps_after_materialized(&self.queries[query].query.pipeline.root).is_some()
     }
 
-    pub fn current_result(&mut self, query: usize) -> Result<Vec<RecordBatch>> {
+    /// The rows of the query's result that up to `max_entries` of its state make.
+    pub fn current_result(&mut self, query: usize, max_entries: usize) -> Result<ResultSample> {
         let pipeline = &mut self.queries[query].query.pipeline;
-        materialized_result(&mut pipeline.root, &no_time(pipeline.plan.sources.len()), self.resources)
+        materialized_result(&mut pipeline.root, max_entries, &no_time(pipeline.plan.sources.len()), self.resources)
     }
 
     /// The rows of the query's windows that have not closed, as they stand.

@@ -15,8 +15,8 @@ use crate::batch::rerun_function;
 use crate::catalog::Table;
 use crate::operators::{
     BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, LoadedTable, LookupJoin,
-    Materialize, Meter, NotIn, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, Step, Steps, Task,
-    TopN, UpdatingAggregate,
+    Materialize, Meter, NotIn, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, StateSize, Step,
+    Steps, Task, TopN, UpdatingAggregate,
 };
 use crate::planner::{
     NodeId, NodeKind, NodeMetrics, NodeUsage, OperatorSpec, PlanNode, Rerun, StreamingPlan, Transform, nullable,
@@ -93,9 +93,10 @@ impl Pipeline {
     fn usage(&self, id: NodeId) -> NodeUsage {
         let probe = &self.probes[id.0];
         if let Some(rows) = probe.table.as_ref().and_then(|table| table.get()) {
-            return NodeUsage { rows: rows.num_rows(), bytes: rows.get_array_memory_size() };
+            let state = StateSize { memory_bytes: rows.get_array_memory_size() as u64, disk_bytes: 0 };
+            return NodeUsage { rows: rows.num_rows(), state };
         }
-        NodeUsage { rows: probe.meter.rows(), bytes: probe.meter.bytes() }
+        NodeUsage { rows: probe.meter.rows(), state: probe.meter.state() }
     }
 }
 

@@ -6,7 +6,7 @@ use super::migration::migrate;
 use super::tree::{Node, operators, tables};
 use super::{Pipeline, Query};
 use crate::checkpoint::{Recovered, RecoveredState, START_OVER, StatementRecord, StatementState};
-use crate::operators::{FrozenState, OperatorSnapshot, Resources};
+use crate::operators::{FrozenState, OperatorSnapshot, Resources, StateSize};
 use crate::planner::{Change, Fingerprint, NodeId, StreamingPlan, format_1};
 use crate::types::{UTC, sql_name};
 use crate::{Error, Result};
@@ -57,6 +57,16 @@ impl Query {
     pub fn can_resume(&self, stored: &[StatementRecord]) -> bool {
         let own = record(self);
         stored.iter().any(|stored| stored.has_state_like(&own))
+    }
+
+    /// The index of the one among the `stored` statements that keeps the same state, if that can be told without sinks.
+    pub fn find_among(&self, stored: &[StatementRecord]) -> Option<usize> {
+        let own = record(self);
+        let alike: Vec<usize> = (0..stored.len()).filter(|&index| stored[index].has_state_like(&own)).collect();
+        match alike[..] {
+            [only] => Some(only),
+            _ => alike.into_iter().find(|&index| stored[index].sql_hash == own.sql_hash),
+        }
     }
 }
 
@@ -129,13 +139,16 @@ pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, query: &Query) 
 pub struct FrozenStatement {
     tables_were_given: bool,
     operators: Vec<(NodeId, FrozenState)>,
+    /// What each of those had in memory.
+    memory_bytes: Vec<u64>,
 }
 
 /// Copies what has changed in the state under `root`.
 pub fn freeze(root: &mut Node, resources: &Resources) -> Result<FrozenStatement> {
     let tables_were_given = tables(root).iter().any(|table| table.is_none());
+    let memory_bytes = operators(root).iter().map(|operator| operator.task.memory_bytes() as u64).collect();
     let operators = operators(root).into_iter().map(|operator| Ok((operator.id, operator.task.freeze(resources)?)));
-    Ok(FrozenStatement { tables_were_given, operators: operators.collect::<Result<_>>()? })
+    Ok(FrozenStatement { tables_were_given, operators: operators.collect::<Result<_>>()?, memory_bytes })
 }
 
 impl FrozenStatement {
@@ -143,9 +156,11 @@ impl FrozenStatement {
     pub fn write(self, resources: &Resources) -> Result<(StatementState, Vec<OperatorSnapshot>)> {
         let mut state = StatementState { tables_were_given: self.tables_were_given, ..StatementState::default() };
         let mut snapshots = Vec::new();
-        for (id, frozen) in self.operators {
+        for ((id, frozen), memory_bytes) in self.operators.into_iter().zip(self.memory_bytes) {
             let snapshot = frozen.write(resources)?;
             state.operators.insert(id.0, snapshot.stored());
+            let disk_bytes = snapshot.runs().map(|run| run.size()).sum();
+            state.sizes.insert(id.0, StateSize { memory_bytes, disk_bytes });
             snapshots.push(snapshot);
         }
         Ok((state, snapshots))

@@ -4,7 +4,7 @@ use datafusion::arrow::array::RecordBatch;
 use weir_core::Changes;
 
 use crate::Result;
-use crate::operators::{LoadedTable, Meter, Resources, Round, Step, Steps, Task, Time, consolidate};
+use crate::operators::{LoadedTable, Meter, Resources, ResultSample, Round, Step, Steps, Task, Time, consolidate};
 use crate::planner::NodeId;
 
 pub enum Node {
@@ -171,12 +171,18 @@ pub fn is_materialized_for_good(node: &Node) -> bool {
     steps_after_materialized(node).is_some_and(|steps| !steps.0.iter().any(|step| matches!(step, Step::Lookup(_))))
 }
 
-/// All the rows of the result. There are none unless the last operator holds them.
-pub fn materialized_result(node: &mut Node, time: &Time, resources: &Resources) -> Result<Vec<RecordBatch>> {
-    match (steps_after_materialized(node), operators(node).pop()) {
-        (Some(steps), Some(last)) => steps.apply_again(&last.task.result(time, resources)?),
-        _ => Ok(Vec::new()),
-    }
+/// The rows of the result that up to `max_entries` of state make. There are none unless the last operator holds them.
+pub fn materialized_result(
+    node: &mut Node,
+    max_entries: usize,
+    time: &Time,
+    resources: &Resources,
+) -> Result<ResultSample> {
+    let (Some(steps), Some(last)) = (steps_after_materialized(node), operators(node).pop()) else {
+        return Ok(ResultSample::default());
+    };
+    let sample = last.task.result(max_entries, time, resources)?;
+    Ok(ResultSample { rows: steps.apply_again(&sample.rows)?, ..sample })
 }
 
 /// Lets the operators under `node` give their rows in any order, up to and including the nearest on each path.

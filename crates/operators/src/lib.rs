@@ -59,10 +59,10 @@ pub use operator::{Context, FailedRow, MAX_OPEN_ENTRIES, Operator};
 pub use over::{OverAggregate, OverCall, OverFunction, OverSpec};
 pub use ranking::Ranking;
 pub use recompute::{BatchQuery, Recompute};
-pub use steps::{Applied, Meter, RowFailure, Selection, Step, Steps};
+pub use steps::{Applied, Meter, RowFailure, Selection, StateSize, Step, Steps};
 pub use task::{
-    FrozenState, OperatorSnapshot, Resources, Round, StoredOperator, StoredTable, Task, Workers, consolidate,
-    spill_if_over_budget,
+    FrozenState, OperatorSnapshot, Resources, ResultSample, Round, StoredOperator, StoredTable, Task, Workers,
+    consolidate, spill_if_over_budget,
 };
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{

@@ -94,7 +94,7 @@ impl<'a> Driver<'a> {
     /// The whole result of a materialized operator, read in one of the two ways that there are.
     pub fn materialized_result(&mut self) -> Vec<RecordBatch> {
         if self.rng.bool() {
-            return self.task.result(&self.time, &self.resources).unwrap();
+            return self.task.result(usize::MAX, &self.time, &self.resources).unwrap().rows;
         }
         let snapshot = self.checkpoint();
         let cut = self.rng.u32(..KEY_SLICES);

@@ -200,7 +200,7 @@ fn a_damaged_run_is_an_error() {
         let mut task = Task::new(Arc::from(appender()));
         let restored =
             task.restore(&snapshot.stored(), |id| RunDirectory::inline(id, damaged.clone()), &driver.resources);
-        let error = restored.and_then(|()| task.result(&driver.time, &driver.resources)).unwrap_err();
+        let error = restored.and_then(|()| task.result(usize::MAX, &driver.time, &driver.resources)).unwrap_err();
         assert!(error.message().contains("is damaged"), "{error}");
     }
 }

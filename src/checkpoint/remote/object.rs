@@ -83,6 +83,14 @@ impl CheckpointObject {
             .with_help("stop it, or give this one its own --state"))
     }
 
+    /// The checkpoint file in `store`, which stays its owner's. It is empty if there is none.
+    pub fn peek(location: &CheckpointLocation, store: &Store) -> Result<Vec<u8>> {
+        match store.get(FILE).map_err(|error| location.unreachable(error))? {
+            Some((bytes, _)) => parse(&bytes).map(|(_, file)| file).ok_or_else(|| damaged(location)),
+            None => Ok(Vec::new()),
+        }
+    }
+
     /// Reads the object, and gives the condition under which it may be written.
     fn read(&mut self, is_fresh: bool) -> Result<PutMode> {
         let found = self.store.get(FILE).map_err(|error| self.location.unreachable(error))?;

@@ -47,7 +47,7 @@ class JobPanel {
   }
 
   update(job, now) {
-    const { summary } = job;
+    const { summary, state, checkpoint } = job;
     this.root.ariaLabel = `Job ${job.name}`;
     this.history = [...this.history.filter((old) => job.at - old.at < 3e6), job];
     const [first] = this.history;
@@ -62,10 +62,13 @@ class JobPanel {
     const waited = (now - job.at) / 1e3;
     this.figures.replaceChildren(
       waited > 3e3 ? figure("Held up for", lasting(waited), "by its output, or a long step", true) : figure("Rows a second", rate, `${count(summary.rows_read)} read from ${job.streams.map((stream) => stream.name).join(", ")}`),
-      figure("Latency, p99", lasting(p99), `median ${lasting(p50)}, longest ${lasting(max)}`),
+      figure("Latency, p99", lasting(p99), `median ${lasting(p50)}, longest ${lasting(max)}, of ${count(summary.batches)} micro-batches`),
       ...clocks,
-      figure("State", bytes(job.state_bytes), `${count(summary.batches)} micro-batches`),
-      job.checkpoint_at ? figure("Checkpoint age", lasting(Math.max(now - job.checkpoint_at, 0) / 1e3), `at ${instant(job.checkpoint_at)} UTC`) : figure("Checkpoint age", "–", "no checkpoint"),
+      figure("State in memory", bytes(state.memory_bytes), `${bytes(state.disk_bytes)} on disk`),
+      ...(checkpoint ? [
+        figure("Checkpoint age", lasting(Math.max(now - checkpoint.at, 0) / 1e3), `at ${instant(checkpoint.at)} UTC`),
+        figure("Checkpoint size", bytes(checkpoint.total_bytes), `${bytes(checkpoint.written_bytes)} written in ${lasting(checkpoint.seconds * 1e3)}`),
+      ] : [figure("Checkpoint age", "–", "no checkpoint")]),
       figure("Late and bad rows", count(summary.rows_late + summary.rows_bad), `${count(summary.rows_late)} late, ${count(summary.rows_bad)} bad`, job.rejects.length),
     );
     this.rejects.root.hidden = !job.rejects.length;
@@ -77,7 +80,7 @@ class JobPanel {
 // From the sources down, as the rows go.
 function steps(step, depth = 0) {
   const rowsIn = step.inputs.length ? count(step.inputs.reduce((sum, input) => sum + input.rows, 0)) : "";
-  const own = [count(step.rows), step.state_bytes === null ? "" : bytes(step.state_bytes)];
+  const own = [count(step.rows), ...(step.state ? [step.state.memory_bytes, step.state.disk_bytes].map(bytes) : ["", ""])];
   const before = step.inputs.flatMap((input) => steps(input, depth + (step.inputs.length > 1)));
   return [...before, [`${"    ".repeat(depth)}${step.inputs.length ? "↳ " : ""}${step.what}`, rowsIn, ...own]];
 }
@@ -102,7 +105,7 @@ class QueryPanel extends ResultPanel {
     this.ended.textContent = query.failure ? `failed, so its rows are out of date: ${query.failure}` : "ended";
     this.download.hidden = Boolean(query.failure);
     this.pipeline.root.hidden = !query.sql;
-    if (query.pipeline) this.pipeline.content.replaceChildren(table(["Step", "Rows in", "Rows out", "State"], steps(query.pipeline), [1, 2, 3]));
+    if (query.pipeline) this.pipeline.content.replaceChildren(table(["Step", "Rows in", "Rows out", "State in memory", "On disk"], steps(query.pipeline), [1, 2, 3, 4]));
     this.refresh();
   }
 

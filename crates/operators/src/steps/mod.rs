@@ -14,7 +14,7 @@ use datafusion_physical_expr::PhysicalExprRef;
 use weir_core::batch::{batch_of, without_rows};
 use weir_core::{Changes, Error, Result};
 
-pub use self::meter::Meter;
+pub use self::meter::{Meter, StateSize};
 use self::readable::readable;
 use self::unnest::unnest;
 use crate::{Aggregation, FailedRow, LookupJoin, Workers};

@@ -57,6 +57,15 @@ pub struct Round<'a> {
     pub failed: Vec<FailedRow>,
 }
 
+/// Rows of a result.
+#[derive(Debug, Default)]
+pub struct ResultSample {
+    /// In any order.
+    pub rows: Vec<RecordBatch>,
+    /// Whether the result may have more.
+    pub is_partial: bool,
+}
+
 /// A range of key groups, and the changes to each input that fall in it.
 struct Part {
     groups: Range<usize>,
@@ -299,13 +308,14 @@ impl Task {
         self.with_state(0..KEY_GROUPS, time, resources, |operator, state| operator.open_rows(input, state))
     }
 
-    /// All the rows that it has emitted and not retracted, if it [is materialized](Self::is_materialized).
-    pub fn result(&mut self, time: &Time, resources: &Resources) -> Result<Vec<RecordBatch>> {
+    /// The rows that it has emitted and not retracted, if it [is materialized](Self::is_materialized). It reads no more
+    /// than `max_entries` of its state.
+    pub fn result(&mut self, max_entries: usize, time: &Time, resources: &Resources) -> Result<ResultSample> {
         self.with_state(0..KEY_GROUPS, time, resources, |operator, state| {
-            let Some(table) = state.first_mut() else { return Ok(Vec::new()) };
-            let entries = table.all()?;
+            let Some(table) = state.first_mut() else { return Ok(ResultSample::default()) };
+            let entries = table.sample(max_entries)?;
             let entries: Vec<_> = entries.into_iter().map(|entry| (table.key(entry), table.value(entry))).collect();
-            operator.result_of(&entries)
+            Ok(ResultSample { rows: operator.result_of(&entries)?, is_partial: entries.len() == max_entries })
         })
     }
 
