@@ -4,11 +4,18 @@ use std::sync::Arc;
 
 use weir_core::memory::MemoryBudget;
 
+use crate::connectors::source::chunk::CHUNK_BYTES;
 use crate::ingest::InputCache;
 use crate::observe::Observer;
 use crate::operators::state::RunDirectory;
 use crate::operators::{Resources, Workers};
 use crate::options::{Options, THREAD_STACK_BYTES};
+
+/// So many pending events keep a thread busy.
+const PENDING_PER_THREAD: usize = 6;
+
+/// How many events may be pending, however little memory there is.
+const MIN_INTAKE_DEPTH: usize = 8;
 
 /// What all the work of a session shares.
 #[derive(Debug)]
@@ -27,18 +34,32 @@ pub struct RuntimeContext {
 
 impl RuntimeContext {
     pub fn new(options: Options) -> Arc<Self> {
-        let observer = Observer::new(options.rejects.clone());
-        let started = crate::types::now();
-        let memory_limit = options.memory_limit.unwrap_or_else(usable_memory);
+        let memory = MemoryBudget::new(options.memory_limit.unwrap_or_else(usable_memory) as usize);
+        let workers = Arc::new(Workers::new(options.threads.get(), THREAD_STACK_BYTES));
+        Self::with(options, memory, workers)
+    }
+
+    /// The context of another session, which shares this one's memory and threads.
+    pub fn sibling(&self, options: Options) -> Arc<Self> {
+        Self::with(options, self.memory.clone(), self.workers.clone())
+    }
+
+    fn with(options: Options, memory: Arc<MemoryBudget>, workers: Arc<Workers>) -> Arc<Self> {
         Arc::new(Self {
-            memory_limit,
-            memory: MemoryBudget::new(memory_limit as usize),
-            workers: Arc::new(Workers::new(options.threads.get(), THREAD_STACK_BYTES)),
+            memory_limit: memory.limit() as u64,
+            memory,
+            workers,
+            observer: Observer::new(options.rejects.clone()),
             options,
-            observer,
             inputs: InputCache::default(),
-            started,
+            started: crate::types::now(),
         })
+    }
+
+    /// How many of one source's events may wait to be decoded or confirmed. Beyond that the source waits.
+    pub fn intake_depth(&self) -> usize {
+        let for_memory = self.memory.buffer_bytes() / CHUNK_BYTES;
+        (PENDING_PER_THREAD * self.options.threads.get()).min(for_memory.max(MIN_INTAKE_DEPTH))
     }
 
     /// What a job's operators run with, if they write their state to `runs`.

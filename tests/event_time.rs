@@ -120,14 +120,6 @@ fn check_says_what_is_kept_and_warns_where_nothing_frees_it() {
 }
 
 #[test]
-fn state_that_outgrows_the_memory_limit_is_named() {
-    let folder = Folder::new();
-    let sql = "CREATE STREAM s (n INT) WITH (location = 'in.csv'); SELECT n, count(*) FROM s GROUP BY n";
-    folder.write("in.csv", (0..400_000).map(|n| format!("{n}\n")).collect::<String>());
-    folder.job(sql, &["--memory-limit", "16MB"]).fails_with(&["aggregate by s.n", "--memory-limit"]);
-}
-
-#[test]
 fn a_hop_that_nothing_closes_gives_its_changes() {
     let sql = "CREATE STREAM s (t BIGINT, ts AS timestamp(t)) WITH (location = 'in.csv');
         SELECT count(*) FROM HOP((SELECT * FROM s WHERE t > 0), ts, INTERVAL '1' SECOND, INTERVAL '3' SECOND) GROUP BY window_end";

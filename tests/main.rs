@@ -15,6 +15,7 @@ mod inputs;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod layers;
+mod memory;
 mod neighbours;
 mod objects;
 mod parquet;

@@ -1,6 +1,7 @@
 //! Runs bounded queries on DataFusion, with weir's scan and its in-memory sorts.
 
 pub mod bounded;
+mod collect;
 pub mod physical;
 pub mod pool;
 pub mod rank;

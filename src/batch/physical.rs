@@ -19,7 +19,7 @@ use super::sort::MemorySortExec;
 /// A join's build side of at most this many bytes of input is built once, and shared by every core.
 const MAX_SHARED_BUILD_BYTES: u64 = 128 << 20;
 
-/// Rows are sorted in memory if their input is smaller than the memory limit divided by this.
+/// Rows are first tried in memory if their input is smaller than the memory limit divided by this.
 const MEMORY_HEADROOM: u64 = 8;
 
 /// Guesses for [`estimated_bytes`]: the size of a row, and by what an aggregate and a filter divide their input.
@@ -121,7 +121,7 @@ impl PhysicalOptimizerRule for BySize {
     }
 }
 
-/// Replaces each sort of a finished plan that is sure to fit in memory with a [`MemorySortExec`].
+/// Replaces each sort of a finished plan that is likely to fit in memory with a [`MemorySortExec`].
 pub fn sort_in_memory(plan: Arc<dyn ExecutionPlan>, memory_limit: u64) -> Result<Arc<dyn ExecutionPlan>> {
     let replace = |node: Arc<dyn ExecutionPlan>| {
         if let Some(sort) = MemorySortExec::replacing(&node)

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, UInt64Array};
 use datafusion::arrow::datatypes::{Field, Schema};
+use datafusion::arrow::row::Rows;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::TaskContext;
-use datafusion::physical_expr::{EquivalenceProperties, PhysicalExprRef};
+use datafusion::physical_expr::{EquivalenceProperties, LexOrdering, PhysicalExprRef, PhysicalSortExpr};
 use datafusion::physical_plan::aggregates::group_values::new_group_values;
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
@@ -16,7 +17,9 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::*;
 use futures::{StreamExt, TryStreamExt, stream};
+use weir_core::batch::own_bytes;
 
+use super::collect::{Collected, context_for_disk, sort_on_disk};
 use super::sort_keys::{KeyEncoder, LongKeys, SortEntry, entries};
 use crate::operators::Ranking;
 
@@ -55,13 +58,12 @@ impl RankExec {
     }
 }
 
-/// The rank of each row of each batch.
-fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Result<Vec<Vec<u64>>> {
+/// The rank of each row of each batch, given the sort `keys` of each.
+fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch], keys: Vec<Rows>) -> Result<Vec<Vec<u64>>> {
     let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(Vec::new()) };
     let key_field = |key: &PhysicalExprRef| Ok(Field::new("", key.data_type(&schema)?, true));
     let key_schema = Schema::new(call.partition_by().iter().map(key_field).collect::<Result<Vec<_>>>()?);
     let mut partition_keys = new_group_values(key_schema.into(), &GroupOrdering::None)?;
-    let encoder = KeyEncoder::new(call.order_by(), &schema)?;
 
     // The partitions are counted first, since growing them would take fresh memory twice over.
     let mut sizes = Vec::new();
@@ -79,8 +81,7 @@ fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Re
     }
     let mut partitions: Vec<Vec<SortEntry>> = sizes.into_iter().map(Vec::with_capacity).collect();
     let mut long_keys = LongKeys::default();
-    for (number, (batch, groups)) in batches.iter().zip(partition_of_rows).enumerate() {
-        let keys = encoder.keys(batch)?;
+    for (number, (keys, groups)) in keys.into_iter().zip(partition_of_rows).enumerate() {
         for (entry, group) in entries(&keys, number).zip(groups) {
             partitions[group as usize].push(entry);
         }
@@ -98,6 +99,22 @@ fn ranks(call: &dyn WindowExpr, ranking: Ranking, batches: &[RecordBatch]) -> Re
         }
     }
     Ok(ranks)
+}
+
+/// DataFusion's own way, for rows that do not fit in memory.
+fn rank_on_disk(
+    call: Arc<dyn WindowExpr>,
+    collected: Collected,
+    schema: Arc<Schema>,
+    context: &TaskContext,
+) -> Result<SendableRecordBatchStream> {
+    let partition_keys = call.partition_by().iter().cloned().map(PhysicalSortExpr::new_default);
+    let order = LexOrdering::new(partition_keys.chain(call.order_by().iter().cloned()));
+    let order = order.ok_or_else(|| crate::Error::internal("a rank has no order"))?;
+    let partitions = vec![collected];
+    let context = context_for_disk(&partitions, context);
+    let sorted = sort_on_disk(partitions, schema, order)?;
+    BoundedWindowAggExec::try_new(vec![call], sorted, InputOrderMode::Sorted, false)?.execute(0, context)
 }
 
 impl DisplayAs for RankExec {
@@ -139,7 +156,9 @@ impl ExecutionPlan for RankExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let input = self.input.execute(partition, context)?;
+        let input = self.input.execute(partition, context.clone())?;
+        let input_schema = self.input.schema();
+        let encoder = Arc::new(KeyEncoder::new(self.call.order_by(), &input_schema)?);
         let call = self.call.clone();
         let ranking = self.ranking;
         let schema = self.schema();
@@ -149,12 +168,19 @@ impl ExecutionPlan for RankExec {
             Ok(RecordBatch::try_new(schema.clone(), columns)?)
         };
         let ranked = async move {
-            let batches: Vec<RecordBatch> = input.try_collect().await?;
+            let collected = Collected::read(input, encoder, context.clone()).await?;
+            if !collected.is_whole() {
+                return Ok(rank_on_disk(call, collected, input_schema, &context)?.boxed());
+            }
+            let Collected { batches, keys, reservation, .. } = collected;
             let work = tokio::task::spawn_blocking(move || {
-                ranks(call.as_ref(), ranking, &batches).map(|ranks| batches.into_iter().zip(ranks))
+                ranks(call.as_ref(), ranking, &batches, keys).map(|ranks| batches.into_iter().zip(ranks))
             });
             let ranked = work.await.map_err(crate::Error::from)??;
-            Result::<_>::Ok(stream::iter(ranked).map(with_ranks))
+            let release = move |batch: &(RecordBatch, Vec<u64>)| {
+                reservation.shrink(own_bytes(&batch.0).min(reservation.size()));
+            };
+            Result::<_>::Ok(stream::iter(ranked.inspect(release)).map(with_ranks).boxed())
         };
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), stream::once(ranked).try_flatten())))
     }

@@ -184,13 +184,7 @@ impl Scan {
     }
 
     fn intake(&self, source: Source) -> Intake<()> {
-        Intake::new(
-            source,
-            self.reader.clone(),
-            Arc::new(()),
-            self.context.options.threads.get(),
-            Some(self.context.started),
-        )
+        Intake::new(source, self.reader.clone(), Arc::new(()), self.context.intake_depth(), Some(self.context.started))
     }
 
     async fn next_batch(&self, intake: &Mutex<Intake<()>>) -> crate::Result<Option<RecordBatch>> {

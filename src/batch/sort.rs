@@ -8,15 +8,18 @@ use datafusion::arrow::compute::interleave_record_batch;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_expr::{LexOrdering, PhysicalExprRef};
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::*;
 use futures::future::try_join_all;
+use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::collect::{Collected, context_for_disk, sort_on_disk};
 use super::sort_keys::{KeyEncoder, LongKeys, SortEntry, entries};
 
 /// About how many rows a range has: few enough that their keys are sorted within a core's cache.
@@ -61,6 +64,7 @@ fn on_a_core<T: Send + 'static>(
 struct Unsorted {
     batches: Vec<RecordBatch>,
     keys: LongKeys,
+    reservations: Vec<MemoryReservation>,
 }
 
 impl Unsorted {
@@ -102,19 +106,31 @@ impl Unsorted {
     }
 }
 
+/// Sorts in memory if the rows fit, and else on disk.
 async fn sort(
-    inputs: Vec<SendableRecordBatchStream>,
-    encoder: Arc<KeyEncoder>,
-) -> Result<impl Stream<Item = Result<RecordBatch>>> {
-    let read = |input: SendableRecordBatchStream| {
-        let encoder = encoder.clone();
-        on_a_core(input.map(move |batch| batch.and_then(|it| Ok((encoder.keys(&it)?, it)))).try_collect::<Vec<_>>())
-    };
+    input: Arc<dyn ExecutionPlan>,
+    order: LexOrdering,
+    context: Arc<TaskContext>,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let encoder = Arc::new(KeyEncoder::new(&order, &input.schema())?);
+    let inputs = execute_stream_partitioned(input.clone(), context.clone())?;
+    let read = |rows| on_a_core(Collected::read(rows, encoder.clone(), context.clone()));
+    let partitions = try_join_all(inputs.into_iter().map(read)).await?;
+    if partitions.iter().all(Collected::is_whole) {
+        return Ok(sort_collected(partitions).await?.boxed());
+    }
+    let context = context_for_disk(&partitions, &context);
+    let sorted = sort_on_disk(partitions, input.schema(), order.clone())?;
+    Ok(SortPreservingMergeExec::new(order, sorted).execute(0, context)?.boxed())
+}
+
+async fn sort_collected(partitions: Vec<Collected>) -> Result<impl Stream<Item = Result<RecordBatch>>> {
     let cores = tokio::runtime::Handle::current().metrics().num_workers();
     let mut unsorted = Unsorted::default();
-    for (keys, batch) in try_join_all(inputs.into_iter().map(read)).await?.into_iter().flatten() {
-        unsorted.keys.0.push(Some(keys));
-        unsorted.batches.push(batch);
+    for partition in partitions {
+        unsorted.keys.0.extend(partition.keys.into_iter().map(Some));
+        unsorted.batches.extend(partition.batches);
+        unsorted.reservations.push(partition.reservation);
     }
     let borders = Arc::new(unsorted.borders());
     let unsorted = Arc::new(unsorted);
@@ -169,9 +185,7 @@ impl ExecutionPlan for MemorySortExec {
     }
 
     fn execute(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let encoder = Arc::new(KeyEncoder::new(&self.order, &self.schema())?);
-        let sorted =
-            stream::once(sort(execute_stream_partitioned(self.input.clone(), context)?, encoder)).try_flatten();
+        let sorted = stream::once(sort(self.input.clone(), self.order.clone(), context)).try_flatten();
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), sorted)))
     }
 }

@@ -32,9 +32,6 @@ mod unfinished;
 use self::release::Release;
 use self::unfinished::Unfinished;
 
-/// How many events may be pending for each thread. Beyond that the source waits, which is the backpressure.
-const PENDING_PER_THREAD: usize = 6;
-
 /// How many rows a stream reads before it warns of columns that none of them had.
 const MIN_ROWS_FOR_WARNING: u64 = 100;
 
@@ -88,7 +85,7 @@ pub struct Intake<W: Work> {
     is_finishing: bool,
     inputs: HashMap<InputId, Input>,
     pending: VecDeque<QueuedItem<W::Output>>,
-    /// How many events may be pending.
+    /// How many events may be pending. Beyond that the source waits, which is the backpressure.
     depth: usize,
     last_layout: Arc<Layout>,
     rows: u64,
@@ -110,7 +107,7 @@ pub struct Intake<W: Work> {
 
 impl<W: Work> Intake<W> {
     /// With `arrived`, that is every row's `_arrived`.
-    pub fn new(source: Source, reader: Arc<BlockReader>, work: Arc<W>, threads: usize, arrived: Option<i64>) -> Self {
+    pub fn new(source: Source, reader: Arc<BlockReader>, work: Arc<W>, depth: usize, arrived: Option<i64>) -> Self {
         let capabilities = reader.plan.table.options.location.capabilities();
         Self {
             source: Some(source),
@@ -123,7 +120,7 @@ impl<W: Work> Intake<W> {
             reader,
             inputs: HashMap::new(),
             pending: VecDeque::new(),
-            depth: PENDING_PER_THREAD * threads,
+            depth,
             rows: 0,
             arrived: arrived.unwrap_or(i64::MIN),
             follows_clock: arrived.is_none(),

@@ -10,7 +10,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Access, Session, state};
 use crate::catalog::{Catalog, Definition};
-use crate::context::RuntimeContext;
 use crate::formats::html::Sheet;
 use crate::sql::{ObjectKind, Statement, TableName, Target};
 use crate::types::UTC;
@@ -20,7 +19,7 @@ impl Session {
     /// A session on the same warehouse and in the same memory limit, with a schema and a time zone of its own.
     pub(crate) fn sibling(&self, options: Options, access: Access) -> Result<Self> {
         let catalog = Arc::new(Mutex::new(Catalog::open(options.warehouse.clone(), options.check_only)?));
-        let context = RuntimeContext::new(options);
+        let context = self.context.sibling(options);
         let state = Arc::new(Mutex::new(self.state()));
         let (seen_columns, running, started) = Default::default();
         Ok(Self { context, catalog, state, access, seen_columns, running, started, ..self.clone() })
@@ -28,9 +27,9 @@ impl Session {
 
     /// This session, remembering nothing of the inputs that it has read.
     pub(crate) fn without_caches(&self) -> Self {
-        let options = Options { memory_limit: Some(self.context.memory_limit), ..self.options().clone() };
         // The process's metrics are of its jobs.
-        let context = metrics::with_local_recorder(&metrics::NoopRecorder, || RuntimeContext::new(options));
+        let context =
+            metrics::with_local_recorder(&metrics::NoopRecorder, || self.context.sibling(self.options().clone()));
         Self { context, rows_written: Arc::default(), ..self.clone() }
     }
 

@@ -14,18 +14,14 @@ use crate::sql::workarounds;
 use crate::sql::{ResultBudget, SafeguardConstants};
 use crate::types::{UTC, parse_zone};
 
-/// How much of the memory limit DataFusion's operators may reserve. The rest is for what it does not count: chunks in
-/// flight, and the batches between operators.
-const POOL_PERCENT: u64 = 60;
-
 /// Each sort sets memory aside for merging its spills. All of them together set aside at most one part in so many.
 const SORT_RESERVATION_SHARE: usize = 16;
 const MAX_SORT_RESERVATION_BYTES: usize = 10 << 20;
 
 pub fn build(context: &RuntimeContext) -> Result<SessionState> {
     let threads = context.options.threads.get();
-    let pool_bytes = (context.memory_limit / 100 * POOL_PERCENT) as usize;
-    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(Pool::new(pool_bytes))).build_arc()?;
+    let pool_bytes = context.memory.reservable();
+    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(Pool::new(&context.memory))).build_arc()?;
 
     let mut config = SessionConfig::new().with_target_partitions(threads);
     #[cfg(feature = "cluster")]

@@ -52,6 +52,20 @@ impl Time {
         Self::new(vec![START_OF_TIME; self.watermarks.len()], START_OF_TIME, false)
     }
 
+    /// A time on the way to this one, at which no watermark has passed `cap`.
+    pub(crate) fn capped(&self, cap: i64) -> Self {
+        let capped = |time: i64| if self.ended { cap } else { time.min(cap) };
+        let of_sessions = |(&id, frontiers): (&usize, &SessionFrontiers)| {
+            (id, SessionFrontiers { start: capped(frontiers.start), end: capped(frontiers.end) })
+        };
+        Self {
+            watermarks: self.watermarks.iter().copied().map(capped).collect(),
+            arrival: capped(self.arrival),
+            ended: false,
+            sessions: self.sessions.iter().map(of_sessions).collect(),
+        }
+    }
+
     /// The value of `frontier`. With none, nothing is final until the input ends.
     pub(crate) fn frontier(&self, frontier: Option<&Frontier>) -> i64 {
         match frontier {

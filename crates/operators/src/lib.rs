@@ -62,7 +62,7 @@ pub use recompute::{BatchQuery, Recompute};
 pub use steps::{Applied, Meter, RowFailure, Selection, StateSize, Step, Steps};
 pub use task::{
     FrozenState, OperatorSnapshot, Resources, ResultSample, Round, StoredOperator, StoredTable, Task, Workers,
-    consolidate, spill_if_over_budget,
+    consolidate, spill_if_over_budget, spill_past_fair_share,
 };
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{

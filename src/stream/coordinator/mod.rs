@@ -59,7 +59,6 @@ pub struct CheckpointCoordinator {
     idle_streams: Vec<StreamRecord>,
     statements: Vec<Statement>,
     sinks: Vec<SinkBuffer>,
-    max_held_bytes: usize,
     /// Whether anything has happened that the last checkpoint lacks.
     is_dirty: bool,
     pace: Pace,
@@ -76,7 +75,6 @@ impl CheckpointCoordinator {
         context: &RuntimeContext,
     ) -> Result<Self> {
         let resources = context.resources(checkpoint.runs());
-        let max_held_bytes = MAX_HELD_BYTES.min(resources.memory.buffer_bytes());
         let restored = restore::restore(queries, &recovered, checkpoint.location(), &resources)?;
         checkpoint.remove_leftovers()?;
         let mut statements = Vec::new();
@@ -90,7 +88,7 @@ impl CheckpointCoordinator {
                 }
                 if sinks.len() == sink.index {
                     sinks.push(SinkBuffer {
-                        changes: ChangeBuffer::new(2 * max_held_bytes, checkpoint.directory()),
+                        changes: ChangeBuffer::new(2 * max_held_bytes(&resources), checkpoint.directory()),
                         copies: if takes_whole_result { 1 } else { LOGGED_ROW_COPIES },
                         needs_write: false,
                         was_written: false,
@@ -109,7 +107,6 @@ impl CheckpointCoordinator {
             idle_streams: recovered.streams,
             statements,
             sinks,
-            max_held_bytes,
             pace: Pace::new(context.options.checkpoint_interval),
             last_commit: None,
         })
@@ -166,7 +163,7 @@ impl CheckpointCoordinator {
 
     pub(super) fn is_due(&self, context: &RuntimeContext) -> bool {
         let for_sinks: usize = self.sinks.iter().map(|sink| sink.copies * sink.changes.memory_bytes()).sum();
-        for_sinks + REJECT_COPIES * context.observer.held_reject_bytes() >= self.max_held_bytes
+        for_sinks + REJECT_COPIES * context.observer.held_reject_bytes() >= max_held_bytes(&self.resources)
             || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
     }
 
@@ -252,6 +249,10 @@ impl CheckpointCoordinator {
             Ok((checkpoint, summary))
         }));
     }
+}
+
+fn max_held_bytes(resources: &Resources) -> usize {
+    resources.memory.buffer_bytes().clamp(1, MAX_HELD_BYTES)
 }
 
 impl SinkBuffer {

@@ -145,7 +145,7 @@ impl Feed {
             }
         };
         let mut feed = Self {
-            intake: Intake::new(source, Arc::new(reader), queries.clone(), context.options.threads.get(), None),
+            intake: Intake::new(source, Arc::new(reader), queries.clone(), context.intake_depth(), None),
             ended: false,
             is_exhausted: false,
             outputs: vec![Vec::new(); branches.len()],

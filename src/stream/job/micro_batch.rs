@@ -11,7 +11,7 @@ use super::{Job, RunningQuery};
 use crate::catalog::OnBadRow;
 use crate::formats::row_text;
 use crate::observe::{Reject, RejectKind, RejectMaker};
-use crate::operators::{FailedRow, Round, Time, spill_if_over_budget};
+use crate::operators::{FailedRow, Round, Task, Time, spill_if_over_budget, spill_past_fair_share};
 use crate::stream::Query;
 use crate::stream::feed::GUARD_IT;
 use crate::stream::tree::{Node, RoundOutput, open_rows, operators, run_round};
@@ -132,8 +132,13 @@ impl Job {
         if !self.resources.memory.is_exceeded() {
             return Ok(());
         }
-        let all = self.queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root));
-        spill_if_over_budget(&mut all.map(|operator| &mut operator.task).collect::<Vec<_>>(), &self.resources)
+        spill_if_over_budget(&mut tasks(&mut self.queries), &self.resources)
+    }
+
+    /// Makes room for another job or a bounded query.
+    pub(super) fn spill_for_others(&mut self) -> Result<()> {
+        spill_past_fair_share(&mut tasks(&mut self.queries), &self.resources)?;
+        self.spill()
     }
 
     /// Tells all who must know of one round's `changes`, and of the rows on which an expression `failed` in it.
@@ -185,6 +190,11 @@ impl Job {
         }
         Ok(())
     }
+}
+
+fn tasks(queries: &mut [RunningQuery]) -> Vec<&mut Task> {
+    let all = queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root));
+    all.map(|operator| &mut operator.task).collect()
 }
 
 fn has_rows(batches: &[RecordBatch]) -> bool {

@@ -19,6 +19,7 @@ use std::time::Duration;
 use futures::future::{OptionFuture, join_all};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
+use weir_core::memory::{Reservation, Shortages};
 
 use self::micro_batch::BatchKind;
 use self::schedule::Schedule;
@@ -51,6 +52,9 @@ pub struct Job {
     listener: Option<Box<dyn JobListener>>,
     schedule: Schedule,
     resources: Resources,
+    shortages: Shortages,
+    /// For the rows of the tables that its queries join, which cannot spill.
+    _table_memory: Reservation,
     /// Whether the last micro-batch may have left changes for a later one.
     has_deferred: bool,
     /// The stream to poll first, so that the streams take turns.
@@ -68,6 +72,8 @@ enum Wakeup {
     },
     /// A timer has run out, or a checkpoint is complete.
     TimePassed,
+    /// Something in the process has grown past the memory budget.
+    MemoryShort,
     /// The job only prints, and nobody reads any more.
     ReadersGone,
 }
@@ -121,6 +127,7 @@ impl Job {
                     self.schedule.request_batch_now();
                 }
                 Wakeup::TimePassed => {}
+                Wakeup::MemoryShort => self.spill_for_others()?,
                 Wakeup::ReadersGone => return Ok(()),
             }
 
@@ -170,6 +177,7 @@ impl Job {
             biased;
             Some(()) = stopped => Ok(Wakeup::StopRequested),
             Some(result) = committed => result.map(|()| Wakeup::TimePassed),
+            () = self.shortages.next() => Ok(Wakeup::MemoryShort),
             wakeup = input => Ok(wakeup),
             Some(()) = timer => Ok(Wakeup::TimePassed),
             _ = readers_gone, if only_prints => Ok(Wakeup::ReadersGone),

@@ -3,9 +3,11 @@
 //! With a trigger, micro-batches start at fixed intervals. Without one, a micro-batch starts as soon as the input
 //! pauses. While input keeps coming, rows gather for about as long as the last micro-batch took.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use weir_core::memory::MemoryBudget;
 
 use crate::types;
 
@@ -32,22 +34,22 @@ pub struct Schedule {
     /// When the oldest row that waits for a micro-batch was received.
     oldest_row: Option<std::time::Instant>,
     gathered_bytes: usize,
-    max_gathered_bytes: usize,
+    memory: Arc<MemoryBudget>,
     next_preview: Instant,
     /// Whether rows have come since the last preview.
     is_preview_stale: bool,
 }
 
 impl Schedule {
-    /// No more than `buffer_bytes` gather.
-    pub fn new(trigger: Option<Duration>, buffer_bytes: usize) -> Self {
+    /// No more gathers than fills one buffer of the `memory`.
+    pub fn new(trigger: Option<Duration>, memory: Arc<MemoryBudget>) -> Self {
         Self {
             trigger,
             next_batch: trigger.map(|trigger| Instant::now() + trigger),
             gather_time: MIN_GATHER_TIME,
             oldest_row: None,
             gathered_bytes: 0,
-            max_gathered_bytes: buffer_bytes.clamp(1, MAX_GATHERED_BYTES),
+            memory,
             next_preview: Instant::now(),
             is_preview_stale: false,
         }
@@ -64,7 +66,7 @@ impl Schedule {
 
     /// Whether reading must wait for the next micro-batch.
     pub fn is_full(&self) -> bool {
-        self.gathered_bytes >= self.max_gathered_bytes
+        self.gathered_bytes >= self.memory.buffer_bytes().clamp(1, MAX_GATHERED_BYTES)
     }
 
     /// Asks for a micro-batch once rows have had their time to gather, unless one is scheduled.

@@ -7,6 +7,7 @@ use datafusion::arrow::compute::concat_batches;
 use datafusion::execution::SessionState;
 use futures::TryStreamExt;
 use tokio::time::Instant;
+use weir_core::batch::own_bytes;
 
 use super::schedule::Schedule;
 use super::stall::Stall;
@@ -41,11 +42,14 @@ impl Job {
             streams::gather(&pipelines, coordinator.is_some())?
         };
         let tables: Vec<_> = queries.iter().flat_map(|query| query.pipeline.tables.clone()).collect();
+        let mut table_memory = context.memory.reservation();
         for (plan, loaded) in tables {
             let schema = nullable(plan.schema().as_arrow());
             let rows = Bounded::plan(plan, state, context).await?.start()?;
             let batches: Vec<_> = rows.try_collect().await.map_err(explain_failure)?;
-            let _ = loaded.set(concat_batches(&schema, &batches)?);
+            let rows = concat_batches(&schema, &batches)?;
+            table_memory.resize(table_memory.bytes() + own_bytes(&rows));
+            let _ = loaded.set(rows);
         }
 
         let mut feeds = Vec::new();
@@ -70,8 +74,10 @@ impl Job {
             context: context.clone(),
             coordinator,
             listener,
-            schedule: Schedule::new(context.options.trigger, context.memory.buffer_bytes()),
+            schedule: Schedule::new(context.options.trigger, context.memory.clone()),
             resources,
+            shortages: context.memory.add_job(),
+            _table_memory: table_memory,
             has_deferred: false,
             next_feed: 0,
             next_tick: Instant::now() + TICK_INTERVAL,

@@ -67,7 +67,7 @@ impl Fetcher<'_> {
         spilled.earliest_timer = NO_TIMER;
         for run in self.runs {
             if let Some(section) = run.section(group) {
-                let next = section.timers_in(run, segment.fired..frontier, &mut hashes)?;
+                let next = section.timers_in(run, segment.fired..frontier, |_, hash| hashes.push(hash))?;
                 spilled.earliest_timer = spilled.earliest_timer.min(next);
             }
         }

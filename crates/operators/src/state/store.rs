@@ -6,12 +6,12 @@ use std::sync::Arc;
 use weir_core::{Error, Result};
 
 use super::fetch::Fetcher;
-use super::run::{Merge, Run, RunWriter, runs_to_merge};
+use super::run::{Merge, Run, RunWriter, Section, runs_to_merge};
 use super::segment::{Segment, Spilled};
 use super::snapshot::{FlushedGroup, FrozenTable, PendingRun, SliceSet, TableSnapshot};
 use super::{KEY_GROUPS, KeyGroup, StateTable, TableSpec};
 use crate::frontier::{END_OF_TIME, START_OF_TIME};
-use crate::{Resources, Time};
+use crate::{Frontier, Resources, Time};
 
 /// With more runs than this, the job waits for merges.
 const MAX_RUNS: usize = 20;
@@ -22,8 +22,21 @@ const MAX_AWAITED_MERGE_BYTES: u64 = 8 << 20;
 /// To estimate how many timers are due, those of one key group in this many are counted.
 const DUE_SAMPLE_STEP: usize = 32;
 
+/// To load this many bytes is about as much work as one row is.
+const BYTES_PER_WORK: u64 = 128;
+
+/// [`TableStore::sample_due`] looks at about this many key groups, and at so many timers of each section.
+const SAMPLED_GROUPS: usize = 8;
+const SAMPLED_TIMERS: u64 = 1024;
+
 /// The indexes of runs may take one part in this many of the reservable memory.
 const INDEX_CACHE_SHARE: usize = 3;
+
+/// Stands for about `bytes` of entries, whose timers are at about this `time`.
+pub struct DueBytes {
+    pub time: i64,
+    pub bytes: u64,
+}
 
 pub struct TableStore {
     spec: TableSpec,
@@ -97,17 +110,60 @@ impl TableStore {
         let frontier = time.frontier(self.spec.frontier.as_ref());
         let mut count = 0;
         for (group, segment) in self.segments.iter_mut().enumerate().step_by(DUE_SAMPLE_STEP) {
-            count += if frontier == END_OF_TIME { segment.count() } else { segment.timers.count_due(frontier) };
+            count += if frontier == END_OF_TIME { segment.count() } else { segment.timers.peek_due(frontier).len() };
             if takes_changes {
                 count += segment.changes.entries.len();
             }
             let has_due = |spilled: &Spilled| frontier == END_OF_TIME || spilled.earliest_timer < frontier;
             if segment.spilled.as_ref().is_some_and(has_due) {
                 let sections = self.runs.iter().filter_map(|run| run.section(group as KeyGroup));
-                count += sections.map(|section| section.record_count as usize).sum::<usize>();
+                let work_of = |section: &Section| section.record_count.max(section.record_bytes / BYTES_PER_WORK);
+                count += sections.map(work_of).sum::<u64>() as usize;
             }
         }
         count * DUE_SAMPLE_STEP
+    }
+
+    /// The frontier that fires its timers.
+    pub fn frontier(&self) -> Option<&Frontier> {
+        self.spec.frontier.as_ref()
+    }
+
+    /// The size of the largest key group of the largest run.
+    pub fn largest_group_bytes(&self) -> u64 {
+        let largest = self.runs.iter().max_by_key(|run| run.size());
+        largest.map_or(0, |run| run.largest_section_bytes())
+    }
+
+    /// A sample of the timers before `frontier`. It counts an entry again for each run that has a version of it.
+    pub fn sample_due(&mut self, frontier: i64) -> Result<Vec<DueBytes>> {
+        let mut with_due: Vec<_> = self.segments.iter_mut().enumerate().collect();
+        with_due.retain(|(_, segment)| {
+            let earliest_spilled = segment.spilled.as_ref().map_or(END_OF_TIME, |spilled| spilled.earliest_timer);
+            segment.timers.earliest().min(earliest_spilled) < frontier
+        });
+        let group_step = (with_due.len() / SAMPLED_GROUPS).max(1);
+        let mut sample = Vec::new();
+        for (group, segment) in with_due.into_iter().step_by(group_step) {
+            let bytes = (group_step * segment.arena.used_bytes() / segment.count().max(1)) as u64;
+            sample.extend(segment.timers.peek_due(frontier).iter().map(|timer| DueBytes { time: timer.time, bytes }));
+            if segment.spilled.is_none() {
+                continue;
+            }
+            for run in &self.runs {
+                let Some(section) = run.section(group as KeyGroup) else { continue };
+                let timer_step = section.record_count.div_ceil(SAMPLED_TIMERS);
+                let bytes = group_step as u64 * timer_step * section.record_bytes / section.record_count;
+                let mut index = 0;
+                section.timers_in(run, segment.fired..frontier, |time, _| {
+                    if index % timer_step == 0 {
+                        sample.push(DueBytes { time, bytes });
+                    }
+                    index += 1;
+                })?;
+            }
+        }
+        Ok(sample)
     }
 
     /// The table as it is at `time`, for each of some `ranges` of key groups, which ascend.

@@ -78,13 +78,13 @@ impl TimerQueue {
         self.earliest = self.heap.peek().map_or(NO_TIMER, |next| next.0.time);
     }
 
-    /// How many timers are before `frontier`.
-    pub fn count_due(&mut self, frontier: i64) -> usize {
+    /// The timers before `frontier`, which stay queued.
+    pub fn peek_due(&mut self, frontier: i64) -> Vec<Timer> {
         let mut due = Vec::new();
         self.take_due(frontier, &mut due);
         for &timer in &due {
             self.push(timer);
         }
-        due.len()
+        due
     }
 }

@@ -7,6 +7,8 @@
 
 mod exchange;
 mod snapshot;
+mod spill;
+mod time_steps;
 mod workers;
 
 use std::ops::Range;
@@ -22,6 +24,8 @@ use weir_core::{Changes, Result};
 pub use self::exchange::consolidate;
 use self::exchange::{coalesce, merge_in_order, part_count, split};
 pub use self::snapshot::{FrozenState, OperatorSnapshot, StoredOperator, StoredTable};
+pub use self::spill::{spill_if_over_budget, spill_past_fair_share};
+use self::time_steps::plan_steps;
 pub use self::workers::Workers;
 use crate::frontier::SessionFrontiers;
 use crate::state::{KEY_GROUPS, RunDirectory, StateTable, TableStore};
@@ -31,8 +35,8 @@ use crate::{Context, FailedRow, Operator, Time};
 const MAX_ROUND_BYTES: usize = 256 << 20;
 const MAX_CALL_BYTES: usize = 16 << 20;
 
-/// State is not spilled while it takes less than one part in this many of the reservable memory. Others have the rest.
-const MIN_SPILLED_SHARE: usize = 8;
+/// A [step in time](time_steps) frees this many times less than a round may give, so that it mostly takes one round.
+const STEPS_PER_ROUND: usize = 4;
 
 /// What the operators of a job share.
 #[derive(Clone, Debug)]
@@ -99,6 +103,11 @@ pub struct Task {
     parts: Vec<Part>,
     /// Whether no more input follows that in the same micro-batch.
     has_all_input: bool,
+    /// The caps of the [steps](time_steps) that are left before the micro-batch's own time, the last first.
+    time_caps: Vec<i64>,
+    /// How many parts and inputs each of those steps has.
+    part_count: usize,
+    input_count: usize,
     sessions: Option<(usize, SessionFrontiers)>,
 }
 
@@ -114,6 +123,9 @@ impl Task {
             reservation: None,
             parts: Vec::new(),
             has_all_input: true,
+            time_caps: Vec::new(),
+            part_count: 1,
+            input_count: 0,
             sessions: None,
         }
     }
@@ -151,7 +163,6 @@ impl Task {
     /// Gives it changes to its inputs, once it has no work left. Time moves on only if it `has_all_input` with these.
     pub fn accept(&mut self, inputs: Vec<Changes>, has_all_input: bool, round: &Round) -> Result<()> {
         self.has_all_input = has_all_input;
-        let first_sequence = self.next_sequence;
         let workers = &round.resources.workers;
         let mut work: usize = inputs.iter().map(Changes::row_count).sum();
         let takes_changes = !self.may_defer(round);
@@ -163,20 +174,37 @@ impl Task {
         }
         let count = part_count(work, workers);
         let keys: Option<Vec<_>> = (0..inputs.len()).map(|input| self.operator.partition_key(input)).collect();
-        let is_split = |keys: &Vec<_>| count > 1 && !keys.is_empty() && keys.iter().all(has_columns);
-        let Some(keys) = keys.filter(is_split) else {
-            self.parts = vec![Part { groups: 0..KEY_GROUPS, inputs, first_sequence }];
-            return Ok(());
-        };
-        let width = KEY_GROUPS / count;
-        let empty_part = |part| Part { groups: part * width..(part + 1) * width, inputs: Vec::new(), first_sequence };
-        self.parts = (0..count).map(empty_part).collect();
-        for (input, key) in inputs.into_iter().zip(keys) {
-            for (part, changes) in self.parts.iter_mut().zip(split(input, key, count, workers)?) {
-                part.inputs.push(changes);
+        let has_keys = keys.as_ref().is_some_and(|keys| !keys.is_empty() && keys.iter().all(has_columns));
+        self.input_count = inputs.len();
+        self.part_count = if has_keys { count } else { 1 };
+        self.parts = self.empty_parts();
+        for (index, input) in inputs.into_iter().enumerate() {
+            let pieces = match &keys {
+                Some(keys) if self.part_count > 1 => split(input, keys[index], count, workers)?,
+                _ => vec![input],
+            };
+            for (part, changes) in self.parts.iter_mut().zip(pieces) {
+                part.inputs[index] = changes;
             }
         }
+
+        let round_bytes = round_bytes(&round.resources.memory);
+        let is_ordered = self.keeps_order && self.operator.order_column().is_some();
+        let has_hot_key = || self.tables.iter().any(|table| table.largest_group_bytes() > round_bytes as u64);
+        if has_all_input && (is_ordered || !has_keys || has_hot_key()) {
+            self.time_caps = plan_steps(&mut self.tables, round.time, (round_bytes / STEPS_PER_ROUND) as u64)?;
+        }
         Ok(())
+    }
+
+    fn empty_parts(&self) -> Vec<Part> {
+        let width = KEY_GROUPS / self.part_count;
+        let empty_part = |part| Part {
+            groups: part * width..(part + 1) * width,
+            inputs: vec![Changes::default(); self.input_count],
+            first_sequence: self.next_sequence,
+        };
+        (0..self.part_count).map(empty_part).collect()
     }
 
     /// Deferred changes cannot be spilled, so none are deferred once memory runs short.
@@ -201,6 +229,10 @@ impl Task {
                 self.sessions = Some((id, self.sessions.map_or(frontiers, |(_, others)| frontiers.least(others))));
             }
         }
+        if !self.has_work() && self.time_caps.pop().is_some() {
+            self.parts = self.empty_parts();
+            self.sessions = None;
+        }
         if !self.has_work()
             && let Some((id, frontiers)) = self.sessions.take()
             && self.has_all_input
@@ -222,13 +254,16 @@ impl Task {
     fn call_parts(&mut self, round: &Round) -> Result<Vec<CallResult>> {
         let resources = round.resources;
         let may_defer = self.may_defer(round);
-        let held_back = (!self.has_all_input).then(|| round.time.held_back());
-        let time = held_back.as_ref().unwrap_or(round.time);
+        let earlier_time = match self.time_caps.last() {
+            Some(&cap) => Some(round.time.capped(cap)),
+            None => (!self.has_all_input).then(|| round.time.held_back()),
+        };
+        let time = earlier_time.as_ref().unwrap_or(round.time);
         let parts = std::mem::take(&mut self.parts);
         let ranges: Vec<_> = parts.iter().map(|part| part.groups.clone()).collect();
         let states = split_state(&mut self.tables, &ranges, time, resources);
 
-        let round_bytes = resources.memory.buffer_bytes().min(MAX_ROUND_BYTES);
+        let round_bytes = round_bytes(&resources.memory);
         let max_output_bytes = (round_bytes / resources.workers.threads()).min(MAX_CALL_BYTES);
         let max_growth_bytes = resources.memory.available().max(resources.memory.buffer_bytes());
         let output_bytes = AtomicUsize::new(0);
@@ -331,6 +366,11 @@ impl Task {
     }
 }
 
+/// About how many bytes of changes one round may give.
+fn round_bytes(memory: &MemoryBudget) -> usize {
+    memory.buffer_bytes().min(MAX_ROUND_BYTES)
+}
+
 fn has_columns(key: &&weir_core::row_codec::RowCodec) -> bool {
     key.column_count() > 0
 }
@@ -361,25 +401,4 @@ fn call(operator: &dyn Operator, part: Part, state: &mut [StateTable], mut conte
     let rest = context.unprocessed.map(|inputs| Part { groups: part.groups, inputs, first_sequence: next_sequence });
     let Context { failed, is_done, sessions, .. } = context;
     Ok(CallResult { changes, failed, rest, next_sequence, is_done, sessions })
-}
-
-/// If the memory budget is exceeded, spills the largest state of `tasks` until half of the reservable memory is free.
-///
-/// It must not be called on one of the workers.
-pub fn spill_if_over_budget(tasks: &mut [&mut Task], resources: &Resources) -> Result<()> {
-    let memory = &resources.memory;
-    if !memory.is_exceeded() {
-        return Ok(());
-    }
-    tasks.sort_by_key(|task| std::cmp::Reverse(task.memory_bytes()));
-    let mut state_bytes: usize = tasks.iter().map(|task| task.memory_bytes()).sum();
-    for task in tasks {
-        let wanted_bytes = memory.reserved().saturating_sub(memory.reservable() / 2);
-        if wanted_bytes == 0 || state_bytes <= memory.reservable() / MIN_SPILLED_SHARE {
-            break;
-        }
-        state_bytes -= task.memory_bytes();
-        task.spill(wanted_bytes, resources)?;
-    }
-    Ok(())
 }

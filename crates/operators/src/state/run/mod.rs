@@ -169,6 +169,10 @@ impl Run {
         Some(&self.sections[index])
     }
 
+    pub(super) fn largest_section_bytes(&self) -> u64 {
+        self.sections.iter().map(|section| section.record_bytes).max().unwrap_or(0)
+    }
+
     /// Whether all its entries count as deleted, once the timers before `fired` have fired.
     pub(super) fn has_expired(&self, fired: i64) -> bool {
         self.sections.iter().all(|section| section.latest_timer < fired)

@@ -165,8 +165,8 @@ impl Section {
         })
     }
 
-    /// Adds to `hashes` those of the records whose timers are in `times`, and gives the next timer after those.
-    pub fn timers_in(&self, run: &Run, times: Range<i64>, hashes: &mut Vec<u32>) -> Result<i64> {
+    /// Calls `visit` with the time and the hash of each timer in `times`, and gives the next timer after those.
+    pub fn timers_in(&self, run: &Run, times: Range<i64>, mut visit: impl FnMut(i64, u32)) -> Result<i64> {
         if self.earliest_timer >= times.end {
             return Ok(self.earliest_timer);
         }
@@ -185,7 +185,7 @@ impl Section {
                 if time >= times.end {
                     next = next.min(time);
                 } else if time >= times.start {
-                    hashes.push(timer.get_u32_le());
+                    visit(time, timer.get_u32_le());
                 }
             }
             Ok(())

@@ -1,0 +1,53 @@
+//! Work that is larger than `--memory-limit` goes to disk, and gives the answer that it gives in memory.
+
+use crate::support::*;
+
+const STREAM: &str =
+    "CREATE STREAM s (t BIGINT, k BIGINT, ts AS timestamp(t), WATERMARK FOR ts AS ts - INTERVAL '1' DAY)
+    WITH (location = 'in.csv');";
+
+fn folder_with(row_count: usize) -> Folder {
+    let folder = Folder::new();
+    folder.write("in.csv", (0..row_count).map(|row| format!("{},{row}\n", row * 7919 % 600)).collect::<String>());
+    folder
+}
+
+fn printed(folder: &Folder, query: &str, arguments: &[&str]) -> String {
+    folder.job(&format!("{STREAM} {query}"), arguments).exits(0).stdout()
+}
+
+#[test]
+fn state_past_the_limit_spills() {
+    let folder = folder_with(100_000);
+    let query = "SELECT n, count(*) AS keys FROM (SELECT k % 50000, count(*) AS n FROM s GROUP BY 1) GROUP BY n";
+    assert_eq!(printed(&folder, query, &["--drain", "--memory-limit", "2MB"]), "n,keys\n2,50000\n");
+}
+
+#[test]
+fn spilled_rows_leave_in_the_order_of_their_times() {
+    let folder = folder_with(60_000);
+    for query in [
+        "SELECT t, k, ts FROM s ORDER BY ts",
+        "SELECT unix_seconds(window_start), k, count(*) FROM TUMBLE(s, ts, INTERVAL '10' SECOND) GROUP BY window_start, k",
+    ] {
+        let text = printed(&folder, query, &["--drain", "--memory-limit", "4MB"]);
+        let times: Vec<u32> = text.lines().skip(1).map(|row| row.split(',').next().unwrap().parse().unwrap()).collect();
+        assert!(times.len() == 60_000 && times.is_sorted(), "{query}");
+    }
+}
+
+#[test]
+fn sorts_and_ranks_of_rows_that_have_grown_go_to_disk() {
+    let folder = folder_with(10_000);
+    let wide = "(SELECT t, k, repeat(lpad(string(k * 7919 % 10007), 5, '0'), 200) AS text FROM s)";
+    for query in [
+        format!("SELECT text FROM {wide} ORDER BY text"),
+        format!(
+            "SELECT sum(k * place), max(text) FROM
+                (SELECT *, rank() OVER (PARTITION BY t % 2 ORDER BY text DESC) AS place FROM {wide})"
+        ),
+    ] {
+        let within = |limit| printed(&folder, &query, &["--batch", "--memory-limit", limit]);
+        assert!(within("16MB") == within("1GB"), "{query}");
+    }
+}
