@@ -51,3 +51,20 @@ fn sorts_and_ranks_of_rows_that_have_grown_go_to_disk() {
         assert!(within("16MB") == within("1GB"), "{query}");
     }
 }
+
+#[test]
+fn a_backlog_of_files_closes_its_windows_in_any_order() {
+    const FILES: usize = 12;
+    let padding = "x".repeat(8000);
+    let sql = "CREATE STREAM s (t BIGINT, padding STRING, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in/');
+        SELECT unix_seconds(window_start), count(*) FROM TUMBLE(s, ts, INTERVAL '100' SECOND) GROUP BY window_start";
+    let closed: Vec<String> = (0..FILES - 1).map(|file| format!("{},100", 100 * file)).collect();
+    for step in [1, 5] {
+        let folder = Folder::new();
+        for file in 0..FILES {
+            let rows: String = (100 * file..100 * (file + 1)).map(|time| format!("{time},{padding}\n")).collect();
+            folder.write(&format!("in/{:02}.csv", file * step % FILES), rows);
+        }
+        folder.job(sql, &[]).await_rows(&closed.iter().map(String::as_str).collect::<Vec<_>>());
+    }
+}

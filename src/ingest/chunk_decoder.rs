@@ -8,7 +8,8 @@ use weir_decode::{Span, line_at};
 use super::block_reader::{BadRow, BlockContext, BlockReader, BlockRows, Locator};
 use super::intake::Work;
 use super::messages::empty_rows;
-use crate::connectors::source::{Chunk, Content};
+use super::output::HeadRows;
+use crate::connectors::source::{Chunk, Content, FileHead};
 use crate::observe::{RejectKind, RejectMaker};
 use crate::{Error, Result};
 
@@ -36,6 +37,18 @@ impl<W: Work> ChunkDecoder<W> {
             _ => self.reader.read_within(content, context, MAX_GUESSED_BAD_ROWS).ok(),
         });
         self.apply(read.ok()??).ok()
+    }
+
+    /// Decodes the head of a file, up to its first bad value. A query that reads fewer columns might take that row.
+    pub fn preview(&self, head: &FileHead, context: &BlockContext) -> HeadRows {
+        let mut rows = HeadRows { batch: None, is_whole: false, written_at: head.written_at };
+        let read = |content: Content| self.reader.read_within(content, context, MAX_GUESSED_BAD_ROWS);
+        if let Some(Ok(Ok(read))) = head.start.as_ref().map(|start| start.with_content(read)) {
+            let first_bad = read.bad_values.iter().map(|bad| bad.span.start).min().unwrap_or(u32::MAX);
+            rows.batch = Some(read.batch.slice(0, read.spans.partition_point(|span| span.start < first_bad)));
+            rows.is_whole = head.is_whole && read.rest.is_empty() && read.bad_values.is_empty();
+        }
+        rows
     }
 
     /// Decodes a chunk. The inner error is the fault of what the input holds, as a wrong header is.

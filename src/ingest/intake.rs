@@ -18,7 +18,7 @@ use weir_decode::Layout;
 use super::block_reader::{BlockContext, BlockReader};
 use super::chunk_decoder::{ChunkDecoder, Decoded, unreadable, unreadable_part};
 use super::input_state::{Input, InputState};
-use super::output::IntakeItem;
+use super::output::{HeadRows, IntakeItem};
 use crate::catalog::OnBadRow;
 use crate::connectors::source::{
     Chunk, Ending, Event, FileFingerprint, FilePosition, InputFailure, InputId, LoggedEvents, Position, Source,
@@ -56,6 +56,7 @@ enum QueuedItem<T> {
     /// An event that has no data, and its time of arrival.
     Event(Event, i64),
     Chunk(Received, AbortOnDropHandle<Option<Decoded<T>>>),
+    Preview(InputId, AbortOnDropHandle<HeadRows>, i64),
     Release(InputId, Release, i64),
 }
 
@@ -191,7 +192,9 @@ impl<W: Work> Intake<W> {
     pub fn arrival_watermark(&mut self) -> i64 {
         match self.pending.front() {
             Some(QueuedItem::Chunk(received, _)) => received.context.arrived,
-            Some(QueuedItem::Event(_, arrived) | QueuedItem::Release(_, _, arrived)) => *arrived,
+            Some(
+                QueuedItem::Event(_, arrived) | QueuedItem::Preview(_, _, arrived) | QueuedItem::Release(_, _, arrived),
+            ) => *arrived,
             None => self.stamp(),
         }
     }
@@ -210,6 +213,11 @@ impl<W: Work> Intake<W> {
             self.fill(cx)?;
             let guess = match self.pending.front_mut() {
                 Some(QueuedItem::Chunk(_, guess)) => ready!(Pin::new(guess).poll(cx))?,
+                Some(QueuedItem::Preview(id, rows, _)) => {
+                    let item = IntakeItem::Previewed(*id, Box::new(ready!(Pin::new(rows).poll(cx))?));
+                    self.pending.pop_front();
+                    return Poll::Ready(Some(Ok(item)));
+                }
                 _ => None,
             };
             let item = match self.pending.pop_front() {
@@ -227,6 +235,7 @@ impl<W: Work> Intake<W> {
                     Some(item) => item,
                     None => continue,
                 },
+                Some(QueuedItem::Preview(..)) => continue,
                 None if self.source.is_some() => return Poll::Pending,
                 None => {
                     self.warn_of_missing_columns(1);
@@ -275,6 +284,13 @@ impl<W: Work> Intake<W> {
         if let Event::Opened(id, name) = &event {
             self.inputs.insert(*id, Input::new(name.clone()));
         }
+        if let Event::Previewed(id, head) = event {
+            let Some(input) = self.name_of(id) else { return };
+            let context = BlockContext { input, layout: None, arrived, last: false };
+            let decoder = self.decoder.clone();
+            let rows = tokio::spawn(async move { decoder.preview(&head, &context) });
+            return self.pending.push_back(QueuedItem::Preview(id, AbortOnDropHandle::new(rows), arrived));
+        }
         let Event::Data(id, chunk, position, received) = event else {
             return self.pending.push_back(QueuedItem::Event(event, arrived));
         };
@@ -309,7 +325,7 @@ impl<W: Work> Intake<W> {
                 }
                 Ok(IntakeItem::Behind(id))
             }
-            Event::Lagging(id) => Ok(IntakeItem::Behind(id)),
+            Event::Lagging(id) | Event::Previewed(id, _) => Ok(IntakeItem::Behind(id)),
             Event::Checksummed(id, checksum) => {
                 if let Some(position) = self.inputs.get_mut(&id).and_then(|input| input.position.as_mut()) {
                     position.fingerprint.checksum = checksum;

@@ -16,8 +16,19 @@ pub enum IntakeItem<T> {
     Opened(InputId),
     Rows(Box<ChunkRows<T>>),
     Behind(InputId),
+    Previewed(InputId, Box<HeadRows>),
     CaughtUp(InputId),
     Ended(InputId),
+}
+
+/// The first rows of a file that is yet to be read. They are given again in their turn.
+pub struct HeadRows {
+    /// `None` if they are not known.
+    pub batch: Option<RecordBatch>,
+    /// Whether the file has no others.
+    pub is_whole: bool,
+    /// See [`FileHead::written_at`](crate::connectors::source::FileHead::written_at).
+    pub written_at: Option<i64>,
 }
 
 /// The next rows of an input.

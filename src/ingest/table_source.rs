@@ -25,6 +25,7 @@ pub fn read_options(options: &TableOptions, columns: Vec<String>, follow: bool) 
         follow,
         is_once: !follow,
         from_end: options.from_end,
+        wants_heads: false,
         find_record_end: Arc::new(move |bytes| syntax.likely_record_end(bytes)),
         coding: options.format.coding(),
         pieces: options.format.binary().map(|binary| Arc::new(pieces_of(binary)) as _),

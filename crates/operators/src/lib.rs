@@ -66,5 +66,6 @@ pub use task::{
 };
 pub use top_n::{TopN, TopNSpec};
 pub use watermark::{
-    InputKind, InputProgress, Lateness, MAX_WATERMARK, NO_WATERMARK, Obstacle, WatermarkState, WatermarkTracker,
+    FilePreview, InputKind, InputProgress, Lateness, MAX_WATERMARK, NO_WATERMARK, Obstacle, WatermarkState,
+    WatermarkTracker,
 };

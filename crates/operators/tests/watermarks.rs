@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use weir_core::types::{DAY, HOUR, SECOND};
-use weir_operators::{InputKind, InputProgress, Obstacle, WatermarkTracker};
+use weir_operators::{FilePreview, InputKind, InputProgress, Obstacle, WatermarkTracker};
 
 /// How long an input may have nothing before it is quiet.
 const QUIET_LIMIT: i64 = 30 * SECOND;
@@ -48,6 +48,25 @@ impl Rig {
         self.tracker.caught_up(&input);
     }
 
+    /// Reads a backlog of files, each with its times and when it was written to. Gives the watermark after each, and
+    /// how many rows were behind it.
+    fn read_backlog(&mut self, files: &[(Vec<i64>, Option<i64>)], is_previewed: bool) -> (Vec<i64>, usize) {
+        (0..files.len() as u32).for_each(|input| self.tracker.open(input));
+        for (input, (times, written_at)) in (0..).zip(files).filter(|_| is_previewed) {
+            let head = &times[..times.len().min(3)];
+            let preview = FilePreview { times: head, is_whole: head == times, written_at: *written_at };
+            self.tracker.preview(&input, preview, self.now);
+        }
+        let mut watermarks = Vec::new();
+        let mut behind = 0;
+        for (input, (times, _)) in (0..).zip(files) {
+            behind += times.chunks(2).map(|times| self.send(input, times)).sum::<usize>();
+            self.tracker.caught_up(&input);
+            watermarks.push(self.tracker.watermark());
+        }
+        (watermarks, behind)
+    }
+
     fn listen_for(&mut self, time: i64) {
         for _ in 0..time / (SECOND / 10) {
             self.now += SECOND / 10;
@@ -78,6 +97,42 @@ fn a_quiet_input_lets_go_without_another_row() {
     rig.listen_for(3 * SECOND);
     assert_eq!(rig.tracker.watermark(), 9);
     assert!(!rig.tracker.needs_ticks());
+}
+
+#[test]
+fn the_watermark_moves_through_files_that_follow_each_other() {
+    let files = [(vec![0, 5, 9], None), (vec![], None), (vec![10], Some(START - 1)), (vec![20, 25, 29], Some(START))];
+    assert_eq!(Rig::new(InputKind::Files, None).read_backlog(&files, true), (vec![9, 9, 10, 29], 0));
+}
+
+#[test]
+fn a_file_of_a_backlog_that_may_have_a_writer_holds_the_watermark() {
+    let overlapping = (vec![0, 12], None);
+    let written_last = (vec![0, 9], Some(START));
+    let just_made = (vec![], Some(START));
+    for (file, watermark) in [(overlapping, 12), (written_last, 9), (just_made, i64::MIN)] {
+        let (watermarks, _) = Rig::new(InputKind::Files, None).read_backlog(&[file, (vec![10, 30], None)], true);
+        assert_eq!(watermarks[1], watermark);
+    }
+}
+
+#[test]
+fn previews_make_no_row_of_a_backlog_late() {
+    for seed in 0..500 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut random_file = |_| {
+            let mut time = rng.i64(0..10 * HOUR);
+            let mut times = Vec::new();
+            for _ in 0..rng.usize(..7) {
+                time += rng.i64(-HOUR / 4..HOUR);
+                times.push([time, time, time, time + 3 * HOUR, time - 3 * HOUR, START + DAY][rng.usize(..6)]);
+            }
+            (times, None)
+        };
+        let files: Vec<_> = (0..6).map(&mut random_file).collect();
+        let behind = |is_previewed| Rig::new(InputKind::Files, None).read_backlog(&files, is_previewed).1;
+        assert_eq!(behind(true), behind(false), "seed {seed}");
+    }
 }
 
 #[test]

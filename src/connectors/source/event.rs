@@ -39,6 +39,16 @@ pub enum InputFailure {
     Lost,
 }
 
+/// A look ahead at one file of a large backlog.
+pub struct FileHead {
+    /// Its first chunk, or the start of that, which is sent again in its turn. `None` if it has been read from before.
+    pub start: Option<Chunk>,
+    /// Whether that is all of it.
+    pub is_whole: bool,
+    /// When it was last written to, in microseconds since 1970. `None` if it has been quiet since.
+    pub written_at: Option<i64>,
+}
+
 /// What happens at a source, in order.
 ///
 /// An input is opened once in the life of a job, and not again after a restart if the checkpoint knows it. It holds the
@@ -52,6 +62,8 @@ pub enum Event {
     Skipped(InputId, Chunk, FileFingerprint),
     /// The input is a file, which has changed to this and may have more to read.
     Behind(InputId, Box<FileEntry>),
+    /// The input is a file that is behind, and is yet to be read.
+    Previewed(InputId, Box<FileHead>),
     /// The input is not text, and its file is known by this checksum.
     Checksummed(InputId, Checksum),
     /// The input cannot be read on. Others can, so it is for the reader to say whether that ends the work.
@@ -69,6 +81,7 @@ impl Event {
         | Self::Data(input, ..)
         | Self::Skipped(input, ..)
         | Self::Behind(input, _)
+        | Self::Previewed(input, _)
         | Self::Checksummed(input, _)
         | Self::Failed(input, ..)
         | Self::Lagging(input)

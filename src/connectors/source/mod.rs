@@ -21,7 +21,7 @@ use std::time::Instant;
 pub use crate::connectors::file::entry::FileEntry;
 pub use crate::connectors::file::source::fingerprint::{Checksum, FileFingerprint};
 pub use chunk::{Chunk, Content, FindRecordEnd};
-pub use event::{Ending, Event, InputFailure, InputId};
+pub use event::{Ending, Event, FileHead, InputFailure, InputId};
 pub use messages::Framing;
 pub use position::{FilePosition, Position, RestoredInput, StreamStart};
 pub use read_options::ReadOptions;

@@ -17,6 +17,8 @@ pub struct ReadOptions {
     pub is_once: bool,
     /// Whether to skip what the inputs hold at the start.
     pub from_end: bool,
+    /// Whether the reader has a use for [the heads](super::FileHead) of a backlog's files.
+    pub wants_heads: bool,
     pub find_record_end: FindRecordEnd,
     pub coding: Coding,
     /// `None` for a format of text.

@@ -59,6 +59,7 @@ impl Spool {
                 | Event::CaughtUp(_)
                 | Event::Skipped(..)
                 | Event::Behind(..)
+                | Event::Previewed(..)
                 | Event::Checksummed(..) => {}
                 Event::Ended(input, _) => {
                     if let Some(copy) = open.remove(&input) {

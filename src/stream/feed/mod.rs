@@ -20,10 +20,10 @@ use crate::connectors::source::{InputId, ReadOptions, Source, StreamStart};
 use crate::context::RuntimeContext;
 use crate::ingest::block_reader::BlockReader;
 use crate::ingest::intake::{Intake, Work};
-use crate::ingest::output::{IntakeItem, failure};
+use crate::ingest::output::{HeadRows, IntakeItem, failure};
 use crate::ingest::table_source::read_options;
 use crate::observe::{RejectKind, StreamMetrics};
-use crate::operators::{InputKind, MAX_WATERMARK, NO_WATERMARK, WatermarkTracker};
+use crate::operators::{FilePreview, InputKind, MAX_WATERMARK, NO_WATERMARK, WatermarkTracker};
 use crate::planner::ScanPlan;
 use crate::stream::Branch;
 use crate::types;
@@ -132,7 +132,8 @@ impl Feed {
                 columns: ColumnSubset::new(&table, &Vec::from_iter(read_by_all), &decoding)?,
             });
         }
-        let read_options = read_options(options, reader.stored_names(), follow);
+        let wants_heads = event_time.is_some();
+        let read_options = ReadOptions { wants_heads, ..read_options(options, reader.stored_names(), follow) };
         let (source, backlog, was) = match start {
             Start::Afresh => (context.inputs.open(options, read_options)?, Vec::new(), None),
             Start::After(mut stream, checkpoint) => {
@@ -280,6 +281,7 @@ impl Feed {
         }
         match (item, self.clock_mut()) {
             (IntakeItem::Rows(chunk), _) => return self.absorb_rows(*chunk, context).map(Some),
+            (IntakeItem::Previewed(input, head), _) => self.preview(input, &head)?,
             (IntakeItem::Opened(input), Some(clock)) => clock.open(input),
             (IntakeItem::Behind(input), Some(clock)) => clock.fell_behind(&input),
             (IntakeItem::CaughtUp(input), Some(clock)) => clock.caught_up(&input),
@@ -293,6 +295,7 @@ impl Feed {
     fn note(&mut self, item: &FeedItem) {
         let input = match item {
             IntakeItem::Rows(rows) => rows.input,
+            IntakeItem::Previewed(..) => return,
             IntakeItem::Opened(input)
             | IntakeItem::Behind(input)
             | IntakeItem::CaughtUp(input)
@@ -309,6 +312,16 @@ impl Feed {
         }
         self.changed.insert(input);
         self.next_input = self.next_input.max(input.0 + 1);
+    }
+
+    /// Tells the watermark where a file of a backlog starts.
+    fn preview(&mut self, input: InputId, head: &HeadRows) -> Result<()> {
+        let Some(EventTime { clock, columns, index }) = &mut self.event_time else { return Ok(()) };
+        let batch = columns.of_head(head)?;
+        let times = batch.as_ref().map(|batch| times(batch, *index)).unwrap_or_default();
+        let is_whole = head.is_whole && batch.is_some();
+        clock.preview(&input, FilePreview { times: &times, is_whole, written_at: head.written_at }, types::now());
+        Ok(())
     }
 
     /// Moves the watermark on with the times in `chunk`, and gives the rows that were behind it.

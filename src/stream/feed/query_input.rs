@@ -17,7 +17,7 @@ use crate::catalog::{ColumnKind, Table};
 use crate::connectors::source::InputId;
 use crate::ingest::block_reader::{BlockContext, BlockReader};
 use crate::ingest::intake::Work;
-use crate::ingest::output::ChunkRows;
+use crate::ingest::output::{ChunkRows, HeadRows};
 use crate::operators::{Applied, NO_WATERMARK, Step, WatermarkTracker};
 use crate::planner::{ScanPlan, missing_time_cause};
 use crate::stream::Branch;
@@ -105,6 +105,12 @@ impl ColumnSubset {
     /// These columns of the rows that the shared decoder gave.
     pub fn of_shared(&self, chunk: &DecodedChunk) -> Result<RecordBatch> {
         Ok(chunk.batch.project(&self.indexes)?)
+    }
+
+    /// These columns of the first rows of a file, if the shared decoder has given them as they will be.
+    pub fn of_head(&self, head: &HeadRows) -> Result<Option<RecordBatch>> {
+        let batch = head.batch.as_ref().filter(|_| !self.has_own_types);
+        Ok(batch.map(|batch| batch.project(&self.indexes)).transpose()?)
     }
 
     /// Decodes `chunk` again with just these columns, if that may give other rows than the shared decoder did.

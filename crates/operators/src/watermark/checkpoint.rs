@@ -34,7 +34,7 @@ impl WatermarkState {
     }
 }
 
-impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
+impl<K: Clone + Ord + Hash> WatermarkTracker<K> {
     /// What a checkpoint keeps of the stream as a whole.
     pub fn state(&self) -> WatermarkState {
         WatermarkState {

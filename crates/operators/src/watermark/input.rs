@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use weir_core::types::HOUR;
 
+use super::backlog::BacklogFile;
+
 /// Stands for an event time that is not known yet. It is before every real time, so a maximum ignores it and a minimum
 /// waits for it. Checkpoints hold this value.
 pub const NO_TIME: i64 = i64::MIN;
@@ -78,6 +80,9 @@ pub struct InputProgress {
     /// Whether it has given a time since it last vouched for other inputs.
     #[serde(skip)]
     pub(super) may_vouch: bool,
+    /// For a file of a large backlog, until it has been read.
+    #[serde(skip)]
+    pub(super) backlog: Option<BacklogFile>,
 }
 
 impl InputProgress {
@@ -87,7 +92,13 @@ impl InputProgress {
 
     /// Whether it has rows on the way, and nothing is known of their times.
     pub(super) fn is_unread(&self) -> bool {
-        self.is_behind() && self.progress.newest == NO_TIME
+        self.is_behind() && self.progress.newest == NO_TIME && self.previewed_start().is_none()
+    }
+
+    /// Where a preview has shown it to start, for as long as it has no time of its own.
+    pub(super) fn previewed_start(&self) -> Option<i64> {
+        let start = self.backlog?.start;
+        (start > NO_TIME && self.progress.newest == NO_TIME).then_some(start)
     }
 
     /// Whether it has given one time, which no second has confirmed.

@@ -8,7 +8,9 @@
 //!
 //! Senders hold it even before they are known: those that connected during a pause, and those that a restart cut off.
 
+mod backlog;
 mod checkpoint;
+mod holders;
 mod input;
 mod lateness;
 mod strays;
@@ -18,7 +20,9 @@ use std::hash::Hash;
 
 use weir_core::types::{DAY, SECOND};
 
+pub use self::backlog::FilePreview;
 pub use self::checkpoint::WatermarkState;
+use self::holders::Holders;
 pub use self::input::InputProgress;
 use self::input::{LONG_AGO, MAX_STEP, MaxEventTime, NO_TIME};
 pub use self::lateness::Lateness;
@@ -89,6 +93,10 @@ pub struct WatermarkTracker<K> {
     delay: i64,
     idle_timeout: Option<i64>,
     inputs: HashMap<K, InputProgress>,
+    /// Those of them that have not been found to hold nothing.
+    holders: Holders<K>,
+    /// Where the files of the current backlog start, and when the last that starts there was written to.
+    backlog_starts: BTreeMap<i64, Option<i64>>,
     /// How many inputs have rows on the way, and how many of those have no time yet.
     behind: usize,
     unread: usize,
@@ -117,7 +125,7 @@ pub struct WatermarkTracker<K> {
     recheck: Option<Recheck>,
 }
 
-impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
+impl<K: Clone + Ord + Hash> WatermarkTracker<K> {
     /// A tracker with no inputs. The watermark stays `delay` behind the newest time, and `now` is the wall clock.
     pub fn new(kind: InputKind, delay: i64, idle_timeout: Option<i64>, now: i64) -> Self {
         Self {
@@ -125,6 +133,8 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
             delay,
             idle_timeout,
             inputs: HashMap::new(),
+            holders: Holders::new(),
+            backlog_starts: BTreeMap::new(),
             behind: 0,
             unread: 0,
             watermark: NO_WATERMARK,
@@ -183,6 +193,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         self.remove(&input);
         self.behind += usize::from(input_state.is_behind());
         self.unread += usize::from(input_state.is_unread());
+        self.holders.insert(&input, &input_state);
         self.inputs.insert(input, input_state);
     }
 
@@ -190,6 +201,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
         let input_state = self.inputs.remove(input)?;
         self.behind -= usize::from(input_state.is_behind());
         self.unread -= usize::from(input_state.is_unread());
+        self.holders.remove(input, &input_state);
         Some(input_state)
     }
 
@@ -215,6 +227,9 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
             let events_left = 4 * self.inputs.len() + 64;
             let held_events_left = self.recheck.map_or(events_left, |recheck| recheck.held_events_left);
             self.recheck = Some(Recheck { since: now, events_left, held_events_left });
+            for (input, input_state) in &self.inputs {
+                self.holders.insert(input, input_state);
+            }
         }
     }
 
@@ -272,6 +287,7 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
             if input_state.has_one_row() && self.vouch(&mut input_state) && self.kind == InputKind::Files {
                 self.readings.push_back(input.clone());
             }
+            self.let_go_if_succeeded(&mut input_state);
             self.insert(input.clone(), input_state);
         }
         self.advance();
@@ -408,25 +424,30 @@ impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
 
     /// The input that holds the watermark back, and its time.
     pub fn slowest(&self) -> Option<(&K, i64)> {
-        let time_of = |input_state: &InputProgress| {
-            if input_state.has_one_row() {
-                input_state.progress.previous.min(self.brief_inputs.newest)
-            } else {
-                input_state.progress.newest
-            }
-        };
-        let holding = self.inputs.iter().filter(|(_, input_state)| self.holds(input_state));
-        holding.map(|(input, input_state)| (input, time_of(input_state))).min_by_key(|(_, time)| *time)
+        self.holders.slowest(self.brief_inputs.newest, |input| self.is_holding(input))
+    }
+
+    fn is_holding(&self, input: &K) -> bool {
+        self.inputs.get(input).is_some_and(|input_state| self.holds(input_state))
     }
 
     /// Moves the watermark on, as far as the inputs allow.
     pub fn advance(&mut self) {
+        let mut holders = std::mem::replace(&mut self.holders, Holders::new());
+        holders.prune(|input| self.is_holding(input));
+        self.holders = holders;
+        if self.behind == 0 {
+            self.backlog_starts.clear();
+        }
+
         let may_have_unknown_senders =
             self.kind == InputKind::Senders && self.recheck.is_some_and(|recheck| recheck.held_events_left > 0);
         if self.unread > 0 || may_have_unknown_senders || self.has_absent_senders() {
             return;
         }
         let time = match self.slowest() {
+            // A preview only holds the watermark back. Rows move it.
+            Some((input, time)) if self.inputs[input].previewed_start().is_some() => time.min(self.newest),
             Some((_, time)) => time,
             None if self.is_idle() => self.newest,
             None => self.brief_inputs.newest,

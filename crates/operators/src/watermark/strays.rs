@@ -29,7 +29,7 @@ pub struct Strays {
     progress: MaxEventTime,
 }
 
-impl<K: Clone + Eq + Hash> WatermarkTracker<K> {
+impl<K: Clone + Ord + Hash> WatermarkTracker<K> {
     /// The latest time that is not stray, for a stream that has come as far as `newest`.
     pub(super) fn horizon(newest: i64, now: i64) -> i64 {
         let is_ahead_as_a_whole = newest > now + MAX_SKEW;

@@ -1,6 +1,7 @@
 //! Reads files to their ends, or follows them as they grow and rotate.
 
 pub mod fingerprint;
+mod heads;
 pub mod neighbours;
 pub mod read;
 pub mod rotation;

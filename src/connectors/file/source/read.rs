@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::heads::{DueFile, send_heads};
 use crate::connectors::object_store::source as objects;
 use crate::connectors::remote::Download;
 use crate::connectors::source::chunk;
@@ -30,6 +31,8 @@ pub async fn read_all(files: Vec<FileEntry>, output: SourceOutput) -> Result<()>
     for entry in &files {
         inputs.push(output.open(&entry.name).await?);
     }
+    let due = files.iter().zip(&inputs).map(|(entry, &input)| DueFile { input, entry, sent: 0 }).collect();
+    send_heads(due, &output).await?;
     for ((entry, input), download) in files.iter().zip(inputs).zip(downloads(&files, &output.read_options)) {
         if !entry.is_regular {
             // A pipe has nothing until its writer sends it.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use notify::{RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
+use super::heads::{DueFile, send_heads};
 use super::rotation::original_name;
 use super::tailed_file::TailedFile;
 use super::tracker::{FileTracker, Newcomer};
@@ -148,6 +149,10 @@ async fn read_changes(tracker: &mut FileTracker, output: &SourceOutput) -> Resul
             output.send(Event::Behind(file.input, Box::new(file.entry.clone()))).await?;
         }
     }
+    let to_be_read = due.iter().filter(|file| file.stale && !file.is_unavailable && !file.skips);
+    let to_be_read =
+        to_be_read.map(|file| DueFile { input: file.input, entry: &file.entry, sent: file.sent }).collect();
+    send_heads(to_be_read, output).await?;
     for file in due.into_iter().filter(|file| file.stale) {
         let was_open = file.file.is_some();
         file.read(output).await?;
