@@ -58,7 +58,8 @@ fn a_backlog_of_files_closes_its_windows_in_any_order() {
     let padding = "x".repeat(8000);
     let sql = "CREATE STREAM s (t BIGINT, padding STRING, ts AS timestamp(t), WATERMARK FOR ts AS ts) WITH (location = 'in/');
         SELECT unix_seconds(window_start), count(*) FROM TUMBLE(s, ts, INTERVAL '100' SECOND) GROUP BY window_start";
-    let closed: Vec<String> = (0..FILES - 1).map(|file| format!("{},100", 100 * file)).collect();
+    let mut closed: Vec<String> = (0..FILES - 1).map(|file| format!("{},100", 100 * file)).collect();
+    closed.sort();
     for step in [1, 5] {
         let folder = Folder::new();
         for file in 0..FILES {

@@ -54,9 +54,12 @@ impl Operator for Appender {
         }
         for due in table.due()? {
             let key = to_rows(&[self.0.decode([table.key(due.entry)])?])[0][0];
-            out.push(vec![key, Some(-1 - table.value(due.entry).len() as i64)]);
-            // Even keys stay, with no timer.
-            if key.is_some_and(|key| key % 2 == 1) {
+            // Even keys stay, with no timer, and are not emitted again when the input ends.
+            let is_odd = key.is_some_and(|key| key % 2 == 1);
+            if is_odd || due.time < i64::MAX {
+                out.push(vec![key, Some(-1 - table.value(due.entry).len() as i64)]);
+            }
+            if is_odd {
                 table.remove(due.entry)?;
             }
         }
@@ -90,8 +93,10 @@ impl Reference {
             if *timer >= time.watermarks[0] && !time.ended {
                 return true;
             }
+            if key % 2 == 1 || *timer < i64::MAX {
+                out.push(vec![Some(key), Some(-1 - *length as i64)]);
+            }
             *timer = i64::MAX;
-            out.push(vec![Some(key), Some(-1 - *length as i64)]);
             key % 2 == 0
         });
         out
