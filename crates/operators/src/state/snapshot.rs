@@ -102,6 +102,10 @@ impl PendingRun {
         self.run.get().is_some()
     }
 
+    pub fn written_run(&self) -> Option<&Arc<Run>> {
+        self.run.get()?.as_ref().ok()?.as_ref()
+    }
+
     /// It must not be called on one of the workers, since it waits for them.
     pub fn write(&self, resources: &Resources) -> Result<Option<Arc<Run>>> {
         let write = || {

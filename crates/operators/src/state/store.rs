@@ -92,7 +92,8 @@ impl TableStore {
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.runs.iter().map(|run| run.size()).sum()
+        let just_written = self.pending.iter().filter_map(|pending| pending.written_run());
+        self.runs.iter().chain(just_written).map(|run| run.size()).sum()
     }
 
     /// About how much the next flush would write.
