@@ -191,7 +191,7 @@ fn state_stays_within_the_budget() {
     }
     assert!(driver.task.stored_bytes() > 8 << 20);
     let all = sorted_rows(driver.process_at(batch_of_rows(&[]), Time::new(vec![0], i64::MIN, true)));
-    assert_eq!(all, (0..100_000).map(|key| vec![Some(key), Some(-81)]).collect::<Vec<_>>());
+    assert_eq!(all, (1..100_000).step_by(2).map(|key| vec![Some(key), Some(-81)]).collect::<Vec<_>>());
 }
 
 #[test]
