@@ -37,6 +37,11 @@ pub fn column_index(expr: &Expr, schema: &DFSchema) -> Option<usize> {
     schema.maybe_index_of_column(as_written(expr.clone().unalias()).try_as_col()?)
 }
 
+/// Like [`column_index`], but a normalised float does not count: it sorts and matches where its column does not.
+pub fn bare_column_index(expr: &Expr, schema: &DFSchema) -> Option<usize> {
+    schema.maybe_index_of_column(expr.clone().unalias().try_as_col()?)
+}
+
 /// The schema of the values of `exprs`, whose columns are named by their indexes.
 pub fn schema_of(exprs: &[PhysicalExprRef], input: &DFSchema) -> Result<SchemaRef> {
     let mut fields = Vec::new();

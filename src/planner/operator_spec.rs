@@ -8,6 +8,7 @@ use weir_core::window::{Edge, Window};
 
 use crate::operators::{
     Aggregation, DistinctColumn, Frontier, JoinSpec, NotInSide, OverSpec, SessionSpec, TimeColumn, TopNSpec,
+    UpdatingOverSpec,
 };
 
 /// The settings of one operator. Each variant is named after the operator that it builds.
@@ -53,6 +54,7 @@ pub enum OperatorSpec {
     },
     TopN(TopNSpec),
     Over(OverSpec),
+    UpdatingOver(UpdatingOverSpec),
     BufferUntilWatermark(Rerun),
     Recompute(Rerun),
     Limit {
@@ -115,6 +117,8 @@ impl OperatorSpec {
             Self::ReloadedTable { .. } => ("table", 1),
             Self::TopN(_) => ("top rows", 1),
             Self::Over(_) => ("window functions", 1),
+            // In format 1, this is a `Recompute`.
+            Self::UpdatingOver(_) => ("rows and result", 2),
             Self::BufferUntilWatermark(_) => ("waiting rows", 1),
             Self::Recompute(_) => ("rows and result", 1),
             Self::Limit { .. } => ("limit", 1),
@@ -142,6 +146,7 @@ impl OperatorSpec {
             }
             Self::TopN(spec) => spec.partition.clone(),
             Self::Over(spec) => spec.partition.clone(),
+            Self::UpdatingOver(spec) => spec.partition.clone(),
             Self::BufferUntilWatermark(rerun) | Self::Recompute(rerun) => {
                 rerun.keys.iter().map(|key| key.input).collect()
             }

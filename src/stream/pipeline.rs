@@ -16,7 +16,7 @@ use crate::catalog::Table;
 use crate::operators::{
     BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, LoadedTable, LookupJoin,
     Materialize, Meter, NotIn, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, StateSize, Step,
-    Steps, Task, TopN, UpdatingAggregate,
+    Steps, Task, TopN, UpdatingAggregate, UpdatingOver,
 };
 use crate::planner::{
     NodeId, NodeKind, NodeMetrics, NodeUsage, OperatorSpec, PlanNode, Rerun, StreamingPlan, Transform, nullable,
@@ -229,6 +229,7 @@ impl Builder<'_> {
             }
             OperatorSpec::TopN(spec) => Box::new(TopN::new(spec)?),
             OperatorSpec::Over(spec) => Box::new(OverAggregate::new(spec)?),
+            OperatorSpec::UpdatingOver(spec) => Box::new(UpdatingOver::new(spec)?),
             OperatorSpec::BufferUntilWatermark(Rerun { node, keys, closing }) => {
                 let inputs: Vec<_> = node.inputs().iter().map(|input| nullable(input.schema().as_arrow())).collect();
                 let keys: Vec<_> = keys.iter().map(|key| (key.input, key.output)).collect();

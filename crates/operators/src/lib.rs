@@ -26,7 +26,7 @@
 //! | `GROUP BY` a session | [`SessionAggregate`] | [`SessionAggregate`] |
 //! | `JOIN` | [`Join`], [`LookupJoin`] | [`Join`] |
 //! | Top-N, deduplication | [`TopN`] | [`TopN`] |
-//! | `OVER` in the order of event time | [`OverAggregate`] | |
+//! | `OVER` | [`OverAggregate`], in the order of event time | [`UpdatingOver`] |
 //! | `LIMIT` with no order | [`Limit`] | |
 //! | Anything else, by a batch query | [`BufferUntilWatermark`] | [`Recompute`] |
 
@@ -41,6 +41,7 @@ mod operator;
 mod over;
 mod ranking;
 mod recompute;
+mod sort;
 pub mod state;
 mod steps;
 mod task;
@@ -56,7 +57,7 @@ pub use join::*;
 pub use limit::Limit;
 pub use materialize::Materialize;
 pub use operator::{Context, FailedRow, MAX_OPEN_ENTRIES, Operator};
-pub use over::{OverAggregate, OverCall, OverFunction, OverSpec};
+pub use over::{OverAggregate, OverCall, OverFunction, OverSpec, UpdatingOver, UpdatingOverSpec};
 pub use ranking::Ranking;
 pub use recompute::{BatchQuery, Recompute};
 pub use steps::{Applied, Meter, RowFailure, Selection, StateSize, Step, Steps};

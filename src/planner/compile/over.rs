@@ -1,21 +1,23 @@
 //! Window functions (`OVER`) on a stream.
 //!
-//! Functions that only look back, in the order of a time attribute, get an incremental operator. Others are rerun.
+//! Functions that only look back, in the order of a time attribute, give final rows as time passes. Others give
+//! changes, or are run once on each window or at the end. Few are rerun on each partition that changes.
 
-use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::{NullTreatment, WindowFunction};
 use datafusion::logical_expr::{
-    Expr, LogicalPlan, Window, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
+    Expr, LogicalPlan, SortExpr, Window, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
 };
+use datafusion::physical_expr::{PhysicalExprRef, PhysicalSortExpr};
 
 use super::over_call::{lower_over_call, move_to_columns};
-use super::time_attribute::TimeAttribute;
+use super::time_attribute::{TimeAttribute, window_column};
 use super::top_n::{sort_columns, sort_options};
 use super::{Compiler, Fragment};
-use crate::operators::{Frontier, OverSpec, Ranking, TimeColumn};
+use crate::operators::{Frontier, OverSpec, Ranking, TimeColumn, UpdatingOverSpec};
 use crate::planner::explain::expression_list;
-use crate::planner::expression::{all_columns, column_index, nullable, physical, schema_of};
+use crate::planner::expression::{all_columns, bare_column_index, column_index, nullable, physical, schema_of};
 use crate::planner::operator_spec::{OperatorSpec, PassedColumn};
 use crate::planner::plan::{Cleanup, PlanNode, Transform};
 use crate::sql::{interval_micros, kernel_may_fail};
@@ -82,6 +84,19 @@ fn window_call(expr: &Expr) -> Option<WindowFunction> {
     }
 }
 
+/// Whether all `calls` have the same `PARTITION BY` and `ORDER BY`.
+fn share_a_window(calls: &[WindowFunction]) -> bool {
+    let first = &calls[0].params;
+    calls.iter().all(|call| call.params.partition_by == first.partition_by && call.params.order_by == first.order_by)
+}
+
+/// The schema of `inputs`, which start with the columns of `schema`.
+fn extended_schema(inputs: &[PhysicalExprRef], schema: &DFSchema) -> Result<SchemaRef> {
+    let numbered = schema_of(inputs, schema)?;
+    let fields = schema.fields().iter().chain(&numbered.fields()[schema.fields().len()..]);
+    Ok(nullable(&Schema::new(fields.cloned().collect::<Vec<_>>())))
+}
+
 fn describe(calls: &[WindowFunction], keys: &[&Expr]) -> String {
     let names: Vec<_> = calls.iter().map(|call| call.fun.name()).collect();
     if keys.is_empty() {
@@ -113,20 +128,74 @@ impl Compiler<'_> {
             return Ok(fragment);
         }
         let columns = keys.iter().filter_map(|key| column_index(key, schema));
-        let keys = columns.map(|column| PassedColumn { input: column, output: column }).collect();
-        self.rerun(plan, vec![input], keys, description)
+        let keys: Vec<_> = columns.map(|column| PassedColumn { input: column, output: column }).collect();
+        let closes = window_column(&input.times, keys.iter().map(|key| key.input)).is_some();
+        if !input.is_updating && self.gives_final_rows(closes) {
+            return self.rerun(plan, vec![input], keys, description);
+        }
+        let Some((mut spec, inputs)) = self.updating_over(window, &calls, input.is_updating)? else {
+            return self.rerun(plan, vec![input], keys, format!("{description}, rerun at each change"));
+        };
+        let input = self.without_failing_rows(plan, input)?;
+        let (closing, times) = self.close_by_window(plan, &input, &keys);
+        let cleanup = Cleanup::WindowClose.given(&closing);
+        spec.closing = closing;
+        let mut node = input.node;
+        if !spec.computed_keys.is_empty() {
+            node = node.then(Transform::Project(inputs, spec.input.clone()));
+        }
+        let node = PlanNode::operator(OperatorSpec::UpdatingOver(spec), description, vec![node])
+            .keeping("each row with its results", cleanup)
+            .defined_by(plan);
+        Ok(Fragment::updating(node, times))
+    }
+
+    /// The operator that updates `calls`, with no closing column, and the columns of its input.
+    ///
+    /// `None` if they must be rerun. This decides which operator holds a query's state, like [`lookback`].
+    fn updating_over(
+        &self,
+        window: &Window,
+        calls: &[WindowFunction],
+        is_input_updating: bool,
+    ) -> Result<Option<(UpdatingOverSpec, Vec<PhysicalExprRef>)>> {
+        if !share_a_window(calls) || window.window_expr.iter().any(Expr::is_volatile) {
+            return Ok(None);
+        }
+        let schema = window.input.schema();
+        let lowered = calls.iter().map(|call| lower_over_call(call, schema, self.props));
+        let Some(lowered) = lowered.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
+
+        let compile = |expr: &Expr| physical(expr, schema, self.props);
+        let mut inputs = all_columns(schema).iter().map(compile).collect::<Result<Vec<_>>>()?;
+        let mut partition = Vec::new();
+        for key in &calls[0].params.partition_by {
+            let column = bare_column_index(key, schema);
+            partition.push(column.unwrap_or(inputs.len()));
+            if column.is_none() {
+                inputs.push(compile(key)?);
+            }
+        }
+        let sort_key = |by: &SortExpr| Ok(PhysicalSortExpr::new(compile(&by.expr)?, sort_options(by)));
+        let spec = UpdatingOverSpec {
+            input: extended_schema(&inputs, schema)?,
+            output: nullable(window.schema.as_arrow()),
+            computed_keys: inputs[schema.fields().len()..].to_vec(),
+            partition,
+            order: calls[0].params.order_by.iter().map(sort_key).collect::<Result<_>>()?,
+            calls: lowered,
+            is_input_updating,
+            closing: None,
+        };
+        Ok(spec.is_supported().then_some((spec, inputs)))
     }
 
     /// The frontier by which rows become final in the order of `calls`, if they all have one partitioning and order.
     fn order_frontier(&self, calls: &[WindowFunction], input: &Fragment, schema: &DFSchema) -> Option<Frontier> {
-        let first = &calls[0].params;
-        let is_like_first = |call: &WindowFunction| {
-            call.params.partition_by == first.partition_by && call.params.order_by == first.order_by
-        };
-        if input.is_updating || !calls.iter().all(is_like_first) {
+        if input.is_updating || !share_a_window(calls) {
             return None;
         }
-        let by = first.order_by.first()?;
+        let by = calls[0].params.order_by.first()?;
         TimeAttribute::of(&by.expr, schema, &input.times).sorted_frontier(sort_options(by), self.options.rules).cloned()
     }
 
@@ -164,9 +233,7 @@ impl Compiler<'_> {
             }
             lowered.push(call);
         }
-        let numbered = schema_of(&inputs, schema)?;
-        let fields: Vec<_> = schema.fields().iter().chain(&numbered.fields()[width..]).cloned().collect();
-        let evaluated = nullable(&Schema::new(fields));
+        let evaluated = extended_schema(&inputs, schema)?;
 
         self.rely_on(&frontier);
         self.holds_rows_back = true;

@@ -25,14 +25,7 @@ impl Compiler<'_> {
     ) -> Result<Fragment> {
         let inputs =
             inputs.into_iter().map(|input| self.without_failing_rows(plan, input)).collect::<Result<Vec<_>>>()?;
-        let closing = window_column(&inputs[0].times, keys.iter().map(|key| key.input));
-        let mut times = TimeAttribute::none_in(plan.schema());
-        if let Some(closing) = &closing {
-            self.rely_on(&closing.frontier);
-            for key in &keys {
-                times[key.output] = inputs[0].times[key.input].after_whole_windows();
-            }
-        }
+        let (closing, times) = self.close_by_window(plan, &inputs[0], &keys);
         let cleanup = Cleanup::WindowClose.given(&closing);
         let is_updating = inputs.iter().any(|input| input.is_updating) || !self.gives_final_rows(closing.is_some());
         self.holds_rows_back |= !is_updating;
@@ -44,6 +37,24 @@ impl Compiler<'_> {
         };
         let node = PlanNode::operator(spec, description, nodes_of(inputs)).keeping(keeps, cleanup).defined_by(plan);
         Ok(Fragment::new(node, is_updating, times))
+    }
+
+    /// The one of `keys` by which partitions close, if any is a window's edge, and the time attributes of the result.
+    pub(super) fn close_by_window(
+        &mut self,
+        plan: &LogicalPlan,
+        input: &Fragment,
+        keys: &[PassedColumn],
+    ) -> (Option<TimeColumn>, Vec<TimeAttribute>) {
+        let closing = window_column(&input.times, keys.iter().map(|key| key.input));
+        let mut times = TimeAttribute::none_in(plan.schema());
+        if let Some(closing) = &closing {
+            self.rely_on(&closing.frontier);
+            for key in keys {
+                times[key.output] = input.times[key.input].after_whole_windows();
+            }
+        }
+        (closing, times)
     }
 
     /// Runs the top node of `plan`, which keeps its input's columns, on rows once time has passed them, or at the end.
@@ -85,7 +96,7 @@ impl Compiler<'_> {
     }
 
     /// Sets aside the rows on which an argument or a key of `plan` fails. Within the rerun, one would fail them all.
-    fn without_failing_rows(&mut self, plan: &LogicalPlan, input: Fragment) -> Result<Fragment> {
+    pub(super) fn without_failing_rows(&mut self, plan: &LogicalPlan, input: Fragment) -> Result<Fragment> {
         let schema = match plan {
             LogicalPlan::Aggregate(aggregate) => aggregate.input.schema(),
             LogicalPlan::Window(window) => window.input.schema(),

@@ -13,7 +13,7 @@ use super::time_attribute::{TimeAttribute, window_column};
 use super::{Compiler, Fragment};
 use crate::operators::{Frontier, Ranking, TimeColumn, TopNSpec};
 use crate::planner::explain::expression_list;
-use crate::planner::expression::{column_index, nullable};
+use crate::planner::expression::{bare_column_index, column_index, nullable};
 use crate::planner::operator_spec::OperatorSpec;
 use crate::planner::plan::{Cleanup, PlanNode};
 use crate::sql::{Emit, conjuncts};
@@ -70,11 +70,11 @@ pub fn sort_columns(order: &[SortExpr], first_column: usize) -> Vec<(usize, Sort
 }
 
 /// Those of `keys` that are bare columns of `schema`, given that they have been evaluated into the columns after it.
-///
-/// A normalised float is not a copy: it sorts and matches where its column does not.
 fn copied_columns(keys: &[Expr], schema: &DFSchema) -> Vec<(usize, usize)> {
-    let original = |key: &Expr| schema.maybe_index_of_column(key.clone().unalias().try_as_col()?);
-    (schema.fields().len()..).zip(keys).filter_map(|(copy, key)| Some((copy, original(key)?))).collect()
+    (schema.fields().len()..)
+        .zip(keys)
+        .filter_map(|(copy, key)| Some((copy, bare_column_index(key, schema)?)))
+        .collect()
 }
 
 /// The projection that `plan` is, if it is one, and what lies under that.

@@ -205,6 +205,7 @@ impl Fingerprint {
                 self.define(Term::word(format!("the rows ranked {} to {}", spec.ranks.start(), spec.ranks.end())));
             }
             OperatorSpec::Over(spec) => self.add_stored_rows(&spec.input),
+            OperatorSpec::UpdatingOver(spec) => self.add_stored_rows(&spec.output),
             OperatorSpec::BufferUntilWatermark(rerun) | OperatorSpec::Recompute(rerun) => {
                 for input in rerun.node.inputs() {
                     self.add_stored_rows(input.schema().as_arrow());

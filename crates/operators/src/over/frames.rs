@@ -10,6 +10,10 @@ use weir_core::{Error, Result};
 use super::call::{CallInput, OverFunction, TypedCall};
 use super::fold::{Fold, FoldJob};
 
+/// A frame of up to this many rows is folded from its first row to its last. The rounding of a sum of floats then does
+/// not depend on which other frames are evaluated with it.
+const MAX_SHORT_FRAME: usize = 16;
+
 /// The value of `call` for each of `frames`, which are ranges of the rows of `input`. Neither end may move back.
 ///
 /// The frame of a shift is all the rows on the side to which it looks, or the row itself if its offset is zero.
@@ -59,27 +63,30 @@ impl FoldJob for NthOfFrames<'_> {
     }
 }
 
-/// Folds each frame by the method of two stacks, which merges each row's state about three times in all.
+/// Folds long frames by the method of two stacks, which merges each row's state about three times in all.
 struct FoldFrames<'a>(&'a [Range<usize>]);
 
 impl FoldJob for FoldFrames<'_> {
     type Output = ArrayRef;
 
-    fn run<F: Fold>(self, fold: F, mut states: Vec<Option<F::State>>) -> Result<ArrayRef> {
-        // Each state before `split` stands for its row and all after it up to `split`. `back` has those up to `end`.
+    fn run<F: Fold>(self, fold: F, states: Vec<Option<F::State>>) -> Result<ArrayRef> {
+        // Each of `suffixes` stands for its row and all after it up to `split`. `back` has those up to `end`.
+        let mut suffixes = Vec::new();
         let mut split = 0;
         let mut end = 0;
         let mut back = None;
         let mut totals = Vec::with_capacity(self.0.len());
         for frame in self.0 {
-            if frame.is_empty() {
-                totals.push(None);
+            if frame.len() <= MAX_SHORT_FRAME {
+                totals.push(states[frame.clone()].iter().fold(None, |total, &state| fold.merge_any(total, state)));
                 continue;
             }
             if frame.start >= split {
-                for row in (frame.start..frame.end - 1).rev() {
-                    states[row] = fold.merge_any(states[row], states[row + 1]);
-                }
+                suffixes.clear();
+                suffixes.extend(states[frame.clone()].iter().rev().scan(None, |suffix, &state| {
+                    *suffix = fold.merge_any(state, *suffix);
+                    Some(*suffix)
+                }));
                 split = frame.end;
                 end = frame.end;
                 back = None;
@@ -88,7 +95,7 @@ impl FoldJob for FoldFrames<'_> {
                 back = fold.merge_any(back, states[end]);
                 end += 1;
             }
-            totals.push(fold.merge_any(states[frame.start], back));
+            totals.push(fold.merge_any(suffixes[split - 1 - frame.start], back));
         }
         fold.finish(&totals)
     }

@@ -5,9 +5,12 @@
 //! aggregate runs on DataFusion's accumulator, a frame at a time.
 
 mod call;
+mod distance;
 mod fold;
 mod frames;
 mod in_time_order;
+mod updating;
 
 pub use call::{OverCall, OverFunction};
 pub use in_time_order::{OverAggregate, OverSpec};
+pub use updating::{UpdatingOver, UpdatingOverSpec};

@@ -15,8 +15,9 @@ use weir_core::batch::times;
 use weir_core::row_codec::EncodedRows;
 use weir_core::{Changes, Result};
 
-use super::rows::{ArrivalOrder, Batches, Codecs, RankedRow, RowList, compare};
+use super::rows::{ArrivalOrder, Batches, Codecs, RankedRow, RowList};
 use super::{Closing, TopNSpec};
+use crate::sort::compare;
 use crate::state::{DistinctKeys, EntryId, Key, StateTable};
 
 const COUNT: usize = 0;

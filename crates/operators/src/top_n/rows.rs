@@ -14,12 +14,10 @@ use weir_core::row_codec::{EncodedRows, RowCodec};
 use weir_core::{Changes, Result};
 
 use super::TopNSpec;
+use crate::sort::{compare, sort_rows};
 
 /// The most rows in one batch of changes.
 const BATCH_ROWS: usize = 32_768;
-
-/// More rows than this are sorted by a copy of their first bytes, which saves a cache miss in each comparison.
-const MAX_DIRECTLY_SORTED: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Codecs {
@@ -199,35 +197,6 @@ pub(super) fn leading_time(sort_key: &[u8]) -> i64 {
         Some(&[0, ..]) => i64::MIN,
         Some(&[1, ref time @ ..]) => i64::from_be_bytes(*time) ^ i64::MIN,
         _ => NULL_TIME,
-    }
-}
-
-/// Compares as byte strings do. Most sort keys differ in their first word, which saves the call of `memcmp`.
-#[inline]
-pub(super) fn compare(left: &[u8], right: &[u8]) -> Ordering {
-    match (left.first_chunk(), right.first_chunk()) {
-        (Some(a), Some(b)) if a != b => u64::from_be_bytes(*a).cmp(&u64::from_be_bytes(*b)),
-        _ => left.cmp(right),
-    }
-}
-
-/// Sorts `rows` by `order`, which must agree with the order of their `sort_keys`.
-#[inline]
-pub(super) fn sort_rows(rows: &mut [u32], sort_keys: &EncodedRows, order: impl Fn(u32, u32) -> Ordering) {
-    if rows.len() <= MAX_DIRECTLY_SORTED {
-        return rows.sort_unstable_by(|&a, &b| order(a, b));
-    }
-    let with_prefix = |&row: &u32| {
-        let sort_key = sort_keys.row(row as usize);
-        let length = sort_key.len().min(size_of::<u128>());
-        let mut prefix = [0; size_of::<u128>()];
-        prefix[..length].copy_from_slice(&sort_key[..length]);
-        (u128::from_be_bytes(prefix), row)
-    };
-    let mut prefixed: Vec<_> = rows.iter().map(with_prefix).collect();
-    prefixed.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| order(a.1, b.1)));
-    for (row, (_, sorted)) in rows.iter_mut().zip(prefixed) {
-        *row = sorted;
     }
 }
 

@@ -1,6 +1,7 @@
 //! Window functions: a plain reference, and the calls that it stands for.
 
 mod in_time_order;
+mod updating;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -22,10 +22,11 @@ use weir_core::row_codec::EncodedRows;
 
 use super::cuts::{Crossings, Cut};
 use super::ranks::{COUNT_BYTES, Reranker, Standing, TALLY_BYTES, UNRANKED, add_rows};
-use super::rows::{ArrivalOrder, Codecs, Output, RowList, compare, sort_rows};
+use super::rows::{ArrivalOrder, Codecs, Output, RowList};
 use super::{Closing, TopNSpec};
 use crate::Ranking;
 use crate::frontier::END_OF_TIME;
+use crate::sort::{compare, sort_rows};
 use crate::state::{DistinctKeys, EntryId, Key, SortedMap, StateTable};
 
 const HEADER_BYTES: usize = size_of::<u64>();
