@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::Query;
 use super::streams::BranchId;
-use crate::operators::Obstacle;
+use crate::operators::{NO_WATERMARK, Obstacle};
 use crate::stream::feed::Feed;
 
 /// How long rows may wait before the user is told why.
@@ -102,7 +102,7 @@ fn awaited(query: &Query, ids: &[BranchId], feeds: &[Feed]) -> Option<(Cause, St
                 format!("{input}, which holds back the watermark of `{stream}` until it catches up or is quiet"),
             )
         }
-        Obstacle::NoLaterRow if watermark == i64::MIN => {
+        Obstacle::NoLaterRow if watermark == NO_WATERMARK => {
             (Cause::Usual, format!("more rows of `{stream}`, which has no watermark yet"))
         }
         Obstacle::NoLaterRow => {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::catalog::Table;
+use crate::operators::NO_WATERMARK;
 use crate::planner;
 use crate::stream::feed::Feed;
 use crate::stream::{Branch, Pipeline};
@@ -114,7 +115,7 @@ pub fn release_quiet(feeds: &mut [Feed], branches: &[Branch], ids: &[BranchId]) 
     };
     let floor = match watermarks(false).min() {
         Some(slowest) => slowest,
-        None if clocks().all(|clock| clock.is_idle()) => watermarks(true).max().unwrap_or(i64::MIN),
+        None if clocks().all(|clock| clock.is_idle()) => watermarks(true).max().unwrap_or(NO_WATERMARK),
         None => return false,
     };
     let mut has_moved = false;
