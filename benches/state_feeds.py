@@ -46,6 +46,9 @@ QUERIES = {
     "range-frame": f"SELECT id, sum(v) {IN_TIME} RANGE BETWEEN {{span}} PRECEDING AND CURRENT ROW) FROM s",
     "over-window": f"SELECT id, sum(v) OVER (PARTITION BY window_start, k) FROM {WINDOW}",
     "lead": f"SELECT id, lead(v) {IN_TIME}) FROM s",
+    "updating-frame": f"""SELECT id, sum(v) {IN_TIME}
+        RANGE BETWEEN {{span}} PRECEDING AND INTERVAL '0.002' SECOND FOLLOWING) FROM s""",
+    "updating-total": "SELECT id, rank() OVER w, sum(v) OVER w FROM s WINDOW w AS (PARTITION BY k ORDER BY id)",
     "lookup-join": "SELECT s.id, t.v FROM s JOIN t ON s.k = t.id",
     "interval-join": """SELECT a.id, b.id FROM s a JOIN s b
         ON a.k = b.k AND b.ts BETWEEN a.ts + {span} AND a.ts + {span} + INTERVAL '0.002' SECOND""",

@@ -64,7 +64,7 @@ impl FoldJob for NthOfFrames<'_> {
 }
 
 /// Folds long frames by the method of two stacks, which merges each row's state about three times in all.
-struct FoldFrames<'a>(&'a [Range<usize>]);
+pub(super) struct FoldFrames<'a>(pub &'a [Range<usize>]);
 
 impl FoldJob for FoldFrames<'_> {
     type Output = ArrayRef;

@@ -4,6 +4,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 use datafusion_physical_expr::PhysicalSortExpr;
+use fastrand::Rng;
 use weir_core::Changes;
 use weir_core::state::StateWriter;
 use weir_operators::{Operator, Ranking, Time, UpdatingOver, UpdatingOverSpec};
@@ -167,6 +168,44 @@ fn one_more_row_writes_and_emits_only_what_it_changes() {
         let [deleted, inserted] = apply(&mut driver, &spec, Vec::new(), vec![row(order, 2)]);
         assert_eq!((deleted.len(), inserted.len()), (changed, changed + 1), "{call:?}");
         assert!(driver.task.dirty_bytes() < 20_000, "{call:?}");
+    }
+}
+
+/// Most rows come at the end, where summaries stand for the middle of their frames. Some come or go anywhere.
+#[test]
+fn wide_frames() {
+    let by_rows = Frame::rows(Some(-400), Some(-150));
+    let by_range = Frame::range(Some(-250), Some(2));
+    let all_calls = [
+        over(by_rows, &[Function::Sum, Function::First(false)]),
+        over(by_range, &[Function::Count, Function::Last(true)]),
+        vec![Call(Function::Count, by_rows), LEAD, Call(Function::Sum, by_range), Call(Function::Sum, Frame::DEFAULT)],
+    ];
+    for (seed, calls) in all_calls.iter().enumerate() {
+        let spec = new_spec(calls, INT, ASCENDING, true);
+        let new_operator = || new_operator(&spec);
+        let mut driver = Driver::new(&new_operator, seed as u64);
+        let mut rng = Rng::with_seed(seed as u64);
+        let mut rows: Vec<Row> = Vec::new();
+        let mut result: Vec<Row> = Vec::new();
+        for step in 0..120 {
+            let distance = [4, 4, 4, 100, 500][rng.usize(..5)];
+            let mut recent = rows.len().saturating_sub(2 * distance)..rows.len();
+            let deleted = Vec::from_iter(rng.choice(&mut recent).map(|index| rows.remove(index)));
+            let mut orders = vec![5 * step - rng.i64(0..distance as i64)];
+            orders.extend((0..rng.usize(..20)).map(|_| 5 * step + rng.i64(0..3)));
+            let inserted: Vec<Row> = orders.into_iter().map(|order| row(order, rng.i64(0..3))).collect();
+            rows.extend(inserted.clone());
+            let [deleted, inserted] = apply(&mut driver, &spec, deleted, inserted);
+            for row in deleted {
+                result.remove(result.binary_search(&row).unwrap());
+            }
+            result = sorted([result, inserted].concat());
+            if step % 20 == 19 {
+                assert_eq!(result, sorted(result_of(&spec, calls, rows.clone())), "{calls:?}, step {step}");
+                driver.disturb();
+            }
+        }
     }
 }
 

@@ -92,9 +92,7 @@ impl Edge {
         };
         match self {
             Self::Unbounded => {}
-            Self::Rows(offset) => {
-                *index = (row + usize::from(is_end)).saturating_add_signed(offset as isize).clamp(start, end);
-            }
+            Self::Rows(offset) => *index = stretch.row_at(row + usize::from(is_end), offset),
             Self::Peers => {
                 let own = stretches.sort_key(row);
                 pass_while(&|other| if is_end { other <= own } else { other < own });
@@ -163,6 +161,11 @@ impl Offset {
     pub fn reaches(self, from: &[u8], to: &[u8]) -> bool {
         let edge = self.edge(from);
         if self.is_forwards() { self.position(to) <= edge } else { self.position(to) >= edge }
+    }
+
+    /// Whether this far from any row between two `rows` may be between two `others`. All are sort keys.
+    pub fn sweeps(self, rows: [&[u8]; 2], others: [&[u8]; 2]) -> bool {
+        self.edge(rows[0]) <= self.position(others[1]) && self.position(others[0]) <= self.edge(rows[1])
     }
 
     /// That of a double is its sign with the bits of its magnitude. Only a NULL has the least or the greatest number.

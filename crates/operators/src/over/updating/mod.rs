@@ -17,38 +17,38 @@
 //! The results are those that were last emitted. A **stale** partition is from a checkpoint of format 1: it has no
 //! states, and its peers may have been in another order. Its next change affects all of it.
 //!
-//! The second table has the [deferred input](deferred).
+//! The second table has the [`summaries`] of wide frames, and the third the [deferred input](deferred).
 
+mod apply;
 mod deferred;
 mod evaluate;
 mod frame;
 mod reach;
 mod stretches;
+mod summaries;
 mod update;
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::compute::{SortOptions, concat_batches};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_physical_expr::{PhysicalExprRef, PhysicalSortExpr};
-use weir_core::batch::{batch_of, times};
-use weir_core::row_codec::{EncodedRows, RowCodec};
+use weir_core::row_codec::RowCodec;
 use weir_core::state::StateReader;
 use weir_core::{Changes, Error, Result};
 
 use self::deferred::DeferredInput;
 use self::frame::{Edge, Frame};
 use self::reach::Reaches;
-use self::stretches::{Item, Items, Loader, NUMBER_BYTES, Stretches};
+use self::summaries::{MIN_SUMMARIZED_ROWS, Summaries};
 use super::call::{OverCall, OverFunction, TypedCall};
 use crate::frontier::END_OF_TIME;
-use crate::recompute::RowsAndResult;
-use crate::sort::{compare, sort_rows};
-use crate::state::{DistinctKeys, Key, SortedMap, StateTable, TableSpec};
-use crate::value_reader::ValueReader;
+use crate::state::{Key, SortedMap, StateTable, TableSpec};
 use crate::{Context, Operator, Ranking, TimeColumn};
 
-const HEADER_BYTES: usize = NUMBER_BYTES + 1;
+/// The length of a row's number, which starts the header too.
+const NUMBER_BYTES: usize = size_of::<u64>();
 const IS_STALE: usize = NUMBER_BYTES;
+const HEADER_BYTES: usize = IS_STALE + 1;
 
 /// Partitions are evaluated together until they have this many rows, and no batch of changes has more.
 const BATCH_ROWS: usize = 8192;
@@ -96,6 +96,13 @@ enum Evaluation {
     Frames,
     Rank(Ranking),
     RunningFold,
+    WideFold,
+}
+
+impl Evaluation {
+    fn is_running(self) -> bool {
+        matches!(self, Self::Rank(_) | Self::RunningFold)
+    }
 }
 
 struct Call {
@@ -110,9 +117,15 @@ impl Call {
             return Err(Error::internal(format!("{} cannot be updated", typed.call.frame)));
         };
         let is_growing = frame.start == Edge::Unbounded && frame.end != Edge::Unbounded;
-        let evaluation = match typed.call.function {
-            OverFunction::Rank(ranking) => Evaluation::Rank(ranking),
-            OverFunction::Aggregate(_) if is_growing && typed.plain_folding().is_some() => Evaluation::RunningFold,
+        let is_wide = match frame.start {
+            Edge::Rows(offset) => offset <= -(MIN_SUMMARIZED_ROWS as i64),
+            Edge::Range(offset) => offset.is_backwards(),
+            Edge::Unbounded | Edge::Peers => false,
+        };
+        let evaluation = match (&typed.call.function, typed.plain_folding()) {
+            (&OverFunction::Rank(ranking), _) => Evaluation::Rank(ranking),
+            (OverFunction::Aggregate(_), Some(_)) if is_growing => Evaluation::RunningFold,
+            (OverFunction::Aggregate(_), Some(_)) if is_wide => Evaluation::WideFold,
             _ => Evaluation::Frames,
         };
         Ok(Self { typed, frame, evaluation })
@@ -139,13 +152,19 @@ pub struct UpdatingOver {
     input: DeferredInput,
 }
 
-/// The parts of the items for the rows of one batch.
-struct EncodedInput {
-    partition_keys: EncodedRows,
-    sort_keys: EncodedRows,
-    rows: EncodedRows,
-    /// Those of the first row, then those of the second, and so on.
-    flags: Vec<u8>,
+/// A partition that is being changed.
+struct Partition<'a> {
+    key: Key<'a>,
+    rows: SortedMap,
+}
+
+impl Partition<'_> {
+    fn delete(self, table: &mut StateTable, summary_table: &mut StateTable) -> Result<()> {
+        if let Some(summaries) = Summaries::find(self.key, summary_table)? {
+            summaries.delete(summary_table)?;
+        }
+        self.rows.delete(table)
+    }
 }
 
 impl UpdatingOver {
@@ -174,122 +193,12 @@ impl UpdatingOver {
             spec,
         })
     }
-
-    fn encode(&self, batch: &RecordBatch) -> Result<EncodedInput> {
-        let order = self.spec.order.iter().map(|by| super::call::evaluate(&by.expr, batch));
-        let mut flags = vec![1; self.flag_count * batch.num_rows()];
-        for (index, call) in self.calls.iter().filter(|call| call.counts_values()).enumerate() {
-            if let Some(nulls) = call.typed.input(batch)?.arguments[0].logical_nulls() {
-                for (flags, has_value) in flags.chunks_mut(self.flag_count).zip(&nulls) {
-                    flags[index] = has_value.into();
-                }
-            }
-        }
-        Ok(EncodedInput {
-            partition_keys: self.input.partition_key.encode(batch)?,
-            sort_keys: self.order.encode_columns(&order.collect::<Result<Vec<_>>>()?, batch.num_rows())?,
-            rows: self.rows.encode(batch)?,
-            flags,
-        })
-    }
-
-    /// Adds to `items` one for a `row` of the input. With the number 0, it is a delete.
-    #[inline]
-    fn push_item(&self, input: &EncodedInput, row: usize, number: u64, items: &mut Items) {
-        let number_bytes = number.to_be_bytes();
-        let mut rest = [&number_bytes[..], input.rows.row(row)];
-        if self.spec.is_input_updating {
-            rest.reverse();
-        }
-        let flags = &input.flags[row * self.flag_count..][..self.flag_count];
-        items.push_parts(input.sort_keys.row(row), rest, flags, number == 0);
-    }
-
-    /// The part of an item's key that starts with its row.
-    #[inline]
-    fn row_of<'a>(&self, item: Item<'a>) -> &'a [u8] {
-        &item.key[item.sort_key.len() + if self.spec.is_input_updating { 0 } else { NUMBER_BYTES }..]
-    }
-
-    /// Sets `changes` to what some `rows` of one partition do to it, in order. Those before `delete_count` are deletes.
-    /// Inserts get the numbers after `number`, which becomes the last of them.
-    fn sort_changes(
-        &self,
-        input: &EncodedInput,
-        rows: &mut [u32],
-        delete_count: usize,
-        number: &mut u64,
-        changes: &mut Items,
-    ) {
-        let order_by = |parts: &EncodedRows, a: u32, b: u32| compare(parts.row(a as usize), parts.row(b as usize));
-        let is_updating = self.spec.is_input_updating;
-        sort_rows(rows, &input.sort_keys, |a, b| {
-            order_by(&input.sort_keys, a, b)
-                .then_with(|| if is_updating { order_by(&input.rows, a, b) } else { a.cmp(&b) })
-        });
-        changes.clear();
-        for copies in rows.chunk_by(|&a, &b| is_updating && order_by(&input.rows, a, b).is_eq()) {
-            let deletes = copies.iter().filter(|&&row| (row as usize) < delete_count).count();
-            let inserts = copies.len() - deletes;
-            for _ in inserts..deletes {
-                self.push_item(input, copies[0] as usize, 0, changes);
-            }
-            for _ in deletes..inserts {
-                *number += 1;
-                self.push_item(input, copies[0] as usize, *number, changes);
-            }
-        }
-    }
-
-    /// Applies the rows of `batch`, of which the first `delete_count` are deletes.
-    fn apply(&self, batch: &RecordBatch, delete_count: usize, table: &mut StateTable) -> Result<Changes> {
-        let input = self.encode(batch)?;
-        let keys = DistinctKeys::of_rows(&input.partition_keys);
-        let mut rows_by_key = keys.rows_by_key();
-        let times = self.spec.closing.as_ref().map(|closing| times(batch, closing.column));
-        let unbounded = Reaches::unbounded();
-        let mut loader = Loader::new(&self.order, &self.reaches);
-        let mut changes = Items::default();
-        let mut stretches = Stretches::default();
-        let mut maps = Vec::new();
-        let mut results = Vec::new();
-        table.for_each_entry(&keys.keys, &[0; HEADER_BYTES], |table, key, entry| {
-            if let Some(times) = &times {
-                table.set_timer(entry, times[keys.first_rows[key] as usize]);
-            }
-            let map = SortedMap::new(entry, HEADER_BYTES);
-            let mut number = ValueReader::new(map.header(table)).number()? as u64;
-            let rows = &mut rows_by_key.rows[rows_by_key.starts[key] as usize..rows_by_key.starts[key + 1] as usize];
-            self.sort_changes(&input, rows, delete_count, &mut number, &mut changes);
-            if changes.len() > 0 {
-                let header = map.header_mut(table);
-                header[..NUMBER_BYTES].copy_from_slice(&number.to_le_bytes());
-                if std::mem::take(&mut header[IS_STALE]) == 0 {
-                    loader.load(maps.len(), &changes, &map, table, &mut stretches)?;
-                } else {
-                    Loader::new(&self.order, &unbounded).load(maps.len(), &changes, &map, table, &mut stretches)?;
-                }
-            }
-            maps.push(map);
-            if stretches.rows.len() >= BATCH_ROWS || key + 1 == keys.keys.len() {
-                results.push(self.update(&stretches, &mut maps, table)?);
-                stretches.clear();
-                for map in maps.drain(..) {
-                    if map.is_empty(table) {
-                        map.delete(table)?;
-                    }
-                }
-            }
-            Ok(())
-        })?;
-        Ok(Changes::merged(results))
-    }
 }
 
 impl Operator for UpdatingOver {
     fn tables(&self) -> Vec<TableSpec> {
         let frontier = self.spec.closing.as_ref().map(|closing| closing.frontier.clone());
-        vec![TableSpec { frontier, tracks_changes: false }, DeferredInput::table()]
+        vec![TableSpec { frontier, tracks_changes: false }, TableSpec::default(), DeferredInput::table()]
     }
 
     fn partition_key(&self, _input: usize) -> Option<&RowCodec> {
@@ -297,7 +206,9 @@ impl Operator for UpdatingOver {
     }
 
     fn process(&self, inputs: Vec<Changes>, state: &mut [StateTable], context: &mut Context) -> Result<Changes> {
-        let [partitions, deferred] = state else { return Err(Error::internal("a window function lacks its tables")) };
+        let [rows, summaries, deferred] = state else {
+            return Err(Error::internal("a window function lacks its tables"));
+        };
         let is_deferred = context.may_defer && self.spec.closing.is_none();
         let earlier = if is_deferred { Changes::default() } else { self.input.take(deferred)? };
         let input = Changes::merged([earlier].into_iter().chain(inputs));
@@ -309,46 +220,21 @@ impl Operator for UpdatingOver {
             if is_deferred {
                 self.input.add(&batch, delete_count, context.first_sequence, deferred)?;
             } else {
-                changes = self.apply(&batch, delete_count, partitions)?;
+                changes = self.apply(&batch, delete_count, rows, summaries)?;
             }
         }
-        if partitions.frontier() != END_OF_TIME {
-            for due in partitions.due()? {
-                SortedMap::new(due.entry, HEADER_BYTES).delete(partitions)?;
+        if rows.frontier() != END_OF_TIME {
+            let mut key = Vec::new();
+            for due in rows.due()? {
+                rows.key(due.entry).clone_into(&mut key);
+                Partition { key: Key::new(&key), rows: SortedMap::new(due.entry, HEADER_BYTES) }
+                    .delete(rows, summaries)?;
             }
         }
         Ok(changes)
     }
 
-    /// Format 1 has the state of a [`Recompute`](crate::Recompute), whose result has all the rows too.
     fn migrate(&self, saved: &mut StateReader, state: &mut [StateTable], _context: &mut Context) -> Result<()> {
-        let result = RowsAndResult::read(saved, 1)?.result;
-        if result.num_columns() != self.spec.output.fields().len() {
-            return Err(ValueReader::damaged());
-        }
-        let mut columns = result.columns()[..self.spec.row_width()].to_vec();
-        for key in &self.spec.computed_keys {
-            columns.push(super::call::evaluate(key, &result)?);
-        }
-        let batch = batch_of(&self.spec.input, columns, result.num_rows())?;
-        let input = self.encode(&batch)?;
-        let results = self.results.encode(&result)?;
-        let times = self.spec.closing.as_ref().map(|closing| times(&batch, closing.column));
-        let mut items = Items::default();
-        let keys = Key::of_each(&input.partition_keys);
-        state[0].for_each_entry(&keys, &[0; HEADER_BYTES], |table, row, entry| {
-            if let Some(times) = &times {
-                table.set_timer(entry, times[row]);
-            }
-            let mut map = SortedMap::new(entry, HEADER_BYTES);
-            let number = map.len(table) as u64 + 1;
-            let header = map.header_mut(table);
-            header[..NUMBER_BYTES].copy_from_slice(&number.to_le_bytes());
-            header[IS_STALE] = 1;
-            items.clear();
-            self.push_item(&input, row, number, &mut items);
-            let item = items.get(0);
-            map.insert(table, item.key, &[item.value, results.row(row)].concat()).map(drop)
-        })
+        self.read_format_1(saved, &mut state[0])
     }
 }

@@ -19,6 +19,8 @@ struct Reach {
 #[derive(Clone, Default)]
 pub(super) struct Reaches {
     back: Reach,
+    /// The same, less what only [wide](super::summaries) calls need.
+    near_back: Reach,
     ahead: Reach,
     /// Whether some call is running. All later rows then depend on a row, but each needs only the state before it.
     has_running: bool,
@@ -26,6 +28,12 @@ pub(super) struct Reaches {
 
 impl Reaches {
     pub fn of(calls: &[Call]) -> Self {
+        let all = Self::of_each(calls.iter());
+        let narrow = Self::of_each(calls.iter().filter(|call| call.evaluation != Evaluation::WideFold));
+        Self { near_back: Reach { has_peers: all.back.has_peers, ..narrow.back }, ..all }
+    }
+
+    fn of_each<'a>(calls: impl Iterator<Item = &'a Call>) -> Self {
         let mut reaches = Self::default();
         for call in calls {
             if let OverFunction::Shift { offset, .. } = call.typed.call.function {
@@ -37,7 +45,7 @@ impl Reaches {
                 }
                 continue;
             }
-            let is_running = call.evaluation != Evaluation::Frames;
+            let is_running = call.evaluation.is_running();
             reaches.has_running |= is_running;
             reaches.back.is_unbounded |= call.frame.start == Edge::Unbounded && !is_running;
             reaches.ahead.is_unbounded |= call.frame.end == Edge::Unbounded;
@@ -50,7 +58,13 @@ impl Reaches {
     /// Those by which every change affects the whole partition.
     pub fn unbounded() -> Self {
         let reach = Reach { is_unbounded: true, ..Reach::default() };
-        Self { back: reach.clone(), ahead: reach, has_running: false }
+        Self { back: reach.clone(), near_back: reach.clone(), ahead: reach, has_running: false }
+    }
+
+    /// Whether the frames of a row reach back to an `earlier` one, given their sort keys and how many rows are between.
+    #[inline]
+    pub fn looks_back(&self, row: &[u8], earlier: &[u8], rows_between: u64) -> bool {
+        self.back.spans(row, earlier, &Passed { rows: rows_between, values: Vec::new() })
     }
 
     fn include(&mut self, edge: Edge) {
@@ -144,6 +158,11 @@ impl<'a> Walk<'a> {
 
     pub fn backwards(reaches: &'a Reaches) -> Self {
         Self { needs_states: reaches.has_running, ..Self::new(&reaches.ahead, &reaches.back) }
+    }
+
+    /// Like [`Self::backwards`], but it ends before the far context.
+    pub fn backwards_near(reaches: &'a Reaches) -> Self {
+        Self { away: &reaches.near_back, ..Self::backwards(reaches) }
     }
 
     fn new(towards: &'a Reach, away: &'a Reach) -> Self {

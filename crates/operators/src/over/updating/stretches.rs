@@ -5,11 +5,10 @@ use std::ops::{Bound, Range};
 use weir_core::Result;
 use weir_core::row_codec::RowCodec;
 
+use super::NUMBER_BYTES;
 use super::reach::{Reaches, Role, Walk};
+use super::summaries::FarContext;
 use crate::state::{SortedMap, StateTable};
-
-/// The bytes at the end of the key of an item in which copies of a row differ.
-pub(super) const NUMBER_BYTES: usize = size_of::<u64>();
 
 /// Copies of the items of a sorted map.
 #[derive(Default)]
@@ -90,6 +89,21 @@ pub(super) struct Stretch {
     pub removed: Range<usize>,
     /// The rows from this one on are after all that the map has.
     pub first_appended: usize,
+    pub far: Option<Box<FarContext>>,
+}
+
+impl Stretch {
+    /// The row that is `offset` rows of the partition from an evaluated `row`, or else an end of the stretch.
+    #[inline]
+    pub fn row_at(&self, row: usize, offset: i64) -> usize {
+        if let Some(far) = &self.far {
+            let from_first = offset.saturating_add((row - self.evaluated.start) as i64);
+            if far.offsets.last().is_some_and(|&last| from_first <= last) {
+                return self.rows.start + far.offsets.partition_point(|&other| other < from_first);
+            }
+        }
+        row.saturating_add_signed(offset as isize).clamp(self.rows.start, self.rows.end)
+    }
 }
 
 /// Stretches of some partitions, one after another.
@@ -111,6 +125,28 @@ impl Stretches {
         self.all.iter().flat_map(|stretch| stretch.evaluated.clone())
     }
 
+    /// Moves the rows of a `far` context to the start of the stretch with this `index`. They are the last rows now, and
+    /// are in reverse order.
+    pub fn prepend(&mut self, index: usize, far: FarContext) {
+        let count = far.offsets.len();
+        let start = self.all[index].rows.start;
+        let places = &mut self.rows.places[start..];
+        places.rotate_right(count);
+        places[..count].reverse();
+        for stretch in &mut self.all[index..] {
+            stretch.rows = stretch.rows.start + count..stretch.rows.end + count;
+            stretch.evaluated = stretch.evaluated.start + count..stretch.evaluated.end + count;
+            stretch.first_appended += count;
+        }
+        self.all[index].rows.start = start;
+        self.all[index].far = Some(Box::new(far));
+    }
+
+    /// Each far context, with its stretch.
+    pub fn far_contexts(&self) -> impl Iterator<Item = (&Stretch, &FarContext)> {
+        self.all.iter().filter_map(|stretch| Some((stretch, stretch.far.as_deref()?)))
+    }
+
     pub fn clear(&mut self) {
         self.all.clear();
         self.rows.clear();
@@ -121,6 +157,8 @@ impl Stretches {
 /// Loads the stretches of one partition after another.
 pub(super) struct Loader<'a> {
     order: &'a RowCodec,
+    /// For the first stretch of a partition.
+    first_backwards: Walk<'a>,
     backwards: Walk<'a>,
     forwards: Walk<'a>,
     /// The key of the stored row that follows the last stretch.
@@ -129,7 +167,18 @@ pub(super) struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(order: &'a RowCodec, reaches: &'a Reaches) -> Self {
-        Self { order, backwards: Walk::backwards(reaches), forwards: Walk::forwards(reaches), next_key: Vec::new() }
+        Self {
+            order,
+            first_backwards: Walk::backwards(reaches),
+            backwards: Walk::backwards(reaches),
+            forwards: Walk::forwards(reaches),
+            next_key: Vec::new(),
+        }
+    }
+
+    /// One that leaves out the far context of each partition's first stretch.
+    pub fn without_far_context(order: &'a RowCodec, reaches: &'a Reaches) -> Self {
+        Self { first_backwards: Walk::backwards_near(reaches), ..Self::new(order, reaches) }
     }
 
     /// Adds to `out` the stretches of a `partition` that has these `changes`, which are in order.
@@ -165,13 +214,14 @@ impl<'a> Loader<'a> {
         let start = out.rows.len();
         let mut context_count = 0;
         let mut is_apart = false;
-        self.backwards.start(change.sort_key);
+        let walk = if follows_stretch { &mut self.backwards } else { &mut self.first_backwards };
+        walk.start(change.sort_key);
         map.scan_back(table, Bound::Excluded(change.key), |key, value| {
             if follows_stretch && key < self.next_key.as_slice() {
                 return false;
             }
             let item = stored_item(self.order, key, value);
-            let role = self.backwards.step(item.sort_key, value);
+            let role = walk.step(item.sort_key, value);
             is_apart = role == Role::Beyond;
             if !is_apart {
                 context_count += usize::from(role == Role::Context);
@@ -183,7 +233,7 @@ impl<'a> Loader<'a> {
 
         let evaluated = start + context_count..start + context_count;
         let removed = out.removed.len()..out.removed.len();
-        let new = Stretch { partition, rows: start..start, evaluated, removed, first_appended: start };
+        let new = Stretch { partition, rows: start..start, evaluated, removed, first_appended: start, far: None };
         Ok(out.all.pop_if(|_| follows_stretch && !is_apart).unwrap_or(new))
     }
 
@@ -245,7 +295,7 @@ impl<'a> Loader<'a> {
 }
 
 #[inline]
-fn stored_item<'a>(order: &RowCodec, key: &'a [u8], value: &'a [u8]) -> Item<'a> {
+pub(super) fn stored_item<'a>(order: &RowCodec, key: &'a [u8], value: &'a [u8]) -> Item<'a> {
     let sort_key = order.split_row(key).map_or(key, |(sort_key, _)| sort_key);
     Item { key, value, sort_key, is_stored: true }
 }

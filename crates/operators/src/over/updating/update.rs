@@ -10,7 +10,8 @@ use weir_core::{Changes, Result};
 
 use super::evaluate::{Evaluated, evaluate};
 use super::stretches::{Item, Stretch, Stretches};
-use super::{BATCH_ROWS, UpdatingOver};
+use super::summaries::Summaries;
+use super::{BATCH_ROWS, Partition, UpdatingOver};
 use crate::state::{SortedMap, StateTable};
 
 /// The values of the evaluated rows of one stretch that differ from what is stored.
@@ -22,12 +23,13 @@ struct Writes {
 }
 
 impl UpdatingOver {
-    /// Evaluates `stretches`, writes them to the `maps` of their partitions, and gives the changes to the result.
+    /// Evaluates `stretches`, writes them to their `partitions`, and gives the changes to the result.
     pub(super) fn update(
         &self,
         stretches: &Stretches,
-        maps: &mut [SortedMap],
+        partitions: &mut [Partition],
         table: &mut StateTable,
+        summary_table: &mut StateTable,
     ) -> Result<Changes> {
         let rows = self.rows.decode(stretches.rows.iter().map(|item| self.row_of(item)))?;
         let evaluated = evaluate(&self.calls, stretches, &rows, self.flag_count, &self.results)?;
@@ -53,8 +55,9 @@ impl UpdatingOver {
                 }
                 index += 1;
             }
-            store(stretch, stretches, &writes, &mut maps[stretch.partition], table)?;
+            store(stretch, stretches, &writes, &mut partitions[stretch.partition].rows, table)?;
         }
+        store_summaries(stretches, &evaluated, partitions, summary_table)?;
 
         let changes = Changes {
             deleted: deleted.chunks(BATCH_ROWS).map(|items| self.decode(items)).collect::<Result<_>>()?,
@@ -136,4 +139,24 @@ fn store(
         map.insert(table, item.key, value)?;
     }
     map.extend(table, appended.iter().map(with_value).map(|(item, value)| (item.key, value)))
+}
+
+fn store_summaries(
+    stretches: &Stretches,
+    evaluated: &Evaluated,
+    partitions: &[Partition],
+    table: &mut StateTable,
+) -> Result<()> {
+    let runs = stretches.far_contexts().flat_map(|(stretch, far)| far.new_runs.iter().map(move |run| (stretch, run)));
+    for (index, (stretch, run)) in runs.enumerate() {
+        let states: Vec<u8> = evaluated.summaries.iter().flat_map(|states| states.get(index)).copied().collect();
+        let rows = stretch.rows.start + run.start..stretch.rows.start + run.end;
+        Summaries::find_or_make(partitions[stretch.partition].key, table)?.insert(
+            rows,
+            &stretches.rows,
+            &states,
+            table,
+        )?;
+    }
+    Ok(())
 }
