@@ -332,7 +332,7 @@ fn a_large_single_file_grows_in_place() {
 /// `tests/stored/format-1` was left by a job that was killed, and must never be made again.
 #[test]
 fn what_format_1_stored_still_opens() {
-    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1"));
+    let folder = Folder::stored("format-1");
     let sql = folder.read("job.sql");
     let everything = "SELECT * FROM windows UNION ALL SELECT * FROM changing UNION ALL SELECT * FROM totals UNION ALL SELECT * FROM piped";
     let read = |folder: &Folder| folder.job(&format!("{}{everything}", folder.read("tables.sql")), &[]).exits(0).rows();

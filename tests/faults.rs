@@ -65,13 +65,41 @@ fn after_power_cut(disk: &Folder, inode: &str, path: &Path) {
     }
 }
 
+/// `faults.c`, compiled.
+struct Shim(Folder);
+
+impl Shim {
+    fn build() -> Self {
+        let folder = Folder::new();
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults.c");
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", source, "-ldl", "-o"]).arg(folder.path("faults.so"));
+        assert!(compiler.status().unwrap().success());
+        Self(folder)
+    }
+
+    /// Runs weir in `folder`, and fails one `step` in this `way`. Gives what is left, and whether the run failed.
+    fn run(&self, folder: Folder, arguments: &[&str], step: usize, way: &str) -> (Folder, bool) {
+        let disk = Folder::new();
+        let mut command = folder.command(arguments);
+        command.env("LD_PRELOAD", self.0.path("faults.so")).env("FAULT_DISK", disk.path(""));
+        command.env("FAULT_AT", step.to_string()).env("FAULT_ERRNO", if way == "full disk" { "28" } else { "0" });
+        let run = command.output().unwrap();
+        let said = String::from_utf8_lossy(&run.stderr);
+        assert!(run.status.code() != Some(1) || said.contains("cannot "), "step {step}: {said}");
+        if way != "power cut" {
+            return (folder, !run.status.success());
+        }
+        let left = Folder::new();
+        after_power_cut(&disk, &folder.path("").metadata().unwrap().ino().to_string(), &left.path(""));
+        (left, !run.status.success())
+    }
+}
+
 fn fail_each_step(job: usize, trials: &[Trial], options: &[&str]) {
     let (table, query) = JOBS[job];
     let mut rng = Rng::with_seed(job as u64);
-    let tools = Folder::new();
-    let shim = tools.path("faults.so");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults.c");
-    assert!(Command::new("cc").args(["-shared", "-fPIC", source, "-ldl", "-o"]).arg(&shim).status().unwrap().success());
+    let shim = Shim::build();
     let row = |t: u32| {
         format!(
             "{},{},{}\n",
@@ -106,20 +134,8 @@ fn fail_each_step(job: usize, trials: &[Trial], options: &[&str]) {
         for step in 1.. {
             let mut has_failed = false;
             for &way in ways {
-                let mut folder = before.copy();
-                let disk = Folder::new();
-                let mut command = folder.command(&arguments);
-                command.env("LD_PRELOAD", &shim).env("FAULT_AT", step.to_string()).env("FAULT_DISK", disk.path(""));
-                let run = command.env("FAULT_ERRNO", if way == "full disk" { "28" } else { "0" }).output().unwrap();
-                let said = String::from_utf8_lossy(&run.stderr);
-                assert!(run.status.code() != Some(1) || said.contains("cannot "), "step {step}: {said}");
-                has_failed |= !run.status.success();
-                if way == "power cut" {
-                    let inode = folder.path("").metadata().unwrap().ino();
-                    let left = Folder::new();
-                    after_power_cut(&disk, &inode.to_string(), &left.path(""));
-                    folder = left;
-                }
+                let (folder, was_stopped) = shim.run(before.copy(), &arguments, step, way);
+                has_failed |= was_stopped;
                 folder.append("in.csv", pieces[2]);
                 assert_eq!(
                     outcome(&folder, folder.start(&arguments)),
@@ -163,4 +179,26 @@ fn sqlite_with_no_key() {
 #[test]
 fn state_that_spills_and_merges() {
     fail_each_step(5, &[(MERGED_RUNS, ALL_WAYS)], &["--memory-limit", "500KB"]);
+}
+
+/// The steps take turns among the ways to fail, since this job has many.
+#[test]
+fn a_migration_from_format_1() {
+    let shim = Shim::build();
+    let before = Folder::stored("format-1");
+    before.append("in.csv", &before.read("more.csv"));
+    let arguments = ["run", "tables.sql", "job.sql", "--drain", "--state", "state"];
+    let everything = ["windows", "changing", "totals", "piped"].map(|table| format!("SELECT * FROM {table}"));
+    let outcome = |folder: Folder| {
+        folder.start(&[&arguments[..], &["-e", &everything.join(" UNION ALL ")]].concat()).exits(0).rows()
+    };
+    let want = outcome(before.copy());
+    for (step, way) in (1..).zip(ALL_WAYS.iter().cycle()) {
+        let (folder, has_failed) = shim.run(before.copy(), &arguments, step, way);
+        assert_eq!(outcome(folder), want, "{way} at step {step}");
+        if !has_failed && *way != "full disk" {
+            assert!(step > 10, "only {step} steps were seen");
+            break;
+        }
+    }
 }

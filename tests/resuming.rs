@@ -1,8 +1,8 @@
 //! Jobs whose statements, tables or files have changed between two runs.
 
 use std::fs;
-use std::path::Path;
 
+use crate::objects::mock::MockS3;
 use crate::support::{Folder, Process};
 
 const TABLES: &str = "CREATE STREAM s (k STRING) WITH (location = 's.csv');
@@ -157,7 +157,7 @@ fn a_key_with_the_clock_in_it_is_retracted_as_it_was_given() {
 /// `tests/stored/format-1-plans` was left by the first release, which kept other state for these queries.
 #[test]
 fn a_statement_that_is_planned_otherwise_today_goes_on_from_format_1() {
-    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1-plans"));
+    let folder = Folder::stored("format-1-plans");
     for (row, changes) in
         [("b\n", ["delete,b,", "insert,b,b", "insert,b,1"]), ("c\n", ["delete,c,1", "insert,c,2", "_op,k,n"])]
     {
@@ -167,6 +167,40 @@ fn a_statement_that_is_planned_otherwise_today_goes_on_from_format_1() {
         assert!(changes.iter().all(|change| job.stdout().lines().any(|line| line == *change)), "{}", job.stdout());
         assert_eq!(job.stderr().matches("as weir 0.1.0 planned it").count(), 2);
     }
+}
+
+/// `tests/stored/format-1-operators` was left by the first release, as a snapshot with state and a log after it.
+#[test]
+fn every_operator_and_aggregate_function_goes_on_from_format_1() {
+    let run = |folder: &Folder, options: &[&str]| {
+        let everything = "SELECT * FROM rows UNION ALL SELECT * FROM results UNION ALL SELECT k, string(n) FROM
+            (SELECT k, n FROM parted UNION ALL SELECT * FROM object_rows UNION ALL SELECT * FROM object_totals)";
+        folder.start(&[&["run", "tables.sql", "job.sql", "-e", everything], options].concat()).exits(0).rows()
+    };
+    let s3 = MockS3::start();
+    let mut folder = Folder::stored("format-1-operators");
+    folder.variables = s3.folder.variables.clone();
+    for path in glob::glob(&folder.path("bucket/**/*").to_string_lossy()).unwrap().map(Result::unwrap) {
+        if let Ok(content) = fs::read(&path) {
+            s3.put(&path.strip_prefix(folder.path("bucket")).unwrap().to_string_lossy(), content);
+        }
+    }
+    // The first run migrates, and the second reads what that wrote.
+    let more = folder.read("more.csv");
+    let mut streamed = Vec::new();
+    for half in [&more[..more.len() / 2], &more[more.len() / 2..]] {
+        folder.append("in.csv", half);
+        streamed = run(&folder, &["--drain", "--state", "state"]);
+    }
+
+    let batch = MockS3::start().folder;
+    for name in ["tables.sql", "job.sql", "in.csv"] {
+        batch.write(name, folder.read(name));
+    }
+    let want = run(&batch, &["--batch"]);
+    let lacking =
+        |all: &[String], some: &[String]| Vec::from_iter(all.iter().filter(|row| !some.contains(row)).cloned());
+    assert!(streamed == want, "missing: {:#?}\nextra: {:#?}", lacking(&want, &streamed), lacking(&streamed, &want));
 }
 
 #[test]
@@ -183,7 +217,7 @@ fn a_run_that_is_refused_overwrites_no_table() {
 /// `tests/stored/format-1-conditions` was left by the first release, which had the join's conditions in another order.
 #[test]
 fn a_join_on_days_in_a_zone_with_clock_changes_goes_on_from_format_1() {
-    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1-conditions"));
+    let folder = Folder::stored("format-1-conditions");
     for (row, pairs) in [("2025-05-01 09:00:00,2\n", &["2,1"][..]), ("2025-05-01 10:00:00,3\n", &["3,1", "3,2"])] {
         let mut command = folder.write("more", row).command(&["run", "job.sql", "--state", "state"]);
         command.stdin(fs::File::open(folder.path("more")).unwrap());
@@ -194,7 +228,7 @@ fn a_join_on_days_in_a_zone_with_clock_changes_goes_on_from_format_1() {
 /// `tests/stored/format-1-functions` was left by the first release, which bound these functions in another way.
 #[test]
 fn keys_made_by_replace_and_substring_index_resume_from_format_1() {
-    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1-functions"));
+    let folder = Folder::stored("format-1-functions");
     let mut command = folder.write("more", "a-b.org\n").command(&["run", "job.sql", "--state", "state"]);
     command.stdin(fs::File::open(folder.path("more")).unwrap());
     assert_eq!(

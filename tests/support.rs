@@ -92,6 +92,11 @@ impl Folder {
         copy
     }
 
+    /// A copy of what an earlier release left in `tests/stored/`.
+    pub fn stored(name: &str) -> Self {
+        Self::copy_of(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(name))
+    }
+
     pub fn copy(&self) -> Self {
         Self::copy_of(self.directory.path())
     }
