@@ -45,7 +45,7 @@ pub struct Options {
     pub fresh: bool,
     /// The least time between checkpoints. Tables get their rows at each.
     pub checkpoint_interval: Duration,
-    /// The bytes that queries may hold. What can spill to disk does. By default, most of the machine's.
+    /// The bytes that all its work shares. State and sorts past that go to disk. By default, most of the machine's.
     pub memory_limit: Option<u64>,
     /// The `host:port` of a scheduler, on whose executors files are read. It needs the feature `cluster`.
     pub cluster: Option<String>,

@@ -37,6 +37,17 @@ fn spilled_rows_leave_in_the_order_of_their_times() {
 }
 
 #[test]
+fn spilled_rows_go_through_a_query_of_the_whole_input_in_pieces() {
+    let folder = folder_with(60_000);
+    for query in
+        ["SELECT k, t FROM s ORDER BY t DESC, k", "SELECT k, ntile(7) OVER (ORDER BY k) AS part FROM s ORDER BY k"]
+    {
+        let streamed = printed(&folder, query, &["--drain", "--memory-limit", "4MB"]);
+        assert!(streamed == printed(&folder, query, &["--batch"]), "{query}");
+    }
+}
+
+#[test]
 fn sorts_and_ranks_of_rows_that_have_grown_go_to_disk() {
     let folder = folder_with(10_000);
     let wide = "(SELECT t, k, repeat(lpad(string(k * 7919 % 10007), 5, '0'), 200) AS text FROM s)";

@@ -15,5 +15,5 @@ pub use bounded::{Bounded, explain_failure};
 pub use physical::BySize;
 pub use pool::Pool;
 pub use remote::{RemoteExecutor, RemoteQuery};
-pub use rerun::rerun_function;
+pub use rerun::{rerun_function, rerun_in_pieces};
 pub use scan::check_sample;

@@ -1,5 +1,6 @@
 //! Bounded plans that a streaming query runs again and again.
 
+use std::fmt;
 use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::sync::{Arc, LazyLock, mpsc};
 
@@ -14,14 +15,17 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ident};
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
-use datafusion::physical_plan::{ExecutionPlan, collect};
-use futures::FutureExt;
+use datafusion::physical_plan::{ExecutionPlan, collect, execute_stream};
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Mutex as AsyncMutex;
+use tokio::sync::mpsc::{Sender, channel};
 use weir_core::batch::batch_of;
 
 use super::explain_failure;
-use crate::operators::BatchQuery;
+use crate::operators::{BatchQuery, QueryRun, StartQuery};
 use crate::planner::nullable;
 use crate::{Error, Result};
 
@@ -50,6 +54,52 @@ pub fn rerun_function(plan: &LogicalPlan, state: &SessionState) -> Result<BatchQ
     }))
 }
 
+/// The top node of `plan`, which has one input, for more rows than fit in memory.
+pub fn rerun_in_pieces(plan: &LogicalPlan, state: &SessionState) -> StartQuery {
+    let plan = plan.clone();
+    let state = Arc::new(rerun_state(state));
+    Box::new(move || {
+        let Instance { inputs, logical, .. } = Instance::new(&plan)?;
+        let schema = nullable(logical.schema().as_arrow());
+        let (sender, mut receiver) = channel(1);
+        *inputs[0].batches.lock() = Some(stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed());
+        let state = state.clone();
+        let results = to_completion(async move {
+            let physical = state.query_planner().create_physical_plan(&logical, state.as_ref()).await?;
+            Ok(execute_stream(physical, state.task_ctx())?)
+        })?;
+        let results = results.map(move |batch| {
+            let batch = batch.map_err(explain_failure)?;
+            batch_of(&schema, batch.columns().to_vec(), batch.num_rows())
+        });
+        Ok(Box::new(PiecewiseRun { input: Some(sender), results: Arc::new(AsyncMutex::new(results.fuse().boxed())) }))
+    })
+}
+
+struct PiecewiseRun {
+    /// `None` once the input has ended.
+    input: Option<Sender<RecordBatch>>,
+    results: Arc<AsyncMutex<BoxStream<'static, Result<RecordBatch>>>>,
+}
+
+impl QueryRun for PiecewiseRun {
+    fn push(&mut self, rows: RecordBatch) -> Result<Vec<RecordBatch>> {
+        let input = self.input.clone().ok_or_else(|| Error::internal("a query gets rows after their end"))?;
+        let results = self.results.clone();
+        // The plan takes its input only while it is asked for results. One that has ended takes none.
+        to_completion(async move {
+            let mut results = results.lock().await;
+            results.by_ref().take_until(input.send(rows)).try_collect().await
+        })
+    }
+
+    fn pull(&mut self) -> Result<Option<RecordBatch>> {
+        self.input = None;
+        let results = self.results.clone();
+        to_completion(async move { results.lock().await.try_next().await })
+    }
+}
+
 /// A copy of the plan with inputs of its own, which serves one call at a time.
 struct Instance {
     inputs: Vec<RerunInput>,
@@ -73,7 +123,7 @@ impl Instance {
 
     async fn run(&mut self, rows: Vec<Vec<RecordBatch>>, state: &SessionState) -> Result<Vec<RecordBatch>> {
         for (input, batches) in self.inputs.iter().zip(rows) {
-            *input.batches.lock() = batches;
+            *input.batches.lock() = Some(stream::iter(batches).boxed());
         }
         let (physical, context) = match self.physical.take() {
             Some((physical, context)) => (reset_plan_states(physical)?, context),
@@ -97,11 +147,17 @@ fn rerun_state(state: &SessionState) -> SessionState {
 }
 
 /// Where the plan finds the rows of one input. A run takes them out.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct RerunInput {
     /// Its columns are named by their indexes, since an input may have two of one name.
     schema: SchemaRef,
-    batches: Arc<Mutex<Vec<RecordBatch>>>,
+    batches: Arc<Mutex<Option<BoxStream<'static, RecordBatch>>>>,
+}
+
+impl fmt::Debug for RerunInput {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("RerunInput").finish_non_exhaustive()
+    }
 }
 
 impl RerunInput {
@@ -129,10 +185,9 @@ impl PartitionStream for RerunInput {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let schema = self.schema.clone();
-        let batches = std::mem::take(&mut *self.batches.lock());
-        let renamed =
-            batches.into_iter().map(move |batch| Ok(batch_of(&schema, batch.columns().to_vec(), batch.num_rows())?));
-        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), futures::stream::iter(renamed)))
+        let batches = stream::iter(self.batches.lock().take()).flatten();
+        let renamed = batches.map(move |batch| Ok(batch_of(&schema, batch.columns().to_vec(), batch.num_rows())?));
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), renamed))
     }
 }
 

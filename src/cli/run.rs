@@ -114,7 +114,7 @@ pub struct Resources {
     /// How many cores to use [default: all that the process may]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// The memory that queries may hold, such as 2GB; what can spill to disk does [default: most of the machine's]
+    /// The memory that all work shares, such as 2GB; state and sorts past it go to disk [default: most of the machine's]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<bytesize::ByteSize>,
 }

@@ -11,12 +11,12 @@ use datafusion::logical_expr::LogicalPlan;
 
 use super::tree::{Node, OperatorNode, is_materialized_for_good, relax_order};
 use crate::Result;
-use crate::batch::rerun_function;
+use crate::batch::{rerun_function, rerun_in_pieces};
 use crate::catalog::Table;
 use crate::operators::{
-    BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit, LoadedTable, LookupJoin,
-    Materialize, Meter, NotIn, Operator, OverAggregate, Recompute, ReloadedTable, SessionAggregate, StateSize, Step,
-    Steps, Task, TopN, UpdatingAggregate, UpdatingOver,
+    BufferUntilEnd, BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit,
+    LoadedTable, LookupJoin, Materialize, Meter, NotIn, Operator, OverAggregate, Recompute, ReloadedTable,
+    SessionAggregate, StateSize, Step, Steps, Task, TopN, UpdatingAggregate, UpdatingOver,
 };
 use crate::planner::{
     NodeId, NodeKind, NodeMetrics, NodeUsage, OperatorSpec, PlanNode, Rerun, StreamingPlan, Transform, nullable,
@@ -233,7 +233,13 @@ impl Builder<'_> {
             OperatorSpec::BufferUntilWatermark(Rerun { node, keys, closing }) => {
                 let inputs: Vec<_> = node.inputs().iter().map(|input| nullable(input.schema().as_arrow())).collect();
                 let keys: Vec<_> = keys.iter().map(|key| (key.input, key.output)).collect();
-                Box::new(BufferUntilWatermark::new(rerun_function(&node, self.state)?, closing, &inputs, &keys)?)
+                let query = rerun_function(&node, self.state)?;
+                match &inputs[..] {
+                    [input] if closing.is_none() && keys.is_empty() => {
+                        Box::new(BufferUntilEnd::new(query, rerun_in_pieces(&node, self.state), input)?)
+                    }
+                    _ => Box::new(BufferUntilWatermark::new(query, closing, &inputs, &keys)?),
+                }
             }
             OperatorSpec::Recompute(rerun) => Box::new(self.recompute(rerun)?),
             OperatorSpec::Limit { skip, fetch } => Box::new(Limit { skip, fetch }),

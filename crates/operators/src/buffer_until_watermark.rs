@@ -87,12 +87,6 @@ impl Operator for BufferUntilWatermark {
     }
 
     fn open_rows(&self, open_input: Vec<RecordBatch>, state: &mut [StateTable]) -> Result<Vec<RecordBatch>> {
-        if self.waiting.input_count() != 1 {
-            return Ok(Vec::new());
-        }
-        let mut rows = self.waiting.sample(&mut state[0])?;
-        rows[0].extend(open_input);
-        // Rows that are not final may fail an expression that their final form passes.
-        Ok((self.query)(rows).unwrap_or_default())
+        self.waiting.preview(&self.query, open_input, &mut state[0])
     }
 }

@@ -28,9 +28,10 @@
 //! | Top-N, deduplication | [`TopN`] | [`TopN`] |
 //! | `OVER` | [`OverAggregate`], in the order of event time | [`UpdatingOver`] |
 //! | `LIMIT` with no order | [`Limit`] | |
-//! | Anything else, by a batch query | [`BufferUntilWatermark`] | [`Recompute`] |
+//! | Anything else, by a batch query | [`BufferUntilWatermark`], [`BufferUntilEnd`] | [`Recompute`] |
 
 mod aggregate;
+mod buffer_until_end;
 mod buffer_until_watermark;
 mod deferred;
 mod frontier;
@@ -51,6 +52,7 @@ mod waiting_rows;
 mod watermark;
 
 pub use aggregate::*;
+pub use buffer_until_end::{BufferUntilEnd, QueryRun, StartQuery};
 pub use buffer_until_watermark::BufferUntilWatermark;
 pub use frontier::{Frontier, Time, TimeColumn};
 pub use join::*;

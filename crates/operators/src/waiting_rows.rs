@@ -18,13 +18,19 @@ use weir_core::state::StateReader;
 use crate::frontier::END_OF_TIME;
 use crate::state::{EntryId, Key, KeyGroup, RowsByKey, StateTable, TableSpec};
 use crate::value_reader::ValueReader;
-use crate::{Context, MAX_OPEN_ENTRIES, TimeColumn};
+use crate::{BatchQuery, Context, Frontier, MAX_OPEN_ENTRIES, TimeColumn};
 
 /// A block is written again whenever a part of it is released, so it is kept short.
 const MAX_BLOCK_ROWS: usize = 128;
 
+/// A sample reads no more blocks than this, each of which may be full.
+const MAX_OPEN_BLOCKS: usize = MAX_OPEN_ENTRIES / 16;
+
 /// Released rows are decoded into batches of at most this many.
 const MAX_BATCH_ROWS: usize = 32 << 10;
+
+/// The wall clock never comes to this. Only the steps in which time moves to the end of the input pass it.
+const AFTER_ALL_ARRIVALS: i64 = 1 << 62;
 
 /// Holds the rows of append-only inputs, and releases them in the order of their arrival as they become final.
 pub(crate) struct WaitingRows {
@@ -34,6 +40,8 @@ pub(crate) struct WaitingRows {
     key_codec: Option<RowCodec>,
     /// With none, no row is final until the input ends.
     closing: Option<TimeColumn>,
+    /// Whether the rows that wait for the end of the input may then be released in several calls.
+    ends_in_pieces: bool,
 }
 
 /// The rows of one input that are to wait, from one call.
@@ -68,11 +76,20 @@ impl WaitingRows {
             Some(input) if !key_columns.is_empty() => Some(RowCodec::for_keys(input, key_columns.iter().copied())?),
             _ => None,
         };
-        Ok(Self { row_codecs: inputs.iter().map(RowCodec::new).collect::<Result<_>>()?, key_codec, closing })
+        let row_codecs = inputs.iter().map(RowCodec::new).collect::<Result<_>>()?;
+        Ok(Self { row_codecs, key_codec, closing, ends_in_pieces: false })
+    }
+
+    /// Holds the rows of one `input` until that ends. If they are many, it then releases some in each of several calls.
+    ///
+    /// For that, the timer of a block is its sequence number, counted from [`AFTER_ALL_ARRIVALS`].
+    pub fn until_end(input: &SchemaRef) -> Result<Self> {
+        Ok(Self { ends_in_pieces: true, ..Self::new(std::slice::from_ref(input), &[], None)? })
     }
 
     pub fn table(&self) -> TableSpec {
-        TableSpec { frontier: self.closing.as_ref().map(|closing| closing.frontier.clone()), tracks_changes: false }
+        let frontier = self.closing.as_ref().map(|closing| closing.frontier.clone());
+        TableSpec { frontier: frontier.or(self.ends_in_pieces.then_some(Frontier::Arrival)), ..TableSpec::default() }
     }
 
     pub fn key_codec(&self) -> Option<&RowCodec> {
@@ -182,7 +199,8 @@ impl WaitingRows {
         let mut bytes = Vec::new();
         table.for_each_entry(&keys.collect::<Vec<_>>(), &[], |table, block, mut entry| {
             bytes.clear();
-            let mut earliest = END_OF_TIME;
+            let mut earliest =
+                if self.ends_in_pieces { AFTER_ALL_ARRIVALS + first_sequence as i64 } else { END_OF_TIME };
             for row in blocks[block].iter().map(|&row| &arrivals.rows[row as usize]) {
                 bytes.extend_from_slice(&row.index_in_call.to_le_bytes());
                 if self.closing.is_some() {
@@ -230,7 +248,7 @@ impl WaitingRows {
             let start = kept_bytes.len();
             let mut earliest = END_OF_TIME;
             self.read_block(table, due.entry, |stored| {
-                if stored.time < frontier || frontier == END_OF_TIME {
+                if stored.time < frontier || frontier == END_OF_TIME || self.ends_in_pieces {
                     final_rows[stored.input].push((stored.sequence, stored.row));
                 } else {
                     kept_bytes.extend_from_slice(stored.bytes);
@@ -266,13 +284,29 @@ impl WaitingRows {
     /// The waiting rows of each input, or about [`MAX_OPEN_ENTRIES`] of them if there are more.
     pub fn sample(&self, table: &mut StateTable) -> Result<Vec<Vec<RecordBatch>>> {
         let mut rows = vec![Vec::new(); self.input_count()];
-        for entry in table.sample(MAX_OPEN_ENTRIES)? {
+        for entry in table.sample(MAX_OPEN_BLOCKS)? {
             self.read_block(table, entry, |stored| rows[stored.input].push((stored.sequence, stored.row)))?;
             if rows.iter().map(Vec::len).sum::<usize>() >= MAX_OPEN_ENTRIES {
                 break;
             }
         }
         self.decode(rows)
+    }
+
+    /// What `query` makes of a [sample](Self::sample) and the `open_input`, if there is only one input.
+    pub fn preview(
+        &self,
+        query: &BatchQuery,
+        open_input: Vec<RecordBatch>,
+        table: &mut StateTable,
+    ) -> Result<Vec<RecordBatch>> {
+        if self.input_count() != 1 {
+            return Ok(Vec::new());
+        }
+        let mut rows = self.sample(table)?;
+        rows[0].extend(open_input);
+        // Rows that are not final may fail an expression that their final form passes.
+        Ok(query(rows).unwrap_or_default())
     }
 
     /// Reads format 1, which has a list of batches for each input.
