@@ -49,12 +49,22 @@ pub struct TableStore {
     /// Oldest first. No two have a run in common.
     merges: Vec<Merge>,
     changed: SliceSet,
+    /// How many bytes of changed entries have been spilled since it was last frozen.
+    pub spilled_bytes: usize,
 }
 
 impl TableStore {
     pub fn new(spec: TableSpec) -> Self {
         let segments = (0..KEY_GROUPS).map(|_| Segment::new()).collect();
-        Self { spec, segments, runs: Vec::new(), pending: Vec::new(), merges: Vec::new(), changed: SliceSet::default() }
+        Self {
+            spec,
+            segments,
+            runs: Vec::new(),
+            pending: Vec::new(),
+            merges: Vec::new(),
+            changed: SliceSet::default(),
+            spilled_bytes: 0,
+        }
     }
 
     /// Makes an empty table the one of a checkpoint. No entry is read.
@@ -277,6 +287,7 @@ impl TableStore {
         let writer = RunWriter::new(&resources.runs, dirty_bytes as u64)?;
         self.flush(is_chosen, resources, |flushed| writer.write_unsorted(flushed.group, &flushed.records))?;
         self.runs.extend(writer.finish()?);
+        self.spilled_bytes += dirty_bytes;
         Ok(())
     }
 
@@ -293,6 +304,7 @@ impl TableStore {
             let groups = self.flush(&all, resources, Ok)?;
             self.pending.push(Arc::new(PendingRun::new(groups, resources)));
         }
+        self.spilled_bytes = 0;
         self.merge(resources)?;
         let written =
             TableSnapshot { fired: self.fired(), runs: self.runs.clone(), changed: std::mem::take(&mut self.changed) };

@@ -150,9 +150,9 @@ impl Task {
         self.tables.iter().map(TableStore::stored_bytes).sum()
     }
 
-    /// About how much the next checkpoint would write.
+    /// About how much of its state has changed since the last checkpoint, in memory or on disk.
     pub fn dirty_bytes(&self) -> usize {
-        self.tables.iter().map(TableStore::dirty_bytes).sum()
+        self.tables.iter().map(|table| table.dirty_bytes() + table.spilled_bytes).sum()
     }
 
     /// Whether some of the input that it was given is left for another round.
