@@ -15,7 +15,10 @@ use crate::options::{Options, THREAD_STACK_BYTES};
 const PENDING_PER_THREAD: usize = 6;
 
 /// How many events may be pending, however little memory there is.
-const MIN_INTAKE_DEPTH: usize = 8;
+const MIN_INTAKE_DEPTH: usize = 3;
+
+/// How many of the memory budget's buffers the pending events may fill.
+const INTAKE_BUFFERS: usize = 4;
 
 /// What all the work of a session shares.
 #[derive(Debug)]
@@ -34,7 +37,7 @@ pub struct RuntimeContext {
 
 impl RuntimeContext {
     pub fn new(options: Options) -> Arc<Self> {
-        let memory = MemoryBudget::new(options.memory_limit.unwrap_or_else(usable_memory) as usize);
+        let memory = MemoryBudget::new(options.memory_bytes() as usize);
         let workers = Arc::new(Workers::new(options.threads.get(), THREAD_STACK_BYTES));
         Self::with(options, memory, workers)
     }
@@ -56,9 +59,10 @@ impl RuntimeContext {
         })
     }
 
-    /// How many of one source's events may wait to be decoded or confirmed. Beyond that the source waits.
-    pub fn intake_depth(&self) -> usize {
-        let for_memory = self.memory.buffer_bytes() / CHUNK_BYTES;
+    /// How many of one source's events may wait to be decoded or confirmed, if each chunk gives `rows_bytes` of rows.
+    /// Beyond that the source waits.
+    pub fn intake_depth(&self, rows_bytes: usize) -> usize {
+        let for_memory = INTAKE_BUFFERS * self.memory.buffer_bytes() / (CHUNK_BYTES + rows_bytes);
         (PENDING_PER_THREAD * self.options.threads.get()).min(for_memory.max(MIN_INTAKE_DEPTH))
     }
 
@@ -66,13 +70,4 @@ impl RuntimeContext {
     pub fn resources(&self, runs: Arc<RunDirectory>) -> Resources {
         Resources { workers: self.workers.clone(), memory: self.memory.clone(), runs }
     }
-}
-
-/// Most of what the machine, or the process's cgroup, has.
-fn usable_memory() -> u64 {
-    let total = sysinfo::System::new().ok().and_then(|mut system| {
-        system.refresh_memory();
-        Some(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)).filter(|&it| it > 0)
-    });
-    total.unwrap_or(4 << 30) / 5 * 4
 }

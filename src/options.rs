@@ -87,3 +87,16 @@ impl Default for Options {
         }
     }
 }
+
+impl Options {
+    /// The [memory limit](Self::memory_limit), or else most of what the machine or the process's cgroup has.
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory_limit.unwrap_or_else(|| total_memory().unwrap_or(4 << 30) / 5 * 4)
+    }
+}
+
+fn total_memory() -> Option<u64> {
+    let mut system = sysinfo::System::new().ok()?;
+    system.refresh_memory();
+    Some(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)).filter(|&it| it > 0)
+}

@@ -18,6 +18,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use weir_core::batch::{compact_sparse_text, own_bytes, take_rows};
 
+use super::pool::OPTIONAL_CONSUMER;
 use super::sort_keys::{KeyEncoder, SortEntry};
 
 /// What sorting takes for each row, beside the row and its key: its entry, and room for lists of those to grow.
@@ -44,7 +45,7 @@ impl Collected {
         encoder: Arc<KeyEncoder>,
         context: Arc<TaskContext>,
     ) -> Result<Self> {
-        let reservation = MemoryConsumer::new("Sort").register(context.memory_pool());
+        let reservation = MemoryConsumer::new(OPTIONAL_CONSUMER).register(context.memory_pool());
         let schema = input.schema();
         let mut collected = Self { batches: Vec::new(), keys: Vec::new(), reservation, schema, rest: None };
         while let Some(batch) = input.try_next().await? {

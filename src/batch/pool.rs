@@ -11,18 +11,29 @@ use weir_core::memory::{MemoryBudget, Reservation};
 /// Enough for a few batches, without which a step can neither spill nor merge what it spilled.
 const MIN_SHARE: usize = 8 << 20;
 
+/// A step that cannot spill would fail without memory, so it is granted that until the pool has this much of the limit.
+const OVERDRAFT_PERCENT: usize = 75;
+
+/// The name of a consumer that has another way to go on, and so gets no overdraft.
+pub const OPTIONAL_CONSUMER: &str = "Sort in memory";
+
 /// Shares memory fairly, and grants every step the little that it needs to go on, even when others hold the rest.
 ///
 /// What it grants is reserved in the process's budget, so that jobs spill their state to make room.
 #[derive(Debug)]
 pub struct Pool {
     shares: FairSpillPool,
+    overdraft_limit: usize,
     reservation: Mutex<Reservation>,
 }
 
 impl Pool {
     pub fn new(memory: &Arc<MemoryBudget>) -> Self {
-        Self { shares: FairSpillPool::new(memory.reservable()), reservation: Mutex::new(memory.reservation()) }
+        Self {
+            shares: FairSpillPool::new(memory.reservable()),
+            overdraft_limit: memory.limit() / 100 * OVERDRAFT_PERCENT,
+            reservation: Mutex::new(memory.reservation()),
+        }
     }
 
     fn update_budget(&self) {
@@ -62,7 +73,11 @@ impl MemoryPool for Pool {
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
         // The last merge of a sort holds a batch or two of each core's rows, however many there are.
         let is_last_merge = reservation.consumer().name().starts_with("SortPreservingMerge");
-        if !is_last_merge && reservation.size() + additional > MIN_SHARE {
+        let consumer = reservation.consumer();
+        let is_overdraft = !consumer.can_spill()
+            && consumer.name() != OPTIONAL_CONSUMER
+            && self.shares.reserved() + additional <= self.overdraft_limit;
+        if !is_last_merge && !is_overdraft && reservation.size() + additional > MIN_SHARE {
             return self.shares.try_grow(reservation, additional).inspect(|()| self.update_budget());
         }
         self.grow(reservation, additional);

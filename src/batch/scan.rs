@@ -184,7 +184,7 @@ impl Scan {
     }
 
     fn intake(&self, source: Source) -> Intake<()> {
-        Intake::new(source, self.reader.clone(), Arc::new(()), self.context.intake_depth(), Some(self.context.started))
+        Intake::new(source, self.reader.clone(), Arc::new(()), self.context.intake_depth(0), Some(self.context.started))
     }
 
     async fn next_batch(&self, intake: &Mutex<Intake<()>>) -> crate::Result<Option<RecordBatch>> {

@@ -1,5 +1,6 @@
 //! Flags, the terminal and exit codes. It uses only the library's public API.
 
+mod allocator;
 mod bench;
 mod check;
 mod cluster;

@@ -156,6 +156,7 @@ pub fn read_script(path: &Path) -> Result<Script> {
 }
 
 pub fn runtime(options: &Options) -> Result<Runtime> {
+    super::allocator::fit_to(options.memory_bytes());
     let mut builder = Builder::new_multi_thread();
     builder
         .worker_threads(options.threads.get())

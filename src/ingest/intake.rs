@@ -87,7 +87,7 @@ pub struct Intake<W: Work> {
     inputs: HashMap<InputId, Input>,
     pending: VecDeque<QueuedItem<W::Output>>,
     /// How many events may be pending. Beyond that the source waits, which is the backpressure.
-    depth: usize,
+    pub depth: usize,
     last_layout: Arc<Layout>,
     rows: u64,
     /// The newest `_arrived`.

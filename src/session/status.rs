@@ -19,7 +19,7 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 const REST_FACTOR: u32 = 60;
 
 /// About how much memory the copy of one row takes. The copy of a result may fill one of the budget's buffers.
-const BYTES_PER_COPIED_ROW: usize = 128;
+const BYTES_PER_COPIED_ROW: usize = 64;
 
 struct ReportedQuery {
     /// Its number on the board.

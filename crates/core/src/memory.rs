@@ -13,10 +13,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use tokio::sync::watch;
 
 /// The part of the limit that reservations may take, in percent.
-const RESERVABLE_PERCENT: usize = 60;
+const RESERVABLE_PERCENT: usize = 50;
 
 /// How many buffers of [`MemoryBudget::buffer_bytes`] make up the limit, for a job that runs alone.
-const BUFFERS_PER_LIMIT: usize = 16;
+const BUFFERS_PER_LIMIT: usize = 32;
 
 /// The memory limit, and how much of it is taken.
 #[derive(Debug)]

@@ -24,7 +24,7 @@ use crate::connectors::sink::{ChangeBuffer, SinkWrite, UpdateMode};
 use crate::context::RuntimeContext;
 use crate::operators::Resources;
 
-/// A checkpoint is due at once when this much memory is held for it, or one of the budget's buffers.
+/// A checkpoint is due at once when this much memory is held for it, or two of the budget's buffers.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
 /// About how often a checkpoint copies the changes for a database or a topic, which go through its file.
@@ -252,7 +252,7 @@ impl CheckpointCoordinator {
 }
 
 fn max_held_bytes(resources: &Resources) -> usize {
-    resources.memory.buffer_bytes().clamp(1, MAX_HELD_BYTES)
+    (2 * resources.memory.buffer_bytes()).clamp(1, MAX_HELD_BYTES)
 }
 
 impl SinkBuffer {

@@ -146,7 +146,7 @@ impl Feed {
             }
         };
         let mut feed = Self {
-            intake: Intake::new(source, Arc::new(reader), queries.clone(), context.intake_depth(), None),
+            intake: Intake::new(source, Arc::new(reader), queries.clone(), context.intake_depth(0), None),
             ended: false,
             is_exhausted: false,
             outputs: vec![Vec::new(); branches.len()],
@@ -361,6 +361,7 @@ impl Feed {
                 deletes.extend(changes.deleted);
             }
         }
+        self.intake.depth = context.intake_depth(size);
         let rows_read = chunk.batch.num_rows() + rejects.len();
 
         let describe = |(&row, rejection): (&usize, &Rejection)| match rejection {
