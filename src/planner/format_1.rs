@@ -56,6 +56,11 @@ impl Rules {
         self == Self::Current
     }
 
+    /// Whether `approx_percentile` keeps a sketch. One would not give again the exact answers that are to be retracted.
+    pub(super) fn keeps_sketches(self) -> bool {
+        self == Self::Current
+    }
+
     /// Whether a `HOP` whose panes nothing would close is planned without panes.
     pub(super) fn avoids_endless_panes(self) -> bool {
         self == Self::Current

@@ -7,8 +7,8 @@ use datafusion::logical_expr::LogicalPlan;
 use weir_core::window::{Edge, Window};
 
 use crate::operators::{
-    Aggregation, DistinctColumn, Frontier, JoinSpec, NotInSide, OverSpec, SessionSpec, TimeColumn, TopNSpec,
-    UpdatingOverSpec,
+    Aggregation, DistinctColumn, Frontier, JoinSpec, NotInSide, OverSpec, RetractingSpec, SessionSpec, TimeColumn,
+    TopNSpec, UpdatingOverSpec,
 };
 
 /// The settings of one operator. Each variant is named after the operator that it builds.
@@ -24,6 +24,15 @@ pub enum OperatorSpec {
     UpdatingAggregate {
         aggregation: Arc<Aggregation>,
         closing: Option<TimeColumn>,
+    },
+    QuantileAggregate {
+        aggregation: Arc<Aggregation>,
+        closing: Option<TimeColumn>,
+    },
+    RetractingAggregate {
+        /// Its last columns are the keys.
+        input: SchemaRef,
+        spec: RetractingSpec,
     },
     DistinctFilter {
         input: SchemaRef,
@@ -106,9 +115,13 @@ pub struct OperatorKind {
 
 impl OperatorSpec {
     pub fn kind(&self) -> OperatorKind {
+        let has_sketch = self.aggregation().is_some_and(Aggregation::has_sketch);
         let (name, version) = match self {
+            Self::QuantileAggregate { .. } if has_sketch => ("changing sketches", 1),
+            Self::SessionAggregate { sessions, .. } if has_sketch && sessions.is_updating => ("sessions' sketches", 1),
             Self::FinalAggregate { .. } => ("final aggregate", 1),
-            Self::UpdatingAggregate { .. } => ("changing aggregate", 1),
+            Self::UpdatingAggregate { .. } | Self::QuantileAggregate { .. } => ("changing aggregate", 1),
+            Self::RetractingAggregate { .. } => ("rows and result", 1),
             Self::DistinctFilter { .. } => ("distinct values", 1),
             Self::HopAggregate { .. } => ("hop", 1),
             Self::SessionAggregate { .. } => ("sessions", 1),
@@ -127,13 +140,30 @@ impl OperatorSpec {
         OperatorKind { name, version }
     }
 
+    /// The keys and the calls, if it is an aggregate.
+    pub fn aggregation(&self) -> Option<&Aggregation> {
+        match self {
+            Self::FinalAggregate { aggregation, .. }
+            | Self::UpdatingAggregate { aggregation, .. }
+            | Self::QuantileAggregate { aggregation, .. } => Some(aggregation),
+            Self::RetractingAggregate { spec, .. } => Some(&spec.aggregation),
+            Self::HopAggregate { grouping, .. } | Self::SessionAggregate { grouping, .. } => {
+                Some(&grouping.aggregation)
+            }
+            _ => None,
+        }
+    }
+
     /// The columns of the input with this index by which the state is keyed.
     ///
     /// Rows that differ in them never affect each other. With none, any row may affect any other.
     pub fn key_columns(&self, input: usize) -> Vec<usize> {
         match self {
-            Self::FinalAggregate { aggregation, .. } | Self::UpdatingAggregate { aggregation, .. } => {
-                (0..aggregation.key_count()).collect()
+            Self::FinalAggregate { aggregation, .. }
+            | Self::UpdatingAggregate { aggregation, .. }
+            | Self::QuantileAggregate { aggregation, .. } => (0..aggregation.key_count()).collect(),
+            Self::RetractingAggregate { input, spec } => {
+                (input.fields().len() - spec.aggregation.key_count()..input.fields().len()).collect()
             }
             Self::DistinctFilter { key_count, .. } => (0..*key_count).collect(),
             Self::HopAggregate { grouping, .. } | Self::SessionAggregate { grouping, .. } => {

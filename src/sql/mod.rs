@@ -26,9 +26,9 @@ pub use bind::is_random;
 #[cfg(feature = "cluster")]
 pub use function::Portable;
 pub use function::{
-    Builder, ResultBudget, SafeguardConstants, all_conjuncts, as_written, check_constants, common_type, conjuncts,
-    is_kernel, java_to_strftime, kernel_may_fail, limit_frames, may_fail, normalize_floats, safeguard_constants,
-    safeguard_expression, safeguard_plan, time_operands,
+    Builder, ResultBudget, SafeguardConstants, StatisticCall, all_conjuncts, as_written, check_constants, common_type,
+    conjuncts, is_kernel, java_to_strftime, kernel_may_fail, limit_frames, may_fail, normalize_floats,
+    safeguard_constants, safeguard_expression, safeguard_plan, time_operands,
 };
 pub use hive::{SERDE_PROPERTY, SPARK_OPTION, TABLE_PROPERTY};
 pub use nesting::{balanced, check_catalog_query};

@@ -3,7 +3,7 @@
 //! Stateless nodes are chained onto what comes before them. Those that follow a source make up its *branch*, which runs
 //! on whichever core decodes a chunk. The rest of the plan becomes a tree of [`Node`]s, which runs once a micro-batch.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use datafusion::execution::SessionState;
@@ -14,9 +14,10 @@ use crate::Result;
 use crate::batch::{rerun_function, rerun_in_pieces};
 use crate::catalog::Table;
 use crate::operators::{
-    BufferUntilEnd, BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness, Limit,
-    LoadedTable, LookupJoin, Materialize, Meter, NotIn, Operator, OverAggregate, Recompute, ReloadedTable,
-    SessionAggregate, StateSize, Step, Steps, Task, TopN, UpdatingAggregate, UpdatingOver,
+    BatchQuery, BufferUntilEnd, BufferUntilWatermark, DistinctFilter, FinalAggregate, HopAggregate, Join, Lateness,
+    Limit, LoadedTable, LookupJoin, Materialize, Meter, NotIn, Operator, OverAggregate, QuantileAggregate, Recompute,
+    ReloadedTable, RetractingAggregate, SessionAggregate, StateSize, Step, Steps, Task, TopN, UpdatingAggregate,
+    UpdatingOver,
 };
 use crate::planner::{
     NodeId, NodeKind, NodeMetrics, NodeUsage, OperatorSpec, PlanNode, Rerun, StreamingPlan, Transform, nullable,
@@ -30,6 +31,8 @@ pub struct Pipeline {
     /// The bounded queries to run before the first row, and where their rows go.
     pub tables: Vec<(LogicalPlan, LoadedTable)>,
     pub root: Node,
+    /// The batch queries that format 1 reran in place of some operators, by the numbers of their ids.
+    pub format_1_queries: BTreeMap<usize, BatchQuery>,
     /// One for each node of the plan, by its id.
     probes: Vec<Probe>,
 }
@@ -77,7 +80,16 @@ impl Pipeline {
         let probes = plan.nodes().iter().map(|_| Probe::default()).collect();
         let mut builder = Builder { state, branches: bare_branches(&plan), tables: Vec::new(), probes };
         let root = builder.build(&plan.root)?;
-        Ok(Self { plan, branches: builder.branches, tables: builder.tables, root, probes: builder.probes })
+        let mut format_1_queries = BTreeMap::new();
+        for node in plan.nodes() {
+            if let (Some(OperatorSpec::RetractingAggregate { .. }), [query]) =
+                (node.operator_spec(), &node.defined_by[..])
+            {
+                format_1_queries.insert(node.id.0, rerun_function(query, state)?);
+            }
+        }
+        let Builder { branches, tables, probes, .. } = builder;
+        Ok(Self { plan, branches, tables, root, format_1_queries, probes })
     }
 
     /// The same pipeline, with `steps` applied to its result.
@@ -211,6 +223,10 @@ impl Builder<'_> {
             OperatorSpec::UpdatingAggregate { aggregation, closing } => {
                 Box::new(UpdatingAggregate::new(aggregation, closing)?)
             }
+            OperatorSpec::QuantileAggregate { aggregation, closing } => {
+                Box::new(QuantileAggregate::new(aggregation, closing)?)
+            }
+            OperatorSpec::RetractingAggregate { spec, .. } => Box::new(RetractingAggregate::new(spec)?),
             OperatorSpec::DistinctFilter { input, key_count, distincts, closing, keeps_order } => {
                 Box::new(DistinctFilter::new(&input, key_count, distincts, closing, keeps_order)?)
             }

@@ -64,6 +64,7 @@ const CHOICES: &[(&str, &[&str])] = &[
         &[
             "count(DISTINCT v)",
             "median(v)",
+            "approx_percentile(v, 0.3)",
             "collect_set(g)",
             "max_by(v, id)",
             "sum(v) FILTER (WHERE g > 4)",

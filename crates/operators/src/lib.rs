@@ -22,7 +22,8 @@
 //!
 //! | SQL | Append-only result | Updating result |
 //! |---|---|---|
-//! | `GROUP BY` | [`FinalAggregate`], [`HopAggregate`] | [`UpdatingAggregate`] |
+//! | `GROUP BY` | [`FinalAggregate`], [`HopAggregate`] | [`UpdatingAggregate`], [`QuantileAggregate`] |
+//! | `GROUP BY` over an updating input | | [`RetractingAggregate`] |
 //! | `GROUP BY` a session | [`SessionAggregate`] | [`SessionAggregate`] |
 //! | `JOIN` | [`Join`], [`LookupJoin`] | [`Join`] |
 //! | Top-N, deduplication | [`TopN`] | [`TopN`] |
@@ -61,7 +62,7 @@ pub use materialize::Materialize;
 pub use operator::{Context, FailedRow, MAX_OPEN_ENTRIES, Operator};
 pub use over::{OverAggregate, OverCall, OverFunction, OverSpec, UpdatingOver, UpdatingOverSpec};
 pub use ranking::Ranking;
-pub use recompute::{BatchQuery, Recompute};
+pub use recompute::{BatchQuery, Recompute, rerun_after_log};
 pub use steps::{Applied, Meter, RowFailure, Selection, StateSize, Step, Steps};
 pub use task::{
     FrozenState, OperatorSnapshot, Resources, ResultSample, Round, StoredOperator, StoredTable, Task, Workers,

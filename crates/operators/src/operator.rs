@@ -5,9 +5,9 @@ use weir_core::row_codec::RowCodec;
 use weir_core::state::StateReader;
 use weir_core::{Changes, Result};
 
-use crate::Time;
 use crate::frontier::SessionFrontiers;
 use crate::state::{StateTable, TableSpec};
+use crate::{Time, Workers};
 
 /// What an operator is told in one call, and what it tells beside its changes.
 pub struct Context<'a> {
@@ -80,6 +80,11 @@ pub struct FailedRow {
 pub trait Operator: Send + Sync {
     /// The tables that it keeps. Its other methods get them in this order.
     fn tables(&self) -> Vec<TableSpec>;
+
+    /// Reduces the changes to an `input` before they are partitioned. Its other methods get only what this gives.
+    fn pre_aggregate(&self, input: Changes, _workers: &Workers) -> Result<Changes> {
+        Ok(input)
+    }
 
     /// Encodes the key by which the rows of an `input` are partitioned: their key group is that of
     /// [`Key::new`](crate::state::Key::new) of it. With `None`, every call has all rows and all key groups.

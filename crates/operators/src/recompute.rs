@@ -13,10 +13,11 @@
 use std::ops::Bound;
 
 use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
 use weir_core::batch::times;
 use weir_core::row_codec::{EncodedRows, RowCodec};
-use weir_core::state::StateReader;
+use weir_core::state::{StateReader, StateWriter};
 use weir_core::{ChangeKind, Changes, Error, Result};
 
 use crate::deferred::DeferredKeys;
@@ -214,6 +215,25 @@ impl Operator for Recompute {
         }
         Ok(())
     }
+}
+
+/// Reads the format 1 state of a `query` with one input, and gives that which it had after the changes of its `log`.
+///
+/// This is for an operator that takes the query's place, and whose results may differ, as in the rounding of a sum. It
+/// must retract what the query gave.
+pub fn rerun_after_log(saved: &mut StateReader, log: Vec<Changes>, query: &BatchQuery) -> Result<StateReader> {
+    let RowsAndResult { inputs, result, .. } = RowsAndResult::read(saved, 1)?;
+    let schema = inputs[0].schema();
+    let rows = Changes::merged([Changes::inserts(inputs)].into_iter().chain(log)).consolidated()?.inserted;
+    let rows = concat_batches(&schema, &rows)?;
+    let mut state = StateWriter::default();
+    // It has started, and lists no partitions and none of their keys.
+    state.count(1);
+    state.count(0);
+    state.batch(&rows.slice(0, 0));
+    state.batch(&rows);
+    state.batch(&concat_batches(result.schema_ref(), &query(vec![vec![rows]])?)?);
+    StateReader::new(&state.into_bytes()?)
 }
 
 /// The state that format 1 calls "rows and result".

@@ -30,6 +30,13 @@ impl<'a> ValueReader<'a> {
         Ok(*bytes)
     }
 
+    #[inline]
+    pub fn bytes(&mut self, length: usize) -> Result<&'a [u8]> {
+        let (bytes, rest) = self.0.split_at_checked(length).ok_or_else(Self::damaged)?;
+        self.0 = rest;
+        Ok(bytes)
+    }
+
     /// Eight bytes, little-endian.
     #[inline]
     pub fn number(&mut self) -> Result<i64> {

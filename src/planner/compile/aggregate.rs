@@ -18,7 +18,9 @@ use weir_core::window::{Edge, Window};
 
 use super::time_attribute::{TimeAttribute, window_column};
 use super::{Compiler, Fragment};
-use crate::operators::{AggregateCall, Aggregation, DistinctColumn, Frontier, SessionSpec, TimeColumn};
+use crate::operators::{
+    AggregateCall, Aggregation, DistinctColumn, Frontier, RetractingSpec, SessionSpec, Statistics, TimeColumn,
+};
 use crate::planner::explain::{duration_text, expression_list};
 use crate::planner::expression::{all_columns, nullable, physical, schema_of};
 use crate::planner::operator_spec::{OperatorSpec, PassedColumn, WindowGrouping};
@@ -27,7 +29,7 @@ use crate::sql::Grouped;
 use crate::{Error, Result};
 
 /// The aggregate whose state holds every value that it has seen.
-const COLLECTING_AGGREGATE: &str = "array_agg";
+pub(super) const COLLECTING_AGGREGATE: &str = "array_agg";
 
 /// The aggregates whose `DISTINCT` a `DistinctFilter` can take over.
 const FILTERABLE_AGGREGATES: [&str; 3] = ["count", "sum", "avg"];
@@ -99,22 +101,27 @@ struct Partials {
 }
 
 impl Compiler<'_> {
-    pub(super) fn aggregate(&mut self, plan: &LogicalPlan, aggregate: &Aggregate) -> Result<Fragment> {
+    /// `statistics` says, for each call or for none, what would do in place of its list.
+    pub(super) fn aggregate(
+        &mut self,
+        plan: &LogicalPlan,
+        aggregate: &Aggregate,
+        statistics: &[Option<Arc<Statistics>>],
+    ) -> Result<Fragment> {
         if let [Expr::GroupingSet(_)] = aggregate.group_expr[..] {
             return self.grouping_sets(plan, aggregate);
         }
         let input = self.compile(&aggregate.input)?;
         if input.is_updating {
-            return self.aggregate_updates(aggregate, input);
+            return self.aggregate_updates(aggregate, input, statistics);
         }
         let schema = aggregate.input.schema();
         let keys: Vec<_> =
             aggregate.group_expr.iter().map(|key| TimeAttribute::of(key, schema, &input.times)).collect();
         let closing = window_column(&keys, 0..keys.len());
         let pending = keys.iter().find(|key| key.is_pending_edge());
-        // An updating aggregate would read and store all the distinct values of a group at each change.
-        let filters_distincts = pending.is_none() && !self.gives_final_rows(closing.is_some());
-        let partials = self.partial_aggregate(aggregate, input.node, filters_distincts, &closing)?;
+        let updates_groups = pending.is_none() && !self.gives_final_rows(closing.is_some());
+        let partials = self.partial_aggregate(aggregate, input.node, updates_groups, &closing, statistics)?;
         let mut fragment = match pending {
             Some(TimeAttribute::PendingEdge { windows, frontier, .. }) => {
                 let grouping = WindowGrouping {
@@ -133,13 +140,16 @@ impl Compiler<'_> {
         Ok(fragment)
     }
 
-    /// With `filters_distincts`, a `DistinctFilter` takes over each `DISTINCT` that it can.
+    /// An operator that `updates_groups` would read and store all the values of a group at each change. So a
+    /// `DistinctFilter` then takes over each `DISTINCT` that it can, and all `statistics` are used. Otherwise only
+    /// those are for which a sketch will do.
     fn partial_aggregate(
         &self,
         aggregate: &Aggregate,
         input: PlanNode,
-        filters_distincts: bool,
+        updates_groups: bool,
         closing: &Option<TimeColumn>,
+        statistics: &[Option<Arc<Statistics>>],
     ) -> Result<Partials> {
         let schema = aggregate.input.schema();
         let key_count = aggregate.group_expr.len();
@@ -148,7 +158,7 @@ impl Compiler<'_> {
         let mut calls = Vec::new();
         let mut distincts = Vec::new();
         for written in &aggregate.aggr_expr {
-            let plain = if filters_distincts { without_distinct(written) } else { None };
+            let plain = if updates_groups { without_distinct(written) } else { None };
             let call = lower_call(plain.as_ref().unwrap_or(written), schema, &mut inputs, self.props)?;
             if plain.is_some()
                 && let Some(filter) = call.filter
@@ -157,7 +167,15 @@ impl Compiler<'_> {
             }
             calls.push(call);
         }
-        let aggregation = Arc::new(Aggregation::new(key_count, calls, nullable(aggregate.schema.as_arrow()))?);
+        let mut aggregation = Aggregation::new(key_count, calls, nullable(aggregate.schema.as_arrow()))?;
+        for (used, offered) in aggregation.statistics.iter_mut().zip(statistics) {
+            *used = match offered {
+                Some(sketched) if sketched.accuracy.is_some() && self.options.rules.keeps_sketches() => offered.clone(),
+                Some(offered) if updates_groups => Some(Arc::new(offered.exact())),
+                _ => None,
+            };
+        }
+        let aggregation = Arc::new(aggregation);
 
         let evaluated = schema_of(&inputs, schema)?;
         let mut node = input.then(Transform::Project(inputs, evaluated.clone()));
@@ -182,12 +200,19 @@ impl Compiler<'_> {
         let mut times: Vec<_> = keys.iter().map(TimeAttribute::after_whole_windows).collect();
         times.resize(aggregation.output.fields().len(), TimeAttribute::None);
 
-        let holds_values =
-            |call: &AggregateCall| call.function.is_distinct() || call.function.fun().name() == COLLECTING_AGGREGATE;
+        let holds_values = |(call, statistics): (&AggregateCall, &Option<Arc<Statistics>>)| match statistics {
+            Some(statistics) => statistics.accuracy.is_none(),
+            None => call.function.is_distinct() || call.function.fun().name() == COLLECTING_AGGREGATE,
+        };
+        let has_statistics = aggregation.statistics.iter().any(Option::is_some);
         let (keeps, cleanup) = if closing.is_some() {
             ("one row for each key of each open window", Cleanup::WindowClose)
-        } else if aggregation.calls.iter().any(holds_values) {
+        } else if aggregation.calls.iter().zip(&aggregation.statistics).any(holds_values) {
             ("the values of each key", Cleanup::Never)
+        } else if has_statistics && keys.is_empty() {
+            ("a sketch of its values", Cleanup::FixedSize)
+        } else if has_statistics {
+            ("a sketch of the values of each key", Cleanup::Never)
         } else if keys.is_empty() {
             ("one row", Cleanup::FixedSize)
         } else {
@@ -200,6 +225,8 @@ impl Compiler<'_> {
         self.holds_rows_back |= waits;
         let spec = if waits {
             OperatorSpec::FinalAggregate { aggregation, closing }
+        } else if has_statistics {
+            OperatorSpec::QuantileAggregate { aggregation, closing }
         } else {
             OperatorSpec::UpdatingAggregate { aggregation, closing }
         };
@@ -242,8 +269,14 @@ impl Compiler<'_> {
         Fragment::new(node, is_updating, times)
     }
 
-    /// An aggregate of rows that may be retracted, which is recomputed for each group that changes.
-    fn aggregate_updates(&mut self, aggregate: &Aggregate, input: Fragment) -> Result<Fragment> {
+    /// An aggregate of rows that may be retracted, which is recomputed for each group that changes only if some call
+    /// cannot take retractions. Format 1 recomputed all, so both operators have the same input and the same fingerprint.
+    fn aggregate_updates(
+        &mut self,
+        aggregate: &Aggregate,
+        input: Fragment,
+        statistics: &[Option<Arc<Statistics>>],
+    ) -> Result<Fragment> {
         if input.times.iter().any(TimeAttribute::is_pending_edge) {
             return Err(Error::new("HOP and SESSION cannot be put on rows that change")
                 .with_help("put them on the stream itself, or on windows that close; or use TUMBLE, or --drain"));
@@ -260,9 +293,53 @@ impl Compiler<'_> {
             key_columns.push(ident(name));
         }
         let keyed = LogicalPlanBuilder::from(aggregate.input.clone()).project(columns)?.build()?;
-        let plan = LogicalPlan::Aggregate(Aggregate::try_new(keyed.into(), key_columns, aggregate.aggr_expr.clone())?);
+        let keyed = Aggregate::try_new(keyed.into(), key_columns, aggregate.aggr_expr.clone())?;
         let (input, _) = self.append_columns(input, &aggregate.group_expr, schema)?;
-        self.rerun(&plan, vec![input], keys, describe(aggregate))
+        let retracting = self.retracting_spec(&keyed, statistics)?;
+        let stored = nullable(keyed.input.schema().as_arrow());
+        let plan = LogicalPlan::Aggregate(keyed);
+        let Some(mut spec) = retracting else {
+            return self.rerun(&plan, vec![input], keys, format!("{}, rerun at each change", describe(aggregate)));
+        };
+
+        let input = self.without_failing_rows(&plan, input)?;
+        let (closing, times) = self.close_by_window(&plan, &input, &keys);
+        spec.closing = closing.map(|closing| TimeColumn { column: closing.column - schema.fields().len(), ..closing });
+        let (keeps, cleanup) = match (spec.keeps_values()?, &spec.closing) {
+            (true, None) => ("each value of each key, with its count", Cleanup::Never),
+            (true, Some(_)) => ("each value of each key of each open window, with its count", Cleanup::WindowClose),
+            (false, Some(_)) => ("one row for each key of each open window", Cleanup::WindowClose),
+            (false, None) if keys.is_empty() => ("one row", Cleanup::FixedSize),
+            (false, None) => ("one row for each key", Cleanup::Never),
+        };
+        let spec = OperatorSpec::RetractingAggregate { input: stored, spec };
+        let node = PlanNode::operator(spec, describe(aggregate), vec![input.node]).keeping(keeps, cleanup);
+        Ok(Fragment::updating(node.defined_by(&plan), times))
+    }
+
+    /// `None` if some call cannot take retractions. The spec has no closing column yet.
+    fn retracting_spec(
+        &self,
+        aggregate: &Aggregate,
+        statistics: &[Option<Arc<Statistics>>],
+    ) -> Result<Option<RetractingSpec>> {
+        if aggregate.aggr_expr.iter().any(Expr::is_volatile) {
+            return Ok(None);
+        }
+        let schema = aggregate.input.schema();
+        let mut columns =
+            aggregate.group_expr.iter().map(|key| physical(key, schema, self.props)).collect::<Result<Vec<_>>>()?;
+        let calls = aggregate.aggr_expr.iter().map(|call| lower_call(call, schema, &mut columns, self.props));
+        let calls = calls.collect::<Result<_>>()?;
+        let mut aggregation =
+            Aggregation::new(aggregate.group_expr.len(), calls, nullable(aggregate.schema.as_arrow()))?;
+        for (used, offered) in aggregation.statistics.iter_mut().zip(statistics) {
+            // A sketch cannot give a value back.
+            *used = offered.as_ref().map(|offered| Arc::new(offered.exact()));
+        }
+        let schema = schema_of(&columns, schema)?;
+        let spec = RetractingSpec { columns, schema, aggregation: Arc::new(aggregation), closing: None };
+        Ok(spec.is_supported()?.then_some(spec))
     }
 
     /// `ROLLUP`, `CUBE` and `GROUPING SETS`, as the union of an aggregate for each set.

@@ -6,6 +6,7 @@ mod join_band;
 mod over;
 mod over_call;
 mod rerun;
+mod statistics;
 mod time_attribute;
 mod top_n;
 mod volatile;
@@ -18,6 +19,7 @@ use datafusion::logical_expr::{Expr, ExprSchemable, Filter, LogicalPlan, Project
 use weir_core::window::Edge;
 
 pub(super) use self::join::preserves_side;
+use self::statistics::StatisticsQuery;
 use self::time_attribute::TimeAttribute;
 use super::PlanOptions;
 use super::explain::{duration_text, expression_list};
@@ -133,10 +135,11 @@ impl Compiler<'_> {
             LogicalPlan::TableScan(scan) if let Some(relation) = Relation::of(scan) => self.scan(scan, relation),
             LogicalPlan::SubqueryAlias(alias) => self.compile(&alias.input),
             LogicalPlan::Filter(filter) => self.logical_filter(plan, filter),
+            LogicalPlan::Projection(_) if let Some(query) = StatisticsQuery::of(plan)? => self.statistics_query(query),
             LogicalPlan::Projection(projection) => self.logical_projection(projection),
             LogicalPlan::Union(union) => self.union(union),
             LogicalPlan::Unnest(unnest) if is_of_plain_lists(unnest) => self.unnest(unnest),
-            LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate),
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate, &[]),
             LogicalPlan::Join(join) => self.join(plan, join),
             LogicalPlan::Window(window) => self.over(plan, window),
             LogicalPlan::Sort(sort) => self.sort(plan, sort),

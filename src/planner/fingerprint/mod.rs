@@ -180,9 +180,12 @@ impl Fingerprint {
 
     fn add_operator(&mut self, spec: &OperatorSpec, input_count: usize) -> Result<()> {
         match spec {
-            OperatorSpec::FinalAggregate { aggregation, .. } | OperatorSpec::UpdatingAggregate { aggregation, .. } => {
+            OperatorSpec::FinalAggregate { aggregation, .. }
+            | OperatorSpec::UpdatingAggregate { aggregation, .. }
+            | OperatorSpec::QuantileAggregate { aggregation, .. } => {
                 self.add_stored_rows(&aggregation.partial);
             }
+            OperatorSpec::RetractingAggregate { input, .. } => self.add_stored_rows(input),
             OperatorSpec::HopAggregate { grouping, .. } | OperatorSpec::SessionAggregate { grouping, .. } => {
                 self.add_stored_rows(&grouping.aggregation.partial);
             }
@@ -214,6 +217,12 @@ impl Fingerprint {
             OperatorSpec::Materialize { schema } => self.add_stored_rows(schema),
             // The join above a table stores the same rows, and a limit stores none.
             OperatorSpec::ReloadedTable { .. } | OperatorSpec::Limit { .. } => {}
+        }
+        // An expression's lineage has the exact percentile in place of an approximate one.
+        for (call, statistics) in spec.aggregation().iter().flat_map(|it| it.statistics.iter().enumerate()) {
+            if let Some(accuracy) = statistics.as_ref().and_then(|statistics| statistics.accuracy) {
+                self.define(Term::word(format!("a sketch with an accuracy of {accuracy} for aggregate {}", call + 1)));
+            }
         }
         let kind = spec.kind();
         let mut identity = vec![Term::word(kind.name), Term::word(kind.version.to_string())];

@@ -20,7 +20,8 @@ use super::safeguard::{may_fail, safeguard_constants, safeguard_expression};
 use crate::{Error, Result};
 
 /// Functions that are tried on a sample row, and the arguments that must be constant for a failure to say anything.
-const TRIED: [(&str, &[usize]); 17] = [
+const TRIED: [(&str, &[usize]); 18] = [
+    ("approx_percentile", &[1, 2]),
     ("bit_get", &[1]),
     ("date_format", &[1]),
     ("decode", &[1]),

@@ -39,6 +39,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable};
 pub use kernel::is_kernel;
+pub use kernel::percentile::StatisticCall;
 pub use operator::number;
 pub use over::Clauses;
 pub use pattern::java_to_strftime;

@@ -9,7 +9,7 @@ use super::Builder;
 use super::cast::as_literal;
 use super::coerce::{common_type, decimal, digits};
 use super::kernel::zone::has_clock_changes;
-use super::kernel::{self, Kernel};
+use super::kernel::{self, Body, Kernel, percentile};
 use super::safeguard::Safeguard;
 use super::template::faulty;
 use super::time_operator::holds_span;
@@ -48,6 +48,9 @@ impl Builder<'_> {
                 self.case(vec![(present, value.clone())], lit(ScalarValue::Null))?
             }
             ("refuse", [why]) => return Err(Error::new(text_constant(why)?)),
+            ("approx_percentile", [value, share, accuracy]) => {
+                self.percentile(percentile::APPROXIMATE, percentile::approximate, value, share, Some(accuracy))?
+            }
             ("array_sort", [items, ..]) => match self.type_of(items)? {
                 DataType::List(item) if item.data_type().is_nested() => {
                     self.apply("array_sort", DataType::List(item), kernel::statistics::sort_nested, arguments.to_vec())
@@ -146,7 +149,12 @@ impl Builder<'_> {
             ("negate", [value]) => self.negate(value.clone())?,
             ("normalize", [value]) => Safeguard::Normalize.call(value.clone()),
             ("now", []) => Kernel::now(self.zone),
-            ("percentile", [value, share, discrete]) => self.percentile(value, share, is_true(discrete))?,
+            ("percentile", [value, share, discrete]) if is_true(discrete) => {
+                self.percentile(percentile::DISCRETE, percentile::discrete, value, share, None)?
+            }
+            ("percentile", [value, share, _]) => {
+                self.percentile(percentile::INTERPOLATED, percentile::interpolated, value, share, None)?
+            }
             ("quotient", [dividend, divisor]) => dividend.clone() / divisor.clone(),
             ("rank", [rank]) => cast(rank.clone(), DataType::Int32),
             ("replace", [_, old, _]) if text_constant(old).is_ok_and(|it| !it.is_empty()) => {
@@ -293,16 +301,15 @@ impl Builder<'_> {
         ))
     }
 
-    fn percentile(&self, value: &Expr, share: &Expr, discrete: bool) -> Result<Expr> {
+    fn percentile(&self, name: &str, body: Body, value: &Expr, share: &Expr, accuracy: Option<&Expr>) -> Result<Expr> {
         let values = self.over_rows("present", "array_agg", vec![value.clone()])?;
-        let item = if discrete { self.type_of(value)? } else { DataType::Float64 };
+        let item = if name == percentile::INTERPOLATED { DataType::Float64 } else { self.type_of(value)? };
         let (returns, shares) = match self.type_of(share)? {
             DataType::List(_) => (DataType::new_list(item, true), share.clone()),
             _ => (item, self.call("array", vec![share.clone()])?),
         };
         let shares = self.cast(shares, &DataType::new_list(DataType::Float64, true))?;
-        let body = if discrete { kernel::statistics::discrete_percentiles } else { kernel::statistics::percentiles };
-        Ok(self.apply(if discrete { "percentile_disc" } else { "percentile" }, returns, body, vec![values, shares]))
+        Ok(self.apply(name, returns, body, [values, shares].into_iter().chain(accuracy.cloned()).collect()))
     }
 }
 

@@ -12,6 +12,7 @@ use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use weir_core::Result;
 use weir_core::batch::batch_of;
 
+use super::counted::Statistics;
 use super::distinct_values::{DistinctValues, with_own_text};
 use super::group_ids::{group_rows, keys_hardly_repeat};
 use super::in_place::is_in_place;
@@ -105,6 +106,8 @@ pub struct Aggregation {
     pub output: SchemaRef,
     /// The aggregate functions.
     pub calls: Vec<AggregateCall>,
+    /// For each call, what it gives in place of the list of its values, if anything. A partial has the whole list.
+    pub statistics: Vec<Option<Arc<Statistics>>>,
     /// For each call, its columns in a partial.
     pub(super) state_columns: Vec<Range<usize>>,
 }
@@ -124,7 +127,8 @@ impl Aggregation {
             }
             state_columns.push(start..partial.len());
         }
-        Ok(Self { keys: Schema::new(keys).into(), partial: Schema::new(partial).into(), output, calls, state_columns })
+        let (keys, partial) = (Schema::new(keys).into(), Schema::new(partial).into());
+        Ok(Self { keys, partial, output, statistics: vec![None; calls.len()], calls, state_columns })
     }
 
     /// How many key columns there are.
@@ -132,11 +136,45 @@ impl Aggregation {
         self.keys.fields().len()
     }
 
-    /// The aggregation of just the `calls` with these indices, with no keys.
+    /// Whether a sketch stands for the values of some call.
+    pub fn has_sketch(&self) -> bool {
+        self.statistics.iter().flatten().any(|statistics| statistics.accuracy.is_some())
+    }
+
+    /// The aggregation of just the `calls` with these indices, with no keys. The state of one that has statistics is
+    /// a sketch, which [`Self::with_sketches`] makes.
     pub(super) fn of_calls(&self, calls: &[usize]) -> Result<Self> {
         let columns: Vec<usize> = calls.iter().map(|call| self.key_count() + call).collect();
+        let statistics: Vec<_> = calls.iter().map(|&call| self.statistics[call].clone()).collect();
         let calls = calls.iter().map(|&call| self.calls[call].clone()).collect();
-        Self::new(0, calls, self.output.project(&columns)?.into())
+        let plain = Self::new(0, calls, self.output.project(&columns)?.into())?;
+        let mut partial = plain.partial.fields().to_vec();
+        for (columns, _) in plain.state_columns.iter().zip(&statistics).filter(|(_, it)| it.is_some()) {
+            partial[columns.start] = Field::new("sketch", DataType::LargeBinary, true).into();
+        }
+        Ok(Self { partial: Schema::new(partial).into(), statistics, ..plain })
+    }
+
+    /// The `states` of its calls, with a sketch in place of the list of each that has statistics.
+    pub(super) fn with_sketches(&self, mut states: Vec<ArrayRef>) -> Result<Vec<ArrayRef>> {
+        for (call, statistics) in self.statistics.iter().enumerate() {
+            if let Some(statistics) = statistics {
+                let state = &mut states[self.state_range(call).start];
+                *state = statistics.sketches_of(state)?;
+            }
+        }
+        Ok(states)
+    }
+
+    /// `results` that have whole lists, as in format 1, with the statistics in their place.
+    pub(super) fn with_statistics(&self, results: RecordBatch) -> Result<RecordBatch> {
+        let mut columns = results.columns().to_vec();
+        for (column, statistics) in columns.iter_mut().skip(self.key_count()).zip(&self.statistics) {
+            if let Some(statistics) = statistics {
+                *column = statistics.evaluate(&statistics.sketches_of(column)?)?;
+            }
+        }
+        batch_of(&self.output, columns, results.num_rows())
     }
 
     /// The columns of the state of a `call`, among those that follow the keys of a partial.
@@ -241,6 +279,13 @@ impl Aggregation {
         let mut columns = keys;
         for (index, call) in self.calls.iter().enumerate() {
             let state = &states[self.state_range(index)];
+            if let Some(statistics) = &self.statistics[index]
+                && *state[0].data_type() == DataType::LargeBinary
+            {
+                let sketches = statistics.merge(&state[0], group_ids, group_count)?;
+                columns.push(if let Emit::Partial = emit { sketches } else { statistics.evaluate(&sketches)? });
+                continue;
+            }
             let Some(distinct) = self.distinct_values(index) else {
                 columns.extend(call.merge(state, group_ids, group_count, emit)?);
                 continue;

@@ -128,7 +128,7 @@ impl PiecewiseCalls {
     /// Encodes their columns among those of all the `states`.
     pub fn encode(&self, states: &[ArrayRef], row_count: usize) -> Result<EncodedRows> {
         let columns: Vec<ArrayRef> = self.columns.iter().map(|&column| states[column].clone()).collect();
-        self.state_codec.encode_columns(&columns, row_count)
+        self.state_codec.encode_columns(&self.aggregation.with_sketches(columns)?, row_count)
     }
 
     /// A row for each of `groups`, which are lists of pieces. Each has some states, and no reference.

@@ -165,6 +165,8 @@ impl Task {
         self.has_all_input = has_all_input;
         let workers = &round.resources.workers;
         let mut work: usize = inputs.iter().map(Changes::row_count).sum();
+        let pre_aggregate = |input| self.operator.pre_aggregate(input, workers.for_rows(work));
+        let inputs = inputs.into_iter().map(pre_aggregate).collect::<Result<Vec<_>>>()?;
         let takes_changes = !self.may_defer(round);
         for table in &mut self.tables {
             table.maintain(round.resources)?;

@@ -3,6 +3,8 @@
 mod collections;
 mod format_1;
 mod functions;
+mod retracting;
+mod statistics;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

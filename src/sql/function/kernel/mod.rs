@@ -10,6 +10,7 @@ mod json;
 mod json_tree;
 #[cfg(feature = "cluster")]
 mod parts;
+pub mod percentile;
 mod regexp;
 pub mod statistics;
 mod text;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::logical_expr::{Signature, Volatility};
 use serde::{Deserialize, Serialize};
 
-use super::{Body, Kernel, analytics, arithmetic, convert, from_json, listed, statistics};
+use super::{Body, Kernel, analytics, arithmetic, convert, from_json, listed, percentile, statistics};
 use crate::Result;
 use crate::sql::function::template::faulty;
 
@@ -26,8 +26,9 @@ const UNLISTED: &[Body] = &[
     convert::field_of_each,
     convert::relabel,
     from_json::from_json,
-    statistics::discrete_percentiles,
-    statistics::percentiles,
+    percentile::approximate,
+    percentile::discrete,
+    percentile::interpolated,
     statistics::sort_nested,
 ];
 

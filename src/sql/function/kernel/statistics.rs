@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, Float64Array, ListArray, UInt32Array, make_comparator, new_null_array,
-};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, ListArray, UInt32Array, make_comparator, new_null_array};
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{SortOptions, concat, partition, sort, take};
 use datafusion::arrow::datatypes::{DataType, Float64Type};
 
 use super::{Args, Entry, Returns};
+use crate::Result;
 use crate::sql::normalize_floats;
-use crate::{Error, Result};
 
 pub const KERNELS: &[Entry] = &[
     ("kurtosis", Returns::Double, |args| moments(args, |count, [m2, _, m4]| count * m4 / (m2 * m2) - 3.0)),
@@ -38,7 +36,11 @@ fn moments(args: &Args, finish: fn(f64, [f64; 3]) -> f64) -> Result<ArrayRef> {
 }
 
 /// Has `pick` turn each group's sorted values into `count` results. An empty group gives NULL.
-fn each_sorted(args: &Args, count: usize, pick: impl Fn(usize, &ArrayRef) -> Result<ArrayRef>) -> Result<ArrayRef> {
+pub(super) fn each_sorted(
+    args: &Args,
+    count: usize,
+    pick: impl Fn(usize, &ArrayRef) -> Result<ArrayRef>,
+) -> Result<ArrayRef> {
     let lists = args.array(0).0.as_list::<i32>();
     let item = match args.returns {
         DataType::List(item) if args.len() > 1 => item.data_type(),
@@ -75,35 +77,4 @@ pub fn sort_nested(args: &Args) -> Result<ArrayRef> {
     }
     let order = UInt32Array::from_iter_values(order.into_iter().map(|index| index as u32));
     Ok(Arc::new(ListArray::try_new(field, offsets, take(&items, &order, None)?, nulls)?))
-}
-
-fn shares(args: &Args) -> Result<Vec<f64>> {
-    let (lists, is_constant) = args.array(1);
-    let shares = is_constant.then(|| lists.as_list::<i32>().value(0));
-    let shares = shares.and_then(|it| {
-        it.as_primitive::<Float64Type>().iter().map(|it| it.filter(|it| (0.0..=1.0).contains(it))).collect()
-    });
-    shares.ok_or_else(|| Error::new("a percentile must be a constant from 0 to 1"))
-}
-
-pub fn percentiles(args: &Args) -> Result<ArrayRef> {
-    let shares = shares(args)?;
-    each_sorted(args, shares.len(), |_, sorted| {
-        let values = sorted.as_primitive::<Float64Type>().values();
-        let between = |share: &f64| {
-            let position = (values.len() - 1) as f64 * share;
-            let low = values[position.floor() as usize];
-            let high = values[position.ceil() as usize];
-            if low == high { low } else { (position.ceil() - position) * low + (position - position.floor()) * high }
-        };
-        Ok(Arc::new(Float64Array::from_iter_values(shares.iter().map(between))))
-    })
-}
-
-pub fn discrete_percentiles(args: &Args) -> Result<ArrayRef> {
-    let shares = shares(args)?;
-    each_sorted(args, shares.len(), |_, sorted| {
-        let position = |share: &f64| ((sorted.len() as f64 * share).ceil() as u32).max(1) - 1;
-        Ok(take(sorted, &UInt32Array::from_iter_values(shares.iter().map(position)), None)?)
-    })
 }

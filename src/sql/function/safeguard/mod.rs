@@ -31,7 +31,7 @@ pub use sizes::SizeChecked;
 pub use sizes::{Allowance, ResultBudget};
 
 use super::constants::is_constant;
-use super::kernel::Kernel;
+use super::kernel::{Kernel, percentile};
 
 /// A function that gives the value of its one argument, or one that SQL takes for the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -211,6 +211,7 @@ pub fn as_written(expr: Expr) -> Expr {
         (None, Expr::ScalarFunction(call)) if let Some(cast) = Kernel::of(call).and_then(Kernel::under_plain_name) => {
             ScalarUDF::from(cast).call(call.args.clone())
         }
+        (None, Expr::ScalarFunction(call)) if let Some(exact) = percentile::as_discrete(call) => exact,
         _ => expr,
     }
 }
