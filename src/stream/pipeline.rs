@@ -82,8 +82,8 @@ impl Pipeline {
         let root = builder.build(&plan.root)?;
         let mut format_1_queries = BTreeMap::new();
         for node in plan.nodes() {
-            if let (Some(OperatorSpec::RetractingAggregate { .. }), [query]) =
-                (node.operator_spec(), &node.defined_by[..])
+            if let Some(OperatorSpec::RetractingAggregate { .. } | OperatorSpec::UpdatingOver(_)) = node.operator_spec()
+                && let Some(query) = node.defined_by.first()
             {
                 format_1_queries.insert(node.id.0, rerun_function(query, state)?);
             }
