@@ -1,10 +1,13 @@
 //! Logical expressions to physical ones.
 
-use datafusion::arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
-use datafusion::common::DFSchema;
+use datafusion::arrow::datatypes::{
+    DataType, Field, FieldRef, Fields, IntervalMonthDayNano, Schema, SchemaRef, TimeUnit,
+};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::execution::context::ExecutionProps;
-use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
 use datafusion::physical_expr::{PhysicalExprRef, create_physical_expr};
 
 use super::plan::Transform;
@@ -13,7 +16,24 @@ use crate::sql::as_written;
 
 /// Compiles an expression that has been coerced and simplified.
 pub fn physical(expr: &Expr, input: &DFSchema, props: &ExecutionProps) -> Result<PhysicalExprRef> {
-    Ok(create_physical_expr(expr, input, props, &PhysicalPlanningContext::default())?)
+    let expr = expr.clone().transform_up(|expr| Ok(with_duration(expr, input)))?.data;
+    Ok(create_physical_expr(&expr, input, props, &PhysicalPlanningContext::default())?)
+}
+
+/// Has a timestamp plus or minus an interval of no months or days take a duration, which needs no calendar.
+fn with_duration(mut expr: Expr, input: &DFSchema) -> Transformed<Expr> {
+    const NANOS_PER_MICRO: i64 = 1000;
+    if let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right }) = &mut expr
+        && let Expr::Literal(value, _) = right.as_mut()
+        && let ScalarValue::IntervalMonthDayNano(Some(IntervalMonthDayNano { months: 0, days: 0, nanoseconds })) =
+            *value
+        && nanoseconds % NANOS_PER_MICRO == 0
+        && let Ok(DataType::Timestamp(TimeUnit::Microsecond, _)) = left.get_type(input)
+    {
+        *value = ScalarValue::DurationMicrosecond(Some(nanoseconds / NANOS_PER_MICRO));
+        return Transformed::yes(expr);
+    }
+    Transformed::no(expr)
 }
 
 /// `schema` with every column nullable. Batches then pass whatever an operator made of NULLs.

@@ -21,6 +21,7 @@ pub mod random;
 mod result_kind;
 pub mod row_codec;
 pub mod secret;
+pub mod short_bytes;
 #[cfg(feature = "pgwire")]
 mod sqlstate;
 pub mod state;

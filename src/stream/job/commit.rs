@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use super::Job;
 use super::micro_batch::BatchKind;
 use crate::Result;
+use crate::stream::tree::operators;
 
 impl Job {
     pub(super) fn is_checkpoint_due(&self) -> bool {
@@ -41,6 +42,9 @@ impl Job {
         }
         let Some(coordinator) = &mut self.coordinator else { return Ok(()) };
         coordinator.wait_for_commit().await?;
+        for operator in self.queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root)) {
+            operator.task.write_dirty(&self.resources)?;
+        }
         let mut gathered = coordinator.gather(&mut self.queries, &mut self.feeds, &self.context)?;
         if !was_stopped && self.has_input_ended() {
             self.read_unterminated_lines().await?;

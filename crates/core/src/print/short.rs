@@ -8,6 +8,7 @@ use arrow::array::{Array, AsArray, MAX_INLINE_VIEW_LEN, StringViewArray};
 use arrow::datatypes::*;
 use chrono::{Datelike, NaiveDate};
 
+use crate::short_bytes;
 use crate::types::{DAY, SECOND, UTC, in_zone};
 
 /// There is room for a time with its offset, in quotes, and for the last word to stick out.
@@ -279,11 +280,19 @@ pub fn strings<const QUOTED: bool>(array: &StringViewArray, least: u8, others: [
     // The lowest bit that is set is in the first byte that is under its limit.
     let under = |bytes: u128, limits: u128| bytes.wrapping_sub(limits) & !bytes & (0x80 * ONES);
     let [least, one, other] = [least, others[0], others[1]].map(|byte| u128::from(byte) * ONES);
-    printer::<QUOTED, u128>(array.views(), move |view, text| {
+    let print = printer::<QUOTED, u128>(array.views(), move |view, text| {
         let length = Some(view as u32).filter(|&length| length <= MAX_INLINE_VIEW_LEN)?;
         let bytes = view >> u32::BITS;
         text.push_first(length as usize, bytes.to_le_bytes());
         let found = under(bytes, least) | under(bytes ^ one, ONES) | under(bytes ^ other, ONES);
         (found.trailing_zeros() >= u8::BITS * length).then_some(())
+    });
+    if array.data_buffers().is_empty() {
+        return print;
+    }
+    // The longer strings are printed next.
+    Box::new(move |first_row, texts| {
+        short_bytes::prefetch((first_row..first_row + texts.len()).map(|row| array.value(row).as_bytes()));
+        print(first_row, texts);
     })
 }

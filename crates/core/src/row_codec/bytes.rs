@@ -11,9 +11,9 @@ use arrow::datatypes::{
 
 use super::column::{Column, Encoding, Layout, read_validity};
 use super::cursor::{
-    Decoder, Encoder, NullRows, VALID, Writer, copy, damaged, is_null, read_varint, varint_length, write_varint,
+    Decoder, Encoder, NullRows, VALID, Writer, damaged, is_null, read_varint, varint_length, write_varint,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, short_bytes};
 
 /// What is added to each byte of ordered text, to keep it above NULL and [`TEXT_END`].
 const TEXT_SHIFT: u8 = 2;
@@ -61,12 +61,10 @@ impl Form {
         match self {
             Self::Plain => {
                 let header = write_varint(value.len() + 1, out);
-                header + copy(value, &mut out[header..])
+                header + short_bytes::copy(value, &mut out[header..])
             }
             Self::OrderedText => {
-                for (slot, byte) in out.iter_mut().zip(value) {
-                    *slot = byte.wrapping_add(TEXT_SHIFT) ^ mask;
-                }
+                short_bytes::map(value, out, |byte| byte.wrapping_add(TEXT_SHIFT) ^ mask);
                 out[value.len()] = TEXT_END ^ mask;
                 value.len() + 1
             }
@@ -110,12 +108,13 @@ impl Form {
 
     /// Sets `value` to what the `stored` bytes of an ordered value stand for.
     fn restore(self, mask: u8, stored: &[u8], value: &mut Vec<u8>) -> Option<()> {
-        value.clear();
-        let mut bytes = stored.iter().map(|byte| byte ^ mask);
         if self == Self::OrderedText {
-            value.extend(bytes.map(|byte| byte.wrapping_sub(TEXT_SHIFT)));
+            value.resize(stored.len(), 0);
+            short_bytes::map(stored, value, |byte| (byte ^ mask).wrapping_sub(TEXT_SHIFT));
             return Some(());
         }
+        value.clear();
+        let mut bytes = stored.iter().map(|byte| byte ^ mask);
         while let Some(byte) = bytes.next() {
             value.push(if byte == BINARY_ESCAPE { bytes.next()?.wrapping_sub(1) } else { byte });
         }
@@ -127,15 +126,19 @@ struct BytesEncoder<'a, F> {
     form: Form,
     encoding: Encoding,
     nulls: Option<&'a NullBuffer>,
+    /// Whether its values may lie far apart, as the long ones of a view array do once its rows are partitioned.
+    is_scattered: bool,
     value: F,
 }
 
 pub(super) fn encoder<'a>(column: &Column, array: &'a ArrayRef) -> Box<dyn Encoder + 'a> {
+    let is_scattered = array.as_string_view_opt().is_some_and(|views| !views.data_buffers().is_empty());
+    let (form, encoding, nulls) = (Form::of(column), column.encoding, array.nulls());
     macro_rules! encoder_of {
         ($typed:expr) => {{
             let typed = $typed;
             let value = move |row: usize| -> &'a [u8] { typed.value(row).as_ref() };
-            Box::new(BytesEncoder { form: Form::of(column), encoding: column.encoding, nulls: array.nulls(), value })
+            Box::new(BytesEncoder { form, encoding, nulls, is_scattered, value })
         }};
     }
     match column.data_type {
@@ -169,9 +172,13 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Encoder for BytesEncoder<'a, F> {
     }
 
     fn write(&self, writer: &mut Writer) {
+        if self.is_scattered {
+            short_bytes::prefetch(writer.rows.clone().map(&self.value));
+        }
         match self.form {
             Form::Plain => self.write_as(Form::Plain, writer),
-            form => self.write_as(form, writer),
+            Form::OrderedText => self.write_as(Form::OrderedText, writer),
+            Form::OrderedBinary => self.write_as(Form::OrderedBinary, writer),
         }
     }
 }

@@ -135,26 +135,3 @@ pub(super) fn read_varint(bytes: &mut &[u8]) -> Option<usize> {
         shift += 7;
     }
 }
-
-/// Copies `source` to the start of `out`, and gives its length. Short ones take two overlapping moves, and no call.
-#[inline(always)]
-pub(super) fn copy(source: &[u8], out: &mut [u8]) -> usize {
-    #[inline(always)]
-    fn copy_ends<const N: usize>(source: &[u8], out: &mut [u8]) {
-        let tail = source.len() - N;
-        out[..N].copy_from_slice(&source[..N]);
-        out[tail..tail + N].copy_from_slice(&source[tail..]);
-    }
-
-    let length = source.len();
-    let out = &mut out[..length];
-    match length {
-        0 => {}
-        1 => out[0] = source[0],
-        2..4 => copy_ends::<2>(source, out),
-        4..8 => copy_ends::<4>(source, out),
-        8..=16 => copy_ends::<8>(source, out),
-        _ => out.copy_from_slice(source),
-    }
-    length
-}

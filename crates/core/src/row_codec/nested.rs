@@ -11,8 +11,9 @@ use arrow::datatypes::{DataType, UnionMode};
 
 use super::EncodedRows;
 use super::column::{Column, Decoders, Encoding, Layout, decoders, finish_all, read_all, read_validity, unsupported};
-use super::cursor::{Decoder, Encoder, NullRows, VALID, Writer, copy, damaged, read_varint, write_varint};
+use super::cursor::{Decoder, Encoder, NullRows, VALID, Writer, damaged, read_varint, write_varint};
 use crate::Result;
+use crate::short_bytes::copy;
 
 /// In an ordered list, the byte before each element.
 const LIST_ELEMENT: u8 = 1;

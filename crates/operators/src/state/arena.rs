@@ -1,19 +1,27 @@
-//! The memory of a segment's records: one buffer, cut into slots of a few sizes.
+//! The memory of a segment's records: blocks that never move, cut into slots of a few sizes.
 //!
 //! A record is changed in place for as long as its length needs a slot of the same size. A slot that is freed is used
 //! again for that size, so an address always points at the start of a slot.
 
 use std::ops::Range;
 
-use weir_core::{Error, Result};
+use weir_core::{Error, Result, short_bytes};
 
 use super::record::{FREE, Record, RecordMut};
 
-/// Where a record is, in units of [`ALIGNMENT`].
+/// Where a record is: the number of its block, and then its offset there in units of [`ALIGNMENT`].
 pub type Address = u32;
 
 const ALIGNMENT: usize = 8;
 const NO_SLOT: Address = Address::MAX;
+
+/// Each block is as large as all those before it, up to this size. So a small table wastes little.
+const MAX_BLOCK_BYTES: usize = 32 << 10;
+const OFFSET_BITS: u32 = (MAX_BLOCK_BYTES / ALIGNMENT).ilog2();
+const MAX_BLOCKS: usize = (NO_SLOT >> OFFSET_BITS) as usize;
+
+/// A larger slot is a block of its own.
+const MAX_SHARED_SLOT_BYTES: usize = MAX_BLOCK_BYTES / 8;
 
 /// Slots up to this size differ by [`ALIGNMENT`]. Larger ones come in four sizes for each doubling.
 const MAX_EXACT_BYTES: usize = 128;
@@ -39,79 +47,109 @@ fn size_class(size: usize) -> usize {
     MAX_EXACT_BYTES / ALIGNMENT + 4 * doublings + (size >> (log - 2)) - 4
 }
 
+/// The index of the block that has `address`, and the offset in that.
+#[inline(always)]
+fn locate(address: Address) -> (usize, usize) {
+    ((address >> OFFSET_BITS) as usize, (address as usize * ALIGNMENT) % MAX_BLOCK_BYTES)
+}
+
+struct Block {
+    bytes: Box<[u8]>,
+    /// Where its slots end.
+    end: usize,
+}
+
 #[derive(Default)]
 pub struct Arena {
-    bytes: Vec<u8>,
+    blocks: Vec<Block>,
+    /// The index of the block that new slots are cut from.
+    open_block: usize,
     /// For each size class, the first of a linked list of free slots.
     free_slots: Vec<Address>,
-    free_bytes: usize,
+    capacity: usize,
+    used_bytes: usize,
 }
 
 impl Arena {
-    pub fn with_capacity(bytes: usize) -> Self {
-        Self { bytes: Vec::with_capacity(bytes), ..Self::default() }
-    }
-
     pub fn capacity(&self) -> usize {
-        self.bytes.capacity()
+        self.capacity
     }
 
     pub fn used_bytes(&self) -> usize {
-        self.bytes.len() - self.free_bytes
+        self.used_bytes
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, address: Address) -> Record<'_> {
-        Record(&self.bytes[address as usize * ALIGNMENT..])
+        let (block, offset) = locate(address);
+        Record(&self.blocks[block].bytes[offset..])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, address: Address) -> RecordMut<'_> {
-        RecordMut(&mut self.bytes[address as usize * ALIGNMENT..])
+        let (block, offset) = locate(address);
+        RecordMut(&mut self.blocks[block].bytes[offset..])
     }
 
-    /// A byte at `address`. To read it brings the record into the processor's cache.
-    #[inline]
+    /// Reads the start of any record at `address`, which brings that into the processor's cache.
+    #[inline(always)]
     pub fn touch(&self, address: Address) -> u8 {
-        self.bytes.get(address as usize * ALIGNMENT).copied().unwrap_or(0)
+        /// Most records have ended by here. They may have crossed into a second cache line.
+        const LATER_BYTE: usize = 39;
+        let (block, offset) = locate(address);
+        let Some(block) = self.blocks.get(block) else { return 0 };
+        block.bytes.get(offset).unwrap_or(&0) ^ block.bytes.get(offset + LATER_BYTE).unwrap_or(&0)
     }
 
     /// A slot for a record of this `length`, which the caller must then write.
     #[inline]
     pub fn allocate(&mut self, length: usize) -> Result<Address> {
         let size = slot_size(length);
-        if let Some(first) = self.free_slots.get_mut(size_class(size))
-            && *first != NO_SLOT
-        {
-            let address = *first;
-            *first = Record(&self.bytes[address as usize * ALIGNMENT..]).hash();
-            self.free_bytes -= size;
+        self.used_bytes += size;
+        let class = size_class(size);
+        if let Some(&address) = self.free_slots.get(class).filter(|&&first| first != NO_SLOT) {
+            self.free_slots[class] = self.get(address).hash();
             return Ok(address);
         }
-        let start = self.bytes.len();
-        if self.bytes.capacity() - start < size {
-            self.grow(size)?;
+        let mut index = self.open_block;
+        let has_room = |block: &Block| block.end + size <= block.bytes.len();
+        if !self.blocks.get(index).is_some_and(has_room) {
+            index = self.add_block(size)?;
         }
-        self.bytes.resize(start + size, 0);
-        Ok((start / ALIGNMENT) as Address)
+        let block = &mut self.blocks[index];
+        block.end += size;
+        Ok(((index << OFFSET_BITS) | ((block.end - size) / ALIGNMENT)) as Address)
     }
 
+    /// Adds a block that has room for a slot of this `size`, and gives its index.
     #[cold]
-    fn grow(&mut self, size: usize) -> Result<()> {
-        let additional = size.max(self.bytes.len() / 2);
-        if (self.bytes.len() + additional) / ALIGNMENT >= NO_SLOT as usize {
-            return Err(Error::in_data("one key has more than 20 GB of state in memory")
+    fn add_block(&mut self, size: usize) -> Result<usize> {
+        let index = self.blocks.len();
+        if index == MAX_BLOCKS {
+            return Err(Error::in_data("one key has more than 4 GB of state in memory")
                 .with_help("lower --memory-limit, so that the state is spilled sooner"));
         }
-        self.bytes.reserve_exact(additional);
-        Ok(())
+        let mut block_bytes = size;
+        if size <= MAX_SHARED_SLOT_BYTES {
+            block_bytes = self.capacity.clamp(size, MAX_BLOCK_BYTES);
+            self.open_block = index;
+        }
+        self.capacity += block_bytes;
+        self.blocks.push(Block { bytes: vec![0; block_bytes].into(), end: 0 });
+        Ok(index)
     }
 
     /// Copies the bytes `range` of one slot to `offset` in another.
     #[inline]
     pub fn copy(&mut self, from: Address, range: Range<usize>, to: Address, offset: usize) {
-        let start = from as usize * ALIGNMENT;
-        self.bytes.copy_within(start + range.start..start + range.end, to as usize * ALIGNMENT + offset);
+        let (from_block, from_offset) = locate(from);
+        let (to_block, to_offset) = locate(to);
+        let source = from_offset + range.start..from_offset + range.end;
+        if let Ok([from, to]) = self.blocks.get_disjoint_mut([from_block, to_block]) {
+            short_bytes::copy(&from.bytes[source], &mut to.bytes[to_offset + offset..]);
+        } else {
+            self.blocks[from_block].bytes.copy_within(source, to_offset + offset);
+        }
     }
 
     /// The slot keeps the lengths of its record, which give its size.
@@ -126,17 +164,19 @@ impl Arena {
         let mut record = self.get_mut(address);
         record.set(FREE);
         record.set_hash(next);
-        self.free_bytes += size;
+        self.used_bytes -= size;
     }
 
     /// The records that are not free, with their addresses.
     pub fn records(&self) -> impl Iterator<Item = (Address, Record<'_>)> {
-        let mut offset = 0;
-        let slots = std::iter::from_fn(move || {
-            let record = Record(self.bytes.get(offset..).filter(|rest| !rest.is_empty())?);
-            let address = (offset / ALIGNMENT) as Address;
-            offset += slot_size(record.length());
-            Some((address, record))
+        let slots = self.blocks.iter().enumerate().flat_map(|(index, block)| {
+            let mut offset = 0;
+            std::iter::from_fn(move || {
+                let record = Record(block.bytes.get(offset..block.end).filter(|rest| !rest.is_empty())?);
+                let address = ((index << OFFSET_BITS) | (offset / ALIGNMENT)) as Address;
+                offset += slot_size(record.length());
+                Some((address, record))
+            })
         });
         slots.filter(|(_, record)| !record.has(FREE))
     }

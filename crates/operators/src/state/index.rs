@@ -54,7 +54,7 @@ impl HashIndex {
     }
 
     /// The position of the first slot with this `hash` whose address `is_match`.
-    #[inline]
+    #[inline(always)]
     fn position(&self, hash: u32, mut is_match: impl FnMut(Address) -> bool) -> Option<usize> {
         let mask = self.mask();
         let mut position = hash as usize & mask;
@@ -70,7 +70,7 @@ impl HashIndex {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, hash: u32, is_match: impl FnMut(Address) -> bool) -> Option<Address> {
         self.position(hash, is_match).map(|position| self.slots[position].address)
     }

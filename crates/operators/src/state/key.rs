@@ -1,6 +1,7 @@
 //! Keys with their hashes, and the key groups that those put them in.
 
 use weir_core::row_codec::EncodedRows;
+use weir_core::short_bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
 /// How many key groups there are. Checkpoints depend on this, and on the hash: XXH3 with no seed.
@@ -20,7 +21,7 @@ pub struct Key<'a> {
 
 impl<'a> Key<'a> {
     /// A key that the operator's input is partitioned by.
-    #[inline]
+    #[inline(always)]
     pub fn new(bytes: &'a [u8]) -> Self {
         let hash = xxh3_64(bytes);
         Self { bytes, hash: hash as u32, group: (hash >> 56) as KeyGroup }
@@ -78,7 +79,7 @@ impl<'a> DistinctKeys<'a> {
         for (row, key) in row_keys.enumerate() {
             let mut slot = key.hash as usize & mask;
             while let Some(known) = keys.get(slots[slot] as usize)
-                && (known.hash != key.hash || known.bytes != key.bytes)
+                && (known.hash != key.hash || !short_bytes::equal(known.bytes, key.bytes))
             {
                 slot = (slot + 1) & mask;
             }

@@ -1,8 +1,9 @@
 //! The entries of one table and one key group that are in memory, and which of them a run lacks.
 
+use std::hint::black_box;
 use std::ops::Range;
 
-use weir_core::{Error, Result};
+use weir_core::{Error, Result, short_bytes};
 
 use super::arena::{Address, Arena, slot_size};
 use super::change_log::ChangeLog;
@@ -14,8 +15,11 @@ use super::record::{
 use super::timers::{Timer, TimerQueue};
 use crate::frontier::START_OF_TIME;
 
+/// How many keys have their slots and records read ahead together, so that their cache misses overlap.
+pub const KEYS_PER_PREFETCH: usize = 32;
+
 /// Free memory below this is not worth a compaction.
-const MIN_COMPACTED_BYTES: usize = 32 << 10;
+const MIN_COMPACTED_BYTES: usize = 64 << 10;
 
 /// Lists of dirty entries and of timers may be this much longer than twice the number of entries.
 const LIST_SLACK: usize = 256;
@@ -96,10 +100,20 @@ impl Segment {
         self.index.first_guess(hash)
     }
 
-    /// The entry or the tombstone with this key.
+    /// Reads the index slots of `hashes`, and then the records that those point at. No read waits for another hash's.
     #[inline]
+    pub fn prefetch(&self, hashes: impl Iterator<Item = u32>) {
+        let mut guesses = [0; KEYS_PER_PREFETCH];
+        for (guess, hash) in guesses.iter_mut().zip(hashes) {
+            *guess = self.first_guess(hash);
+        }
+        black_box(guesses.iter().fold(0, |sum, &guess| sum ^ self.arena.touch(guess)));
+    }
+
+    /// The entry or the tombstone with this key.
+    #[inline(always)]
     pub fn find(&self, hash: u32, key: &[u8]) -> Option<Address> {
-        self.index.find(hash, |address| self.arena.get(address).key() == key)
+        self.index.find(hash, |address| short_bytes::equal(self.arena.get(address).key(), key))
     }
 
     /// Adds a record that is not dirty yet. No other may have its key.
@@ -140,7 +154,7 @@ impl Segment {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn mark_dirty(&mut self, address: Address) {
         if !self.arena.get(address).has(DIRTY) {
             self.arena.get_mut(address).set(DIRTY);
@@ -157,7 +171,7 @@ impl Segment {
     }
 
     /// Notes the value of an entry that is about to change, or that `is_new`, unless the log has it already.
-    #[inline]
+    #[inline(always)]
     pub fn log_change(&mut self, address: Address, is_new: bool, sequence: u32) {
         let record = self.arena.get(address);
         if !record.has(LOGGED | PAGE) {
@@ -309,8 +323,7 @@ impl Segment {
     }
 
     fn compact(&mut self) -> Result<()> {
-        let capacity = 2 * self.arena.used_bytes();
-        let old = std::mem::replace(&mut self.arena, Arena::with_capacity(capacity));
+        let old = std::mem::take(&mut self.arena);
         self.index = HashIndex::with_capacity(self.count());
         self.timers = TimerQueue::default();
         self.dirty = None;

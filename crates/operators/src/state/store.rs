@@ -291,17 +291,24 @@ impl TableStore {
         Ok(())
     }
 
+    /// Writes all the dirty entries as a run.
+    pub fn write_dirty(&mut self, resources: &Resources) -> Result<()> {
+        if !self.segments.iter().all(Segment::can_spill) || self.dirty_bytes() == 0 {
+            return Ok(());
+        }
+        self.write_now(&[true; KEY_GROUPS], resources)
+    }
+
     /// The table as it stands between two micro-batches. The dirty entries are copied, and written later.
     pub fn freeze(&mut self, resources: &Resources) -> Result<FrozenTable> {
         if !self.segments.iter().all(Segment::can_spill) {
             return Err(Error::internal("an operator's state is saved before it has given its changes"));
         }
         let dirty_bytes = self.dirty_bytes();
-        let all = [true; KEY_GROUPS];
         if dirty_bytes > resources.memory.buffer_bytes() {
-            self.write_now(&all, resources)?;
+            self.write_dirty(resources)?;
         } else if dirty_bytes > 0 {
-            let groups = self.flush(&all, resources, Ok)?;
+            let groups = self.flush(&[true; KEY_GROUPS], resources, Ok)?;
             self.pending.push(Arc::new(PendingRun::new(groups, resources)));
         }
         self.spilled_bytes = 0;

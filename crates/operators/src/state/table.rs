@@ -10,12 +10,9 @@ use super::change_log::{ChangeSpan, EntryChanges};
 use super::fetch::{Fetcher, Lookup};
 use super::key::{Key, KeyGroup};
 use super::record::{HAS_TIMER, LOGGED, PAGE, Record, TOMBSTONE};
-use super::segment::Segment;
+use super::segment::{KEYS_PER_PREFETCH, Segment};
 use crate::Frontier;
 use crate::frontier::END_OF_TIME;
-
-/// How many keys have their slots and records read ahead together, so that their cache misses overlap.
-const KEYS_PER_PREFETCH: usize = 32;
 
 /// Up to this many due or changed entries are given in the order of their rows. More are given by key group.
 const MAX_ORDERED_ENTRIES: usize = 4096;
@@ -87,17 +84,17 @@ impl StateTable<'_> {
         self.frontier
     }
 
-    #[inline]
+    #[inline(always)]
     fn segment(&self, group: KeyGroup) -> &Segment {
         &self.segments[usize::from(group) - self.first_group]
     }
 
-    #[inline]
+    #[inline(always)]
     fn segment_mut(&mut self, group: KeyGroup) -> &mut Segment {
         &mut self.segments[usize::from(group) - self.first_group]
     }
 
-    #[inline]
+    #[inline(always)]
     fn record(&self, entry: EntryId) -> Record<'_> {
         self.segment(entry.group).arena.get(entry.address)
     }
@@ -140,14 +137,14 @@ impl StateTable<'_> {
         black_box(sum);
     }
 
-    #[inline]
+    #[inline(always)]
     fn find_in_memory(&self, key: Key) -> Option<EntryId> {
         let segment = self.segment(key.group);
         let address = segment.find(key.hash, key.bytes)?;
         (!segment.arena.get(address).has(TOMBSTONE)).then_some(EntryId { address, group: key.group })
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry_in_memory(&mut self, key: Key, flags: u8, initial: &[u8]) -> Result<EntryId> {
         let flags = if self.spec.frontier.is_some() { flags | HAS_TIMER } else { flags };
         let segment = self.segment_mut(key.group);
@@ -230,18 +227,18 @@ impl StateTable<'_> {
     }
 
     /// The encoded key of `entry`.
-    #[inline]
+    #[inline(always)]
     pub fn key(&self, entry: EntryId) -> &[u8] {
         self.record(entry).key()
     }
 
     /// The value of `entry`.
-    #[inline]
+    #[inline(always)]
     pub fn value(&self, entry: EntryId) -> &[u8] {
         self.record(entry).value()
     }
 
-    #[inline]
+    #[inline(always)]
     fn note_change(&mut self, entry: EntryId) {
         if self.spec.tracks_changes {
             let sequence = self.next_sequence();
@@ -251,7 +248,7 @@ impl StateTable<'_> {
     }
 
     /// The value of `entry`, to be changed in place. The next checkpoint writes the entry.
-    #[inline]
+    #[inline(always)]
     pub fn value_mut(&mut self, entry: EntryId) -> &mut [u8] {
         self.note_change(entry);
         let record = self.segment_mut(entry.group).arena.get_mut(entry.address);
@@ -334,12 +331,16 @@ impl StateTable<'_> {
             }
             segment.fired = self.frontier;
             segment.timers.take_due(self.frontier, &mut timers);
-            for timer in timers.drain(..) {
-                if let Some(address) = segment.fire(timer) {
-                    due.push(DueEntry { entry: EntryId { address, group }, time: timer.time });
-                    sequences.push(timer.sequence);
+            for timers in timers.chunks(KEYS_PER_PREFETCH) {
+                segment.prefetch(timers.iter().map(|timer| timer.hash));
+                for &timer in timers {
+                    if let Some(address) = segment.fire(timer) {
+                        due.push(DueEntry { entry: EntryId { address, group }, time: timer.time });
+                        sequences.push(timer.sequence);
+                    }
                 }
             }
+            timers.clear();
         }
         if due.len() > 1 && due.len() <= MAX_ORDERED_ENTRIES {
             let mut ordered: Vec<_> = sequences.into_iter().zip(due).collect();
@@ -400,7 +401,10 @@ impl StateTable<'_> {
         let mut start = changes.bytes.len();
         changes.bytes.extend_from_slice(&log.bytes);
         changes.spans.reserve(log.entries.len());
-        for logged in log.entries {
+        for (index, logged) in log.entries.iter().enumerate() {
+            if index % KEYS_PER_PREFETCH == 0 {
+                self.segment(group).prefetch(log.entries[index..].iter().map(|logged| logged.hash));
+            }
             let key = start..start + logged.key_length as usize;
             start = key.end + logged.old_length.unwrap_or(0) as usize;
             let segment = self.segment_mut(group);

@@ -49,6 +49,11 @@ pub struct OperatorSnapshot {
 }
 
 impl Task {
+    /// Writes what has changed, so that [`Self::freeze`] has nothing to copy. That is less work, and a longer pause.
+    pub fn write_dirty(&mut self, resources: &Resources) -> Result<()> {
+        self.tables.iter_mut().try_for_each(|table| table.write_dirty(resources))
+    }
+
     /// Copies what has changed since the last call. Its last micro-batch must not have deferred changes.
     pub fn freeze(&mut self, resources: &Resources) -> Result<FrozenState> {
         let tables = self.tables.iter_mut().map(|table| table.freeze(resources)).collect::<Result<_>>()?;

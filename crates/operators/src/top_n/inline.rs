@@ -140,12 +140,12 @@ impl Inline {
     /// Inserts each row of `batch` that gets a rank.
     pub fn insert_all(&self, batch: &RecordBatch, table: &mut StateTable) -> Result<()> {
         let keys = self.codecs.key.encode(batch)?;
-        let sort_keys = self.codecs.order.encode(batch)?;
         let times = self.spec.closing.as_ref().map(|closing| times(batch, closing.column));
-        let is_rest_cheap = self.rest_width.is_some() || batch.num_rows() <= MAX_UNFILTERED_ROWS;
-        if !is_rest_cheap {
-            return self.insert_winners(batch, &keys, &sort_keys, times.as_deref(), table);
+        let is_cheap_to_encode = self.lengths_bytes == 0 || batch.num_rows() <= MAX_UNFILTERED_ROWS;
+        if !is_cheap_to_encode {
+            return self.insert_candidates(batch, &keys, times.as_deref(), table);
         }
+        let sort_keys = self.codecs.order.encode(batch)?;
         let rests = self.codecs.rest.encode(batch)?;
         let new_row = |row: usize| NewRow { sort_key: sort_keys.row(row), rest: rests.row(row) };
         let offer = |table: &mut StateTable, row: usize, entry: &mut EntryId| -> Result<()> {
@@ -165,44 +165,71 @@ impl Inline {
         table.for_each_entry(&Key::of_each(&keys), &empty, |table, row, mut entry| offer(table, row, &mut entry))
     }
 
-    /// Chooses the rows that may get a rank by their sort keys, and encodes the rest of only those.
-    fn insert_winners(
+    /// Adds to `candidates` those of a partition's new `rows` that may get a rank beside the rows in its `value`, as far
+    /// as the `prefixes` of their sort keys tell. They keep their order.
+    #[inline]
+    fn choose_candidates(&self, value: &[u8], rows: &[u32], prefixes: &EncodedRows, candidates: &mut Vec<u32>) {
+        let prefix_of = |row: &u32| prefixes.row(*row as usize);
+        let start = candidates.len();
+        let room = self.room(value);
+        if usize::from(value[COUNT]) < room {
+            candidates.extend_from_slice(rows);
+        } else if let Some(last) = self.rows(value).next() {
+            let may_lead = |prefix: &[u8]| compare(prefix, last.sort_key).is_le();
+            candidates.extend(rows.iter().filter(|row| may_lead(prefix_of(row))));
+        }
+        if candidates.len() - start > room {
+            let order = |a: &u32, b: &u32| compare(prefix_of(a), prefix_of(b));
+            let (_, &mut last, _) = candidates[start..].select_nth_unstable_by(room - 1, order);
+            let ties = start + room..candidates.len();
+            candidates.extract_if(ties, |row| order(row, &last).is_gt()).for_each(drop);
+            candidates[start..].sort_unstable();
+        }
+    }
+
+    /// Chooses the rows that may get a rank by the first columns of the order, and encodes only those.
+    fn insert_candidates(
         &self,
         batch: &RecordBatch,
         keys: &EncodedRows,
-        sort_keys: &EncodedRows,
         times: Option<&[i64]>,
         table: &mut StateTable,
     ) -> Result<()> {
+        const NO_ROWS: &[u8] = &[0; HEADER_BYTES];
         let distinct = DistinctKeys::of_rows(keys);
         let rows_by_key = distinct.rows_by_key();
-        let order = ArrivalOrder { sort_keys, latest_leads: self.latest_leads };
-        let mut winners = Vec::new();
-        let mut changed = Vec::new();
-        table.for_each_entry(&distinct.keys, &Self::empty_value(0), |table, key, entry| {
-            let value = table.value(entry);
-            let start = winners.len();
-            winners.extend(rows_by_key.of(key).iter().filter(|&&row| self.admits(value, sort_keys.row(row as usize))));
-            if winners.len() > start {
-                order.keep_first(&mut winners, start, self.room(value));
-                changed.push((entry, start..winners.len()));
+        let prefixes = self.codecs.order_prefix.encode(batch)?;
+        let mut candidates = Vec::new();
+        let mut offered = Vec::new();
+        for (key, entry) in table.find_all(&distinct.keys)?.into_iter().enumerate() {
+            let value = entry.map_or(NO_ROWS, |entry| table.value(entry));
+            let start = candidates.len();
+            self.choose_candidates(value, rows_by_key.of(key), &prefixes, &mut candidates);
+            if candidates.len() > start {
+                offered.push((distinct.keys[key], entry, start as u32..candidates.len() as u32));
             }
-            Ok(())
-        })?;
+        }
 
-        let rests = self.codecs.rest.encode_rows(batch, &winners)?;
+        let sort_keys = self.codecs.order.encode_rows(batch, &candidates)?;
+        let rests = self.codecs.rest.encode_rows(batch, &candidates)?;
         let new_row =
-            |winner: usize| NewRow { sort_key: sort_keys.row(winners[winner] as usize), rest: rests.row(winner) };
+            |&index: &u32| NewRow { sort_key: sort_keys.row(index as usize), rest: rests.row(index as usize) };
+        let order = ArrivalOrder { sort_keys: &sort_keys, latest_leads: self.latest_leads };
+        let mut winners = Vec::new();
         let mut merged = Vec::new();
-        for (mut entry, own_winners) in changed {
+        for (key, entry, indices) in offered {
+            let value = entry.map_or(NO_ROWS, |entry| table.value(entry));
+            winners.clear();
+            winners.extend(indices.filter(|index| self.admits(value, new_row(index).sort_key)));
+            order.keep_first(&mut winners, 0, self.room(value));
+            let Some(&first) = winners.first() else { continue };
+            self.merge(value, winners.iter().rev().map(new_row), &mut merged);
+            let entry = match entry {
+                Some(mut entry) => table.set_value(&mut entry, &merged).map(|()| entry)?,
+                None => table.entry(key, &merged)?,
+            };
             if let Some(times) = times {
-                table.set_timer(entry, times[winners[own_winners.start] as usize]);
-            }
-            if own_winners.len() == 1 {
-                self.insert(new_row(own_winners.start), &mut entry, table)?;
-            } else {
-                self.merge(table.value(entry), own_winners.rev().map(new_row), &mut merged);
-                table.set_value(&mut entry, &merged)?;
+                table.set_timer(entry, times[candidates[first as usize] as usize]);
             }
         }
         Ok(())

@@ -23,6 +23,8 @@ const BATCH_ROWS: usize = 32_768;
 pub(super) struct Codecs {
     pub key: RowCodec,
     pub order: RowCodec,
+    /// For the first columns of the order, as far as they have a fixed width. If none has, it is for the first.
+    pub order_prefix: RowCodec,
     pub rest: RowCodec,
     /// Where each column of the rows is among the columns of the sort key, the rest and the key.
     sources: Vec<usize>,
@@ -56,7 +58,11 @@ impl Codecs {
         } else {
             RowCodec::for_columns(&spec.input, rest)?
         };
+        let has_fixed_width =
+            |&&(column, _): &&(usize, SortOptions)| spec.input.field(column).data_type().is_primitive();
+        let prefix_length = order.iter().take_while(has_fixed_width).count().max(1).min(order.len());
         Ok(Self {
+            order_prefix: RowCodec::for_order(&spec.input, &order[..prefix_length])?,
             key: RowCodec::for_keys(&spec.input, partition)?,
             order: RowCodec::for_order(&spec.input, &order)?,
             rest,

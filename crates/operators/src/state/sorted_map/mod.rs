@@ -172,27 +172,14 @@ impl SortedMap {
     pub fn extend<K: AsRef<[u8]>, V: AsRef<[u8]>>(
         &mut self,
         table: &mut StateTable,
-        items: impl IntoIterator<Item = (K, V)>,
+        mut items: impl Iterator<Item = (K, V)> + Clone,
     ) -> Result<()> {
-        let mut items = items.into_iter().peekable();
-        while items.peek().is_some() {
-            let out_of_order = self.root.edit(table, Target::Last, |table, leaf| {
-                for (key, value) in items.by_ref() {
-                    let node = leaf.node(table);
-                    let count = node.count();
-                    if count > 0 && key.as_ref() <= node.key(count - 1) {
-                        return Ok(Some((key, value)));
-                    }
-                    leaf.insert(table, count, key.as_ref(), value.as_ref())?;
-                    if leaf.is_overfull(table) {
-                        break;
-                    }
-                }
-                Ok(None)
-            })?;
-            if let Some((key, value)) = out_of_order {
+        while let Some((key, value)) = items.clone().next() {
+            let appended = self.root.edit(table, Target::Last, |table, leaf| leaf.append(table, items.clone()))?;
+            if appended == 0 {
                 self.insert(table, key.as_ref(), value.as_ref())?;
             }
+            items.nth(appended.saturating_sub(1));
         }
         Ok(())
     }

@@ -13,7 +13,7 @@
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use weir_core::Result;
+use weir_core::{Result, short_bytes};
 
 use crate::state::{EntryId, StateTable};
 
@@ -68,8 +68,8 @@ fn write_item(bytes: &mut [u8], (key, value): Item) {
     }
     bytes[position] = length as u8;
     let (key_bytes, value_bytes) = bytes[position + 1..].split_at_mut(key.len());
-    key_bytes.copy_from_slice(key);
-    value_bytes.copy_from_slice(value);
+    short_bytes::copy(key, key_bytes);
+    short_bytes::copy(value, value_bytes);
 }
 
 /// Where the key is of the item that starts at `position`.
@@ -274,6 +274,52 @@ impl Place {
         write_item(&mut bytes[..length], (key, value));
         bytes[length..].copy_from_slice(&(length as u16).to_le_bytes());
         Ok(())
+    }
+
+    /// Adds the first of `items` to the end of a leaf, for as long as their keys ascend past its own and it is not yet
+    /// overfull. Gives how many it has taken.
+    #[inline]
+    pub fn append<K: AsRef<[u8]>, V: AsRef<[u8]>>(
+        &mut self,
+        table: &mut StateTable,
+        items: impl Iterator<Item = (K, V)> + Clone,
+    ) -> Result<usize> {
+        let node = self.node(table);
+        let old_size = node.bytes.len();
+        let old_ends = node.item_bytes..old_size;
+        let last_key = node.count().checked_sub(1).map(|last| node.key(last));
+        let mut previous: Option<K> = None;
+        let mut count = 0;
+        let mut size = old_size;
+        for (key, value) in items.clone() {
+            let new_size = size + item_length((key.as_ref(), value.as_ref())) + NARROW;
+            let before = previous.as_ref().map(AsRef::as_ref).or(last_key);
+            let ascends = before.is_none_or(|before| compare(before, key.as_ref()).is_lt());
+            if !ascends || size > MAX_NODE_BYTES || new_size > MAX_NARROW_BYTES {
+                break;
+            }
+            previous = Some(key);
+            count += 1;
+            size = new_size;
+        }
+        if count == 0 {
+            return Ok(0);
+        }
+
+        let value_end = self.offset + old_size;
+        table.splice(&mut self.entry, value_end..value_end, size - old_size)?;
+        let bytes = self.bytes_mut(table);
+        let first_new_end = size - count * NARROW;
+        bytes.copy_within(old_ends.clone(), first_new_end - old_ends.len());
+        let mut start = old_ends.start;
+        for (index, (key, value)) in items.take(count).enumerate() {
+            let item = (key.as_ref(), value.as_ref());
+            let end = start + item_length(item);
+            write_item(&mut bytes[start..end], item);
+            bytes[first_new_end + index * NARROW..][..NARROW].copy_from_slice(&(end as u16).to_le_bytes());
+            start = end;
+        }
+        Ok(count)
     }
 
     /// Gives another `value` to an item, which has this `key`.

@@ -343,25 +343,23 @@ impl Tree {
         mut child: Place,
         height: u8,
     ) -> Result<()> {
-        let bytes = child.node(table).bytes.to_vec();
-        let node = Node::new(&bytes);
+        let node = child.node(table);
+        let count = node.count();
         let mut pieces = Vec::new();
-        cut(node, 0..node.count(), min_items(height), self.is_appending, &mut pieces);
-        for (position, piece) in pieces.into_iter().enumerate() {
+        cut(node, 0..count, min_items(height), self.is_appending, &mut pieces);
+        for (position, piece) in pieces.iter().enumerate().skip(1) {
+            let node = child.node(table);
             let piece_bytes = encode(node.items(piece.clone()));
-            if position == 0 {
-                child.write(table, &piece_bytes)?;
-                continue;
-            }
             let mut separator = node.key(piece.start);
             if height == 0 {
                 let common = node.key(piece.start - 1).iter().zip(separator).take_while(|(a, b)| a == b).count();
                 separator = &separator[..=common];
             }
+            let separator = separator.to_vec();
             let (number, _) = self.add_page(table, &piece_bytes)?;
-            branch.insert(table, index + position, separator, &number.to_le_bytes())?;
+            branch.insert(table, index + position, &separator, &number.to_le_bytes())?;
         }
-        Ok(())
+        child.remove(table, pieces[0].end..count)
     }
 
     /// Makes one node of the children `index` and `index + 1` of `branch`, if they fit. Tells whether they did.
