@@ -111,3 +111,22 @@ fn short_statements_that_stand_for_huge_ones_are_refused() {
     let doublings = joined(40, ", ", |at| format!("x{at} AND x{at} AS x{}", at + 1));
     assert_refused(&format!("SELECT v > 0 AS x0, {doublings} FROM t"), "written out");
 }
+
+#[test]
+fn an_aggregate_keeps_no_more_than_its_functions_need() {
+    let stream = "CREATE STREAM s (k INT, v DOUBLE) WITH (location = '-')";
+    let totals = "(SELECT k, sum(v) AS v FROM s GROUP BY k)";
+    for (query, expected) in [
+        (format!("SELECT sum(v), stddev(v), count_if(v > 1) FROM {totals}"), "keeps one row;"),
+        (
+            format!("SELECT max(v), count(DISTINCT k), median(v) FROM {totals}"),
+            "each value of each key, with its count",
+        ),
+        (format!("SELECT collect_list(v) FROM {totals}"), "rerun at each change"),
+        ("SELECT k FROM s GROUP BY k HAVING approx_percentile(v, 0.5) > 1".to_owned(), "keeps a sketch"),
+        ("SELECT approx_percentile(v, 0.5), median(v) FROM s".to_owned(), "keeps the values"),
+    ] {
+        let plan = Folder::new().start(&["check", "-e", &format!("{stream}; {query} EMIT CHANGES")]).exits(0).stdout();
+        assert!(plan.contains(expected) && !plan.contains("pick("), "{plan}");
+    }
+}

@@ -270,7 +270,7 @@ impl Compiler<'_> {
     }
 
     /// An aggregate of rows that may be retracted, which is recomputed for each group that changes only if some call
-    /// cannot take retractions. Format 1 recomputed all, so both operators have the same input and the same fingerprint.
+    /// cannot take retractions. Format 1 recomputed all, so both operators have the same input and fingerprint.
     fn aggregate_updates(
         &mut self,
         aggregate: &Aggregate,

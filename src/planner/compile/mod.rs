@@ -238,8 +238,7 @@ impl Compiler<'_> {
             return self.remembered_filter(input, predicate, schema);
         }
         let transform = Transform::Filter(physical(predicate, schema, self.props)?);
-        let description = format!("filter {}", expression_list([predicate]));
-        Ok(Fragment { node: input.node.then(transform).described(description), ..input })
+        Ok(Fragment { node: input.node.then(transform).described(describe_filter(predicate)), ..input })
     }
 
     fn project(&mut self, input: Fragment, exprs: &[Expr], schema: &DFSchema, output: &Schema) -> Result<Fragment> {
@@ -293,6 +292,10 @@ impl Compiler<'_> {
             Frontier::Session { edge: Edge::End, .. } => {}
         }
     }
+}
+
+fn describe_filter(predicate: &Expr) -> String {
+    format!("filter {}", expression_list([predicate]))
 }
 
 fn nodes_of(fragments: Vec<Fragment>) -> Vec<PlanNode> {

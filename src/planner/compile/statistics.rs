@@ -11,10 +11,9 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan};
 
 use super::aggregate::COLLECTING_AGGREGATE;
-use super::{Compiler, Fragment};
+use super::{Compiler, Fragment, describe_filter};
 use crate::Result;
 use crate::operators::{Statistic, Statistics};
-use crate::planner::explain::expression_list;
 use crate::planner::expression::column_index;
 use crate::planner::operator_spec::OperatorSpec;
 use crate::sql::StatisticCall;
@@ -145,7 +144,7 @@ fn picking(expr: &Expr, schema: &DFSchema, lists: &Lists, statistics: &[Option<A
     let pick = |part: Expr| {
         let picked = StatisticCall::of(&part).and_then(|call| {
             let listed = statistics.get(list_of(call.list(), schema, lists)?)?.as_ref()?;
-            Some(call.picked_from(&listed.wanted).alias(expression_list([&part])))
+            Some(call.picked_from(&listed.wanted))
         });
         Ok(picked.map_or(Transformed::no(part), Transformed::yes))
     };
@@ -163,7 +162,10 @@ impl Compiler<'_> {
             let picking = |expr: &Expr| picking(expr, schema, lists, &statistics);
             let exprs = node.expressions().iter().map(picking).collect::<Result<Vec<_>>>()?;
             fragment = match node {
-                LogicalPlan::Filter(_) => self.filter(fragment, &exprs[0], schema)?,
+                LogicalPlan::Filter(written) => {
+                    let filtered = self.filter(fragment, &exprs[0], schema)?;
+                    Fragment { node: filtered.node.described(describe_filter(&written.predicate)), ..filtered }
+                }
                 _ => self.project(fragment, &exprs, schema, node.schema().as_arrow())?,
             };
         }

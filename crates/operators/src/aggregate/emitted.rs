@@ -108,7 +108,7 @@ impl EmittedRows {
         TouchedGroups { rows: distinct.rows_by_key(), keys: distinct.keys, times: first_times }
     }
 
-    /// The changes to the results of the `touched` groups and of those that were deferred. Frees the groups that are final.
+    /// The changes to the results of the `touched` groups and of deferred ones. Frees the groups that are final.
     pub fn update(
         &self,
         touched: &TouchedGroups,

@@ -1,8 +1,8 @@
 //! Finds the value with a given rank among counted values, starting from where it was last found.
 //!
 //! A **cursor** is the number of values that are less than some value, as a little-endian `i64`, and then that value,
-//! which need not be in the map. All zeros stand before the least. A change of one row moves a percentile by at most one
-//! value, so to follow it costs a search and a step.
+//! which need not be in the map. All zeros stand before the least. One row moves a percentile by at most one value,
+//! so to follow it costs a search and a step.
 
 use std::ops::Bound;
 

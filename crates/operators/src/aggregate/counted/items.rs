@@ -2,8 +2,8 @@
 //!
 //! A **sketch** is Greenwald and Khanna's. It drops a value by adding its count to that of the next greater one. The
 //! **slack** of a value is a bound on how many lesser values are counted with it or beyond it, and so on the error in
-//! its rank. A new value has the slack of the next greater one. So each holds only its **step**, which is its slack less
-//! that of the next: a new value has none, and to merge two sketches is to add their counts and their steps.
+//! its rank. A new value has the slack of the next greater one. So each holds only its **step**, which is its slack
+//! less that of the next: a new value has none, and to merge two sketches is to add their counts and their steps.
 //!
 //! As bytes, each item is this, where the step has its sign in its lowest bit:
 //!

@@ -4,7 +4,7 @@
 //! [sketch](items) the value's step follows, as another. If there are [`Statistics`], the map has this header:
 //!
 //! ```text
-//! the number of copies of all values: i64 | how many values the last compression left: i64 | a cursor for each percentile
+//! copies of all values: i64 | values that the last compression left: i64 | a cursor for each percentile
 //! ```
 //!
 //! If a mode is wanted, a second table has another map for each group. Its keys are the complement of a count, as a
@@ -105,7 +105,7 @@ impl CountedValues {
 
     /// Adds to each of the `groups` the items that `gather` gives for its index, whose counts may be negative.
     ///
-    /// `report` is told of each value that enters or leaves a group: the group's index, the value, and whether it enters.
+    /// `report` is told of each value that enters or leaves: its group's index, the value, and whether it enters.
     pub fn add<'a>(
         &self,
         groups: &TouchedGroups,

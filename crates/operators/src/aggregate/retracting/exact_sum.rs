@@ -1,7 +1,7 @@
 //! Sums of doubles, and of their products, with no rounding. So a value that is subtracted again leaves no trace.
 //!
-//! A sum is a fixed-point number that is wide enough for any double, in digits of 32 bits. Only those from the lowest to
-//! the highest that is not zero are stored, which are two or three for most data.
+//! A sum is a fixed-point number that is wide enough for any double, in digits of 32 bits. Only those from the lowest
+//! to the highest that is not zero are stored, which are two or three for most data.
 //!
 //! ```text
 //! how many values are +∞ or NaN: varint | how many are -∞ or NaN: varint |
@@ -214,7 +214,7 @@ impl ExactSum {
         }
     }
 
-    /// `Σ(x - mean of x)(y - mean of y)` over `count` pairs, given `Σx`, `Σy` and `Σxy`. This sum must be zero, and is left so.
+    /// `Σ(x - mean of x)(y - mean of y)` over `count` pairs, given `Σx`, `Σy` and `Σxy`. This sum must be zero.
     pub fn co_moment(&mut self, count: u64, [x, y]: [StoredSum; 2], products: StoredSum) -> Result<f64> {
         if x.infinities != [0; 2] || y.infinities != [0; 2] {
             return Ok(f64::NAN);

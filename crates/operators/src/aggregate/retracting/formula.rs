@@ -53,7 +53,7 @@ impl Moments {
 #[derive(Clone, Copy)]
 pub enum Formula {
     Count,
-    /// A sum of integers or decimals of this many bytes. It wraps, as DataFusion's does: the dialect makes it too wide for that.
+    /// A sum of integers or decimals of this many bytes. It wraps, but the dialect makes it too wide for that.
     IntegerSum(usize),
     /// Whether all values are true, which the number of true ones tells.
     All,

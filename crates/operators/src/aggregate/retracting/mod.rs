@@ -2,7 +2,7 @@
 //!
 //! Counts, sums, means and variances subtract what is retracted. The other calls count the copies of each value, in
 //! order. Each batch is first reduced to a **summary**, on any core, so that a few hot groups are not the work of one.
-//! A summary has the keys, a column with the state of the [`sums`], and a column of counted values for each set of them.
+//! A summary has the keys, a column with the state of the [`sums`], and one of counted values for each set of them.
 //!
 //! | Tables | Value |
 //! |---|---|

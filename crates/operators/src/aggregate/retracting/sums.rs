@@ -110,8 +110,8 @@ impl Sums {
         states
     }
 
-    /// Adds to the entry of each of the `groups` the states that `changes_of` gives for its index, each with a sign of 1
-    /// or -1. An entry that is left with no rows is removed.
+    /// Adds to the entry of each of the `groups` the states that `changes_of` gives for its index, each with a sign of
+    /// 1 or -1. An entry that is left with no rows is removed.
     pub fn add<'a, Signed: Iterator<Item = (&'a [u8], i64)>>(
         &self,
         groups: &TouchedGroups,
