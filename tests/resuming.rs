@@ -225,6 +225,19 @@ fn a_join_on_days_in_a_zone_with_clock_changes_goes_on_from_format_1() {
     }
 }
 
+/// `tests/stored/format-1-null-keys` was left by the first release, which made one key of both conditions.
+#[test]
+fn a_join_on_keys_that_may_be_null_goes_on_from_format_1() {
+    let folder = Folder::stored("format-1-null-keys");
+    for (row, pairs) in [(",1,20\n", &["10,20"][..]), (",1,30\n", &["10,30", "20,30"])] {
+        let mut command = folder.write("more", row).command(&["run", "job.sql", "--state", "state"]);
+        command.stdin(fs::File::open(folder.path("more")).unwrap());
+        let job = Process::start(command).exits(0);
+        assert_eq!(job.rows(), pairs);
+        assert!(job.stderr().contains("as weir 0.1.0 planned it"));
+    }
+}
+
 /// `tests/stored/format-1-functions` was left by the first release, which bound these functions in another way.
 #[test]
 fn keys_made_by_replace_and_substring_index_resume_from_format_1() {

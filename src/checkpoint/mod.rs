@@ -4,8 +4,8 @@
 //! then each sink commits. The record decides: before it nothing has happened, and after it recovery finishes the rest.
 
 mod file;
-mod location;
 mod inspect;
+mod location;
 mod record;
 mod recovery;
 mod refused;
@@ -22,8 +22,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::file::CheckpointFile;
-pub use self::location::CheckpointLocation;
 pub use self::inspect::LastCheckpoint;
+pub use self::location::CheckpointLocation;
 use self::record::{CheckpointCost, Manifest};
 pub use self::record::{InputRecord, StatementRecord, StatementState, StreamRecord};
 pub use self::recovery::{Recovered, RecoveredState};

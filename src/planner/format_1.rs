@@ -61,6 +61,11 @@ impl Rules {
         self == Self::Current
     }
 
+    /// Whether the optimiser keeps the keys of a join on `<=>` apart from those on `=`.
+    pub(super) fn keeps_null_safe_keys_apart(self) -> bool {
+        self == Self::Current
+    }
+
     /// Whether a `HOP` whose panes nothing would close is planned without panes.
     pub(super) fn avoids_endless_panes(self) -> bool {
         self == Self::Current
@@ -70,14 +75,13 @@ impl Rules {
 /// The checksums that 0.1.0 stored for `plan`. `stored` has those of all the statements in the checkpoint.
 pub fn fingerprint(plan: &StreamingPlan, state: &SessionState, stored: &[u64]) -> Result<Fingerprint> {
     let unoptimized = with_limits_as_barriers(plan.unoptimized.clone())?;
-    let mut lines = lines_of(unoptimized.clone(), plan.is_updating, state)?;
+    let mut lines = lines_of(unoptimized.clone(), plan, state)?;
 
     // The optimiser puts conditions with calls last, and some that were operators in 0.1.0 are calls now. So a line may
     // differ from the stored one only in the order of its conditions.
     let is_stored = |line: &String| stored.contains(&checksum(line));
     if !lines.iter().all(is_stored) {
-        let mut former_lines =
-            lines_of(with_conditions_as_written(unoptimized)?, plan.is_updating, state).unwrap_or_default();
+        let mut former_lines = lines_of(with_conditions_as_written(unoptimized)?, plan, state).unwrap_or_default();
         former_lines.retain(is_stored);
         for line in &mut lines {
             if !is_stored(line)
@@ -97,15 +101,17 @@ pub fn fingerprint(plan: &StreamingPlan, state: &SessionState, stored: &[u64]) -
     Ok(fingerprint)
 }
 
-/// One line for the streams of a plan, one for each stateful node, and one for a result that `is_updating`.
-fn lines_of(unoptimized: LogicalPlan, is_updating: bool, state: &SessionState) -> Result<Vec<String>> {
-    let logical = optimize_streaming(unoptimized, state)?;
+/// One line for the streams of `plan`, one for each stateful node, and one for an updating result.
+///
+/// `unoptimized` stands in for its own.
+fn lines_of(unoptimized: LogicalPlan, plan: &StreamingPlan, state: &SessionState) -> Result<Vec<String>> {
+    let logical = optimize_streaming(unoptimized, plan.rules, state)?;
     let mut names: Vec<_> = streams(&logical)?.iter().map(|it| it.table.name.clone()).collect();
     names.sort();
     names.dedup();
     let mut lines = vec![format!("reading {}", names.join(", "))];
     let result = trace(&logical, &mut lines)?;
-    if is_updating {
+    if plan.is_updating {
         lines.push(format!("giving {}", result.rows()));
     }
     Ok(lines)

@@ -46,7 +46,7 @@ pub struct PlanOptions {
 pub fn plan_stream(query: &LogicalPlan, options: &PlanOptions, state: &SessionState) -> Result<StreamingPlan> {
     let plan_with = |shares_panes: bool| {
         let lowered = lower_windows(query.clone(), Execution::Streaming { shares_panes })?;
-        let optimized = optimize_streaming(lowered.clone(), state)?;
+        let optimized = optimize_streaming(lowered.clone(), options.rules, state)?;
         compile::compile(lowered, optimized, options, state.execution_props())
     };
     // Hopping windows that share panes give only final rows. With no watermark and no end, they would give none.

@@ -11,6 +11,7 @@ use datafusion::logical_expr::{JoinType, LogicalPlan};
 use datafusion::physical_expr::PhysicalExprRef;
 
 use super::expression::nullable;
+use super::format_1::Rules;
 use super::operator_spec::OperatorSpec;
 use crate::catalog::Table;
 use crate::operators::{Aggregation, JoinSpec, Lateness, Step};
@@ -22,6 +23,8 @@ pub struct StreamingPlan {
     pub unoptimized: LogicalPlan,
     /// The optimised form of that, which it was compiled from.
     pub logical: LogicalPlan,
+    /// Those by which it was planned.
+    pub rules: Rules,
     pub root: PlanNode,
     /// Each scan of a stream. [`NodeKind::Source`] and `Frontier::Event` refer to them by index.
     pub sources: Vec<Source>,

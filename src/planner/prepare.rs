@@ -8,6 +8,7 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, Sort};
 use datafusion::optimizer::OptimizerContext;
 
+use super::format_1::Rules;
 use crate::Result;
 use crate::catalog::Relation;
 use crate::sql::workarounds::{self, with_chains_folded};
@@ -108,8 +109,12 @@ fn limit_first_sort(node: LogicalPlan) -> Transformed<LogicalPlan> {
 }
 
 /// Optimises a streaming plan, leaving out what would add state to it or freeze its clock.
-pub fn optimize_streaming(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
-    let rules = state.optimizers().iter().filter(|rule| rule.name() != "single_distinct_aggregation_to_group_by");
+pub fn optimize_streaming(plan: LogicalPlan, release: Rules, state: &SessionState) -> Result<LogicalPlan> {
+    let mut rules = state.optimizers().to_vec();
+    rules.retain(|rule| rule.name() != "single_distinct_aggregation_to_group_by");
+    if !release.keeps_null_safe_keys_apart() {
+        rules = workarounds::without_null_safe_keys(rules);
+    }
     let mut settings = state.config_options().as_ref().clone();
     // As a join, a subquery can change as its stream does.
     settings.optimizer.enable_physical_uncorrelated_scalar_subquery = false;
@@ -119,7 +124,7 @@ pub fn optimize_streaming(plan: LogicalPlan, state: &SessionState) -> Result<Log
     let plan = workarounds::require_one_row(plan, &zone)?;
     let optimize = |plan| {
         let plan = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?;
-        workarounds::optimize_moving_fields(plan, rules.cloned().collect(), &context)
+        workarounds::optimize_moving_fields(plan, rules, &context)
     };
     safeguard_plan(with_chains_folded(plan, optimize)?)
 }

@@ -10,6 +10,7 @@ use super::Session;
 use crate::Result;
 use crate::batch::check_sample;
 use crate::catalog::Relation;
+use crate::planner::format_1::Rules;
 use crate::planner::{self, Execution, lower_windows};
 
 impl Session {
@@ -19,7 +20,7 @@ impl Session {
             return Ok(());
         }
         let bounded = lower_windows(plan.clone(), Execution::Batch)?;
-        let optimized = planner::optimize_streaming(bounded, &self.state())?;
+        let optimized = planner::optimize_streaming(bounded, Rules::Current, &self.state())?;
         let mut scans = Vec::new();
         // A few rows off the top are right as they are, and must not wait for the rest.
         if matches!(optimized, LogicalPlan::Limit(_))

@@ -64,6 +64,7 @@ pub fn compile(
     let plan = StreamingPlan {
         unoptimized,
         logical,
+        rules: options.rules,
         root,
         sources: compiler.sources,
         is_updating,

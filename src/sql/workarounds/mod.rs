@@ -46,6 +46,7 @@ use datafusion::optimizer::{Optimizer, OptimizerConfig, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 pub use no_row::{allow_no_row, allow_no_row_in_condition};
+pub use null_safe_keys::without_null_safe_keys;
 pub use one_row::require_one_row;
 pub use subqueries::{Use, is_simple_subquery};
 pub use uniqueness::forget_uniqueness;

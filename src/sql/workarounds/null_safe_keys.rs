@@ -24,6 +24,15 @@ pub fn around(rule: Rule) -> Vec<Rule> {
     }
 }
 
+/// `rules` without those that [`around`] has added.
+pub fn without_null_safe_keys(mut rules: Vec<Rule>) -> Vec<Rule> {
+    if let Some(index) = rules.iter().position(|rule| rule.name() == "push_down_filter") {
+        rules.drain(index + 1..index + 3);
+    }
+    rules.retain(|rule| rule.name() != KeysToCondition.name());
+    rules
+}
+
 #[derive(Debug)]
 struct KeysToCondition;
 
