@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use fastrand::Rng;
@@ -195,4 +195,20 @@ fn final_rows_for_many_partitions_do_not_copy_them_all() {
     }
     assert!(Files::of(&folder).0.len() <= 3 * 130);
     assert_current(&folder, &sql);
+}
+
+#[test]
+fn the_one_file_of_format_1_makes_way_for_shards() {
+    let folder = Folder::copy_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-1-results"));
+    let sql = folder.read("job.sql");
+    let run = |more: &str| {
+        let mut command = folder.write("more", more).command(&["run", "job.sql", "--state", "state"]);
+        command.stdin(fs::File::open(folder.path("more")).unwrap());
+        Process::start(command).exits(0);
+        let table = sql.split(';').nth(1).unwrap();
+        folder.job(&format!("{table}; SELECT count(*), sum(n) FROM o"), &[]).exits(0).rows()
+    };
+    assert_eq!(run(&lines(10..1000, 1)), ["992,992"]);
+    assert_eq!(run("1,1,5,x\n"), ["992,997"]);
+    assert!(Files::of(&folder).0.len() > 1);
 }
