@@ -5,6 +5,7 @@
 //! - [`types`] has the Arrow types behind SQL's. Every time is a number of microseconds since 1970.
 //! - [`window`] cuts time into tumbling and hopping windows.
 //! - [`batch`], [`row_codec`] and [`multiset`] work on Arrow batches and on their rows.
+//! - [`short_bytes`] has the kernels that those share with state.
 //! - [`memory`] is the budget that state and buffers share.
 //! - [`print`](mod@print) writes values as text.
 //! - [`state`] stores batches and numbers in a checkpoint, and [`disk`] writes files so that they survive a crash.

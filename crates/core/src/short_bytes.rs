@@ -2,8 +2,6 @@
 //!
 //! Each handles a string by two pieces of a fixed size, one at either end, which may overlap.
 
-use std::hint::black_box;
-
 /// Copies `source` to the start of `out`, and gives its length.
 #[inline(always)]
 pub fn copy(source: &[u8], out: &mut [u8]) -> usize {
@@ -26,6 +24,19 @@ pub fn copy(source: &[u8], out: &mut [u8]) -> usize {
         _ => out.copy_from_slice(source),
     }
     length
+}
+
+/// Appends `source` to `out`.
+#[inline(always)]
+pub fn append(source: &[u8], out: &mut Vec<u8>) {
+    const SHORT: usize = 32;
+    let start = out.len();
+    if source.len() > SHORT || out.capacity() - start < SHORT {
+        return out.extend_from_slice(source);
+    }
+    out.extend_from_slice(&[0; SHORT]);
+    copy(source, &mut out[start..]);
+    out.truncate(start + source.len());
 }
 
 /// Whether two strings have the same bytes.
@@ -64,14 +75,32 @@ pub fn map(source: &[u8], out: &mut [u8], function: impl Fn(u8) -> u8) {
     }
 }
 
-/// Brings scattered `strings` into the processor's cache. No read waits for another, as those of a copying loop do.
+/// Asks the processor to bring `value` into its cache, and does not wait for that.
 #[inline(always)]
-pub fn prefetch<'a>(strings: impl Iterator<Item = &'a [u8]>) {
-    let mut sum = 0;
+#[allow(unsafe_code)]
+pub fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and it neither faults nor changes memory.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the same holds of this instruction on every 64-bit Arm processor.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) std::ptr::from_ref(value), options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = value;
+}
+
+/// [Prefetches](prefetch) both ends of each of some scattered `strings`, so that their cache misses overlap.
+#[inline(always)]
+pub fn prefetch_all<'a>(strings: impl Iterator<Item = &'a [u8]>) {
     for string in strings {
         if let [first, .., last] = string {
-            sum ^= first ^ last;
+            prefetch(first);
+            prefetch(last);
         }
     }
-    black_box(sum);
 }

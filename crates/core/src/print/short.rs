@@ -292,7 +292,7 @@ pub fn strings<const QUOTED: bool>(array: &StringViewArray, least: u8, others: [
     }
     // The longer strings are printed next.
     Box::new(move |first_row, texts| {
-        short_bytes::prefetch((first_row..first_row + texts.len()).map(|row| array.value(row).as_bytes()));
+        short_bytes::prefetch_all((first_row..first_row + texts.len()).map(|row| array.value(row).as_bytes()));
         print(first_row, texts);
     })
 }

@@ -173,7 +173,7 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Encoder for BytesEncoder<'a, F> {
 
     fn write(&self, writer: &mut Writer) {
         if self.is_scattered {
-            short_bytes::prefetch(writer.rows.clone().map(&self.value));
+            short_bytes::prefetch_all(writer.rows.clone().map(&self.value));
         }
         match self.form {
             Form::Plain => self.write_as(Form::Plain, writer),

@@ -50,7 +50,7 @@ use datafusion_common::utils::normalize_float_zero;
 use self::column::{Column, Encoding};
 use self::cursor::{BLOCK_ROWS, Cursors, Writer, damaged};
 use crate::batch::batch_of;
-use crate::{Error, Result};
+use crate::{Error, Result, short_bytes};
 
 /// One encoded row or key, in memory of its own.
 pub type RowBytes = Box<[u8]>;
@@ -132,6 +132,20 @@ impl EncodedRows {
     /// All rows, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> + DoubleEndedIterator + Clone {
         (0..self.row_count).map(|index| self.row(index))
+    }
+
+    /// Each row with the same row of `others` after it. That is how one codec would encode the columns of both.
+    pub fn joined(&self, others: &Self) -> Self {
+        let mut bytes = vec![0; self.bytes.len() + others.bytes.len()];
+        let mut offsets = Vec::with_capacity(self.row_count + 1);
+        let mut end = 0;
+        offsets.push(end);
+        for (row, other) in self.iter().zip(others.iter()) {
+            end += short_bytes::copy(row, &mut bytes[end..]);
+            end += short_bytes::copy(other, &mut bytes[end..]);
+            offsets.push(end);
+        }
+        Self { bytes, offsets, width: 0, row_count: self.row_count }
     }
 
     /// How many rows there are.

@@ -1,5 +1,7 @@
 //! Many byte strings in one allocation.
 
+use weir_core::short_bytes;
+
 /// A list of byte strings, of which the last may grow.
 #[derive(Clone, Default)]
 pub struct ByteList {
@@ -58,13 +60,13 @@ impl ByteList {
     #[inline]
     pub fn push(&mut self, string: &[u8]) {
         self.starts.push(self.bytes.len());
-        self.bytes.extend_from_slice(string);
+        short_bytes::append(string, &mut self.bytes);
     }
 
     /// Appends `more` to the last string.
     #[inline]
     pub fn extend_last(&mut self, more: &[u8]) {
-        self.bytes.extend_from_slice(more);
+        short_bytes::append(more, &mut self.bytes);
     }
 
     /// Removes the last string.

@@ -11,9 +11,9 @@ use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::SchemaRef;
 use weir_core::batch::{batch_of, times};
-use weir_core::row_codec::RowCodec;
+use weir_core::row_codec::{EncodedRows, RowCodec};
 use weir_core::state::StateReader;
-use weir_core::{ChangeKind, Changes, Result};
+use weir_core::{ChangeKind, Changes, Result, short_bytes};
 
 use super::format_1;
 use crate::state::{Key, KeyGroup, StateTable, TableSpec};
@@ -35,7 +35,15 @@ pub struct DistinctFilter {
     pair_codecs: Vec<RowCodec>,
     /// Encodes the keys, if rows are partitioned by those alone. If not, they are partitioned by their one pair.
     key_codec: Option<RowCodec>,
+    /// For each of `columns`, encodes just the value.
+    value_codecs: Vec<RowCodec>,
     closing: Option<TimeColumn>,
+}
+
+/// The keys of each row of a batch, and the key group that those put it in.
+struct GroupKeys {
+    encoded: EncodedRows,
+    key_groups: Vec<KeyGroup>,
 }
 
 impl DistinctFilter {
@@ -53,30 +61,32 @@ impl DistinctFilter {
         let pair_codecs = columns.iter().map(pair_codec).collect::<Result<_>>()?;
         let is_by_keys = keeps_order || columns.len() != 1;
         let key_codec = is_by_keys.then(|| RowCodec::for_keys(input, 0..key_count)).transpose()?;
-        Ok(Self { columns, pair_codecs, key_codec, closing })
+        let value_codec = |column: &DistinctColumn| RowCodec::for_keys(input, [column.value]);
+        let value_codecs = columns.iter().map(value_codec).collect::<Result<_>>()?;
+        Ok(Self { columns, pair_codecs, key_codec, value_codecs, closing })
     }
 
-    /// The key group of each row of `batch`, if rows are partitioned by their keys alone.
-    fn key_groups(&self, batch: &RecordBatch) -> Result<Option<Vec<KeyGroup>>> {
+    /// The keys of the rows of `batch`, if rows are partitioned by their keys alone.
+    fn group_keys(&self, batch: &RecordBatch) -> Result<Option<GroupKeys>> {
         let Some(codec) = &self.key_codec else { return Ok(None) };
-        Ok(Some(codec.encode(batch)?.iter().map(|key| Key::new(key).group()).collect()))
+        let encoded = codec.encode(batch)?;
+        Ok(Some(GroupKeys { key_groups: encoded.iter().map(|key| Key::new(key).group()).collect(), encoded }))
     }
 
     /// Notes that the pair of each row of `batch` has passed the filters in its `bits`, and leaves there only
-    /// those that it had not passed before. `pairs` encodes them, for the column with this `index`.
+    /// those that it had not passed before. The `pairs` are those of the column with this `index`.
     fn note_pairs(
         &self,
         index: usize,
-        pairs: &RowCodec,
+        pairs: &EncodedRows,
         batch: &RecordBatch,
-        key_groups: Option<&[KeyGroup]>,
+        group_keys: Option<&GroupKeys>,
         bits: &mut [u64],
         table: &mut StateTable,
     ) -> Result<()> {
-        let pairs = pairs.encode(batch)?;
         let rows: Vec<usize> = (0..bits.len()).filter(|&row| bits[row] != 0).collect();
-        let key_of = |&row: &usize| match key_groups {
-            Some(groups) => Key::in_group(groups[row], pairs.row(row)),
+        let key_of = |&row: &usize| match group_keys {
+            Some(keys) => Key::in_group(keys.key_groups[row], pairs.row(row)),
             None => Key::new(pairs.row(row)),
         };
         let keys: Vec<Key> = rows.iter().map(key_of).collect();
@@ -87,7 +97,7 @@ impl DistinctFilter {
             let passed = table.value(entry).iter().rfold(0, |passed, &byte| passed << 8 | u64::from(byte));
             bits[row] &= !passed;
             if bits[row] != 0 {
-                table.value_mut(entry).copy_from_slice(&(passed | bits[row]).to_le_bytes()[..width]);
+                short_bytes::copy(&(passed | bits[row]).to_le_bytes()[..width], table.value_mut(entry));
                 if let Some(windows) = &windows {
                     table.set_timer(entry, windows[row]);
                 }
@@ -98,17 +108,23 @@ impl DistinctFilter {
 
     /// Sets the filters of `batch`.
     fn mark(&self, batch: &RecordBatch, state: &mut [StateTable]) -> Result<RecordBatch> {
-        let key_groups = self.key_groups(batch)?;
+        let group_keys = self.group_keys(batch)?;
         let mut marked = batch.columns().to_vec();
         for (index, (column, table)) in self.columns.iter().zip(state).enumerate() {
             let mut bits = vec![0_u64; batch.num_rows()];
             for (bit, &filter) in column.filters.iter().enumerate() {
                 let filter = batch.column(filter).as_boolean();
-                for row in filter.values().set_indices() {
-                    bits[row] |= u64::from(filter.is_valid(row)) << bit;
+                let passes =
+                    filter.nulls().map_or_else(|| filter.values().clone(), |nulls| filter.values() & nulls.inner());
+                for row in passes.set_indices() {
+                    bits[row] |= 1 << bit;
                 }
             }
-            self.note_pairs(index, &self.pair_codecs[index], batch, key_groups.as_deref(), &mut bits, table)?;
+            let pairs = match &group_keys {
+                Some(keys) => keys.encoded.joined(&self.value_codecs[index].encode(batch)?),
+                None => self.pair_codecs[index].encode(batch)?,
+            };
+            self.note_pairs(index, &pairs, batch, group_keys.as_ref(), &mut bits, table)?;
             for (bit, &filter) in column.filters.iter().enumerate() {
                 let is_first_pass = BooleanBuffer::collect_bool(bits.len(), |row| bits[row] >> bit & 1 == 1);
                 marked[filter] = Arc::new(BooleanArray::new(is_first_pass, None));
@@ -149,8 +165,8 @@ impl Operator for DistinctFilter {
                 let pairs = format_1::checked(saved.batch()?, schema)?;
                 let mut bits = saved.list(|saved| Ok(saved.number()? as u64))?;
                 format_1::expect(bits.len() == pairs.num_rows())?;
-                let codec = RowCodec::for_keys(schema, 0..pairs.num_columns())?;
-                self.note_pairs(index, &codec, &pairs, self.key_groups(&pairs)?.as_deref(), &mut bits, table)?;
+                let encoded = RowCodec::for_keys(schema, 0..pairs.num_columns())?.encode(&pairs)?;
+                self.note_pairs(index, &encoded, &pairs, self.group_keys(&pairs)?.as_ref(), &mut bits, table)?;
             }
         }
         Ok(())

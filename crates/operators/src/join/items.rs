@@ -1,5 +1,7 @@
 //! Copies of the items of sorted maps, back to back in one buffer.
 
+use weir_core::short_bytes;
+
 #[derive(Clone, Copy)]
 struct Span {
     /// The index of the item's join key.
@@ -28,12 +30,12 @@ impl Items {
     }
 
     /// Adds an item, given the parts of its key and of its value.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, join_key: u32, key: &[&[u8]], value: &[&[u8]]) {
         let start = self.bytes.len();
-        key.iter().for_each(|part| self.bytes.extend_from_slice(part));
+        key.iter().for_each(|part| short_bytes::append(part, &mut self.bytes));
         let value_start = self.bytes.len();
-        value.iter().for_each(|part| self.bytes.extend_from_slice(part));
+        value.iter().for_each(|part| short_bytes::append(part, &mut self.bytes));
         self.spans.push(Span { join_key, start, value_start, end: self.bytes.len() });
     }
 

@@ -213,10 +213,18 @@ impl Side {
         if self.time_column.is_some() {
             groups.sort_by_time(&rows.times);
         }
-        let encoded = self.row_codec.encode_rows(rows.batch, &groups.rows)?;
+        // To encode a few rows in vain costs less than to gather the others first.
+        let encodes_all = 4 * chosen.len() > 3 * rows.batch.num_rows();
+        let encoded = if encodes_all {
+            self.row_codec.encode(rows.batch)?
+        } else {
+            self.row_codec.encode_rows(rows.batch, &groups.rows)?
+        };
+        let row_bytes = |index: usize| encoded.row(if encodes_all { groups.rows[index] as usize } else { index });
         let is_row_the_value = !self.is_updating && self.storage != Storage::CountedRows;
         let mut items = Items::default();
-        for (&row, bytes) in groups.rows.iter().zip(encoded.iter()) {
+        for (index, &row) in groups.rows.iter().enumerate() {
+            let bytes = row_bytes(index);
             let time = &time_bytes(rows.times[row as usize])[..self.time_length()];
             let sequence = &(rows.first_sequence + u64::from(row)).to_be_bytes();
             let match_count = &rows.match_counts[row as usize].to_le_bytes()[..self.match_count_length()];
@@ -228,7 +236,7 @@ impl Side {
                 items.push(0, &[time, sequence], &[match_count, bytes]);
             }
         }
-        let value = |index: usize| if is_row_the_value { encoded.row(index) } else { items.value(index) };
+        let value = |index: usize| if is_row_the_value { row_bytes(index) } else { items.value(index) };
         table.for_each_entry(&groups.keys, &[], |table, group, entry| {
             let added = groups.range(group);
             if self.expires {

@@ -91,14 +91,16 @@ impl Arena {
         RecordMut(&mut self.blocks[block].bytes[offset..])
     }
 
-    /// Reads the start of any record at `address`, which brings that into the processor's cache.
+    /// Asks the processor for the start of any slot at `address`.
     #[inline(always)]
-    pub fn touch(&self, address: Address) -> u8 {
+    pub fn prefetch(&self, address: Address) {
         /// Most records have ended by here. They may have crossed into a second cache line.
         const LATER_BYTE: usize = 39;
         let (block, offset) = locate(address);
-        let Some(block) = self.blocks.get(block) else { return 0 };
-        block.bytes.get(offset).unwrap_or(&0) ^ block.bytes.get(offset + LATER_BYTE).unwrap_or(&0)
+        if let Some(bytes) = self.blocks.get(block).and_then(|block| block.bytes.get(offset..=offset + LATER_BYTE)) {
+            short_bytes::prefetch(&bytes[0]);
+            short_bytes::prefetch(&bytes[LATER_BYTE]);
+        }
     }
 
     /// A slot for a record of this `length`, which the caller must then write.
@@ -109,6 +111,7 @@ impl Arena {
         let class = size_class(size);
         if let Some(&address) = self.free_slots.get(class).filter(|&&first| first != NO_SLOT) {
             self.free_slots[class] = self.get(address).hash();
+            self.prefetch(self.free_slots[class]);
             return Ok(address);
         }
         let mut index = self.open_block;
@@ -118,6 +121,9 @@ impl Arena {
         }
         let block = &mut self.blocks[index];
         block.end += size;
+        if let Some(next) = block.bytes.get(block.end + size) {
+            short_bytes::prefetch(next);
+        }
         Ok(((index << OFFSET_BITS) | ((block.end - size) / ALIGNMENT)) as Address)
     }
 

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use weir_core::short_bytes;
+
 use super::record::Record;
 use super::table::EntryId;
 
@@ -27,10 +29,10 @@ impl ChangeLog {
     #[inline]
     pub fn push(&mut self, record: Record, is_new: bool, sequence: u32) {
         let key = record.key();
-        self.bytes.extend_from_slice(key);
+        short_bytes::append(key, &mut self.bytes);
         let mut old_length = None;
         if !is_new {
-            self.bytes.extend_from_slice(record.value());
+            short_bytes::append(record.value(), &mut self.bytes);
             old_length = Some(record.value().len() as u32);
         }
         self.entries.push(LoggedEntry { hash: record.hash(), sequence, key_length: key.len() as u32, old_length });

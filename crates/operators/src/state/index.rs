@@ -2,9 +2,14 @@
 //!
 //! A slot has the hash beside the address, so a probe reads no record that it does not want, and growing reads none.
 
+use std::hint::select_unpredictable;
+
+use weir_core::short_bytes;
+
 use super::arena::Address;
 
 const MIN_SLOTS: usize = 8;
+const GUESSED_SLOTS: usize = 3;
 
 #[derive(Clone, Copy)]
 struct IndexSlot {
@@ -46,11 +51,21 @@ impl HashIndex {
         self.slots.len().wrapping_sub(1)
     }
 
-    /// The address in the first slot that a probe for `hash` reads, if that has this hash, and else zero.
-    #[inline]
-    pub fn first_guess(&self, hash: u32) -> Address {
-        let Some(slot) = self.slots.get(hash as usize & self.mask()) else { return 0 };
-        slot.address * Address::from(slot.hash == hash)
+    /// Asks the processor for the first slot that a probe for `hash` reads.
+    #[inline(always)]
+    pub fn prefetch(&self, hash: u32) {
+        if let Some(slot) = self.slots.get(hash as usize & self.mask()) {
+            short_bytes::prefetch(slot);
+        }
+    }
+
+    /// The address that a probe for `hash` finds in its first few slots, or else zero. It takes no branch that would be
+    /// hard to predict.
+    #[inline(always)]
+    pub fn guess(&self, hash: u32) -> Address {
+        let first = hash as usize & self.mask();
+        let Some(slots) = self.slots.get(first..first + GUESSED_SLOTS) else { return 0 };
+        slots.iter().fold(0, |found, slot| select_unpredictable(slot.hash == hash, slot.address, found))
     }
 
     /// The position of the first slot with this `hash` whose address `is_match`.

@@ -1,6 +1,5 @@
 //! The entries of one table and one key group that are in memory, and which of them a run lacks.
 
-use std::hint::black_box;
 use std::ops::Range;
 
 use weir_core::{Error, Result, short_bytes};
@@ -14,9 +13,6 @@ use super::record::{
 };
 use super::timers::{Timer, TimerQueue};
 use crate::frontier::START_OF_TIME;
-
-/// How many keys have their slots and records read ahead together, so that their cache misses overlap.
-pub const KEYS_PER_PREFETCH: usize = 32;
 
 /// Free memory below this is not worth a compaction.
 const MIN_COMPACTED_BYTES: usize = 64 << 10;
@@ -95,25 +91,26 @@ impl Segment {
         self.timers.earliest() >= self.fired
     }
 
-    #[inline]
-    pub fn first_guess(&self, hash: u32) -> Address {
-        self.index.first_guess(hash)
+    /// Asks the processor for the index slot of `hash`.
+    #[inline(always)]
+    pub fn prefetch_slot(&self, hash: u32) {
+        self.index.prefetch(hash);
     }
 
-    /// Reads the index slots of `hashes`, and then the records that those point at. No read waits for another hash's.
-    #[inline]
-    pub fn prefetch(&self, hashes: impl Iterator<Item = u32>) {
-        let mut guesses = [0; KEYS_PER_PREFETCH];
-        for (guess, hash) in guesses.iter_mut().zip(hashes) {
-            *guess = self.first_guess(hash);
-        }
-        black_box(guesses.iter().fold(0, |sum, &guess| sum ^ self.arena.touch(guess)));
+    /// Asks the processor for the record that most likely has `hash`. This reads its index slot.
+    #[inline(always)]
+    pub fn prefetch_record(&self, hash: u32) {
+        self.arena.prefetch(self.index.guess(hash));
     }
 
     /// The entry or the tombstone with this key.
     #[inline(always)]
     pub fn find(&self, hash: u32, key: &[u8]) -> Option<Address> {
-        self.index.find(hash, |address| short_bytes::equal(self.arena.get(address).key(), key))
+        self.index.find(
+            hash,
+            #[inline(always)]
+            |address| short_bytes::equal(self.arena.get(address).key(), key),
+        )
     }
 
     /// Adds a record that is not dirty yet. No other may have its key.
@@ -282,7 +279,7 @@ impl Segment {
             let is_tombstone = record.has(TOMBSTONE);
             if !is_tombstone || record.has(IN_RUN) {
                 let start = records.len();
-                records.extend_from_slice(record.bytes());
+                short_bytes::append(record.bytes(), &mut records);
                 RecordMut(&mut records[start..]).clear(!STORED_FLAGS);
             }
             let mut record = self.arena.get_mut(address);

@@ -1,6 +1,5 @@
 //! The interface through which every operator reads and writes its state.
 
-use std::hint::black_box;
 use std::ops::Range;
 
 use weir_core::{Error, Result};
@@ -10,9 +9,13 @@ use super::change_log::{ChangeSpan, EntryChanges};
 use super::fetch::{Fetcher, Lookup};
 use super::key::{Key, KeyGroup};
 use super::record::{HAS_TIMER, LOGGED, PAGE, Record, TOMBSTONE};
-use super::segment::{KEYS_PER_PREFETCH, Segment};
+use super::segment::Segment;
 use crate::Frontier;
 use crate::frontier::END_OF_TIME;
+
+/// So many lookups ahead of its own, a key's index slot is prefetched, and then the record that this points at.
+const SLOT_LOOKAHEAD: usize = 24;
+const RECORD_LOOKAHEAD: usize = 12;
 
 /// Up to this many due or changed entries are given in the order of their rows. More are given by key group.
 const MAX_ORDERED_ENTRIES: usize = 4096;
@@ -123,18 +126,15 @@ impl StateTable<'_> {
         Ok(())
     }
 
-    /// Reads the index slots of `keys`, and then the records that those point at. No read waits for another key's.
-    #[inline]
-    fn prefetch(&self, keys: &[Key]) {
-        let mut guesses = [0; KEYS_PER_PREFETCH];
-        for (guess, key) in guesses.iter_mut().zip(keys) {
-            *guess = self.segment(key.group).first_guess(key.hash);
+    /// Prefetches for the lookups that soon follow that of the first of `items`, so that their cache misses overlap.
+    #[inline(always)]
+    fn read_ahead<T>(&self, items: &[T], place_of: impl Fn(&T) -> (KeyGroup, u32)) {
+        if let Some((group, hash)) = items.get(SLOT_LOOKAHEAD).map(&place_of) {
+            self.segment(group).prefetch_slot(hash);
         }
-        let mut sum = 0;
-        for (&guess, key) in guesses.iter().zip(keys) {
-            sum ^= self.segment(key.group).arena.touch(guess);
+        if let Some((group, hash)) = items.get(RECORD_LOOKAHEAD).map(&place_of) {
+            self.segment(group).prefetch_record(hash);
         }
-        black_box(sum);
     }
 
     #[inline(always)]
@@ -174,9 +174,9 @@ impl StateTable<'_> {
     pub fn find_all(&mut self, keys: &[Key]) -> Result<Vec<Option<EntryId>>> {
         self.fetch(keys)?;
         let mut entries = Vec::with_capacity(keys.len());
-        for keys in keys.chunks(KEYS_PER_PREFETCH) {
-            self.prefetch(keys);
-            entries.extend(keys.iter().map(|&key| self.find_in_memory(key)));
+        for (index, &key) in keys.iter().enumerate() {
+            self.read_ahead(&keys[index..], |key| (key.group, key.hash));
+            entries.push(self.find_in_memory(key));
         }
         Ok(entries)
     }
@@ -209,12 +209,10 @@ impl StateTable<'_> {
         mut visit: impl FnMut(&mut Self, usize, EntryId) -> Result<()>,
     ) -> Result<()> {
         self.fetch(keys)?;
-        for (chunk, keys) in keys.chunks(KEYS_PER_PREFETCH).enumerate() {
-            self.prefetch(keys);
-            for (index, &key) in keys.iter().enumerate() {
-                let entry = self.entry_in_memory(key, 0, initial)?;
-                visit(self, chunk * KEYS_PER_PREFETCH + index, entry)?;
-            }
+        for (index, &key) in keys.iter().enumerate() {
+            self.read_ahead(&keys[index..], |key| (key.group, key.hash));
+            let entry = self.entry_in_memory(key, 0, initial)?;
+            visit(self, index, entry)?;
         }
         Ok(())
     }
@@ -325,19 +323,18 @@ impl StateTable<'_> {
         }
         let mut timers = Vec::new();
         let mut sequences = Vec::new();
-        for (group, segment) in self.key_groups().zip(self.segments.iter_mut()) {
+        for group in self.key_groups() {
+            let segment = &mut self.segments[usize::from(group) - self.first_group];
             if let Some(fetcher) = &self.fetcher {
                 fetcher.fetch_due(segment, group, self.frontier)?;
             }
             segment.fired = self.frontier;
             segment.timers.take_due(self.frontier, &mut timers);
-            for timers in timers.chunks(KEYS_PER_PREFETCH) {
-                segment.prefetch(timers.iter().map(|timer| timer.hash));
-                for &timer in timers {
-                    if let Some(address) = segment.fire(timer) {
-                        due.push(DueEntry { entry: EntryId { address, group }, time: timer.time });
-                        sequences.push(timer.sequence);
-                    }
+            for (index, &timer) in timers.iter().enumerate() {
+                self.read_ahead(&timers[index..], |timer| (group, timer.hash));
+                if let Some(address) = self.segment_mut(group).fire(timer) {
+                    due.push(DueEntry { entry: EntryId { address, group }, time: timer.time });
+                    sequences.push(timer.sequence);
                 }
             }
             timers.clear();
@@ -402,9 +399,7 @@ impl StateTable<'_> {
         changes.bytes.extend_from_slice(&log.bytes);
         changes.spans.reserve(log.entries.len());
         for (index, logged) in log.entries.iter().enumerate() {
-            if index % KEYS_PER_PREFETCH == 0 {
-                self.segment(group).prefetch(log.entries[index..].iter().map(|logged| logged.hash));
-            }
+            self.read_ahead(&log.entries[index..], |logged| (group, logged.hash));
             let key = start..start + logged.key_length as usize;
             start = key.end + logged.old_length.unwrap_or(0) as usize;
             let segment = self.segment_mut(group);
