@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, TimestampMicrosecondArray};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion_expr::WindowFrame;
 use datafusion_functions_aggregate::sum::sum_udaf;
 use datafusion_physical_expr::aggregate::AggregateExprBuilder;
 use datafusion_physical_expr::expressions::col;
@@ -17,8 +18,8 @@ use weir_core::types::{SECOND, UTC};
 use weir_core::window::{Edge, Window};
 use weir_core::{Changes, Result};
 use weir_operators::{
-    AggregateCall, Aggregation, FinalAggregate, Frontier, HistoryLimit, HopAggregate, Join, JoinSide, JoinSpec,
-    Operator, OverAggregate, OverCall, Ranking, Resources, Round, RunningCall, SessionAggregate, SessionSpec, Task,
+    AggregateCall, Aggregation, FinalAggregate, Frontier, HopAggregate, Join, JoinSide, JoinSpec, Operator,
+    OverAggregate, OverCall, OverFunction, OverSpec, Ranking, Resources, Round, SessionAggregate, SessionSpec, Task,
     Time, TimeColumn, TopN, TopNSpec, UnmatchedRows, UpdatingAggregate, Workers,
 };
 
@@ -140,6 +141,7 @@ fn interval_join(rows: &SchemaRef) -> Result<Benchmark> {
 fn top_three(rows: &SchemaRef) -> Result<Benchmark> {
     let spec = TopNSpec {
         input: rows.clone(),
+        copied_columns: Vec::new(),
         output: rows.clone(),
         shows_rank: false,
         partition: vec![KEY],
@@ -156,11 +158,21 @@ fn top_three(rows: &SchemaRef) -> Result<Benchmark> {
 fn running_total(rows: &SchemaRef) -> Result<Benchmark> {
     let mut fields = rows.fields().to_vec();
     fields.push(Field::new("total", DataType::Int64, true).into());
-    let schemas = [rows.clone(), Arc::new(Schema::new(fields))];
-    let order = [(TIME, SortOptions::default())];
-    let calls = vec![OverCall::Running(RunningCall::Aggregate { call: sum_call(rows)?, includes_peers: false })];
-    let time = TimeColumn { column: TIME, frontier: Frontier::Event(0) };
-    let operator = OverAggregate::new(schemas, &[KEY], &order, calls, HistoryLimit::default(), time)?;
+    let call = OverCall {
+        function: OverFunction::Aggregate(sum_call(rows)?.function),
+        arguments: vec![col("value", rows)?],
+        filter: None,
+        frame: WindowFrame::new(Some(true)),
+    };
+    let operator = OverAggregate::new(OverSpec {
+        input: rows.clone(),
+        output: Arc::new(Schema::new(fields)),
+        partition: vec![KEY],
+        order: vec![(TIME, SortOptions::default())],
+        calls: vec![call],
+        time: TimeColumn { column: TIME, frontier: Frontier::Event(0) },
+        output_time: Some(TIME),
+    })?;
     Ok(Benchmark::new("running total", operator))
 }
 

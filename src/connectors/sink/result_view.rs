@@ -8,7 +8,7 @@ pub use weir_operators::state::SliceSet;
 use crate::Result;
 
 /// Every slice of a result.
-pub const ALL_SLICES: Range<u32> = 0..weir_operators::state::KEY_SLICES as u32;
+pub const ALL_SLICES: Range<u32> = 0..weir_operators::state::KEY_SLICES;
 
 /// [`ResultView::batches`] reads about this many bytes at a time.
 const READ_BYTES: u64 = 2 << 20;

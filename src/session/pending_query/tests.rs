@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 
 use super::PendingQuery;
 use crate::batch::Bounded;
-use crate::operators::{Context, Time};
+use crate::operators::{Round, Time};
 use crate::planner::{Fingerprint, StreamingPlan, mark_event_times, nullable};
 use crate::sql::Statement;
 use crate::stream::{Pipeline, tree};
@@ -44,7 +44,7 @@ async fn build(session: &Session, plan: &Arc<StreamingPlan>) -> Pipeline {
 }
 
 /// Runs a micro-batch with the one row (`second`, `key`), whose time is also the watermark. Gives the changes as text.
-fn feed(pipeline: &mut Pipeline, second: i64, key: i64) -> Vec<String> {
+fn feed(session: &Session, pipeline: &mut Pipeline, second: i64, key: i64) -> Vec<String> {
     let ts: ArrayRef = Arc::new(TimestampMicrosecondArray::from(vec![second * SECOND]).with_timezone(UTC));
     let k: ArrayRef = Arc::new(Int64Array::from(vec![key]));
     let row = RecordBatch::try_from_iter([("ts", ts), ("k", k)]).unwrap();
@@ -54,8 +54,11 @@ fn feed(pipeline: &mut Pipeline, second: i64, key: i64) -> Vec<String> {
         inputs.push(weir_core::Changes::inserts(vec![rows]));
     }
     let mut time = Time::new(vec![second * SECOND; inputs.len()], 0, false);
-    let mut context = Context { time: &mut time, failed: Vec::new() };
-    let changes = tree::step(&mut pipeline.root, &mut inputs, &mut context, &mut None).unwrap();
+    let resources = session.context.resources(Arc::default());
+    let mut round = Round { resources: &resources, time: &mut time, may_defer: false, failed: Vec::new() };
+    let tree::RoundOutput { changes, is_complete } =
+        tree::run_round(&mut pipeline.root, &mut inputs, &mut round).unwrap();
+    assert!(is_complete);
 
     let mut lines = Vec::new();
     for (sign, batches) in [("-", &changes.deleted), ("+", &changes.inserted)] {
@@ -96,10 +99,10 @@ async fn pipelines_of_one_plan_are_independent() {
         let mut count = 0;
         for (second, key) in rows {
             // The other is far ahead in time, so a frontier that they shared would close every window.
-            feed(&mut other, second + 1000, key);
-            feed(&mut other, second + 1000, 2);
-            let changes = feed(&mut watched, second, key);
-            assert_eq!(changes, feed(&mut alone, second, key), "{sql}");
+            feed(&session, &mut other, second + 1000, key);
+            feed(&session, &mut other, second + 1000, 2);
+            let changes = feed(&session, &mut watched, second, key);
+            assert_eq!(changes, feed(&session, &mut alone, second, key), "{sql}");
             count += changes.len();
         }
         assert!(count > 0, "{sql}");

@@ -74,7 +74,7 @@ impl Stream {
         &self,
         new_operator: &dyn Fn(&Arc<Aggregation>) -> Box<dyn Operator>,
         are_ordered: bool,
-        reference: &dyn Fn(&[Event]) -> BTreeMap<Group, Vec<i64>>,
+        reference: impl Fn(&[Event]) -> BTreeMap<Group, Vec<i64>>,
     ) {
         const MICRO_BATCHES: usize = 20;
         let collections = Collections::new();

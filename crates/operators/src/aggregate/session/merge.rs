@@ -45,8 +45,8 @@ impl SessionAggregate {
         let [sessions, overflow, starts] = tables_of(state)?;
         let distinct = DistinctKeys::new(indices.iter().map(|&row| rows.keys[row as usize]));
         let by_key = distinct.rows_by_key();
-        let mut new = Assignment::default();
-        new.rows = by_key.rows.iter().map(|&position| indices[position as usize]).collect();
+        let sorted_rows = by_key.rows.iter().map(|&position| indices[position as usize]).collect();
+        let mut new = Assignment { rows: sorted_rows, ..Assignment::default() };
         let mut entries = Vec::with_capacity(distinct.keys.len());
         sessions.for_each_entry(&distinct.keys, &[], |sessions, key, entry| {
             entries.push(entry);
