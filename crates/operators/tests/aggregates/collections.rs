@@ -129,7 +129,7 @@ fn groups_keep_their_values_in_order() {
     let by_keys = |events: &[Event]| collect(events.iter().map(|it| ([it.time, it.key.unwrap(), it.time], it.value)));
     for is_updating in [false, true] {
         for closing in [None, Some(event_time(0))] {
-            stream.check(&|aggregation| new_aggregate(aggregation, closing.clone(), is_updating), true, &by_keys);
+            stream.check(&|aggregation| new_aggregate(aggregation, closing.clone(), is_updating), true, by_keys);
         }
     }
 }
@@ -147,7 +147,7 @@ fn hopping_windows_with_many_or_large_panes() {
             collect(events.into_iter().flat_map(windows_of))
         };
         let stream = Stream { rows_per_batch, max_step: 20, max_lead: 20, grain: slide };
-        stream.check(&|aggregation| new_hops(aggregation, &window), true, &by_window);
+        stream.check(&|aggregation| new_hops(aggregation, &window), true, by_window);
     }
 }
 
@@ -165,7 +165,7 @@ fn large_sessions_and_many_open_ones() {
         };
         let stream = Stream { rows_per_batch: 250, max_step: 100, max_lead, grain: 1 };
         for is_updating in [false, true] {
-            stream.check(&|aggregation| new_sessions(aggregation, gap, is_updating), false, &by_session);
+            stream.check(&|aggregation| new_sessions(aggregation, gap, is_updating), false, by_session);
         }
     }
 }
