@@ -143,6 +143,28 @@ fn under_serve_it_needs_a_login_and_a_role_sees_only_its_tables() {
     assert!(status.contains("summary") && !status.contains("trips") && !status.contains("copy"), "{status}");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_view_that_is_idle_spills_for_another() {
+    let folder = crate::serve::folder();
+    folder.write("keys.csv", (0..30_000).map(|key| format!("{key}\n")).collect::<String>());
+    let server = crate::serve::Server::start(&folder, &["--memory-limit", "4MB"]);
+    let site = Site::of(&server.process);
+    let gauge = |name: &str| {
+        let metrics = site.get("/metrics", &login("admin", "admin-word")).1;
+        metrics.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<f64>().ok()).unwrap_or(f64::NAN)
+    };
+    let admin = server.client("admin").await;
+    crate::serve::rows(&admin, "CREATE STREAM keys (k BIGINT) WITH (location = 'keys.csv')").await;
+    for view in ["a", "b", "c"] {
+        let create = format!("CREATE MATERIALIZED VIEW {view} AS SELECT k, count(*) AS n FROM keys GROUP BY k");
+        crate::serve::rows(&admin, &create).await;
+        crate::serve::await_rows(&admin, &format!("SELECT sum(n) FROM {view}"), &["30000"]);
+    }
+    let state = || ["a", "b", "c"].map(|view| gauge(&format!("weir_state_bytes{{query=\"{view}\"}}")));
+    let is_shared = |state: &[f64; 3]| state.iter().sum::<f64>() <= 2e6 && state[0] <= 1e6;
+    eventually(|| Some(state()).filter(is_shared), || format!("{:?}", state()));
+}
+
 #[test]
 fn on_loopback_it_needs_the_token_in_its_address() {
     let folder = Folder::new();

@@ -48,6 +48,14 @@ fn spilled_rows_go_through_a_query_of_the_whole_input_in_pieces() {
 }
 
 #[test]
+fn an_outer_join_gives_the_spilled_rows_of_a_hot_key_in_pieces() {
+    let query =
+        "SELECT count(*) AS n, sum(a.k) AS total FROM s a LEFT JOIN (SELECT * FROM s WHERE k < 0) b ON a.t % 2 = b.t";
+    let text = printed(&folder_with(60_000), query, &["--drain", "--memory-limit", "2MB"]);
+    assert_eq!(text, "n,total\n60000,1799970000\n");
+}
+
+#[test]
 fn sorts_and_ranks_of_rows_that_have_grown_go_to_disk() {
     let folder = folder_with(10_000);
     let wide = "(SELECT t, k, repeat(lpad(string(k * 7919 % 10007), 5, '0'), 200) AS text FROM s)";

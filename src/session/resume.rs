@@ -217,7 +217,7 @@ impl Resume {
         let coordinator = CheckpointCoordinator::resume(checkpoint, recovered, queries, &self.context)?;
         // Tables are emptied only now that the job is sure not to be refused.
         for write in overwrites {
-            write.batch_sink()?.commit_empty()?;
+            write.batch_sink(self.context.memory_limit)?.commit_empty()?;
         }
         Ok(Some(coordinator))
     }

@@ -45,12 +45,13 @@ impl Write {
             is_updating,
             stored: table.stored.clone(),
             format: table.options.format.clone(),
+            memory_limit: u64::MAX,
         }
     }
 
     /// Opens a bounded write to the table. It blocks.
-    pub fn batch_sink(&self) -> Result<Box<dyn BatchSink>> {
-        let table = self.sink_table(false);
+    pub fn batch_sink(&self, memory_limit: u64) -> Result<Box<dyn BatchSink>> {
+        let table = SinkTable { memory_limit, ..self.sink_table(false) };
         self.check_document(&table)?;
         self.table.options.location.batch_sink(&table, self.replace.clone())
     }

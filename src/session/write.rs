@@ -248,7 +248,8 @@ impl Session {
     pub(super) async fn run_write(&self, write: Write) -> Result<()> {
         let name = write.table.name.clone();
         let plan = write.plan.clone();
-        let mut sink = tokio::task::spawn_blocking(move || write.batch_sink()).await??;
+        let memory_limit = self.context.memory_limit;
+        let mut sink = tokio::task::spawn_blocking(move || write.batch_sink(memory_limit)).await??;
         let (sender, mut messages) = mpsc::channel(CHANNEL_BATCHES);
         let writer = tokio::task::spawn_blocking(move || {
             while let Some(message) = messages.blocking_recv() {

@@ -21,6 +21,8 @@ pub struct SinkTable {
     /// The columns that are not partition columns, with their names in lower case, as readers take them.
     pub(crate) stored: Fields,
     pub(crate) format: FormatOptions,
+    /// The memory limit of a bounded write's session.
+    pub(crate) memory_limit: u64,
 }
 
 impl SinkTable {

@@ -313,19 +313,23 @@ impl Side {
 
     /// Removes the rows of a due `entry` that the frontier has passed, and copies those with no match to any
     /// `unmatched`. Tells whether it has rows left. If not, the caller is to remove it.
+    ///
+    /// It stops early once `unmatched` has `max_bytes`.
     #[inline]
     pub fn drain_expired(
         &self,
         table: &mut StateTable,
         entry: &mut EntryId,
         mut unmatched: Option<&mut Items>,
+        max_bytes: usize,
     ) -> Result<bool> {
         let frontier = table.frontier();
         let mut map = SortedMap::new(*entry, 0);
         let mut next_time = None;
         map.drain_while(table, |key, value| {
             let time = self.time_of(key);
-            if time >= frontier && frontier != END_OF_TIME {
+            let is_full = unmatched.as_ref().is_some_and(|unmatched| unmatched.byte_count() >= max_bytes);
+            if is_full || (time >= frontier && frontier != END_OF_TIME) {
                 next_time = Some(time);
                 return false;
             }

@@ -268,14 +268,23 @@ impl Join {
     }
 
     /// Frees the rows of a `side` that can match no more, and adds to `out` the deferred result of those that never did.
-    fn expire(&self, side: usize, state: &mut [StateTable], out: &mut Vec<RecordBatch>) -> Result<()> {
+    ///
+    /// At the end of the input, it stops after about `max_bytes` of rows. It tells whether it has finished.
+    fn expire(
+        &self,
+        side: usize,
+        state: &mut [StateTable],
+        max_bytes: usize,
+        out: &mut Vec<RecordBatch>,
+    ) -> Result<bool> {
         let [left, right, ..] = state else { return Err(Error::internal("a join lacks its tables")) };
         let (table, other_table) = if side == 0 { (left, right) } else { (right, left) };
         let own = &self.sides[side];
         let emits_unmatched = self.emits_on_expiry(side);
         if table.frontier() == END_OF_TIME && !emits_unmatched {
-            return Ok(());
+            return Ok(true);
         }
+        let mut bytes_left = if table.frontier() == END_OF_TIME { max_bytes.max(1) } else { usize::MAX };
         // A count that deletes may lower is freed by whichever side's timer for its key fires last.
         let shares_timers =
             self.counted_side().is_some_and(|side| self.sides[side].is_updating && self.sides[side].expires);
@@ -292,7 +301,7 @@ impl Join {
                 if !shares_timers || other_table.find(Key::new(table.key(entry)))?.is_none() {
                     table.remove(entry)?;
                 }
-            } else if !own.drain_expired(table, &mut entry, emits_unmatched.then_some(&mut unmatched))? {
+            } else if !own.drain_expired(table, &mut entry, emits_unmatched.then_some(&mut unmatched), bytes_left)? {
                 if shares_timers
                     && let Some(count) = other_table.find(Key::new(table.key(entry)))?
                     && other_table.timer(count) == END_OF_TIME
@@ -301,14 +310,18 @@ impl Join {
                 }
                 table.remove(entry)?;
             }
+            if unmatched.byte_count() >= bytes_left {
+                return emit(&mut unmatched).map(|()| false);
+            }
             if unmatched.len() >= PAIRS_PER_BLOCK {
+                bytes_left -= unmatched.byte_count();
                 emit(&mut unmatched)?;
             }
         }
         if unmatched.len() > 0 {
             emit(&mut unmatched)?;
         }
-        Ok(())
+        Ok(true)
     }
 }
 
@@ -359,7 +372,10 @@ impl Operator for Join {
         let mut expired = Vec::new();
         if queue.is_empty() {
             for side in 0..2 {
-                self.expire(side, state, &mut expired)?;
+                if !self.expire(side, state, context.max_output_bytes, &mut expired)? {
+                    context.unprocessed = Some(vec![Changes::default(); 2]);
+                    break;
+                }
             }
         } else {
             let unprocessed = context.unprocessed.insert(vec![Changes::default(); 2]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weir_core::Result;
 
 use super::KeyGroup;
-use super::record::NO_TIMER;
+use super::record::{NO_TIMER, PAGE};
 use super::run::{ALL_HASHES, Run, scan};
 use super::segment::Segment;
 
@@ -41,7 +41,7 @@ impl Fetcher<'_> {
         let stored_bytes: u64 = sections.map(|section| section.record_bytes).sum();
         let spent_bytes = MIN_LOOKED_UP_BYTES + spilled.lookups as u64 * BYTES_PER_LOOKUP;
         if stored_bytes == 0 || (self.may_load && stored_bytes <= spent_bytes) {
-            return self.fetch_all(segment, group);
+            return self.load(segment, group, true);
         }
         for run in self.runs.iter().rev() {
             if lookups.is_empty() {
@@ -79,20 +79,33 @@ impl Fetcher<'_> {
         self.fetch(segment, group, hashes.into_iter().map(|hash| Lookup { hash, key: None }).collect())
     }
 
-    /// Brings in all the entries of `group`.
-    pub fn fetch_all(&self, segment: &mut Segment, group: KeyGroup) -> Result<()> {
-        if segment.spilled.is_none() {
-            return Ok(());
+    /// Brings in all the entries of `group`, but its pages only if there is memory. One key may have very many.
+    pub fn fetch_entries(&self, segment: &mut Segment, group: KeyGroup) -> Result<()> {
+        match &segment.spilled {
+            Some(spilled) if !spilled.are_only_pages => self.load(segment, group, self.may_load),
+            _ => Ok(()),
         }
+    }
+
+    fn load(&self, segment: &mut Segment, group: KeyGroup, with_pages: bool) -> Result<()> {
+        let mut has_left_pages = false;
         scan(self.runs, group, ALL_HASHES, |records| {
             for &record in records {
-                if !record.is_deleted(segment.fired) {
+                if record.is_deleted(segment.fired) {
+                    continue;
+                }
+                if with_pages || !record.has(PAGE) {
                     segment.adopt(record)?;
+                } else {
+                    has_left_pages = true;
                 }
             }
             Ok(())
         })?;
-        segment.mark_complete();
+        match &mut segment.spilled {
+            Some(spilled) if has_left_pages => spilled.are_only_pages = true,
+            _ => segment.mark_complete(),
+        }
         Ok(())
     }
 }

@@ -40,6 +40,8 @@ pub struct Spilled {
     pub earliest_timer: i64,
     /// How many have been looked up one by one.
     pub lookups: usize,
+    /// Whether they are all pages.
+    pub are_only_pages: bool,
 }
 
 impl Segment {
@@ -58,7 +60,7 @@ impl Segment {
 
     /// A segment all of whose entries are in runs.
     pub fn spilled(fired: i64) -> Self {
-        let spilled = Spilled { earliest_timer: START_OF_TIME, lookups: 0 };
+        let spilled = Spilled { earliest_timer: START_OF_TIME, lookups: 0, are_only_pages: false };
         Self { fired, spilled: Some(spilled), dirty: Some(Vec::new()), ..Self::new() }
     }
 

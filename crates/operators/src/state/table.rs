@@ -371,7 +371,7 @@ impl StateTable<'_> {
                 break;
             }
             if let Some(fetcher) = &self.fetcher {
-                fetcher.fetch_all(segment, group)?;
+                fetcher.fetch_entries(segment, group)?;
             }
             let live = segment.arena.records().filter(|(_, record)| !record.has(TOMBSTONE | PAGE));
             entries.extend(live.take(limit - entries.len()).map(|(address, _)| EntryId { address, group }));

@@ -20,8 +20,10 @@ use crate::{Error, Result};
 /// The rows of any more partitions than this are buffered, so that each does not cost an open file.
 const MAX_OPEN_FILES: usize = 200;
 
-/// Past this, the rows that are held in memory are written, however few each file gets.
-const MAX_HELD_BYTES: usize = 96 << 20;
+/// Past one part in so many of the memory limit, the rows that are held are written, however few each file gets.
+const HELD_SHARE: u64 = 8;
+const MIN_HELD_BYTES: u64 = 8 << 20;
+const MAX_HELD_BYTES: u64 = 96 << 20;
 
 /// About how much memory a column of a buffered batch takes beside its values.
 const ARRAY_OVERHEAD_BYTES: usize = 200;
@@ -49,6 +51,7 @@ pub struct FileSink {
     /// The rows of partitions that have no open file, and about how much memory they take.
     buffered: BTreeMap<String, Vec<RecordBatch>>,
     buffered_bytes: usize,
+    max_held_bytes: usize,
     staged: Vec<StagedFile>,
     staging: Option<Staging>,
     /// For one file that is added to, its size when it was copied.
@@ -69,6 +72,7 @@ impl FileSink {
             writers: BTreeMap::new(),
             buffered: BTreeMap::new(),
             buffered_bytes: 0,
+            max_held_bytes: (table.memory_limit / HELD_SHARE).clamp(MIN_HELD_BYTES, MAX_HELD_BYTES) as usize,
             staged: Vec::new(),
             staging: None,
             copied_bytes: None,
@@ -172,10 +176,10 @@ impl FileSink {
     }
 
     fn limit_memory(&mut self) -> io::Result<()> {
-        if self.buffered_bytes > MAX_HELD_BYTES {
+        if self.buffered_bytes > self.max_held_bytes {
             self.write_buffered()?;
         }
-        if self.writers.values().map(|writer| writer.buffered_bytes()).sum::<usize>() > MAX_HELD_BYTES {
+        if self.writers.values().map(|writer| writer.buffered_bytes()).sum::<usize>() > self.max_held_bytes {
             for writer in self.writers.values_mut() {
                 writer.flush()?;
             }
