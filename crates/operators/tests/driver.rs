@@ -103,7 +103,7 @@ impl<'a> Driver<'a> {
 
     /// Does one of the things that must not change what an operator goes on to emit.
     pub fn disturb(&mut self) {
-        match self.rng.u8(..8) {
+        match self.rng.u8(..10) {
             0 | 1 => self.restart(),
             2 => self.frozen.push(self.task.freeze(&self.resources).unwrap()),
             3 => {
@@ -113,6 +113,7 @@ impl<'a> Driver<'a> {
             }
             4 => self.task.spill(self.rng.usize(..=self.task.memory_bytes()), &self.resources).unwrap(),
             5 => drop(self.open_rows()),
+            6 | 7 => _ = self.task.write_ahead(self.rng.usize(1..100), &self.resources).unwrap(),
             _ => {}
         }
     }

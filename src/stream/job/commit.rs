@@ -7,6 +7,9 @@ use super::micro_batch::BatchKind;
 use crate::Result;
 use crate::stream::tree::operators;
 
+/// To write this much changed state holds a live job up for a few milliseconds.
+const WRITE_AHEAD_BYTES: usize = 4 << 20;
+
 impl Job {
     pub(super) fn is_checkpoint_due(&self) -> bool {
         self.coordinator.as_ref().is_some_and(|coordinator| coordinator.is_due(&self.context))
@@ -16,6 +19,21 @@ impl Job {
     pub(super) fn has_delivered_all(&self) -> bool {
         let mut queries = self.queries.iter().map(|running| &running.query);
         queries.any(|query| query.sink.is_some() || query.result_sender.is_some() || query.is_finished())
+    }
+
+    /// Works towards the checkpoint that is due after a micro-batch of this `kind`.
+    ///
+    /// A job that keeps up with its input first writes much changed state in steps, with micro-batches between them.
+    pub(super) async fn advance_checkpoint(&mut self, kind: BatchKind) -> Result<()> {
+        let is_committing = self.coordinator.as_ref().is_some_and(|coordinator| coordinator.is_committing());
+        if kind == BatchKind::Complete && self.context.options.trigger.is_none() && !is_committing {
+            for operator in self.queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root)) {
+                if operator.task.write_ahead(WRITE_AHEAD_BYTES, &self.resources)? {
+                    return Ok(());
+                }
+            }
+        }
+        self.checkpoint().await
     }
 
     /// Starts a checkpoint, once the one before it is complete. It is written beside the loop.

@@ -142,7 +142,7 @@ impl Job {
                 let kind = if is_input_idle() { BatchKind::Complete } else { BatchKind::Backlog };
                 self.run_micro_batch(kind).await?;
                 if self.is_checkpoint_due() && self.has_delivered_all() {
-                    self.checkpoint().await?;
+                    self.advance_checkpoint(kind).await?;
                 }
             }
         }

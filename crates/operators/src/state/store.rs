@@ -46,11 +46,19 @@ pub struct TableStore {
     runs: Vec<Arc<Run>>,
     /// The runs after those, which are being written. Their entries stay in memory until they are.
     pending: Vec<Arc<PendingRun>>,
+    /// The newest run, if that is being written ahead of a checkpoint. No other is pending then.
+    open_run: Option<OpenRun>,
     /// Oldest first. No two have a run in common.
     merges: Vec<Merge>,
     changed: SliceSet,
     /// How many bytes of changed entries have been spilled since it was last frozen.
     pub spilled_bytes: usize,
+}
+
+/// A run that is written a few key groups at a time, between micro-batches. Its entries stay in memory until it ends.
+struct OpenRun {
+    writer: RunWriter,
+    next_group: usize,
 }
 
 impl TableStore {
@@ -61,6 +69,7 @@ impl TableStore {
             segments,
             runs: Vec::new(),
             pending: Vec::new(),
+            open_run: None,
             merges: Vec::new(),
             changed: SliceSet::default(),
             spilled_bytes: 0,
@@ -195,7 +204,7 @@ impl TableStore {
                 frontier: frontier.max(segments[0].fired),
                 segments,
                 fetcher: has_spilled.then_some(Fetcher { runs: &self.runs, may_load }),
-                has_pending_runs: !self.pending.is_empty(),
+                has_pending_runs: !self.pending.is_empty() || self.open_run.is_some(),
                 sequence: 0,
             });
         }
@@ -282,12 +291,50 @@ impl TableStore {
     /// Writes the dirty entries of some segments as a run, a key group at a time.
     fn write_now(&mut self, is_chosen: &[bool], resources: &Resources) -> Result<()> {
         self.take_pending(self.pending.len(), resources)?;
+        self.finish_open_run()?;
         let chosen = self.segments.iter().zip(is_chosen).filter(|(_, is_chosen)| **is_chosen);
         let dirty_bytes: usize = chosen.map(|(segment, _)| segment.dirty_bytes()).sum();
         let writer = RunWriter::new(&resources.runs, dirty_bytes as u64)?;
         self.flush(is_chosen, resources, |flushed| writer.write_unsorted(flushed.group, &flushed.records))?;
         self.runs.extend(writer.finish()?);
         self.spilled_bytes += dirty_bytes;
+        Ok(())
+    }
+
+    /// If more has changed than two such steps would take, writes about `step_bytes` of it. Tells whether it did.
+    ///
+    /// The steps go through the key groups once, and make one run. A checkpoint then has only what changed meanwhile.
+    pub fn write_ahead(&mut self, step_bytes: usize, resources: &Resources) -> Result<bool> {
+        if !self.segments.iter().all(Segment::can_spill) {
+            return Ok(false);
+        }
+        let OpenRun { writer, mut next_group } = match self.open_run.take() {
+            Some(open_run) => open_run,
+            None if self.dirty_bytes() <= 2 * step_bytes => return Ok(false),
+            None => {
+                self.take_pending(self.pending.len(), resources)?;
+                OpenRun { writer: RunWriter::new(&resources.runs, self.dirty_bytes() as u64)?, next_group: 0 }
+            }
+        };
+        let mut is_chosen = [false; KEY_GROUPS];
+        let mut chosen_bytes = 0;
+        while next_group < KEY_GROUPS && chosen_bytes < step_bytes {
+            is_chosen[next_group] = true;
+            chosen_bytes += self.segments[next_group].dirty_bytes();
+            next_group += 1;
+        }
+        self.flush(&is_chosen, resources, |flushed| writer.write_unsorted(flushed.group, &flushed.records))?;
+        self.open_run = Some(OpenRun { writer, next_group });
+        if next_group == KEY_GROUPS {
+            self.finish_open_run()?;
+        }
+        Ok(true)
+    }
+
+    fn finish_open_run(&mut self) -> Result<()> {
+        if let Some(open_run) = self.open_run.take() {
+            self.runs.extend(open_run.writer.finish()?);
+        }
         Ok(())
     }
 
@@ -304,6 +351,7 @@ impl TableStore {
         if !self.segments.iter().all(Segment::can_spill) {
             return Err(Error::internal("an operator's state is saved before it has given its changes"));
         }
+        self.finish_open_run()?;
         let dirty_bytes = self.dirty_bytes();
         if dirty_bytes > resources.memory.buffer_bytes() {
             self.write_dirty(resources)?;

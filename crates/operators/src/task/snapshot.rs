@@ -49,6 +49,18 @@ pub struct OperatorSnapshot {
 }
 
 impl Task {
+    /// Writes about `step_bytes` of what has changed, if that is much more. Tells whether it did.
+    ///
+    /// Called between micro-batches until it does not, this leaves little for [`Self::freeze`], and makes no long pause.
+    pub fn write_ahead(&mut self, step_bytes: usize, resources: &Resources) -> Result<bool> {
+        for table in &mut self.tables {
+            if table.write_ahead(step_bytes, resources)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Writes what has changed, so that [`Self::freeze`] has nothing to copy. That is less work, and a longer pause.
     pub fn write_dirty(&mut self, resources: &Resources) -> Result<()> {
         self.tables.iter_mut().try_for_each(|table| table.write_dirty(resources))
