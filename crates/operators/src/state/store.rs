@@ -141,7 +141,10 @@ impl TableStore {
                 count += sections.map(work_of).sum::<u64>() as usize;
             }
         }
-        count * DUE_SAMPLE_STEP
+        // At the end all is due, and the sample may miss a few large keys.
+        let at_least =
+            if frontier == END_OF_TIME && self.has_spilled() { self.stored_bytes() / BYTES_PER_WORK } else { 0 };
+        (count * DUE_SAMPLE_STEP).max(at_least as usize)
     }
 
     /// The frontier that fires its timers.
