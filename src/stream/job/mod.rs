@@ -141,7 +141,8 @@ impl Job {
             if deadline.is_some_and(|at| at <= Instant::now()) || self.schedule.should_start_early(is_input_idle) {
                 let kind = if is_input_idle() { BatchKind::Complete } else { BatchKind::Backlog };
                 self.run_micro_batch(kind).await?;
-                if self.is_checkpoint_due() && self.has_delivered_all() {
+                // At the end of the input the last checkpoint follows, and can write a result in fewer files.
+                if self.is_checkpoint_due() && self.has_delivered_all() && !self.has_input_ended() {
                     self.advance_checkpoint(kind).await?;
                 }
             }
