@@ -118,6 +118,59 @@ fn an_edit_that_changes_what_an_operator_holds_is_refused_until_it_is_undone() {
 }
 
 #[test]
+fn sides_that_look_alike_are_not_given_each_others_state() {
+    let totals = ["(SELECT count(*) n FROM s WHERE k = 'a') a", "(SELECT count(*) n FROM s WHERE k = 'b') b"];
+    let streams = ["(SELECT count(*) n FROM s) a", "(SELECT count(*) n FROM other) b"];
+    let groups =
+        ["SELECT k, count(*) FROM s WHERE k < 'b' GROUP BY k", "SELECT k, count(*) FROM s WHERE k > 'a' GROUP BY k"];
+    let edits = [
+        ("SELECT 'sum', ? FROM ", " CROSS JOIN ", totals),
+        ("SELECT 'sum', ? FROM ", " CROSS JOIN ", streams),
+        ("", " UNION ALL ", groups),
+    ];
+    for (start, operator, [a, b]) in edits {
+        let folder = Folder::new();
+        let insert =
+            |sum, sides: [&str; 2]| format!("INSERT INTO o {}{}", start.replace('?', sum), sides.join(operator));
+        let before = insert("a.n + b.n", [a, b]);
+        let rows = drained(folder.write("s.csv", "a\nb\nb\n").write("other.csv", "c\n"), &before);
+        let swapped = format!("{TABLES} {}", insert("b.n + a.n", [b, a]));
+        folder.job(&swapped, &["--drain", "--state", "state"]).fails_with(&["has changed since its checkpoint"]);
+        assert_eq!(drained(&folder, &before), rows);
+    }
+}
+
+#[test]
+fn a_filter_of_one_side_can_be_edited() {
+    let folder = Folder::new();
+    let insert = |first| {
+        let side = |k| format!("SELECT 'n', count(*) FROM s WHERE k = '{k}'");
+        format!("INSERT INTO o {} UNION ALL {}", side(first), side("b"))
+    };
+    assert_eq!(drained(folder.write("s.csv", "a\nb\nb\nb\n"), &insert("a")), ["n,1", "n,3"]);
+    folder.append("s.csv", "a\nc\nb\n");
+    assert_eq!(drained(&folder, &insert("c")), ["n,2", "n,4"]);
+}
+
+#[test]
+fn the_rows_of_a_removed_statement_stay_in_a_directory_that_others_write() {
+    let folder = Folder::new();
+    let table = "CREATE TABLE d (k STRING, n BIGINT) WITH (location = 'd/', format = 'csv');";
+    let counts = "INSERT INTO d SELECT k, count(*) FROM s GROUP BY k;";
+    let lengths = "INSERT INTO d SELECT 'length', max(length(k)) FROM s;";
+    let run = |statements: &[&str]| {
+        let sql = format!("{TABLES} {table} {} SELECT * FROM d ORDER BY k", statements.concat());
+        folder.job(&sql, &["--drain", "--state", "state"]).exits(0).rows()
+    };
+    folder.write("s.csv", "a\n");
+    assert_eq!(run(&[counts, lengths]), ["a,1", "length,1"]);
+    for (row, length) in [("bb\n", "length,2"), ("ccc\n", "length,3")] {
+        folder.append("s.csv", row);
+        assert_eq!(run(&[lengths]), ["a,1", length]);
+    }
+}
+
+#[test]
 fn an_edited_table_is_seen_on_either_side_of_any_join() {
     let counts = "(SELECT k, count(*) n FROM s GROUP BY k)";
     let cases = [

@@ -162,7 +162,7 @@ impl Table {
         self.primary_key = primary_key;
         self.not_null = not_null;
         if let Some((name, delay)) = &definition.watermark {
-            if self.options.location.capabilities().is_updating() {
+            if self.is_updating() {
                 return Err(Error::new(format!(
                     "`{}` can have no watermark, since it may delete a row of any time",
                     self.name
@@ -245,6 +245,11 @@ impl Table {
 
     pub fn schema(&self, columns: &[usize]) -> Schema {
         Schema::new(columns.iter().map(|&column| self.columns[column].field.clone()).collect::<Fields>())
+    }
+
+    /// Whether it is a stream that deletes rows as well as inserting them.
+    pub fn is_updating(&self) -> bool {
+        self.options.location.capabilities().is_updating()
     }
 }
 

@@ -10,6 +10,7 @@ use crate::connectors::source::InputId;
 use crate::connectors::source::commit::Commit;
 use crate::ingest::InputState;
 use crate::operators::{InputProgress, StateSize, StoredOperator, WatermarkState};
+use crate::planner::Selections;
 
 pub struct Record {
     pub manifest: Manifest,
@@ -82,7 +83,10 @@ pub struct StatementRecord {
     /// A digest of its SQL and of the outline of its plan. It stays when only weir's way to compute an expression changes.
     #[serde(default)]
     pub as_written: Option<u64>,
-    /// What weir 0.1.0 stored instead. It counts only against a record that has no `fingerprint`.
+    /// Which rows its operators were given. weir 0.1.0 stored none.
+    #[serde(default)]
+    pub selections: Selections,
+    /// What weir 0.1.0 stored instead of a fingerprint. It counts only against a record that has no `fingerprint`.
     #[serde(rename = "meaning")]
     pub format_1_fingerprint: Vec<u64>,
     /// The kind of each operator that has state.

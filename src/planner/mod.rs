@@ -18,7 +18,7 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 pub use explain::{ExplainNode, NodeMetrics, NodeUsage, size_text};
 pub use expression::nullable;
-pub use fingerprint::{Change, Fingerprint};
+pub use fingerprint::{Change, Fingerprint, Selections};
 pub use operator_spec::{OperatorSpec, Rerun};
 pub use plan::{NodeId, NodeKind, PlanNode, StreamingPlan, Transform};
 pub use prepare::{

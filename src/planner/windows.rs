@@ -59,7 +59,7 @@ fn lower_grouped(plan: LogicalPlan, execution: Execution) -> Result<LogicalPlan>
         // A subquery on a stream becomes a join of streams, which does not keep the times that the operators need.
         let is_streamed =
             execution != Execution::Batch && reads_a_stream(&aggregate.input)? && !has_subquery_on_stream(&plan)?;
-        let is_updating = |stream: &Relation| stream.table.options.location.capabilities().is_updating();
+        let is_updating = |stream: &Relation| stream.table.is_updating();
         let updating_stream = streams(&aggregate.input)?.into_iter().find(is_updating);
         let has_operator = match &windows {
             // A delete cannot be taken out of a pane, so each row goes into each of its windows.

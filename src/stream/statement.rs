@@ -7,7 +7,7 @@ use super::tree::{Node, operators, tables};
 use super::{Pipeline, Query};
 use crate::checkpoint::{Recovered, RecoveredState, START_OVER, StatementRecord, StatementState};
 use crate::operators::{FrozenState, OperatorSnapshot, Resources, StateSize};
-use crate::planner::{Change, Fingerprint, NodeId, StreamingPlan, format_1};
+use crate::planner::{Change, Fingerprint, NodeId, Selections, StreamingPlan, format_1};
 use crate::types::{UTC, sql_name};
 use crate::{Error, Result};
 
@@ -16,6 +16,7 @@ use crate::{Error, Result};
 pub struct StatementIdentity {
     fingerprint: Fingerprint,
     as_written: u64,
+    selections: Selections,
     /// Empty, unless the checkpoint was written by weir 0.1.0.
     format_1_fingerprint: Fingerprint,
     sql_hash: u32,
@@ -45,6 +46,7 @@ impl StatementIdentity {
         Ok(Self {
             as_written: fingerprint.digest_as_written(&format!("{definitions}\n{}", types.join(", "))),
             fingerprint,
+            selections: Selections::of(&plan.logical)?,
             format_1_fingerprint,
             sql_hash: crc32fast::hash(without_layout.as_bytes()),
             zone: state.config_options().execution.time_zone.as_deref().unwrap_or(UTC).to_owned(),
@@ -78,6 +80,7 @@ pub fn record(query: &Query) -> StatementRecord {
         destination: query.sink.as_ref().map(|sink| sink.id.clone()),
         fingerprint: Some(identity.fingerprint.digests()),
         as_written: Some(identity.as_written),
+        selections: identity.selections.clone(),
         format_1_fingerprint: identity.format_1_fingerprint.digests(),
         sql_hash: Some(identity.sql_hash),
         zone: (!operators.is_empty()).then(|| identity.zone.clone()),
@@ -111,6 +114,19 @@ pub fn pair(new: &[StatementRecord], old: &[StatementRecord], queries: &[Query])
     Ok(pairs)
 }
 
+/// Fails if an edit of the statement that was `old` may have swapped two of its branches, whose state looks alike.
+pub fn check_branches_stay(old: &StatementRecord, new: &StatementRecord, query: &Query) -> Result<()> {
+    if old.as_written == new.as_written || !new.selections.has_moved_from(&old.selections) {
+        return Ok(());
+    }
+    Err(Error::in_data(format!(
+        "the statement at {} has changed since its checkpoint: a filter or an input has moved from one side of a \
+         join or a UNION to another, so each side would go on from the other's state",
+        query.label
+    ))
+    .with_help(format!("put the sides back in their order; or {START_OVER}")))
+}
+
 /// The error for a statement that was `old`, and is `new` now.
 pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, query: &Query) -> Error {
     let label = &query.label;
@@ -128,7 +144,9 @@ pub fn refuse_edit(old: &StatementRecord, new: &StatementRecord, query: &Query) 
     let cause = match (change, &old.zone) {
         (Some(Change::OrderOrLimit), _) => "its ORDER BY or its LIMIT is another".to_owned(),
         (Some(Change::Definition(text)), _) => format!("it holds no state for `{text}`"),
-        (_, Some(zone)) if old.zone != new.zone => format!("its state is of the time zone {zone}"),
+        (_, Some(zone)) if new.zone.as_ref().is_some_and(|new_zone| new_zone != zone) => {
+            format!("its state is of the time zone {zone}")
+        }
         _ => format!("it keeps other state than {}", old.operators.join(" and ")),
     };
     Error::in_data(format!("the statement at {label} has changed since its checkpoint: {cause}"))

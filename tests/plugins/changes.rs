@@ -219,6 +219,31 @@ async fn what_cannot_be_retracted_is_refused() {
     assert!(message.contains("has sent deletes"), "{message}");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edit_after_which_deletes_would_not_match_is_refused() {
+    let folder = Folder::new();
+    let path = folder.path("job");
+    let run = async |length: usize, queries: &[&str]| {
+        let mut sql = STREAM.to_owned();
+        for (index, query) in queries.iter().enumerate() {
+            sql += &format!("{} INSERT INTO t{index} {query};", declare_table(index, &path));
+        }
+        let options =
+            Options { state: Some(path.join("state")), ..options(&Ledger::random(length), Mode::Drain, &path) };
+        Session::new(options).unwrap().execute(&*sql).await.map_err(|error| error.to_string())
+    };
+    let sums = "SELECT id, sum(n) FROM s WHERE n > 1 GROUP BY id";
+    run(100, &[sums]).await.unwrap();
+
+    let edited = run(200, &["SELECT id, sum(n) FROM s WHERE n > 2 GROUP BY id"]).await.unwrap_err();
+    assert!(edited.contains("has changed since its checkpoint"), "{edited}");
+    let unfiltered = run(200, &["SELECT id, sum(n) FROM s GROUP BY id"]).await.unwrap_err();
+    assert!(unfiltered.contains("has changed since its checkpoint"), "{unfiltered}");
+    let added = run(200, &[sums, "SELECT id, n FROM s"]).await.unwrap_err();
+    assert!(added.contains("has missed rows that the stream s may delete"), "{added}");
+    run(200, &["SELECT id, sum(n) AS total FROM s AS renamed WHERE n > 1 GROUP BY id"]).await.unwrap();
+}
+
 /// The queries of the job that is killed, each of which fills a table of two numbers.
 const WRITTEN: [&str; 4] = [
     "SELECT id, n FROM s WHERE n > 1",

@@ -153,7 +153,7 @@ impl Compiler<'_> {
     fn scan(&mut self, scan: &TableScan, relation: &Relation) -> Result<Fragment> {
         let table = relation.table.clone();
         let columns = relation.project(scan.projection.as_ref());
-        let is_updating = table.options.location.capabilities().is_updating();
+        let is_updating = table.is_updating();
         if is_updating {
             check_retractable(&table, &columns)?;
             check_retractable(&table, &relation.event_times)?;

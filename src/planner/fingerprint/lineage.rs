@@ -1,7 +1,8 @@
 //! Where the rows of a logical plan come from, in terms that no alias changes.
 
 use datafusion::common::{Column, DFSchema, NullEquality};
-use datafusion::logical_expr::{Aggregate, Join, JoinType, LogicalPlan, TableScan};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{Aggregate, Expr, Join, JoinType, LogicalPlan, TableScan};
 
 use super::term::{Term, sort_direction};
 use crate::Result;
@@ -23,6 +24,26 @@ pub fn operation(plan: &LogicalPlan) -> Result<Term> {
 /// The rows that `plan` gives.
 pub fn rows(plan: &LogicalPlan) -> Result<Term> {
     Ok(LineageNode::trace(plan)?.lineage()?.rows())
+}
+
+/// Whether the top node of `plan` keeps state in a streaming plan.
+pub fn is_stateful(plan: &LogicalPlan) -> Result<bool> {
+    Ok(LineageNode::trace(plan)?.is_stateful())
+}
+
+/// By what the top node of `plan` chooses rows: the name of the stream or table that it reads, or its conditions.
+pub fn criteria(plan: &LogicalPlan) -> Result<Vec<Term>> {
+    let node = LineageNode::trace(plan)?;
+    match plan {
+        LogicalPlan::TableScan(scan) if let Some(relation) = Relation::of(scan) => {
+            Ok(vec![Term::word(&relation.table.name)])
+        }
+        LogicalPlan::Filter(filter) => {
+            split_conjunction(&filter.predicate).into_iter().map(|condition| node.term(condition.clone())).collect()
+        }
+        LogicalPlan::Join(_) => Ok(vec![node.operation()]),
+        _ => Ok(Vec::new()),
+    }
 }
 
 pub fn join_name(join_type: JoinType) -> &'static str {
@@ -69,10 +90,13 @@ impl<'a> LineageNode<'a> {
     fn trace(plan: &'a LogicalPlan) -> Result<Self> {
         let inputs = plan.inputs().into_iter().map(|input| Self::trace(input)?.lineage()).collect::<Result<_>>()?;
         let mut node = Self { plan, inputs, exprs: Vec::new() };
-        let origin = |column: &Column| node.origin(column).unwrap_or_else(|| Term::word(&column.name));
-        let exprs = plan.expressions().into_iter().map(|expr| Term::of_expr(expr, &origin)).collect::<Result<_>>()?;
-        node.exprs = exprs;
+        node.exprs = plan.expressions().into_iter().map(|expr| node.term(expr)).collect::<Result<_>>()?;
         Ok(node)
+    }
+
+    /// The lineage of `expr`, which reads its inputs.
+    fn term(&self, expr: Expr) -> Result<Term> {
+        Term::of_expr(expr, &|column: &Column| self.origin(column).unwrap_or_else(|| Term::word(&column.name)))
     }
 
     /// The lineage of `column`, if an input has it.

@@ -2,7 +2,8 @@
 //!
 //! It covers what the stored state depends on: the streams and their watermarks, each operator with its kind, keys,
 //! expressions and stored types, and the rows of an updating result. It leaves out aliases, the rows and filters of
-//! tables, and filters that come before the first operator, so those may be edited.
+//! tables, and filters that come before the first operator, so those may be edited. On a stream that deletes rows, it
+//! covers those filters too.
 //!
 //! Its expressions are those of the optimised plan, so they change when a function is reworded or DataFusion simplifies
 //! in another way. A statement therefore also goes on if its SQL is the same, and so is the **outline** of its plan. That
@@ -12,6 +13,7 @@
 //! Checkpoints store its digests. Any change to how they are made refuses the checkpoints that exist.
 
 mod lineage;
+mod selection;
 mod term;
 
 use std::collections::BTreeSet;
@@ -20,6 +22,7 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{JoinType, LogicalPlan};
 
+pub use self::selection::Selections;
 use self::term::Term;
 use super::operator_spec::OperatorSpec;
 use super::plan::{NodeKind, PlanNode, StreamingPlan};
@@ -99,6 +102,9 @@ impl Fingerprint {
             fingerprint.add_conditions_on_groups(&plan.unoptimized)?;
         }
         fingerprint.add_lookups_below_aggregates(&plan.logical)?;
+        if plan.sources.iter().any(|source| source.table.is_updating()) {
+            fingerprint.add_filters(&plan.logical)?;
+        }
         Ok(fingerprint)
     }
 
@@ -138,6 +144,14 @@ impl Fingerprint {
         let is_on_groups = |node: &LogicalPlan| matches!(node, LogicalPlan::Filter(_)) && gives_groups(node);
         for filter in nodes_on_streams(written, is_on_groups)? {
             self.define(Term::phrase([Term::word("the groups,"), lineage::operation(filter)?]));
+        }
+        Ok(())
+    }
+
+    /// Adds each filter on a stream's rows. A delete must pass just the filters that its insert passed.
+    fn add_filters(&mut self, logical: &LogicalPlan) -> Result<()> {
+        for filter in nodes_on_streams(logical, |node| matches!(node, LogicalPlan::Filter(_)))? {
+            self.define(Term::phrase([Term::word("the changes,"), lineage::operation(filter)?]));
         }
         Ok(())
     }

@@ -35,6 +35,7 @@ pub fn restore(
             records[index].id = resources.runs.next_id();
             continue;
         };
+        statement::check_branches_stay(&stored[old], &records[index], query)?;
         records[index].id = match states[old] {
             RecoveredState::Format1(_) => resources.runs.next_id(),
             RecoveredState::Format2(_) => stored[old].id,
@@ -59,6 +60,7 @@ pub fn restore(
                 .with_help(format!("give this job its own --state; or {START_OVER}")));
         }
         for &index in &added {
+            check_misses_no_inserts(&queries[index], recovered)?;
             let label = &queries[index].label;
             tracing::warn!("the statement at {label} is new: it gets the rows that the job has not read yet");
         }
@@ -69,4 +71,18 @@ pub fn restore(
     }
     let is_migrated = states.iter().any(|state| matches!(state, RecoveredState::Format1(_)));
     Ok(Restored { is_as_stored: records == stored && !is_migrated, records, added })
+}
+
+/// Refuses a new `query` on a stream that deletes rows and has been read. It would get deletes without their inserts.
+fn check_misses_no_inserts(query: &Query, recovered: &Recovered) -> Result<()> {
+    let was_read = |name: &str| recovered.streams.iter().any(|stream| stream.name == name);
+    let mut streams = query.pipeline.plan.sources.iter().map(|source| &source.table);
+    let Some(stream) = streams.find(|stream| stream.is_updating() && was_read(&stream.name)) else {
+        return Ok(());
+    };
+    Err(Error::in_data(format!(
+        "the statement at {} is new, and has missed rows that the stream {} may delete",
+        query.label, stream.name
+    ))
+    .with_help(format!("declare the stream again under another name for this statement; or {START_OVER}")))
 }

@@ -188,9 +188,7 @@ impl QueryInput {
         let table = &branches[0].table;
         // Deletes cancel against equal inserts, and a partial aggregate of some rows equals none of others.
         let mut steps = branches.iter().flat_map(|branch| &branch.steps.0);
-        if table.options.location.capabilities().is_updating()
-            && steps.any(|step| matches!(step, Step::PreAggregate(_)))
-        {
+        if table.is_updating() && steps.any(|step| matches!(step, Step::PreAggregate(_))) {
             return Err(Error::internal("the rows of an updating stream cannot be pre-aggregated"));
         }
         let columns: Vec<usize> = branches.iter().flat_map(columns_of).collect::<BTreeSet<_>>().into_iter().collect();

@@ -35,7 +35,7 @@ impl FileSinkState {
         self.results.find_files(stager, &self.open)?;
         self.results.stage(stager, &write.results, write.ends_run, &mut staged)?;
         if let Some(open) = write.open {
-            let stem = if write.results.is_empty() { RESULT_STEM } else { OPEN_ROWS_STEM };
+            let stem = if self.results.is_empty() { RESULT_STEM } else { OPEN_ROWS_STEM };
             self.stage_open_rows(stager, open, stem, &mut staged)?;
         }
         staged.replace_in_place();

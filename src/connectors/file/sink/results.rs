@@ -78,6 +78,10 @@ fn file_name(stager: &Stager, number: u32, slices: &Range<u32>) -> String {
 }
 
 impl ResultFiles {
+    pub fn is_empty(&self) -> bool {
+        self.results.is_empty()
+    }
+
     /// Finds the results' files, unless an earlier write of this run has. `open` are the files of open rows, which
     /// may have the same name. In a checkpoint of format 1 they hold the results too.
     pub fn find_files(&mut self, stager: &Stager, open: &[PathBuf]) -> io::Result<()> {
@@ -153,13 +157,15 @@ impl ResultFiles {
         Ok(())
     }
 
-    /// Makes the results those of `views`, in their order. Returns whether each is new.
+    /// Puts the results of `views` first, in their order. Returns whether each is new.
+    ///
+    /// The results of statements that have left the job come after them, so that their files stay.
     fn match_statements(&mut self, views: &[Arc<dyn ResultView>]) -> Vec<bool> {
         let mut stored = std::mem::take(&mut self.results);
         let take_stored = |view: &Arc<dyn ResultView>| stored.extract_if(.., |it| it.statement == view.id()).next();
         let found: Vec<_> = views.iter().map(take_stored).collect();
         let is_new = found.iter().map(Option::is_none).collect();
-        let taken: BTreeSet<u32> = found.iter().flatten().map(|result| result.number).collect();
+        let taken: BTreeSet<u32> = found.iter().flatten().chain(&stored).map(|result| result.number).collect();
         let mut free_numbers = (1..).filter(|number| !taken.contains(number));
         for (view, found) in views.iter().zip(found) {
             let new_result = || StoredResult {
@@ -169,6 +175,7 @@ impl ResultFiles {
             };
             self.results.push(found.unwrap_or_else(new_result));
         }
+        self.results.extend(stored);
         is_new
     }
 
