@@ -162,9 +162,13 @@ impl CheckpointCoordinator {
     }
 
     pub(super) fn is_due(&self, context: &RuntimeContext) -> bool {
+        self.is_full(context) || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
+    }
+
+    /// Whether the rows and rejects that wait for a checkpoint take all the memory that they may.
+    pub(super) fn is_full(&self, context: &RuntimeContext) -> bool {
         let for_sinks: usize = self.sinks.iter().map(|sink| sink.copies * sink.changes.memory_bytes()).sum();
         for_sinks + REJECT_COPIES * context.observer.held_reject_bytes() >= max_held_bytes(&self.resources)
-            || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
     }
 
     pub(super) fn is_committing(&self) -> bool {

@@ -11,8 +11,9 @@ use crate::stream::tree::operators;
 const WRITE_AHEAD_BYTES: usize = 4 << 20;
 
 impl Job {
+    /// One that has been begun stays due. Its next step would otherwise have to make up for all the time in between.
     pub(super) fn is_checkpoint_due(&self) -> bool {
-        self.coordinator.as_ref().is_some_and(|coordinator| coordinator.is_due(&self.context))
+        self.is_writing_ahead || self.coordinator.as_ref().is_some_and(|coordinator| coordinator.is_due(&self.context))
     }
 
     /// Whether every row has gone somewhere. A job that only prints must not commit rows that nobody read.
@@ -21,19 +22,20 @@ impl Job {
         queries.any(|query| query.sink.is_some() || query.result_sender.is_some() || query.is_finished())
     }
 
-    /// Works towards the checkpoint that is due after a micro-batch of this `kind`.
+    /// Works towards the checkpoint that is due.
     ///
-    /// A job that keeps up with its input first writes much changed state in steps, with micro-batches between them.
-    pub(super) async fn advance_checkpoint(&mut self, kind: BatchKind) -> Result<()> {
-        let is_committing = self.coordinator.as_ref().is_some_and(|coordinator| coordinator.is_committing());
-        if kind == BatchKind::Complete && self.context.options.trigger.is_none() && !is_committing {
+    /// A live job first writes much changed state in steps, with micro-batches between them. Nobody waits for a single
+    /// row of an input that `has_end`, or with a trigger, so there it is written at once, which is less work.
+    pub(super) async fn advance_checkpoint(&mut self, has_end: bool) -> Result<()> {
+        let is_live = !has_end && self.context.options.trigger.is_none();
+        let can_wait = self.coordinator.as_ref().is_some_and(|it| !it.is_committing() && !it.is_full(&self.context));
+        self.is_writing_ahead = false;
+        if is_live && can_wait {
             for operator in self.queries.iter_mut().flat_map(|running| operators(&mut running.query.pipeline.root)) {
-                if operator.task.write_ahead(WRITE_AHEAD_BYTES, &self.resources)? {
-                    return Ok(());
-                }
+                self.is_writing_ahead |= operator.task.write_ahead(WRITE_AHEAD_BYTES, &self.resources)?;
             }
         }
-        self.checkpoint().await
+        if self.is_writing_ahead { Ok(()) } else { self.checkpoint().await }
     }
 
     /// Starts a checkpoint, once the one before it is complete. It is written beside the loop.

@@ -57,6 +57,8 @@ pub struct Job {
     _table_memory: Reservation,
     /// Whether the last micro-batch may have left changes for a later one.
     has_deferred: bool,
+    /// Whether changed state is being written in steps, ahead of a checkpoint.
+    is_writing_ahead: bool,
     /// The stream to poll first, so that the streams take turns.
     next_feed: usize,
     next_tick: Instant,
@@ -143,7 +145,7 @@ impl Job {
                 self.run_micro_batch(kind).await?;
                 // At the end of the input the last checkpoint follows, and can write a result in fewer files.
                 if self.is_checkpoint_due() && self.has_delivered_all() && !self.has_input_ended() {
-                    self.advance_checkpoint(kind).await?;
+                    self.advance_checkpoint(has_end).await?;
                 }
             }
         }

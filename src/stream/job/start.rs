@@ -79,6 +79,7 @@ impl Job {
             shortages: context.memory.add_job(),
             _table_memory: table_memory,
             has_deferred: false,
+            is_writing_ahead: false,
             next_feed: 0,
             next_tick: Instant::now() + TICK_INTERVAL,
         };

@@ -48,6 +48,8 @@ pub struct TableStore {
     pending: Vec<Arc<PendingRun>>,
     /// The newest run, if that is being written ahead of a checkpoint. No other is pending then.
     open_run: Option<OpenRun>,
+    /// What the last step of writing ahead left dirty. `None` if there has been no step since the last checkpoint.
+    dirty_bytes_after_step: Option<usize>,
     /// Oldest first. No two have a run in common.
     merges: Vec<Merge>,
     changed: SliceSet,
@@ -70,6 +72,7 @@ impl TableStore {
             runs: Vec::new(),
             pending: Vec::new(),
             open_run: None,
+            dirty_bytes_after_step: None,
             merges: Vec::new(),
             changed: SliceSet::default(),
             spilled_bytes: 0,
@@ -304,13 +307,17 @@ impl TableStore {
         Ok(())
     }
 
-    /// If more has changed than two such steps would take, writes about `step_bytes` of it. Tells whether it did.
+    /// If more has changed than two steps would take, writes one step of it. Tells whether it did.
+    ///
+    /// A step has `min_step_bytes`, or three times what has changed since the step before, so the steps always catch up.
     ///
     /// The steps go through the key groups once, and make one run. A checkpoint then has only what changed meanwhile.
-    pub fn write_ahead(&mut self, step_bytes: usize, resources: &Resources) -> Result<bool> {
+    pub fn write_ahead(&mut self, min_step_bytes: usize, resources: &Resources) -> Result<bool> {
         if !self.segments.iter().all(Segment::can_spill) {
             return Ok(false);
         }
+        let new_bytes = self.dirty_bytes_after_step.map_or(0, |left| self.dirty_bytes().saturating_sub(left));
+        let step_bytes = min_step_bytes.max(3 * new_bytes);
         let OpenRun { writer, mut next_group } = match self.open_run.take() {
             Some(open_run) => open_run,
             None if self.dirty_bytes() <= 2 * step_bytes => return Ok(false),
@@ -328,6 +335,7 @@ impl TableStore {
         }
         self.flush(&is_chosen, resources, |flushed| writer.write_unsorted(flushed.group, &flushed.records))?;
         self.open_run = Some(OpenRun { writer, next_group });
+        self.dirty_bytes_after_step = Some(self.dirty_bytes());
         if next_group == KEY_GROUPS {
             self.finish_open_run()?;
         }
@@ -355,6 +363,7 @@ impl TableStore {
             return Err(Error::internal("an operator's state is saved before it has given its changes"));
         }
         self.finish_open_run()?;
+        self.dirty_bytes_after_step = None;
         let dirty_bytes = self.dirty_bytes();
         if dirty_bytes > resources.memory.buffer_bytes() {
             self.write_dirty(resources)?;

@@ -49,16 +49,15 @@ pub struct OperatorSnapshot {
 }
 
 impl Task {
-    /// Writes about `step_bytes` of what has changed, if that is much more. Tells whether it did.
+    /// Writes `min_step_bytes` or more of each table in which much more has changed. Tells whether it did.
     ///
     /// Called between micro-batches until it does not, this leaves little for [`Self::freeze`], and makes no long pause.
-    pub fn write_ahead(&mut self, step_bytes: usize, resources: &Resources) -> Result<bool> {
+    pub fn write_ahead(&mut self, min_step_bytes: usize, resources: &Resources) -> Result<bool> {
+        let mut has_written = false;
         for table in &mut self.tables {
-            if table.write_ahead(step_bytes, resources)? {
-                return Ok(true);
-            }
+            has_written |= table.write_ahead(min_step_bytes, resources)?;
         }
-        Ok(false)
+        Ok(has_written)
     }
 
     /// Writes what has changed, so that [`Self::freeze`] has nothing to copy. That is less work, and a longer pause.
