@@ -39,10 +39,7 @@ KILLED_MEMORY = "4MB"
 
 def has_unfinished_run(folder: Path) -> bool:
     """Whether a kill has come in the middle of a spill, a merge or a checkpoint's write of state."""
-    return any(
-        not path.read_bytes().endswith(b"weirrun2")
-        for path in folder.glob(".weir/*/state/*.run")
-    )
+    return any(not path.read_bytes().endswith(b"weirrun2") for path in folder.glob(".weir/*/state/*.run"))
 
 
 def kill_often(weir: str, kills: int, folder: Path) -> str:
@@ -68,19 +65,12 @@ def kill_often(weir: str, kills: int, folder: Path) -> str:
             # On a slow machine, a backlog would keep every later run from reaching a commit.
             drain()
             log.rename(folder / f"in.log.{kill}")
-        new = [
-            (len(rows) + at, rng.randrange(500), rng.randrange(100))
-            for at in range(rng.randrange(1, 200))
-        ]
+        new = [(len(rows) + at, rng.randrange(500), rng.randrange(100)) for at in range(rng.randrange(1, 200))]
         with log.open("a") as file:
-            file.write(
-                "".join(f"{t},{k},{n}\n" for t, k, n in new) + f"{kill},bad,row\n"
-            )
+            file.write("".join(f"{t},{k},{n}\n" for t, k, n in new) + f"{kill},bad,row\n")
         rows, bad = rows + new, bad + 1
         flags = ["--drain"] * (kill % 3 > 0)
-        with subprocess.Popen(
-            [*command, *flags], cwd=folder, stderr=subprocess.PIPE, text=True
-        ) as job:
+        with subprocess.Popen([*command, *flags], cwd=folder, stderr=subprocess.PIPE, text=True) as job:
             time.sleep(rng.uniform(0.005, 0.1))
             job.kill()
             if (said := job.communicate()[1]) and job.returncode == 1:
@@ -90,9 +80,7 @@ def kill_often(weir: str, kills: int, folder: Path) -> str:
 
     def lines(pattern: str) -> list[tuple[int, ...]]:
         files = (path.read_text().splitlines() for path in folder.glob(pattern))
-        return sorted(
-            tuple(json.loads(line).values()) for file in files for line in file
-        )
+        return sorted(tuple(json.loads(line).values()) for file in files for line in file)
 
     minutes, totals, wide = Counter[int](), Counter[int](), Counter[int]()
     for t, k, n in rows:
@@ -135,26 +123,15 @@ def seconds(
 def costs(args: argparse.Namespace, job: Job, name: str, scratch: Path) -> list[str]:
     file, times = dataset(args, name), list[list[float]]()
     for _ in range(args.runs):
-        times.append(
-            [
-                seconds(args, job, file, flags, scratch)
-                for flags in ([], ["--state", "state"])
-            ]
-        )
+        times.append([seconds(args, job, file, flags, scratch) for flags in ([], ["--state", "state"])])
         for flags in ([], ["--state", "state"]):
             with replay(args.weir, file, "--rate", "max") as port:
                 times[-1].append(seconds(args, job, tcp(port), flags, scratch))
-    rates = [
-        file.stat().st_size / 1e6 / statistics.median(column)
-        for column in zip(*times, strict=True)
-    ]
+    rates = [file.stat().st_size / 1e6 / statistics.median(column) for column in zip(*times, strict=True)]
     pairs = ((rates[0], rates[1]), (rates[2], rates[3]))
     return [
         job.title,
-        *(
-            f"{bare:,.0f} / {kept:,.0f} ({kept / bare - 1:+.0%})"
-            for bare, kept in pairs
-        ),
+        *(f"{bare:,.0f} / {kept:,.0f} ({kept / bare - 1:+.0%})" for bare, kept in pairs),
     ]
 
 
@@ -174,9 +151,7 @@ def recovery(weir: str, keys: int, folder: Path) -> float:
     for text in ("".join(f"{key},1\n" for key in range(keys)), "7,1\n"):
         with (folder / "in.csv").open("a") as file:
             file.write(text)
-        cost = run(
-            [weir, "run", "--drain", "--state", "state", "-e", sql], folder / "out.csv"
-        )
+        cost = run([weir, "run", "--drain", "--state", "state", "-e", sql], folder / "out.csv")
     if "insert,7,2" not in (folder / "out.csv").read_text():
         raise Failed("the state was not restored")
     return cost.seconds
