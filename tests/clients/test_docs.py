@@ -28,7 +28,7 @@ from conftest import WEIR, eventually, program
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?:.*\n)*?) *```$", re.MULTILINE)
-NOT_RUN = {"csv", "ini", "json", "rust", "text"}
+NOT_RUN = {"csv", "ini", "json", "rust", "rust,ignore", "text"}
 
 FILES = {
     "movies.csv": "title,year\nUp,2009\n",
