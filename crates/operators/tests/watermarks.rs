@@ -352,3 +352,30 @@ fn the_progress_of_an_input_is_read_as_format_1_stored_it() {
     let expected = r#"{"newest":-9223372036854775808,"previous":7,"jumped":true,"quiet_since":3,"stray":null}"#;
     assert_eq!(serde_json::to_string(&progress).unwrap(), expected);
 }
+
+#[test]
+fn the_late_rows_of_a_long_batch_are_those_more_than_the_delay_behind() {
+    const DELAY: i64 = 100;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut tracker = WatermarkTracker::new(InputKind::Files, DELAY, None, START);
+    tracker.open(1_u32);
+    let mut newest = START - HOUR;
+    tracker.observe(&1, &[newest, newest], START);
+    let mut late_count = 0;
+    for _ in 0..50 {
+        let mut times = Vec::new();
+        let mut expected = Vec::new();
+        for row in 0..rng.usize(1..2000) {
+            let lag = if rng.usize(..500) == 0 { DELAY + 1 } else { rng.i64(-10..=DELAY) };
+            times.push(newest - lag);
+            newest = newest.max(newest - lag);
+            if lag > DELAY {
+                expected.push((row, newest - DELAY));
+            }
+        }
+        assert_eq!(tracker.observe(&1, &times, START), expected);
+        assert_eq!(tracker.watermark(), newest - DELAY);
+        late_count += expected.len();
+    }
+    assert!(late_count > 0);
+}

@@ -1,5 +1,7 @@
 //! The event time of one input: a file, a connection or a partition.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 use weir_core::types::HOUR;
 
@@ -50,6 +52,27 @@ impl MaxEventTime {
         if !self.jumped {
             self.newest = self.newest.max(time);
         }
+    }
+
+    /// Pushes all the `times` at once, and says so, if none jumps, is outside `range` or is over `delay` behind the newest.
+    pub fn push_if_steady(&mut self, times: &[i64], range: RangeInclusive<i64>, delay: i64) -> bool {
+        let Some(&last) = times.last() else { return true };
+        let mut newest = self.newest;
+        let mut oldest = last;
+        let mut lag = 0;
+        for &time in times {
+            newest = newest.max(time);
+            oldest = oldest.min(time);
+            // This wraps only for times so far apart that they count as a jump.
+            lag = lag.max(newest.wrapping_sub(time));
+        }
+        let may_jump = self.jumped || newest.saturating_sub(oldest.min(self.previous)) > MAX_STEP;
+        let is_steady = !may_jump && lag <= delay && range.contains(&oldest) && range.contains(&newest);
+        if is_steady {
+            self.newest = newest;
+            self.previous = last;
+        }
+        is_steady
     }
 
     /// The newest time, if a last one that jumped ahead is believed for want of another.

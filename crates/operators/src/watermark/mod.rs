@@ -28,6 +28,9 @@ use self::input::{LONG_AGO, MAX_STEP, MaxEventTime, NO_TIME};
 pub use self::lateness::Lateness;
 use self::strays::Strays;
 
+/// Times are first checked in blocks of this many. Only a block with an unusual one is gone through row by row.
+const BLOCK_ROWS: usize = 256;
+
 /// The watermark of a stream that has none yet. No row is behind it. Checkpoints hold this value.
 pub const NO_WATERMARK: i64 = i64::MIN;
 
@@ -322,19 +325,25 @@ impl<K: Clone + Ord + Hash> WatermarkTracker<K> {
         let mut horizon = Self::horizon(self.newest, now);
         let mut behind = Vec::new();
         let mut believed_until = 0;
-        for (row, &time) in times.iter().enumerate() {
-            if time > horizon {
-                horizon = Self::horizon(self.newest.max(progress.newest), now);
+        for (start, block) in (0..).step_by(BLOCK_ROWS).zip(times.chunks(BLOCK_ROWS)) {
+            if progress.push_if_steady(block, self.watermark..=horizon, self.delay) {
+                believed_until = start + block.len();
+                continue;
+            }
+            for (row, &time) in (start..).zip(block) {
                 if time > horizon {
-                    continue;
+                    horizon = Self::horizon(self.newest.max(progress.newest), now);
+                    if time > horizon {
+                        continue;
+                    }
                 }
+                progress.push(time);
+                let watermark = self.watermark.max(progress.newest.saturating_sub(self.delay));
+                if time < watermark {
+                    behind.push((row, watermark));
+                }
+                believed_until = row + 1;
             }
-            progress.push(time);
-            let watermark = self.watermark.max(progress.newest.saturating_sub(self.delay));
-            if time < watermark {
-                behind.push((row, watermark));
-            }
-            believed_until = row + 1;
         }
         input_state.progress = progress;
         input_state.rows += believed_until;
