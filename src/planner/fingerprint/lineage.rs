@@ -31,7 +31,7 @@ pub fn is_stateful(plan: &LogicalPlan) -> Result<bool> {
     Ok(LineageNode::trace(plan)?.is_stateful())
 }
 
-/// By what the top node of `plan` chooses rows: the name of the stream or table that it reads, or its conditions.
+/// What decides which rows the top node of `plan` gives: the stream or table that it scans, or its conditions.
 pub fn criteria(plan: &LogicalPlan) -> Result<Vec<Term>> {
     let node = LineageNode::trace(plan)?;
     match plan {

@@ -11,7 +11,7 @@ use crate::stream::tree::operators;
 const WRITE_AHEAD_BYTES: usize = 4 << 20;
 
 impl Job {
-    /// One that has been begun stays due. Its next step would otherwise have to make up for all the time in between.
+    /// A checkpoint stays due while its state is written in steps. After a gap, the next step would be a long one.
     pub(super) fn is_checkpoint_due(&self) -> bool {
         self.is_writing_ahead || self.coordinator.as_ref().is_some_and(|coordinator| coordinator.is_due(&self.context))
     }
@@ -24,8 +24,8 @@ impl Job {
 
     /// Works towards the checkpoint that is due.
     ///
-    /// A live job first writes much changed state in steps, with micro-batches between them. Nobody waits for a single
-    /// row of an input that `has_end`, or with a trigger, so there it is written at once, which is less work.
+    /// A live job first writes much changed state in steps, with micro-batches between them. If the input `has_end`, or
+    /// the job has a trigger, a pause does no harm. The state is then written at once, which is less work.
     pub(super) async fn advance_checkpoint(&mut self, has_end: bool) -> Result<()> {
         let is_live = !has_end && self.context.options.trigger.is_none();
         let can_wait = self.coordinator.as_ref().is_some_and(|it| !it.is_committing() && !it.is_full(&self.context));

@@ -54,7 +54,9 @@ impl MaxEventTime {
         }
     }
 
-    /// Pushes all the `times` at once, and says so, if none jumps, is outside `range` or is over `delay` behind the newest.
+    /// Pushes all the `times` at once if they are steady, and returns whether they were.
+    ///
+    /// They are steady if all are in `range`, none jumps ahead, and none is more than `delay` behind the newest.
     pub fn push_if_steady(&mut self, times: &[i64], range: RangeInclusive<i64>, delay: i64) -> bool {
         let Some(&last) = times.last() else { return true };
         let mut newest = self.newest;
